@@ -1,0 +1,52 @@
+"""Gradient descent on PyTorch, written from the formulas and compiled."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchgd import nn, optim
+    from torchgd.training.divergence import DivergenceError
+    from torchgd.training.fit import fit
+    from torchgd.training.gradcheck import GradientReport, gradcheck
+    from torchgd.training.history import Callback, History, Run
+    from torchgd.training.rates import suggest_lr
+    from torchgd.training.stopping import EarlyStopping, LossPlateau, WeightsSettled
+
+__all__ = [
+    "Callback",
+    "DivergenceError",
+    "EarlyStopping",
+    "GradientReport",
+    "History",
+    "LossPlateau",
+    "Run",
+    "WeightsSettled",
+    "fit",
+    "gradcheck",
+    "nn",
+    "optim",
+    "suggest_lr",
+]
+
+# Names load on first use, so that the command line can answer --help without importing torch.
+_MODULES = {
+    "training.divergence": ("DivergenceError",),
+    "training.fit": ("fit",),
+    "training.gradcheck": ("GradientReport", "gradcheck"),
+    "training.history": ("Callback", "History", "Run"),
+    "training.rates": ("suggest_lr",),
+    "training.stopping": ("EarlyStopping", "LossPlateau", "WeightsSettled"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

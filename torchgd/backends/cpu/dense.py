@@ -1,0 +1,118 @@
+"""Traced loops over dense rows. A part's weights lie as (outputs, features), with vectors along the features.
+
+Both loops are matrix products that keep a tile of twelve sums in registers and read the rows in place, wherever the
+shuffle put them.
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from torchgd.backends.cpu.job import Part, Rows
+from torchgd.backends.cpu.lanes import Value, Variable, cases, lanes_of, loop, strides, when
+
+TILE_ROWS, TILE_OUTPUTS, TILE_VECTORS = 4, 3, 4
+MAX_BLOCK = 64
+SCORE_SPAN, GRADIENT_SPAN = 4096, 512  # bytes of each row that are worked on together, to stay in cache
+LOOK_AHEAD = 16  # the most rows past a block that are prefetched, and so read from the order
+
+
+def scratch_bytes(width: int) -> int:
+    """For each tile of outputs: a count, and for each row an address and four slopes."""
+    return -(-width // TILE_OUTPUTS) * _LIST_WORDS * 8
+
+
+_LIST_WORDS = 8 + MAX_BLOCK * 5
+
+
+def _output_tiles(width: Value) -> Iterator[tuple[Value, int]]:
+    for output in loop(0, width, TILE_OUTPUTS):
+        for wide in cases((width - output).at_most(TILE_OUTPUTS), range(1, TILE_OUTPUTS + 1)):
+            yield output, wide
+
+
+def _masked_strides(start: Value, stop: Value, step: int) -> Iterator[tuple[Value, bool]]:
+    """Cover a range in whole steps, then in one that overhangs. Yields the position and whether it does."""
+    whole = start + (stop - start) // step * step
+    for at in loop(start, whole, step):
+        yield at, False
+    with when(whole < stop):
+        yield whole, True
+
+
+def score(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value) -> None:
+    """scores = rows · weightsᵀ"""
+    part = part_at.read(Part)
+    rows = part.rows.read(Rows)
+    order, X, lanes = order_at.pointer(torch.int64), rows.values.pointer(dtype), lanes_of(dtype)
+    padded, span = (rows.features + lanes - 1) // lanes * lanes, SCORE_SPAN // dtype.itemsize
+    ahead = (TILE_ROWS + rows.features.like(span // 2) // rows.features).at_most(LOOK_AHEAD)
+
+    for start in loop(0, rows.features, span):
+        stop = (start + span).at_most(rows.features)
+        for i, tall in strides(0, count, TILE_ROWS):
+            tile = [X + order[i + r] * rows.features for r in range(tall)]
+            coming = [X + order[i + r + ahead] * rows.features for r in range(tall)]
+            for output, wide in _output_tiles(part.width):
+                weights = [part.weight.pointer(dtype) + (output + c) * padded for c in range(wide)]
+                # A lone sum would wait on itself at every addition, so it takes wider vectors.
+                step = lanes * (4 if tall * wide == 1 else 1)
+                sums = [[Variable(count.zeros(dtype, step)) for _ in weights] for _ in tile]
+                for at, overhangs in _masked_strides(start, stop, step):
+                    mask = at.counting(step) < stop if overhangs else None
+                    w = [(weight + at).load(step, mask) for weight in weights]
+                    for row, next_row, row_sums in zip(tile, coming, sums, strict=True):
+                        (next_row + at).prefetch()
+                        x = (row + at).load(step, mask)
+                        for c in range(wide):
+                            row_sums[c].add(x * w[c])
+                for r, next_row in enumerate(coming):
+                    (next_row + stop + -1).prefetch()
+                    scores = part.scores.pointer(dtype) + (i + r) * part.pitch + output
+                    for c in range(wide):
+                        scores[c] = sums[r][c].value.sum() + (start == 0).choose(0.0, scores[c])
+
+
+def accumulate(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value, done: Value) -> None:
+    """gradient += slopesᵀ · rows, starting from zero when no rows of the batch are `done`."""
+    part = part_at.read(Part)
+    rows = part.rows.read(Rows)
+    order, lanes = order_at.pointer(torch.int64), lanes_of(dtype)
+    padded, span = (rows.features + lanes - 1) // lanes * lanes, GRADIENT_SPAN // dtype.itemsize
+
+    def list_of(output: Value) -> tuple:
+        words = part.scratch + output // TILE_OUTPUTS * (_LIST_WORDS * 8)
+        return words.pointer(torch.int64), words.pointer(torch.int64) + 8, (words + 8 * (8 + MAX_BLOCK)).pointer(dtype)
+
+    # Most of a hinge's slopes are zero: list, for each tile of outputs, the rows that have any.
+    for output in loop(0, part.width, TILE_OUTPUTS):
+        length, offsets, slopes = list_of(output)
+        in_tile = count.like(0).counting(4) < (part.width - output).at_most(TILE_OUTPUTS)
+        listed = Variable(count.like(0))
+        for i in loop(0, count):
+            slope = (part.scores.pointer(dtype) + i * part.pitch + output).load(4)
+            offsets[listed.value] = order[i] * rows.features
+            (slopes + listed.value * 4).store(slope)
+            listed.add(((slope != 0) & in_tile).any().to(torch.int64))
+        length[0] = listed.value
+
+    for start in loop(0, rows.features, span):
+        stop = (start + span).at_most(rows.features)
+        for output, wide in _output_tiles(part.width):
+            length, offsets, slopes = list_of(output)
+            for at, overhangs in _masked_strides(start, stop, TILE_VECTORS * lanes):
+                places = [at + v * lanes for v in range(TILE_VECTORS)]
+                masks = [place.counting(lanes) < stop if overhangs else None for place in places]
+                sums = [[Variable(count.zeros(dtype, lanes)) for _ in range(wide)] for _ in places]
+                for i in loop(0, length[0]):
+                    row = rows.values.pointer(dtype) + at + offsets[i]
+                    row_slopes = [slopes[i * 4 + c] for c in range(wide)]
+                    for v, mask in enumerate(masks):
+                        x = (row + v * lanes).load(lanes, mask)
+                        for c in range(wide):
+                            sums[v][c].add(x * row_slopes[c])
+                for place, place_sums in zip(places, sums, strict=True):
+                    with when(place < stop if overhangs else place == place):
+                        for c, total in enumerate(place_sums):
+                            gradient = part.weight_gradient.pointer(dtype) + (output + c) * padded + place
+                            gradient.store(total.value + (done == 0).choose(0.0, gradient.load(lanes)))

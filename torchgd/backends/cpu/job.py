@@ -1,0 +1,73 @@
+"""The records through which Python hands a run of steps to the epoch kernels. Every field is an integer."""
+
+from typing import NamedTuple
+
+
+class Rows(NamedTuple):
+    """The training data. Dense rows need `values` alone; packed row i is entries starts[i] up to stops[i]."""
+
+    features: int
+    values: int
+    columns: int = 0
+    starts: int = 0
+    stops: int = 0
+
+
+class Labels(NamedTuple):
+    """What the scores are compared with: class indices, or else a matrix of targets. Absent arrays are 0."""
+
+    outputs: int
+    classes: int
+    targets: int
+    weights: int
+    mean: int  # whether a batch's loss is divided by its number of rows
+
+
+class Part(NamedTuple):
+    """A range of outputs. Outputs do not interact, so a thread trains a part without ever waiting for another."""
+
+    rows: int
+    labels: int
+    first: int
+    width: int
+    pitch: int  # elements from one row's scores to the next row's: the width, rounded up to whole vectors
+    weight: int
+    weight_gradient: int
+    bias: int
+    bias_gradient: int
+    scores: int  # of one block of rows; the loss kernel replaces them with the slopes
+    scratch: int
+
+
+class Change(NamedTuple):
+    """One call to an update kernel that a part makes at each step."""
+
+    kernel: int
+    tensors: int
+    gradient: int
+    size: int  # in elements; 0 for a kernel that visits the batch's features alone
+
+
+class Schedule(NamedTuple):
+    """The step number and settings of one `Change` of each part, over the run of steps."""
+
+    t: int
+    settings: int
+    stride: int  # bytes from one step's settings to the next's; 0 when they stay the same
+
+
+class Job(NamedTuple):
+    """Step i takes the rows order[bounds[i]:bounds[i + 1]], a block at a time."""
+
+    score: int
+    compare: int
+    accumulate: int
+    block: int
+    parts: int
+    changes: int  # a matrix of `Change`, a row for each part
+    change_count: int
+    schedules: int
+    order: int
+    bounds: int
+    steps: int
+    losses: int  # out: a matrix of doubles, a row for each part and a column for each step

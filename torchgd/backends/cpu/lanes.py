@@ -1,0 +1,241 @@
+"""Explicit SIMD code, written as Python.
+
+A *traced* function runs once, at compile time, on the objects below, and each operation on them appends an LLVM
+instruction. That is how an unchanged formula becomes vector code. Python's own loops and conditions in such a
+function unroll and specialise; `loop` and `when` emit the ones that happen at run time.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+
+VECTOR_BYTES = 32
+I32, I64 = ir.IntType(32), ir.IntType(64)
+FLOATS = {torch.float16: ir.HalfType(), torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
+
+
+def lanes_of(dtype: torch.dtype) -> int:
+    """How many elements fill a vector."""
+    return VECTOR_BYTES // dtype.itemsize
+
+
+def _element(dtype: torch.dtype) -> ir.Type:
+    return FLOATS.get(dtype) or ir.IntType(8 * dtype.itemsize)
+
+
+def _suffix(vector: ir.VectorType) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def _arithmetic(on_floats: str, on_integers: str, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
+    def operator(self: "Value", other: Any) -> "Value":
+        a, b = self.alike(other)[:: -1 if reflected else 1]
+        if a.is_float:
+            # Fusing a product into a sum is the only liberty: the rest of fast-math would hide NaN.
+            return a.wrap(getattr(a.builder, on_floats)(a.ir, b.ir, flags=("contract",)))
+        return a.wrap(getattr(a.builder, on_integers)(a.ir, b.ir))
+
+    return operator
+
+
+def _comparison(symbol: str) -> Callable[["Value", Any], Any]:
+    def operator(self: "Value", other: Any) -> "Value":
+        a, b = self.alike(other)
+        on_floats = a.builder.fcmp_unordered if symbol == "!=" else a.builder.fcmp_ordered
+        return a.wrap((on_floats if a.is_float else a.builder.icmp_signed)(symbol, a.ir, b.ir))
+
+    return operator
+
+
+class Value:
+    """A scalar or a vector. A scalar that meets a vector takes the vector's type, as in torch."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self.builder, self.ir = builder, value
+        self.lanes: int = getattr(value.type, "count", 0)
+        self.element = value.type.element if self.lanes else value.type
+        self.is_float = not isinstance(self.element, ir.IntType)
+
+    __add__, __radd__ = _arithmetic("fadd", "add"), _arithmetic("fadd", "add", reflected=True)
+    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", reflected=True)
+    __mul__, __rmul__ = _arithmetic("fmul", "mul"), _arithmetic("fmul", "mul", reflected=True)
+    __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", reflected=True)
+    __floordiv__, __and__, __or__ = _arithmetic("", "sdiv"), _arithmetic("", "and_"), _arithmetic("", "or_")
+    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_comparison, ("<", "<=", ">", ">=", "==", "!="))
+
+    def __neg__(self) -> "Value":
+        return self.wrap(self.builder.fneg(self.ir))
+
+    def __bool__(self) -> bool:
+        raise TypeError("A formula cannot branch on a number: use where(condition, a, b).")
+
+    def wrap(self, value: ir.Value) -> "Value":
+        return Value(self.builder, value)
+
+    def _call(self, name: str, returns: ir.Type, *args: ir.Value, **options: Any) -> "Value":
+        signature = ir.FunctionType(returns, [arg.type for arg in args])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}")
+        return self.wrap(self.builder.call(function, args, **options))
+
+    def _retyped(self, element: ir.Type) -> ir.Type:
+        return ir.VectorType(element, self.lanes) if self.lanes else element
+
+    def _converted(self, element: ir.Type) -> "Value":
+        if element == self.element:
+            return self
+        if isinstance(element, ir.IntType):
+            operation = "fptosi" if self.is_float else "zext" if element.width > self.element.width else "trunc"
+        elif self.is_float:
+            order = list(FLOATS.values())
+            operation = "fpext" if order.index(element) > order.index(self.element) else "fptrunc"
+        else:
+            operation = "sitofp"
+        return self.wrap(getattr(self.builder, operation)(self.ir, self._retyped(element)))
+
+    def to(self, dtype: torch.dtype) -> "Value":
+        """The same number in another type. Integers widen as unsigned."""
+        return self._converted(_element(dtype))
+
+    def view(self, dtype: torch.dtype) -> "Value":
+        """The same bits as another type."""
+        return self.wrap(self.builder.bitcast(self.ir, self._retyped(_element(dtype))))
+
+    def spread(self, lanes: int) -> "Value":
+        """A vector with this scalar in every lane."""
+        empty = ir.VectorType(self.element, lanes)(ir.Undefined)
+        first = self.builder.insert_element(empty, self.ir, I32(0))
+        return self.wrap(self.builder.shuffle_vector(first, empty, ir.VectorType(I32, lanes)(None)))
+
+    def counting(self, lanes: int) -> "Value":
+        """This integer and the ones after it, as a vector."""
+        return self + self.wrap(ir.VectorType(I32, lanes)(list(range(lanes))))
+
+    def like(self, other: Any) -> "Value":
+        """A scalar or a Python number, as a value of this one's type."""
+        if not isinstance(other, Value):
+            other = self.wrap(self.element(float(other) if self.is_float else other))
+        other = other._converted(self.element)
+        return other.spread(self.lanes) if self.lanes and not other.lanes else other
+
+    def alike(self, other: Any) -> tuple["Value", "Value"]:
+        if isinstance(other, Value) and (other.lanes, other.is_float) > (self.lanes, self.is_float):
+            return other.like(self), other
+        return self, self.like(other)
+
+    def sqrt(self) -> "Value":
+        suffix = _suffix(self.ir.type) if self.lanes else self.element.intrinsic_name
+        return self._call(f"sqrt.{suffix}", self.ir.type, self.ir)
+
+    def choose(self, if_true: Any, if_false: Any) -> "Value":
+        """Select by this condition."""
+        if not isinstance(if_true, Value) and not isinstance(if_false, Value):
+            if_true = self.wrap(ir.DoubleType()(float(if_true)))
+        a, b = if_true.alike(if_false) if isinstance(if_true, Value) else if_false.alike(if_true)[::-1]
+        if self.lanes and not a.lanes:
+            a, b = a.spread(self.lanes), b.spread(self.lanes)
+        return self.wrap(self.builder.select(self.ir, a.ir, b.ir))
+
+    def at_most(self, limit: Any) -> "Value":
+        return (self < limit).choose(self, limit)
+
+    def any(self) -> "Value":
+        return self._call(f"vector.reduce.or.{_suffix(self.ir.type)}", self.element, self.ir)
+
+    def sum(self) -> "Value":
+        name = f"vector.reduce.fadd.{_suffix(self.ir.type)}"
+        return self._call(name, self.element, self.element(-0.0), self.ir, fastmath=("reassoc",))
+
+    def zeros(self, dtype: torch.dtype, lanes: int = 0) -> "Value":
+        return self.wrap((ir.VectorType(_element(dtype), lanes) if lanes else _element(dtype))(None))
+
+    def pointer(self, dtype: torch.dtype) -> "Pointer":
+        """This address as an array."""
+        return Pointer(self.wrap(self.builder.inttoptr(self.ir, _element(dtype).as_pointer())), dtype)
+
+    def read(self, record: Any) -> Any:
+        """The NamedTuple of integers that lies at this address."""
+        return record(*(self.pointer(torch.int64)[i] for i in range(len(record._fields))))
+
+
+class Pointer:
+    """An array in memory. Nothing checks its bounds: the code that launches a kernel does that."""
+
+    def __init__(self, start: Value, dtype: torch.dtype) -> None:
+        self.start, self.dtype, self.builder = start, dtype, start.builder
+
+    def __add__(self, offset: Value | int) -> "Pointer":
+        index = offset.to(torch.int64).ir if isinstance(offset, Value) else I64(offset)
+        return Pointer(self.start.wrap(self.builder.gep(self.start.ir, [index])), self.dtype)
+
+    def __getitem__(self, index: Value | int) -> Value:
+        return self.start.wrap(self.builder.load((self + index).start.ir))
+
+    def __setitem__(self, index: Value | int, value: Value) -> None:
+        (self + index).store(value)
+
+    def load(self, lanes: int, mask: Value | None = None) -> Value:
+        """A vector. Lanes outside the mask are zero, and their memory is not touched."""
+        vector = ir.VectorType(_element(self.dtype), lanes)
+        address = self.builder.bitcast(self.start.ir, vector.as_pointer())
+        if mask is None:
+            return self.start.wrap(self.builder.load(address, align=self.dtype.itemsize))
+        name = f"masked.load.{_suffix(vector)}.p0"
+        return self.start._call(name, vector, address, I32(self.dtype.itemsize), mask.ir, vector(None))
+
+    def store(self, value: Value) -> None:
+        value = value.to(self.dtype)
+        address = self.builder.bitcast(self.start.ir, value.ir.type.as_pointer())
+        self.builder.store(value.ir, address, align=self.dtype.itemsize)
+
+    def prefetch(self) -> None:
+        """Ask for this cache line. Any address is safe."""
+        address = self.builder.bitcast(self.start.ir, cgutils.voidptr_t)
+        self.start._call("prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+
+class Variable:
+    """A value that changes inside a run-time loop."""
+
+    def __init__(self, initial: Value) -> None:
+        self._initial = initial
+        self._slot = cgutils.alloca_once(initial.builder, initial.ir.type)
+        initial.builder.store(initial.ir, self._slot)
+
+    @property
+    def value(self) -> Value:
+        return self._initial.wrap(self._initial.builder.load(self._slot))
+
+    def add(self, amount: Value) -> None:
+        self._initial.builder.store((self.value + amount).ir, self._slot)
+
+
+def loop(start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Value]:
+    """`range` at run time."""
+    with cgutils.for_range_slice(stop.builder, stop.like(start).ir, stop.ir, stop.like(step).ir) as (index, _):
+        yield stop.wrap(index)
+
+
+def when(condition: Value) -> Any:
+    """`if` at run time, as a context manager."""
+    return condition.builder.if_then(condition.ir)
+
+
+def cases(value: Value, options: Any) -> Iterator[int]:
+    """Emit the loop's body once for each option, to run when the value equals it."""
+    for option in options:
+        with when(value == option):
+            yield option
+
+
+def strides(start: Value | int, stop: Value, step: int) -> Iterator[tuple[Value, int]]:
+    """Cover a range in whole steps, and what is left one at a time. Yields the position and the step."""
+    whole = start + (stop - start) // step * step
+    for index in loop(start, whole, step):
+        yield index, step
+    if step > 1:
+        for index in loop(whole, stop):
+            yield index, 1

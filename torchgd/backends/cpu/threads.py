@@ -1,0 +1,61 @@
+"""Run the independent parts of a job on torch's number of threads."""
+
+import os
+import threading
+from functools import cache, partial
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from torchgd.backends.cpu.compiler import Kernel, cached, call
+
+# Numba's thread pools kill the process when they are entered from two threads at once, or in a child forked after
+# they ran. Whoever does not get this lock runs the parts in turn, with the same result; a child never gets it.
+_pool = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=partial(_pool.acquire, blocking=False))
+
+
+def available_threads() -> int:
+    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+
+
+def _spread(kernel: int, job: Any, parts: int) -> None:
+    address = np.int64(job.ctypes.data)
+    for part in numba.prange(parts):
+        call(kernel, (address, np.int64(part)))
+
+
+@cache
+def _compiled_spread() -> Any:
+    threads = torch.get_num_threads()
+    numba.get_num_threads()  # starts Numba's pool, which resets the OpenMP thread count that it shares with torch
+    torch.set_num_threads(threads)
+    spread = cached(partial(numba.njit, parallel=True, nogil=True), _spread)
+    spread.compile((numba.int64, numba.typeof(np.frombuffer(b"", np.uint8)), numba.int64))
+    return spread
+
+
+def start_threads() -> None:
+    """Do now the compiling that the first parallel `run_parts` would."""
+    if available_threads() > 1 and not _pool.locked():
+        _compiled_spread()
+
+
+def run_parts(kernel: Kernel, job: bytes, parts: int) -> None:
+    """Call `kernel(job, part)` for each part."""
+    threads = min(parts, available_threads()) if parts > 1 else 1
+    if threads == 1 or not _pool.acquire(blocking=False):
+        for part in range(parts):
+            kernel.run(job, part)
+        return
+    try:
+        spread = _compiled_spread()
+        before = numba.get_num_threads()
+        numba.set_num_threads(threads)
+        spread(kernel.address, np.frombuffer(job, np.uint8), parts)
+        numba.set_num_threads(before)
+    finally:
+        _pool.release()

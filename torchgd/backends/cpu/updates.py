@@ -1,0 +1,73 @@
+"""The traced loop that applies an update rule to a run of elements. The optimizer step and the epoch share it."""
+
+from collections.abc import Callable
+
+import torch
+
+from torchgd.backends.cpu.lanes import Pointer, Value, lanes_of, strides
+from torchgd.backends.precision import apply_with_carry, needs_carry, working_dtype
+from torchgd.formulas.rules import Update
+
+
+def _load(source: Pointer, lanes: int) -> Value:
+    if source.dtype == torch.bfloat16:
+        return (source.load(lanes).to(torch.int32) << 16).view(torch.float32)
+    return source.load(lanes).to(working_dtype(source.dtype))
+
+
+def _store(target: Pointer, value: Value) -> None:
+    """Store a value that the target's type can hold exactly."""
+    target.store(value.view(torch.int32) >> 16 if target.dtype == torch.bfloat16 else value)
+
+
+def _rounded(value: Value, dtype: torch.dtype) -> Value:
+    """The nearest number that `dtype` holds, ties to even, still as float32."""
+    if dtype == torch.float16:
+        return value.to(dtype).to(torch.float32)
+    bits = value.view(torch.int32)
+    nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).view(torch.float32)
+    return (value != value).choose(float("nan"), nearest)
+
+
+def element_updater(
+    update: Update, dtype: torch.dtype, tensors: Value, t: Value, settings: Value
+) -> Callable[[Value, Value], None]:
+    """A traced function of a position and the gradient there, which updates that many elements.
+
+    Args:
+        tensors: the address of the addresses of the parameter, its state, and in half precision its carry.
+        settings: the address of the update's settings, as doubles.
+    """
+    table = tensors.pointer(torch.int64)
+    parameter = table[0].pointer(dtype)
+    count = len(update.rule.state) + needs_carry(dtype)
+    state = [table[1 + i].pointer(working_dtype(dtype)) for i in range(count)]
+    scalars = [settings.pointer(torch.float64)[i] for i in range(1 + len(update.rule.settings))]
+    step = t.to(torch.float64)
+
+    def update_at(at: Value, g: Value) -> None:
+        p, old = _load(parameter + at, g.lanes), [(tensor + at).load(g.lanes) for tensor in state]
+        if needs_carry(dtype):
+            new = apply_with_carry(update, p, g, old, step, scalars, lambda exact: _rounded(exact, dtype))
+        else:
+            new = update.apply(p, g, old, step, scalars)
+        for tensor, value in zip((parameter, *state), new, strict=True):
+            _store(tensor + at, value)
+
+    return update_at
+
+
+def update_range(
+    update: Update,
+    dtype: torch.dtype,
+    tensors: Value,
+    gradient: Value,
+    t: Value,
+    settings: Value,
+    start: Value,
+    stop: Value,
+) -> None:
+    """Update the elements from `start` up to `stop`."""
+    update_at = element_updater(update, dtype, tensors, t, settings)
+    for at, lanes in strides(start, stop, lanes_of(working_dtype(dtype))):
+        update_at(at, _load(gradient.pointer(dtype) + at, lanes))

@@ -1,0 +1,120 @@
+"""The back end of plain torch operations. It takes any device, layout and tensor subclass, and autograd."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgd.backends.operands import Operands
+from torchgd.backends.precision import apply_with_carry, needs_carry
+from torchgd.formulas.operations import Number
+from torchgd.formulas.rules import Update
+
+
+def _foreach(operation: Callable[..., Sequence[Tensor]]) -> Callable[["TensorList", Any], "TensorList"]:
+    return lambda self, other: TensorList(operation(self.tensors, getattr(other, "tensors", other)))
+
+
+def _each(operation: Callable[..., Tensor]) -> Callable[..., Any]:
+    def method(self: "TensorList", *others: Any) -> "TensorList":
+        columns = [getattr(other, "tensors", [other] * len(self.tensors)) for other in others]
+        return TensorList(list(map(operation, self.tensors, *columns)))
+
+    return method
+
+
+class TensorList:
+    """Tensors that a formula treats as one number, so that an accelerator gets one launch for each operation."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = list(tensors)
+
+    __add__ = __radd__ = _foreach(torch._foreach_add)
+    __mul__ = __rmul__ = _foreach(torch._foreach_mul)
+    __truediv__ = _foreach(torch._foreach_div)
+    # torch has no list form of these.
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(
+        _each, (torch.lt, torch.le, torch.gt, torch.ge, torch.eq, torch.ne)
+    )
+    choose = _each(torch.where)
+
+    def __neg__(self) -> "TensorList":
+        return TensorList(torch._foreach_neg(self.tensors))
+
+    def __sub__(self, other: Any) -> "TensorList":
+        return _foreach(torch._foreach_sub)(self, other) if isinstance(other, TensorList) else self + -other
+
+    def __rsub__(self, other: Any) -> "TensorList":
+        return -self + other
+
+    def __rtruediv__(self, other: Any) -> "TensorList":
+        return TensorList(torch._foreach_reciprocal(self.tensors)) * other
+
+    def sqrt(self) -> "TensorList":
+        return TensorList(torch._foreach_sqrt(self.tensors))
+
+
+def _apply(update: Update, columns: Sequence[Sequence[Tensor]], t: int, settings: Sequence[Number]) -> None:
+    """Update in place. The columns are the parameters, the gradients and then each kind of state."""
+    if columns[0][0].is_complex():
+        columns = [[torch.view_as_real(tensor.resolve_conj()) for tensor in column] for column in columns]
+    params, grads, *state = columns
+    # Autograd must keep the old values, which the last line overwrites.
+    p, g, *old = (TensorList([x.clone() for x in column] if torch.is_grad_enabled() else column) for column in columns)
+
+    def cast(tensors: Sequence[Tensor], like: Sequence[Tensor]) -> TensorList:
+        result = TensorList(torch._foreach_neg(list(like)))  # allocates a whole list in one operation
+        _copy(result.tensors, tensors)
+        return result
+
+    def rounded(exact: TensorList) -> TensorList:
+        return cast(cast(exact.tensors, params).tensors, exact.tensors)
+
+    if needs_carry(params[0].dtype):
+        new = apply_with_carry(update, cast(params, state[-1]), cast(grads, state[-1]), old, t, settings, rounded)
+    else:
+        new = update.apply(p, g, old, t, settings)
+    for column, values in reversed(list(zip((params, *state), new, strict=True))):
+        _copy(column, values.tensors)
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if torch.is_grad_enabled():
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+    else:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def _apply_to_entries(update: Update, tensors: Sequence[Tensor], t: int, settings: Sequence[Number]) -> None:
+    """Update only where a sparse gradient has entries."""
+    p, g, *state = tensors
+    g = g.to_sparse().coalesce()
+    where = tuple(g.indices())
+    entries = [tensor[where] for tensor in (p, *state)]
+    _apply(update, [[entries[0]], [g.values()], *([entry] for entry in entries[1:])], t, settings)
+    for tensor, entry in zip((p, *state), entries, strict=True):
+        tensor[where] = entry
+
+
+def step(update: Update, operands: Operands, settings: Sequence[Number]) -> None:
+    """One optimizer step. The parameters must not overlap in memory."""
+    numbers = [operands.t] * len(operands.params)
+    if operands.counters:
+        with torch.no_grad():
+            torch._foreach_add_(operands.counters, 1)
+            numbers = torch.stack(operands.counters).tolist()
+    settings = [setting.squeeze() if isinstance(setting, Tensor) else setting for setting in settings]
+
+    by_number = defaultdict(list)
+    for t, p, g, *state in zip(numbers, operands.params, operands.grads, *operands.state, strict=True):
+        if g.layout == torch.strided:
+            by_number[t].append((p, g, *state))
+        elif update.rests:
+            _apply_to_entries(update, (p, g, *state), t, settings)
+        else:
+            by_number[t].append((p, g.to_dense(), *state))
+    for t, rows in by_number.items():
+        _apply(update, list(zip(*rows, strict=True)), t, settings)

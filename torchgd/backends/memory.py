@@ -1,0 +1,56 @@
+"""Questions about where a tensor's elements lie, which decide whether compiled code may touch them."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+def _extent(tensor: Tensor) -> int:
+    """Bytes from the first element to the end of the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return (1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))) * tensor.itemsize
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's values are just the numbers at its address."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and torch._C._has_storage(tensor)
+        and (tensor.data_ptr() != 0 or tensor.numel() == 0)
+    )
+
+
+def same_dense_layout(tensors: Sequence[Tensor]) -> bool:
+    """Whether the tensors have one shape and fill their memory in one order, without gaps or repeats."""
+    first = tensors[0]
+    if any(tensor.shape != first.shape for tensor in tensors):
+        return False
+    if all(tensor.is_contiguous() for tensor in tensors):
+        return True
+    expected = 1
+    for axis in sorted(range(first.dim()), key=first.stride):
+        if first.shape[axis] > 1 and any(tensor.stride(axis) != expected for tensor in tensors):
+            return False
+        expected *= first.shape[axis]
+    return True
+
+
+def overlapping(owners: Mapping[int, Sequence[Tensor]]) -> set[int]:
+    """The owners of plain tensors whose range of memory meets another tensor's."""
+    spans = sorted(
+        (tensor.data_ptr(), _extent(tensor), owner)
+        for owner, tensors in owners.items()
+        for tensor in tensors
+        if tensor.numel()
+    )
+    found, reach, reached_by = set(), 0, 0
+    for start, extent, owner in spans:
+        if start < reach:
+            found |= {owner, reached_by}
+        if start + extent > reach:
+            reach, reached_by = start + extent, owner
+    return found

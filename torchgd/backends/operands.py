@@ -1,0 +1,64 @@
+"""What the optimizers and `fit` hand to a back end."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchgd.formulas.losses import Loss
+from torchgd.formulas.rules import Update
+
+
+class Operands(NamedTuple):
+    """The tensors of one optimizer step, all on one device and with parameters of one dtype.
+
+    Attributes:
+        state: a list for each state tensor of the rule, and in half precision one more for the carries.
+        counters: each parameter's count of steps taken, which the back end advances; or empty, and then
+        t: is the step number of them all.
+    """
+
+    params: list[Tensor]
+    grads: list[Tensor]
+    state: list[list[Tensor]]
+    counters: list[Tensor]
+    t: int
+
+
+class Problem(NamedTuple):
+    """What a linear model is trained on. Everything is checked, and has the model's dtype and device.
+
+    Attributes:
+        X: contiguous rows, or a CSR matrix.
+        y: class indices (n,) as int64, or targets (n, outputs).
+        weights: a factor on each row's loss.
+        mean: whether a batch's loss is divided by its number of rows.
+    """
+
+    loss: Loss
+    X: Tensor
+    y: Tensor
+    weights: Tensor | None
+    outputs: int
+    mean: bool
+
+
+class Course(NamedTuple):
+    """How a linear model's weight or bias changes over a run of steps.
+
+    Attributes:
+        update: None for a parameter that stays as it is.
+        t: the step number of the first step.
+        settings: a row for each step, or one row for them all.
+        average: a running mean of the parameter to keep, and
+        averaged: the number of iterates that it holds so far.
+    """
+
+    parameter: Tensor
+    update: Update | None
+    state: list[Tensor]
+    t: int
+    settings: NDArray[np.float64]
+    average: Tensor | None
+    averaged: int

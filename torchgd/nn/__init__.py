@@ -1,0 +1,5 @@
+"""Models with a loss and a gradient in closed form."""
+
+from torchgd.nn.linear import Adaline, LinearModel, LinearSVM
+
+__all__ = ["Adaline", "LinearModel", "LinearSVM"]

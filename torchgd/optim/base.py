@@ -1,0 +1,183 @@
+"""What the optimizers share: torch.optim's interface around an update rule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.optim import optimizer as torch_optimizer
+from torch.optim.optimizer import Optimizer, ParamsT, StateDict
+
+from torchgd.backends.precision import needs_carry, working_dtype
+from torchgd.formulas.operations import Number
+from torchgd.formulas.rules import Rule, Update
+from torchgd.optim.plan import CARRY, COUNTER, Plan, counter_device
+
+Group: TypeAlias = dict[str, Any]
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or torch_optimizer._global_optimizer_pre_hooks
+        or torch_optimizer._global_optimizer_post_hooks
+    )
+
+
+def require_non_negative(values: dict[str, Number]) -> None:
+    """Refuse a negative or NaN setting, in torch.optim's words."""
+    for name, value in values.items():
+        if not value >= 0:
+            raise ValueError(f"Invalid {name}: {value}")
+
+
+def _observed_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's wrapper for hooks and the profiler takes longer than a small model's step: enter it only for them."""
+    observed = Optimizer.profile_hook_step(step)
+
+    @wraps(step)
+    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return outside_graph(self, *args, **kwargs)
+        # torch wraps a subclass's own step, which has then run the hooks.
+        if (has_step_hooks(self) or torch.autograd.profiler._is_profiler_enabled) and type(self).step is wrapper:
+            return observed(self, *args, **kwargs)
+        return step(self, *args, **kwargs)
+
+    # The step is compiled already. torch.compile breaks its graph here, as it does around torch's own steps.
+    outside_graph = torch._disable_dynamo(wrapper)
+    wrapper.hooked = True  # type: ignore[attr-defined]
+    return wrapper
+
+
+@dataclass
+class _Sealed:
+    """Hides a tensor from torch's `load_state_dict`, which would share it, or round it to the parameter's dtype."""
+
+    tensor: Tensor
+
+
+def _seal(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
+    ids = {index for group in state_dict["param_groups"] for index in group["params"]}
+    state = dict(state_dict["state"])
+    for index in ids & state.keys():
+        state[index] = {k: _Sealed(v) if isinstance(v, Tensor) else v for k, v in state[index].items()}
+    return {**state_dict, "state": state}
+
+
+class RuleOptimizer(Optimizer):
+    """An optimizer that applies a `Rule`. A subclass supplies its arguments and `rule`.
+
+    Args:
+        defaults: holds `lr`, `weight_decay`, `maximize`, `foreach`, `differentiable`, `fused` and the rule's settings.
+    """
+
+    # Whether the state holds a count of steps. Without one, a rule's t tells its first step (1) from the rest.
+    counts_steps = False
+
+    def __init__(self, params: ParamsT, defaults: Group) -> None:
+        if isinstance(defaults["lr"], Tensor) and defaults["lr"].numel() != 1:
+            raise ValueError("Tensor lr must be 1-element")
+        require_non_negative({"learning rate": defaults["lr"], "weight_decay value": defaults["weight_decay"]})
+        if defaults["fused"] and defaults["differentiable"]:
+            raise RuntimeError("`fused` does not support `differentiable`")
+        if defaults["fused"] and defaults["foreach"]:
+            raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
+        self._plans: dict[int, Plan] = {}
+        super().__init__(params, defaults)
+
+    def rule(self, group: Group) -> Rule:
+        """The rule that the group's settings select."""
+        raise NotImplementedError
+
+    def initial_state(self, group: Group) -> float:
+        """The value that the rule's state tensors start from."""
+        return 0.0
+
+    def update(self, group: Group) -> tuple[Update, list[Number]]:
+        """The group's update and its settings as they stand."""
+        rule, decay = self.rule(group), group["weight_decay"]
+        update = Update(rule, group["maximize"], isinstance(decay, Tensor) or decay != 0)
+        return update, [decay, *[group[name] for name in rule.settings]]
+
+    def prepare_state(self, p: Tensor, group: Group) -> bool:
+        """Create the parameter's missing state, and bring the rest to its device and dtype. Says if any was new."""
+        names, dtype, fresh = self.rule(group).state, working_dtype(p.dtype), False
+        if not (names or self.counts_steps or needs_carry(p.dtype)):
+            return False
+        state = self.state[p]
+        if self.counts_steps:
+            state[COUNTER] = torch.as_tensor(
+                state.get(COUNTER, 0), dtype=torch.float32, device=counter_device(p, group)
+            )
+        if not needs_carry(p.dtype):
+            state.pop(CARRY, None)
+        for name in (*names, *[CARRY] * needs_carry(p.dtype)):
+            if state.get(name) is None:
+                value = 0.0 if name == CARRY else self.initial_state(group)
+                state[name] = torch.full_like(p, complex(value, value) if p.is_complex() else value, dtype=dtype)
+                fresh |= name != CARRY
+            elif state[name].shape != p.shape:
+                raise ValueError(
+                    f"The optimizer's {name} has shape {tuple(state[name].shape)}, but its parameter has "
+                    f"{tuple(p.shape)}. Was the state saved for another model?"
+                )
+            else:
+                tensor = state[name] if state[name].layout == torch.strided else state[name].to_dense()
+                state[name] = tensor.to(p.device, dtype)
+        return fresh
+
+    @_observed_on_demand
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. A closure is called first, and its loss returned."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        for index, group in enumerate(self.param_groups):
+            params = group["params"]
+            grads = [p.grad for p in params]
+            update, settings = self.update(group)
+            plan = self._plans.get(index)
+            if plan is None or not plan.step(update, group, grads, self.state, settings):
+                fresh = [g is not None and self.prepare_state(p, group) for p, g in zip(params, grads, strict=True)]
+                plan = Plan(update, group, grads, self.state, fresh, self.counts_steps, self.defaults["differentiable"])
+                plan.run(group, grads, self.state, settings)
+                if not any(fresh):
+                    self._plans[index] = plan
+        return loss
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Load a copy of the state that this class, or its twin in torch.optim, saved."""
+        with self.register_load_state_dict_pre_hook(_seal):
+            super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._plans = {}
+        for group in self.param_groups:
+            for name, value in {"maximize": False, "foreach": None, "differentiable": False, "fused": None}.items():
+                group.setdefault(name, value)  # torch's older versions saved none of these
+            for p in group["params"]:
+                own = self.state.get(p, {})
+                for name, value in own.items():
+                    if isinstance(value, _Sealed):
+                        own[name] = _copy_for(p, name, value.tensor)
+
+    def share_memory(self) -> None:
+        """Move the state into shared memory, for training from several processes at once."""
+        for state in self.state.values():
+            for name, tensor in state.items():
+                if isinstance(tensor, Tensor) and name != COUNTER:
+                    tensor.share_memory_()
+
+
+def _copy_for(p: Tensor, name: str, tensor: Tensor) -> Tensor:
+    if name == COUNTER:
+        return tensor.clone()
+    if tensor.shape != p.shape or tensor.layout != torch.strided:
+        return tensor.to(p.device, copy=True)
+    return torch.empty_like(p, dtype=working_dtype(p.dtype)).copy_(tensor)

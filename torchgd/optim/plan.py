@@ -1,0 +1,152 @@
+"""Which back end takes which of a group's parameters.
+
+Deciding that takes longer than a small step, so the answer is kept, and each step only confirms that the live
+tensors still have the types, layouts and addresses that it was made for.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+
+from torchgd.backends import eager
+from torchgd.backends.memory import is_plain, overlapping, same_dense_layout
+from torchgd.backends.operands import Operands
+from torchgd.backends.precision import needs_carry
+from torchgd.formulas.operations import Number
+from torchgd.formulas.rules import Update
+
+COUNTER, CARRY = "step", "carry"
+State = Mapping[Tensor, dict[str, Any]]
+
+
+def counter_device(p: Tensor, group: dict[str, Any]) -> torch.device:
+    """As in torch, a step count stays on the host unless fused kernels read it."""
+    return p.device if group["fused"] else torch.device("cpu")
+
+
+def _compiled_back_end(p: Tensor, fused: bool | None) -> Any:
+    """The module whose `Step` takes this parameter, if any. Importing one is slow, so it waits until needed."""
+    if p.is_cpu and fused is not False:
+        from torchgd.backends.cpu import step
+
+        return step if step.supports(p.dtype) else None
+    return None
+
+
+class _Batch:
+    """Parameters that one call updates. Their tensors go in one list: parameters, state, counters, gradients."""
+
+    def __init__(self, plan: "Plan", positions: list[int], back_end: Any, t: int, live: tuple) -> None:
+        params = live[0]
+        self._update, self._differentiable, self._t = plan.update, plan.differentiable, t
+        self._positions = None if len(positions) == len(params) else positions
+        self._state_names = (*plan.update.rule.state, *[CARRY] * needs_carry(params[positions[0]].dtype))
+        self._names = (*self._state_names, *[COUNTER] * plan.counts_steps)
+        self._count = len(positions)
+        self._written = self._count * (1 + len(self._names))
+
+        tensors = self.gather(*live)
+        self._step = back_end and back_end.Step(plan.update, self._operands(tensors))
+        # The eager back end takes any gradient, and tensors without an address.
+        self._guarded = len(tensors) if self._step else self._written
+        self._guard = TensorGuards(*tensors[: self._guarded], dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        written = tensors[: self._written]
+        self._addresses = list(map(Tensor.data_ptr, written)) if all(map(is_plain, written)) else None
+
+    def gather(self, params: list[Tensor], grads: list[Any], state: State) -> list[Tensor]:
+        if self._positions:
+            params, grads = [params[i] for i in self._positions], [grads[i] for i in self._positions]
+        if not self._names:
+            return params + grads
+        states = [state[p] for p in params]
+        return params + [own.get(name) for name in self._names for own in states] + grads  # type: ignore[operator]
+
+    def fits(self, tensors: list[Tensor]) -> bool:
+        if not self._step and any(grad is None for grad in tensors[self._written :]):
+            return False
+        return self._guard.check(*tensors[: self._guarded]) and (
+            self._addresses is None or self._addresses == list(map(Tensor.data_ptr, tensors[: self._written]))
+        )
+
+    def _operands(self, tensors: list[Tensor]) -> Operands:
+        params, *rest, grads = (tensors[i : i + self._count] for i in range(0, len(tensors), self._count))
+        state, counters = rest[: len(self._state_names)], rest[len(self._state_names) :]
+        return Operands(params, grads, state, counters[0] if counters else [], self._t)
+
+    def run(self, tensors: list[Tensor], settings: Sequence[Number]) -> None:
+        if self._step:
+            self._step(list(map(Tensor.data_ptr, tensors[self._written :])), settings)
+            # Autograd cannot see a write through an address.
+            torch._C._increment_version(tensors[: self._count * (1 + len(self._state_names))])
+        else:
+            with torch.set_grad_enabled(self._differentiable):
+                eager.step(self._update, self._operands(tensors), settings)
+
+
+class Plan:
+    """One group's parameters, sorted into batches.
+
+    Args:
+        grads: one for each of the group's parameters; None leaves it out.
+        fresh: for each parameter, whether its state was made for this step.
+    """
+
+    def __init__(
+        self,
+        update: Update,
+        group: dict[str, Any],
+        grads: list[Any],
+        state: State,
+        fresh: list[bool],
+        counts_steps: bool,
+        differentiable: bool,
+    ) -> None:
+        self.update, self.counts_steps, self.differentiable = update, counts_steps, differentiable
+        params, self._fused = group["params"], group["fused"]
+        self._size, self._idle = len(params), [i for i, grad in enumerate(grads) if grad is None]
+        names = (*update.rule.state, CARRY)
+        written = {
+            i: [p, *(state[p][name] for name in names if name in state.get(p, ()))]
+            for i, p in enumerate(params)
+            if grads[i] is not None
+        }
+        # Tensors that share memory, or might, are updated one after another, as torch's plain loop would.
+        alone = {i for i, tensors in written.items() if not all(map(is_plain, tensors))}
+        alone |= overlapping({i: tensors for i, tensors in written.items() if i not in alone})
+
+        batches = defaultdict(list)
+        for i, tensors in written.items():
+            p, operands = params[i], [*tensors, grads[i]]
+            simple = not differentiable and i not in alone and is_plain(grads[i]) and same_dense_layout(operands)
+            matching = grads[i].dtype == p.dtype and grads[i].device == p.device
+            back_end = _compiled_back_end(p, self._fused) if simple and matching else None
+            batches[back_end, 1 if fresh[i] else 2, p.device, p.dtype, i if i in alone else None].append(i)
+        live = params, grads, state
+        self._batches = [_Batch(self, positions, back_end, t, live) for (back_end, t, *_), positions in batches.items()]
+
+    def step(
+        self, update: Update, group: dict[str, Any], grads: list[Any], state: State, settings: Sequence[Number]
+    ) -> bool:
+        """Take the step if the plan still holds, and say whether it did."""
+        if update != self.update or len(grads) != self._size or group["fused"] != self._fused:
+            return False
+        if self._idle and any(grads[i] is not None for i in self._idle):
+            return False
+        gathered = []
+        for batch in self._batches:
+            tensors = batch.gather(group["params"], grads, state)
+            if not batch.fits(tensors):
+                return False
+            gathered.append((batch, tensors))
+        for batch, tensors in gathered:
+            batch.run(tensors, settings)
+        return True
+
+    def run(self, group: dict[str, Any], grads: list[Any], state: State, settings: Sequence[Number]) -> None:
+        """Take the step that the plan was just made for."""
+        for batch in self._batches:
+            batch.run(batch.gather(group["params"], grads, state), settings)

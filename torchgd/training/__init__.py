@@ -1,0 +1,1 @@
+"""Training: `fit` and its engines, stopping rules, rate finding and the gradient check."""

@@ -1,0 +1,117 @@
+"""The engines that take one step at a time, and what every engine shares."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from torchgd.nn.inputs import targets_of
+from torchgd.nn.linear import total
+from torchgd.training.interrupts import Hold
+from torchgd.training.rows import BatchLoss, Rows
+from torchgd.training.snapshots import Average
+from torchgd.training.task import Task
+
+
+class Engine:
+    """Runs epochs of a task.
+
+    Attributes:
+        sizes: the number of rows in each batch of an epoch.
+        scheduler: stepped after each batch.
+        average: given the weights after each batch.
+    """
+
+    name: str
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.hold = task, Hold()
+        self.sizes = np.diff(np.append(np.arange(0, len(task.rows), task.batch_size), len(task.rows)))
+        self.scheduler: LRScheduler | None = None
+        self.average: Average | None = None
+
+    @property
+    def epochs_per_call(self) -> int:
+        """How many epochs are worth one call to `train`, when nothing must happen between them."""
+        return 1
+
+    def train(self, epochs: int, order: Tensor | None) -> NDArray[np.float64]:
+        """Take the rows in `order`, epoch after epoch, or as they come. Returns the losses, as (epochs, batches)."""
+        bounds = np.concatenate([[0], np.tile(self.sizes, epochs).cumsum()])
+        losses = self._steps(None if order is None else order.to(self.task.rows.X.device), bounds)
+        return losses.cpu().double().numpy().reshape(epochs, -1)
+
+    def _steps(self, order: Tensor | None, bounds: NDArray[np.int64]) -> Tensor:
+        raise NotImplementedError
+
+
+class AutogradEngine(Engine):
+    """Any module with a `loss` and any optimizer."""
+
+    name = "autograd"
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self._rows = task.rows
+        self._loss = BatchLoss(task.model, task.reduction, weighted=task.rows.weights is not None)
+        closure = inspect.signature(type(task.optimizer).step).parameters.get("closure")
+        # Where a closure is optional the gradient comes first, as hooks that clip it expect.
+        self._needs_closure = closure is not None and closure.default is closure.empty
+
+    def _differentiate(self, batch: Rows) -> Tensor:
+        """Set the parameters' gradients, and return the loss."""
+        self.task.optimizer.zero_grad()
+        with torch.enable_grad():
+            loss = self._loss(batch)
+            loss.backward()
+        return loss.detach()
+
+    def _step(self, batch: Rows) -> Tensor:
+        losses = [] if self._needs_closure else [self._differentiate(batch)]
+
+        def closure() -> Any:
+            losses.append(self._differentiate(batch))
+            return losses[-1]
+
+        with self.hold:
+            self.task.optimizer.step(*[closure] * self._needs_closure)
+            if self.scheduler:
+                self.scheduler.step()
+            if self.average:
+                self.average.add()
+        return losses[0].reshape(())
+
+    def _steps(self, order: Tensor | None, bounds: NDArray[np.int64]) -> Tensor:
+        # The losses stay on the device until the end, so that no step waits for it.
+        losses = []
+        for start, size in zip(bounds.tolist(), np.diff(bounds).tolist(), strict=False):
+            first = start % len(self._rows)
+            rows = slice(first, first + size) if order is None else order[start : start + size]
+            losses.append(self._step(self._rows[rows]))
+        return torch.stack(losses)
+
+
+class EagerEngine(AutogradEngine):
+    """A linear model's closed-form gradient, by matrix products."""
+
+    name = "eager"
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self._model: Any = task.model
+        self._rows = Rows(task.rows.X, self._model.labels(task.rows.y, len(task.rows)), task.rows.weights)
+
+    @torch.no_grad()
+    def _differentiate(self, batch: Rows) -> Tensor:
+        model = self._model
+        scores, targets = model(batch.X), targets_of(batch.y, model.weight)
+        share: Any = 1 / len(batch) if self.task.reduction == "mean" else 1.0
+        if batch.weights is not None:
+            share = batch.weights[:, None] * share
+        for p, gradient in zip(model.parameters(), model.gradient_at(batch.X, scores, targets, share), strict=True):
+            p.grad = gradient if p.requires_grad else None
+        return total(model.objective.value(scores, targets) * share)

@@ -1,0 +1,160 @@
+"""`fit`: train a model with the optimizer that it is given, step for step."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from operator import index
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
+
+from torchgd.training.choice import choose_engine
+from torchgd.training.descent import Descent
+from torchgd.training.divergence import DivergenceError
+from torchgd.training.evaluation import in_mode
+from torchgd.training.history import Callback, History, Run
+from torchgd.training.rates import search_rate
+from torchgd.training.rows import checked_rows
+from torchgd.training.snapshots import Snapshot
+from torchgd.training.stopping import CustomRule, StoppingRule
+from torchgd.training.task import Task, checked_task
+
+
+def fit(
+    model: nn.Module,
+    optimizer: Optimizer,
+    X: Any,
+    y: Any,
+    epochs: int = 10,
+    batch_size: int | None = 64,
+    *,
+    shuffle: bool = True,
+    seed: int | None = 0,
+    reduction: str = "mean",
+    sample_weight: Any = None,
+    average: bool | int = False,
+    validation: tuple[Any, Any] | None = None,
+    scheduler: LRScheduler | None = None,
+    scheduler_interval: str | None = None,
+    stop: StoppingRule | Callable[[Run], bool] | Iterable[StoppingRule | Callable[[Run], bool]] | None = None,
+    callbacks: Iterable[Callback | Callable[[Run], object]] = (),
+    engine: str = "auto",
+) -> History:
+    """Train the model in place.
+
+    Args:
+        model: one of `torchgd.nn`, or any module with a method `loss(X, y)`.
+        optimizer: any `torch.optim.Optimizer` over the model's parameters.
+        X, y: tensors or arrays; X may be sparse. They are moved to the model's device and dtype, and never rescaled.
+        epochs: the limit on passes over the rows.
+        batch_size: rows per step: None for all of them, 1 for stochastic descent. The last, short batch counts.
+        shuffle: draw a new order of the rows for each epoch.
+        seed: of those orders; None takes one from torch's global generator.
+        reduction: a batch's loss is the "mean" or the "sum" over its rows.
+        sample_weight: a factor on each row's loss. For "mean" they are scaled to average 1 over all the rows.
+        average: end with the mean of the weights over all steps (True), or over those from this epoch on.
+        validation: (X, y) to evaluate after each epoch.
+        scheduler: one of `torch.optim.lr_scheduler`, for this optimizer.
+        scheduler_interval: "epoch" or "step"; the latter is the default for OneCycleLR and CyclicLR.
+        stop: a stopping rule, a function of the `Run` that returns whether to stop, or a list of those.
+        callbacks: `Callback` objects, or functions of the `Run` to call after each epoch.
+        engine: "fused", "eager", "autograd", or "auto" for the quickest that takes the same steps.
+
+    Raises:
+        DivergenceError: the loss grew without bound. The model keeps its last finite weights.
+
+    Example:
+        >>> from torchgd.nn import LinearSVM
+        >>> from torchgd.optim import SGD
+        >>> X, y = [[1.0], [2.0], [6.0], [8.0]], [0, 0, 1, 1]
+        >>> model = LinearSVM(1)
+        >>> history = fit(model, SGD(model.parameters(), lr=0.1), X, y, epochs=100)
+        >>> model.accuracy(X, y), history.stop_reason
+        (1.0, 'epochs')
+    """
+    started = perf_counter()
+    if index(epochs) < 0 or index(average) < 0 or average > max(epochs, 1):
+        raise ValueError(
+            f"epochs must not be negative, nor average outside 0 to epochs, but they are {epochs} and {average}."
+        )
+    task = checked_task(model, optimizer, X, y, batch_size, reduction, sample_weight, passes=epochs)
+    chosen = choose_engine(task, engine)
+    if _steps_per_batch(scheduler, scheduler_interval, optimizer):
+        chosen.scheduler, scheduler = scheduler, None
+    held_out = None if validation is None else _checked_validation(model, validation)
+    history = History(chosen.name)
+    run = Run(model, optimizer, task.rows.X, task.rows.y, held_out, epochs, task.batch_size, reduction, history)
+
+    generator = None
+    if shuffle and task.batch_size < len(task.rows):
+        generator = torch.Generator().manual_seed(int(torch.randint(1 << 62, ())) if seed is None else index(seed))
+    # Stopping rules come first, so that the callbacks' on_end sees the weights that early stopping restored.
+    watchers = [
+        *(rule if isinstance(rule, StoppingRule) else CustomRule(rule) for rule in _listed(stop)),
+        *(callback if isinstance(callback, Callback) else _OnEpoch(callback) for callback in _listed(callbacks)),
+    ]
+    descent = Descent(chosen, run, generator, scheduler, int(average), watchers, started)
+    for group in optimizer.param_groups:
+        for p in group["params"]:
+            p.grad = None
+    with in_mode(model, training=True):
+        descent.run()
+    if history.stop_reason == "diverged":
+        raise _divergence_error(task, engine, descent.initial, history)
+    return history
+
+
+@dataclass
+class _OnEpoch(Callback):
+    function: Callable[[Run], object]
+
+    def on_epoch(self, run: Run) -> None:
+        self.function(run)
+
+
+def _listed(given: Any) -> list[Any]:
+    items = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+    for item in items:
+        if not isinstance(item, Callback) and (isinstance(item, type) or not callable(item)):
+            raise TypeError(f"A callback or stopping rule must be an instance of one, or a function, not {item!r}.")
+    return items
+
+
+def _checked_validation(model: nn.Module, validation: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    if not isinstance(validation, tuple | list) or len(validation) != 2:
+        raise TypeError("validation must be a pair (X, y).")
+    try:
+        rows = checked_rows(model, *validation)
+    except ValueError as error:
+        raise ValueError(f"In the validation data: {error}") from None
+    return rows.X, rows.y
+
+
+def _steps_per_batch(scheduler: LRScheduler | None, interval: str | None, optimizer: Optimizer) -> bool:
+    if interval not in (None, "epoch", "step"):
+        raise ValueError(f"scheduler_interval must be 'epoch' or 'step', not {interval!r}.")
+    if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
+        raise ValueError("The scheduler must be one that was made for this optimizer.")
+    if interval == "step" and isinstance(scheduler, ReduceLROnPlateau):
+        raise ValueError("ReduceLROnPlateau watches each epoch's loss, and cannot step per batch.")
+    return interval == "step" if interval else isinstance(scheduler, OneCycleLR | CyclicLR)
+
+
+def _divergence_error(task: Task, engine: str, initial: Snapshot, history: History) -> DivergenceError:
+    lr = float(task.optimizer.param_groups[0].get("lr", "nan"))
+    last = Snapshot(task.model, task.optimizer)
+    initial.restore()
+    try:
+        rate = search_rate(task, engine, below=max([lr, *history.lr]))
+    finally:
+        last.restore()
+    advice = f"Try lr={rate:g} from the starting weights" if rate else "No rate that was tried lowers the loss"
+    return DivergenceError(
+        f"The loss diverged at lr={lr:g}; the model keeps its last finite weights, from after {history.epochs} "
+        f"epoch(s). {advice}, or scale the features.",
+        history,
+        rate,
+    )

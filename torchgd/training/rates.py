@@ -1,0 +1,131 @@
+"""Find a learning rate by short trials."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
+from functools import cache
+from math import ceil, floor, inf, isfinite, log10
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from torchgd.training.choice import choose_engine
+from torchgd.training.evaluation import in_mode, loss_on
+from torchgd.training.rows import Rows, all_finite
+from torchgd.training.snapshots import Snapshot
+from torchgd.training.task import Task, checked_task
+
+TRIAL_ROWS = 16384
+TRIAL_STEPS = (32, 256)  # enough to pass over those rows once, within these limits
+PER_DECADE = 4  # the rates tried are 10^(k/4)
+DECADES = range(-30, 13)
+
+
+def suggest_lr(
+    model: nn.Module,
+    optimizer: Optimizer,
+    X: Any,
+    y: Any,
+    batch_size: int | None = 64,
+    *,
+    reduction: str = "mean",
+    sample_weight: Any = None,
+    seed: int = 0,
+) -> float:
+    """The rate at which a short trial on a sample of the rows ends with the lowest training loss.
+
+    The trials run on copies, from the present weights. The result is for the first parameter group; the other groups
+    keep their ratio to it. A long fit does best when the rate starts there and falls to zero.
+
+    Args:
+        model, optimizer, X, y, batch_size, reduction, sample_weight: as they will be for `fit`.
+        seed: of the sample.
+
+    Example:
+        >>> from torchgd.nn import Adaline
+        >>> from torchgd.optim import SGD
+        >>> model = Adaline(1)
+        >>> suggest_lr(model, SGD(model.parameters()), [[100.0], [300.0]], [1.0, 3.0]) < 2 / 50000
+        True
+    """
+    task = checked_task(model, optimizer, X, y, batch_size, reduction, sample_weight, passes=1)
+    rate = search_rate(task, "auto", seed=seed)
+    if rate is None:
+        raise ValueError("No learning rate keeps the loss finite. Are the features or targets too large for the dtype?")
+    return rate
+
+
+def _sample(rows: Rows, size: int, generator: torch.Generator) -> Rows:
+    """Random rows, with the longest among them: it is the one on which a step overshoots."""
+    chosen = torch.randperm(len(rows), generator=generator)[:size].to(rows.X.device)
+    if size < len(rows) and rows.X.is_floating_point() and not rows.X.is_sparse_csr:
+        lengths = torch.linalg.vector_norm(rows.X.reshape(len(rows), -1), dim=1)
+        chosen[size // 2] = (lengths if rows.weights is None else lengths * rows.weights.sqrt()).argmax()
+    return rows[chosen]
+
+
+def _trials(task: Task, engine_name: str, seed: int) -> Callable[[float], float]:
+    """A function from a rate to the loss that a trial ends with: infinite if it blew up, and for 0 the start's."""
+    model, optimizer = deepcopy((task.model, task.optimizer))
+    steps = min(max(TRIAL_ROWS // task.batch_size, TRIAL_STEPS[0]), TRIAL_STEPS[1])
+    generator = torch.Generator().manual_seed(seed)
+    # A smaller batch stands in for a huge one. Under "sum" that would change the gradient's scale.
+    batch_size = min(task.batch_size, TRIAL_ROWS) if task.reduction == "mean" else task.batch_size
+    rows = _sample(
+        task.rows, max(batch_size, min(steps * batch_size, TRIAL_ROWS) // batch_size * batch_size), generator
+    )
+    epochs = ceil(steps / ceil(len(rows) / batch_size))
+    trial = replace(task, model=model, optimizer=optimizer, rows=rows, batch_size=batch_size, passes=10 * epochs)
+    engine, start = choose_engine(trial, engine_name), Snapshot(model, optimizer)
+    rates = [float(group["lr"]) for group in optimizer.param_groups]
+    ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
+    sign = -1 if optimizer.param_groups[0].get("maximize") else 1
+
+    def final_loss(rate: float) -> float:
+        start.restore()
+        for group, ratio in zip(optimizer.param_groups, ratios, strict=True):
+            group["lr"] = rate * ratio
+        device: Any = rows.X.device
+        # Every trial sees the same dropout, and the caller's random state is left as it was.
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            if rate:
+                with in_mode(model, training=True):
+                    engine.train(epochs, None)
+            finite = all(all_finite(p.detach()) for p in model.parameters())
+            loss = sign * loss_on(model, rows, batch_size, task.reduction) if finite else inf
+        return loss if isfinite(loss) else inf
+
+    return final_loss
+
+
+def search_rate(task: Task, engine: str, seed: int = 0, below: float = inf) -> float | None:
+    """The best rate under half of `below`, or None if every trial blew up."""
+    if "lr" not in task.optimizer.param_groups[0]:
+        return None
+    final_loss = _trials(task, engine, seed)
+    untrained = final_loss(0.0)
+    top = min(DECADES[-1] * PER_DECADE, floor(PER_DECADE * log10(below / 2)) if 0 < below < inf else inf)
+
+    def rate_at(k: int) -> float:
+        return float(f"{10 ** (k / PER_DECADE):.2g}")
+
+    @cache
+    def loss_at(k: int) -> float:
+        return final_loss(rate_at(k)) if DECADES[0] * PER_DECADE <= k <= top else inf
+
+    # Come down by decades to a rate that does no harm, then walk downhill in ever smaller strides.
+    harmless = (k for k in range(int(min(0, top)), DECADES[0] * PER_DECADE, -PER_DECADE) if loss_at(k) <= untrained)
+    best = next(harmless, None) if isfinite(untrained) else None
+    if best is None:
+        return None
+    while loss_at(best) == untrained and loss_at(best + PER_DECADE) <= untrained:
+        best += PER_DECADE  # too small to move the weights at all
+    for stride in (PER_DECADE, 2, 1):
+        while loss_at(better := min(best - stride, best + stride, key=loss_at)) < loss_at(best):
+            best = better
+    # The whole set's curvature is not quite the sample's, so keep a factor of about two from the edge.
+    while loss_at(best + 1) > untrained and best + 1 <= top and loss_at(best - 1) <= untrained:
+        best -= 1
+    return rate_at(best)

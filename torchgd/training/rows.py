@@ -1,0 +1,133 @@
+"""Checked training data, and batches of it."""
+
+import inspect
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchgd.nn import LinearModel
+from torchgd.nn.inputs import as_features, as_tensor, csr_matrix
+from torchgd.nn.linear import total
+
+
+def take_rows(tensor: Tensor, rows: Tensor | slice) -> Tensor:
+    """Rows of a dense tensor, or of a CSR matrix, which torch cannot index."""
+    if not tensor.is_sparse_csr:
+        return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
+    bounds = tensor.crow_indices()
+    starts = bounds[:-1][rows]
+    lengths = bounds[1:][rows] - starts
+    new_bounds = torch.cat([bounds.new_zeros(1), lengths.cumsum(0, dtype=bounds.dtype)])
+    shifts = (starts - new_bounds[:-1]).repeat_interleave(lengths)
+    entries = torch.arange(len(shifts), device=shifts.device) + shifts
+    shape = (len(lengths), tensor.shape[1])
+    return csr_matrix(new_bounds, tensor.col_indices()[entries], tensor.values()[entries], shape)
+
+
+def all_finite(tensor: Tensor) -> bool:
+    """A sum is finite only if every term is, and takes one pass and no memory; overflow alone needs a second look."""
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
+def _require_finite(tensor: Tensor, name: str) -> None:
+    values = tensor.values() if tensor.is_sparse_csr else tensor
+    if values.is_floating_point() and not all_finite(values):
+        row = (~values.isfinite()).nonzero()[0, 0]
+        if tensor.is_sparse_csr:
+            row = torch.searchsorted(tensor.crow_indices().long(), row, right=True) - 1
+        raise ValueError(f"{name} holds NaN or infinity, or a number too large for {values.dtype}, in row {int(row)}.")
+
+
+def _require_sound_indices(X: Tensor) -> None:
+    """torch builds a CSR tensor without looking at its indices, and the compiled loops trust them."""
+    bounds, columns = X.crow_indices(), X.col_indices()
+    shaped = X.dim() == 2 and len(bounds) == len(X) + 1 and X.values().shape == columns.shape
+    if not (shaped and bounds[0] == 0 and bounds[-1] == len(columns) and (bounds.diff() >= 0).all()):
+        raise ValueError("X is not a well-formed CSR matrix: its row offsets do not match its entries.")
+    if len(columns) and (columns.min() < 0 or columns.max() >= X.shape[1]):
+        raise ValueError(f"X is not a well-formed CSR matrix: it has column indices outside 0 to {X.shape[1] - 1}.")
+
+
+def _like(data: Any, name: str, parameter: Tensor) -> Tensor:
+    tensor = as_tensor(data, name)
+    cast = tensor.is_floating_point() and parameter.is_floating_point()
+    return tensor.to(parameter.device, parameter.dtype if cast else tensor.dtype)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """X and y on the model's device, with each row's factor in the loss if they differ."""
+
+    X: Tensor
+    y: Tensor
+    weights: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Rows":
+        if isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1):
+            return self
+        weights = None if self.weights is None else take_rows(self.weights, rows)
+        return Rows(take_rows(self.X, rows), take_rows(self.y, rows), weights)
+
+
+def checked_rows(model: nn.Module, X: Any, y: Any, sample_weight: Any = None, reduction: str = "mean") -> Rows:
+    """The user's data, ready for the model, or an error that says what is wrong with it."""
+    parameter = next(model.parameters())
+    plain = isinstance(model, LinearModel) and type(model).forward is LinearModel.forward
+    X = as_features(X, parameter) if plain else _like(X, "X", parameter)
+    y = _like(y, "y", parameter).to_dense()
+    if X.dim() == 0 or y.dim() == 0 or len(X) != len(y):
+        raise ValueError(
+            f"X and y must have the same number of rows, but have shapes {tuple(X.shape)} and {tuple(y.shape)}."
+        )
+    if len(X) == 0:
+        raise ValueError("X and y have no rows.")
+    if X.is_sparse_csr:
+        _require_sound_indices(X)
+    rows = Rows(X.detach() if X.is_sparse_csr else X.detach().resolve_neg().contiguous(), y.detach())
+    _require_finite(rows.X, "X")
+    _require_finite(rows.y, "y")
+    if isinstance(model, LinearModel) and type(model).loss is LinearModel.loss:
+        model.labels(y, len(X))
+    if sample_weight is None:
+        return rows
+
+    weights = as_tensor(sample_weight, "sample_weight").detach().to(parameter.device, parameter.dtype)
+    if weights.shape != (len(X),):
+        raise ValueError(f"sample_weight must have shape ({len(X)},), but has {tuple(weights.shape)}.")
+    _require_finite(weights, "sample_weight")
+    if weights.min() < 0 or weights.max() == 0:
+        raise ValueError("sample_weight must not be negative, and not all zero.")
+    # Dividing by the whole set's mean, not each batch's, lets a weight count even in a batch of one.
+    return replace(rows, weights=weights / (total(weights) / len(X)) if reduction == "mean" else weights)
+
+
+class BatchLoss:
+    """A module's loss on a batch, with the reduction and the rows' weights."""
+
+    def __init__(self, model: nn.Module, reduction: str, weighted: bool = False) -> None:
+        loss = getattr(model, "loss", None)
+        if not callable(loss):
+            raise TypeError(f"{type(model).__name__} needs a method loss(X, y) to be trained.")
+        self._loss, self._mean = loss, reduction == "mean"
+        self._options = {"reduction": "none" if weighted else reduction}
+        arguments = inspect.signature(loss).parameters.values()
+        if not any(argument.name == "reduction" or argument.kind is argument.VAR_KEYWORD for argument in arguments):
+            if self._options["reduction"] != "mean":
+                needed = self._options["reduction"]
+                raise TypeError(f"{type(model).__name__}.loss must take reduction={needed!r} for these options.")
+            self._options = {}
+
+    def __call__(self, batch: Rows) -> Tensor:
+        loss = self._loss(batch.X, batch.y, **self._options)
+        if batch.weights is None:
+            return loss
+        if loss.dim() == 0 or len(loss) != len(batch):
+            raise ValueError(
+                f"With sample_weight, loss(reduction='none') must give a loss for each row, not {loss.shape}."
+            )
+        return total(loss.reshape(len(batch), -1) * batch.weights[:, None]) / (len(batch) if self._mean else 1)

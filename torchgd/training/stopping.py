@@ -1,0 +1,155 @@
+"""Rules that end a fit before its epoch limit. Pass one, or a list of them, as `fit(stop=...)`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf
+
+import numpy as np
+import torch
+
+from torchgd.training.history import Callback, Run
+from torchgd.training.snapshots import Snapshot, trained_parameters
+
+
+class StoppingRule(Callback):
+    """A callback that is asked after each epoch whether to stop. It starts afresh with each fit."""
+
+    reason = "custom"
+
+    def should_stop(self, run: Run) -> bool:
+        raise NotImplementedError
+
+
+@dataclass
+class CustomRule(StoppingRule):
+    """A plain function as a stopping rule."""
+
+    function: Callable[[Run], bool]
+
+    def should_stop(self, run: Run) -> bool:
+        return bool(self.function(run))
+
+
+@dataclass
+class _Patient(StoppingRule):
+    """Stops once a condition has held for `patience` epochs in a row."""
+
+    tol: float = 1e-4
+    patience: int = 1
+
+    def __post_init__(self) -> None:
+        if not self.tol >= 0 or self.patience < 1:
+            raise ValueError(
+                f"tol must not be negative and patience must be at least 1, not {self.tol} and {self.patience}."
+            )
+
+    def on_start(self, run: Run) -> None:
+        self._streak = 0
+
+    def holds(self, run: Run) -> bool:
+        raise NotImplementedError
+
+    def should_stop(self, run: Run) -> bool:
+        self._streak = self._streak + 1 if self.holds(run) else 0
+        return self._streak >= self.patience
+
+
+@dataclass
+class LossPlateau(_Patient):
+    """Stop when the training loss changes by less than `tol` from one epoch to the next.
+
+    Args:
+        tol: an absolute change.
+        patience: the number of epochs in a row for which that must hold.
+        smoothing: watch Q ← (1 − λ)Q + λ·(each step's loss), with this λ, and not the epoch's loss. Stochastic
+            descent (a batch size of 1) always does, by default with λ = 1/rows.
+    """
+
+    smoothing: float | None = None
+    reason = "loss_plateau"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.smoothing is not None and not 0 < self.smoothing <= 1:
+            raise ValueError(f"smoothing must be above 0 and at most 1, not {self.smoothing}.")
+
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        self.watched: list[float] = []
+
+    def holds(self, run: Run) -> bool:
+        steps = run.step_losses
+        smoothing = self.smoothing or (1 / len(steps) if run.batch_size == 1 else None)
+        if smoothing is None:
+            self.watched.append(run.history.loss[-1])
+        else:
+            kept = (1 - smoothing) ** np.arange(len(steps), -1, -1)  # the recurrence, unrolled
+            before = self.watched[-1] if self.watched else steps.mean()
+            self.watched.append(float(kept[0] * before + smoothing * (kept[1:] * steps).sum()))
+        return len(self.watched) > 1 and abs(self.watched[-1] - self.watched[-2]) < self.tol
+
+
+@dataclass
+class WeightsSettled(_Patient):
+    """Stop when no weight moves by more than `tol` over an epoch, for `patience` epochs in a row."""
+
+    reason = "weights_settled"
+
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        self._before = self._weights(run)
+
+    @staticmethod
+    def _weights(run: Run) -> torch.Tensor:
+        return torch.cat([p.detach().flatten() for p in trained_parameters(run.optimizer)])
+
+    def holds(self, run: Run) -> bool:
+        before, self._before = self._before, self._weights(run)
+        return before.shape == self._before.shape and bool((self._before - before).abs().max() <= self.tol)
+
+
+@dataclass
+class EarlyStopping(_Patient):
+    """Stop when the validation score has not improved for `patience` epochs, and keep the best epoch's weights.
+
+    The best weights also come back when the epoch limit or another rule ends the fit.
+
+    Args:
+        tol: the least gain that counts as an improvement.
+        monitor: "loss" or "accuracy".
+    """
+
+    tol: float = 0.0
+    patience: int = 5
+    monitor: str = "loss"
+    reason = "early_stopping"
+
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        if self.monitor not in ("loss", "accuracy"):
+            raise ValueError(f"monitor must be 'loss' or 'accuracy', not {self.monitor!r}.")
+        if run.validation is None:
+            raise ValueError("EarlyStopping needs fit(validation=(X, y)).")
+        self._best, self._to_beat = inf, inf
+        self._kept: tuple[int, Snapshot] | None = None
+
+    def holds(self, run: Run) -> bool:
+        history = run.history
+        if self.monitor == "accuracy" and not history.validation_accuracy:
+            raise ValueError(
+                "EarlyStopping(monitor='accuracy') needs class labels and a model with an accuracy method."
+            )
+        score = history.validation_loss[-1] if self.monitor == "loss" else -history.validation_accuracy[-1]
+        if score < self._best:
+            self._best, self._kept = score, (history.epochs, Snapshot(run.model))
+        improved = score < self._to_beat
+        if improved:
+            self._to_beat = score - self.tol
+        return not improved
+
+    def on_end(self, run: Run) -> None:
+        # After an error the weights must stay at the optimizer state's step.
+        if self._kept and run.history.stop_reason not in (None, "diverged", "interrupted"):
+            run.history.best_epoch, snapshot = self._kept
+            snapshot.restore()
+        self._kept = None
