@@ -1,0 +1,178 @@
+"""MNIST and Fashion-MNIST: where their files are, and the tensors they hold."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from platformdirs import user_cache_path
+from torch import Tensor
+
+from torchgd.data.download import download_idx_files
+from torchgd.data.idx import read_idx
+
+SAMPLE = Path(__file__).with_name("mnist-sample.npz")
+FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
+
+Split = tuple[NDArray[np.uint8], NDArray[np.uint8]]
+
+
+@dataclass(frozen=True)
+class Edition:
+    """A data set in MNIST's format. All use the same file names, so only the first labels tell them apart."""
+
+    torchvision_name: str
+    classes: tuple[str, ...]
+    first_labels: tuple[int, ...]
+
+
+EDITIONS = {
+    "mnist": Edition("MNIST", tuple("0123456789"), (5, 0, 4, 1, 9, 2, 1, 3, 1, 4)),
+    "fashion-mnist": Edition(
+        "FashionMNIST",
+        ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+        (9, 0, 0, 3, 0, 2, 7, 2, 5, 5),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """Labelled images, one per row.
+
+    Attributes:
+        name: "mnist", "fashion-mnist", or "mnist-sample" for the sample in the package.
+        source: the folder or file that was read.
+        train, test: (X, y), with pixels from 0 to 1 in X and class indices in y.
+        image_shape: the height and width that a row unfolds to.
+        classes: the name of each class.
+    """
+
+    name: str
+    source: Path
+    train: tuple[Tensor, Tensor]
+    test: tuple[Tensor, Tensor]
+    image_shape: tuple[int, int]
+    classes: tuple[str, ...]
+
+    @property
+    def is_sample(self) -> bool:
+        """Whether this is the sample in the package, standing in for the whole set."""
+        return self.source == SAMPLE
+
+
+def load_mnist(
+    dataset: str = "mnist",
+    data_dir: str | Path | None = None,
+    *,
+    download: bool = False,
+    dtype: torch.dtype = torch.float32,
+    device: str | torch.device = "cpu",
+) -> ImageSet:
+    """Load MNIST or Fashion-MNIST.
+
+    Args:
+        dataset: "mnist" or "fashion-mnist".
+        data_dir: the only folder to look in. Without it: the folder that `TORCHGD_DATA` names, then the user's cache,
+            and for MNIST last the 10,000-digit sample in the package.
+        download: fetch the files if they are not found, into `data_dir` or else the cache. Nothing else uses the
+            network.
+
+    Raises:
+        FileNotFoundError: the files, or some of them, are missing.
+        ValueError: a file is damaged, or the files do not belong together.
+
+    Example:
+        >>> X, y = load_mnist().train
+        >>> X.shape[1], X.max().item(), y.max().item()
+        (784, 1.0, 9)
+    """
+    if dataset not in EDITIONS:
+        raise ValueError(f"dataset must be one of {', '.join(EDITIONS)}, not {dataset!r}")
+    edition = EDITIONS[dataset]
+    usual = [place for place in (os.environ.get("TORCHGD_DATA"), user_cache_path("torchgd")) if place]
+    roots = [Path(place).expanduser() for place in (usual if data_dir is None else [data_dir])]
+
+    files = _find(dataset, roots)
+    if not files and download:
+        download_idx_files(edition.torchvision_name, roots[-1] / dataset)
+        files = _find(dataset, roots)
+
+    if files:
+        name, source = dataset, files[0].parent
+        train, test = _read(dataset, files)
+    elif dataset == "mnist" and data_dir is None:
+        name, source = "mnist-sample", SAMPLE
+        with np.load(SAMPLE) as sample:
+            train, test = ((sample[f"{part}_images"], sample[f"{part}_labels"]) for part in ("train", "test"))
+    else:
+        looked = " or ".join(f"{root}{'' if root.is_dir() else ' (not a folder)'}" for root in roots)
+        raise FileNotFoundError(
+            f"no {dataset} files in {looked}. Use --download to fetch them, or --data-dir to name a folder that holds "
+            f"{', '.join(FILES)} (gzipped or not), directly or in {dataset}/ or {edition.torchvision_name}/raw/"
+        )
+
+    def tensors(images: NDArray[np.uint8], labels: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
+        X = torch.tensor(images, dtype=dtype, device=device).flatten(1).div_(255)
+        return X, torch.tensor(labels, dtype=torch.int64, device=device)
+
+    _, height, width = train[0].shape
+    return ImageSet(name, source, tensors(*train), tensors(*test), (height, width), edition.classes)
+
+
+def _find(dataset: str, roots: list[Path]) -> list[Path]:
+    """The four files, in the order of FILES, from the first folder that has any of them."""
+    torchvision_name = EDITIONS[dataset].torchvision_name
+    # The root comes last: a subfolder's name says which data set it holds.
+    layouts = (dataset, f"{torchvision_name}/raw", torchvision_name, "raw", "")
+    for folder in (root / layout for root in roots for layout in layouts):
+        found = {name: file for name in FILES if (file := _find_file(folder, name))}
+        if missing := [name for name in FILES if found and name not in found]:
+            raise FileNotFoundError(f"{folder} holds only part of {dataset}: it lacks {', '.join(missing)}")
+        if found:
+            return list(found.values())
+    return []
+
+
+def _find_file(folder: Path, name: str) -> Path | None:
+    dotted = name.replace("-idx", ".idx")  # the name stored inside the original archives, which some tools restore
+    spellings = (folder / spelling for spelling in (name, dotted, f"{name}.gz", f"{dotted}.gz"))
+    return next((file for file in spellings if file.is_file()), None)
+
+
+def _read(dataset: str, files: list[Path]) -> tuple[Split, Split]:
+    classes = len(EDITIONS[dataset].classes)
+    train, test = _read_split(files[0], files[1], classes), _read_split(files[2], files[3], classes)
+    if train[0].shape[1:] != test[0].shape[1:]:
+        raise ValueError(
+            f"{files[0]} holds images of shape {train[0].shape[1:]}, but {files[2]} of shape {test[0].shape[1:]}"
+        )
+    for name, edition in EDITIONS.items():
+        if name != dataset and _starts_with(train[1], edition.first_labels):
+            raise ValueError(
+                f"{files[0].parent} holds {name}, not {dataset}. "
+                f"Use --dataset {name}, or keep each data set in a subfolder of its own name"
+            )
+    if _starts_with(test[1], EDITIONS[dataset].first_labels) and len(test[1]) > len(train[1]):
+        raise ValueError(f"the train and t10k files in {files[0].parent} are swapped")
+    return train, test
+
+
+def _read_split(images_file: Path, labels_file: Path, classes: int) -> Split:
+    images, labels = read_idx(images_file), read_idx(labels_file)
+    for file, array, kind, dimensions in ((images_file, images, "images", 3), (labels_file, labels, "labels", 1)):
+        if array.ndim != dimensions:
+            raise ValueError(f"{file} should hold {kind}, but its shape is {array.shape}. Are two files swapped?")
+        if not array.size:
+            raise ValueError(f"{file} holds no {kind}")
+    if len(images) != len(labels):
+        raise ValueError(f"{images_file} holds {len(images):,} images, but {labels_file} {len(labels):,} labels")
+    if labels.max() >= classes:
+        raise ValueError(f"{labels_file} holds the label {labels.max()}, but the classes are 0 to {classes - 1}")
+    return images, labels
+
+
+def _starts_with(labels: NDArray[np.uint8], first: tuple[int, ...]) -> bool:
+    return tuple(labels[: len(first)]) == first
