@@ -1,0 +1,37 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from torchgd.cli import experiment
+
+COMPARE = "compare-optimizers --epochs 1 --batch-size 256 --device cpu"
+
+
+def test_each_optimizer_matches_its_twin_on_both_engines(cli):
+    records = cli(COMPARE, "--model", "adaline", "--dtype", "float64", "--json").json()
+    assert [(record["optimizer"], record["library"], record["engine"]) for record in records] == [
+        (optimizer, *contender)
+        for optimizer in ("sgd", "sgdm", "adagrad")
+        for contender in (("torch.optim", "autograd"), ("torchgd", "autograd"), ("torchgd", "fused"))
+    ]
+    for index, record in enumerate(records):
+        reference = records[index - index % 3]
+        assert record["max_weight_difference"] < 1e-9
+        assert record["test_accuracy"] == reference["test_accuracy"] > 0.7
+        assert record["speedup"] == pytest.approx(reference["train_seconds"] / record["train_seconds"])
+    assert {Path(record["run_dir"]) for record in records} == set(Path("runs").iterdir())
+
+
+def test_a_twin_that_differs_is_shown_to_differ(cli, monkeypatch):
+    monkeypatch.setitem(experiment.TWINS, "sgdm", torch.optim.SGD)
+    records = cli(COMPARE, "--model", "adaline", "--optimizer", "sgdm", "--json").json()
+    assert [record["max_weight_difference"] > 1e-3 for record in records] == [False, True, True]
+
+
+def test_the_optimizers_and_the_engine_get_a_table_each(cli):
+    status, out, _ = cli(COMPARE, "--model", "svm", "--optimizer", "adagrad")
+    assert status == 0
+    row = r"svm +adagrad +\d\.\de[-+]\d\d +[\d.]+% +[\d.]+% +[\d.]+s +[\d.]+s +[\d.]+×"
+    assert re.search(f"The optimizers alone.*{row}.*fused engine.*{row}", out, re.DOTALL)

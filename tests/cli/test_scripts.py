@@ -1,0 +1,47 @@
+"""What only a new process shows: the entry points, and what they import."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+NAMES = ["train_mnist.py", "compare_optimizers.py", "check_gradients.py"]
+
+
+def python(*arguments):
+    environment = {key: value for key, value in os.environ.items() if key != "TORCHGD_DATA"}
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment, timeout=120)
+
+
+def imported(result):
+    return set(re.findall(r"^import time:.*\| +(\w+)", result.stderr, re.MULTILINE))
+
+
+@pytest.mark.parametrize("entry", [["-m", "torchgd"], *([SCRIPTS / name] for name in NAMES)], ids=["module", *NAMES])
+def test_help_does_not_import_torch(entry):
+    result = python("-X", "importtime", *entry, "--help")
+    assert result.returncode == 0
+    assert "Usage:" in result.stdout
+    assert imported(result) & {"typer", "torch", "numpy", "numba"} == {"typer"}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_python_without_the_dependencies_is_told_how_to_set_up(name):
+    result = python("-S", "-E", SCRIPTS / name)
+    assert result.returncode == 1
+    assert "make install" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_the_script_prints_json_alone_and_imports_nothing_it_does_not_need(tmp_path):
+    choice = ["--model", "svm", "--optimizer", "adagrad", "--epochs", "1", "--logdir", tmp_path, "--json"]
+    result = python("-X", "importtime", SCRIPTS / "train_mnist.py", *choice)
+    assert result.returncode == 0, result.stderr[-2000:]
+    (record,) = json.loads(result.stdout)
+    assert record["test_accuracy"] > 0.8
+    assert imported(result) & {"torch", "torchvision", "matplotlib", "sklearn"} == {"torch"}

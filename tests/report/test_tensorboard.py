@@ -1,0 +1,211 @@
+"""Fits are logged, and the events read back with TensorBoard's own reader."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.metrics import confusion_matrix as sklearn_confusion_matrix
+from tensorboard.backend.event_processing.event_accumulator import STORE_EVERYTHING_SIZE_GUIDANCE, EventAccumulator
+from tensorboard.plugins.hparams import metadata
+from torch.optim.lr_scheduler import StepLR
+
+import torchgd
+from torchgd.nn import Adaline, LinearSVM
+from torchgd.optim import SGD, SGDM, Adagrad
+from torchgd.report import TensorBoard
+from torchgd.report.images import confusion_image, weights_image
+from torchgd.report.measures import confusion_matrix
+from torchgd.report.tensorboard import SNAPSHOTS, new_run_folder
+from torchgd.training.rows import Rows
+
+generator = torch.Generator().manual_seed(0)
+X, X_TEST = torch.randn(90, 6, generator=generator).split([60, 30])
+Y, Y_TEST = X[:, :3].argmax(1), X_TEST[:, :3].argmax(1)
+
+
+def read(board):
+    return EventAccumulator(str(board.folder), STORE_EVERYTHING_SIZE_GUIDANCE).Reload()
+
+
+def curve(events, tag):
+    return [event.value for event in events.Scalars(tag)]
+
+
+def last_picture(events, tag):
+    return np.asarray(Image.open(io.BytesIO(events.Images(tag)[-1].encoded_image_string)))
+
+
+def hyperparameters(events):
+    content = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    values = metadata.parse_session_start_info_plugin_data(content).hparams
+    return {key: getattr(value, value.WhichOneof("kind")) for key, value in values.items()}
+
+
+def fit(board, model=None, optimizer=SGD, data=(X, Y), lr=0.1, more=(), **options):
+    model = model or LinearSVM(6, 3)
+    options = {"epochs": 3, "batch_size": 16, "callbacks": [board, *more]} | options
+    return model, torchgd.fit(model, optimizer(model.parameters(), lr=lr), *data, **options)
+
+
+class Network(torch.nn.Module):
+    """Has no closed-form gradient, and behaves differently in training."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.BatchNorm1d(6), torch.nn.Dropout(), torch.nn.Linear(6, 3))
+
+    def loss(self, X, y, reduction="mean"):
+        return torch.nn.functional.cross_entropy(self.layers(X), y, reduction=reduction)
+
+
+def autograd_norm(model):
+    gradients = torch.autograd.grad(model.loss(X, Y), list(model.parameters()))
+    return torch.cat([gradient.flatten() for gradient in gradients]).norm().item()
+
+
+@pytest.mark.parametrize("engine", ["fused", "autograd"])
+def test_the_events_hold_what_the_fit_did(tmp_path, engine):
+    names = ["<b>one</b>", "two", "three"]
+    board = TensorBoard(tmp_path, test=(X_TEST, Y_TEST), image_shape=(2, 3), classes=names)
+    model = LinearSVM(6, 3)
+    optimizer = SGD(model.parameters(), lr=0.1)
+    options = {"scheduler": StepLR(optimizer, 1, 0.5), "validation": (X[:20], Y[:20]), "engine": engine}
+    history = torchgd.fit(model, optimizer, X, Y, epochs=3, batch_size=15, callbacks=[board], **options)
+    events = read(board)
+
+    for tag, expected in {
+        "loss/train": history.loss,
+        "loss/validation": history.validation_loss,
+        "accuracy/validation": history.validation_accuracy,
+        "optimizer/learning_rate": [0.1, 0.05, 0.025],
+    }.items():
+        assert curve(events, tag) == pytest.approx(expected)
+        assert [event.step for event in events.Scalars(tag)] == [1, 2, 3]
+    for tag, expected in {
+        "loss/test": model.loss(X_TEST, Y_TEST).item(),
+        "accuracy/test": (model(X_TEST).argmax(1) == Y_TEST).double().mean().item(),
+        "accuracy/train_sample": (model(X).argmax(1) == Y).double().mean().item(),
+        "optimizer/gradient_norm": autograd_norm(model),
+    }.items():
+        assert curve(events, tag)[-1] == pytest.approx(expected, rel=1e-5)
+    assert [event.step for event in events.Scalars("loss/train_by_step")] == list(range(1, 13))
+    assert np.reshape(curve(events, "loss/train_by_step"), (3, 4)).mean(1) == pytest.approx(history.loss)
+
+    for name, parameter in model.named_parameters():
+        histogram = events.Histograms(f"parameters/{name}")[-1].histogram_value
+        assert (histogram.num, histogram.max) == (parameter.numel(), parameter.max().item())
+    weights = model.weight.detach().double().numpy().reshape(3, 2, 3)
+    np.testing.assert_array_equal(last_picture(events, "images/weights"), weights_image(weights, names))
+    counts = sklearn_confusion_matrix(Y_TEST, model.predict(X_TEST))
+    np.testing.assert_array_equal(last_picture(events, "images/confusion_test"), confusion_image(counts, names))
+
+
+def test_every_run_holds_the_same_hyperparameters_beside_its_curves(tmp_path):
+    boards = [TensorBoard(tmp_path, dataset="toy", seed=7), TensorBoard(tmp_path), TensorBoard(tmp_path)]
+    for board, optimizer in zip(boards, (SGDM, Adagrad, torch.optim.Adam), strict=True):
+        fit(board, optimizer=optimizer)
+    first, *others = [hyperparameters(read(board)) for board in boards]
+    assert first == {
+        **{"dataset": "toy", "model": "LinearSVM", "optimizer": "SGDM", "engine": "fused", "device": "cpu"},
+        **{"lr": 0.1, "momentum": 0.9, "weight_decay": 0, "batch_size": 16, "epochs": 3, "train_rows": 60, "seed": "7"},
+    }
+    for other in others:
+        assert {key: type(value) for key, value in other.items()} == {key: type(value) for key, value in first.items()}
+    assert others[1]["optimizer"] == "torch.Adam"
+    assert sorted(file.parent for file in tmp_path.rglob("events.*")) == sorted(board.folder for board in boards)
+
+
+def test_a_callback_used_twice_makes_two_runs(tmp_path):
+    board = TensorBoard(tmp_path)
+    fit(board)
+    fit(board, epochs=2)
+    assert len(list(tmp_path.iterdir())) == 2
+    assert len(curve(read(board), "loss/train")) == 2
+
+
+def test_runs_that_start_together_get_their_own_folders_inside_logdir(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        folders = set(pool.map(lambda _: new_run_folder(tmp_path, "../a/b"), range(20)))
+    assert len(folders) == 20
+    assert folders == set(tmp_path.iterdir())
+
+
+def test_a_long_fit_keeps_few_snapshots_and_the_last(tmp_path):
+    board = TensorBoard(tmp_path, image_shape=(2, 3))
+    fit(board, epochs=47)
+    steps = [event.step for event in read(board).Images("images/weights")]
+    assert len(steps) <= SNAPSHOTS
+    assert steps[-1] == 47
+
+
+def test_logging_does_not_change_the_fit_of_any_module(tmp_path):
+    board, models = TensorBoard(tmp_path, test=(X_TEST, Y_TEST)), []
+    for callbacks in ([], [board]):
+        torch.manual_seed(0)
+        models.append(fit(board, Network(), callbacks=callbacks)[0])
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
+    assert curve(read(board), "optimizer/gradient_norm")[-1] == pytest.approx(autograd_norm(models[1].eval()))
+
+
+def test_regression_has_no_accuracy_or_confusion_matrix(tmp_path):
+    board = TensorBoard(tmp_path)
+    fit(board, Adaline(6), data=(X, X.sum(1)))
+    tags = read(board).Tags()
+    assert "loss/train" in tags["scalars"]
+    assert [tag for tag in tags["scalars"] if "accuracy" in tag] == tags["images"] == []
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_sparse_rows_and_arrays_give_the_curves_of_dense_tensors(tmp_path):
+    dense = TensorBoard(tmp_path, test=(X_TEST, Y_TEST))
+    sparse = TensorBoard(tmp_path, test=(X_TEST.numpy(), Y_TEST.numpy()))
+    fit(dense)
+    fit(sparse, data=(X.to_sparse_csr(), Y))
+    for tag in ("optimizer/gradient_norm", "accuracy/train_sample", "loss/test"):
+        assert curve(read(sparse), tag) == pytest.approx(curve(read(dense), tag), rel=1e-4)
+
+
+@pytest.mark.parametrize("negative", [0, -1])
+def test_one_output_has_two_classes(tmp_path, negative):
+    board, y = TensorBoard(tmp_path, image_shape=(2, 3)), torch.where(Y == 0, 1, negative)
+    model, _ = fit(board, LinearSVM(6), data=(X, y))
+    expected = sklearn_confusion_matrix(y > 0, model(X).flatten() >= 0)
+    np.testing.assert_array_equal(confusion_matrix(model, Rows(X, y)), expected)
+    assert sorted(read(board).Tags()["images"]) == ["images/confusion_train_sample", "images/weights"]
+
+
+def test_an_interrupted_fit_keeps_its_finished_epochs(tmp_path):
+    def interrupt(run):
+        if run.history.epochs == 2:
+            raise KeyboardInterrupt
+
+    board = TensorBoard(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        fit(board, more=[interrupt])
+    assert len(curve(read(board), "loss/train")) == 2
+
+
+@pytest.mark.parametrize("batch_size", [16, None])
+@pytest.mark.parametrize("lr", [10.0, 1e30, 3e38])
+def test_logging_does_not_hide_divergence(tmp_path, lr, batch_size):
+    with pytest.raises(torchgd.DivergenceError):
+        fit(TensorBoard(tmp_path, image_shape=(2, 3)), Adaline(6, 3), lr=lr, epochs=50, batch_size=batch_size)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"image_shape": (2, 2)}, "one input for each pixel"),
+        ({"classes": ["a", "b"]}, "2 names, but the model has 3"),
+        ({"test": (X_TEST[:, :5], Y_TEST)}, "5"),
+    ],
+)
+def test_settings_that_do_not_fit_the_model_fail_before_training(tmp_path, options, message):
+    model = LinearSVM(6, 3)
+    with pytest.raises(ValueError, match=message):
+        fit(TensorBoard(tmp_path, **options), model)
+    assert not model.weight.any()
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+import torchgd
+from torchgd.nn import Adaline
+from torchgd.optim import SGD
+from torchgd.report import ProgressBar
+from torchgd.report.terminal import note, print_table
+
+TEXT, SHOWN = "[/b]:cat:\x1b[2J{0}", r"[/b]:cat:\x1b[2J{0}"
+
+
+def test_a_note_stays_text_on_one_line_of_standard_error(capsys):
+    note(TEXT * 20)
+    assert capsys.readouterr() == ("", SHOWN * 20 + "\n")
+
+
+def test_a_table_formats_numbers_and_keeps_text(capsys):
+    print_table(TEXT, {TEXT: "{name}", "share": "{share:.1%}"}, [{"name": TEXT, "share": 0.125}])
+    output = capsys.readouterr().out
+    assert output.count(SHOWN) == 3
+    assert "12.5%" in output
+
+
+def fit(*callbacks):
+    model = Adaline(2)
+    X, y = torch.eye(2), torch.tensor([0, 1])
+    return torchgd.fit(model, SGD(model.parameters(), lr=0.1), X, y, epochs=3, callbacks=callbacks)
+
+
+def test_the_progress_bar_ends_on_the_last_loss(capsys):
+    history = fit(ProgressBar(TEXT))
+    output, errors = capsys.readouterr()
+    assert output == ""
+    assert SHOWN in errors
+    assert f"3/3 loss {history.loss[-1]:.4g}" in errors
+
+
+def test_the_progress_bar_says_why_a_fit_ended_early(capsys):
+    def interrupt(run):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(ProgressBar(), interrupt)
+    errors = capsys.readouterr().err
+    assert "1/3" in errors
+    assert "(interrupted)" in errors

@@ -1,0 +1,6 @@
+"""`python -m torchgd`."""
+
+from torchgd.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""The command line. A command imports torch only once it runs, so that --help is quick."""
+
+from collections.abc import Callable, Sequence
+
+import typer
+
+from torchgd.cli import compare_optimizers, gradcheck, mnist
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "mnist": mnist.command,
+    "compare-optimizers": compare_optimizers.command,
+    "gradcheck": gradcheck.command,
+}
+SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
+
+
+def main(args: Sequence[str] | None = None, *, command: str | None = None) -> None:
+    """Run the command line, and exit with its status.
+
+    Args:
+        args: the arguments; by default the process's.
+        command: offer this command alone, as a script does.
+    """
+    app = typer.Typer(
+        help="Gradient descent on PyTorch, written from the formulas and compiled.",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings=SETTINGS,
+    )
+    for name in [command] if command else COMMANDS:
+        app.command(name, context_settings=SETTINGS)(COMMANDS[name])
+    try:
+        app(args)
+    # RuntimeError covers divergence, and a device that has run out of memory.
+    except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
+        from torchgd.report.terminal import note
+
+        note(f"Error: {str(error) or type(error).__name__}", "red")
+        raise SystemExit(1) from error

@@ -1,0 +1,135 @@
+"""What the MNIST commands have in common: opening the data, and the recipe for training one model on it."""
+
+import itertools
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LinearLR
+
+import torchgd
+from torchgd.data import ImageSet, load_mnist
+from torchgd.nn import Adaline, LinearModel, LinearSVM
+from torchgd.optim import SGD, SGDM, Adagrad
+from torchgd.report import ProgressBar, TensorBoard
+from torchgd.report.terminal import note
+from torchgd.training.history import Callback, History
+
+MODELS: dict[str, type[Adaline | LinearSVM]] = {"adaline": Adaline, "svm": LinearSVM}
+OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"sgd": SGD, "sgdm": SGDM, "adagrad": Adagrad}
+TWINS: dict[str, Callable[..., Optimizer]] = {
+    "sgd": torch.optim.SGD,
+    "sgdm": lambda groups, lr: torch.optim.SGD(groups, lr=lr, momentum=0.9),
+    "adagrad": torch.optim.Adagrad,
+}
+
+
+def open_data(dataset: str, data_dir: Path | None, download: bool, device: str, dtype: str = "float32") -> ImageSet:
+    """Load the data onto the device, and say what was loaded."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda: PyTorch finds no CUDA device here. Use --device cpu")
+    data = load_mnist(str(dataset), data_dir, download=download, dtype=getattr(torch, dtype), device=str(device))
+    size = f"{len(data.train[1]):,} training and {len(data.test[1]):,} test images"
+    if data.is_sample:
+        note(
+            f"MNIST is not on disk, so this uses the sample in the package: {size}.\n"
+            "For all of MNIST, add --download, or --data-dir with the folder that holds it.",
+            "yellow",
+        )
+    else:
+        note(f"{data.name}: {size} from {data.source}")
+    return data
+
+
+def new_model(name: str, data: ImageSet) -> LinearModel:
+    X, _ = data.train
+    return MODELS[name](X.shape[1], len(data.classes), device=X.device, dtype=X.dtype)
+
+
+def pairings(models: Sequence[str] | None, optimizers: Sequence[str] | None) -> list[tuple[str, str]]:
+    """Each model with each optimizer, once; none chosen means all."""
+    pairs = itertools.product(map(str, models or MODELS), map(str, optimizers or OPTIMIZERS))
+    return list(dict.fromkeys(pairs))
+
+
+def say_how_to_view(logdir: Path) -> None:
+    command = f"tensorboard --logdir {shlex.quote(str(logdir))} --host localhost"
+    make = "  (or: make tensorboard)" if logdir == Path("runs") else ""
+    note(f"\nTo see the curves and pictures, run: {command}{make}\nThen open http://localhost:6006")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train one model: from zero weights, with a rate that falls linearly, and no decay on the bias."""
+
+    model: str
+    optimizer: str
+    epochs: int
+    batch_size: int
+    lr: float | None
+    weight_decay: float
+    seed: int
+
+    def with_rate(self, data: ImageSet) -> Self:
+        """This recipe, with the rate that trials on the training set suggest if it has none."""
+        if self.lr is not None:
+            return self
+        model, optimizer = replace(self, lr=1.0).build(data)  # the trials replace the rate
+        return replace(self, lr=torchgd.suggest_lr(model, optimizer, *data.train, batch_size=self.batch_size))
+
+    def build(self, data: ImageSet, twin: bool = False) -> tuple[LinearModel, Optimizer]:
+        """A new model and its optimizer: ours, or its twin from torch.optim."""
+        model = new_model(self.model, data)
+        groups = [{"params": [model.weight], "weight_decay": self.weight_decay}, {"params": [model.bias]}]
+        return model, (TWINS if twin else OPTIMIZERS)[self.optimizer](groups, lr=self.lr)
+
+    def fit(
+        self, data: ImageSet, *, twin: bool = False, engine: str = "auto", callbacks: Sequence[Callback] = ()
+    ) -> tuple[LinearModel, History]:
+        model, optimizer = self.build(data, twin)
+        history = torchgd.fit(
+            model,
+            optimizer,
+            *data.train,
+            epochs=self.epochs,
+            batch_size=self.batch_size,
+            seed=self.seed,
+            scheduler=LinearLR(optimizer, start_factor=1.0, end_factor=0.0, total_iters=self.epochs),
+            engine=engine,
+            callbacks=callbacks,
+        )
+        return model, history
+
+    def run(
+        self, data: ImageSet, logdir: Path, label: str, *, twin: bool = False, engine: str = "auto"
+    ) -> tuple[LinearModel, dict[str, Any]]:
+        """Fit with a progress bar and TensorBoard. Returns the model and the record that --json prints."""
+        board = TensorBoard(
+            logdir,
+            "-".join([data.name, *label.split()]),
+            test=data.test,
+            image_shape=data.image_shape,
+            classes=data.classes,
+            dataset=data.name,
+            seed=self.seed,
+        )
+        model, history = self.fit(data, twin=twin, engine=engine, callbacks=[board, ProgressBar(label)])
+        return model, {
+            "dataset": data.name,
+            **asdict(self),
+            "engine": history.engine,
+            "device": model.weight.device.type,
+            "train_rows": len(data.train[1]),
+            "test_rows": len(data.test[1]),
+            "train_loss": history.loss[-1],
+            "train_accuracy": model.accuracy(*data.train),
+            "test_accuracy": model.accuracy(*data.test),
+            "train_seconds": history.seconds[-1],
+            "run_dir": str(board.folder),
+        }

@@ -1,0 +1,73 @@
+"""Pictures of a classifier. Pillow draws them: TensorBoard loads it anyway, and matplotlib is slow to import."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+WHITE, RED, BLUE = np.array([[255, 255, 255], [178, 24, 43], [33, 102, 172]])
+FONT_SIZE = 13
+LINE = 20  # pixels for a line of text
+TILE = 112  # pixels for the longer side of one class's weights
+CELL = 44  # pixels for a cell of the confusion matrix, enough for five digits
+MAX_MATRIX = 25 * CELL
+
+
+def weights_image(weights: NDArray[np.floating], names: Sequence[str]) -> Image.Image:
+    """Draw (classes, height, width) weights as named tiles: red speaks for the class, blue against it."""
+    count, height, width = weights.shape
+    zoom = max(1, TILE // max(height, width))
+    size = (width * zoom, height * zoom)
+    columns = min(count, math.ceil(math.sqrt(2 * count)))
+    step_x, step_y = size[0] + LINE // 2, size[1] + LINE * 3 // 2
+    image = Image.new("RGB", (columns * step_x, math.ceil(count / columns) * step_y), "white")
+    draw, font = ImageDraw.Draw(image), ImageFont.load_default(FONT_SIZE)
+    for index, (tile, name) in enumerate(zip(weights, names, strict=True)):
+        row, column = divmod(index, columns)
+        x, y = column * step_x + LINE // 4, row * step_y + LINE
+        image.paste(_heat_map(tile / (np.abs(tile).max() or 1), size), (x, y))
+        draw.text((x + size[0] / 2, y - LINE / 2), name, "black", font, anchor="mm")
+    return image
+
+
+def confusion_image(counts: NDArray[np.integer], names: Sequence[str]) -> Image.Image:
+    """Draw a confusion matrix with a row for each true class: blue where right, red where wrong."""
+    classes = len(counts)
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    # The root makes a few percent of errors visible beside the diagonal.
+    shades = np.sqrt(shares) * np.where(np.eye(classes, dtype=bool), -1, 1)
+    side = classes * CELL
+    if side > MAX_MATRIX:  # no room for names and counts
+        return _heat_map(shades, (max(MAX_MATRIX, classes),) * 2)
+
+    font = ImageFont.load_default(FONT_SIZE)
+    margin = math.ceil(max(map(font.getlength, names))) + 2 * LINE
+    axis = Image.new("RGB", (margin, side), "white")
+    for index, name in enumerate(names):
+        ImageDraw.Draw(axis).text((margin - LINE / 4, (index + 0.5) * CELL), name, "black", font, anchor="rm")
+
+    image = Image.new("RGB", (margin + side, side + margin), "white")
+    image.paste(_heat_map(shades, (side, side)), (margin, 0))
+    image.paste(axis, (0, 0))
+    image.paste(axis.rotate(90, expand=True), (margin, side))
+    for title, angle, corner in (("true", 90, (0, 0)), ("predicted", 0, (margin, side + margin - LINE))):
+        strip = Image.new("RGB", (side, LINE), "white")
+        ImageDraw.Draw(strip).text((side / 2, LINE / 2), title, "black", font, anchor="mm")
+        image.paste(strip.rotate(angle, expand=True), corner)
+
+    draw = ImageDraw.Draw(image)
+    for row, column in np.argwhere(counts):
+        centre = (margin + (column + 0.5) * CELL, (row + 0.5) * CELL)
+        draw.text(
+            centre, str(counts[row, column]), "white" if shares[row, column] > 0.4 else "black", font, anchor="mm"
+        )
+    return image
+
+
+def _heat_map(values: NDArray[np.floating], size: tuple[int, int]) -> Image.Image:
+    """Values from −1 (blue) through white to 1 (red), enlarged to `size` without blurring."""
+    values = values[..., None]
+    colours = WHITE + np.abs(values) * (np.where(values > 0, RED, BLUE) - WHITE)
+    return Image.fromarray(colours.astype(np.uint8)).resize(size, Image.Resampling.NEAREST)

@@ -1,0 +1,174 @@
+"""Logging a fit to TensorBoard, in a folder of its own."""
+
+import itertools
+import re
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from math import ceil, isfinite, prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from torch.utils.tensorboard import SummaryWriter
+
+from torchgd.nn import LinearModel
+from torchgd.report.images import confusion_image, weights_image
+from torchgd.report.measures import confusion_matrix, gradient_norm
+from torchgd.training.evaluation import accuracy_on, loss_on
+from torchgd.training.history import Callback, Run
+from torchgd.training.rows import Rows, checked_rows
+
+SAMPLE_ROWS = 2048  # a pass over all rows would cost as much as a fused epoch
+SNAPSHOTS = 10  # of the weights in a run, as many as TensorBoard keeps of an image by default
+STEP_POINTS = 200  # on the curve of the loss by step
+BINS = 48
+
+
+class TensorBoard(Callback):
+    """Logs curves, histograms, pictures and hyperparameters. Every fit gets a new folder in `logdir`.
+
+    Args:
+        logdir: the folder to give to `tensorboard --logdir`.
+        name: how the run's folder begins; by default the model's and the optimizer's class.
+        test: (X, y) to chart as the fit runs. Unlike `fit`'s validation data, no stopping rule can see it.
+        image_shape: the height and width that a row of X unfolds to, to draw each class's weights.
+        classes: the name of each class, for the pictures.
+        dataset, seed: for the table of hyperparameters, whose other columns are read from the fit.
+
+    Attributes:
+        folder: the latest fit's folder.
+    """
+
+    folder: Path
+
+    def __init__(
+        self,
+        logdir: str | Path = "runs",
+        name: str | None = None,
+        *,
+        test: tuple[Any, Any] | None = None,
+        image_shape: tuple[int, int] | None = None,
+        classes: Sequence[str] | None = None,
+        dataset: str = "",
+        seed: int | None = None,
+    ) -> None:
+        self.logdir, self.name, self.test = Path(logdir).expanduser(), name, test
+        self.image_shape, self.classes, self.dataset, self.seed = image_shape, classes, dataset, seed
+
+    def on_start(self, run: Run) -> None:
+        self._names = self._checked_names(run.model)
+        chosen = torch.randperm(len(run.y), generator=torch.Generator().manual_seed(0))[:SAMPLE_ROWS]
+        self._parts = {"train_sample": Rows(run.X, run.y)[chosen.to(run.X.device)]}
+        if self.test is not None:
+            self._parts["test"] = checked_rows(run.model, *self.test)
+        self._snapshot_epoch = 0
+
+        hparams = self._hyperparameters(run)
+        self.folder = new_run_folder(self.logdir, self.name or f"{hparams['model']}-{hparams['optimizer']}")
+        self._writer = SummaryWriter(self.folder, flush_secs=5)
+        # SummaryWriter.add_hparams would put them in a second run, apart from the curves.
+        self._writer._get_file_writer().add_summary(hparams_pb(hparams, trial_id=self.folder.name))
+
+    def on_epoch(self, run: Run) -> None:
+        history = run.history
+        for tag, value in self._scalars(run).items():
+            self._writer.add_scalar(tag, value, history.epochs)
+
+        step = history.steps - len(run.step_losses)
+        for losses in np.array_split(run.step_losses, min(len(run.step_losses), ceil(STEP_POINTS / run.epochs))):
+            step += len(losses)
+            self._writer.add_scalar("loss/train_by_step", losses.mean(), step)
+
+        if history.epochs % ceil(run.epochs / SNAPSHOTS) == 0:
+            self._log_weights(run)
+
+    def on_end(self, run: Run) -> None:
+        with self._writer:
+            history, model = run.history, run.model
+            if history.stop_reason == "diverged" or not history.epochs:
+                return
+            if history.epochs != self._snapshot_epoch or history.best_epoch:
+                self._log_weights(run)
+            if isinstance(model, LinearModel) and not run.y.is_floating_point():
+                parts = self._parts | ({"validation": Rows(*run.validation)} if run.validation else {})
+                part = next(part for part in ("test", "validation", "train_sample") if part in parts)
+                counts = confusion_matrix(model, parts[part])
+                self._log_image(f"confusion_{part}", confusion_image(counts, self._names), run)
+
+    def _scalars(self, run: Run) -> dict[str, float]:
+        history = run.history
+        recorded = {
+            "loss/train": history.loss,
+            "loss/validation": history.validation_loss,
+            "accuracy/validation": history.validation_accuracy,
+            "optimizer/learning_rate": history.lr,
+            "time/train_seconds": history.seconds,
+        }
+        scalars = {tag: values[-1] for tag, values in recorded.items() if values}
+        scalars["optimizer/gradient_norm"] = norm = gradient_norm(run.model, self._parts["train_sample"])
+        if "test" in self._parts:
+            scalars["loss/test"] = loss_on(run.model, self._parts["test"], run.batch_size, run.reduction)
+        # Scores that overflow have no accuracy, and that error would take the place of the fit's own.
+        for part, rows in self._parts.items() if isfinite(norm) else ():
+            if (accuracy := accuracy_on(run.model, rows, run.batch_size)) is not None:
+                scalars[f"accuracy/{part}"] = accuracy
+        return scalars
+
+    def _log_weights(self, run: Run) -> None:
+        self._snapshot_epoch = run.history.epochs
+        arrays = {name: parameter.detach().cpu().double().numpy() for name, parameter in run.model.named_parameters()}
+        for name, values in arrays.items():
+            # Reaching to zero gives the bins a width even for a single value.
+            edges = np.histogram_bin_edges([0, values.min(), values.max()], BINS)
+            self._writer.add_histogram(f"parameters/{name}", values, run.history.epochs, bins=edges)
+        if self.image_shape is not None:
+            weights = arrays["weight"].reshape(-1, *self.image_shape)
+            # One output speaks for the second class.
+            self._log_image("weights", weights_image(weights, self._names[-len(weights) :]), run)
+
+    def _log_image(self, name: str, image: Image, run: Run) -> None:
+        self._writer.add_image(f"images/{name}", np.asarray(image), run.history.epochs, dataformats="HWC")
+
+    def _checked_names(self, model: torch.nn.Module) -> list[str]:
+        """The class names. Settings that do not fit the model fail here, not at the first picture."""
+        if self.image_shape and not (isinstance(model, LinearModel) and model.in_features == prod(self.image_shape)):
+            raise ValueError(f"image_shape={self.image_shape} needs a linear model with one input for each pixel")
+        if not isinstance(model, LinearModel):
+            return []
+        plain = ("-1", "+1") if model.out_features == 1 else range(model.out_features)
+        names = [str(name) for name in (plain if self.classes is None else self.classes)]
+        if len(names) != len(plain):
+            raise ValueError(f"classes has {len(names)} names, but the model has {len(plain)} classes")
+        return names
+
+    def _hyperparameters(self, run: Run) -> dict[str, str | float]:
+        """The same keys, of the same types, for every run: TensorBoard makes one table of all runs."""
+        group, optimizer = run.optimizer.param_groups[0], type(run.optimizer)
+        return {
+            "dataset": self.dataset,
+            "model": type(run.model).__name__,
+            "optimizer": ("torch." if optimizer.__module__.startswith("torch.") else "") + optimizer.__name__,
+            "engine": run.history.engine,
+            "device": run.X.device.type,
+            **{key: float(group.get(key, 0)) for key in ("lr", "momentum", "weight_decay")},
+            "batch_size": run.batch_size,
+            "epochs": run.epochs,
+            "train_rows": len(run.y),
+            "seed": "" if self.seed is None else str(self.seed),
+        }
+
+
+def new_run_folder(logdir: Path, name: str) -> Path:
+    """Create a folder that no other run has, even one starting in another process at this moment."""
+    stem = re.sub(r"[^\w.-]+", "_", name)[:60] + time.strftime("-%Y%m%d-%H%M%S")
+    logdir.mkdir(parents=True, exist_ok=True)
+    for attempt in itertools.count(1):
+        folder = logdir / (stem if attempt == 1 else f"{stem}-{attempt}")
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
