@@ -57,13 +57,13 @@ class _Batch:
         written = tensors[: self._written]
         self._addresses = list(map(Tensor.data_ptr, written)) if all(map(is_plain, written)) else None
 
-    def gather(self, params: list[Tensor], grads: list[Any], state: State) -> list[Tensor]:
+    def gather(self, params: list[Tensor], grads: list[Any], state: State) -> list[Any]:
         if self._positions:
             params, grads = [params[i] for i in self._positions], [grads[i] for i in self._positions]
         if not self._names:
             return params + grads
         states = [state[p] for p in params]
-        return params + [own.get(name) for name in self._names for own in states] + grads  # type: ignore[operator]
+        return params + [own.get(name) for name in self._names for own in states] + grads
 
     def fits(self, tensors: list[Tensor]) -> bool:
         if not self._step and any(grad is None for grad in tensors[self._written :]):

@@ -1,7 +1,7 @@
 """The engines that take one step at a time, and what every engine shares."""
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
+from torchgd.nn import LinearModel
 from torchgd.nn.inputs import targets_of
 from torchgd.nn.linear import total
 from torchgd.training.interrupts import Hold
@@ -102,8 +103,9 @@ class EagerEngine(AutogradEngine):
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
-        self._model: Any = task.model
-        self._rows = Rows(task.rows.X, self._model.labels(task.rows.y, len(task.rows)), task.rows.weights)
+        self._model = cast(LinearModel, task.model)
+        labels = self._model.labels(task.rows.y, len(task.rows))
+        self._rows = Rows(task.rows.X, labels, task.rows.weights)
 
     @torch.no_grad()
     def _differentiate(self, batch: Rows) -> Tensor:

@@ -56,7 +56,7 @@ class FusedEngine(Engine):
 
     def _updates(self, groups: Sequence[Any]) -> tuple[list[Update | None], list[list[float]]]:
         optimizer: Any = self._optimizer
-        pairs = [(None, []) if group is None else optimizer.update(group) for group in groups]
+        pairs: list[Any] = [(None, []) if group is None else optimizer.update(group) for group in groups]
         return [update for update, _ in pairs], [list(map(float, settings)) for _, settings in pairs]
 
     def _plan(self, most: int) -> tuple[list[Course], int]:

@@ -133,9 +133,8 @@ def _randomised(model: nn.Module, rows: Rows, generator: torch.Generator) -> nn.
         if not isinstance(model, LinearModel):
             break
         targets = _targets(model, rows)
-        model.weight *= (
-            2 * (_largest([targets]) or 1.0) / (float((model(rows.X) - model.bias).square().mean()) ** 0.5 or 1.0)
-        )
+        spread = float((model(rows.X) - model.bias).square().mean()) ** 0.5
+        model.weight.mul_(2 * (_largest([targets]) or 1.0) / (spread or 1.0))
         margin = model.objective.margin
         if margin is None or 0 < int((targets * model(rows.X) < margin).sum()) < targets.numel():
             break
@@ -149,7 +148,7 @@ def _autograd(model: nn.Module, rows: Rows) -> Sequence[Tensor]:
 
 def _gradients(model: Any, rows: Rows) -> dict[str, Sequence[Tensor]]:
     """The gradients under test, by name."""
-    gradients = {"closed form": tuple(model.gradient(rows.X, rows.y))}
+    gradients: dict[str, Sequence[Tensor]] = {"closed form": tuple(model.gradient(rows.X, rows.y))}
     if [g.shape for g in gradients["closed form"]] != [p.shape for p in model.parameters()]:
         raise ValueError(f"{type(model).__name__}.gradient must return one tensor for each parameter, of its shape.")
     for name in ("fused, packed",) if rows.X.is_sparse_csr else ("fused, dense", "fused, packed"):

@@ -11,14 +11,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchgd.training.choice import choose_engine
+from torchgd.training.choice import choose_engine, fused_refusal
 from torchgd.training.evaluation import in_mode, loss_on
 from torchgd.training.rows import Rows, all_finite
 from torchgd.training.snapshots import Snapshot
 from torchgd.training.task import Task, checked_task
 
 TRIAL_ROWS = 16384
-TRIAL_STEPS = (32, 256)  # enough to pass over those rows once, within these limits
+FEWEST_STEPS, MOST_STEPS = 32, 256  # a trial passes over those rows once, within these limits
+FUSED_UPDATES = 1 << 26  # compiled steps are cheap: there may be more, up to this many updates of a weight
 PER_DECADE = 4  # the rates tried are 10^(k/4)
 DECADES = range(-30, 13)
 
@@ -58,18 +59,20 @@ def suggest_lr(
 
 
 def _sample(rows: Rows, size: int, generator: torch.Generator) -> Rows:
-    """Random rows, with the longest among them: it is the one on which a step overshoots."""
+    """Random rows, and last the longest: a step overshoots there first, and the trial must not recover unseen."""
     chosen = torch.randperm(len(rows), generator=generator)[:size].to(rows.X.device)
     if size < len(rows) and rows.X.is_floating_point() and not rows.X.is_sparse_csr:
         lengths = torch.linalg.vector_norm(rows.X.reshape(len(rows), -1), dim=1)
-        chosen[size // 2] = (lengths if rows.weights is None else lengths * rows.weights.sqrt()).argmax()
+        chosen[-1] = (lengths if rows.weights is None else lengths * rows.weights.sqrt()).argmax()
     return rows[chosen]
 
 
 def _trials(task: Task, engine_name: str, seed: int) -> Callable[[float], float]:
     """A function from a rate to the loss that a trial ends with: infinite if it blew up, and for 0 the start's."""
     model, optimizer = deepcopy((task.model, task.optimizer))
-    steps = min(max(TRIAL_ROWS // task.batch_size, TRIAL_STEPS[0]), TRIAL_STEPS[1])
+    compiled = engine_name in ("auto", "fused") and task.rows.X.is_cpu and not fused_refusal(task)
+    most = max(MOST_STEPS, compiled * FUSED_UPDATES // sum(p.numel() for p in model.parameters()))
+    steps = min(max(TRIAL_ROWS // task.batch_size, FEWEST_STEPS), most)
     generator = torch.Generator().manual_seed(seed)
     # A smaller batch stands in for a huge one. Under "sum" that would change the gradient's scale.
     batch_size = min(task.batch_size, TRIAL_ROWS) if task.reduction == "mean" else task.batch_size
@@ -90,11 +93,13 @@ def _trials(task: Task, engine_name: str, seed: int) -> Callable[[float], float]
         device: Any = rows.X.device
         # Every trial sees the same dropout, and the caller's random state is left as it was.
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            if rate:
-                with in_mode(model, training=True):
-                    engine.train(epochs, None)
+            with in_mode(model, training=True):
+                running = engine.train(epochs, None).flatten()
             finite = all(all_finite(p.detach()) for p in model.parameters())
-            loss = sign * loss_on(model, rows, batch_size, task.reduction) if finite else inf
+            last = loss_on(model, rows, batch_size, task.reduction) if finite else inf
+        # The last weights alone could be a lucky point of a wide orbit, so the last quarter's batches count as much.
+        scale = 1 if task.reduction == "mean" else len(rows) / batch_size
+        loss = sign * (last + scale * sum(running[-steps // 4 :].tolist()) / (steps // 4))
         return loss if isfinite(loss) else inf
 
     return final_loss

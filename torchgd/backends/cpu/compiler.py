@@ -8,17 +8,18 @@ import ctypes
 import hashlib
 import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numba
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
+from numba import extending, types
 
 from torchgd.backends.cpu.lanes import I64, Value
+
+intrinsic: Any = extending.intrinsic  # its stubs describe the typing function, not the call
 
 ARGUMENTS = 6
 _SIGNATURE = types.float64(*[types.int64] * ARGUMENTS)
@@ -49,10 +50,7 @@ class Kernel:
     """Machine code that other kernels call at `address`, and Python through `run`, with the GIL released."""
 
     def __init__(self, body: Any, key: str) -> None:
-        def compiler(**options: Any) -> Any:
-            return numba.cfunc(_SIGNATURE, error_model="numpy", _nrt=False, **options)
-
-        self._code = cached(compiler, _entry, key, _body=body)
+        self._code = cached(partial(numba.cfunc, _SIGNATURE, error_model="numpy"), _entry, key, _body=body)
         self.address: int = self._code.address
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(self.address)
 
@@ -89,7 +87,7 @@ def traced_kernel(function: Callable[..., Value | None], *constants: Any) -> Ker
 @cache
 def plain_kernel(function: Callable[[int, int], None]) -> Kernel:
     """Compile `function(job, part)`, which is ordinary Numba code."""
-    inner = numba.njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    inner = numba.njit(error_model="numpy", inline="always")(function)
 
     @numba.njit(inline="always")
     def body(job: int, part: int, c: int, d: int, e: int, f: int) -> float:

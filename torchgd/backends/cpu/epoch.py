@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -90,7 +91,7 @@ class Epoch:
     def __init__(self, problem: Problem, batch_size: int, passes: float) -> None:
         self.problem, self.format = problem, choose_format(problem, batch_size, passes)
         bounds, dtype = self.format.bounds, problem.X.dtype
-        self.ranges = [(first, last - first) for first, last in zip(bounds, bounds[1:], strict=False)]
+        self.ranges = [(first, last - first) for first, last in pairwise(bounds)]
         self.pitch = round_up(self.format.width, lanes_of(dtype))
         self._scores = _buffers(len(self.ranges), 1, self.format.block * self.pitch, dtype)
         self._scratch = _buffers(len(self.ranges), 1, self.format.scratch_bytes // 4, torch.int32)
@@ -154,7 +155,7 @@ class Epoch:
         rows = np.concatenate([order.numpy(), np.zeros(LOOK_AHEAD, np.int64)])
         losses, schedule_table = np.empty((len(self.ranges), len(bounds) - 1)), _table(schedules)
         addresses = (table.ctypes.data for table in (schedule_table, rows, bounds))
-        job = Job(*self._job, *addresses, len(bounds) - 1, losses.ctypes.data)
+        job = Job._make([*self._job, *addresses, len(bounds) - 1, losses.ctypes.data])
 
         pairs = [pair for space, course in zip(self._workspaces, courses, strict=True) for pair in space.pairs(course)]
         copies, originals = zip(*pairs, strict=True)

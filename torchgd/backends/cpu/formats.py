@@ -119,7 +119,7 @@ def choose_format(problem: Problem, batch_size: int, passes: float) -> DenseRows
         arrays = X.values().contiguous(), X.col_indices().contiguous(), bounds[:-1], bounds[1:]
         return PackedRows(problem, batch_size, threads, *arrays)
     # Dense vectors run along the features and waste no lanes on few outputs, so they win there.
-    if passes >= PACKING_PASSES and X.shape[1] >= 64 and problem.outputs >= 4 and entries >= PARALLEL_WORK:
-        if packed_arrays := _pack(X, threads):
-            return PackedRows(problem, batch_size, threads, *packed_arrays)
+    may_pay = passes >= PACKING_PASSES and X.shape[1] >= 64 and problem.outputs >= 4 and entries >= PARALLEL_WORK
+    if may_pay and (packed_arrays := _pack(X, threads)):
+        return PackedRows(problem, batch_size, threads, *packed_arrays)
     return DenseRows(problem, batch_size, threads)

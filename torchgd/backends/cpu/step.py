@@ -33,7 +33,7 @@ class _Header(NamedTuple):
 
     kernel: int
     table: int  # for each parameter: its size, its counter's address or 0, its address, and those of its state
-    count: int
+    rows: int
     columns: int
     elements: int
     t: int
@@ -45,7 +45,7 @@ _HEADER_BYTES = 8 * len(_Header._fields)
 
 def _count(address: int, part: int) -> None:
     job = array_at(address, _Header)[0]
-    for i in range(job.count):
+    for i in range(job.rows):
         counter = array_at(array_at(job.table, np.int64)[i * job.columns + 1], np.float32)
         counter[0] += np.float32(1)
 
@@ -54,9 +54,9 @@ def _step(address: int, part: int) -> None:
     """Update this part's equal share of all the elements."""
     job = array_at(address, _Header)[0]
     gradients = array_at(address + _HEADER_BYTES, np.int64)
-    settings = address + _HEADER_BYTES + 8 * job.count
+    settings = address + _HEADER_BYTES + 8 * job.rows
     start, stop = job.elements * part // job.parts, job.elements * (part + 1) // job.parts
-    for i in range(job.count):
+    for i in range(job.rows):
         row_at = job.table + 8 * i * job.columns
         row = array_at(row_at, np.int64)
         size = row[0]

@@ -1,0 +1,67 @@
+import re
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from torchgd import fit, gradcheck
+from torchgd.formulas import losses
+from torchgd.nn import Adaline, LinearModel, LinearSVM
+from torchgd.optim import SGD
+
+
+def failures(report):
+    return {(c.weights, c.gradient, c.reference) for c in report.comparisons if not c.ok}
+
+
+@pytest.mark.parametrize("form", [lambda X: X, lambda X: X * 1e6, lambda X: X * 1e-6, torch.Tensor.to_sparse])
+@pytest.mark.parametrize("outputs", [1, 3])
+@pytest.mark.parametrize("kind", [Adaline, LinearSVM, partial(LinearSVM, loss="squared_hinge")])
+def test_sound_models_pass(blobs, kind, outputs, form):
+    model = kind(6, outputs, init="random")
+    before = model.weight.clone()
+    report = gradcheck(model, form(blobs[0]), blobs[1] % max(2, outputs))
+    assert report.ok, report
+    assert {"closed form", "fused, packed"} <= {c.gradient for c in report.comparisons}
+    assert torch.equal(model.weight, before) and model.weight.dtype == torch.float32
+
+
+def test_passes_at_the_optimum_where_the_gradient_is_zero(example):
+    model, X, y = example
+    fit(model, SGD(model.parameters(), lr=0.02), X, y, 20_000, None)
+    assert gradcheck(model, X, y).ok
+
+
+def test_rows_on_the_kink_are_left_out_of_the_differences_alone():
+    model = LinearSVM(1)
+    model.weight.data.fill_(1)
+    report = gradcheck(model, [[-1.0], [1.0], [0.5], [3.0]], [-1, 1, 1, 1])
+    assert report.ok and "leave out 2 row(s) on the kink" in str(report)
+    assert re.search(r"At random weights, [123] of 4 scores are inside", str(report))
+
+
+def test_one_wrong_element_fails(blobs):
+    class Planted(Adaline):
+        def gradient(self, X, y, reduction="mean"):
+            weight, bias = super().gradient(X, y, reduction)
+            weight[2, 4] += 0.01
+            return weight, bias
+
+    report = gradcheck(Planted(6, 3), *blobs)
+    assert not report.ok and "FAILED" in str(report)
+    assert failures(report) == {(w, "closed form", r) for w in ("own", "random") for r in ("autograd", "differences")}
+
+
+def test_a_slope_that_ignores_the_margin_fails_at_random_weights_only(blobs):
+    always_active = replace(losses.HINGE, slope=lambda z, y: -y)
+    found = failures(gradcheck(LinearModel(always_active, 6, 3), *blobs))
+    assert {weights for weights, _, _ in found} == {"random"} and len(found) == 6
+
+
+def test_nan_fails(blobs):
+    class Planted(Adaline):
+        def gradient(self, X, y, reduction="mean"):
+            return super().gradient(X, y)[0], self.bias * torch.nan
+
+    assert not gradcheck(Planted(6, 3), *blobs).ok

@@ -1,0 +1,94 @@
+import os
+from copy import deepcopy
+
+import pytest
+import torch
+from sklearn import datasets
+from torch.testing import assert_close
+
+from torchgd import DivergenceError, fit, suggest_lr
+from torchgd.data.mnist import load_mnist
+from torchgd.nn import Adaline, LinearSVM
+from torchgd.optim import SGD, SGDM, Adagrad
+
+
+def train(model, kind, X, y, batch_size=64, lr=None):
+    optimizer = kind([{"params": [model.weight], "weight_decay": 1e-4}, {"params": [model.bias]}])
+    lr = lr or suggest_lr(model, optimizer, X, y, batch_size)
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+    fit(model, optimizer, X, y, 10, batch_size, scheduler=torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 10))
+    return model
+
+
+@pytest.fixture(scope="module")
+def digits():
+    if not os.environ.get("TORCHGD_DATA"):
+        pytest.skip("TORCHGD_DATA does not name a folder with MNIST")
+    return load_mnist()
+
+
+@pytest.mark.parametrize("kind", [SGD, SGDM, Adagrad])
+@pytest.mark.parametrize("model_kind", [Adaline, LinearSVM])
+def test_pixels_times_255_come_within_a_point(digits, model_kind, kind):
+    (X, y), (test_X, test_y) = digits.train, digits.test
+    scores = [train(model_kind(784, 10), kind, X * s, y).accuracy(test_X * s, test_y) for s in (1, 255)]
+    assert scores[0] > 0.83 and abs(scores[0] - scores[1]) <= 0.01
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e4])
+@pytest.mark.parametrize("batch_size", [1, 64])
+@pytest.mark.parametrize("kind", [SGD, SGDM, Adagrad])
+@pytest.mark.parametrize("model_kind", [Adaline, LinearSVM])
+def test_nearly_as_good_as_the_best_of_a_sweep(model_kind, kind, batch_size, scale):
+    X, y = map(torch.tensor, datasets.load_digits(return_X_y=True))
+    X = X.float() * scale
+
+    def final_loss(lr=None):
+        try:
+            return train(model_kind(64, 10), kind, X, y, batch_size, lr).loss(X, y).item()
+        except DivergenceError:
+            return torch.inf
+
+    suggested = suggest_lr(model := model_kind(64, 10), kind(model.parameters()), X, y, batch_size)
+    best = min(final_loss(suggested * 10.0**k) for k in (-2, -1, 1, 2))
+    untrained = model.loss(X, y).item()
+    assert untrained - final_loss() > 0.9 * (untrained - best)
+
+
+def test_one_long_row_does_not_make_the_suggestion_diverge():
+    X = torch.randn(40_000, 5)
+    X[123] *= 300
+    y = X @ torch.ones(5) + torch.randn(40_000)
+    model = Adaline(5)
+    lr = suggest_lr(model, SGD(model.parameters()), X, y, batch_size=8)
+    edge = 2 * 8 / X[123].square().sum()  # above it, the batch with that row overshoots
+    assert edge / 10 < lr < 2 * edge
+    loss = fit(model, SGD(model.parameters(), lr), X, y, 5, 8).loss
+    assert loss == sorted(loss, reverse=True)
+
+
+def test_batch_descent_stays_below_two_over_l(example):
+    model, X, y = example
+    assert 0.002 < suggest_lr(model, SGD(model.parameters()), X, y, None, reduction="sum") < 0.0095886
+
+
+def test_nothing_changes(blobs, network):
+    optimizer = torch.optim.Adam(network.parameters(), lr=123.0)
+    torch.optim.lr_scheduler.LinearLR(optimizer)
+    before = deepcopy((network.state_dict(), optimizer.param_groups[0]["lr"], torch.get_rng_state()))
+    assert 1e-3 <= suggest_lr(network, optimizer, *blobs, batch_size=None) <= 3
+    assert_close((network.state_dict(), optimizer.param_groups[0]["lr"], torch.get_rng_state()), before, rtol=0, atol=0)
+    assert not optimizer.state and network[0].weight.grad is None
+
+
+def test_a_model_at_its_optimum_gets_a_usable_rate(example):
+    model, X, y = example
+    fit(model, SGD(model.parameters(), lr=0.02), X, y, 20_000, None)
+    assert 1e-4 < suggest_lr(model, SGD(model.parameters()), X, y, None) < 5 * 0.0095886
+
+
+def test_hopeless_data_is_named():
+    model = Adaline(1)
+    with pytest.raises(ValueError, match="No learning rate"):
+        suggest_lr(model, SGD(model.parameters()), [[1.0]], [1e30])
