@@ -16,6 +16,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from timing import print_header, print_row
+
 TRAIN = Path(__file__).resolve().parents[1] / "train_mnist.py"
 BASELINE = (
     "import torch; from torch.utils.tensorboard import SummaryWriter; "
@@ -65,14 +67,14 @@ def main() -> None:
     peaks = [max(cost.peak_mib for cost in costs) for costs in (baseline, ours)]
     data_mib = (record["train_rows"] + record["test_rows"]) * 28 * 28 * 4 / MIB
 
-    print(f"{record['dataset']}, {options.model}, {options.optimizer}: test accuracy {record['test_accuracy']:.2%}")
-    print(f"{'':<22}{'baseline':>10}{'command':>10}{'target':>10}")
-    for name, (base, own), target in (
-        (f"seconds, median of {options.repeats}", seconds, TIME_LIMIT * seconds[0]),
-        ("peak MiB", peaks, peaks[0] + 2 * data_mib),
+    print(f"{record['dataset']}, {options.model}, {options.optimizer}: test accuracy {record['test_accuracy']:.2%}\n")
+    print_header("Measure", "Baseline", "Command", "Ratio", "Target", "Met")
+    for name, (base, own), target, style in (
+        (f"Seconds, median of {options.repeats}", seconds, TIME_LIMIT * seconds[0], "{:.2f}"),
+        ("Peak MiB", peaks, peaks[0] + 2 * data_mib, "{:,.0f}"),
     ):
-        verdict = "met" if own <= target else "MISSED"
-        print(f"{name:<22}{base:>10.2f}{own:>10.2f}{target:>10.2f}  {own / base:.2f}×, {verdict}")
+        verdict = "yes" if own <= target else "no"
+        print_row(name, style.format(base), style.format(own), f"{own / base:.2f}×", style.format(target), verdict)
 
 
 if __name__ == "__main__":

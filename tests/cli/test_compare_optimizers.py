@@ -33,5 +33,5 @@ def test_a_twin_that_differs_is_shown_to_differ(cli, monkeypatch):
 def test_the_optimizers_and_the_engine_get_a_table_each(cli):
     status, out, _ = cli(COMPARE, "--model", "svm", "--optimizer", "adagrad")
     assert status == 0
-    row = r"svm +adagrad +\d\.\de[-+]\d\d +[\d.]+% +[\d.]+% +[\d.]+s +[\d.]+s +[\d.]+×"
+    row = r"svm +adagrad +\d\.\de[-+]\d\d +[\d.]+% +[\d.]+% +[\d.]+s +[\d.]+s +[\d.]+x"
     assert re.search(f"The optimizers alone.*{row}.*fused engine.*{row}", out, re.DOTALL)

@@ -1,5 +1,7 @@
 """The command line. A command imports torch only once it runs, so that --help is quick."""
 
+import atexit
+import gc
 from collections.abc import Callable, Sequence
 
 import typer
@@ -21,6 +23,11 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
         args: the arguments; by default the process's.
         command: offer this command alone, as a script does.
     """
+    if args is None:
+        # The process is ours. Importing torch and Numba makes a mass of objects that are never garbage, and the
+        # collector would spend over a second looking through them as they load and again at exit.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     app = typer.Typer(
         help="Gradient descent on PyTorch, written from the formulas and compiled.",
         no_args_is_help=True,

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 # Whose optimizer, and on which engine. The first is the reference for the others.
 CONTENDERS = (("torch.optim", "autograd"), ("torchgd", "autograd"), ("torchgd", "auto"))
+ROUNDING = 1e-5  # a difference in weights that float32's rounding alone can explain
 COLUMNS = {
     "model": "{model}",
     "optimizer": "{optimizer}",
@@ -21,7 +22,7 @@ COLUMNS = {
     "test acc.\nours": "{test_accuracy:.2%}",
     "time\ntorch": "{reference[train_seconds]:.2f}s",
     "time\nours": "{train_seconds:.2f}s",
-    "gain": "{speedup:.1f}×",
+    "gain": "{speedup:.1f}x",
 }
 
 
@@ -50,9 +51,10 @@ def command(
         _contest(Recipe(model, optimizer, epochs, batch_size, lr, weight_decay, seed).with_rate(data), data, logdir)
         for model, optimizer in pairings(models, optimizers)
     ]
+    records = [record for contest in contests for record in contest]
 
     if as_json:
-        print(json.dumps([record for contest in contests for record in contest], indent=2))
+        print(json.dumps(records, indent=2))
     else:
         titles = {
             1: "The optimizers alone: ours and torch.optim's, both on the autograd engine",
@@ -61,7 +63,7 @@ def command(
         for place, title in titles.items():
             note("")
             print_table(title, COLUMNS, [contest[place] | {"reference": contest[0]} for contest in contests])
-        if any(contest[0]["model"] == "svm" for contest in contests):
+        if any(record["model"] == "svm" and record["max_weight_difference"] > ROUNDING for record in records):
             note("\nRounding can put a row on the other side of the hinge's kink, and two SVM runs then drift apart.")
     say_how_to_view(logdir)
 
@@ -75,9 +77,9 @@ def _contest(recipe: "Recipe", data: "ImageSet", logdir: Path) -> list[dict[str,
         twin = library == "torch.optim"
         # An untimed start on a few batches, so that no contender is charged for loading or compiling code.
         X, y = (tensor[: 16 * recipe.batch_size] for tensor in data.train)
-        recipe.fit(replace(data, train=(X, y)), twin=twin, engine=engine)
+        _, start = recipe.fit(replace(data, train=(X, y)), twin=twin, engine=engine)
 
-        label = f"{recipe.model:<7} {recipe.optimizer:<7} {library:<11} {engine:<8}"
+        label = f"{recipe.model:<7} {recipe.optimizer:<7} {library:<11} {start.engine:<8}"
         model, record = recipe.run(data, logdir, label, twin=twin, engine=engine)
         weights.append(parameters_to_vector(model.parameters()).detach())
         records.append(record)

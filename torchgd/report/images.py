@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 WHITE, RED, BLUE = np.array([[255, 255, 255], [178, 24, 43], [33, 102, 172]])
-FONT_SIZE = 13
-LINE = 20  # pixels for a line of text
+FONT_SIZE = 16
+LINE = 22  # pixels for a line of text
 TILE = 112  # pixels for the longer side of one class's weights
-CELL = 44  # pixels for a cell of the confusion matrix, enough for five digits
+CELL = 46  # pixels for a cell of the confusion matrix, enough for five digits
 MAX_MATRIX = 25 * CELL
 
 
@@ -43,21 +43,22 @@ def confusion_image(counts: NDArray[np.integer], names: Sequence[str]) -> Image.
         return _heat_map(shades, (max(MAX_MATRIX, classes),) * 2)
 
     font = ImageFont.load_default(FONT_SIZE)
-    margin = math.ceil(max(map(font.getlength, names))) + 2 * LINE
-    axis = Image.new("RGB", (margin, side), "white")
-    for index, name in enumerate(names):
-        ImageDraw.Draw(axis).text((margin - LINE / 4, (index + 0.5) * CELL), name, "black", font, anchor="rm")
-
+    longest = math.ceil(max(map(font.getlength, names)))
+    margin = max(longest, LINE) + 3 * LINE // 2
     image = Image.new("RGB", (margin + side, side + margin), "white")
     image.paste(_heat_map(shades, (side, side)), (margin, 0))
-    image.paste(axis, (0, 0))
-    image.paste(axis.rotate(90, expand=True), (margin, side))
+    draw = ImageDraw.Draw(image)
+    for index, name in enumerate(names):
+        draw.text((margin - LINE / 4, (index + 0.5) * CELL), name, "black", font, anchor="rm")
+        draw.text((margin + (index + 0.5) * CELL, side + LINE / 2), name, "black", font, anchor="mm")
+    if longest > CELL:  # the names overlap, so turn them
+        draw.rectangle((0, side, *image.size), "white")
+        image.paste(image.crop((0, 0, margin, side)).rotate(90, expand=True), (margin, side))
     for title, angle, corner in (("true", 90, (0, 0)), ("predicted", 0, (margin, side + margin - LINE))):
         strip = Image.new("RGB", (side, LINE), "white")
         ImageDraw.Draw(strip).text((side / 2, LINE / 2), title, "black", font, anchor="mm")
         image.paste(strip.rotate(angle, expand=True), corner)
 
-    draw = ImageDraw.Draw(image)
     for row, column in np.argwhere(counts):
         centre = (margin + (column + 0.5) * CELL, (row + 0.5) * CELL)
         draw.text(
