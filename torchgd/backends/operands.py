@@ -44,6 +44,14 @@ class Problem(NamedTuple):
     mean: bool
 
 
+class Batches(NamedTuple):
+    """A run of steps. Step i takes the rows order[starts[i] : starts[i] + sizes[i]]."""
+
+    order: Tensor
+    starts: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+
+
 class Course(NamedTuple):
     """How a linear model's weight or bias changes over a run of steps.
 

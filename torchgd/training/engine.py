@@ -31,7 +31,8 @@ class Engine:
 
     def __init__(self, task: Task) -> None:
         self.task, self.hold = task, Hold()
-        self.sizes = np.diff(np.append(np.arange(0, len(task.rows), task.batch_size), len(task.rows)))
+        self._starts = np.arange(0, len(task.rows), task.batch_size)
+        self.sizes = np.minimum(task.batch_size, len(task.rows) - self._starts)
         self.scheduler: LRScheduler | None = None
         self.average: Average | None = None
 
@@ -42,11 +43,13 @@ class Engine:
 
     def train(self, epochs: int, order: Tensor | None) -> NDArray[np.float64]:
         """Take the rows in `order`, epoch after epoch, or as they come. Returns the losses, as (epochs, batches)."""
-        bounds = np.concatenate([[0], np.tile(self.sizes, epochs).cumsum()])
-        losses = self._steps(None if order is None else order.to(self.task.rows.X.device), bounds)
+        rows = self.task.rows
+        starts = np.arange(epochs)[:, None] * (0 if order is None else len(rows)) + self._starts
+        order = None if order is None else order.to(rows.X.device)
+        losses = self._steps(order, starts.ravel(), np.tile(self.sizes, epochs))
         return losses.cpu().double().numpy().reshape(epochs, -1)
 
-    def _steps(self, order: Tensor | None, bounds: NDArray[np.int64]) -> Tensor:
+    def _steps(self, order: Tensor | None, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Tensor:
         raise NotImplementedError
 
 
@@ -86,12 +89,11 @@ class AutogradEngine(Engine):
                 self.average.add()
         return losses[0].reshape(())
 
-    def _steps(self, order: Tensor | None, bounds: NDArray[np.int64]) -> Tensor:
+    def _steps(self, order: Tensor | None, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Tensor:
         # The losses stay on the device until the end, so that no step waits for it.
         losses = []
-        for start, size in zip(bounds.tolist(), np.diff(bounds).tolist(), strict=False):
-            first = start % len(self._rows)
-            rows = slice(first, first + size) if order is None else order[start : start + size]
+        for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
+            rows = slice(start, start + size) if order is None else order[start : start + size]
             losses.append(self._step(self._rows[rows]))
         return torch.stack(losses)
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchgd.backends.operands import Course, Problem
+from torchgd.backends.operands import Batches, Course, Problem
 from torchgd.formulas.rules import Update
 from torchgd.optim.plan import COUNTER
 from torchgd.training.engine import Engine
@@ -92,20 +92,22 @@ class FusedEngine(Engine):
             self.average.count += count
         return courses, count
 
-    def _steps(self, order: Tensor | None, bounds: NDArray[np.int64]) -> Tensor:
+    def _steps(self, order: Tensor | None, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Tensor:
         if order is None:
-            rows = self.task.rows
-            order = torch.arange(len(rows), device=rows.X.device).repeat(bounds[-1] // len(rows))
-        self._epoch.compile(self._updates(self._groups())[0], self.average is not None)  # while Ctrl-C is not held
+            order = torch.arange(len(self.task.rows), device=self.task.rows.X.device)
+        # Compiling can take seconds, so it happens while Ctrl-C is not held.
+        averaged = [self.average is not None and p in self.average.means for p in self._parameters]
+        self._epoch.prepare(self._updates(self._groups())[0], averaged)
         losses, done = [], 0
-        while done < len(bounds) - 1:
+        while done < len(sizes):
             with self.hold, torch.no_grad():
                 start = perf_counter()
-                courses, count = self._plan(min(self._pace, len(bounds) - 1 - done))
-                run = bounds[done : done + count + 1]
-                losses.append(self._epoch.run(courses, order[run[0] : run[-1]], run - run[0]))
+                courses, count = self._plan(min(self._pace, len(sizes) - done))
+                run = slice(done, done + count)
+                losses.append(self._epoch.run(courses, Batches(order, starts[run], sizes[run])))
                 seconds = perf_counter() - start
             done += count
-            if count == self._pace or seconds < CALL_SECONDS:
-                self._pace = max(1, int(count * CALL_SECONDS / seconds), self._pace if count < self._pace else 1)
+            pace = max(1, int(count * CALL_SECONDS / seconds))
+            # A short run's time is mostly overhead, and says only that the pace is no slower.
+            self._pace = pace if seconds > CALL_SECONDS else max(pace, self._pace)
         return torch.cat(losses)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 from llvmlite import ir
@@ -84,6 +84,29 @@ def traced_kernel(function: Callable[..., Value | None], *constants: Any) -> Ker
     return Kernel(body, f"{function.__name__}_{_digest(str(trial).encode())}")
 
 
+class Stage(NamedTuple):
+    """A traced function with its constants: a kernel of its own, or when called, code inside another."""
+
+    function: Callable[..., Any]
+    constants: tuple[Any, ...]
+
+    def compiled(self) -> Kernel:
+        return traced_kernel(self.function, *self.constants)
+
+    def __call__(self, *arguments: Value) -> Any:
+        return self.function(*self.constants, *arguments)
+
+
+def _emit_call(builder: ir.IRBuilder, address: ir.Value, arguments: list[ir.Value]) -> ir.Value:
+    function = builder.inttoptr(address, _FUNCTION_TYPE.as_pointer())
+    return builder.call(function, arguments + [I64(0)] * (ARGUMENTS - len(arguments)))
+
+
+def call_traced(address: Any, *arguments: Any) -> Value:
+    """In traced code: call the kernel at an address."""
+    return address.wrap(_emit_call(address.builder, address.ir, [argument.ir for argument in arguments]))
+
+
 @cache
 def plain_kernel(function: Callable[[int, int], None]) -> Kernel:
     """Compile `function(job, part)`, which is ordinary Numba code."""
@@ -102,9 +125,7 @@ def call(context: Any, address: Any, arguments: Any) -> Any:
     """In Numba code: call the kernel at an address with a tuple of integers."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        given = [builder.extract_value(values[1], i) for i in range(len(arguments))]
-        function = builder.inttoptr(values[0], _FUNCTION_TYPE.as_pointer())
-        return builder.call(function, given + [I64(0)] * (ARGUMENTS - len(given)))
+        return _emit_call(builder, values[0], [builder.extract_value(values[1], i) for i in range(len(arguments))])
 
     return types.float64(types.int64, types.UniTuple(types.int64, len(arguments))), emit
 

@@ -5,16 +5,19 @@ shuffle put them.
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
+from itertools import product
 
 import torch
 
 from torchgd.backends.cpu.job import Part, Rows
 from torchgd.backends.cpu.lanes import Value, Variable, cases, lanes_of, loop, strides, when
+from torchgd.backends.cpu.updates import element_updater
+from torchgd.formulas.rules import Update
 
 TILE_ROWS, TILE_OUTPUTS, TILE_VECTORS = 4, 3, 4
 MAX_BLOCK = 64
-SCORE_SPAN, GRADIENT_SPAN = 4096, 512  # bytes of each row that are worked on together, to stay in cache
-LOOK_AHEAD = 16  # the most rows past a block that are prefetched, and so read from the order
+SCORE_SPAN, GRADIENT_SPAN = 2048, 256  # bytes of each row that are worked on together, to stay in cache
 
 
 def scratch_bytes(width: int) -> int:
@@ -33,26 +36,26 @@ def _output_tiles(width: Value) -> Iterator[tuple[Value, int]]:
 
 def _masked_strides(start: Value, stop: Value, step: int) -> Iterator[tuple[Value, bool]]:
     """Cover a range in whole steps, then in one that overhangs. Yields the position and whether it does."""
-    whole = start + (stop - start) // step * step
+    whole = stop - ((stop - start) & (step - 1))
     for at in loop(start, whole, step):
         yield at, False
     with when(whole < stop):
         yield whole, True
 
 
-def score(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value) -> None:
-    """scores = rows · weightsᵀ"""
+def score(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value, visible: Value) -> None:
+    """scores = rows · weightsᵀ. `visible` entries of the order may be read, to prefetch the rows that come next."""
     part = part_at.read(Part)
     rows = part.rows.read(Rows)
     order, X, lanes = order_at.pointer(torch.int64), rows.values.pointer(dtype), lanes_of(dtype)
-    padded, span = (rows.features + lanes - 1) // lanes * lanes, SCORE_SPAN // dtype.itemsize
-    ahead = (TILE_ROWS + rows.features.like(span // 2) // rows.features).at_most(LOOK_AHEAD)
+    padded, span = (rows.features + lanes - 1) & -lanes, SCORE_SPAN // dtype.itemsize
+    ahead = (rows.features < span // 4).choose(count.like(4 * TILE_ROWS), TILE_ROWS)  # short rows pass sooner
 
     for start in loop(0, rows.features, span):
         stop = (start + span).at_most(rows.features)
         for i, tall in strides(0, count, TILE_ROWS):
             tile = [X + order[i + r] * rows.features for r in range(tall)]
-            coming = [X + order[i + r + ahead] * rows.features for r in range(tall)]
+            coming = [X + order[(i + r + ahead).at_most(visible - 1)] * rows.features for r in range(tall)]
             for output, wide in _output_tiles(part.width):
                 weights = [part.weight.pointer(dtype) + (output + c) * padded for c in range(wide)]
                 # A lone sum would wait on itself at every addition, so it takes wider vectors.
@@ -78,7 +81,7 @@ def accumulate(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value
     part = part_at.read(Part)
     rows = part.rows.read(Rows)
     order, lanes = order_at.pointer(torch.int64), lanes_of(dtype)
-    padded, span = (rows.features + lanes - 1) // lanes * lanes, GRADIENT_SPAN // dtype.itemsize
+    padded, span = (rows.features + lanes - 1) & -lanes, GRADIENT_SPAN // dtype.itemsize
 
     def list_of(output: Value) -> tuple:
         words = part.scratch + output // TILE_OUTPUTS * (_LIST_WORDS * 8)
@@ -104,15 +107,37 @@ def accumulate(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value
                 places = [at + v * lanes for v in range(TILE_VECTORS)]
                 masks = [place.counting(lanes) < stop if overhangs else None for place in places]
                 sums = [[Variable(count.zeros(dtype, lanes)) for _ in range(wide)] for _ in places]
+                gradients = [part.weight_gradient.pointer(dtype) + (output + c) * padded for c in range(wide)]
+                for gradient, place in product(gradients, places[::2]):
+                    (gradient + place).prefetch()
+                # Each tile of outputs fetches another line of the rows' next span.
+                coming = span + (output & 1) * 2 * lanes
                 for i in loop(0, length[0]):
                     row = rows.values.pointer(dtype) + at + offsets[i]
+                    (row + coming).prefetch()
                     row_slopes = [slopes[i * 4 + c] for c in range(wide)]
                     for v, mask in enumerate(masks):
                         x = (row + v * lanes).load(lanes, mask)
                         for c in range(wide):
                             sums[v][c].add(x * row_slopes[c])
                 for place, place_sums in zip(places, sums, strict=True):
-                    with when(place < stop if overhangs else place == place):
-                        for c, total in enumerate(place_sums):
-                            gradient = part.weight_gradient.pointer(dtype) + (output + c) * padded + place
-                            gradient.store(total.value + (done == 0).choose(0.0, gradient.load(lanes)))
+                    with when(place < stop) if overhangs else nullcontext():
+                        for gradient, total in zip(gradients, place_sums, strict=True):
+                            before = (done == 0).choose(0.0, (gradient + place).load(lanes))
+                            (gradient + place).store(before + total.value)
+
+
+def update_from_row(
+    dtype: torch.dtype, update: Update, tensors: Value, part_at: Value, t: Value, settings: Value, order_at: Value, _: Value
+) -> None:
+    """Update the weights from a batch of one row. Its gradient, slope · row, never goes to memory."""
+    part = part_at.read(Part)
+    rows, lanes = part.rows.read(Rows), lanes_of(dtype)
+    row = rows.values.pointer(dtype) + order_at.pointer(torch.int64)[0] * rows.features
+    update_at = element_updater(update, dtype, tensors, t, settings)
+    for output in loop(0, part.width):
+        slope, first = part.scores.pointer(dtype)[output], output * ((rows.features + lanes - 1) & -lanes)
+        with when(slope != 0) if update.rests else nullcontext():
+            for at, overhangs in _masked_strides(output.like(0), rows.features, lanes):
+                x = (row + at).load(lanes, at.counting(lanes) < rows.features if overhangs else None)
+                update_at(first + at, x * slope)

@@ -1,149 +1,134 @@
-"""Many training steps of a linear model in one compiled call."""
+"""Many training steps of a linear model in one compiled call: the memory, the tables and the launch."""
 
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchgd.backends.cpu.compiler import array_at, call, plain_kernel, traced_kernel
-from torchgd.backends.cpu.formats import LOOK_AHEAD, choose_format, round_up
+from torchgd.backends.cpu.compiler import Kernel, Stage, traced_kernel
+from torchgd.backends.cpu.formats import Format, choose_format, round_up
 from torchgd.backends.cpu.job import Change, Job, Labels, Part, Schedule
 from torchgd.backends.cpu.lanes import lanes_of
 from torchgd.backends.cpu.slopes import compare
+from torchgd.backends.cpu.steps import Inlined, train_part
 from torchgd.backends.cpu.threads import run_parts, start_threads
 from torchgd.backends.cpu.updates import update_range
-from torchgd.backends.operands import Course, Problem
+from torchgd.backends.operands import Batches, Course, Problem
 from torchgd.formulas.rules import RUNNING_MEAN, Update
 
-_PART_BYTES = 8 * len(Part._fields)
 _GAP = 32  # elements between buffers, which keeps them aligned and threads off each other's cache lines
-
-
-def _train_part(address: int, part: int) -> None:
-    job = array_at(address, Job)[0]
-    bounds, losses = array_at(job.bounds, np.int64), array_at(job.losses, np.float64)
-    part_at = job.parts + part * _PART_BYTES
-    for step in range(job.steps):
-        batch, size = job.order + 8 * bounds[step], bounds[step + 1] - bounds[step]
-        loss = 0.0
-        for done in range(0, size, job.block):
-            rows, count = batch + 8 * done, min(job.block, size - done)
-            call(job.score, (part_at, rows, count))
-            loss += call(job.compare, (part_at, rows, count, done, size))
-            call(job.accumulate, (part_at, rows, count, done))
-        losses[part * job.steps + step] = loss
-        for i in range(job.change_count):
-            change = array_at(job.changes, Change)[part * job.change_count + i]
-            schedule = array_at(job.schedules, Schedule)[i]
-            t, settings = schedule.t + step, schedule.settings + step * schedule.stride
-            if change.size:
-                call(change.kernel, (change.tensors, change.gradient, t, settings, 0, change.size))
-            else:
-                call(change.kernel, (change.tensors, part_at, t, settings, batch, size))
 
 
 def _table(records: object) -> NDArray[np.int64]:
     return np.array(records, np.int64)
 
 
-def _buffers(parts: int, count: int, size: int, dtype: torch.dtype) -> Tensor:
-    return torch.zeros(parts, count, round_up(size, _GAP) + _GAP, dtype=dtype)
+def _buffers(rows: int, count: int, size: int, dtype: torch.dtype) -> tuple[Tensor, NDArray[np.int64]]:
+    """A matrix of zeroed buffers, and their addresses."""
+    memory = torch.zeros(rows, count, round_up(size, _GAP) + _GAP, dtype=dtype, device="cpu")
+    return memory, memory.data_ptr() + np.arange(rows * count).reshape(rows, count) * memory[0, 0].nbytes
 
 
 class _Workspace:
-    """The parts' copies of one parameter, its state, its average and its gradient, in that order."""
+    """For each range of outputs: copies of a parameter, its state and its average, then each shard's gradient."""
 
-    def __init__(self, epoch: "Epoch", course: Course) -> None:
-        layout, X = epoch.format, epoch.problem.X
-        is_weight = course.parameter.dim() == 2
-        self.size = layout.weight_size if is_weight else epoch.pitch
-        count = len(self.tensors(course))
-        self._memory = _buffers(len(epoch.ranges), count + 1, self.size, X.dtype)
-        self.addresses = _table([[buffer.data_ptr() for buffer in part] for part in self._memory])
-        self._widths = [width for _, width in epoch.ranges]
+    def __init__(self, layout: Format, size: int, dtype: torch.dtype, copies: int, is_weight: bool) -> None:
+        self.size, self.copies = size, copies
+        self._widths = [last - first for first, last in pairwise(layout.bounds)]
+        self._memory, self.addresses = _buffers(len(self._widths), copies + layout.shards, size, dtype)
         self._views = [
             layout.weight_view(self._memory[part, i], width) if is_weight else self._memory[part, i, :width]
-            for i in range(count)
+            for i in range(copies)
             for part, width in enumerate(self._widths)
         ]
-
-    @staticmethod
-    def tensors(course: Course) -> list[Tensor]:
-        return [course.parameter, *course.state, *([] if course.average is None else [course.average])]
+        self._gradient, self._other_shards = self._memory[:, copies], self._memory[:, copies + 1 :]
 
     def pairs(self, course: Course) -> Iterator[tuple[Tensor, Tensor]]:
         """Each copy beside the rows that it stands for."""
-        pieces = (piece for tensor in self.tensors(course) for piece in tensor.detach().split(self._widths))
+        tensors = [course.parameter, *course.state, *([] if course.average is None else [course.average])]
+        pieces = (piece for tensor in tensors for piece in tensor.detach().split_with_sizes(self._widths))
         return zip(self._views, pieces, strict=True)
 
     def changes(self, kernel: int, size: int, slot: int, gradient_slot: int) -> list[Change]:
-        """For each part, a call on the buffers from `slot` on."""
+        """For each range of outputs, a call on the buffers from `slot` on."""
         return [Change(kernel, row[slot:].ctypes.data, row[gradient_slot], size) for row in self.addresses]
+
+    def gather_shards(self) -> None:
+        self._gradient += self._other_shards.sum(1)
+        self._other_shards.zero_()  # a short last batch may leave a shard without rows
 
 
 class Epoch:
     """Trains on one problem, a run of steps at a time."""
 
     def __init__(self, problem: Problem, batch_size: int, passes: float) -> None:
-        self.problem, self.format = problem, choose_format(problem, batch_size, passes)
-        bounds, dtype = self.format.bounds, problem.X.dtype
-        self.ranges = [(first, last - first) for first, last in pairwise(bounds)]
-        self.pitch = round_up(self.format.width, lanes_of(dtype))
-        self._scores = _buffers(len(self.ranges), 1, self.format.block * self.pitch, dtype)
-        self._scratch = _buffers(len(self.ranges), 1, self.format.scratch_bytes // 4, torch.int32)
+        self._problem, self._dtype = problem, problem.X.dtype
+        self._layout = layout = choose_format(problem, batch_size, passes)
+        self._ranges = len(layout.bounds) - 1
+        self._pitch = round_up(layout.width, lanes_of(self._dtype))
+        self._scores = _buffers(layout.shards, self._ranges, layout.block * self._pitch, self._dtype)
+        self._scratch = _buffers(layout.shards, self._ranges, layout.scratch_bytes // 4, torch.int32)
         y = (0, problem.y.data_ptr()) if problem.y.is_floating_point() else (problem.y.data_ptr(), 0)
         weights = 0 if problem.weights is None else problem.weights.data_ptr()
-        self._rows, self._labels = _table(self.format.rows), _table(Labels(problem.outputs, *y, weights, problem.mean))
+        self._rows, self._labels = _table(layout.rows), _table(Labels(problem.outputs, *y, weights, problem.mean))
         self._prepared_for: object = None
 
-    def compile(self, updates: Sequence[Update | None], averaged: bool) -> None:
-        """Compile or load what `run` will need, which can take seconds the first time."""
-        self.format.kernels(updates[0])
-        traced_kernel(compare, self.problem.loss, self.problem.X.dtype)
-        for update in filter(None, (*updates, averaged and Update(RUNNING_MEAN))):
-            traced_kernel(update_range, update, self.problem.X.dtype)
-        plain_kernel(_train_part)
-        if len(self.ranges) > 1:
+    def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
+        """Lay out the memory for the weight's and the bias's updates, and compile or load their kernels."""
+        if (updates, averaged) == self._prepared_for:
+            return
+        layout, dtype = self._layout, self._dtype
+        score, accumulate, from_rows = layout.stages(updates[0])
+        comparing = Stage(compare, (self._problem.loss, dtype))
+
+        def address(stage: Stage) -> int:
+            return 0 if layout.single else stage.compiled().address
+
+        self._workspaces, stages, changes = [], [], []
+        for is_weight, update, has_average in zip((True, False), updates, averaged, strict=True):
+            copies = 1 + (len(update.rule.state) if update else 0) + has_average
+            space = _Workspace(layout, layout.weight_size if is_weight else self._pitch, dtype, copies, is_weight)
+            self._workspaces.append(space)
+            if update:
+                special = from_rows if is_weight else None
+                stages.append(special or Stage(update_range, (update, dtype)))
+                changes.append(space.changes(address(stages[-1]), 0 if special else space.size, 0, copies))
+            if has_average:
+                stages.append(Stage(update_range, (Update(RUNNING_MEAN), dtype)))
+                changes.append(space.changes(address(stages[-1]), space.size, copies - 1, 0))
+
+        self._changes, self._parts = _table(list(zip(*changes, strict=True))), _table(list(self._all_parts()))
+        gradient_kernels = map(address, (score, comparing, accumulate))
+        self._job = (self._parts.ctypes.data, *gradient_kernels, layout.block, self._changes.ctypes.data)
+        if layout.shards == 1:
+            inlined = Inlined(score, comparing, tuple(stages)) if layout.single else None
+            self._kernels: list[Kernel] = [traced_kernel(train_part, True, len(stages), inlined)]
+        else:
+            self._kernels = [traced_kernel(train_part, *phase, None) for phase in ((True, 0), (False, len(stages)))]
+        if len(self._parts) > 1:
             start_threads()
+        self._prepared_for = updates, averaged
 
-    def _prepare(self, courses: Sequence[Course]) -> None:
-        """Lay out the memory and find the kernels for these updates."""
-        dtype = self.problem.X.dtype
-        self._workspaces = weight, bias = [_Workspace(self, course) for course in courses]
-        score, accumulate, update_touched = self.format.kernels(courses[0].update)
-        changes = []
-        for course, workspace in zip(courses, self._workspaces, strict=True):
-            if workspace is weight and update_touched:
-                changes.append(workspace.changes(update_touched.address, 0, 0, -1))
-            elif course.update:
-                kernel = traced_kernel(update_range, course.update, dtype)
-                changes.append(workspace.changes(kernel.address, workspace.size, 0, -1))
-            if course.average is not None:
-                kernel = traced_kernel(update_range, Update(RUNNING_MEAN), dtype)
-                changes.append(workspace.changes(kernel.address, workspace.size, -2, 0))
-        self._changes = _table(list(zip(*changes, strict=True)))
-        data = self._rows.ctypes.data, self._labels.ctypes.data
-        self._parts = _table(
-            [
-                Part(*data, first, width, self.pitch, w[0], w[-1], b[0], b[-1], scores.data_ptr(), scratch.data_ptr())
-                for (first, width), w, b, scores, scratch in zip(
-                    self.ranges, weight.addresses, bias.addresses, self._scores, self._scratch, strict=True
-                )
-            ]
-        )
-        kernels = score.address, traced_kernel(compare, self.problem.loss, dtype).address, accumulate.address
-        self._job = (*kernels, self.format.block, self._parts.ctypes.data, self._changes.ctypes.data, len(changes))
+    def _all_parts(self) -> Iterator[Part]:
+        layout = self._layout
+        for shard, i in product(range(layout.shards), range(self._ranges)):
+            first, last = layout.bounds[i : i + 2]
+            tensors = [space.addresses[i, slot] for space in self._workspaces for slot in (0, space.copies + shard)]
+            yield Part._make(
+                [
+                    *(self._rows.ctypes.data, self._labels.ctypes.data),
+                    *(first, last - first, self._pitch, shard, layout.shards),
+                    *(*tensors, self._scores[1][shard, i], self._scratch[1][shard, i]),
+                ]
+            )
 
-    def run(self, courses: Sequence[Course], order: Tensor, bounds: NDArray[np.int64]) -> Tensor:
-        """Step i trains the weight and the bias on the rows order[bounds[i]:bounds[i + 1]]. Returns the losses."""
-        kinds = [(course.update, course.average is None) for course in courses]
-        if kinds != self._prepared_for:
-            self._prepare(courses)
-            self._prepared_for = kinds
+    def run(self, courses: Sequence[Course], batches: Batches) -> Tensor:
+        """Train the weight and the bias on the batches, and return each batch's loss."""
+        self.prepare([course.update for course in courses], [course.average is not None for course in courses])
         schedules = []
         for course in courses:
             settings = course.settings
@@ -151,15 +136,23 @@ class Epoch:
                 schedules.append(Schedule(course.t, settings.ctypes.data, settings.strides[0] * (len(settings) > 1)))
             if course.average is not None:
                 schedules.append(Schedule(course.averaged + 1, settings.ctypes.data, 0))
-        # The loops look ahead for rows to prefetch, also at the end.
-        rows = np.concatenate([order.numpy(), np.zeros(LOOK_AHEAD, np.int64)])
-        losses, schedule_table = np.empty((len(self.ranges), len(bounds) - 1)), _table(schedules)
-        addresses = (table.ctypes.data for table in (schedule_table, rows, bounds))
-        job = Job._make([*self._job, *addresses, len(bounds) - 1, losses.ctypes.data])
+        steps, parts = len(batches.sizes), len(self._parts)
+        tables = _table(schedules), batches.order.numpy(), batches.starts, batches.sizes, np.empty((parts, steps))
+        fields = (*self._job, *(table.ctypes.data for table in tables), len(batches.order), steps)
+
+        def job(first: int, last: int) -> bytes:
+            return array("q", Job._make([first, last, *fields])).tobytes()
 
         pairs = [pair for space, course in zip(self._workspaces, courses, strict=True) for pair in space.pairs(course)]
         copies, originals = zip(*pairs, strict=True)
         torch._foreach_copy_(copies, originals)
-        run_parts(plain_kernel(_train_part), array("q", job).tobytes(), len(self.ranges))
+        if self._layout.shards == 1:
+            run_parts(self._kernels[0], job(0, steps), parts)
+        else:
+            for step in range(steps):
+                run_parts(self._kernels[0], job(step, step + 1), parts)
+                for space in self._workspaces:
+                    space.gather_shards()
+                run_parts(self._kernels[1], job(step, step + 1), self._ranges)
         torch._foreach_copy_(originals, copies)
-        return torch.from_numpy(losses.sum(0))
+        return torch.from_numpy(tables[-1].sum(0))

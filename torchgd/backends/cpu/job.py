@@ -24,13 +24,15 @@ class Labels(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A range of outputs. Outputs do not interact, so a thread trains a part without ever waiting for another."""
+    """One thread's work: a range of outputs, and of each batch's rows one share out of `shards`."""
 
     rows: int
     labels: int
     first: int
     width: int
     pitch: int  # elements from one row's scores to the next row's: the width, rounded up to whole vectors
+    shard: int
+    shards: int
     weight: int
     weight_gradient: int
     bias: int
@@ -45,7 +47,7 @@ class Change(NamedTuple):
     kernel: int
     tensors: int
     gradient: int
-    size: int  # in elements; 0 for a kernel that visits the batch's features alone
+    size: int  # in elements; 0 for a kernel that takes the part and the batch's rows instead of these last two
 
 
 class Schedule(NamedTuple):
@@ -57,17 +59,20 @@ class Schedule(NamedTuple):
 
 
 class Job(NamedTuple):
-    """Step i takes the rows order[bounds[i]:bounds[i + 1]], a block at a time."""
+    """Steps `first` up to `last` of a run. Step i takes sizes[i] rows from order[starts[i]] on, a block at a time."""
 
+    first: int
+    last: int
+    parts: int
     score: int
     compare: int
     accumulate: int
     block: int
-    parts: int
-    changes: int  # a matrix of `Change`, a row for each part
-    change_count: int
+    changes: int  # a matrix of `Change`, a row for each range of outputs
     schedules: int
     order: int
-    bounds: int
-    steps: int
+    starts: int
+    sizes: int
     losses: int  # out: a matrix of doubles, a row for each part and a column for each step
+    order_size: int
+    steps: int

@@ -156,9 +156,10 @@ class Value:
         """This address as an array."""
         return Pointer(self.wrap(self.builder.inttoptr(self.ir, _element(dtype).as_pointer())), dtype)
 
-    def read(self, record: Any) -> Any:
-        """The NamedTuple of integers that lies at this address."""
-        return record(*(self.pointer(torch.int64)[i] for i in range(len(record._fields))))
+    def read(self, record: Any, index: "Value | int" = 0) -> Any:
+        """A NamedTuple of integers from the array of them at this address."""
+        fields = self.pointer(torch.int64) + index * len(record._fields)
+        return record._make(map(fields.constant, range(len(record._fields))))
 
 
 class Pointer:
@@ -173,6 +174,12 @@ class Pointer:
 
     def __getitem__(self, index: Value | int) -> Value:
         return self.start.wrap(self.builder.load((self + index).start.ir))
+
+    def constant(self, index: int) -> Value:
+        """An element that nothing writes while the kernel runs, so that reading it can move out of loops."""
+        element = self[index]
+        element.ir.set_metadata("invariant.load", self.builder.module.add_metadata([]))
+        return element
 
     def __setitem__(self, index: Value | int, value: Value) -> None:
         (self + index).store(value)
@@ -232,8 +239,8 @@ def cases(value: Value, options: Any) -> Iterator[int]:
 
 
 def strides(start: Value | int, stop: Value, step: int) -> Iterator[tuple[Value, int]]:
-    """Cover a range in whole steps, and what is left one at a time. Yields the position and the step."""
-    whole = start + (stop - start) // step * step
+    """Cover a range in steps of a power of two, and what is left one at a time. Yields the position and the step."""
+    whole = stop - ((stop - start) & (step - 1))
     for index in loop(start, whole, step):
         yield index, step
     if step > 1:

@@ -20,59 +20,65 @@ class Packing(NamedTuple):
     """What the loops are compiled for."""
 
     dtype: torch.dtype
-    column_dtype: torch.dtype
+    column_dtype: torch.dtype | None  # None for dense rows, whose entries are all their features in turn
     width: int
 
 
-class _Entries:
-    def __init__(self, packing: Packing, rows_at: Value) -> None:
-        rows = rows_at.read(Rows)
-        self.features = rows.features
-        self.values, self.columns = rows.values.pointer(packing.dtype), rows.columns.pointer(packing.column_dtype)
-        self.starts, self.stops = rows.starts.pointer(torch.int64), rows.stops.pointer(torch.int64)
-        self.width = packing.width
+class _Row:
+    """One row's entries."""
+
+    def __init__(self, packing: Packing, rows_at: Value, row: Value) -> None:
+        rows, self._width = rows_at.read(Rows), packing.width
+        if packing.column_dtype:
+            self.bounds = [bound.pointer(torch.int64) + row for bound in (rows.starts, rows.stops)]
+            start, self.length = self.bounds[0][0], self.bounds[1][0] - self.bounds[0][0]
+            self.columns = rows.columns.pointer(packing.column_dtype) + start
+        else:
+            self.bounds, start, self.length, self.columns = [], row * rows.features, rows.features, None
+        self.values = rows.values.pointer(packing.dtype) + start
 
     def place(self, entry: Value) -> Value:
         """Where the weights of an entry's feature begin."""
-        return self.columns[entry].to(torch.int64) * self.width
+        return (self.columns[entry].to(torch.int64) if self.columns else entry) * self._width
+
+    def prefetch(self, entry: Value) -> None:
+        for array in filter(None, (self.values, self.columns)):
+            (array + entry).prefetch()
 
 
-def score(packing: Packing, part_at: Value, order_at: Value, count: Value) -> None:
-    """scores = rows · weights"""
-    part, order = part_at.read(Part), order_at.pointer(torch.int64)
-    entries, (dtype, _, width) = _Entries(packing, part.rows), packing
+def score(packing: Packing, part_at: Value, order_at: Value, count: Value, visible: Value) -> None:
+    """scores = rows · weights. `visible` entries of the order may be read, to prefetch the rows that come next."""
+    part, order, (dtype, _, width) = part_at.read(Part), order_at.pointer(torch.int64), packing
     for i in loop(0, count):
-        (entries.starts + order[i + 2 * LOOK_AHEAD]).prefetch()
-        (entries.stops + order[i + 2 * LOOK_AHEAD]).prefetch()
-        start = entries.starts[order[i]]
-        to_coming = entries.starts[order[i + LOOK_AHEAD]] - start
+        row, coming, later = (_Row(packing, part.rows, order[(i + k * LOOK_AHEAD).at_most(visible - 1)]) for k in range(3))
+        for bound in later.bounds:
+            bound.prefetch()
         # Enough separate sums to keep the adders busy, and no more than the registers hold.
         sums = [Variable(count.zeros(dtype, width)) for _ in range(UNROLL // max(2, width // lanes_of(dtype)))]
-        for entry, step in strides(start, entries.stops[order[i]], UNROLL):
-            (entries.values + to_coming + entry).prefetch()
-            (entries.columns + to_coming + entry).prefetch()
+        for entry, step in strides(0, row.length, UNROLL):
+            coming.prefetch(entry)
             for u in range(step):
-                weights = (part.weight.pointer(dtype) + entries.place(entry + u)).load(width)
-                sums[u % len(sums)].add(weights * entries.values[entry + u])
+                weights = (part.weight.pointer(dtype) + row.place(entry + u)).load(width)
+                sums[u % len(sums)].add(weights * row.values[entry + u])
         (part.scores.pointer(dtype) + i * part.pitch).store(sum((s.value for s in sums[1:]), sums[0].value))
 
 
 def accumulate(packing: Packing, clear: bool, part_at: Value, order_at: Value, count: Value, done: Value) -> None:
     """gradient += rowsᵀ · slopes; with `clear`, starting from zero when no rows of the batch are `done`."""
-    part, order = part_at.read(Part), order_at.pointer(torch.int64)
-    entries, (dtype, _, width) = _Entries(packing, part.rows), packing
+    part, order, (dtype, _, width) = part_at.read(Part), order_at.pointer(torch.int64), packing
     gradient = part.weight_gradient.pointer(dtype)
     if clear:
         with when(done == 0):
-            for feature in loop(0, entries.features):
+            for feature in loop(0, part.rows.read(Rows).features):
                 (gradient + feature * width).store(count.zeros(dtype, width))
     for i in loop(0, count):
         slopes = (part.scores.pointer(dtype) + i * part.pitch).load(width)
         with when((slopes != 0).any()):
-            for entry, step in strides(entries.starts[order[i]], entries.stops[order[i]], UNROLL):
+            row = _Row(packing, part.rows, order[i])
+            for entry, step in strides(0, row.length, UNROLL):
                 for u in range(step):
-                    place = gradient + entries.place(entry + u)
-                    place.store(place.load(width) + slopes * entries.values[entry + u])
+                    place = gradient + row.place(entry + u)
+                    place.store(place.load(width) + slopes * row.values[entry + u])
 
 
 def update_touched(
@@ -86,12 +92,12 @@ def update_touched(
     count: Value,
 ) -> None:
     """Update the weights of the batch's features alone, and clear their gradient. The update must rest at zero."""
-    part, order = part_at.read(Part), order_at.pointer(torch.int64)
-    entries, (dtype, _, width) = _Entries(packing, part.rows), packing
+    part, order, (dtype, _, width) = part_at.read(Part), order_at.pointer(torch.int64), packing
     update_at = element_updater(update, dtype, tensors, t, settings)
     for i in loop(0, count):
-        for entry in loop(entries.starts[order[i]], entries.stops[order[i]]):
-            place = entries.place(entry)
+        row = _Row(packing, part.rows, order[i])
+        for entry in loop(0, row.length):
+            place = row.place(entry)
             gradient = part.weight_gradient.pointer(dtype) + place
             g = gradient.load(width)
             with when((g != 0).any()):  # also passes over a feature that an earlier row had

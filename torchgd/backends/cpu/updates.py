@@ -39,10 +39,10 @@ def element_updater(
         settings: the address of the update's settings, as doubles.
     """
     table = tensors.pointer(torch.int64)
-    parameter = table[0].pointer(dtype)
+    parameter = table.constant(0).pointer(dtype)
     count = len(update.rule.state) + needs_carry(dtype)
-    state = [table[1 + i].pointer(working_dtype(dtype)) for i in range(count)]
-    scalars = [settings.pointer(torch.float64)[i] for i in range(1 + len(update.rule.settings))]
+    state = [table.constant(1 + i).pointer(working_dtype(dtype)) for i in range(count)]
+    scalars = [settings.pointer(torch.float64).constant(i) for i in range(1 + len(update.rule.settings))]
     step = t.to(torch.float64)
 
     def update_at(at: Value, g: Value) -> None:
