@@ -1,8 +1,11 @@
 import os
+from typing import NamedTuple
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from torchgd.backends import selection
 
 # Triton reads this when it is first imported. Without a card, its interpreter runs the GPU kernels on the CPU.
 if not torch.cuda.is_available():
@@ -22,6 +25,33 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+class BackEnd(NamedTuple):
+    """Where to put tensors, and what to pass as `fused`, to be served by a back end."""
+
+    name: str
+    device: str
+    fused: bool
+
+
+@pytest.fixture(
+    params=[
+        BackEnd("eager", "cpu", False),
+        BackEnd("numba", "cpu", True),
+        BackEnd("interpreted triton", "cpu", True),
+        pytest.param(BackEnd("eager on cuda", "cuda", False), marks=pytest.mark.cuda),
+        pytest.param(BackEnd("triton", "cuda", True), marks=pytest.mark.cuda),
+    ],
+    ids=lambda back_end: back_end.name,
+)
+def back_end(request, monkeypatch):
+    if request.param.name == "interpreted triton":
+        pytest.importorskip("triton")
+        if torch.cuda.is_available():
+            pytest.skip("the kernels run on the card instead")
+        monkeypatch.setattr(selection, "_package", lambda device, asked: "cuda")
+    return request.param
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from torchgd import optim, suggest_lr
 from torchgd.data.mnist import load_mnist
 
 EPOCHS = 10
+STOCHASTIC_UPDATES = 50_000_000  # of a weight in an epoch of batch size 1, which keeps the largest cases to seconds
 TORCH_STEPS = 10_000  # past this many, the torch loop takes minutes and is several times slower than JAX
 
 
@@ -31,7 +32,7 @@ def dense(options: argparse.Namespace) -> Iterator[tuple[str, Case]]:
         scores += 0.3 * torch.randn(scores.shape, generator=generator)
         y = scores.argmax(1) if outputs > 1 else (scores[:, 0] > 0).long()
         for batch_size, rule in product(options.batch or (1, 16, 64, 256, 0), options.rule):
-            rows = 2000 if batch_size == 1 else len(X)
+            rows = min(len(X), max(1000, STOCHASTIC_UPDATES // (features * outputs))) if batch_size == 1 else len(X)
             case = Case(X[:rows], y[:rows], outputs, options.loss, rule, 0.0, batch_size or rows, EPOCHS)
             yield f"{rows} × {features} → {outputs}", case
 

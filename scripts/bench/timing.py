@@ -9,17 +9,20 @@ from typing import TypeAlias
 Contender: TypeAlias = Callable[[], Callable[[], object]]
 
 
-def race(contenders: Mapping[str, Contender], rounds: int = 5, settle: float = 0.0) -> dict[str, float]:
+def race(contenders: Mapping[str, Contender], rounds: int = 5, settle: float = 0.0, streak: int = 1) -> dict[str, float]:
     """Each one's median seconds. They take turns, so that a slow spell of the machine falls on all alike.
 
     A first, untimed round does any compiling.
 
     Args:
         settle: seconds to wait before each turn, for the last contender's threads to stop spinning.
+        streak: turns that each takes in a row, of which the last counts: the others bring its data back into cache.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(1 + rounds):
         for name, contender in contenders.items():
+            for _ in range(streak - 1):
+                contender()()
             work = contender()
             if settle:
                 sleep(settle)

@@ -82,7 +82,9 @@ def test_schedulers(blobs, engine, make, interval, per_step):
     expected, model = LinearSVM(6, 3).double(), LinearSVM(6, 3).double()
     twin, optimizer = build(torch.optim, expected, "sgdm"), build(optim, model, "sgdm")
     plain_loop(expected, twin, *blobs, 5, 16, **{"after_step" if per_step else "after_epoch": make(twin).step})
-    history = fit(model, optimizer, *blobs, 5, 16, scheduler=make(optimizer), scheduler_interval=interval, engine=engine)
+    history = fit(
+        model, optimizer, *blobs, 5, 16, scheduler=make(optimizer), scheduler_interval=interval, engine=engine
+    )
     close(model.state_dict(), expected.state_dict())
     assert optimizer.param_groups[0]["lr"] == twin.param_groups[0]["lr"]
     assert len(set(history.lr)) > 1

@@ -191,6 +191,13 @@ def test_after_overflow_the_state_is_that_of_the_kept_weights(blobs, engine):
     assert_close((model.state_dict(), optimizer.state_dict()["state"]), kept[-1], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("lr", [1e6, 3e38])
+def test_a_blow_up_in_the_very_last_step_is_seen(blobs, engine, lr):
+    model = Adaline(6, 3)
+    with pytest.raises(DivergenceError):
+        fit(model, SGD(model.parameters(), lr), *blobs, 1, None, validation=blobs, engine=engine)
+
+
 def test_noise_and_passing_growth_are_not_divergence(blobs, example):
     model = LinearSVM(6, 3)
     assert fit(model, SGD(model.parameters(), lr=1e6), *blobs, epochs=200, batch_size=8).stop_reason == "epochs"

@@ -1,59 +1,18 @@
 """The back end of plain torch operations. It takes any device, layout and tensor subclass, and autograd."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from torchgd.backends.operands import Operands
 from torchgd.backends.precision import apply_with_carry, needs_carry
+from torchgd.backends.tensor_list import TensorList
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Update
 
-
-def _foreach(operation: Callable[..., Sequence[Tensor]]) -> Callable[["TensorList", Any], "TensorList"]:
-    return lambda self, other: TensorList(operation(self.tensors, getattr(other, "tensors", other)))
-
-
-def _each(operation: Callable[..., Tensor]) -> Callable[..., Any]:
-    def method(self: "TensorList", *others: Any) -> "TensorList":
-        columns = [getattr(other, "tensors", [other] * len(self.tensors)) for other in others]
-        return TensorList(list(map(operation, self.tensors, *columns)))
-
-    return method
-
-
-class TensorList:
-    """Tensors that a formula treats as one number, so that an accelerator gets one launch for each operation."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.tensors = list(tensors)
-
-    __add__ = __radd__ = _foreach(torch._foreach_add)
-    __mul__ = __rmul__ = _foreach(torch._foreach_mul)
-    __truediv__ = _foreach(torch._foreach_div)
-    # torch has no list form of these.
-    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(
-        _each, (torch.lt, torch.le, torch.gt, torch.ge, torch.eq, torch.ne)
-    )
-    choose = _each(torch.where)
-
-    def __neg__(self) -> "TensorList":
-        return TensorList(torch._foreach_neg(self.tensors))
-
-    def __sub__(self, other: Any) -> "TensorList":
-        return _foreach(torch._foreach_sub)(self, other) if isinstance(other, TensorList) else self + -other
-
-    def __rsub__(self, other: Any) -> "TensorList":
-        return -self + other
-
-    def __rtruediv__(self, other: Any) -> "TensorList":
-        return TensorList(torch._foreach_reciprocal(self.tensors)) * other
-
-    def sqrt(self) -> "TensorList":
-        return TensorList(torch._foreach_sqrt(self.tensors))
+CHUNK_ELEMENTS = 1 << 25  # updated together: a formula's intermediate results take several times their memory
 
 
 def _apply(update: Update, columns: Sequence[Sequence[Tensor]], t: int, settings: Sequence[Number]) -> None:
@@ -108,13 +67,12 @@ def step(update: Update, operands: Operands, settings: Sequence[Number]) -> None
             numbers = torch.stack(operands.counters).tolist()
     settings = [setting.squeeze() if isinstance(setting, Tensor) else setting for setting in settings]
 
-    by_number = defaultdict(list)
+    chunks, elements = defaultdict(list), 0
     for t, p, g, *state in zip(numbers, operands.params, operands.grads, *operands.state, strict=True):
-        if g.layout == torch.strided:
-            by_number[t].append((p, g, *state))
-        elif update.rests:
+        if g.layout != torch.strided and update.rests:
             _apply_to_entries(update, (p, g, *state), t, settings)
         else:
-            by_number[t].append((p, g.to_dense(), *state))
-    for t, rows in by_number.items():
+            chunks[t, elements // CHUNK_ELEMENTS].append((p, g if g.layout == torch.strided else g.to_dense(), *state))
+            elements += p.numel()
+    for (t, _), rows in chunks.items():
         _apply(update, list(zip(*rows, strict=True)), t, settings)

@@ -25,6 +25,12 @@ class Operands(NamedTuple):
     counters: list[Tensor]
     t: int
 
+    def addresses(self) -> list[list[int]]:
+        """Rows of the sizes in real numbers, then the addresses of the counters (or 0), parameters and state."""
+        sizes = [p.numel() * (2 if p.is_complex() else 1) for p in self.params]
+        counters = [counter.data_ptr() for counter in self.counters] or [0] * len(sizes)
+        return [sizes, counters, *([tensor.data_ptr() for tensor in row] for row in (self.params, *self.state))]
+
 
 class Problem(NamedTuple):
     """What a linear model is trained on. Everything is checked, and has the model's dtype and device.
@@ -70,3 +76,7 @@ class Course(NamedTuple):
     settings: NDArray[np.float64]
     average: Tensor | None
     averaged: int
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.parameter, *self.state, *([] if self.average is None else [self.average])]

@@ -16,6 +16,7 @@ from torchgd.formulas.rules import Rule, Update
 from torchgd.optim.plan import CARRY, COUNTER, Plan, counter_device
 
 Group: TypeAlias = dict[str, Any]
+COMMON = {"weight_decay": 0, "maximize": False, "foreach": None, "differentiable": False, "fused": None}
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
@@ -72,13 +73,14 @@ class RuleOptimizer(Optimizer):
     """An optimizer that applies a `Rule`. A subclass supplies its arguments and `rule`.
 
     Args:
-        defaults: holds `lr`, `weight_decay`, `maximize`, `foreach`, `differentiable`, `fused` and the rule's settings.
+        defaults: holds `lr` and the rule's other settings, and any of the keys in `COMMON`.
     """
 
     # Whether the state holds a count of steps. Without one, a rule's t tells its first step (1) from the rest.
     counts_steps = False
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
+        defaults = COMMON | defaults
         if isinstance(defaults["lr"], Tensor) and defaults["lr"].numel() != 1:
             raise ValueError("Tensor lr must be 1-element")
         require_non_negative({"learning rate": defaults["lr"], "weight_decay value": defaults["weight_decay"]})
@@ -159,8 +161,8 @@ class RuleOptimizer(Optimizer):
         super().__setstate__(state)
         self._plans = {}
         for group in self.param_groups:
-            for name, value in {"maximize": False, "foreach": None, "differentiable": False, "fused": None}.items():
-                group.setdefault(name, value)  # torch's older versions saved none of these
+            for name, value in COMMON.items():
+                group.setdefault(name, value)  # torch's older versions did not save them all
             for p in group["params"]:
                 own = self.state.get(p, {})
                 for name, value in own.items():

@@ -16,6 +16,7 @@ from torchgd.backends import eager
 from torchgd.backends.memory import is_plain, overlapping, same_dense_layout
 from torchgd.backends.operands import Operands
 from torchgd.backends.precision import needs_carry
+from torchgd.backends.selection import compiled_back_end
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Update
 
@@ -25,16 +26,13 @@ State = Mapping[Tensor, dict[str, Any]]
 
 def counter_device(p: Tensor, group: dict[str, Any]) -> torch.device:
     """As in torch, a step count stays on the host unless fused kernels read it."""
-    return p.device if group["fused"] else torch.device("cpu")
+    return p.device if not p.is_cpu and compiled_back_end("step", p.device, group["fused"]) else torch.device("cpu")
 
 
-def _compiled_back_end(p: Tensor, fused: bool | None) -> Any:
-    """The module whose `Step` takes this parameter, if any. Importing one is slow, so it waits until needed."""
-    if p.is_cpu and fused is not False:
-        from torchgd.backends.cpu import step
-
-        return step if step.supports(p.dtype) else None
-    return None
+def _step_back_end(p: Tensor, fused: bool | None) -> Any:
+    """The module whose `Step` takes this parameter, if any."""
+    module = compiled_back_end("step", p.device, fused)
+    return module if module and module.supports(p.dtype) else None
 
 
 class _Batch:
@@ -123,7 +121,7 @@ class Plan:
             p, operands = params[i], [*tensors, grads[i]]
             simple = not differentiable and i not in alone and is_plain(grads[i]) and same_dense_layout(operands)
             matching = grads[i].dtype == p.dtype and grads[i].device == p.device
-            back_end = _compiled_back_end(p, self._fused) if simple and matching else None
+            back_end = _step_back_end(p, self._fused) if simple and matching else None
             batches[back_end, 1 if fresh[i] else 2, p.device, p.dtype, i if i in alone else None].append(i)
         live = params, grads, state
         self._batches = [_Batch(self, positions, back_end, t, live) for (back_end, t, *_), positions in batches.items()]

@@ -1,13 +1,12 @@
 """Pick the quickest engine that takes the same steps as autograd would."""
 
-from typing import Any
-
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.optim import Optimizer
 
 from torchgd.backends.memory import is_plain, overlapping
+from torchgd.backends.selection import compiled_back_end
 from torchgd.nn import LinearModel
 from torchgd.optim.base import RuleOptimizer, has_step_hooks
 from torchgd.training.engine import AutogradEngine, EagerEngine, Engine
@@ -67,8 +66,6 @@ def _against_fusing(task: Task) -> str | None:
         return "the parameters are not plain tensors with memory of their own"
     if not all(is_plain(tensor) or tensor.is_sparse_csr for tensor in (task.rows.X, task.rows.y)):
         return "the data is a tensor subclass"
-    if not task.rows.X.is_cpu:
-        return f"there are no compiled kernels for {task.rows.X.device.type}"
     return _overridden(optimizer, RuleOptimizer, ("step", "zero_grad"))
 
 
@@ -77,10 +74,12 @@ def fused_refusal(task: Task) -> str | None:
     return _against_closed_form(task.model) or _against_fusing(task)
 
 
-def _fused_engine(task: Task) -> Engine:
-    from torchgd.backends.cpu.epoch import Epoch
-
-    return FusedEngine(task, Epoch(problem_of(task), task.batch_size, task.passes))
+def _compiled_or_eager(task: Task, fused: bool | None) -> Engine:
+    """Compiled loops where the device has them and the shape suits them, and otherwise matrix products."""
+    back_end, problem = compiled_back_end("epoch", task.rows.X.device, fused), problem_of(task)
+    if back_end and back_end.suits(problem, task.batch_size):
+        return FusedEngine(task, back_end.Epoch(problem, task.batch_size, task.passes))
+    return EagerEngine(task)
 
 
 def choose_engine(task: Task, name: str) -> Engine:
@@ -90,11 +89,10 @@ def choose_engine(task: Task, name: str) -> Engine:
     if name == "autograd":
         return AutogradEngine(task)
     reason = _against_closed_form(task.model) if name == "eager" else fused_refusal(task)
-    if name != "auto":
-        if reason:
-            raise ValueError(f"The {name} engine cannot run this fit: {reason}. Use engine='auto'.")
-        return EagerEngine(task) if name == "eager" else _fused_engine(task)
-    groups: Any = task.optimizer.param_groups
-    if not reason and not any(group["fused"] is False for group in groups):
-        return _fused_engine(task)
-    return AutogradEngine(task)
+    if name == "auto":
+        wishes = {group.get("fused") for group in task.optimizer.param_groups}
+        fused = False if False in wishes else True if True in wishes else None
+        return AutogradEngine(task) if reason else _compiled_or_eager(task, fused)
+    if reason:
+        raise ValueError(f"The {name} engine cannot run this fit: {reason}. Use engine='auto'.")
+    return EagerEngine(task) if name == "eager" else _compiled_or_eager(task, fused=True)

@@ -2,23 +2,27 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from math import isfinite, nan
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from torchgd.nn import LinearModel
-from torchgd.nn.inputs import targets_of
-from torchgd.training.divergence import is_calm, is_running_away
+from torchgd.training.divergence import ends_in_ruin, is_calm, is_running_away, reference_loss
 from torchgd.training.engine import Engine
-from torchgd.training.evaluation import accuracy_on, loss_on
+from torchgd.training.evaluation import accuracy_on, has_classes, loss_on
 from torchgd.training.history import Callback, Run
 from torchgd.training.rows import Rows, all_finite
 from torchgd.training.snapshots import Average, Snapshot, trained_parameters
 from torchgd.training.stopping import StoppingRule
+
+
+def current_lr(optimizer: Optimizer) -> float:
+    return float(optimizer.param_groups[0].get("lr", nan))
 
 
 class Descent:
@@ -57,32 +61,19 @@ class Descent:
             torch.randperm(len(order), generator=self._generator, out=order)
         return orders.flatten()
 
-    def _reference_loss(self, first_loss: float) -> float | None:
-        """The first batch's loss, or for a linear model that of zero weights if it is higher, scaled to an epoch."""
-        task = self._engine.task
-        if any(group.get("maximize") for group in task.optimizer.param_groups):
-            return None
-        per_row = first_loss if task.reduction == "mean" else first_loss / task.batch_size
-        model = task.model
-        if isinstance(model, LinearModel) and type(model).loss is LinearModel.loss:
-            labels = model.labels(task.rows.y, len(task.rows))
-            targets = labels if labels.is_floating_point() else targets_of(labels[:1], model.weight)
-            per_row = max(per_row, float(model.objective.value(torch.zeros_like(targets), targets).sum(1).mean()))
-        return per_row * (1 if task.reduction == "mean" else len(task.rows)) if per_row > 0 else None
-
     def _train(self) -> bool:
         """Train for one epoch or more and record them. If that left numbers that are not finite, undo it."""
         run, history, engine = self._run, self._history, self._engine
         epochs = min(engine.epochs_per_call, run.epochs - history.epochs) if self._unwatched else 1
         before = Snapshot(run.model, run.optimizer) if history.epochs else self.initial
         random_state = self._generator and self._generator.get_state()
-        lr, start = float(run.optimizer.param_groups[0].get("lr", "nan")), perf_counter() - self._started
+        lr, start = current_lr(run.optimizer), perf_counter() - self._started
 
         step_losses = engine.train(epochs, self._order(epochs))
         with np.errstate(all="ignore"):
             losses = (step_losses * (engine.sizes / len(run.y) if run.reduction == "mean" else 1)).sum(1)
         if not history.epochs:
-            self._reference = self._reference_loss(step_losses[0, 0])
+            self._reference = reference_loss(engine.task, step_losses[0, 0])
         finite = np.isfinite(losses).all() and all(all_finite(p.detach()) for p in trained_parameters(run.optimizer))
         if not finite or (epochs > 1 and not is_calm(losses.max(), self._reference)):
             with engine.hold:
@@ -111,7 +102,15 @@ class Descent:
         if run.validation:
             rows = Rows(*run.validation)
             history.validation_loss.append(loss_on(run.model, rows, run.batch_size, run.reduction))
-            accuracy = accuracy_on(run.model, rows, run.batch_size)
+            # Scores that overflow have no accuracy, and the checks for divergence are about to see them.
+            finite = isfinite(history.validation_loss[-1])
+            accuracy = (
+                accuracy_on(run.model, rows, run.batch_size)
+                if finite
+                else nan
+                if has_classes(run.model, rows)
+                else None
+            )
             history.validation_accuracy += [] if accuracy is None else [accuracy]
         for callback in self._callbacks:
             callback.on_epoch(run)
@@ -136,7 +135,7 @@ class Descent:
                 self._scheduler.step()
         if engine.average:
             engine.average.install()
-        return reason or "epochs"
+        return "diverged" if ends_in_ruin(engine.task, self._reference) else reason or "epochs"
 
     def _plateau_metric(self, scheduler: Any) -> float:
         history = self._history

@@ -2,7 +2,13 @@
 
 from math import isfinite
 
+import torch
+
+from torchgd.nn import LinearModel
+from torchgd.nn.inputs import targets_of
+from torchgd.training.evaluation import loss_on
 from torchgd.training.history import History
+from torchgd.training.task import Task
 
 # How far above its reference the loss must climb to count. Momentum can raise it a thousandfold and still converge,
 # and a hinge at a high rate leaps once and then only wanders, so it takes a lot to end a fit early. At the last
@@ -25,17 +31,44 @@ class DivergenceError(RuntimeError):
         self.history, self.suggested_lr = history, suggested_lr
 
 
+def _plain_linear_model(task: Task) -> LinearModel | None:
+    return task.model if isinstance(task.model, LinearModel) and type(task.model).loss is LinearModel.loss else None
+
+
+def reference_loss(task: Task, first_loss: float) -> float | None:
+    """A loss for an epoch that any sound descent gets below; None where growth means nothing.
+
+    It is the first batch's, or for a linear model that of zero weights if that is higher.
+    """
+    if any(group.get("maximize") for group in task.optimizer.param_groups):
+        return None
+    per_row = first_loss if task.reduction == "mean" else first_loss / task.batch_size
+    if model := _plain_linear_model(task):
+        targets = task.labels if task.labels.is_floating_point() else targets_of(task.labels[:1], model.weight)
+        per_row = max(per_row, float(model.objective.value(torch.zeros_like(targets), targets).sum()) / len(targets))
+    if task.reduction == "sum":
+        per_row *= len(task.rows) if task.rows.weights is None else max(len(task.rows), float(task.rows.weights.sum()))
+    return per_row if per_row > 0 else None
+
+
+def ends_in_ruin(task: Task, reference: float | None) -> bool:
+    """Whether a linear model's last step, whose effect no batch's loss shows, threw it far off."""
+    model = _plain_linear_model(task)
+    if model is None or reference is None:
+        return False
+    bounded_slope = model.objective.slope(-1e3, 1.0) == model.objective.slope(-1e6, 1.0)
+    limit = (LEAP if bounded_slope else CLIMB) * reference
+    # A few rows clear a sound model, and it takes them all to condemn one.
+    return all(not loss_on(model, task.rows[:rows], task.batch_size, task.reduction) <= limit for rows in (64, None))
+
+
 def is_calm(highest: float, reference: float | None) -> bool:
     """Whether no loss up to this one could count as running away before the last epoch."""
     return isfinite(highest) and (reference is None or highest <= CLIMB * reference)
 
 
 def is_running_away(history: History, reference: float | None, finished: bool) -> bool:
-    """Whether the finite losses so far show divergence.
-
-    Args:
-        reference: a loss that any sound descent gets below; None where growth means nothing.
-    """
+    """Whether the finite losses so far show divergence."""
     loss, lr = history.loss, history.lr
     if reference is None or not loss or loss[-1] <= (FINAL_CLIMB if finished else CLIMB) * reference:
         return False

@@ -91,11 +91,7 @@ class AutogradEngine(Engine):
 
     def _steps(self, order: Tensor | None, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Tensor:
         # The losses stay on the device until the end, so that no step waits for it.
-        losses = []
-        for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
-            rows = slice(start, start + size) if order is None else order[start : start + size]
-            losses.append(self._step(self._rows[rows]))
-        return torch.stack(losses)
+        return torch.stack([self._step(batch) for batch in self._rows.batches(order, starts.tolist(), sizes.tolist())])
 
 
 class EagerEngine(AutogradEngine):
@@ -106,8 +102,7 @@ class EagerEngine(AutogradEngine):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self._model = cast(LinearModel, task.model)
-        labels = self._model.labels(task.rows.y, len(task.rows))
-        self._rows = Rows(task.rows.X, labels, task.rows.weights)
+        self._rows = Rows(task.rows.X, task.labels, task.rows.weights)
 
     @torch.no_grad()
     def _differentiate(self, batch: Rows) -> Tensor:

@@ -40,12 +40,17 @@ def loss_on(model: nn.Module, rows: Rows, batch_size: int, reduction: str) -> fl
         )
 
 
+def has_classes(model: nn.Module, rows: Rows) -> bool:
+    """Whether the model has an accuracy and the labels are classes."""
+    return hasattr(model, "accuracy") and (not rows.y.is_floating_point() or bool((rows.y.abs() == 1).all()))
+
+
 @torch.no_grad()
 def accuracy_on(model: nn.Module, rows: Rows, batch_size: int) -> float | None:
-    """None unless the model has an accuracy and the labels are classes."""
-    accuracy: Any = getattr(model, "accuracy", None)
-    if accuracy is None or (rows.y.is_floating_point() and not (rows.y.abs() == 1).all()):
+    """None without classes."""
+    if not has_classes(model, rows):
         return None
+    accuracy: Any = model.accuracy
     with in_mode(model, training=False):
         chunks = _chunks(model, rows, batch_size)
         return sum(float(accuracy(chunk.X, chunk.y)) * (len(chunk) / len(rows)) for chunk in chunks)

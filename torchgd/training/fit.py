@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from torchgd.training.choice import choose_engine
-from torchgd.training.descent import Descent
+from torchgd.training.descent import Descent, current_lr
 from torchgd.training.divergence import DivergenceError
 from torchgd.training.evaluation import in_mode
 from torchgd.training.history import Callback, History, Run
@@ -100,10 +100,11 @@ def fit(
     for group in optimizer.param_groups:
         for p in group["params"]:
             p.grad = None
+    first_lr = current_lr(optimizer)
     with in_mode(model, training=True):
         descent.run()
     if history.stop_reason == "diverged":
-        raise _divergence_error(task, engine, descent.initial, history)
+        raise _divergence_error(task, engine, descent.initial, history, first_lr)
     return history
 
 
@@ -143,12 +144,12 @@ def _steps_per_batch(scheduler: LRScheduler | None, interval: str | None, optimi
     return interval == "step" if interval else isinstance(scheduler, OneCycleLR | CyclicLR)
 
 
-def _divergence_error(task: Task, engine: str, initial: Snapshot, history: History) -> DivergenceError:
-    lr = float(task.optimizer.param_groups[0].get("lr", "nan"))
+def _divergence_error(task: Task, engine: str, initial: Snapshot, history: History, first_lr: float) -> DivergenceError:
+    lr = max(first_lr, *history.lr, current_lr(task.optimizer))
     last = Snapshot(task.model, task.optimizer)
     initial.restore()
     try:
-        rate = search_rate(task, engine, below=max([lr, *history.lr]))
+        rate = search_rate(task, engine, below=lr)
     finally:
         last.restore()
     advice = f"Try lr={rate:g} from the starting weights" if rate else "No rate that was tried lowers the loss"

@@ -23,7 +23,7 @@ MOST_ROWS_PER_CALL = 1 << 22  # bounds the memory that their order takes
 def problem_of(task: Task) -> Problem:
     model: Any = task.model
     X, weights = task.rows.X, task.rows.weights
-    y = model.labels(task.rows.y, len(X)).resolve_neg().contiguous()
+    y = task.labels.resolve_neg().contiguous()
     weights = None if weights is None else weights.resolve_neg().contiguous()
     return Problem(model.objective, X, y, weights, model.out_features, task.reduction == "mean")
 

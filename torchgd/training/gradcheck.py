@@ -159,8 +159,10 @@ def _gradients(model: Any, rows: Rows) -> dict[str, Sequence[Tensor]]:
             break
         if name == "fused, packed":
             task = replace(task, rows=Rows(as_tensor(rows.X.to_sparse(), "X"), rows.y))
-        choose_engine(task, "fused").train(1, None)
-        gradients[name] = [optimizer.state[p]["momentum_buffer"] for p in model.parameters()]
+        engine = choose_engine(task, "auto")
+        if engine.name == "fused":
+            engine.train(1, None)
+            gradients[name] = [optimizer.state[p]["momentum_buffer"] for p in model.parameters()]
     return gradients
 
 

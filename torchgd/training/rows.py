@@ -1,6 +1,8 @@
 """Checked training data, and batches of it."""
 
+import cmath
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,7 +30,7 @@ def take_rows(tensor: Tensor, rows: Tensor | slice) -> Tensor:
 
 def all_finite(tensor: Tensor) -> bool:
     """A sum is finite only if every term is, and takes one pass and no memory; overflow alone needs a second look."""
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+    return cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
 def _require_finite(tensor: Tensor, name: str) -> None:
@@ -65,13 +67,29 @@ class Rows:
     weights: Tensor | None = None
 
     def __len__(self) -> int:
-        return len(self.y)
+        return self.y.shape[0]
 
     def __getitem__(self, rows: Tensor | slice) -> "Rows":
         if isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1):
             return self
         weights = None if self.weights is None else take_rows(self.weights, rows)
         return Rows(take_rows(self.X, rows), take_rows(self.y, rows), weights)
+
+    def batches(self, order: Tensor | None, starts: list[int], sizes: list[int]) -> Iterator["Rows"]:
+        """The runs of `order`, or of the rows as they come. No batch waits for the device."""
+        runs = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+        if not self.X.is_sparse_csr:
+            yield from (self[run if order is None else order[run]] for run in runs)
+            return
+        # The host must know how many entries a sparse batch has, so it reorders once and learns them all.
+        rows = self if order is None else self[order]
+        bounds, columns, values = rows.X.crow_indices(), rows.X.col_indices(), rows.X.values()
+        offsets = bounds.cpu().numpy()
+        for run in runs:
+            first, last = int(offsets[run.start]), int(offsets[run.stop])
+            shape = (run.stop - run.start, self.X.shape[1])
+            X = csr_matrix(bounds[run.start : run.stop + 1] - first, columns[first:last], values[first:last], shape)
+            yield Rows(X, rows.y[run], None if rows.weights is None else rows.weights[run])
 
 
 def checked_rows(model: nn.Module, X: Any, y: Any, sample_weight: Any = None, reduction: str = "mean") -> Rows:

@@ -1,13 +1,14 @@
 """A checked description of what to train."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from operator import index
-from typing import Any
+from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchgd.nn.linear import check_reduction
+from torchgd.nn.linear import LinearModel, check_reduction
 from torchgd.training.rows import BatchLoss, Rows, all_finite, checked_rows
 from torchgd.training.snapshots import trained_parameters
 
@@ -22,6 +23,11 @@ class Task:
     batch_size: int
     reduction: str
     passes: float
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """For a linear model: y as class indices or targets."""
+        return cast(LinearModel, self.model).labels(self.rows.y, len(self.rows))
 
 
 def checked_task(

@@ -49,13 +49,15 @@ def score(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value, vis
     rows = part.rows.read(Rows)
     order, X, lanes = order_at.pointer(torch.int64), rows.values.pointer(dtype), lanes_of(dtype)
     padded, span = (rows.features + lanes - 1) & -lanes, SCORE_SPAN // dtype.itemsize
-    ahead = (rows.features < span // 4).choose(count.like(4 * TILE_ROWS), TILE_ROWS)  # short rows pass sooner
+    ahead = (rows.features < span // 4).choose(count.like(4 * TILE_ROWS), 2 * TILE_ROWS)  # short rows pass sooner
 
     for start in loop(0, rows.features, span):
         stop = (start + span).at_most(rows.features)
         for i, tall in strides(0, count, TILE_ROWS):
             tile = [X + order[i + r] * rows.features for r in range(tall)]
             coming = [X + order[(i + r + ahead).at_most(visible - 1)] * rows.features for r in range(tall)]
+            for r in range(tall):  # and further on, a first line alone, to have its page's address translated
+                (X + order[(i + r + 3 * ahead).at_most(visible - 1)] * rows.features + start).prefetch(level=2)
             for output, wide in _output_tiles(part.width):
                 weights = [part.weight.pointer(dtype) + (output + c) * padded for c in range(wide)]
                 # A lone sum would wait on itself at every addition, so it takes wider vectors.
@@ -65,12 +67,12 @@ def score(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value, vis
                     mask = at.counting(step) < stop if overhangs else None
                     w = [(weight + at).load(step, mask) for weight in weights]
                     for row, next_row, row_sums in zip(tile, coming, sums, strict=True):
-                        (next_row + at).prefetch()
+                        (next_row + at).prefetch(level=2)
                         x = (row + at).load(step, mask)
                         for c in range(wide):
                             row_sums[c].add(x * w[c])
                 for r, next_row in enumerate(coming):
-                    (next_row + stop + -1).prefetch()
+                    (next_row + stop + -1).prefetch(level=2)
                     scores = part.scores.pointer(dtype) + (i + r) * part.pitch + output
                     for c in range(wide):
                         scores[c] = sums[r][c].value.sum() + (start == 0).choose(0.0, scores[c])
@@ -128,7 +130,14 @@ def accumulate(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value
 
 
 def update_from_row(
-    dtype: torch.dtype, update: Update, tensors: Value, part_at: Value, t: Value, settings: Value, order_at: Value, _: Value
+    dtype: torch.dtype,
+    update: Update,
+    tensors: Value,
+    part_at: Value,
+    t: Value,
+    settings: Value,
+    order_at: Value,
+    _: Value,
 ) -> None:
     """Update the weights from a batch of one row. Its gradient, slope · row, never goes to memory."""
     part = part_at.read(Part)

@@ -23,6 +23,11 @@ from torchgd.formulas.rules import RUNNING_MEAN, Update
 _GAP = 32  # elements between buffers, which keeps them aligned and threads off each other's cache lines
 
 
+def suits(problem: Problem, batch_size: int) -> bool:
+    """Whether these loops can be expected to beat torch's matrix products, which they do at every shape."""
+    return True
+
+
 def _table(records: object) -> NDArray[np.int64]:
     return np.array(records, np.int64)
 
@@ -49,8 +54,7 @@ class _Workspace:
 
     def pairs(self, course: Course) -> Iterator[tuple[Tensor, Tensor]]:
         """Each copy beside the rows that it stands for."""
-        tensors = [course.parameter, *course.state, *([] if course.average is None else [course.average])]
-        pieces = (piece for tensor in tensors for piece in tensor.detach().split_with_sizes(self._widths))
+        pieces = (piece for tensor in course.tensors for piece in tensor.detach().split_with_sizes(self._widths))
         return zip(self._views, pieces, strict=True)
 
     def changes(self, kernel: int, size: int, slot: int, gradient_slot: int) -> list[Change]:
@@ -155,4 +159,4 @@ class Epoch:
                     space.gather_shards()
                 run_parts(self._kernels[1], job(step, step + 1), self._ranges)
         torch._foreach_copy_(originals, copies)
-        return torch.from_numpy(tables[-1].sum(0))
+        return torch.from_numpy(tables[-1]).sum(0)

@@ -198,10 +198,10 @@ class Pointer:
         address = self.builder.bitcast(self.start.ir, value.ir.type.as_pointer())
         self.builder.store(value.ir, address, align=self.dtype.itemsize)
 
-    def prefetch(self) -> None:
-        """Ask for this cache line. Any address is safe."""
+    def prefetch(self, level: int = 1) -> None:
+        """Ask for this line in the first or second level of cache. Any address is safe."""
         address = self.builder.bitcast(self.start.ir, cgutils.voidptr_t)
-        self.start._call("prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+        self.start._call("prefetch.p0", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
 
 
 class Variable:

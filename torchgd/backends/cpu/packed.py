@@ -50,7 +50,9 @@ def score(packing: Packing, part_at: Value, order_at: Value, count: Value, visib
     """scores = rows · weights. `visible` entries of the order may be read, to prefetch the rows that come next."""
     part, order, (dtype, _, width) = part_at.read(Part), order_at.pointer(torch.int64), packing
     for i in loop(0, count):
-        row, coming, later = (_Row(packing, part.rows, order[(i + k * LOOK_AHEAD).at_most(visible - 1)]) for k in range(3))
+        row, coming, later = (
+            _Row(packing, part.rows, order[(i + k * LOOK_AHEAD).at_most(visible - 1)]) for k in range(3)
+        )
         for bound in later.bounds:
             bound.prefetch()
         # Enough separate sums to keep the adders busy, and no more than the registers hold.

@@ -75,13 +75,11 @@ class Step:
 
     def __init__(self, update: Update, operands: Operands) -> None:
         dtype, count = operands.params[0].dtype, len(operands.params)
-        sizes = [p.numel() * (2 if dtype.is_complex else 1) for p in operands.params]
-        counters = [counter.data_ptr() for counter in operands.counters] or [0] * count
-        addresses = [[tensor.data_ptr() for tensor in column] for column in (operands.params, *operands.state)]
-        self._table = np.array([sizes, counters, *addresses], np.int64).T.copy()
+        self._table = np.array(operands.addresses(), np.int64).T.copy()
+        elements = int(self._table[:, 0].sum())
         kernel = traced_kernel(update_range, update, dtype.to_real())
-        self._header = (kernel.address, self._table.ctypes.data, *self._table.shape, sum(sizes), operands.t)
-        self._most_parts = sum(sizes) // ELEMENTS_PER_THREAD
+        self._header = (kernel.address, self._table.ctypes.data, *self._table.shape, elements, operands.t)
+        self._most_parts = elements // ELEMENTS_PER_THREAD
         self._pack = struct.Struct(f"{len(_Header._fields) + count}q{1 + len(update.rule.settings)}d").pack
         self._count, self._step = plain_kernel(_count) if operands.counters else None, plain_kernel(_step)
 

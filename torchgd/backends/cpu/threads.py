@@ -22,10 +22,13 @@ def available_threads() -> int:
     return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
 
 
-def _spread(kernel: int, job: Any, parts: int) -> None:
-    address = np.int64(job.ctypes.data)
+def _spread(kernel: int, job: bytes, parts: int, threads: int) -> None:
+    address = np.int64(np.frombuffer(job, np.uint8).ctypes.data)
+    before = numba.get_num_threads()
+    numba.set_num_threads(threads)
     for part in numba.prange(parts):
         call(kernel, (address, np.int64(part)))
+    numba.set_num_threads(before)
 
 
 @cache
@@ -34,8 +37,7 @@ def _compiled_spread() -> Any:
     numba.get_num_threads()  # starts Numba's pool, which resets the OpenMP thread count that it shares with torch
     torch.set_num_threads(threads)
     spread = cached(partial(numba.njit, parallel=True, nogil=True), _spread)
-    spread.compile((numba.int64, numba.typeof(np.frombuffer(b"", np.uint8)), numba.int64))
-    return spread
+    return spread.compile((numba.int64, numba.typeof(b""), numba.int64, numba.int64))
 
 
 def start_threads() -> None:
@@ -52,10 +54,6 @@ def run_parts(kernel: Kernel, job: bytes, parts: int) -> None:
             kernel.run(job, part)
         return
     try:
-        spread = _compiled_spread()
-        before = numba.get_num_threads()
-        numba.set_num_threads(threads)
-        spread(kernel.address, np.frombuffer(job, np.uint8), parts)
-        numba.set_num_threads(before)
+        _compiled_spread()(kernel.address, job, parts, threads)
     finally:
         _pool.release()

@@ -1,0 +1,189 @@
+"""What is particular to the compiled CPU back end: formats, threads, memory and the cache."""
+
+import ctypes
+import mmap
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from torch.testing import assert_close
+
+from torchgd import fit
+from torchgd.backends.cpu import epoch, formats
+from torchgd.backends.cpu import threads as cpu_threads
+from torchgd.nn import Adaline, LinearSVM
+from torchgd.optim import SGD, SGDM, Adagrad
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    """The formats that fits have chosen."""
+    layouts = []
+    monkeypatch.setattr(epoch, "choose_format", lambda *a: layouts.append(formats.choose_format(*a)) or layouts[-1])
+    return layouts
+
+
+def trained(X, y, outputs, batch_size, engine="fused", epochs=4):
+    model = LinearSVM(X.shape[1], outputs, loss="squared_hinge", dtype=torch.float64)
+    history = fit(model, SGDM(model.parameters(), lr=1e-3), X, y, epochs, batch_size, engine=engine)
+    return model.state_dict(), history.loss
+
+
+@pytest.mark.parametrize(
+    ("shape", "density", "batch_size", "kind", "shards"),
+    [
+        ((3000, 401, 10), 0.1, 64, formats.PackedFormat, 1),
+        ((3000, 401, 10), 1.0, 64, formats.DenseFormat, 1),
+        ((3000, 13, 70), 1.0, 64, formats.PackedFormat, 1),
+        ((6001, 301, 1), 1.0, 6000, formats.DenseFormat, 2),
+        ((9001, 20, 33), 1.0, 9000, formats.PackedFormat, 2),
+        ((64, 2100, 50), 1.0, 2, formats.DenseFormat, 1),
+    ],
+)
+def test_every_way_of_splitting_takes_the_same_steps(threads, chosen, shape, density, batch_size, kind, shards):
+    if (os.cpu_count() or 1) < 2:
+        pytest.skip("needs two cores")
+    rows, features, outputs = shape
+    X = torch.randn(rows, features, dtype=torch.float64) * (torch.rand(rows, features) < density) / 4
+    y = torch.randint(max(outputs, 2), (rows,))
+    expected = trained(X, y, outputs, batch_size, "autograd")
+    for count in (1, 2):
+        threads(count)
+        assert_close(trained(X, y, outputs, batch_size), expected, rtol=1e-10, atol=1e-10)
+    assert (type(chosen[-1]), chosen[-1].shards) == (kind, shards)
+    assert (len(chosen[-1].bounds) - 1) * shards > 1
+
+
+def test_rows_denser_than_their_sample_are_not_packed(chosen):
+    X, y = torch.randn(6400, 200, dtype=torch.float64), torch.randint(5, (6400,))
+    X[::100] = 0
+    assert_close(trained(X, y, 5, 500), trained(X, y, 5, 500, "autograd"), rtol=1e-10, atol=1e-10)
+    assert type(chosen[0]) is formats.DenseFormat
+
+
+@pytest.mark.parametrize("index_type", [np.int32, np.int64])
+def test_a_million_sparse_features(index_type):
+    X = scipy.sparse.random_array((300, 10**6), density=2e-5, format="csr", rng=0)
+    X.indices, X.indptr = X.indices.astype(index_type), X.indptr.astype(index_type)
+    used, y = np.unique(X.indices), np.arange(300) % 2
+    wide, narrow = LinearSVM(10**6), LinearSVM(len(used))
+    for model, rows in ((wide, X), (narrow, X[:, used].toarray())):
+        fit(model, Adagrad(model.parameters(), lr=0.1), rows, y, 3, 8)
+    assert_close(wide.weight[:, used], narrow.weight)
+    assert wide.weight.count_nonzero() == narrow.weight.count_nonzero() > 0
+
+
+def fenced(tensor, at_end):
+    """A copy that touches a page which may not be read or written."""
+    pages = -(-tensor.nbytes // mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages + 1):
+        assert (
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE), mmap.PAGESIZE, 0)
+            == 0
+        )
+    start = (pages + 1) * mmap.PAGESIZE - tensor.nbytes if at_end else mmap.PAGESIZE
+    return torch.from_numpy(memory[start : start + tensor.nbytes]).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize(
+    ("features", "outputs", "batch_size"), [(1, 1, 1), (37, 1, 1), (37, 3, 5), (5, 9, 5), (67, 9, 13)]
+)
+def test_no_loop_reads_past_its_data(features, outputs, batch_size, at_end):
+    X, y, weights = torch.randn(13, features), torch.randn(13, outputs), torch.rand(13)
+    results = []
+    for place in (torch.clone, lambda tensor: fenced(tensor, at_end)):
+        model = Adaline(features, outputs)
+        fit(
+            model,
+            SGD(model.parameters()),
+            place(X),
+            place(y),
+            2,
+            batch_size,
+            sample_weight=place(weights),
+            reduction="sum",
+        )
+        p = place(model.weight.detach())
+        p.grad = place(p)
+        SGD([p]).step()
+        results.append(p)
+    assert torch.equal(*results)
+
+
+def big_step(_=None):
+    p = torch.from_numpy(np.ones(300_001, np.float32))
+    p.grad = torch.from_numpy(np.arange(300_001, dtype=np.float32))
+    optimizer = SGD([p], lr=0.1)
+    for _ in range(20):
+        optimizer.step()
+    return p.numpy()
+
+
+def test_the_step_obeys_torchs_thread_count(threads, monkeypatch):
+    threads(2)
+    expected = big_step()
+    assert torch.get_num_threads() == 2
+    threads(1)
+    monkeypatch.delattr(cpu_threads, "_compiled_spread")
+    assert np.array_equal(big_step(), expected)
+
+
+def test_two_threads_at_once():
+    with ThreadPoolExecutor(2) as pool:
+        assert all(np.array_equal(result, big_step()) for result in pool.map(big_step, range(8)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_forked_child(threads):
+    threads(2)
+    expected = big_step()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert np.array_equal(pool.apply_async(big_step).get(timeout=60), expected)
+
+
+def test_a_compiled_step_allocates_nothing_after_the_first():
+    p = torch.ones(100_000)
+    p.grad, optimizer = torch.ones_like(p), SGDM([p], weight_decay=0.1)
+    optimizer.step()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        optimizer.step()
+        optimizer.step()
+        p.clone()
+    assert [event.name for event in profile.events() if event.self_cpu_memory_usage >= p.nbytes] == [
+        "aten::empty_strided"
+    ]
+
+
+def test_an_edited_formula_is_never_served_stale(tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import torch, helper\n"
+        "from torchgd.backends.cpu.compiler import traced_kernel\n"
+        "from torchgd.backends.cpu.updates import update_range\n"
+        "from torchgd.formulas import rules\n"
+        "from torchgd.optim import SGD\n"
+        "rules.SGD.formula = lambda p, g, lr: (p - helper.scaled(lr * g),)\n"
+        "p = torch.ones(1); p.grad = torch.ones(1); SGD([p], lr=0.25).step()\n"
+        "print(p.item(), traced_kernel(update_range, rules.Update(rules.SGD), p.dtype)._code.cache_hits)\n"
+    )
+    outputs = []
+    for factor in (1, 2, 1):
+        (tmp_path / "helper.py").write_text(f"def scaled(x):\n    return {factor} * x\n")
+        environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+        command = [sys.executable, "-B", "program.py"]
+        outputs.append(subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split())
+    assert outputs == [["0.75", "0"], ["0.5", "0"], ["0.75", "1"]]
+
+
+def test_the_optimizers_import_no_heavy_library():
+    heavy = {"sklearn", "matplotlib", "torchvision", "tensorboard", "numba", "scipy"}
+    code = f"import sys, torchgd.optim; print({heavy} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

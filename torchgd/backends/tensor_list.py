@@ -1,0 +1,68 @@
+"""A list of tensors that a formula treats as one number, so that an accelerator gets one launch for each operation."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _each(operation: Any) -> Callable[..., Any]:
+    def method(self: "TensorList", *others: Any) -> "TensorList":
+        columns = [other.tensors if isinstance(other, TensorList) else [other] * len(self._tensors) for other in others]
+        return TensorList(list(map(operation, self.tensors, *columns)))
+
+    return method
+
+
+def _operand(other: Any) -> Any:
+    return other.tensors if isinstance(other, TensorList) else other
+
+
+class TensorList:
+    """The tensors times a factor. A Python factor waits for the next sum, which applies it at no cost."""
+
+    def __init__(self, tensors: Sequence[Tensor], factor: float = 1) -> None:
+        self._tensors, self._factor = list(tensors), factor
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        if self._factor != 1:
+            self._tensors, self._factor = list(torch._foreach_mul(self._tensors, self._factor)), 1
+        return self._tensors
+
+    def __add__(self, other: Any) -> "TensorList":
+        if not isinstance(other, TensorList):
+            return TensorList(torch._foreach_add(self.tensors, other))
+        plain, scaled = (other, self) if other._factor == 1 else (self, other)
+        return TensorList(torch._foreach_add(plain.tensors, scaled._tensors, alpha=scaled._factor))
+
+    def __mul__(self, other: Any) -> "TensorList":
+        if isinstance(other, TensorList | Tensor):
+            return TensorList(torch._foreach_mul(self.tensors, _operand(other)))
+        return TensorList(self._tensors, self._factor * other)
+
+    def __truediv__(self, other: Any) -> "TensorList":
+        divisor = _operand(other)
+        return TensorList(torch._foreach_div(self._tensors, divisor), self._factor)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "TensorList":
+        return self * -1
+
+    def __sub__(self, other: Any) -> "TensorList":
+        return self + -other
+
+    def __rsub__(self, other: Any) -> "TensorList":
+        return -self + other
+
+    def __rtruediv__(self, other: Any) -> "TensorList":
+        return TensorList(torch._foreach_reciprocal(self.tensors)) * other
+
+    def sqrt(self) -> "TensorList":
+        return TensorList(torch._foreach_sqrt(self.tensors))
+
+    # torch has no list form of these.
+    __lt__, __le__, __gt__, __ge__ = map(_each, (torch.lt, torch.le, torch.gt, torch.ge))
+    __eq__, __ne__, choose = map(_each, (torch.eq, torch.ne, torch.where))
