@@ -15,7 +15,7 @@ tensorboard: $(INSTALLED)
 	$(BIN)/tensorboard --logdir runs --host localhost $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

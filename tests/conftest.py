@@ -1,6 +1,9 @@
 import os
 from typing import NamedTuple
 
+# Test processes share the cores, so OpenMP's idle threads must sleep and not spin. It reads this when torch loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

@@ -9,7 +9,9 @@ from typing import TypeAlias
 Contender: TypeAlias = Callable[[], Callable[[], object]]
 
 
-def race(contenders: Mapping[str, Contender], rounds: int = 5, settle: float = 0.0, streak: int = 1) -> dict[str, float]:
+def race(
+    contenders: Mapping[str, Contender], rounds: int = 5, settle: float = 0.0, streak: int = 1
+) -> dict[str, float]:
     """Each one's median seconds. They take turns, so that a slow spell of the machine falls on all alike.
 
     A first, untimed round does any compiling.

@@ -50,9 +50,9 @@ class _Batch:
         tensors = self.gather(*live)
         self._step = back_end and back_end.Step(plan.update, self._operands(tensors))
         # The eager back end takes any gradient, and tensors without an address.
-        self._guarded = len(tensors) if self._step else self._written
-        self._guard = TensorGuards(*tensors[: self._guarded], dynamic_dims_sizes=None, dynamic_dims_strides=None)
         written = tensors[: self._written]
+        guarded = tensors if self._step else written
+        self._guard = TensorGuards(*guarded, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._addresses = list(map(Tensor.data_ptr, written)) if all(map(is_plain, written)) else None
 
     def gather(self, params: list[Tensor], grads: list[Any], state: State) -> list[Any]:
@@ -66,7 +66,7 @@ class _Batch:
     def fits(self, tensors: list[Tensor]) -> bool:
         if not self._step and any(grad is None for grad in tensors[self._written :]):
             return False
-        return self._guard.check(*tensors[: self._guarded]) and (
+        return self._guard.check(*(tensors if self._step else tensors[: self._written])) and (
             self._addresses is None or self._addresses == list(map(Tensor.data_ptr, tensors[: self._written]))
         )
 

@@ -238,11 +238,10 @@ def cases(value: Value, options: Any) -> Iterator[int]:
             yield option
 
 
-def strides(start: Value | int, stop: Value, step: int) -> Iterator[tuple[Value, int]]:
-    """Cover a range in steps of a power of two, and what is left one at a time. Yields the position and the step."""
-    whole = stop - ((stop - start) & (step - 1))
-    for index in loop(start, whole, step):
-        yield index, step
-    if step > 1:
-        for index in loop(whole, stop):
-            yield index, 1
+def strides(start: Value | int, stop: Value, *steps: int) -> Iterator[tuple[Value, int]]:
+    """Cover a range in steps of these powers of two in turn, and the rest one at a time. Yields position and step."""
+    for step in (*steps, 1):
+        whole = stop - ((stop - start) & (step - 1))
+        for index in loop(start, whole, step):
+            yield index, step
+        start = whole

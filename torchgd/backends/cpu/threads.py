@@ -22,13 +22,10 @@ def available_threads() -> int:
     return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
 
 
-def _spread(kernel: int, job: bytes, parts: int, threads: int) -> None:
+def _spread(kernel: int, job: bytes, parts: int) -> None:
     address = np.int64(np.frombuffer(job, np.uint8).ctypes.data)
-    before = numba.get_num_threads()
-    numba.set_num_threads(threads)
     for part in numba.prange(parts):
         call(kernel, (address, np.int64(part)))
-    numba.set_num_threads(before)
 
 
 @cache
@@ -37,7 +34,7 @@ def _compiled_spread() -> Any:
     numba.get_num_threads()  # starts Numba's pool, which resets the OpenMP thread count that it shares with torch
     torch.set_num_threads(threads)
     spread = cached(partial(numba.njit, parallel=True, nogil=True), _spread)
-    return spread.compile((numba.int64, numba.typeof(b""), numba.int64, numba.int64))
+    return spread.compile((numba.int64, numba.typeof(b""), numba.int64))
 
 
 def start_threads() -> None:
@@ -48,12 +45,18 @@ def start_threads() -> None:
 
 def run_parts(kernel: Kernel, job: bytes, parts: int) -> None:
     """Call `kernel(job, part)` for each part."""
-    threads = min(parts, available_threads()) if parts > 1 else 1
+    # All of them, even for fewer parts: OpenMP would end the spare threads, and start them again for torch.
+    threads = available_threads() if parts > 1 else 1
     if threads == 1 or not _pool.acquire(blocking=False):
         for part in range(parts):
             kernel.run(job, part)
         return
     try:
-        _compiled_spread()(kernel.address, job, parts, threads)
+        spread, before = _compiled_spread(), numba.get_num_threads()
+        if before != threads:
+            numba.set_num_threads(threads)
+        spread(kernel.address, job, parts)
+        if before != threads:
+            numba.set_num_threads(before)
     finally:
         _pool.release()

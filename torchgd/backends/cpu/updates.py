@@ -29,6 +29,11 @@ def _rounded(value: Value, dtype: torch.dtype) -> Value:
     return (value != value).choose(float("nan"), nearest)
 
 
+def _arrays(update: Update, dtype: torch.dtype, tensors: Value) -> list[Pointer]:
+    dtypes = [dtype, *[working_dtype(dtype)] * (len(update.rule.state) + needs_carry(dtype))]
+    return [tensors.pointer(torch.int64).constant(i).pointer(own) for i, own in enumerate(dtypes)]
+
+
 def element_updater(
     update: Update, dtype: torch.dtype, tensors: Value, t: Value, settings: Value
 ) -> Callable[[Value, Value], None]:
@@ -38,10 +43,7 @@ def element_updater(
         tensors: the address of the addresses of the parameter, its state, and in half precision its carry.
         settings: the address of the update's settings, as doubles.
     """
-    table = tensors.pointer(torch.int64)
-    parameter = table.constant(0).pointer(dtype)
-    count = len(update.rule.state) + needs_carry(dtype)
-    state = [table.constant(1 + i).pointer(working_dtype(dtype)) for i in range(count)]
+    parameter, *state = _arrays(update, dtype, tensors)
     scalars = [settings.pointer(torch.float64).constant(i) for i in range(1 + len(update.rule.settings))]
     step = t.to(torch.float64)
 
@@ -69,5 +71,9 @@ def update_range(
 ) -> None:
     """Update the elements from `start` up to `stop`."""
     update_at = element_updater(update, dtype, tensors, t, settings)
-    for at, lanes in strides(start, stop, lanes_of(working_dtype(dtype))):
+    vector = lanes_of(working_dtype(dtype))
+    for at, lanes in strides(start, stop, 2 * vector, vector):
+        if lanes > vector:  # the processor's own prefetching stops at the end of each page
+            for array in (gradient.pointer(dtype), *_arrays(update, dtype, tensors)):
+                (array + at + 16 * vector).prefetch()
         update_at(at, _load(gradient.pointer(dtype) + at, lanes))
