@@ -79,7 +79,8 @@ class TensorBoard(Callback):
             self._writer.add_scalar(tag, value, history.epochs)
 
         step = history.steps - len(run.step_losses)
-        for losses in np.array_split(run.step_losses, min(len(run.step_losses), ceil(STEP_POINTS / run.epochs))):
+        points = min(len(run.step_losses), ceil(STEP_POINTS / run.epochs))  # a solver takes no steps on batches
+        for losses in np.array_split(run.step_losses, points) if points else ():
             step += len(losses)
             self._writer.add_scalar("loss/train_by_step", losses.mean(), step)
 
@@ -147,11 +148,14 @@ class TensorBoard(Callback):
 
     def _hyperparameters(self, run: Run) -> dict[str, str | float]:
         """The same keys, of the same types, for every run: TensorBoard makes one table of all runs."""
-        group, optimizer = run.optimizer.param_groups[0], type(run.optimizer)
+        group, optimizer = {}, run.history.engine  # all that is known of a solver without an optimizer
+        if run.optimizer is not None:
+            group, kind = run.optimizer.param_groups[0], type(run.optimizer)
+            optimizer = ("torch." if kind.__module__.startswith("torch.") else "") + kind.__name__
         return {
             "dataset": self.dataset,
             "model": type(run.model).__name__,
-            "optimizer": ("torch." if optimizer.__module__.startswith("torch.") else "") + optimizer.__name__,
+            "optimizer": optimizer,
             "engine": run.history.engine,
             "device": run.X.device.type,
             **{key: float(group.get(key, 0)) for key in ("lr", "momentum", "weight_decay")},
