@@ -1,4 +1,4 @@
-"""Time `step()` beside each mode of torch.optim: python scripts/bench/step.py [--device cuda] [--no-compile] [--cold]"""
+"""Time `step()` beside each mode of torch.optim: python scripts/bench/step.py [--device cuda] [--no-compile]"""
 
 import argparse
 from collections.abc import Callable
