@@ -1,6 +1,21 @@
-"""Data sets and the files they come in."""
+"""Data sets, users' files, their preprocessing, and what a model file holds."""
 
-from torchgd.data.idx import read_idx
-from torchgd.data.mnist import ImageSet, load_mnist
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["ImageSet", "load_mnist", "read_idx"]
+if TYPE_CHECKING:
+    from torchgd.data.idx import read_idx
+    from torchgd.data.layout import Reading
+    from torchgd.data.mnist import ImageSet, load_mnist
+    from torchgd.data.reading import read_table
+
+__all__ = ["ImageSet", "Reading", "load_mnist", "read_idx", "read_table"]
+
+# Names load on first use: MNIST has no need of Arrow, and a fault in a table shows before torch has loaded.
+_HOMES = {"ImageSet": "mnist", "Reading": "layout", "load_mnist": "mnist", "read_idx": "idx", "read_table": "reading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

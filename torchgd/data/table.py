@@ -1,0 +1,211 @@
+"""The rows of a user's file, each with its place in the file, and the ways to read a column of them."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from torchgd.data import numbers
+from torchgd.data.spelling import MISSING, find_name
+
+T = TypeVar("T")
+Rows = NDArray[np.intp]
+SAMPLE_ROWS = 200
+LISTED = 40  # names in a message
+_MISSING = pa.array(sorted(MISSING))
+
+
+class Levels(NamedTuple):
+    """A column as its distinct cells, trimmed, and each row's index among them. An empty cell is ""."""
+
+    values: pa.Array
+    codes: NDArray[np.int32]
+
+    def counts(self, rows: Rows | slice = slice(None)) -> dict[str, int]:
+        counts = np.bincount(self.codes[rows], minlength=len(self.values))
+        return dict(zip(self.values.to_pylist(), counts.tolist(), strict=True))
+
+
+class Numbers(NamedTuple):
+    """A column as finite numbers or NaN, and the rows whose cell is neither a number nor missing."""
+
+    values: NDArray[np.float64]
+    strays: Rows
+
+
+@dataclass(eq=False)
+class Table:
+    """What `read_table` gives.
+
+    Attributes:
+        source: the file's name, for messages.
+        columns: text as it was written, or a Parquet file's numbers.
+        places: each row's line or row number from 1, or its file in a folder.
+        place_word: what `places` counts.
+        header: whether the file named its columns. If not, they are "1", "2", ...
+        broken: the rows that could not be split into the columns. Their cells are empty.
+        matrix: a LIBSVM file's features, as a SciPy CSR matrix with a column for each index from 0.
+        separator: a CSV file's.
+        decimal: the decimal mark, if the user named it.
+        notes: what the user should be told about how the file was read.
+    """
+
+    source: str
+    columns: dict[str, pa.ChunkedArray]
+    places: NDArray[Any]
+    place_word: str = "line"
+    header: bool = True
+    broken: Rows = field(default_factory=lambda: np.empty(0, np.intp))
+    matrix: Any = None
+    separator: str | None = None
+    decimal: str | None = None
+    notes: list[str] = field(default_factory=list)
+    _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def whole_rows(self) -> Rows:
+        """The rows that are not broken."""
+        return np.delete(np.arange(len(self)), self.broken)
+
+    def where(self, row: int, column: str | None = None) -> str:
+        return f"{self.source}, {self.place_word} {self.places[row]}" + (f", column {column!r}" if column else "")
+
+    def note(self, rows: Rows, message: str, column: str | None = None) -> None:
+        """Record something about these rows, if there are any, once."""
+        if len(rows):
+            more = f" (and {len(rows) - 1:,} more)" if len(rows) > 1 else ""
+            if (note := f"{self.where(rows[0], column)}{more}: {message}") not in self.notes:
+                self.notes.append(note)
+
+    def find(self, name: str) -> str:
+        """The column that `name` means, whatever its case and spacing."""
+        if name in self.columns:
+            return name
+        found = self.cached(("name", name), lambda: find_name(name, self.columns))
+        if found is None:
+            hint = "" if self.header else ". It was read as having no header: if it has one, add --header"
+            raise ValueError(f"{self.source} has no column {name!r}. Its columns are {listed([*self.columns])}{hint}")
+        return found
+
+    def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Parse a column once, however many models are fitted to its rows."""
+        if key not in self._cache:
+            self._cache[key] = compute()
+        return self._cache[key]
+
+    def cell(self, row: int, name: str) -> str:
+        """A cell, shortened and quoted for a message."""
+        value = self.columns[self.find(name)][row].as_py()
+        text = "" if value is None else str(value).strip()
+        return repr(text if len(text) <= LISTED else text[:LISTED] + "…")
+
+    def levels(self, name: str) -> Levels:
+        name = self.find(name)
+        return self.cached(("levels", name), lambda: _levels(self.columns[name]))
+
+    def numbers(self, name: str, unit: str = "") -> Numbers:
+        """The column as numbers, which may have `unit` beside them.
+
+        Raises:
+            ValueError: nothing in the file shows whether 1.234 or 1,234 is over a thousand.
+        """
+        name = self.find(name)
+        if (plain := self._plain_numbers(name)) is not None:
+            return plain
+        return self.cached(("numbers", name, unit), lambda: self._written_numbers(name, unit))
+
+    def unit(self, name: str) -> str:
+        """The currency sign or unit that most of the column's numbers have, or ""."""
+        if self._plain_numbers(name) is not None:
+            return ""
+        units = Counter(self._split(name)[1].drop_null().to_pylist())
+        return units.most_common(1)[0][0] if units else ""
+
+    def _plain_numbers(self, name: str) -> Numbers | None:
+        """The quick way, for a column of numbers as programs write them."""
+
+        def compute() -> Numbers | None:
+            column = self.columns[name]
+            if not is_text(column):
+                return _finite(numbers.as_floats(column))
+            if (self._mark or ("," if self.separator == ";" else ".")) == ".":
+                for prepare in (lambda cells: cells, _without_missing):
+                    with suppress(pa.ArrowInvalid):
+                        numbers.as_floats(prepare(column[:SAMPLE_ROWS]))  # a cast is slow to fail
+                        return _finite(numbers.as_floats(prepare(column)))
+            return None
+
+        return self.cached(("plain", name), compute)
+
+    def _split(self, name: str) -> tuple[pa.Array, pa.Array]:
+        return self.cached(("split", name), lambda: numbers.split_units(self.levels(name).values.cast(pa.string())))
+
+    def _written_numbers(self, name: str, unit: str) -> Numbers:
+        cells, codes = self.levels(name)
+        digits, units = self._split(name)
+        digits = pc.if_else(pc.is_in(units, pa.array(["", unit])), digits, None)
+        mark = self.decimal or numbers.evident_mark(digits) or self._mark or self._usual_mark(name, digits)
+        values = numbers.parse(digits, mark)
+        if not self.decimal and np.isnan(values).any():  # 12,5 typed among 12.5s can mean one thing only
+            values = np.where(np.isnan(values), numbers.parse(digits, numbers.OTHER_MARK[mark]), values)
+        missing = _without_missing(cells).is_null().to_numpy(zero_copy_only=False)
+        stray = ~np.isfinite(values) & ~missing
+        return Numbers(np.where(stray, np.nan, values)[codes], np.flatnonzero(stray[codes]))
+
+    @cached_property
+    def _mark(self) -> str | None:
+        """The decimal mark that the user named, or that the first rows show."""
+        texts = [column[:SAMPLE_ROWS] for column in self.columns.values() if is_text(column)]
+        cells = pa.chunked_array([chunk.cast(pa.string()) for column in texts for chunk in column.chunks], pa.string())
+        return self.decimal or numbers.evident_mark(numbers.split_units(cells.unique())[0])
+
+    def _usual_mark(self, name: str, digits: pa.Array) -> str:
+        """The point, unless files with this separator could well mean a cell the other way."""
+        doubtful = pc.match_substring_regex(digits, numbers.EITHER_WAY)
+        if self.separator != ";":
+            doubtful = pc.and_(doubtful, pc.match_substring(digits, ","))
+        # A few such cells among words are no reason to stop.
+        mostly_numbers = 2 * digits.null_count <= len(digits) + 1
+        if self.separator != "," and mostly_numbers and pc.any(doubtful).as_py():
+            row = int(np.argmax(self.levels(name).codes == pc.index(doubtful, True).as_py()))
+            raise ValueError(
+                f"{self.where(row, name)}: {self.cell(row, name)} may have decimals or thousands, and nothing in the "
+                "file shows which. Name the decimal mark: --decimal point or --decimal comma"
+            )
+        return "."
+
+
+def is_text(column: pa.ChunkedArray) -> bool:
+    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+
+
+def listed(names: Sequence[str], limit: int = LISTED) -> str:
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(repr(name[:LISTED]) for name in names[:limit]) + more
+
+
+def _levels(column: pa.ChunkedArray) -> Levels:
+    raw = column.cast(pa.large_string()).dictionary_encode(null_encoding="encode").combine_chunks()
+    # Trimming after the first pass touches each distinct cell once, and not each row.
+    trimmed = pc.utf8_trim_whitespace(raw.dictionary.fill_null(""))
+    clean = pc.utf8_normalize(trimmed, "NFC").dictionary_encode()
+    return Levels(clean.dictionary, clean.indices.to_numpy()[raw.indices.to_numpy()])
+
+
+def _without_missing(cells: Any) -> Any:
+    cells = pc.utf8_trim_whitespace(cells)
+    return pc.if_else(pc.is_in(pc.ascii_lower(cells), _MISSING), None, cells)
+
+
+def _finite(values: NDArray[np.float64]) -> Numbers:
+    infinite = np.isinf(values)
+    return Numbers(np.where(infinite, np.nan, values) if infinite.any() else values, np.flatnonzero(infinite))
