@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchgd import nn, optim
+    from torchgd.data.model_file import load, save
     from torchgd.training.divergence import DivergenceError
     from torchgd.training.fit import fit
     from torchgd.training.gradcheck import GradientReport, gradcheck
@@ -23,13 +24,16 @@ __all__ = [
     "WeightsSettled",
     "fit",
     "gradcheck",
+    "load",
     "nn",
     "optim",
+    "save",
     "suggest_lr",
 ]
 
 # Names load on first use, so that the command line can answer --help without importing torch.
 _MODULES = {
+    "data.model_file": ("load", "save"),
     "training.divergence": ("DivergenceError",),
     "training.fit": ("fit",),
     "training.gradcheck": ("GradientReport", "gradcheck"),

@@ -2,13 +2,19 @@
 
 import atexit
 import gc
+import io
+import sys
 from collections.abc import Callable, Sequence
 
 import typer
 
-from torchgd.cli import compare_optimizers, gradcheck, mnist
+from torchgd.cli import compare, compare_optimizers, evaluate, gradcheck, mnist, predict, train
 
 COMMANDS: dict[str, Callable[..., None]] = {
+    "train": train.command,
+    "predict": predict.command,
+    "evaluate": evaluate.command,
+    "compare": compare.command,
     "mnist": mnist.command,
     "compare-optimizers": compare_optimizers.command,
     "gradcheck": gradcheck.command,
@@ -28,6 +34,8 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
         # collector would spend over a second looking through them as they load and again at exit.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a label that the locale lacks must not end the command
+            sys.stdout.reconfigure(errors="backslashreplace")
     app = typer.Typer(
         help="Gradient descent on PyTorch, written from the formulas and compiled.",
         no_args_is_help=True,

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from torchgd.data.numbers import is_number
 from torchgd.data.spelling import MISSING, name_key, value_key
-from torchgd.data.table import SAMPLE_ROWS, Rows, Table
+from torchgd.data.table import SAMPLE_ROWS, Rows, Table, is_blank
 
 TITLE_ROWS = 30  # the most that may stand above the header
 MAX_COLUMNS = 100_000
@@ -124,7 +124,7 @@ def tidy(table: Table, header: Sequence[str]) -> Table:
     columns = {
         name: column
         for (name, column), has_name in zip(table.columns.items(), named, strict=False)
-        if has_name or pc.any(pc.not_equal(pc.utf8_trim_whitespace(column), "")).as_py()
+        if has_name or not table.header or not is_blank(column)
     }
     keep = np.ones(len(table), bool)
     empty = np.setdiff1d(_rows_equal_to(table, [""] * len(table.columns)), table.broken)

@@ -51,12 +51,12 @@ def _parse(lines: list[bytes]) -> Any:
 
     too_wide = f"the limit for a feature index is {MAX_INDEX:,}. Number the features from 1, without gaps"
     try:
-        matrix, _ = load_svmlight_file(io.BytesIO(b"\n".join(lines)), zero_based=True, dtype=np.float32)
+        matrix, _ = load_svmlight_file(io.BytesIO(b"\n".join(lines)), zero_based=True)
     except OverflowError:
         return too_wide
     except ValueError as error:
         return f"expected index:value pairs with rising indices ({error})"
-    if not np.isfinite(matrix.data).all():
+    if not (np.abs(matrix.data) <= np.finfo(np.float32).max).all():
         return "a value must be a finite number below 3.4e38"
     return too_wide if matrix.shape[1] > MAX_INDEX + 1 else matrix
 

@@ -55,13 +55,18 @@ def _read_parquet(path: Path, reading: Reading) -> Table:
             cells = file.read()
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{path} is damaged, or is not a Parquet file: {error}") from error
-    table = Table(str(path), {}, np.arange(1, len(cells) + 1), "row", decimal=reading.decimal)
+    return table_from_arrow(str(path), cells, reading.decimal)
+
+
+def table_from_arrow(source: str, cells: pa.Table, decimal: str | None = None) -> Table:
+    """Numbers stay numbers, and all else becomes text."""
+    table = Table(source, {}, np.arange(1, len(cells) + 1), "row", decimal=decimal)
     for name, column in zip(column_names(cells.column_names, cells.num_columns), cells.columns, strict=True):
         try:
             number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
             table.columns[name] = column if number else column.cast(pa.large_string())
         except pa.ArrowException:
-            table.notes.append(f"{path}: column {name!r} holds {column.type}, not numbers or text, and was left out")
+            table.notes.append(f"{source}: column {name!r} holds {column.type}, not numbers or text, and is left out")
     return table
 
 

@@ -1,6 +1,5 @@
 """The rows of a user's file, each with its place in the file, and the ways to read a column of them."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from torchgd.data.spelling import MISSING, find_name
 T = TypeVar("T")
 Rows = NDArray[np.intp]
 SAMPLE_ROWS = 200
+DAY = 86_400  # seconds
 LISTED = 40  # names in a message
 _MISSING = pa.array(sorted(MISSING))
 
@@ -55,6 +55,7 @@ class Table:
         separator: a CSV file's.
         decimal: the decimal mark, if the user named it.
         notes: what the user should be told about how the file was read.
+        is_training: whether a model learns from it. Values that only its held-out rows have are then no news.
     """
 
     source: str
@@ -67,14 +68,18 @@ class Table:
     separator: str | None = None
     decimal: str | None = None
     notes: list[str] = field(default_factory=list)
+    is_training: bool = False
     _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.places)
 
-    def whole_rows(self) -> Rows:
-        """The rows that are not broken."""
-        return np.delete(np.arange(len(self)), self.broken)
+    def filled_width(self) -> int:
+        """The number of columns, not counting empty ones at the end."""
+        columns = list(self.columns.values())
+        while columns and is_blank(columns[-1]):
+            columns.pop()
+        return len(columns)
 
     def where(self, row: int, column: str | None = None) -> str:
         return f"{self.source}, {self.place_word} {self.places[row]}" + (f", column {column!r}" if column else "")
@@ -123,12 +128,19 @@ class Table:
             return plain
         return self.cached(("numbers", name, unit), lambda: self._written_numbers(name, unit))
 
+    def dates(self, name: str) -> Numbers:
+        """The column as days since 1970, from cells that begin like 2024-12-31."""
+        cells, codes = self.levels(name)
+        times = pc.strptime(pc.utf8_slice_codeunits(cells, 0, 10), "%Y-%m-%d", "s", error_is_null=True)
+        iso = pc.match_substring_regex(cells, r"^\d{4}-\d\d-\d\d([ T]\d\d:[\d:.+Z-]*)?$")
+        return _by_row(numbers.as_floats(pc.if_else(iso, times.cast(pa.int64()), None)) / DAY, cells, codes)
+
     def unit(self, name: str) -> str:
         """The currency sign or unit that most of the column's numbers have, or ""."""
         if self._plain_numbers(name) is not None:
             return ""
-        units = Counter(self._split(name)[1].drop_null().to_pylist())
-        return units.most_common(1)[0][0] if units else ""
+        units = self._split(name)[1].drop_null().value_counts()
+        return units[int(np.argmax(units.field("counts")))]["values"].as_py() if len(units) else ""
 
     def _plain_numbers(self, name: str) -> Numbers | None:
         """The quick way, for a column of numbers as programs write them."""
@@ -157,9 +169,7 @@ class Table:
         values = numbers.parse(digits, mark)
         if not self.decimal and np.isnan(values).any():  # 12,5 typed among 12.5s can mean one thing only
             values = np.where(np.isnan(values), numbers.parse(digits, numbers.OTHER_MARK[mark]), values)
-        missing = _without_missing(cells).is_null().to_numpy(zero_copy_only=False)
-        stray = ~np.isfinite(values) & ~missing
-        return Numbers(np.where(stray, np.nan, values)[codes], np.flatnonzero(stray[codes]))
+        return _by_row(values, cells, codes)
 
     @cached_property
     def _mark(self) -> str | None:
@@ -188,6 +198,10 @@ def is_text(column: pa.ChunkedArray) -> bool:
     return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
 
 
+def is_blank(column: pa.ChunkedArray) -> bool:
+    return is_text(column) and not pc.any(pc.not_equal(pc.utf8_trim_whitespace(column), "")).as_py()
+
+
 def listed(names: Sequence[str], limit: int = LISTED) -> str:
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(repr(name[:LISTED]) for name in names[:limit]) + more
@@ -204,6 +218,12 @@ def _levels(column: pa.ChunkedArray) -> Levels:
 def _without_missing(cells: Any) -> Any:
     cells = pc.utf8_trim_whitespace(cells)
     return pc.if_else(pc.is_in(pc.ascii_lower(cells), _MISSING), None, cells)
+
+
+def _by_row(values: NDArray[np.float64], cells: pa.Array, codes: NDArray[np.int32]) -> Numbers:
+    """From the value of each distinct cell."""
+    stray = ~np.isfinite(values) & _without_missing(cells).is_valid().to_numpy(zero_copy_only=False)
+    return Numbers(np.where(stray, np.nan, values)[codes], np.flatnonzero(stray[codes]))
 
 
 def _finite(values: NDArray[np.float64]) -> Numbers:

@@ -1,9 +1,11 @@
 """Logging a fit to TensorBoard, in a folder of its own."""
 
+import io
 import itertools
 import re
+import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from math import ceil, isfinite, prod
 from pathlib import Path
@@ -12,12 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 from PIL.Image import Image
+from rich.console import Console
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
 
 from torchgd.nn import LinearModel
 from torchgd.report.images import confusion_image, weights_image
 from torchgd.report.measures import confusion_matrix, gradient_norm
+from torchgd.report.summary import Section
+from torchgd.report.terminal import print_table, printable
 from torchgd.training.evaluation import accuracy_on, loss_on
 from torchgd.training.history import Callback, Run
 from torchgd.training.rows import Rows, checked_rows
@@ -26,6 +31,8 @@ SAMPLE_ROWS = 2048  # a pass over all rows would cost as much as a fused epoch
 SNAPSHOTS = 10  # of the weights in a run, as many as TensorBoard keeps of an image by default
 STEP_POINTS = 200  # on the curve of the loss by step
 BINS = 48
+LONGEST_NAME = 50  # of a class in a picture
+MOST_CLASSES = 1000  # in a confusion matrix
 
 
 class TensorBoard(Callback):
@@ -60,7 +67,7 @@ class TensorBoard(Callback):
         self.image_shape, self.classes, self.dataset, self.seed = image_shape, classes, dataset, seed
 
     def on_start(self, run: Run) -> None:
-        self._names = self._checked_names(run.model)
+        self._names, key = self._checked_names(run.model)
         chosen = torch.randperm(len(run.y), generator=torch.Generator().manual_seed(0))[:SAMPLE_ROWS]
         self._parts = {"train_sample": Rows(run.X, run.y)[chosen.to(run.X.device)]}
         if self.test is not None:
@@ -72,6 +79,8 @@ class TensorBoard(Callback):
         self._writer = SummaryWriter(self.folder, flush_secs=5)
         # SummaryWriter.add_hparams would put them in a second run, apart from the curves.
         self._writer._get_file_writer().add_summary(hparams_pb(hparams, trial_id=self.folder.name))
+        if key:
+            self._writer.add_text("classes", key, 0)
 
     def on_epoch(self, run: Run) -> None:
         history = run.history
@@ -94,7 +103,7 @@ class TensorBoard(Callback):
                 return
             if history.epochs != self._snapshot_epoch or history.best_epoch:
                 self._log_weights(run)
-            if isinstance(model, LinearModel) and not run.y.is_floating_point():
+            if isinstance(model, LinearModel) and not run.y.is_floating_point() and len(self._names) <= MOST_CLASSES:
                 parts = self._parts | ({"validation": Rows(*run.validation)} if run.validation else {})
                 part = next(part for part in ("test", "validation", "train_sample") if part in parts)
                 counts = confusion_matrix(model, parts[part])
@@ -134,17 +143,21 @@ class TensorBoard(Callback):
     def _log_image(self, name: str, image: Image, run: Run) -> None:
         self._writer.add_image(f"images/{name}", np.asarray(image), run.history.epochs, dataformats="HWC")
 
-    def _checked_names(self, model: torch.nn.Module) -> list[str]:
-        """The class names. Settings that do not fit the model fail here, not at the first picture."""
+    def _checked_names(self, model: torch.nn.Module) -> tuple[list[str], str]:
+        """The class names to draw, and a key to them. Settings that do not fit the model fail here, not later."""
         if self.image_shape and not (isinstance(model, LinearModel) and model.in_features == prod(self.image_shape)):
             raise ValueError(f"image_shape={self.image_shape} needs a linear model with one input for each pixel")
         if not isinstance(model, LinearModel):
-            return []
+            return [], ""
         plain = ("-1", "+1") if model.out_features == 1 else range(model.out_features)
         names = [str(name) for name in (plain if self.classes is None else self.classes)]
         if len(names) != len(plain):
             raise ValueError(f"classes has {len(names)} names, but the model has {len(plain)} classes")
-        return names
+        if all(name.isascii() and name.isprintable() and len(name) <= LONGEST_NAME for name in names):
+            return names, ""
+        # The pictures' font has little beyond ASCII, so they get numbers, and a text says what each stands for.
+        key = "".join(f"    {index}  {printable(name)}\n".replace("\n", " ") + "\n" for index, name in enumerate(names))
+        return [str(index) for index in range(len(names))], key
 
     def _hyperparameters(self, run: Run) -> dict[str, str | float]:
         """The same keys, of the same types, for every run: TensorBoard makes one table of all runs."""
@@ -164,6 +177,20 @@ class TensorBoard(Callback):
             "train_rows": len(run.y),
             "seed": "" if self.seed is None else str(self.seed),
         }
+
+
+def log_summary(folder: Path, scores: Mapping[str, float], sections: Iterable[Section]) -> None:
+    """Add a model's held-out scores and its tables to a run."""
+    text = io.StringIO()
+    for section in sections:
+        if section.rows:
+            print_table(*section, Console(file=text, width=120, color_system=None))
+            text.write("\n")
+    with SummaryWriter(folder, filename_suffix=".summary") as writer:
+        for name, value in scores.items():
+            writer.add_scalar(f"{name}/held_out", value, 0)
+        # Indented, it is a block of code, in which Markdown and HTML stay text.
+        writer.add_text("summary", textwrap.indent(text.getvalue(), "    "), 0)
 
 
 def new_run_folder(logdir: Path, name: str) -> Path:

@@ -4,9 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+# Not printable to Python, but part of ordinary writing: joiners in Persian and Hindi, and other spaces.
+KEPT = "\n\u200b\u200c\u200d\u00a0\u202f\u3000"
 
 
 def printable(text: str) -> str:
@@ -15,7 +19,7 @@ def printable(text: str) -> str:
     >>> printable("\x1b[2Jnaïve")
     '\\x1b[2Jnaïve'
     """
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+    return "".join(char if char.isprintable() or char in KEPT else repr(char)[1:-1] for char in text)
 
 
 def note(message: str, style: str = "") -> None:
@@ -24,16 +28,19 @@ def note(message: str, style: str = "") -> None:
     Console(stderr=True).print(Text(printable(message), style), soft_wrap=True)
 
 
-def print_table(title: str, columns: Mapping[str, str], rows: Sequence[Mapping[str, Any]]) -> None:
-    """Write a table to standard output.
+def print_table(
+    title: str, columns: Mapping[str, str], rows: Sequence[Mapping[str, Any]], console: Console | None = None
+) -> None:
+    """Write a table to standard output, or to `console`.
 
     Args:
         columns: each column's heading, and the format string that makes its cell from a row, as "{accuracy:.2%}".
             A column with a format specification holds numbers, and is aligned right.
     """
     table = Table(title=Text(printable(title), "bold"), title_justify="left", box=box.SIMPLE_HEAD, show_edge=False)
+    table.min_width = cell_len(title)  # or a narrow table folds its title
     for heading, cell in columns.items():
         table.add_column(Text(printable(heading)), justify="right" if ":" in cell else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell.format_map(row))) for cell in columns.values()))
-    Console().print(table)
+    (console or Console()).print(table)

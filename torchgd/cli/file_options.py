@@ -1,0 +1,106 @@
+"""The options of the commands that work on a user's own files."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+if TYPE_CHECKING:
+    from torchgd.data.layout import Reading
+
+
+class Mark(StrEnum):
+    POINT = "point"
+    COMMA = "comma"
+
+
+class Spelling(StrEnum):
+    AUTO = "auto"
+    MERGE = "merge"
+    EXACT = "exact"
+
+
+def _share(value: float) -> float:
+    if not 0 <= value < 1:
+        raise BadParameter(f"{value} is not a share from 0 to below 1.")
+    return value
+
+
+def _separator(value: str | None) -> str | None:
+    value = {"tab": "\t", "\\t": "\t", "space": " "}.get(value or "", value)
+    if value is not None and (len(value) != 1 or not value.isascii() or value in '"\n\r\0'):
+        raise BadParameter("give one ASCII character, tab or space.")
+    return value
+
+
+DEFAULT_HOLDOUT = 0.2
+File = Annotated[
+    Path,
+    Argument(
+        metavar="FILE",
+        help="CSV, TSV or LIBSVM (compressed too), Parquet, a workbook, or a folder with a folder of texts per class.",
+    ),
+]
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file from torchgd train.")]
+Target = Annotated[str | None, Option(metavar="COLUMN", help="The column to predict. Without a header: 1, 2, ...")]
+Test = Annotated[Path | None, Option(metavar="FILE", help="Score on this file, and hold out no rows.")]
+Holdout = Annotated[float, Option(callback=_share, help="The share of the rows to hold out for the score.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides which rows are held out, and the solver's order.")]
+
+
+def reading(
+    encoding: Annotated[str, Option(help="Of a text file without a byte-order mark, as windows-1252.")] = "utf-8",
+    separator: Annotated[str | None, Option(callback=_separator, help="Between fields: a character, or tab.")] = None,
+    decimal: Annotated[Mark | None, Option(case_sensitive=False, help="The decimal mark.")] = None,
+    header: Annotated[bool | None, Option(help="Whether a row names the columns.", show_default=False)] = None,
+    quotes: Annotated[bool | None, Option(help="Whether quotation marks enclose fields.", show_default=False)] = None,
+    sheet: Annotated[str | None, Option(help="A workbook's sheet.", show_default="the first")] = None,
+) -> "Reading":
+    from torchgd.data.layout import Reading
+
+    return Reading(encoding, separator, decimal and {Mark.POINT: ".", Mark.COMMA: ","}[decimal], header, quotes, sheet)
+
+
+def columns(
+    number: Annotated[list[str] | None, Option(metavar="COLUMN", help="Take it for numbers. Repeatable.")] = None,
+    category: Annotated[list[str] | None, Option(metavar="COLUMN", help="Take it for categories. Repeatable.")] = None,
+    text: Annotated[list[str] | None, Option(metavar="COLUMN", help="Take it for free text. Repeatable.")] = None,
+    ignore: Annotated[list[str] | None, Option(metavar="COLUMN", help="Leave it out. Repeatable.")] = None,
+    spelling: Annotated[
+        Spelling,
+        Option(case_sensitive=False, help='Whether "Spam", "spam" and "spam." are one label; exact also keeps "NA".'),
+    ] = Spelling.AUTO,
+) -> dict[str, Any]:
+    """Arguments for `Examples.of`."""
+    kinds: dict[str, str] = {}
+    for kind, names in {"number": number, "category": category, "text": text, "ignore": ignore}.items():
+        for name in names or ():
+            if kinds.setdefault(name, kind) != kind:
+                raise BadParameter(f"{name!r} is given to both --{kinds[name]} and --{kind}.")
+    return {"kinds": kinds, "spelling": str(spelling)}
+
+
+def grouped(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the options of each group's function, and pass it what that function makes of them.
+
+    Typer reads options from a signature, so without this each command would have to repeat them.
+    """
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+        parameters = [value for name, value in inspect.signature(command).parameters.items() if name not in groups]
+        parameters += [parameter for group in members.values() for parameter in group.values()]
+
+        @functools.wraps(command, assigned=("__name__", "__doc__"))
+        def run(**values: Any) -> None:
+            made = {name: groups[name](**{key: values.pop(key) for key in keys}) for name, keys in members.items()}
+            command(**values, **made)
+
+        vars(run)["__signature__"] = inspect.Signature([value.replace(kind=value.KEYWORD_ONLY) for value in parameters])
+        return run
+
+    return decorate

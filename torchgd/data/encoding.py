@@ -1,0 +1,93 @@
+"""From a table to a matrix: learning every column's features, and putting them side by side."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import DTypeLike, NDArray
+from scipy import sparse
+
+from torchgd.data.features import Category, Date, Feature, Indexed, Number, Slots, Text, width_of
+from torchgd.data.roles import Role
+from torchgd.data.table import Rows, Table
+
+SHORT_TEXT = 300  # characters on average, below which words alone are too few and runs of characters help
+SPARSE_BELOW = 0.2  # share of entries that are not zero
+BLOCK_CELLS = 2**17  # filled at a time, to stay in cache
+
+
+def learn_features(table: Table, roles: Mapping[str, Role], rows: Rows, spelling: str = "auto") -> list[Feature]:
+    """The features of every column in use, from `rows` alone."""
+    features: list[Feature] = [] if table.matrix is None else [Indexed.learn(table)]
+    for name, role in roles.items():
+        if role.kind in ("number", "date"):
+            features.append((Number if role.kind == "number" else Date).learn(table, name, rows, role.unit))
+        elif role.kind == "category":
+            features.append(Category.learn(table, name, rows, spelling))
+        elif role.kind == "text":
+            cells, codes = table.levels(name)
+            short = pc.utf8_length(cells).to_numpy()[codes[rows]].mean() < SHORT_TEXT
+            features += [Text.learn(table, name, rows, analyzer) for analyzer in ("words", "characters")[: 1 + short]]
+    if not width_of(features):
+        left_out = "".join(f"; {name!r} is left out ({role.reason})" for name, role in list(roles.items())[:10])
+        way_out = "--number, --category or --text takes one in" if roles else "Is --separator needed?"
+        raise ValueError(f"{table.source} has no column to learn from{left_out}. {way_out}")
+    return features
+
+
+def feature_name(features: Sequence[Feature], index: int) -> str:
+    """What the matrix's column `index` stands for."""
+    for feature in features:
+        if index < feature.width:
+            break
+        index -= feature.width
+    return feature.name(index)
+
+
+def encode(features: Sequence[Feature], table: Table, dtype: DTypeLike) -> Any:
+    """A row for each of the table's: an array, or a CSR matrix where most entries are zero."""
+    if isinstance(features[0], Indexed) != (table.matrix is not None):
+        trained = "a LIBSVM file" if table.matrix is None else "a table"
+        raise ValueError(f"the model was trained on {trained}, and {table.source} is not one")
+    slots, matrices, start = [], [], 0
+    for feature in features:
+        block = feature.encode(table)
+        if isinstance(block, Slots):
+            slots.append(Slots(block.indices + start, block.values.astype(dtype, copy=False)))
+        else:
+            matrices.append((block, start))
+        start += feature.width
+    shape = (len(table), start)
+
+    if not matrices and len(slots) >= SPARSE_BELOW * start:
+        return _dense(slots, shape, dtype)
+    parts = [sparse.csr_matrix((part.data, part.indices + at, part.indptr), shape, dtype) for part, at in matrices]
+    if slots:
+        parts.append(_sparse(slots, shape))
+    matrix = sum(parts[1:], parts[0])
+    filled = isinstance(features[0], Indexed) and matrix.nnz >= SPARSE_BELOW * len(table) * start
+    return matrix.toarray() if filled else matrix
+
+
+def _dense(slots: Sequence[Slots], shape: tuple[int, int], dtype: DTypeLike) -> NDArray[Any]:
+    matrix = np.zeros(shape, dtype)
+    step = max(1024, BLOCK_CELLS // shape[1])
+    for start in range(0, len(matrix), step):
+        rows = slice(start, start + step)
+        block = matrix[rows]
+        offsets = np.arange(0, block.size, shape[1])
+        for indices, values in slots:
+            if isinstance(indices, int):
+                block[:, indices] = values[rows]
+            else:
+                block.reshape(-1)[offsets + indices[rows]] = values[rows]
+    return matrix
+
+
+def _sparse(slots: Sequence[Slots], shape: tuple[int, int]) -> Any:
+    indices = np.stack([np.broadcast_to(np.int32(slot.indices), shape[0]) for slot in slots], axis=1)
+    values = np.stack([slot.values for slot in slots], axis=1)
+    matrix = sparse.csr_matrix((values.ravel(), indices.ravel(), np.arange(shape[0] + 1) * len(slots)), shape)
+    matrix.eliminate_zeros()
+    return matrix

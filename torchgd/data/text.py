@@ -1,0 +1,81 @@
+"""Cutting text in any script into terms, and counting them. Saved models depend on these rules: they never change."""
+
+import unicodedata
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import regex
+from scipy import sparse
+
+from torchgd.data.table import Levels
+
+# Scripts that put no spaces between words, and Korean, which joins its endings on.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+LONGEST = 40  # characters of a word that count
+# Unlike the standard library's, this \w takes in the vowel signs of Hindi and Thai.
+_PIECES = regex.compile(rf"(?V1)([{UNSPACED}ー]+)|([\w--[{UNSPACED}]]+|[\p{{So}}\p{{Sc}}])")
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def _runs(units: Any, sizes: range) -> list[str]:
+    return ["".join(units[start : start + size]) for size in sizes for start in range(len(units) - size + 1)]
+
+
+def words(text: str) -> list[str]:
+    """Words and symbols. In a script without spaces, single characters and pairs stand in for words.
+
+    >>> words("Don't! हिन्दी 中文字 £5")
+    ['don', 't', 'हिन्दी', '中', '文', '字', '中文', '文字', '£', '5']
+    """
+    terms = []
+    for unspaced, word in _PIECES.findall(_folded(text)):
+        terms += _runs(regex.findall(r"\X", unspaced), range(1, 3)) if unspaced else [word[:LONGEST]]
+    return terms
+
+
+def characters(text: str) -> list[str]:
+    """The runs of two to four characters in text without spaces, with a space at each end.
+
+    >>> characters("Hi")
+    [' h', 'hi', 'i ', ' hi', 'hi ', ' hi ']
+    """
+    return _runs(f" {_folded(text)} ", range(2, 5))
+
+
+ANALYZERS: dict[str, Callable[[str], list[str]]] = {"words": words, "characters": characters}
+
+
+class Counts(NamedTuple):
+    """Sorted terms, and a CSR matrix of how often each row has each."""
+
+    terms: pa.Array
+    matrix: Any
+
+
+def count_terms(cells: Levels, analyzer: str) -> Counts:
+    """Arrow splits at spaces, so that Python analyses each distinct piece once and not each time it occurs."""
+    from sklearn.feature_extraction.text import CountVectorizer
+
+    split = pc.utf8_split_whitespace(cells.values)
+    pieces = split.flatten().dictionary_encode()
+    shape = (len(split), len(pieces.dictionary))
+    ones = np.ones(len(pieces), np.float32)
+    pieces_in_cells = sparse.csr_matrix((ones, pieces.indices.to_numpy(), split.offsets.to_numpy()), shape)
+    distinct, analyze = pieces.dictionary.to_pylist(), ANALYZERS[analyzer]
+    if not any(piece and analyze(piece) for piece in distinct):
+        return Counts(pa.array([], pa.string()), sparse.csr_matrix((len(cells.codes), 0), dtype=np.float32))
+    counter = CountVectorizer(analyzer=lambda piece: analyze(piece) if piece else [], dtype=np.float32)
+    terms_in_pieces = counter.fit_transform(distinct)
+    terms = pa.array(counter.get_feature_names_out(), pa.string())
+    return Counts(terms, (pieces_in_cells @ terms_in_pieces)[cells.codes])
+
+
+def length_in_words(text: str) -> float:
+    """Roughly: two characters of a script without spaces make a word."""
+    return len(text.split()) + len(regex.findall(f"[{UNSPACED}]", text)) / 2

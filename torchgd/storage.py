@@ -1,0 +1,167 @@
+"""Atomic, versioned safetensors files, for models and checkpoints. Reading one runs no code.
+
+A file holds one nest of plain values. Its arrays and tensors are the safetensors entries, and the rest is JSON in the
+header. docs/model-format.md is the specification.
+"""
+
+import json
+import math
+import os
+import secrets
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+FORMAT = "torchgd"
+VERSION = 1
+
+
+def write(path: str | os.PathLike[str], kind: str, content: Any) -> None:
+    """Replace the file at `path`, whole or not at all.
+
+    Args:
+        kind: what the file is for, as "model".
+        content: None, booleans, numbers, strings, NumPy arrays and dense tensors, in lists, tuples and dicts.
+
+    Raises:
+        TypeError: `content` holds something else.
+    """
+    tensors: dict[str, Tensor] = {}
+    text = json.dumps(_encode(content, "", tensors), separators=(",", ":"), allow_nan=False)
+    header = {"format": FORMAT, "version": str(VERSION), "kind": kind, "content": text}
+    try:
+        data = safetensors.torch.save(tensors, header | {"crc32": _checksum(text, tensors)})
+    except SafetensorError as error:
+        raise ValueError(f"{path} was not written: {error}") from error
+    path = Path(path).resolve()  # so that a link is written through, not replaced
+    draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                draft.chmod(path.stat().st_mode)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error  # the draft's name would mean nothing
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str], kind: str) -> Any:
+    """The content that `write` was given. Tensors come back on the CPU.
+
+    Raises:
+        ValueError: the file is damaged, is of another kind, or has a newer format.
+    """
+    with _opened(path) as file:
+        header = file.metadata()
+        if (version := int(header["version"])) <= VERSION and header["kind"] == kind:
+            # Cloned, since the library maps the file, and the file may change.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            if _checksum(header["content"], tensors) != header["crc32"]:
+                raise ValueError("its checksum does not match")
+            return _decode(json.loads(header["content"]), tensors)
+    if version > VERSION:
+        raise ValueError(f"{path} has format version {version}, newer than this torchgd's {VERSION}. Upgrade torchgd")
+    raise ValueError(f"{path} holds a {header['kind']}, not a {kind}")
+
+
+def holds(path: str | os.PathLike[str], kind: str) -> bool:
+    """Whether the file's header says that it is one of ours, of this kind."""
+    try:
+        with _opened(path) as file:
+            return file.metadata()["kind"] == kind
+    except (OSError, ValueError):
+        return False
+
+
+@contextmanager
+def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Report whatever goes wrong with a file's content as damage to that file."""
+    try:
+        yield
+    except (SafetensorError, ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is damaged, or is not a torchgd file: {cause}") from error
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[Any]:
+    Path(path).open("rb").close()  # Python's errors name the file and the cause
+    with blaming(path), safe_open(path, "pt") as file:
+        if (file.metadata() or {}).get("format") != FORMAT:
+            raise ValueError("another program wrote it")
+        yield file
+
+
+def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+    checksum = zlib.crc32(text.encode())
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
+
+
+def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """`value` as JSON, with its arrays moved to `tensors` under their paths in the nest."""
+
+    def inner(part: Any, key: object) -> Any:
+        return _encode(part, f"{name}.{key}".lstrip("."), tensors)
+
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "UO":
+        tag = "$strings" if value.dtype.kind == "U" else "$objects"
+        return {tag: inner(value.tolist(), "items")}
+    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+        while name in tensors or not name:
+            name += "_"
+        tensor = value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
+        tensors[name] = tensor.clone(memory_format=torch.contiguous_format) if isinstance(value, Tensor) else tensor
+        return {"$tensor" if isinstance(value, Tensor) else "$array": name}
+    if isinstance(value, list):
+        return [part if type(part) is str else inner(part, index) for index, part in enumerate(value)]
+    if isinstance(value, tuple):
+        return {"$tuple": _encode(list(value), name, tensors)}
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str) and not key.startswith("$") for key in value):
+            return {key: inner(part, key) for key, part in value.items()}
+        return {"$pairs": [[inner(key, "key"), inner(part, key)] for key, part in value.items()]}
+    raise TypeError(f"{name} is a {type(value).__name__}, which cannot be saved as data")
+
+
+def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    match value:
+        case list():
+            return [part if type(part) is str else _decode(part, tensors) for part in value]
+        case {"$float": text}:
+            return float(text)
+        case {"$tensor": name}:
+            return tensors[name]
+        case {"$array": name}:
+            return tensors[name].numpy()
+        case {"$strings": items}:
+            return np.array(items, str)
+        case {"$objects": items}:
+            return np.array(_decode(items, tensors), object)
+        case {"$tuple": items}:
+            return tuple(_decode(items, tensors))
+        case {"$pairs": pairs}:
+            return dict(_decode(pairs, tensors))
+        case dict():
+            return {key: _decode(part, tensors) for key, part in value.items()}
+    return value
