@@ -209,3 +209,21 @@ def test_a_later_group_has_its_own_initial_accumulator(back_end, ones):
     optimizer.add_param_group({"params": [p := ones()], "initial_accumulator_value": 3})
     optimizer.step()
     assert p.item() == approx(0.95)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("gradient", [0.3, torch.nan])
+def test_an_overwritten_weight_loses_its_carry(ones, back_end, dtype, gradient):
+    p = ones(3, dtype=dtype)
+    optimizer = SGD([p], lr=0.1, fused=back_end.fused)
+    p.data.fill_(1000)
+    p.grad.fill_(gradient)
+    for _ in range(3):
+        optimizer.step()
+    with torch.no_grad():
+        p[:2] = torch.tensor([0.0, 2**-7])
+    kept = optimizer.state[p]["carry"][2].clone()
+    p.grad.zero_()
+    optimizer.step()
+    assert p[:2].tolist() == [0, 2**-7]
+    assert_close(optimizer.state[p]["carry"][2], kept, equal_nan=True)

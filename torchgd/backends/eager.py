@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchgd.backends.operands import Operands
-from torchgd.backends.precision import apply_with_carry, needs_carry
+from torchgd.backends.precision import apply_with_carry, needs_carry, own_carry
 from torchgd.backends.tensor_list import TensorList
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Update
@@ -40,11 +41,29 @@ def _apply(update: Update, columns: Sequence[Sequence[Tensor]], t: int, settings
 
 
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    if torch.is_grad_enabled():
+    if targets[0].layout != torch.strided:
+        for target, source in zip(targets, sources, strict=True):
+            merged = source.coalesce() if source.is_sparse else source  # or each step would add entries
+            target.resize_as_sparse_(merged).copy_(merged)
+    # The list form has no derivative, and subclasses such as DTensor lack it.
+    elif torch.is_grad_enabled() or type(targets[0]) not in (Tensor, nn.Parameter):
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
     else:
         torch._foreach_copy_(list(targets), list(sources))
+
+
+@torch.no_grad()
+def drop_stale_carries(operands: Operands) -> None:
+    """Apply `own_carry`. That takes launches for each tensor, so it is done only once the parameters were edited."""
+    for pair in zip(operands.params, operands.state[-1], strict=True):
+        p, carry = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in pair)
+        if p.layout == torch.strided:
+            carry.copy_(own_carry(p.float(), carry, partial(_rounded_to, p.dtype)))
+
+
+def _rounded_to(dtype: torch.dtype, exact: Tensor) -> Tensor:
+    return exact.to(dtype).float()
 
 
 def _apply_to_entries(update: Update, tensors: Sequence[Tensor], t: int, settings: Sequence[Number]) -> None:
@@ -69,7 +88,9 @@ def step(update: Update, operands: Operands, settings: Sequence[Number]) -> None
 
     chunks, elements = defaultdict(list), 0
     for t, p, g, *state in zip(numbers, operands.params, operands.grads, *operands.state, strict=True):
-        if g.layout != torch.strided and update.rests:
+        if p.layout != torch.strided:
+            _apply(update, [[tensor] for tensor in (p, g, *state)], t, settings)
+        elif g.layout != torch.strided and update.rests:
             _apply_to_entries(update, (p, g, *state), t, settings)
         else:
             chunks[t, elements // CHUNK_ELEMENTS].append((p, g if g.layout == torch.strided else g.to_dense(), *state))

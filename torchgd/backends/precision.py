@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from torchgd.formulas.operations import Number
+from torchgd.formulas.operations import Number, where
 from torchgd.formulas.rules import Update
 
 
@@ -21,6 +21,11 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     if not needs_carry(dtype):
         return dtype
     return torch.complex64 if dtype.is_complex else torch.float32
+
+
+def own_carry(p: Number, carry: Number, rounded: Callable[[Number], Number]) -> Number:
+    """The carry if rounding to p can have left it, and 0 if it belongs to a value that has been overwritten."""
+    return where(rounded(p + carry) == p, carry, 0.0)
 
 
 def apply_with_carry(

@@ -1,5 +1,6 @@
 """Adagrad: a rate for each element, which falls as its gradients add up."""
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -66,4 +67,6 @@ class Adagrad(RuleOptimizer):
         """Add a group. Its state exists at once, as in torch, so that it can be shared or saved before any step."""
         super().add_param_group(param_group)
         for p in param_group["params"]:
+            if p.layout != torch.strided:
+                raise ValueError("Adagrad takes sparse gradients, but no sparse parameters. SGD and SGDM take both.")
             self.prepare_state(p, param_group)

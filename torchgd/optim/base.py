@@ -120,7 +120,9 @@ class RuleOptimizer(Optimizer):
         for name in (*names, *[CARRY] * needs_carry(p.dtype)):
             if state.get(name) is None:
                 value = 0.0 if name == CARRY else self.initial_state(group)
-                state[name] = torch.full_like(p, complex(value, value) if p.is_complex() else value, dtype=dtype)
+                state[name] = torch.zeros_like(p, dtype=dtype)
+                if value:
+                    state[name].fill_(complex(value, value) if p.is_complex() else value)
                 fresh |= name != CARRY
             elif state[name].shape != p.shape:
                 raise ValueError(
@@ -128,7 +130,7 @@ class RuleOptimizer(Optimizer):
                     f"{tuple(p.shape)}. Was the state saved for another model?"
                 )
             else:
-                tensor = state[name] if state[name].layout == torch.strided else state[name].to_dense()
+                tensor = state[name].to_dense() if p.layout == torch.strided != state[name].layout else state[name]
                 state[name] = tensor.to(p.device, dtype)
         return fresh
 

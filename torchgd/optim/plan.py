@@ -35,6 +35,11 @@ def _step_back_end(p: Tensor, fused: bool | None) -> Any:
     return module if module and module.supports(p.dtype) else None
 
 
+def _versions(params: list[Tensor]) -> list[int]:
+    """Autograd's counts of in-place changes."""
+    return [0 if p.is_inference() else p._version for p in params]
+
+
 class _Batch:
     """Parameters that one call updates. Their tensors go in one list: parameters, state, counters, gradients."""
 
@@ -52,7 +57,10 @@ class _Batch:
         # The eager back end takes any gradient, and tensors without an address.
         written = tensors[: self._written]
         guarded = tensors if self._step else written
-        self._guard = TensorGuards(*guarded, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        # TensorGuards ends the process on a tensor without strides, so a plan for one serves a single step.
+        strided = all(tensor.layout == torch.strided and not tensor.is_nested for tensor in guarded)
+        self._guard = strided and TensorGuards(*guarded, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._versions: list[int] | None = None
         self._addresses = list(map(Tensor.data_ptr, written)) if all(map(is_plain, written)) else None
 
     def gather(self, params: list[Tensor], grads: list[Any], state: State) -> list[Any]:
@@ -64,7 +72,7 @@ class _Batch:
         return params + [own.get(name) for name in self._names for own in states] + grads
 
     def fits(self, tensors: list[Tensor]) -> bool:
-        if not self._step and any(grad is None for grad in tensors[self._written :]):
+        if not self._guard or (not self._step and any(grad is None for grad in tensors[self._written :])):
             return False
         return self._guard.check(*(tensors if self._step else tensors[: self._written])) and (
             self._addresses is None or self._addresses == list(map(Tensor.data_ptr, tensors[: self._written]))
@@ -80,9 +88,14 @@ class _Batch:
             self._step(list(map(Tensor.data_ptr, tensors[self._written :])), settings)
             # Autograd cannot see a write through an address.
             torch._C._increment_version(tensors[: self._count * (1 + len(self._state_names))])
-        else:
-            with torch.set_grad_enabled(self._differentiable):
-                eager.step(self._update, self._operands(tensors), settings)
+            return
+        operands, carried = self._operands(tensors), CARRY in self._state_names
+        if carried and self._versions != _versions(operands.params):
+            eager.drop_stale_carries(operands)
+        with torch.set_grad_enabled(self._differentiable):
+            eager.step(self._update, operands, settings)
+        if carried:
+            self._versions = _versions(operands.params)
 
 
 class Plan:
@@ -116,10 +129,12 @@ class Plan:
         alone = {i for i, tensors in written.items() if not all(map(is_plain, tensors))}
         alone |= overlapping({i: tensors for i, tensors in written.items() if i not in alone})
 
+        # Autograd and make_fx record operators, and compiled code runs none.
+        recorded = differentiable or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
         batches = defaultdict(list)
         for i, tensors in written.items():
             p, operands = params[i], [*tensors, grads[i]]
-            simple = not differentiable and i not in alone and is_plain(grads[i]) and same_dense_layout(operands)
+            simple = not recorded and i not in alone and is_plain(grads[i]) and same_dense_layout(operands)
             matching = grads[i].dtype == p.dtype and grads[i].device == p.device
             back_end = _step_back_end(p, self._fused) if simple and matching else None
             batches[back_end, 1 if fresh[i] else 2, p.device, p.dtype, i if i in alone else None].append(i)

@@ -1,11 +1,12 @@
 """The traced loop that applies an update rule to a run of elements. The optimizer step and the epoch share it."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from torchgd.backends.cpu.lanes import Pointer, Value, lanes_of, strides
-from torchgd.backends.precision import apply_with_carry, needs_carry, working_dtype
+from torchgd.backends.precision import apply_with_carry, needs_carry, own_carry, working_dtype
 from torchgd.formulas.rules import Update
 
 
@@ -50,7 +51,8 @@ def element_updater(
     def update_at(at: Value, g: Value) -> None:
         p, old = _load(parameter + at, g.lanes), [(tensor + at).load(g.lanes) for tensor in state]
         if needs_carry(dtype):
-            new = apply_with_carry(update, p, g, old, step, scalars, lambda exact: _rounded(exact, dtype))
+            rounded = partial(_rounded, dtype=dtype)
+            new = apply_with_carry(update, p, g, [*old[:-1], own_carry(p, old[-1], rounded)], step, scalars, rounded)
         else:
             new = update.apply(p, g, old, step, scalars)
         for tensor, value in zip((parameter, *state), new, strict=True):

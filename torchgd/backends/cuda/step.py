@@ -57,7 +57,8 @@ def _update(
         state = state + (tl.load(places[i], mask),)
     if dtype != working:
         carry = _array(column + (STATE + form.state) * count, working, aligned) + at
-        p += tl.load(carry, mask)
+        exact = p + tl.load(carry, mask)
+        p = tl.where(exact.to(dtype).to(working) == p, exact, p)  # as in `precision.own_carry`
 
     new = apply(formula, form, p, g, state, t, settings)
     rounded = new[0].to(dtype)
