@@ -8,7 +8,7 @@ import torch
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
-from torchgd import fit, optim
+from torchgd import fit, gradcheck, optim, suggest_lr
 from torchgd.data.mnist import load_mnist
 from torchgd.nn import Adaline, LinearSVM
 
@@ -140,3 +140,27 @@ def test_real_digits_reach_the_same_objective_and_accuracy(loss):
         results.append((model.loss(X, y).item(), model.accuracy(*data.test)))
     assert results[0] == pytest.approx(results[1], rel=0.005)
     assert results[0][1] > 0.8
+
+
+def test_a_hook_that_a_callback_adds_takes_effect(blobs):
+    def clip(run):
+        run.model.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+
+    models = [Adaline(6, 3, dtype=torch.float64) for _ in range(2)]
+    for model, engine in zip(models, ("auto", "autograd"), strict=True):
+        history = fit(model, optim.SGDM(model.parameters()), *blobs, 3, average=True, callbacks=clip, engine=engine)
+        assert history.engine == "autograd"
+    assert_close(*(model.state_dict() for model in models))
+
+
+def test_the_default_device_does_not_matter():
+    X, y = torch.randn(3000, 400) * (torch.rand(3000, 400) < 0.1), torch.arange(3000) % 4
+    models, rates = [LinearSVM(400, 4) for _ in range(2)], []
+    for model, device in zip(models, ("meta", "cpu"), strict=True):
+        with torch.device(device):
+            optimizer = optim.Adagrad(model.parameters())
+            rates.append(suggest_lr(model, optimizer, X, y))
+            fit(model, optimizer, X, y, 4)
+            assert gradcheck(model, X, y).ok
+    assert rates[0] == rates[1]
+    assert_close(*(model.state_dict() for model in models))

@@ -4,6 +4,7 @@ from copy import deepcopy
 import pytest
 import torch
 from sklearn import datasets
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from torchgd import DivergenceError, fit, suggest_lr
@@ -92,3 +93,27 @@ def test_hopeless_data_is_named():
     model = Adaline(1)
     with pytest.raises(ValueError, match="No learning rate"):
         suggest_lr(model, SGD(model.parameters()), [[1.0]], [1e30])
+
+
+def test_a_loss_that_is_zero_already_keeps_the_optimizers_rate():
+    model, X, y = LinearSVM(1), [[-2.0], [2.0]], [0, 1]
+    torch.nn.init.ones_(model.weight)
+    assert suggest_lr(model, SGD(model.parameters(), lr=0.03), X, y) == 0.03
+
+
+def test_trials_run_on_a_pruned_model_and_on_lbfgs(blobs):
+    model = prune.l1_unstructured(Adaline(6, 3, "random", dtype=torch.float64), "weight", 0.5)
+    with pytest.raises(DivergenceError) as caught:
+        fit(model, SGD(model.parameters(), lr=100), *blobs)
+    assert 0.001 < caught.value.suggested_lr < 1
+    model = Adaline(6, 3, dtype=torch.float64)
+    assert 0.01 < suggest_lr(model, torch.optim.LBFGS(model.parameters(), max_iter=2), *blobs, None) < 10
+    assert not model.weight.any()
+
+
+def test_a_long_row_outside_the_sample_counts_in_sparse_data_too():
+    X = torch.randn(200_000, 2) * (torch.rand(200_000, 1) < 0.9)
+    X[5] = 1000
+    y, model = torch.randn(200_000) + X[:, 0], Adaline(2)
+    dense, sparse = (suggest_lr(model, SGD(model.parameters()), form, y) for form in (X, X.to_sparse()))
+    assert dense == sparse < 0.01

@@ -82,6 +82,18 @@ def _compiled_or_eager(task: Task, fused: bool | None) -> Engine:
     return EagerEngine(task)
 
 
+def kept_faithful(engine: Engine) -> Engine:
+    """The engine, or autograd in its place if a callback has since added a hook or the like."""
+    task = engine.task
+    if type(engine) is AutogradEngine or not (
+        _against_closed_form(task.model) if isinstance(engine, EagerEngine) else fused_refusal(task)
+    ):
+        return engine
+    successor = AutogradEngine(task)
+    successor.hold, successor.scheduler, successor.average = engine.hold, engine.scheduler, engine.average
+    return successor
+
+
 def choose_engine(task: Task, name: str) -> Engine:
     """The engine of that name, or for "auto" the quickest that is faithful."""
     if name not in ENGINES:

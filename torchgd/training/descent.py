@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from torchgd.training.choice import kept_faithful
 from torchgd.training.divergence import ends_in_ruin, is_calm, is_running_away, reference_loss
 from torchgd.training.engine import Engine
 from torchgd.training.evaluation import accuracy_on, has_classes, loss_on
@@ -58,7 +59,7 @@ class Descent:
             return None
         orders = torch.empty(epochs, len(self._run.y), dtype=torch.int64, device="cpu")
         for order in orders:
-            torch.randperm(len(order), generator=self._generator, out=order)
+            torch.randperm(len(order), generator=self._generator, out=order, device="cpu")
         return orders.flatten()
 
     def _train(self) -> bool:
@@ -120,7 +121,11 @@ class Descent:
     def _epochs(self) -> str:
         run, history, engine = self._run, self._history, self._engine
         reason = None
+        editable = any(not isinstance(callback, StoppingRule) for callback in self._callbacks)
         while not reason and history.epochs < run.epochs:
+            if editable:
+                engine = self._engine = kept_faithful(engine)
+                history.engine = engine.name
             if history.epochs + 1 == self._average_from:
                 engine.average = Average(trained_parameters(run.optimizer))
             if not self._train() or is_running_away(history, self._reference, history.epochs == run.epochs):

@@ -90,7 +90,8 @@ def fit(
 
     generator = None
     if shuffle and task.batch_size < len(task.rows):
-        generator = torch.Generator().manual_seed(int(torch.randint(1 << 62, ())) if seed is None else index(seed))
+        seed = int(torch.randint(1 << 62, (), device="cpu")) if seed is None else index(seed)
+        generator = torch.Generator().manual_seed(seed)
     # Stopping rules come first, so that the callbacks' on_end sees the weights that early stopping restored.
     watchers = [
         *(rule if isinstance(rule, StoppingRule) else CustomRule(rule) for rule in _listed(stop)),

@@ -84,7 +84,7 @@ def gradcheck(model: nn.Module, X: Any, y: Any, *, seed: int = 0) -> GradientRep
         raise TypeError(f"{type(model).__name__} needs a method gradient(X, y) to be checked.")
     generator = torch.Generator().manual_seed(seed)
     rows = checked_rows(model, X, y)
-    chosen = torch.randperm(len(rows), generator=generator)[:ROWS].to(rows.X.device)
+    chosen = torch.randperm(len(rows), generator=generator, device="cpu")[:ROWS].to(rows.X.device)
     device = "cpu" if rows.X.is_mps else rows.X.device  # which has no float64
     model = deepcopy(model).to(device).double().requires_grad_().eval()
     rows = checked_rows(model, rows[chosen].X, rows[chosen].y)
@@ -186,7 +186,7 @@ def _smooth_rows(model: nn.Module, rows: Rows) -> tuple[Rows, str | None]:
 
 def _probes(p: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
     """Unit directions: single weights, and random mixtures in which an error anywhere shows."""
-    for position in torch.randperm(p.numel(), generator=generator)[:PROBES]:
+    for position in torch.randperm(p.numel(), generator=generator, device="cpu")[:PROBES]:
         axis = p.new_zeros(p.numel())
         axis[position] = 1
         yield axis.view(p.shape)

@@ -8,7 +8,7 @@ from math import ceil, floor, inf, isfinite, log10
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchgd.training.choice import choose_engine, fused_refusal
@@ -38,7 +38,8 @@ def suggest_lr(
     """The rate at which a short trial on a sample of the rows ends with the lowest training loss.
 
     The trials run on copies, from the present weights. The result is for the first parameter group; the other groups
-    keep their ratio to it. A long fit does best when the rate starts there and falls to zero.
+    keep their ratio to it. A long fit does best when the rate starts there and falls to zero. If no rate changes the
+    loss, the result is the optimizer's own.
 
     Args:
         model, optimizer, X, y, batch_size, reduction, sample_weight: as they will be for `fit`.
@@ -58,18 +59,35 @@ def suggest_lr(
     return rate
 
 
+def _lengths(X: Tensor) -> Tensor:
+    if X.is_sparse_csr:
+        return torch.segment_reduce(X.values().square(), "sum", offsets=X.crow_indices()).sqrt()
+    return torch.linalg.vector_norm(X.reshape(len(X), -1), dim=1)
+
+
 def _sample(rows: Rows, size: int, generator: torch.Generator) -> Rows:
     """Random rows, and last the longest: a step overshoots there first, and the trial must not recover unseen."""
-    chosen = torch.randperm(len(rows), generator=generator)[:size].to(rows.X.device)
-    if size < len(rows) and rows.X.is_floating_point() and not rows.X.is_sparse_csr:
-        lengths = torch.linalg.vector_norm(rows.X.reshape(len(rows), -1), dim=1)
+    chosen = torch.randperm(len(rows), generator=generator, device="cpu")[:size].to(rows.X.device)
+    if size < len(rows) and rows.X.is_floating_point():
+        lengths = _lengths(rows.X)
         chosen[-1] = (lengths if rows.weights is None else lengths * rows.weights.sqrt()).argmax()
     return rows[chosen]
 
 
+def _copies(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
+    """`deepcopy` alone refuses a layer's computed tensors (a pruned weight), and drops an optimizer's attributes."""
+    held = (value for layer in model.modules() for value in vars(layer).values() if isinstance(value, Tensor))
+    memo: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
+    model_copy, optimizer_copy = deepcopy((model, optimizer), memo)
+    # A scheduler's wrapper around `step` would call the original.
+    for name in vars(optimizer).keys() - vars(optimizer_copy).keys() - {"step"}:
+        vars(optimizer_copy)[name] = deepcopy(vars(optimizer)[name], memo)
+    return model_copy, optimizer_copy
+
+
 def _trials(task: Task, engine_name: str, seed: int) -> Callable[[float], float]:
     """A function from a rate to the loss that a trial ends with: infinite if it blew up, and for 0 the start's."""
-    model, optimizer = deepcopy((task.model, task.optimizer))
+    model, optimizer = _copies(task.model, task.optimizer)
     compiled = engine_name in ("auto", "fused") and task.rows.X.is_cpu and not fused_refusal(task)
     most = max(MOST_STEPS, compiled * FUSED_UPDATES // sum(p.numel() for p in model.parameters()))
     steps = min(max(TRIAL_ROWS // task.batch_size, FEWEST_STEPS), most)
@@ -127,6 +145,9 @@ def search_rate(task: Task, engine: str, seed: int = 0, below: float = inf) -> f
         return None
     while loss_at(best) == untrained and loss_at(best + PER_DECADE) <= untrained:
         best += PER_DECADE  # too small to move the weights at all
+    own = float(task.optimizer.param_groups[0]["lr"])
+    if loss_at(best) == untrained and best + PER_DECADE > top and 0 < own < below / 2:
+        return own  # the gradient is zero, as past a hinge's margin, so the trials say nothing
     for stride in (PER_DECADE, 2, 1):
         while loss_at(better := min(best - stride, best + stride, key=loss_at)) < loss_at(best):
             best = better

@@ -124,17 +124,17 @@ class PackedFormat(Format):
         return Stage(packed.score, (self._packing,)), Stage(packed.accumulate, (self._packing, not lazy)), touched
 
 
-def _pack(X: Tensor, threads: int) -> tuple[Tensor, ...] | None:
+def pack_rows(X: Tensor, column_type: type) -> tuple[Tensor, ...] | None:
     """The values, columns, starts and stops of a dense matrix's non-zeros; None if there are too many."""
-    rows, features = X.shape
+    (rows, features), threads = X.shape, available_threads()
     sample = X[:: max(1, rows // 64)]
     if int(sample.count_nonzero()) > PACKING_DENSITY * sample.numel():
         return None
     capacity = ceil(rows / threads) * (int(1.5 * PACKING_DENSITY * features) + packed.UNROLL) + 2 * features
     # NumPy asks for huge pages, which are quicker to fill and to read at random. Unwritten ones take no memory.
     values = torch.from_numpy(np.empty(threads * capacity, X[:0].numpy().dtype))
-    columns = torch.from_numpy(np.empty(threads * capacity, np.uint16 if features <= 1 << 16 else np.uint32))
-    starts, stops = torch.full((2, rows), -1)
+    columns = torch.from_numpy(np.empty(threads * capacity, column_type))
+    starts, stops = torch.full((2, rows), -1, device="cpu")
     arrays = (values, columns, starts, stops)
     job = packed.PackJob(X.data_ptr(), rows, features, threads, capacity, *(tensor.data_ptr() for tensor in arrays))
     run_parts(traced_kernel(packed.pack, X.dtype, columns.dtype), array("q", job).tobytes(), threads)
@@ -154,6 +154,7 @@ def choose_format(problem: Problem, batch_size: int, passes: float) -> Format:
         return DenseFormat(problem, batch_size, threads)
     if X.shape[1] <= min(NARROW_FEATURES, 3 * outputs):
         return PackedFormat(problem, batch_size, threads)
-    if passes >= PACKING_PASSES and entries >= PARALLEL_WORK and (non_zeros := _pack(X, threads)):
+    column_type = np.uint16 if X.shape[1] <= 1 << 16 else np.uint32
+    if passes >= PACKING_PASSES and entries >= PARALLEL_WORK and (non_zeros := pack_rows(X, column_type)):
         return PackedFormat(problem, batch_size, threads, *non_zeros)
     return DenseFormat(problem, batch_size, threads)
