@@ -58,7 +58,7 @@ def reading(
     decimal: Annotated[Mark | None, Option(case_sensitive=False, help="The decimal mark.")] = None,
     header: Annotated[bool | None, Option(help="Whether a row names the columns.", show_default=False)] = None,
     quotes: Annotated[bool | None, Option(help="Whether quotation marks enclose fields.", show_default=False)] = None,
-    sheet: Annotated[str | None, Option(help="A workbook's sheet.", show_default="the first")] = None,
+    sheet: Annotated[str | None, Option(help="A workbook's sheet.", show_default="the first with the columns")] = None,
 ) -> "Reading":
     from torchgd.data.layout import Reading
 

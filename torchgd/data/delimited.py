@@ -12,7 +12,7 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from torchgd.data.files import first_lines
-from torchgd.data.layout import Grid, Reading, column_names, find_header, row_naming, tidy, usual_width
+from torchgd.data.layout import Grid, Reading, column_names, find_header, note_title, row_naming, tidy, usual_width
 from torchgd.data.numbers import is_number
 from torchgd.data.spelling import value_key
 from torchgd.data.table import SAMPLE_ROWS, Table
@@ -38,13 +38,10 @@ def read_delimited(source: str, text: bytearray, reading: Reading) -> Table:
     rows, ends = _split(lines, separator, quotes)
     if not usual_width(rows)[0]:
         raise ValueError(f"{source} has no rows")
-    at = find_header(rows, reading)
-    header, skipped = ([], 0) if at is None else (rows[at], ends[at])
-    if at and any(cell.strip() for row in rows[:at] for cell in row):
-        notes.append(f"{source}: the header is on line {ends[at - 1] + 1}, and what is above it was skipped")
-    width = usual_width(rows if at is None else rows[at + 1 :])[0]
+    header, first = find_header(rows, reading)
+    skipped, width = ends[first - 1] if first else 0, usual_width(rows[first:])[0]
     if header:  # which may end in separators that the rows lack
-        named = max(index for index, name in enumerate(header, 1) if name.strip())
+        named = max((index for index, name in enumerate(header, 1) if name.strip()), default=1)
         width = max(named, min(width, len(header)))
 
     body = pa.py_buffer(text)[sum(len(line.encode()) for line in lines[:skipped]) :]
@@ -58,12 +55,13 @@ def read_delimited(source: str, text: bytearray, reading: Reading) -> Table:
         source,
         dict(zip(cells.column_names, cells.columns, strict=True)),
         places=skipped + 1 + np.cumsum(spans) - spans,
-        header=at is not None,
+        header=bool(header),
         broken=np.array(list(broken), np.intp),
         separator=separator,
         decimal=reading.decimal,
         notes=notes,
     )
+    note_title(table, rows[: first - bool(header)])
     table.note(np.flatnonzero(spans > 1), "a quoted cell runs over several lines, which make one row")
     if broken:
         fault = f"{next(iter(broken.values()))} field(s) where the table has {width}"

@@ -89,7 +89,7 @@ class Number:
 
 
 class Date(Number):
-    """The days since 1970 of a date written as 2024-12-31, as a number."""
+    """The days since 1970 of a date, as a number."""
 
     kind: ClassVar = "date"
 

@@ -62,16 +62,24 @@ def row_naming(rows: Grid, names: Sequence[str]) -> int | None:
     return ranks.index(max(ranks)) if any(found) else None
 
 
-def find_header(rows: Grid, reading: Reading) -> int | None:
-    """The header's index among a file's first rows, or None if it has none."""
-    if reading.header is False:
-        return None
-    if (named := row_naming(rows, reading.names)) is not None:
-        return named
+def find_header(rows: Grid, reading: Reading) -> tuple[Sequence[str], int]:
+    """The header among a file's first rows, empty if it has none; and the index of the row where the data begin."""
+    if reading.header is not False and (named := row_naming(rows, reading.names)) is not None:
+        return rows[named], named + 1
     width, usual = usual_width(rows)[0], np.median([_filled(row) for row in rows if _filled(row)])
     wide = (index for index, row in enumerate(rows) if len(row) >= width - 1 and _filled(row) > usual / 2)
-    first = next(wide)
-    return first if reading.header or _looks_like_names(rows[first], rows[first + 1 :], reading) else None
+    first = next(wide, 0)
+    if reading.header or (reading.header is None and _looks_like_names(rows[first], rows[first + 1 :], reading)):
+        return rows[first], first + 1
+    # Without a header, a thin row is a title only if an empty row sets it apart. Else it is data, and is reported.
+    return [], first if first and not _filled(rows[first - 1]) else 0
+
+
+def note_title(table: Table, above: Grid) -> None:
+    """Say so, if something above the table was skipped."""
+    if titles := [row for row in above if _filled(row)]:
+        start = " ".join(titles[0]).strip()[:TITLE_ROWS]
+        table.notes.append(f"{table.source}: skipped {len(titles)} row(s) above the table, beginning {start!r}")
 
 
 def _filled(row: Sequence[str]) -> int:

@@ -9,7 +9,16 @@ import pyarrow as pa
 
 from torchgd.data.delimited import read_delimited
 from torchgd.data.files import read_text
-from torchgd.data.layout import Reading, column_names, find_header, tidy
+from torchgd.data.layout import (
+    TITLE_ROWS,
+    Reading,
+    column_names,
+    find_header,
+    note_title,
+    row_naming,
+    tidy,
+    usual_width,
+)
 from torchgd.data.libsvm import LABEL, is_libsvm, read_libsvm
 from torchgd.data.spelling import find_name
 from torchgd.data.table import SAMPLE_ROWS, Table, listed
@@ -77,28 +86,31 @@ def _read_workbook(path: Path, reading: Reading) -> Table:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             names = book.sheet_names
             chosen = [find_name(reading.sheet, names)] if reading.sheet else names
-            sheets = (book.get_sheet_by_name(name) for name in chosen if name)
-            sheet = next((sheet for sheet in sheets if sheet.start), None)
+            sheets = [sheet for name in chosen if name and (sheet := book.get_sheet_by_name(name)).start]
     except CalamineError as error:
         raise ValueError(f"{path} is damaged, or is not a workbook: {error}") from error
-    if sheet is None or sheet.start is None:
+    if not sheets:
         raise ValueError(f"{path} has no rows in {reading.sheet or 'any sheet'}. Its sheets are {listed(names)}")
-    rows = [[_cell_text(value) for value in row] for row in sheet.to_python()]
-    if not any(cell.strip() for row in rows[:SAMPLE_ROWS] for cell in row):
+    naming = (sheet for sheet in sheets if row_naming(_rows(sheet, TITLE_ROWS), reading.names) is not None)
+    sheet = next(naming, sheets[0])
+    rows, top = _rows(sheet), (sheet.start or (0, 0))[0]
+    if not usual_width(rows[:SAMPLE_ROWS])[0]:
         raise ValueError(f"{path} has no rows of data")
-    at = find_header(rows[:SAMPLE_ROWS], reading)
-    header, first = ([], 0) if at is None else (rows[at], at + 1)
+    header, first = find_header(rows[:SAMPLE_ROWS], reading)
     columns = {
         name: pa.chunked_array([[row[index] or None for row in rows[first:]]], pa.string())
         for index, name in enumerate(column_names(header, len(rows[0])))
     }
-    places = sheet.start[0] + 1 + np.arange(first, len(rows))
-    table = Table(str(path), columns, places, "row", header=at is not None, decimal=reading.decimal)
+    places = top + 1 + np.arange(first, len(rows))
+    table = Table(str(path), columns, places, "row", header=bool(header), decimal=reading.decimal)
     if len(names) > 1 and not reading.sheet:
         table.notes.append(f"{path}: read the sheet {sheet.name!r}. --sheet chooses among {listed(names)}")
-    if at:
-        table.notes.append(f"{path}: the header is in row {sheet.start[0] + first}, and what is above it was skipped")
+    note_title(table, rows[: first - bool(header)])
     return tidy(table, header)
+
+
+def _rows(sheet: Any, count: int | None = None) -> list[list[str]]:
+    return [[_cell_text(value) for value in row] for row in sheet.to_python(nrows=count)]
 
 
 def _cell_text(value: Any) -> str:

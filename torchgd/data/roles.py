@@ -52,12 +52,12 @@ def as_number(table: Table, name: str) -> Role | None:
     for unit in dict.fromkeys(["", table.unit(name)]):
         values, strays = table.numbers(name, unit)
         found = len(values) - np.count_nonzero(np.isnan(values))
-        if found <= len(strays):
+        if not found:
             continue
         # "1A" and "2A" are codes, where "1 kg" and "2 kg" are amounts.
         if len(unit) == 1 and unit.isupper() and _distinct(values) <= FEW:
             continue
-        few = len(strays) <= max(1, STRAY_SHARE * (found + len(strays)))
+        few = found > len(strays) and len(strays) <= max(1, STRAY_SHARE * (found + len(strays)))
         # Many cells with the same few words, such as "unknown", among many different numbers.
         if few or (len(np.unique(table.levels(name).codes[strays])) <= 3 and _distinct(values) > FEW / 2):
             return Role("number", f"in {unit}" if unit else "", unit)
@@ -89,7 +89,7 @@ def _role(table: Table, name: str, alone: bool) -> Role:
         return Role("date")
     sample = list(counts)[:: max(1, len(counts) // SAMPLE_ROWS)]
     if len(counts) > FEW and all(map(OTHER_DATE.fullmatch, sample)):
-        return Role("ignore", "dates, which are read only when written as 2024-12-31")
+        return Role("ignore", "dates whose day and month could be swapped: write them as 2024-12-31")
     values, strays = table.numbers(name, table.unit(name))
     if len(counts) > FEW and filled > 2 * len(strays) > 0:
         return _mixed(table, name, int(strays[0]), len(strays), filled)
@@ -99,7 +99,9 @@ def _role(table: Table, name: str, alone: bool) -> Role:
         return Role("text")
     if alone and (varied or length >= 4):
         return Role("text")
-    return Role("ignore", "an identifier: nearly every row differs") if unique else Role("category")
+    if unique:
+        return Role("ignore", f"an identifier: nearly every row differs, as {sample[0][:FEW]!r}")
+    return Role("category", f"{len(counts):,} values, as {sample[0][:FEW]!r}" if len(counts) > 3 * FEW else "")
 
 
 def _mixed(table: Table, name: str, row: int, words: int, filled: int) -> Role:

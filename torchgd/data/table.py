@@ -17,7 +17,6 @@ from torchgd.data.spelling import MISSING, find_name
 T = TypeVar("T")
 Rows = NDArray[np.intp]
 SAMPLE_ROWS = 200
-DAY = 86_400  # seconds
 LISTED = 40  # names in a message
 _MISSING = pa.array(sorted(MISSING))
 
@@ -129,11 +128,9 @@ class Table:
         return self.cached(("numbers", name, unit), lambda: self._written_numbers(name, unit))
 
     def dates(self, name: str) -> Numbers:
-        """The column as days since 1970, from cells that begin like 2024-12-31."""
+        """The column as days since 1970."""
         cells, codes = self.levels(name)
-        times = pc.strptime(pc.utf8_slice_codeunits(cells, 0, 10), "%Y-%m-%d", "s", error_is_null=True)
-        iso = pc.match_substring_regex(cells, r"^\d{4}-\d\d-\d\d([ T]\d\d:[\d:.+Z-]*)?$")
-        return _by_row(numbers.as_floats(pc.if_else(iso, times.cast(pa.int64()), None)) / DAY, cells, codes)
+        return self.cached(("dates", name), lambda: _by_row(numbers.parse_dates(cells), cells, codes))
 
     def unit(self, name: str) -> str:
         """The currency sign or unit that most of the column's numbers have, or ""."""
