@@ -30,6 +30,20 @@ def _seeded():
     torch.manual_seed(0)
 
 
+def round_as_a_card_does(monkeypatch):
+    """Triton's interpreter truncates to bfloat16, where a card and torch round to the nearest."""
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def nearest(values, source, target, mode):
+        if source.is_fp32() and target.is_bf16():
+            return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+        return convert(values, source, target, mode)
+
+    monkeypatch.setattr(interpreter, "_convert_float", nearest)
+
+
 class BackEnd(NamedTuple):
     """Where to put tensors, and what to pass as `fused`, to be served by a back end."""
 
@@ -54,6 +68,7 @@ def back_end(request, monkeypatch):
         if torch.cuda.is_available():
             pytest.skip("the kernels run on the card instead")
         monkeypatch.setattr(selection, "_package", lambda device, asked: "cuda")
+        round_as_a_card_does(monkeypatch)
     return request.param
 
 
