@@ -14,6 +14,7 @@ from torchgd.cli import options
 FOLDS = 5
 KERNEL_CS = (0.1, 1.0, 10.0, 100.0)
 FEW_FEATURES = 50
+MAX_DENSE_CELLS = 200_000_000
 
 
 class Kind(StrEnum):
@@ -103,12 +104,14 @@ class Learner:
         return self._fit(estimator, X if estimator.__sklearn_tags__().input_tags.sparse else _dense(X), y)
 
     def _fit(self, estimator: Any, X: Any, y: Any) -> Any:
+        from sklearn.exceptions import ConvergenceWarning
         from sklearn.utils.class_weight import compute_sample_weight
 
         from torchgd.report.terminal import note
 
         with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
+            warnings.simplefilter("always", ConvergenceWarning)
+            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
             estimator.fit(X, y, **({"sample_weight": compute_sample_weight("balanced", y)} if self.balanced else {}))
         for message in dict.fromkeys(str(warning.message) for warning in caught):
             note(f"Warning: {message}", "yellow")
@@ -142,9 +145,6 @@ class Learner:
         alpha = float(width > FEW_FEATURES and 20 * width > rows) if self.alpha is None else self.alpha
         kind = estimators.AdalineClassifier if self.model == Kind.ADALINE else estimators.LinearRegressor
         return kind(alpha=alpha, **settings)
-
-
-MAX_DENSE_CELLS = 200_000_000
 
 
 class TooLarge(ValueError):

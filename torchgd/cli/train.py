@@ -4,6 +4,7 @@ import itertools
 import os
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -34,6 +35,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Train a model on your own file, score it on rows that it has not seen, and save it."""
+    from torchgd.cli.preloading import preloading
     from torchgd.cli.trial import Trial, describe_columns, open_examples, show
     from torchgd.report import summary
     from torchgd.report.terminal import note
@@ -41,9 +43,12 @@ def command(
     out = _checked_destination(out) if out else _free_name(file)
     told: list[str] = []
     regression = None if learner.model is None else learner.model == Kind.REGRESSION
-    examples = open_examples(file, target, reading, told, regression=regression, **columns)
-    learner = learner.for_target(examples.target.classes is None)
-    trial = Trial.of(examples, test, reading, holdout, seed, told)
+    with preloading(file, target) as wait:
+        examples = open_examples(file, target, reading, told, regression=regression, **columns)
+        learner = learner.for_target(examples.target.classes is None)
+        if test or any(role.kind == "text" for role in examples.roles.values()):
+            wait()
+        trial = Trial.of(examples, test, reading, holdout, seed, told)
 
     from torchgd.data.model_file import save
     from torchgd.report import ProgressBar
@@ -97,15 +102,15 @@ def command(
 
 def _influential(trial: "Trial", estimator: Any) -> list[dict[str, Any]]:
     """Empty for a model without a weight for each feature."""
-    from torchgd.data.encoding import feature_name
+    from torchgd.data.encoding import feature_name, usual_steps
     from torchgd.report.scores import influential
 
     if hasattr(estimator, "feature_log_prob_"):
         weights = estimator.feature_log_prob_ - estimator.feature_log_prob_.mean(0)
     elif (weights := getattr(estimator, "coef_", None)) is None:
         return []
-    model = trial.model
-    return influential(weights, trial.train[0], model.target.classes, lambda index: feature_name(model.features, index))
+    features, classes = trial.model.features, trial.model.target.classes
+    return influential(weights, usual_steps(features, trial.train[0]), classes, partial(feature_name, features))
 
 
 def _checked_destination(out: Path) -> Path:

@@ -13,7 +13,8 @@ from torchgd.data.examples import Examples, take
 from torchgd.data.layout import Reading
 from torchgd.data.model import TableModel
 from torchgd.data.reading import read_table
-from torchgd.data.table import Table
+from torchgd.data.roles import FEW
+from torchgd.data.table import SAMPLE_ROWS, Table
 from torchgd.report.summary import Section
 from torchgd.report.terminal import note, print_table
 
@@ -34,11 +35,13 @@ def open_examples(file: Path, target: str | None, reading: Reading, told: list[s
     with telling(read_table(file, replace(reading, names=[target] if target else [])), told) as table:
         examples = Examples.of(table, target, **choices)
     column, classes = examples.target.column, examples.target.classes
-    task = (
-        f"classification: {column!r} has {len(classes):,} classes" if classes else f"regression: {column!r} is a number"
-    )
-    if not classes and choices.get("regression") is None:
-        task += " with more than two values (train --model svm takes them for classes)"
+    if classes:
+        task = f"classification: {column!r} has {len(classes):,} classes"
+    else:
+        task = f"regression: {column!r} is a number"
+        values = set(examples.y[examples.rows[:SAMPLE_ROWS]])
+        if choices.get("regression") is None and len(values) <= FEW and not any(value % 1 for value in values):
+            task += ". If its values are classes, add --model svm"
     note(f"{file}: {len(table):,} rows, of which {len(examples.rows):,} are used. The task is {task}")
     return examples
 

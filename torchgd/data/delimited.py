@@ -84,7 +84,7 @@ def _split(lines: Iterable[str], separator: str, quotes: bool) -> tuple[list[lis
 
 def _sniff(lines: Sequence[str], reading: Reading) -> str:
     """The separator that brings out the expected names, and then the one that splits the lines most evenly."""
-    ranks = {}
+    ranks: dict[str, tuple[bool, float]] = {}
     for separator in SEPARATORS:
         for quotes in (True, False):
             rows, _ = _split((line.replace(f'{separator} "', f'{separator}"') for line in lines), separator, quotes)

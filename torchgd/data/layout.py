@@ -66,8 +66,9 @@ def find_header(rows: Grid, reading: Reading) -> tuple[Sequence[str], int]:
     """The header among a file's first rows, empty if it has none; and the index of the row where the data begin."""
     if reading.header is not False and (named := row_naming(rows, reading.names)) is not None:
         return rows[named], named + 1
-    width, usual = usual_width(rows)[0], np.median([_filled(row) for row in rows if _filled(row)])
-    wide = (index for index, row in enumerate(rows) if len(row) >= width - 1 and _filled(row) > usual / 2)
+    filled = [_filled(row) for row in rows if _filled(row)]
+    width, usual = min(usual_width(rows)[0], max(filled)), np.median(filled)
+    wide = (index for index, row in enumerate(rows) if len(row) >= width and _filled(row) > usual / 2)
     first = next(wide, 0)
     if reading.header or (reading.header is None and _looks_like_names(rows[first], rows[first + 1 :], reading)):
         return rows[first], first + 1
@@ -104,10 +105,10 @@ def _looks_like_names(row: Sequence[str], below: Grid, reading: Reading) -> bool
     cells = [cell.strip() for cell in row]
     if len(cells) > 3 and cells == [str(index) for index in range(len(cells))]:  # pandas' names for an array's columns
         return True
-    pairs = list(zip(cells, _columns(below, len(cells)), strict=True))
-    if any(_is_word(cell) and cell in column for cell, column in pairs):
-        return False
+    pairs = list(zip(cells, _columns([other for other in below if other != row], len(cells)), strict=True))
     over_numbers = [cell for cell, column in pairs if _mostly_numbers(column)]
+    if sum(map(_is_word, over_numbers)) < 2 and any(_is_word(cell) and cell in column for cell, column in pairs):
+        return False
     if over_numbers:
         return 2 * sum(map(_is_word, over_numbers)) >= len(over_numbers)
     return not any(map(is_number, [*cells, *reading.names]))
@@ -165,15 +166,10 @@ def _row(table: Table, row: int) -> list[str]:
 
 
 def _rows_equal_to(table: Table, cells: Sequence[str]) -> Rows:
-    rows = None
+    rows = np.ones(len(table), bool)
     for column, cell in zip(table.columns.values(), cells, strict=False):
-        # Only the first column is read in full.
-        trimmed = pc.utf8_trim_whitespace(column if rows is None else column.filter(rows))
-        same = pc.equal(trimmed, cell.strip()).fill_null(not cell.strip()).to_numpy()
-        if rows is None:
-            rows = same.copy()
-        else:
-            rows[rows] = same
+        trimmed = pc.utf8_trim_whitespace(column.filter(rows))  # few rows are left after the first column
+        rows[np.flatnonzero(rows)] = pc.equal(trimmed, cell.strip()).fill_null(not cell.strip()).to_numpy()
         if not rows.any():
             break
     return np.flatnonzero(rows)

@@ -27,20 +27,20 @@ def is_libsvm(text: bytearray) -> bool:
 
 def read_libsvm(source: str, text: bytearray) -> Table:
     """A table with the one column "label", empty on lines that have none, and the features as its `matrix`."""
-    lines, numbers = [], []
+    labels, pairs, numbers = [], [], []
     for number, line in enumerate(bytes(text).split(b"\n"), 1):
         if words := line.partition(b"#")[0].split(maxsplit=1):
-            lines.append([b"", b" ".join(words)] if b":" in words[0] else [*words, b""])
+            # The labels stay text, as in any other table, so the parser gets a stand-in.
+            labels.append("" if b":" in words[0] else words.pop(0).decode())
+            pairs.append(b" ".join([b"0", *words]))
             numbers.append(number)
-    pairs = [b"0 " + line[1] for line in lines]  # the labels stay text, as in any other table
     matrix = _parse(pairs)
     if isinstance(matrix, str):
         row, pair, fault = _first_fault(pairs)
         raise ValueError(f"{source}, line {numbers[row]}, at {pair!r}: {fault}")
-    labels = pa.chunked_array([[line[0].decode() for line in lines]], pa.string())
-    table = Table(source, {LABEL: labels}, np.array(numbers), matrix=matrix, decimal=".")
-    for row, line in enumerate(lines):
-        if b"," in line[0]:
+    table = Table(source, {LABEL: pa.chunked_array([labels], pa.string())}, np.array(numbers), matrix=matrix)
+    for row, label in enumerate(labels):
+        if "," in label:
             raise ValueError(f"{table.where(row)}: {table.cell(row, LABEL)} is several labels, and a row can have one")
     return table
 

@@ -23,6 +23,7 @@ ESTIMATORS = {
     "GaussianNB": "sklearn.naive_bayes",
     "MultinomialNB": "sklearn.naive_bayes",
 }
+LOCAL = ("device", "logdir")  # parameters that mean something on one machine only
 MODULES = ("Adaline", "LinearSVM")
 
 
@@ -99,8 +100,10 @@ def _describe_estimator(estimator: Any) -> dict[str, Any]:
         raise ValueError(f"this {type(estimator).__name__} is not fitted, so there is nothing to save")
     history = fitted.pop("history_", None)
     matrices = {name: fitted.pop(name).tocsr() for name in list(fitted) if sparse.issparse(fitted[name])}
-    # Callbacks, splitters and generators are code, and a device is the machine's: they load as their defaults.
-    parameters = {name: value for name, value in estimator.get_params().items() if _is_data(value) and name != "device"}
+    # Callbacks, splitters and generators are code. They load as their defaults.
+    parameters = {
+        name: value for name, value in estimator.get_params().items() if _is_data(value) and name not in LOCAL
+    }
     return {
         "type": "estimator",
         "class": type(estimator).__name__,

@@ -86,10 +86,10 @@ def _read_workbook(path: Path, reading: Reading) -> Table:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             names = book.sheet_names
             chosen = [find_name(reading.sheet, names)] if reading.sheet else names
-            sheets = [sheet for name in chosen if name and (sheet := book.get_sheet_by_name(name)).start]
+            sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in chosen if name]
     except CalamineError as error:
         raise ValueError(f"{path} is damaged, or is not a workbook: {error}") from error
-    if not sheets:
+    if not (sheets := [sheet for sheet in sheets if sheet.start]):
         raise ValueError(f"{path} has no rows in {reading.sheet or 'any sheet'}. Its sheets are {listed(names)}")
     naming = (sheet for sheet in sheets if row_naming(_rows(sheet, TITLE_ROWS), reading.names) is not None)
     sheet = next(naming, sheets[0])

@@ -134,6 +134,7 @@ class Table:
 
     def unit(self, name: str) -> str:
         """The currency sign or unit that most of the column's numbers have, or ""."""
+        name = self.find(name)
         if self._plain_numbers(name) is not None:
             return ""
         units = self._split(name)[1].drop_null().value_counts()

@@ -33,7 +33,7 @@ def words(text: str) -> list[str]:
     >>> words("Don't! हिन्दी 中文字 £5")
     ['don', 't', 'हिन्दी', '中', '文', '字', '中文', '文字', '£', '5']
     """
-    terms = []
+    terms: list[str] = []
     for unspaced, word in _PIECES.findall(_folded(text)):
         terms += _runs(regex.findall(r"\X", unspaced), range(1, 3)) if unspaced else [word[:LONGEST]]
     return terms

@@ -36,5 +36,7 @@ class ProgressBar(Callback):
         self._progress.update(self._task, completed=history.epochs, status=status)
 
     def on_end(self, run: Run) -> None:
+        if run.history.stop_reason == "converged":  # a solver's limit is no measure of what was left to do
+            self._progress.update(self._task, total=run.history.epochs)
         self.on_epoch(run)  # the reason for stopping is known only now
         self._progress.stop()

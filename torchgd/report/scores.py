@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 from sklearn import metrics
-
-SAMPLE_ROWS = 5000
 
 
 def score(
@@ -45,21 +42,22 @@ def _errors(y: NDArray[Any], predicted: NDArray[Any]) -> dict[str, float | None]
 
 
 def influential(
-    weights: NDArray[np.floating], X: Any, classes: Sequence[str] | None, name: Callable[[int], str]
+    weights: NDArray[np.floating],
+    steps: NDArray[np.floating],
+    classes: Sequence[str] | None,
+    name: Callable[[int], str],
 ) -> list[dict[str, Any]]:
-    """The features that move a linear model's scores most: by weight times standard deviation, as "effect".
+    """The features that move a linear model's scores most: by "effect", their weight times their usual step.
 
     For classes, those that speak most for each one. For a number, those that move it most either way.
     """
-    sample = X[:: max(1, X.shape[0] // SAMPLE_ROWS)].astype(np.float64)
-    squares = sample.power(2) if sparse.issparse(sample) else sample**2
-    deviations = np.sqrt(np.maximum(np.ravel(squares.mean(0)) - np.ravel(sample.mean(0)) ** 2, 0))
     weights = np.atleast_2d(weights)
     if classes and len(weights) == 1:
         weights = np.concatenate([-weights, weights])
     found = []
-    for label, row in zip(classes or [None], weights, strict=True):
-        effects = row * deviations
+    labels: Sequence[str | None] = classes or (None,)
+    for label, row in zip(labels, weights, strict=True):
+        effects = row * steps
         sizes, count = (effects, 5) if classes else (np.abs(effects), 10)
         largest = np.argpartition(-sizes, min(count, len(sizes) - 1))[:count]
         for index in sorted(largest[sizes[largest] > 0], key=lambda index: -sizes[index]):

@@ -71,7 +71,7 @@ def score_sections(title: str, record: Mapping[str, Any]) -> Iterator[Section]:
 def influence_section(features: Sequence[Mapping[str, Any]]) -> Section:
     title = "Most influential features"
     if features[0]["class"] is None:
-        return Section(title, {"feature": "{feature}", "effect of one standard deviation": "{effect:+.6g}"}, features)
+        return Section(title, {"feature": "{feature}", "effect of a usual step": "{effect:+.6g}"}, features)
     rows = [
         {"class": label, "features": ", ".join(row["feature"] for row in group)}
         for label, group in groupby(features, key=lambda row: row["class"])

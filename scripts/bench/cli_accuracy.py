@@ -1,0 +1,54 @@
+"""The scores of `torchgd train` with its defaults on public data.
+
+    python scripts/bench/cli_accuracy.py [DATA_FOLDER]
+
+Without a test file, the figure is the mean over five seeds of an 80/20 split.
+"""
+
+import io
+import json
+import os
+import statistics
+import sys
+import tempfile
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+from timing import print_header, print_row
+
+from torchgd import cli
+
+CASES = (  # file, test file, target
+    ("text/20newsgroups-train.tsv.gz", "text/20newsgroups-test.tsv.gz", "label"),
+    ("text/banking77-train.csv", "text/banking77-test.csv", "category"),
+    ("text/SMSSpamCollection", None, "1"),
+    ("tables/adult.data", "tables/adult.test", "target"),
+    ("libsvm/a9a", "libsvm/a9a.t", "label"),
+    ("tables/california_housing.csv", None, "median_house_value"),
+    ("tables/penguins.csv", None, "species"),
+    ("tables/iris.csv", None, "species"),
+    ("tables/winequality-red.csv", None, "quality"),
+)
+
+
+def train(*arguments: object) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()) as output, suppress(SystemExit):
+        cli.main(["train", *map(str, arguments), "--out", f"{scratch}/model", "--logdir", scratch, "--json"])
+    return json.loads(output.getvalue())
+
+
+def main() -> None:
+    data = Path(sys.argv[1] if len(sys.argv) > 1 else os.environ["TORCHGD_DATA"])
+    print_header("File", "Scored on", "Score", "Baseline")
+    for file, test, target in CASES:
+        choices = [("--test", data / test)] if test else [("--seed", seed) for seed in range(5)]
+        records = [train(data / file, "--target", target, *choice) for choice in choices]
+        key, style = ("accuracy", "{:.2%}") if "accuracy" in records[0] else ("r2", "R² {:.3f}")
+        baselines = [record["baseline"] for record in records]
+        means = [style.format(statistics.fmean(record[key] for record in group)) for group in (records, baselines)]
+        print_row(Path(file).name, Path(test).name if test else "held-out rows", *means)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""Loading torch and scikit-learn, which takes seconds, on a second core while a large table is read."""
+
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+
+MODULES = ("torchgd.estimators", "torchgd.report.tensorboard", "torchgd.report.scores")
+LARGE_BYTES = 2**23  # a smaller file is read at once, and a fault in it need not wait for the loading to end
+SWITCH_SECONDS = 1e-4  # each call into Arrow gives up the interpreter, and waits this long to get it back
+
+
+@contextmanager
+def preloading(file: Path, target: str | None) -> Iterator[Callable[[], object]]:
+    """Gives a function that waits for the loading.
+
+    Call it before anything that imports scikit-learn, which looks into torch and must not find it half loaded.
+    For that reason what may be a LIBSVM file, which scikit-learn reads, is left out.
+    """
+    table = {".csv", ".tsv", ".parquet"}.intersection(map(str.lower, file.suffixes))
+    if not (table and target and file.is_file() and file.stat().st_size > LARGE_BYTES):
+        yield lambda: None
+        return
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(SWITCH_SECONDS)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            yield pool.submit(lambda: [import_module(name) for name in MODULES]).result
+    finally:
+        sys.setswitchinterval(before)
