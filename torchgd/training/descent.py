@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from math import isfinite, nan
+from math import nan
 from time import perf_counter
 from typing import Any
 
@@ -15,11 +15,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torchgd.training.choice import kept_faithful
 from torchgd.training.divergence import ends_in_ruin, is_calm, is_running_away, reference_loss
 from torchgd.training.engine import Engine
-from torchgd.training.evaluation import accuracy_on, has_classes, loss_on
 from torchgd.training.history import Callback, Run
-from torchgd.training.rows import Rows, all_finite
+from torchgd.training.rows import all_finite
 from torchgd.training.snapshots import Average, Snapshot, trained_parameters
 from torchgd.training.stopping import StoppingRule
+from torchgd.training.watching import report, watching
 
 
 def current_lr(optimizer: Optimizer) -> float:
@@ -97,27 +97,6 @@ class Descent:
         run.step_losses = step_losses[-1]
         return True
 
-    def _report(self) -> str | None:
-        """Validate, and call the callbacks. Returns a stopping rule's reason, if one has any."""
-        run, history = self._run, self._history
-        if run.validation:
-            rows = Rows(*run.validation)
-            history.validation_loss.append(loss_on(run.model, rows, run.batch_size, run.reduction))
-            # Scores that overflow have no accuracy, and the checks for divergence are about to see them.
-            finite = isfinite(history.validation_loss[-1])
-            accuracy = (
-                accuracy_on(run.model, rows, run.batch_size)
-                if finite
-                else nan
-                if has_classes(run.model, rows)
-                else None
-            )
-            history.validation_accuracy += [] if accuracy is None else [accuracy]
-        for callback in self._callbacks:
-            callback.on_epoch(run)
-        reasons = [rule.reason for rule in self._callbacks if isinstance(rule, StoppingRule) and rule.should_stop(run)]
-        return reasons[0] if reasons else None
-
     def _epochs(self) -> str:
         run, history, engine = self._run, self._history, self._engine
         reason = None
@@ -132,7 +111,7 @@ class Descent:
                 return "diverged"
             paused = perf_counter()
             with engine.average.installed() if engine.average else nullcontext():
-                reason = self._report()
+                reason = report(run, self._callbacks)
             self._started += perf_counter() - paused
             if isinstance(self._scheduler, ReduceLROnPlateau):
                 self._scheduler.step(self._plateau_metric(self._scheduler))
@@ -151,16 +130,5 @@ class Descent:
         return history.validation_accuracy[-1]
 
     def run(self) -> None:
-        started = []
-        try:
-            for callback in self._callbacks:
-                callback.on_start(self._run)
-                started.append(callback)
-            with self._engine.hold.installed():
-                self._history.stop_reason = self._epochs()
-        except KeyboardInterrupt:
-            self._history.stop_reason = "interrupted"
-            raise
-        finally:
-            for callback in started:
-                callback.on_end(self._run)
+        with watching(self._run, self._callbacks), self._engine.hold.installed():
+            self._history.stop_reason = self._epochs()

@@ -1,7 +1,6 @@
 """`fit`: train a model with the optimizer that it is given, step for step."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from operator import index
 from time import perf_counter
 from typing import Any
@@ -19,8 +18,9 @@ from torchgd.training.history import Callback, History, Run
 from torchgd.training.rates import search_rate
 from torchgd.training.rows import checked_rows
 from torchgd.training.snapshots import Snapshot
-from torchgd.training.stopping import CustomRule, StoppingRule
+from torchgd.training.stopping import StoppingRule
 from torchgd.training.task import Task, checked_task
+from torchgd.training.watching import as_callbacks
 
 
 def fit(
@@ -92,12 +92,7 @@ def fit(
     if shuffle and task.batch_size < len(task.rows):
         seed = int(torch.randint(1 << 62, (), device="cpu")) if seed is None else index(seed)
         generator = torch.Generator().manual_seed(seed)
-    # Stopping rules come first, so that the callbacks' on_end sees the weights that early stopping restored.
-    watchers = [
-        *(rule if isinstance(rule, StoppingRule) else CustomRule(rule) for rule in _listed(stop)),
-        *(callback if isinstance(callback, Callback) else _OnEpoch(callback) for callback in _listed(callbacks)),
-    ]
-    descent = Descent(chosen, run, generator, scheduler, int(average), watchers, started)
+    descent = Descent(chosen, run, generator, scheduler, int(average), as_callbacks(callbacks, stop), started)
     for group in optimizer.param_groups:
         for p in group["params"]:
             p.grad = None
@@ -107,22 +102,6 @@ def fit(
     if history.stop_reason == "diverged":
         raise _divergence_error(task, engine, descent.initial, history, first_lr)
     return history
-
-
-@dataclass
-class _OnEpoch(Callback):
-    function: Callable[[Run], object]
-
-    def on_epoch(self, run: Run) -> None:
-        self.function(run)
-
-
-def _listed(given: Any) -> list[Any]:
-    items = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
-    for item in items:
-        if not isinstance(item, Callback) and (isinstance(item, type) or not callable(item)):
-            raise TypeError(f"A callback or stopping rule must be an instance of one, or a function, not {item!r}.")
-    return items
 
 
 def _checked_validation(model: nn.Module, validation: Any) -> tuple[torch.Tensor, torch.Tensor]:

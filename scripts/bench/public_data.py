@@ -1,0 +1,53 @@
+"""The public data sets that the estimators are timed on, from the folder that TORCHGD_DATA names."""
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn import datasets
+from sklearn.feature_extraction.text import TfidfVectorizer
+
+from torchgd.data import load_mnist
+
+TEXTS = {"20 Newsgroups": ("20newsgroups-{}.tsv.gz", "\t"), "Banking77": ("banking77-{}.csv", ",")}
+LIBSVM = {
+    "a9a": ("a9a", "a9a.t"),
+    "satimage": ("satimage.scale", "satimage.scale.t"),
+    "heart_scale": ("heart_scale",) * 2,
+}
+
+
+@cache
+def load(name: str) -> tuple[Any, Any, Any, Any]:
+    """Training X and y, then test X and y. A set without a test part gives its training rows again."""
+    root = Path(os.environ.get("TORCHGD_DATA") or sys.exit("Set TORCHGD_DATA to the folder of public data."))
+    if name.startswith("MNIST"):
+        data, rows = load_mnist(), 10_000 if "10,000" in name else None
+        return data.train[0][:rows].numpy(), data.train[1][:rows].numpy(), data.test[0].numpy(), data.test[1].numpy()
+    if name in TEXTS:
+        file, separator = TEXTS[name]
+        train, test = (
+            pd.read_csv(root / "text" / file.format(part), sep=separator, na_filter=False) for part in ("train", "test")
+        )
+        tfidf, labels = TfidfVectorizer(sublinear_tf=True), train.columns.drop("text")[0]
+        X = tfidf.fit_transform(train.text).sorted_indices()
+        return X, train[labels].to_numpy(str), tfidf.transform(test.text), test[labels].to_numpy(str)
+    if name in LIBSVM:
+        X, y, test_X, test_y = datasets.load_svmlight_files([root / "libsvm" / file for file in LIBSVM[name]])
+        for matrix in (X, test_X):  # LIBLINEAR takes no others
+            matrix.indices, matrix.indptr = matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)
+        return (X, y, test_X, test_y) if name == "a9a" else (X.toarray(), y, test_X.toarray(), test_y)
+    if name == "California":
+        table = pd.read_csv(root / "tables/california_housing.csv").dropna()
+        y, X = table.pop("median_house_value").to_numpy(), np.ascontiguousarray(pd.get_dummies(table), float)
+    elif name.startswith("random"):
+        rows, features = map(int, name.removeprefix("random").replace(",", "").split("×"))
+        X, y = datasets.make_regression(rows, features, noise=10, random_state=0)
+        X = np.ascontiguousarray(X)
+    else:
+        X, y = getattr(datasets, f"load_{name}")(return_X_y=True)
+    return X, y, X, y

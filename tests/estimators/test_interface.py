@@ -1,0 +1,191 @@
+"""What scikit-learn's users and tools rely on."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from torchgd import EarlyStopping
+from torchgd.estimators import AdalineClassifier, LinearRegressor, LinearSVMClassifier, LinearSVMClassifierCV
+
+CLASSIFIERS = [LinearSVMClassifier(), AdalineClassifier(), LinearSVMClassifierCV(Cs=3, cv=3)]
+each_classifier = pytest.mark.parametrize("model", CLASSIFIERS, ids=lambda model: type(model).__name__)
+each_estimator = pytest.mark.parametrize("model", [*CLASSIFIERS, LinearRegressor()], ids=lambda m: type(m).__name__)
+
+
+@parametrize_with_checks([*CLASSIFIERS, LinearRegressor()])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+def with_int64_indices(X):
+    X = scipy.sparse.csr_array(X)
+    X.indices, X.indptr = X.indices.astype(np.int64), X.indptr.astype(np.int64)
+    return X
+
+
+def with_repeated_entries(X):
+    X = scipy.sparse.csr_array(X / 2)
+    return scipy.sparse.csr_array((X.data.repeat(2), X.indices.repeat(2), 2 * X.indptr), X.shape)
+
+
+@each_estimator
+@pytest.mark.parametrize(
+    "form",
+    [
+        *(pd.DataFrame, np.asfortranarray, np.ndarray.tolist, np.uint8, np.int64, np.float32),
+        *(scipy.sparse.csc_matrix, with_int64_indices, with_repeated_entries),
+        lambda X: torch.tensor(X, requires_grad=True),
+        lambda X: torch.tensor(X).to_sparse(),
+        lambda X: torch.tensor(X).bfloat16().to_sparse_csr(),
+    ],
+)
+def test_every_form_of_x_gives_the_same_model(model, form, three_classes):
+    X, y = three_classes[0].round().clip(0), three_classes[1]
+    expected, found = clone(model).fit(X, y), clone(model).fit(form(X), torch.tensor(y))
+    assert_allclose(found.predict(form(X)), expected.predict(X), atol=1e-8)
+    assert found.score(X, y) == pytest.approx(expected.score(X, y))
+
+
+@each_classifier
+@pytest.mark.parametrize("names", [["b", "c", "a"], [7, -1, 3], [2.0, 0.0, 1.0], [True, False, True]])
+@pytest.mark.parametrize("container", [list, np.array, pd.Series, pd.Categorical])
+def test_labels_of_any_type(model, names, container, three_classes):
+    X, y = three_classes[0], [names[label] for label in three_classes[1]]
+    model = clone(model).fit(X, container(y))
+    assert model.classes_.tolist() == sorted(set(names))
+    assert np.mean(model.predict(X) == y) > 0.8
+
+
+def test_pipeline_search_calibration_and_pickle(three_classes):
+    X, y = three_classes
+    grid = {"linearsvmclassifier__C": [1e-6, 1.0]}
+    search = GridSearchCV(make_pipeline(StandardScaler(), LinearSVMClassifier()), grid, cv=2, n_jobs=2).fit(X, y)
+    assert search.best_score_ > 0.85
+    probabilities = CalibratedClassifierCV(LinearSVMClassifier(), cv=3).fit(X, y).predict_proba(X)
+    assert probabilities[np.arange(len(y)), y].mean() > 0.7
+    assert_array_equal(pickle.loads(pickle.dumps(search)).decision_function(X), search.decision_function(X))
+
+
+@pytest.mark.parametrize("model", CLASSIFIERS[:2], ids=str)
+def test_balanced_class_weights_are_row_weights(model, three_classes):
+    X, y = three_classes[0], np.minimum(three_classes[1], 1)
+    expected = clone(model).fit(X, y, sample_weight=np.where(y, 0.75, 1.5)).decision_function(X)
+    for class_weight in ("balanced", {0: 1.5, 1: 0.75}):
+        assert_allclose(clone(model).set_params(class_weight=class_weight).fit(X, y).decision_function(X), expected)
+
+
+@each_estimator
+def test_bad_input_is_named(model, three_classes):
+    X, y = three_classes
+    model, spoiled = clone(model), X.copy()
+    spoiled[5, 2] = np.nan
+    model.fit(X, y)
+    for call, message in [
+        (lambda: model.predict(X[:, :4]), "X has 4 features, but .* is expecting 5"),
+        (lambda: model.predict(spoiled), "X contains NaN"),
+        (lambda: model.predict(scipy.sparse.csr_array(spoiled)), "X contains NaN"),
+        (lambda: model.fit(X[:0], y[:0]), "0 sample"),
+        (lambda: model.fit(X, y[1:]), "inconsistent numbers of samples"),
+        (lambda: model.fit(X, y, sample_weight=-np.ones(120)), "Negative"),
+        (lambda: model.fit(scipy.sparse.csr_array(spoiled), y), "X contains NaN"),
+        (lambda: model.fit(spoiled, y), "X contains NaN"),
+        (lambda: model.fit(X * 1e200, y), "too large"),
+        (lambda: clone(model).set_params(solver="lbfgs").fit(X, y), "'solver' parameter"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    with pytest.raises(NotFittedError):
+        model.predict(X)
+
+
+@each_classifier
+def test_one_class_is_refused(model, three_classes):
+    X, y = three_classes
+    with pytest.raises(ValueError, match="only 1 class in the data"):
+        clone(model).fit(X, y * 0)
+    with pytest.raises(ValueError, match="only 1 class in the rows with a weight"):
+        clone(model).fit(X, y, sample_weight=y == 0)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a CUDA device")
+def test_devices(three_classes):
+    assert (
+        LinearSVMClassifier(device="auto", solver="adagrad", tol=0.2).fit(*three_classes).score(*three_classes) > 0.85
+    )
+    with pytest.raises(ValueError, match="no CUDA device"):
+        LinearSVMClassifier(device="cuda").fit(*three_classes)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        *(LinearSVMClassifier(solver=solver, tol=0.05) for solver in ("auto", "dual", "sgd")),
+        *(AdalineClassifier(solver=solver) for solver in ("auto", "cg")),
+    ],
+    ids=str,
+)
+def test_validation_progress_and_tensorboard(model, three_classes, tmp_path, capsys):
+    X, y = three_classes[0], np.array(list("abc"))[three_classes[1]]
+    seen, quiet = [], clone(model).set_params(random_state=0).fit(X[:90], y[:90])
+    model = clone(quiet).set_params(
+        verbose=True, logdir=tmp_path, callbacks=[lambda run: seen.append(run.history.epochs)]
+    )
+    history = model.fit(X[:90], y[:90], validation=(X[90:], y[90:])).history_
+    assert_allclose(model.decision_function(X), quiet.decision_function(X))
+    assert history.loss == pytest.approx(quiet.history_.loss) and history.stop_reason == "converged"
+    assert seen == list(range(1, model.n_iter_ + 1)) and len(history.validation_loss) == model.n_iter_
+    assert history.validation_accuracy[-1] == pytest.approx(model.score(X[90:], y[90:]))
+    events = EventAccumulator(str(next(tmp_path.iterdir()))).Reload()
+    assert [event.value for event in events.Scalars("loss/train")] == pytest.approx(history.loss)
+    assert type(model).__name__ in capsys.readouterr().err
+
+
+def test_early_stopping_keeps_the_best_iteration(rng):
+    X = rng.normal(size=(260, 55)) * np.geomspace(1, 0.05, 55)
+    y = X[:, 0] + rng.normal(size=260)
+    model = LinearRegressor(solver="cg", callbacks=[EarlyStopping(patience=2)])
+    history = model.fit(X[:60], y[:60], validation=(X[60:], y[60:])).history_
+    assert history.stop_reason == "early_stopping" and history.best_epoch == model.n_iter_ - 2
+    assert np.mean((model.predict(X[60:]) - y[60:]) ** 2) / 2 == pytest.approx(min(history.validation_loss))
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("solver", ["auto", "sgd", "sgdm"])
+@pytest.mark.parametrize("chunk", [3, 200])
+def test_partial_fit_on_raw_features_nears_a_whole_fit(rng, solver, chunk, form):
+    rows = 600 if chunk == 3 else 4000
+    Z = rng.normal(size=(rows, 4))
+    X, targets = Z * [1e-1, 1, 1e4, 10] + [0, 1e4, 0, -50], Z @ [3e3, -2e3, 1e3, 0] + 5e4 + 500 * rng.normal(size=rows)
+    for model, y, options in [
+        (LinearRegressor(), targets, {}),
+        (LinearSVMClassifier(C=100), targets > 5e4, {"classes": [False, True]}),
+    ]:
+        whole = clone(model).fit(X, y).score(X, y)
+        model.set_params(solver=solver, random_state=0)
+        for start in range(0, rows, chunk):
+            model.partial_fit(form(X[start : start + chunk]), y[start : start + chunk], **options)
+            model = pickle.loads(pickle.dumps(model)) if start == 3 * chunk else model
+        assert model.score(X, y) > whole - 0.03
+
+
+def test_partial_fit_goes_on_from_a_fit_and_checks_its_classes(three_classes):
+    X, y = three_classes
+    model = LinearSVMClassifier().fit(X, y)
+    assert model.partial_fit(X[:1], y[:1]).score(X, y) > 0.8 and not hasattr(model, "duality_gap_")
+    with pytest.raises(ValueError, match=r"label .*7.*, which is not among"):
+        model.partial_fit(X[:1], [7])
+    with pytest.raises(ValueError, match="classes must be passed"):
+        LinearSVMClassifier().partial_fit(X, y)

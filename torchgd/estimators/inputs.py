@@ -1,0 +1,138 @@
+"""Check what users pass to an estimator, with scikit-learn's rules and messages.
+
+Its checks take longer than a small fit, so arrays that plainly pass go round them. Whoever next sums over X finds
+any NaN or infinity there.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from numpy.typing import NDArray
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import _check_sample_weight, check_array, column_or_1d, validate_data
+
+from torchgd.nn.inputs import as_tensor
+from torchgd.solvers.matrix import Vector
+
+MOST_FEATURES = 1 << 31
+
+
+def from_torch(data: Any) -> Any:
+    """A tensor as an array or a SciPy matrix; anything else as it is."""
+    if not isinstance(data, torch.Tensor):
+        return data
+    tensor = as_tensor(data.detach(), "X").cpu()
+    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    if tensor.is_sparse_csr:
+        arrays = (array.numpy() for array in (tensor.values(), tensor.col_indices(), tensor.crow_indices()))
+        return scipy.sparse.csr_array(tuple(arrays), tuple(tensor.shape))
+    return tensor.numpy(force=True)
+
+
+def checked_features(estimator: Any, X: Any, reset: bool) -> Any:
+    """A float32 or float64 array, or such a CSR matrix in canonical form. Types that float32 holds become float32."""
+    X = from_torch(X)
+    plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf"
+    if plain and not hasattr(estimator, "feature_names_in_") and (reset or X.shape[1] == estimator.n_features_in_):
+        estimator.n_features_in_ = X.shape[1]
+    else:
+        X = validate_data(estimator, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
+    if X.dtype not in (np.float32, np.float64):
+        X = X.astype(np.float32 if np.can_cast(X.dtype, np.float32) else np.float64)
+    if scipy.sparse.issparse(X):
+        if X.shape[1] >= MOST_FEATURES:
+            raise ValueError(f"X has {X.shape[1]:,} features, and the limit is {MOST_FEATURES - 1:,}.")
+        X.check_format()
+        if reset and not X.has_canonical_format:
+            X = X.copy()
+            X.sum_duplicates()
+    return X
+
+
+def _require_y(estimator: Any, y: Any) -> Any:
+    if y is None:
+        raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
+    return from_torch(y)
+
+
+def _require_rows(y: Any, rows: int) -> Any:
+    if len(y) != rows:
+        raise ValueError(f"Found input variables with inconsistent numbers of samples: [{rows}, {len(y)}]")
+    return y
+
+
+def checked_labels(estimator: Any, y: Any, rows: int) -> NDArray[Any]:
+    y = _require_y(estimator, y)
+    if not (type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU"):
+        y = column_or_1d(y, warn=True)
+        if not (y.dtype == object and all(type(label) is str for label in y)):
+            check_classification_targets(check_array(y, dtype=None, ensure_2d=False, input_name="y"))
+    return _require_rows(y, rows)
+
+
+def checked_targets(estimator: Any, y: Any, rows: int) -> Vector:
+    y = _require_y(estimator, y)
+    if not (type(y) is np.ndarray and y.ndim in (1, 2) and y.size and y.dtype.kind in "biuf" and np.isfinite(y).all()):
+        y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
+    return _require_rows(y.astype(float, copy=False), rows)
+
+
+def checked_weights(sample_weight: Any, X: Any) -> Vector | None:
+    if sample_weight is None:
+        return None
+    weights = _check_sample_weight(from_torch(sample_weight), X, dtype=np.float64, ensure_non_negative=True)
+    if not weights.any():
+        raise ValueError("Sample weights must contain at least one non-zero number.")
+    return np.array(weights)
+
+
+def encode(y: NDArray[Any], classes: NDArray[Any] | None = None) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    """The sorted classes, unless they are given, and each row's index among them."""
+    if y.dtype == object:  # sorting all the rows would compare them in Python
+        classes = np.array(sorted(set(y)), object) if classes is None else classes
+        numbers = {label: number for number, label in enumerate(classes.tolist())}
+        labels = np.array([numbers.get(label, -1) for label in y], np.intp)
+        known = labels >= 0
+    else:
+        classes = np.unique(y) if classes is None else classes
+        labels = np.searchsorted(classes, y).clip(max=len(classes) - 1)
+        known = classes[labels] == y
+    if not known.all():
+        raise ValueError(f"y has the label {y[~known][0]!r}, which is not among the classes {classes.tolist()}.")
+    return classes, labels
+
+
+def with_class_weights(
+    class_weight: Any, classes: NDArray[Any], labels: NDArray[np.intp], weights: Vector | None
+) -> Vector | None:
+    if class_weight is None:
+        return weights
+    if isinstance(class_weight, dict):
+        factors = compute_class_weight(class_weight, classes=classes, y=classes)
+    else:
+        totals = np.bincount(labels, weights, len(classes))
+        factors = totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1)
+    if not (np.isfinite(factors) & (factors >= 0)).all():
+        raise ValueError(f"class_weight must be finite and not negative, but is {class_weight}.")
+    return factors[labels] * (1 if weights is None else weights)
+
+
+def require_two_classes(labels: NDArray[np.intp], weights: Vector | None) -> None:
+    if (count := np.count_nonzero(np.bincount(labels, weights))) < 2:
+        where = "the data" if weights is None else "the rows with a weight above zero"
+        raise ValueError(f"A classifier needs at least 2 classes, but there is only {count} class in {where}.")
+
+
+def signs_of(labels: NDArray[np.intp], output: int, outputs: int) -> Vector:
+    """One output's targets. A single output stands for the second class."""
+    return np.where(labels == (output if outputs > 1 else 1), 1.0, -1.0)
+
+
+def resolve_device(device: Any) -> torch.device:
+    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("device='cuda' was asked for, but torch finds no CUDA device.")
+    return device

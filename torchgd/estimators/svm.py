@@ -1,0 +1,68 @@
+"""What the linear and the kernel SVM estimators share: their goal, outliers, and support vectors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import inf
+from numbers import Real
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.utils._param_validation import Interval
+
+from torchgd.estimators.base import Classifier
+from torchgd.estimators.inputs import signs_of
+from torchgd.solvers.matrix import Vector
+from torchgd.solvers.svm.margins import Goal, find_outliers
+
+CONSTRAINTS = {
+    "C": [Interval(Real, 0, inf, closed="right")],
+    "outlier_fraction": [Interval(Real, 0, 1, closed="left")],
+}
+FILTER_HARDNESS = 1e4  # a hard margin's outliers are found with C this many times 1/(the rows' mean squared length)
+
+
+class SupportVectorClassifier(Classifier):
+    outlier_fraction: float
+
+    def _without_outliers(
+        self,
+        goal: Goal,
+        labels: NDArray[np.intp],
+        weights: Vector,
+        spread: float,
+        scores: Callable[[Goal, Vector], Vector],
+    ) -> Vector:
+        """Set `outliers_`, and return the weights with theirs at zero.
+
+        Args:
+            scores: fits, and returns the training rows' scores as (outputs, rows).
+        """
+        soft = goal if inf > goal.C else replace(goal, C=FILTER_HARDNESS / (spread or 1.0))
+
+        def margins(weights: Vector) -> Vector:
+            found = scores(soft, weights)
+            return np.min([own * signs_of(labels, output, len(found)) for output, own in enumerate(found)], axis=0)
+
+        self.outliers_ = find_outliers(margins, weights, labels, self.outlier_fraction)
+        weights[self.outliers_] = 0
+        return weights
+
+    def _set_support(self, supports: Sequence[tuple[NDArray[np.intp], Vector]], labels: NDArray[np.intp]) -> None:
+        """From each output's rows and their αy. As in SVC, the support vectors are grouped by class."""
+        used = np.zeros(len(labels), bool)
+        for rows, _ in supports:
+            used[rows] = True
+        support = np.flatnonzero(used)
+        self.support_ = support[np.argsort(labels[support], kind="stable")]
+        self.n_support_ = np.bincount(labels[support], minlength=len(self.classes_))
+        self.dual_coef_, places = np.zeros((len(supports), len(support))), np.empty(len(labels), np.intp)
+        places[self.support_] = np.arange(len(support))
+        for own, (rows, coefficients) in zip(self.dual_coef_, supports, strict=True):
+            own[places[rows]] = coefficients
+
+    def _set_gap(self, gap: float) -> None:
+        self.duality_gap_ = gap
+        if gap > max(self.tol, 1e-12) and self.history_.stop_reason in ("epochs", "converged"):
+            if self.history_.stop_reason == "converged":
+                self.history_.stop_reason = "rounding"
+            self._warn_short(f"with a duality gap of {gap:.2g}, above tol={self.tol}")

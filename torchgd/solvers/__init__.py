@@ -1,0 +1,1 @@
+"""Ways to the optimum of a stated objective, by whatever gets there first."""

@@ -1,0 +1,77 @@
+"""Compile the solvers' loops with Numba, and run independent problems side by side."""
+
+import hashlib
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+import torch
+from numba import extending, types
+
+from torchgd.backends.cpu.compiler import cached, intrinsic
+from torchgd.backends.cpu.lanes import Value
+from torchgd.formulas import duality, losses, operations
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Item = TypeVar("Item")
+
+PARALLEL_WORK = 1 << 19  # entries to visit, below which starting threads costs more than it saves
+# Reference counts would have the threads fight over the data's, so these loops allocate nothing and count none.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "fastmath": {"reassoc", "contract"}}
+_FOLDERS = Path(__file__).parent, Path(operations.__file__).parent
+_SOURCES = hashlib.sha256(b"".join(p.read_bytes() for f in _FOLDERS for p in sorted(f.glob("*.py")))).hexdigest()[:16]
+
+
+@extending.overload(operations.where)
+def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+        return if_true if condition else if_false
+
+    return where
+
+
+for _module in (losses, duality):
+    for _, _formula in inspect.getmembers(_module, inspect.isfunction):
+        if _formula.__module__ == _module.__name__:
+            extending.register_jitable(error_model="numpy")(_formula)
+
+
+def inner(function: Function) -> Function:
+    """Compile a function that only other compiled functions call."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)  # type: ignore[call-overload]
+
+
+def entry(function: Function) -> Function:
+    """Compile a function that Python calls, with the GIL released. What it calls must be defined above it."""
+    return cached(partial(numba.njit, nogil=True, **_OPTIONS), function, _SOURCES)
+
+
+@intrinsic
+def prefetch(context: Any, array: Any, index: Any) -> Any:
+    """In compiled code: ask for an element's cache line."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        data = context.make_array(array)(context, builder, values[0]).data
+        Value(builder, builder.ptrtoint(builder.gep(data, [values[1]]), values[1].type)).pointer(torch.uint8).prefetch()
+
+    return types.none(array, types.int64), emit
+
+
+def side_by_side(task: Callable[[Item, threading.Event], None], items: Sequence[Item], work: float) -> None:
+    """Run the task on each item, on torch's number of threads. It must return soon after the event is set."""
+    threads, cancelled = min(torch.get_num_threads(), len(items)), threading.Event()
+    if threads < 2 or work < PARALLEL_WORK:
+        for item in items:
+            task(item, cancelled)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            for _ in pool.map(lambda item: cancelled.is_set() or task(item, cancelled), items):
+                pass
+        finally:
+            cancelled.set()

@@ -1,0 +1,75 @@
+"""Run one iterative solver for each output, with or without someone watching."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from torchgd.solvers.compiled import side_by_side
+from torchgd.solvers.design import Design
+from torchgd.solvers.matrix import Vector
+
+Weights: TypeAlias = tuple[Vector, Vector]  # (outputs, features) and (outputs,), for the features as given
+
+
+class Watcher(Protocol):
+    """Takes a solver's progress."""
+
+    active: bool  # whether it wants to hear of each iteration as it ends, and not of all at the end
+
+    def record(self, objectives: Sequence[float], weights: Callable[[], Weights]) -> bool:
+        """Note the objective after each of some more iterations. Returns whether to stop."""
+
+
+class Solver(Protocol):
+    """Minimises one output's objective."""
+
+    trace: list[float]  # the objective after each iteration
+    finished: bool
+
+    def run(self, iterations: int, cancelled: threading.Event) -> None:
+        """Go on until finished, or until the trace is this long."""
+
+    def weights(self) -> tuple[Vector, float]:
+        """The best w and b so far."""
+
+    def release(self) -> None:
+        """Free the memory that only further iterations need."""
+
+
+AnySolver = TypeVar("AnySolver", bound=Solver)
+
+
+def weights_of(solvers: Sequence[Solver], design: Design) -> Weights:
+    weights, biases = zip(*(solver.weights() for solver in solvers), strict=True)
+    return design.as_given(np.array(weights), np.array(biases))
+
+
+def run_solvers(
+    make: Callable[[int], AnySolver], outputs: int, design: Design, watcher: Watcher | None
+) -> list[AnySolver]:
+    """Unwatched, each solver runs to its end in turn, so that few hold their working memory at once."""
+    solvers: dict[int, AnySolver] = {}
+
+    def advance(iterations: int) -> list[AnySolver]:
+        def task(output: int, cancelled: threading.Event) -> None:
+            solver = solvers[output] = solvers.get(output) or make(output)
+            solver.run(iterations, cancelled)
+            if solver.finished:
+                solver.release()
+
+        side_by_side(task, range(outputs), 10 * outputs * design.entries)
+        return [solvers[output] for output in range(outputs)]
+
+    done = 0
+    while True:
+        running = advance(done + 1 if watcher and watcher.active else np.iinfo(int).max)
+        before, done = done, max(len(solver.trace) for solver in running)
+        objectives = np.zeros(done - before)
+        for solver in running:
+            news = solver.trace[before:]
+            objectives += news + solver.trace[-1:] * (len(objectives) - len(news))
+        stop = watcher and watcher.record(objectives.tolist(), lambda: weights_of(running, design))  # noqa: B023
+        if stop or all(solver.finished for solver in running):
+            return running

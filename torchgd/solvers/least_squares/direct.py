@@ -1,0 +1,171 @@
+"""Least squares by factorisation: the normal equations where they can be trusted, and QR where they cannot.
+
+The rows are read in blocks, so no copy of X is made. Where many weights fit equally well, the shortest is returned.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+from scipy.linalg import lapack
+
+from torchgd.solvers.design import require_finite
+from torchgd.solvers.matrix import Vector
+
+BLOCK_ELEMENTS = 1 << 17
+FLOAT32_WORK = 1 << 31  # multiply-adds above which float32 data has float32 products, summed by blocks in float64
+# A column that the others explain but for this share of its variance is beyond what a Gram matrix resolves.
+SMALLEST_PIVOT = {4: 1e-4, 8: 1e-8}
+NULL_LENGTH = {4: 1e-5, 8: 1e-11}  # of X times a unit direction, for that direction to count as having no effect
+
+
+@dataclass
+class _Problem:
+    X: Any
+    Y: Vector
+    weights: Vector | None
+    alpha: float
+    intercept: bool
+
+    def __post_init__(self) -> None:
+        # Any point near the mean keeps the sums from cancelling; the column of ones then gives the exact mean.
+        rows = np.arange(len(self.Y)) if self.weights is None else np.flatnonzero(self.weights)
+        rows = rows[:: max(1, len(rows) // 128)]
+        self.origin = [self._near_mean(_dense(data[rows])) for data in (self.X, self.Y)]
+
+    def _near_mean(self, sample: Any) -> Any:
+        """For a constant column, exactly its value."""
+        return (sample[0] + (sample - sample[0]).mean(0)) * self.intercept
+
+    def blocks(self, dtype: Any) -> Iterator[Any]:
+        """Rows of √c·[1, x − origin, y − origin]. Each block overwrites the one before."""
+        rows, features = self.X.shape
+        width = 1 + features + self.Y.shape[1]
+        memory = np.empty((min(rows, max(BLOCK_ELEMENTS // width, 4 * width)), width), dtype)
+        for start in range(0, rows, len(memory)):
+            block, taken = memory[: rows - start], slice(start, start + len(memory))
+            block[:, 0] = self.intercept
+            np.subtract(_dense(self.X[taken]), self.origin[0], out=block[:, 1 : 1 + features], dtype=dtype)
+            np.subtract(self.Y[taken], self.origin[1], out=block[:, 1 + features :], casting="same_kind")
+            if self.weights is not None:
+                block *= np.sqrt(self.weights[taken, None]).astype(dtype)
+            yield block
+
+    def with_bias(self, w: Vector, means: Vector) -> tuple[Vector, Vector]:
+        """From weights (features, outputs), and the means of x − origin and y − origin."""
+        return w.T, (self.origin[1] + means[len(w) :]) - (self.origin[0] + means[: len(w)]) @ w
+
+
+def _dense(block: Any) -> Any:
+    return block.toarray() if scipy.sparse.issparse(block) else block
+
+
+def _pivoted_solve(gram: Vector, right: Vector, precision: int) -> tuple[Vector, Vector, Vector]:
+    """A solution that uses independent columns alone, a basis of the directions left out, and the columns' scales."""
+    scale = np.sqrt(np.maximum(gram.diagonal(), 0))
+    used = np.flatnonzero(scale)
+    solution = np.zeros_like(right)
+    if not len(used):
+        return solution, solution[:, :0], scale
+    scaled = (gram if len(used) == len(gram) else gram[used][:, used]) / scale[used] / scale[used, None]
+    factor, order, rank, _ = lapack.dpstrf(scaled.T, tol=SMALLEST_PIVOT[precision], overwrite_a=True)
+    kept, left = used[order[:rank] - 1], used[order[rank:] - 1]
+    triangle, null = factor[:rank, :rank], np.zeros((len(gram), len(left)))
+    solution[kept] = lapack.dpotrs(triangle, right[kept] / scale[kept, None])[0] / scale[kept, None]
+    if len(left):
+        null[kept] = lapack.dtrtrs(triangle, factor[:rank, rank:])[0] / -scale[kept, None]
+        null[left, np.arange(len(left))] = 1 / scale[left]
+    return solution, null, scale
+
+
+def _by_normal_equations(problem: _Problem, dtype: Any) -> tuple[Vector, Vector, float] | None:
+    d = problem.X.shape[1]
+    sums = np.zeros((1 + d + problem.Y.shape[1],) * 2)
+    for block in problem.blocks(dtype):
+        sums += block.T @ block
+    if not np.isfinite(sums.trace()):
+        return None
+    means = sums[0, 1:] / (sums[0, 0] or 1.0)
+    centred = sums[1:, 1:] - sums[0, 1:, None] * means
+    gram, right = centred[:d, :d], centred[:d, d:]
+    gram[np.diag_indices(d)] += problem.alpha
+    w, null, scale = _pivoted_solve(gram, right, np.dtype(dtype).itemsize)
+    if null.size:
+        # The Gram matrix cannot tell a direction without effect from one with a faint effect, but the rows can.
+        probes = np.vstack([-means[:d] @ null, null, np.zeros((w.shape[1], null.shape[1]))]).astype(dtype)
+        effects = sum(np.square(block @ probes).sum(0, dtype=float) for block in problem.blocks(dtype))
+        limit = NULL_LENGTH[problem.X.dtype.itemsize] ** 2 * np.square(null * scale[:, None]).sum(0)
+        if problem.alpha or not (effects <= limit).all():
+            return None
+        w -= null @ np.linalg.lstsq(null, w, rcond=0)[0]
+    return *problem.with_bias(w, means), max(0.0, 0.5 * float(centred[d:, d:].trace() - (w * right).sum()))
+
+
+def _by_row_products(problem: _Problem, dtype: Any) -> tuple[Vector, Vector, float] | None:
+    """For more features than rows: w = Xᵀa, with (XXᵀ + alpha·I)a = y."""
+    X, (n, d) = problem.X, problem.X.shape
+    roots = np.ones(n) if problem.weights is None else np.sqrt(problem.weights)
+    unit = roots / np.linalg.norm(roots) * problem.intercept  # centring removes this direction
+    shares, width = roots**2 / (roots @ roots) * problem.intercept, max(BLOCK_ELEMENTS // n, 2 * n)
+
+    def columns(dtype: Any) -> Iterator[Any]:
+        for start in range(0, d, width):
+            taken = slice(start, start + width)
+            yield np.subtract(_dense(X[:, taken]), problem.origin[0][taken], dtype=dtype)
+
+    products = np.zeros((n, n))
+    for block in columns(dtype):
+        products += block @ block.T
+    if not np.isfinite(products.trace()):
+        return None
+    row_means, targets = products @ shares, problem.Y - problem.origin[1]
+    products += (shares @ row_means - row_means) - row_means[:, None]
+    products *= roots * roots[:, None]
+    products += unit * (unit * products.trace() / n)[:, None]
+    products[np.diag_indices(n)] += problem.alpha
+    right = roots[:, None] * (targets - shares @ targets)
+    a, null, _ = _pivoted_solve(products, right, np.dtype(dtype).itemsize)
+    if null.size:
+        return None
+    factors = np.column_stack([roots[:, None] * a - shares[:, None] * (roots @ a), shares]).astype(dtype)
+    sums = np.vstack([block.T @ factors for block in columns(dtype)]).astype(float)
+    means = np.concatenate([sums[:, -1], shares @ targets])
+    return *problem.with_bias(sums[:, :-1], means), 0.5 * problem.alpha * float((a * right).sum())
+
+
+def _by_qr(problem: _Problem) -> tuple[Vector, Vector, float]:
+    """Reduce the rows to a triangle R, find the directions in which it has an effect, and solve within those."""
+    d, first = problem.X.shape[1], 0 if problem.intercept else 1
+    R = np.empty((0, 1 - first + d + problem.Y.shape[1]))
+    for block in problem.blocks(np.float64):
+        require_finite(np.square(block).sum(), block)
+        R = np.linalg.qr(np.vstack([R, block[:, first:]]), mode="r")
+    means, R = (R[0, 1:] / R[0, 0], R[1:, 1:]) if problem.intercept else (np.zeros(R.shape[1]), R)
+    A, right, scale = R[:, :d], R[:, d:], np.linalg.norm(R[:, :d], axis=0)
+
+    _, sizes, directions = np.linalg.svd(A / np.where(scale, scale, 1), full_matrices=False)
+    rank = np.count_nonzero(sizes > max(4 * np.finfo(problem.X.dtype).eps, 1e-13) * sizes.max(initial=0))
+    basis = np.eye(d) if rank == d else np.empty((d, rank))
+    if rank < d:
+        order = np.argsort(-scale)  # with the large rows first, the small ones keep their digits
+        basis[order] = scipy.linalg.qr((directions[:rank] * scale).T[order], mode="economic", pivoting=True)[0]
+    stacked = np.vstack([A @ basis, np.sqrt(problem.alpha) * np.eye(rank)])
+    lengths = np.linalg.norm(stacked, axis=0)
+    within = np.linalg.lstsq(stacked / lengths, np.pad(right, ((0, rank), (0, 0))), rcond=0)[0]
+    w = basis @ (within / lengths[:, None])
+    return *problem.with_bias(w, means), 0.5 * float(np.square(A @ w - right).sum() + problem.alpha * (w * w).sum())
+
+
+def solve_directly(
+    X: Any, Y: Vector, weights: Vector | None, alpha: float, intercept: bool
+) -> tuple[Vector, Vector, float]:
+    """The weights (outputs, features), the biases, and the objective's value."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        problem, (rows, features) = _Problem(X, Y, weights, alpha, intercept), X.shape
+        quick = _by_normal_equations if features <= rows else _by_row_products
+        large = rows * features * min(rows, features) > FLOAT32_WORK
+        result = quick(problem, X.dtype) if large and X.dtype == np.float32 else None
+        return result or quick(problem, np.float64) or _by_qr(problem)

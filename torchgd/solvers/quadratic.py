@@ -1,0 +1,114 @@
+"""Solve (ridge·I + Σ cᵢ(xᵢ − μ)(xᵢ − μ)ᵀ) p = r over a list of rows: Newton's step once the bias is eliminated.
+
+μ is the rows' weighted mean, or zero for a model without a bias. It is never subtracted from a row.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchgd.solvers.compiled import inner
+from torchgd.solvers.matrix import Matrix, Vector, add_row, dot, entry_at, inner_product, length, prefetch_row
+
+
+class System(NamedTuple):
+    """A system's vectors, each as long as a row."""
+
+    mean: Vector
+    diagonal: Vector
+    residual: Vector  # in: r
+    solution: Vector
+    direction: Vector
+    product: Vector
+
+
+def new_system(features: int) -> System:
+    return System(*np.zeros((len(System._fields), features)))
+
+
+@inner
+def describe(X: Matrix, rows: NDArray[np.int64], weights: Vector, intercept: bool, system: System) -> float:
+    """Set the system's mean, and its diagonal without the ridge. Returns the rows' total weight."""
+    mean, diagonal, total = system.mean, system.diagonal, 0.0
+    mean[:], diagonal[:] = 0.0, 0.0
+    for row in rows:
+        total += weights[row]
+        for k in range(length(X, row)):
+            column, value = entry_at(X, row, k)
+            mean[column] += weights[row] * value
+            diagonal[column] += weights[row] * value * value
+    for j in range(len(mean)):
+        mean[j] = mean[j] / total if intercept and total > 0 else 0.0
+        diagonal[j] = max(diagonal[j] - total * mean[j] * mean[j], 1e-12 * diagonal[j])
+    return total
+
+
+@inner
+def conjugate_gradients(
+    X: Matrix,
+    rows: NDArray[np.int64],
+    weights: Vector,
+    ridge: float,
+    system: System,
+    norm: float,
+    target: float,
+    most: int,
+) -> tuple[float, int]:
+    """Improve the solution until the residual's squared norm is at most `target`, dividing by the system's diagonal.
+
+    Args:
+        norm: what the last call on this system returned, to go on from there; infinity to begin.
+
+    Returns:
+        That norm, and the number of iterations.
+    """
+    mean, diagonal, residual, solution, direction, product = system
+    for iteration in range(most + 1):
+        previous, norm = norm, 0.0
+        for j in range(len(mean)):
+            norm += residual[j] * residual[j] / diagonal[j]
+        if norm <= target or iteration == most:
+            return (norm if norm <= target else previous), iteration
+        for j in range(len(mean)):
+            direction[j] = residual[j] / diagonal[j] + norm / previous * direction[j]
+            product[j] = ridge * direction[j]
+        along_mean, total = inner_product(mean, direction), 0.0
+        for k in range(len(rows)):
+            prefetch_row(X, rows[min(k + 2, len(rows) - 1)])
+            factor = weights[rows[k]] * (dot(X, rows[k], direction) - along_mean)
+            add_row(X, rows[k], factor, product)
+            total += factor
+        curvature = inner_product(direction, product) - total * along_mean
+        if not curvature > 0:
+            return 0.0, iteration  # only rounding is left
+        for j in range(len(mean)):
+            solution[j] += norm / curvature * direction[j]
+            residual[j] -= norm / curvature * (product[j] - total * mean[j])
+    return norm, most
+
+
+@inner
+def add_outer_product(X: Matrix, row: int, weight: float, gram: Vector) -> None:
+    for k in range(length(X, row)):
+        column, value = entry_at(X, row, k)
+        if value != 0:
+            add_row(X, row, weight * value, gram[column])
+
+
+@inner
+def solve_directly(gram: Vector, total: float, ridge: float, system: System, factor: Vector) -> None:
+    """By Cholesky's factorisation, from gram = Σ cᵢxᵢxᵢᵀ and the total weight. LAPACK's would start threads."""
+    mean, solution = system.mean, system.solution
+    for i in range(len(mean)):
+        for j in range(i + 1):
+            rest = gram[i, j] - total * mean[i] * mean[j] - inner_product(factor[i, :j], factor[j, :j])
+            if j < i:
+                factor[i, j] = rest / factor[j, j]
+            else:  # rounding must not make a pivot negative
+                factor[i, i] = np.sqrt(max(rest, 1e-14 * abs(gram[i, i]) - ridge, 0.0) + ridge)
+        solution[i] = (system.residual[i] - inner_product(factor[i, :i], solution[:i])) / factor[i, i]
+    for i in range(len(mean) - 1, -1, -1):
+        solution[i] /= factor[i, i]
+        for j in range(i):
+            solution[j] -= factor[i, j] * solution[i]

@@ -1,0 +1,144 @@
+"""Drive one two-class linear SVM to its goal, by dual ascent, by Newton's method, or by one and then the other."""
+
+import threading
+from math import inf, log
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchgd.solvers.design import Design
+from torchgd.solvers.matrix import Vector
+from torchgd.solvers.quadratic import new_system
+from torchgd.solvers.svm.ascent import ROW_COST, ascend
+from torchgd.solvers.svm.margins import EXACT, Goal, gap_of
+from torchgd.solvers.svm.newton import IDLE_STAGES, Newton, newton_steps
+from torchgd.solvers.svm.state import NUMBERS, State
+
+CHEAP_WORK = 1 << 25  # entries visited in a fit, some hundredths of a second: until then it aims for the exact optimum
+CALL_WORK = 1 << 28  # after which a compiled call returns, so that Ctrl-C is seen
+ROUND_PASSES = 4  # the work of a round of ascent, in passes over all the rows
+STALLED_PASSES = 150  # if ascent looks like needing this many more, Newton takes over
+MOST_DIRECT_FEATURES = 4096
+
+
+def prefers_newton(design: Design) -> bool:
+    """Whether a Newton step costs only a few passes over the rows, or next to nothing."""
+    step = design.entries**2 / design.rows / (3 if design.matrix.dense else 1) + design.features**3 / 16
+    return step <= max(30 * design.entries, CHEAP_WORK / 100)
+
+
+class LinearSolver:
+    """One class against the rest. After `run`, `aim` may set another goal, to go on from where this one ended.
+
+    Args:
+        signs: ±1 for each row.
+        weights: a factor on each row's C; 0 leaves the row out, though it is still scored.
+        method: "dual", "newton" or "auto".
+        siblings: the number of solvers in the fit, this one included.
+
+    Attributes:
+        state, numbers: hold the best weights, bias, scores and α, and the bounds that they give.
+        trace: the primal value after each iteration: a round of ascent, or a Newton step.
+    """
+
+    def __init__(
+        self, design: Design, signs: Vector, weights: Vector, method: str, seed: int, siblings: int = 1
+    ) -> None:
+        self._design, self._method, self._cheap_work = design, method, CHEAP_WORK / siblings
+        by_row, by_feature = np.zeros((4, design.rows)), np.zeros((4, design.features))
+        self.state = State(signs, weights, *by_row, *by_feature, design.spread)
+        self.numbers: Any = np.zeros(1, NUMBERS)[0]
+        self.numbers["intercept"], self.numbers["seed"] = design.intercept, seed
+        self._pass_work = float(design.entries + ROW_COST * design.rows + design.features)
+        self._newton: Newton | None = None
+        self._support: tuple[NDArray[np.intp], Vector] | None = None
+
+    def aim(self, goal: Goal) -> "LinearSolver":
+        """C may only grow from one goal to the next."""
+        self.goal, self.finished, numbers = goal, False, self.numbers
+        for name in ("C", "squared", "softness", "limit"):
+            numbers[name] = getattr(goal, name)
+        numbers["primal"], numbers["dual"], numbers["work"], numbers["violation"] = inf, 0, 0, inf
+        numbers["hull_distance"] = inf
+        self.trace: list[float] = []
+        self._progress: list[tuple[float, float]] = []
+        if self._newton or self._method == "newton" or (self._method == "auto" and prefers_newton(self._design)):
+            self._start_newton()
+        return self
+
+    @property
+    def gap(self) -> float:
+        return gap_of(self.numbers["primal"], self.numbers["dual"])
+
+    def _start_newton(self) -> None:
+        design, state, numbers, goal = self._design, self.state, self.numbers, self.goal
+        if not self._newton:
+            size = design.features * (design.features <= MOST_DIRECT_FEATURES)
+            rows = *np.zeros((2, design.rows)), np.zeros(design.rows + 1, np.int64), np.zeros(design.rows, bool)
+            self._newton = Newton(*rows, *np.zeros((2, size, size)), new_system(design.features))
+        self._newton.anchors[:] = state.alpha
+        # Start as smooth as a well-conditioned problem is, and leave a huge C or huge features to the stages.
+        smoothing = max(0.01 * design.spread.sum() * state.weights.mean(), 1 / goal.C) or 1.0
+        numbers["smoothing"] = 0 if smoothing <= 100 * goal.softness else smoothing
+        numbers["stage_steps"], numbers["idle_stages"], numbers["violation"], numbers["gap_before"] = -1, 0, 0, inf
+
+    def _has_stalled(self) -> bool:
+        """Whether, at the pace of the later half of its work, ascent is still far from the goal."""
+        work, gap = self._progress[-1]
+        earlier_work, earlier_gap = self._progress[(len(self._progress) - 1) // 2]
+        if len(self._progress) < 4:
+            return False
+        to_go = (work - earlier_work) * log(gap / max(self.goal.tol, EXACT))
+        return to_go > STALLED_PASSES * self._pass_work * log(earlier_gap / gap)
+
+    def _ascend(self) -> None:
+        design, numbers = self._design, self.numbers
+        target = max(0.005 * self.gap, 0.5 * self.goal.tol * (numbers["work"] > self._cheap_work))
+        rows = design.centre, design.along_centre, design.lengths, np.empty(design.rows, np.int64)
+        budget = numbers["work"] + min(ROUND_PASSES * self._pass_work, CALL_WORK)
+        ascend(design.matrix, self.state, numbers, *rows, target, budget)
+        numbers["work"] += self._pass_work
+        self.trace.append(float(numbers["primal"]))
+        self._progress.append((numbers["work"], self.gap))
+
+    def _step(self, most: int) -> None:
+        assert self._newton
+        numbers, trace = self.numbers, np.empty(min(most, 256))
+        cheap = numbers["work"] < self._cheap_work
+        budget = self._cheap_work if cheap else numbers["work"] + CALL_WORK
+        arguments = self._pass_work, self.goal.target(cheap), float(budget), trace
+        self.trace += trace[: newton_steps(self._design.matrix, self.state, numbers, self._newton, *arguments)].tolist()
+
+    def weights(self) -> tuple[Vector, float]:
+        return self.state.best_w, float(self.numbers["best_bias"])
+
+    def support(self) -> tuple[NDArray[np.intp], Vector]:
+        """The rows with α > 0, and their αy."""
+        if self._support is not None:
+            return self._support
+        rows = np.flatnonzero(self.state.best_alpha)
+        return rows, self.state.best_alpha[rows] * self.state.signs[rows]
+
+    def release(self) -> None:
+        self._support, self._newton = self.support(), None
+        self.state = State._make([np.empty(0)] * len(self.state))._replace(best_w=self.state.best_w.copy())
+
+    def hurry(self, cancelled: threading.Event) -> None:
+        """Do what is cheap towards the goal, and at least one iteration."""
+        while not (self.finished or cancelled.is_set() or (self.trace and self.numbers["work"] >= self._cheap_work)):
+            self.run(len(self.trace) + 1, cancelled)
+
+    def run(self, iterations: int, cancelled: threading.Event) -> None:
+        numbers, goal = self.numbers, self.goal
+        iterations = min(iterations, goal.max_iter)
+        while not self.finished and len(self.trace) < iterations and not cancelled.is_set():
+            if self._newton:
+                self._step(iterations - len(self.trace))
+            else:
+                self._ascend()
+            exhausted = len(self.trace) == goal.max_iter or numbers["idle_stages"] >= IDLE_STAGES
+            goal.require_separable(numbers["primal"], numbers["hull_distance"], exhausted)
+            self.finished = exhausted or self.gap <= goal.target(cheap=numbers["work"] < self._cheap_work)
+            if not (self.finished or self._newton) and self._method == "auto" and self._has_stalled():
+                self._start_newton()

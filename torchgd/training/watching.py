@@ -1,0 +1,69 @@
+"""Validation, callbacks and stopping rules around a loop of epochs, whatever does the training."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import isfinite, nan
+from typing import Any
+
+from torchgd.training.evaluation import accuracy_on, has_classes, loss_on
+from torchgd.training.history import Callback, Run
+from torchgd.training.rows import Rows
+from torchgd.training.stopping import CustomRule, StoppingRule
+
+
+@dataclass
+class _OnEpoch(Callback):
+    function: Callable[[Run], object]
+
+    def on_epoch(self, run: Run) -> None:
+        self.function(run)
+
+
+def _listed(given: Any) -> list[Any]:
+    items = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+    for item in items:
+        if not isinstance(item, Callback) and (isinstance(item, type) or not callable(item)):
+            raise TypeError(f"A callback or stopping rule must be an instance of one, or a function, not {item!r}.")
+    return items
+
+
+def as_callbacks(callbacks: Any, stop: Any = None) -> list[Callback]:
+    """Stopping rules come first, so that the callbacks' on_end sees the weights that early stopping restored."""
+    return [
+        *(rule if isinstance(rule, StoppingRule) else CustomRule(rule) for rule in _listed(stop)),
+        *(callback if isinstance(callback, Callback) else _OnEpoch(callback) for callback in _listed(callbacks)),
+    ]
+
+
+@contextmanager
+def watching(run: Run, callbacks: Sequence[Callback]) -> Iterator[None]:
+    """Start the callbacks, and end them however the loop ends."""
+    started = []
+    try:
+        for callback in callbacks:
+            callback.on_start(run)
+            started.append(callback)
+        yield
+    except KeyboardInterrupt:
+        if started:
+            run.history.stop_reason = "interrupted"
+        raise
+    finally:
+        for callback in started:
+            callback.on_end(run)
+
+
+def report(run: Run, callbacks: Sequence[Callback]) -> str | None:
+    """After an epoch: validate, and call the callbacks. Returns a stopping rule's reason, if one has any."""
+    if run.validation:
+        rows, history = Rows(*run.validation), run.history
+        history.validation_loss.append(loss := loss_on(run.model, rows, run.batch_size, run.reduction))
+        if has_classes(run.model, rows):
+            # Scores that overflow have no accuracy, and the checks for divergence are about to see them.
+            accuracy: Any = accuracy_on(run.model, rows, run.batch_size) if isfinite(loss) else nan
+            history.validation_accuracy.append(accuracy)
+    for callback in callbacks:
+        callback.on_epoch(run)
+    reasons = [rule.reason for rule in callbacks if isinstance(rule, StoppingRule) and rule.should_stop(run)]
+    return reasons[0] if reasons else None
