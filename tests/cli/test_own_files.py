@@ -11,7 +11,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import torchgd
-from torchgd.cli import compare, preloading
+from torchgd.cli import compare, overlap, train
+from torchgd.cli.learner import Learner
 
 TOWNS = {"north": 0, "south": 30, "west": -20}
 
@@ -185,12 +186,21 @@ def test_compare_scores_three_models_and_leaves_out_a_slow_one(cli, houses, monk
     assert "always " in result.out
 
 
-def test_a_large_file_trains_alike_while_the_libraries_load(cli, houses, monkeypatch):
+def test_a_large_file_trains_alike_with_work_on_a_second_thread(cli, houses, monkeypatch):
     first = cli("train houses.csv --target kind --json").json()
-    monkeypatch.setattr(preloading, "LARGE_BYTES", 0)
+    monkeypatch.setattr(overlap, "LARGE_BYTES", 0)
+    monkeypatch.setattr(train, "MANY_ROWS", 0)
     second = cli("train houses.csv --target kind --json").json()
     assert first["influential"] == second["influential"]
     assert (first["out"], second["out"]) == ("houses.safetensors", "houses-2.safetensors")
+
+
+def test_a_fit_that_stops_short_says_so(cli, houses, monkeypatch):
+    settings = Learner._settings
+    monkeypatch.setattr(Learner, "_settings", lambda *arguments: settings(*arguments) | {"max_iter": 1, "tol": 0})
+    result = cli("train houses.csv --target kind --json")
+    assert "Warning: LinearSVMClassifier stopped after 1" in result.err
+    assert result.json()["notes"][0].startswith("Warning")
 
 
 @pytest.mark.parametrize(

@@ -62,4 +62,4 @@ def test_the_saved_model_agrees_with_the_one_in_memory(data, cli, name, target):
     assert cli(f"train --target {target} --out m", file).status == 0
     np.testing.assert_array_equal(torchgd.load("m").predict(file), expected)
     written = [row["prediction"] for row in csv.DictReader(io.StringIO(cli("predict m", file).out))]
-    assert list(map(type(expected[0]), written)) == pytest.approx(list(expected), rel=1e-13)
+    assert written == [value if examples.target.classes else str(float(f"{value:.15g}")) for value in expected]

@@ -1,6 +1,7 @@
 """`torchgd compare`."""
 
 import time
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from torchgd.cli import file_options, options
@@ -27,7 +28,7 @@ def command(
     """Put naive Bayes, the linear SVM and the kernel SVM side by side on your own classes: held-out score and time."""
     import numpy as np
 
-    from torchgd.cli.trial import Trial, describe_columns, open_examples, show
+    from torchgd.cli.trial import Trial, describe_columns, open_examples, show, telling_warnings
     from torchgd.report import summary
     from torchgd.report.terminal import note
 
@@ -46,9 +47,11 @@ def command(
             if kind == Kind.KERNEL_SVM and (len(y) > KERNEL_ROWS or len(y) * (int(y.max()) + 1) > KERNEL_WEIGHTS):
                 raise TooLarge(f"it would be slow on this many rows and classes. To run it: train --model {kind}")
             note(f"Fitting {kind}")
-            learner.fit(X[few], y[few], seed)  # untimed, so that no model is charged for loading its code
-            start = time.perf_counter()
-            estimator = learner.fit(X, y, seed)
+            with warnings.catch_warnings(action="ignore"):
+                learner.fit(X[few], y[few], seed)  # untimed, so that no model is charged for loading its code
+            with telling_warnings(told):
+                start = time.perf_counter()
+                estimator = learner.fit(X, y, seed)
         except TooLarge as error:
             note(f"{kind} is left out: {error}", "yellow")
             continue

@@ -1,7 +1,6 @@
 """Which estimator the command line fits, and how. Importing this loads neither torch nor scikit-learn."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -104,18 +103,9 @@ class Learner:
         return self._fit(estimator, X if estimator.__sklearn_tags__().input_tags.sparse else _dense(X), y)
 
     def _fit(self, estimator: Any, X: Any, y: Any) -> Any:
-        from sklearn.exceptions import ConvergenceWarning
         from sklearn.utils.class_weight import compute_sample_weight
 
-        from torchgd.report.terminal import note
-
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", ConvergenceWarning)
-            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-            estimator.fit(X, y, **({"sample_weight": compute_sample_weight("balanced", y)} if self.balanced else {}))
-        for message in dict.fromkeys(str(warning.message) for warning in caught):
-            note(f"Warning: {message}", "yellow")
-        return estimator
+        return estimator.fit(X, y, **({"sample_weight": compute_sample_weight("balanced", y)} if self.balanced else {}))
 
     def _settings(self, seed: int) -> dict[str, Any]:
         import torch

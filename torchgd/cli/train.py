@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,8 +16,11 @@ from torchgd.cli.learner import Kind, Learner
 
 if TYPE_CHECKING:
     from torchgd.cli.trial import Trial
+    from torchgd.data.examples import Examples
     from torchgd.data.layout import Reading
+    from torchgd.data.model import TableModel
 
+MANY_ROWS = 100_000
 Out = Annotated[Path | None, Option(metavar="MODEL", show_default="FILE's name", help="Where to save the model.")]
 
 
@@ -35,12 +39,11 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Train a model on your own file, score it on rows that it has not seen, and save it."""
-    from torchgd.cli.preloading import preloading
-    from torchgd.cli.trial import Trial, describe_columns, open_examples, show
+    from torchgd.cli.overlap import preloading
+    from torchgd.cli.trial import Trial, describe_columns, open_examples, show, telling_warnings
     from torchgd.report import summary
     from torchgd.report.terminal import note
 
-    out = _checked_destination(out) if out else _free_name(file)
     told: list[str] = []
     regression = None if learner.model is None else learner.model == Kind.REGRESSION
     with preloading(file, target) as wait:
@@ -51,26 +54,21 @@ def command(
         trial = Trial.of(examples, test, reading, holdout, seed, told)
 
     from torchgd.data.model_file import save
-    from torchgd.report import ProgressBar
     from torchgd.report.tensorboard import TensorBoard, log_summary, new_run_folder
 
-    start = time.perf_counter()
-    if learner.cv:
-        learner = learner.with_C(*trial.train, seed)
-        note(f"Cross-validation chose C = {learner.C:.4g}")
-    name = f"{file.resolve().name}-{learner.model}"
+    out = _checked_destination(out or _free_name(file))
+    start, name = time.perf_counter(), f"{file.resolve().name}-{learner.model}"
     board = TensorBoard(logdir, name, classes=examples.target.classes, dataset=file.name, seed=seed)
-    estimator = learner.fit(*trial.train, seed, [board, ProgressBar(str(learner.model))])
-    folder = board.folder if hasattr(board, "folder") else new_run_folder(logdir, name)
-    scores, title = trial.score(estimator), trial.title
-    if len(trial.train[1]) < len(examples.rows):
-        del trial  # its matrices, before the next are made
-        trial = Trial.of(examples, None, reading, 0, seed, told)
-        estimator = learner.fit(*trial.train, seed, [ProgressBar("on all rows")])
-    elif not scores:
-        note("No rows are held out, so there is no score", "yellow")
+    with telling_warnings(told):
+        if learner.cv:
+            learner = learner.with_C(*trial.train, seed)
+            note(f"Cross-validation chose C = {learner.C:.4g}")
+        scores, model, X = _score_and_refit(learner, examples, trial, seed, board)
     seconds = time.perf_counter() - start
-    save(replace(trial.model, estimator=estimator), out)
+    save(model, out)
+    folder = board.folder if hasattr(board, "folder") else new_run_folder(logdir, name)
+    if not scores:
+        note("No rows are held out, so there is no score", "yellow")
 
     record = {
         "model": str(learner.model),
@@ -81,17 +79,22 @@ def command(
         "test_rows": scores.pop("rows", 0),
         **scores,
         **{
-            key: value for key in ("C", "alpha") if (value := getattr(estimator, key, None)) not in (None, float("inf"))
+            key: value
+            for key in ("C", "alpha")
+            if (value := getattr(model.estimator, key, None)) not in (None, float("inf"))
         },
         "columns": describe_columns(examples),
-        "features": trial.train[0].shape[1],
-        "influential": _influential(trial, estimator),
+        "features": X.shape[1],
+        "influential": _influential(model, X),
         "train_seconds": seconds,
         "notes": told,
         "out": str(out),
         "run_dir": str(folder),
     }
-    sections = [summary.columns_section(record["columns"]), *(summary.score_sections(title, record) if scores else ())]
+    sections = [
+        summary.columns_section(record["columns"]),
+        *(summary.score_sections(trial.title, record) if scores else ()),
+    ]
     if record["influential"]:
         sections.append(summary.influence_section(record["influential"]))
     figures = {key: scores[key] for key in ("accuracy", "r2", "rmse") if scores.get(key) is not None}
@@ -100,27 +103,52 @@ def command(
     note(f"\nSaved {out}, trained on all {len(examples.rows):,} rows. TensorBoard's log is in {folder}")
 
 
-def _influential(trial: "Trial", estimator: Any) -> list[dict[str, Any]]:
+def _score_and_refit(
+    learner: Learner, examples: "Examples", trial: "Trial", seed: int, board: Any
+) -> tuple[dict[str, Any], "TableModel", Any]:
+    """The trial's scores; and the model of all the rows, with their matrix."""
+    from torchgd.cli.overlap import fitting_meanwhile
+    from torchgd.data.examples import take
+    from torchgd.report import ProgressBar
+
+    def fit_all(callbacks: list[Any]) -> tuple["TableModel", Any]:
+        model, X = examples.prepare(examples.rows)
+        X = take(X, examples.rows)
+        return replace(model, estimator=learner.fit(X, examples.y[examples.rows], seed, callbacks)), X
+
+    held_out = len(trial.train[1]) < len(examples.rows)
+    # Its solver takes a thread for each output, so a linear SVM of two classes leaves the other cores idle.
+    one_thread = learner.model == Kind.SVM and len(examples.target.classes or ()) == 2
+    side_by_side = held_out and one_thread and len(examples.rows) >= MANY_ROWS
+    afterwards = nullcontext(partial(fit_all, [ProgressBar("on all rows")]))
+    with fitting_meanwhile(fit_all) if side_by_side else afterwards as refit:
+        estimator = learner.fit(*trial.train, seed, [board, ProgressBar(str(learner.model))])
+        scores = trial.score(estimator)
+        model, X = refit() if held_out else (replace(trial.model, estimator=estimator), trial.train[0])
+    return scores, model, X
+
+
+def _influential(model: "TableModel", X: Any) -> list[dict[str, Any]]:
     """Empty for a model without a weight for each feature."""
     from torchgd.data.encoding import feature_name, usual_steps
     from torchgd.report.scores import influential
 
+    estimator = model.estimator
     if hasattr(estimator, "feature_log_prob_"):
         weights = estimator.feature_log_prob_ - estimator.feature_log_prob_.mean(0)
     elif (weights := getattr(estimator, "coef_", None)) is None:
         return []
-    features, classes = trial.model.features, trial.model.target.classes
-    return influential(weights, usual_steps(features, trial.train[0]), classes, partial(feature_name, features))
+    features, classes = model.features, model.target.classes
+    return influential(weights, usual_steps(features, X), classes, partial(feature_name, features))
 
 
 def _checked_destination(out: Path) -> Path:
     """Fail before the training and not after it, and never replace anything but a model."""
-    if out.exists():
-        from torchgd import storage
-        from torchgd.data.model_file import KIND
+    from torchgd import storage
+    from torchgd.data.model_file import KIND
 
-        if not (out.is_file() and (out.stat().st_size == 0 or storage.holds(out, KIND))):
-            raise ValueError(f"--out {out} exists and is not a torchgd model, so it is left alone. Choose another name")
+    if out.exists() and not (out.is_file() and (out.stat().st_size == 0 or storage.holds(out, KIND))):
+        raise ValueError(f"--out {out} exists and is not a torchgd model, so it is left alone. Choose another name")
     if not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
         raise ValueError(f"the model cannot be saved as {out}: {out.parent} is not a folder that can be written to")
     return out
@@ -129,4 +157,4 @@ def _checked_destination(out: Path) -> Path:
 def _free_name(file: Path) -> Path:
     stem = file.resolve().name.partition(".")[0] or "model"
     names = (Path(f"{stem}{f'-{count}' * (count > 1)}.safetensors") for count in itertools.count(1))
-    return _checked_destination(next(name for name in names if not name.exists()))
+    return next(name for name in names if not name.exists())

@@ -1,6 +1,7 @@
 """What `train`, `compare` and `evaluate` have in common: opening the files, holding rows out and scoring."""
 
 import json
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -25,10 +26,27 @@ def telling(table: Table, told: list[str]) -> Iterator[Table]:
     try:
         yield table
     finally:
-        for message in table.notes:
-            if message not in told:
-                told.append(message)
-                note(message, "yellow")
+        _tell(table.notes, told)
+
+
+@contextmanager
+def telling_warnings(told: list[str]) -> Iterator[None]:
+    """Show a fit's warnings as notes, each once, without Python's file and line."""
+
+    def tell(message: object, *_: object) -> None:
+        _tell([f"Warning: {message}"], told)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        vars(warnings)["showwarning"] = tell
+        yield
+
+
+def _tell(messages: Iterable[str], told: list[str]) -> None:
+    for message in messages:
+        if message not in told:
+            told.append(message)
+            note(message, "yellow")
 
 
 def open_examples(file: Path, target: str | None, reading: Reading, told: list[str], **choices: Any) -> Examples:
