@@ -135,9 +135,9 @@ def test_libsvm_files_keep_the_training_files_base_and_width(cli):
         assert (result.json()["accuracy"], "are not used" in result.err) == (1, "9" in text)
     Path("test").write_text("1 1:1\n1 0:1\n")
     assert "line 2: has index 0" in cli("predict m test").err
-    Path("zero").write_text("+1 0:1\n-1 1:1\n" * 5)
-    cli("train zero --out m")
-    Path("test").write_text("1:1\n")
+    Path("zero").write_text("+1 0:1\n-1 1:1 99999999:1\n" * 5)
+    assert cli("train zero --out m --json").json()["features"] == 3
+    Path("test").write_text("1:1 99999999:1\n")
     assert predictions(cli("predict m test")) == ["-1"]
 
 

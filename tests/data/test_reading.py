@@ -140,6 +140,15 @@ def test_open_quotation_marks_in_tab_separated_text_swallow_no_row(read):
     assert cells(table, "2") == ['"hello', "win", 'bye"', "ok"]
 
 
+def test_one_column_of_decimal_commas_is_not_split(read):
+    assert read("size\n2,5\n1,5\n", names=["size"], labels=[]).numbers("size").values.tolist() == [2.5, 1.5]
+
+
+def test_numbers_lined_up_with_spaces(read):
+    table = read("  1.5   20 a\n 10.25   3 b \n")
+    assert [cells(table, name) for name in "123"] == [["1.5", "10.25"], ["20", "3"], ["a", "b"]]
+
+
 @pytest.mark.parametrize("content", [BODY, "1,2\n3,4\n", "ham\thello\nspam\twin\nham\tbye\n", "Title\n\n" + BODY])
 def test_columns_without_a_header_are_numbered(read, content):
     table = read(content)

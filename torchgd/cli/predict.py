@@ -42,7 +42,7 @@ def command(
         X = model.matrix(table)
         made = {"prediction": model.spell(model.apply("predict", X), table)}
         if scores:
-            values = model.scores(X)
+            values = model.scores(X).astype(np.float32)
             values[table.broken] = np.nan
             made |= {f"score_{name}": column for name, column in zip(model.target.classes or (), values.T, strict=True)}
 
@@ -69,7 +69,7 @@ def _write(columns: Sequence[Sequence[Any]]) -> None:
     def as_text(cell: str) -> str:
         bare = cell.strip(" ")
         formula = bare.startswith(FORMULA_STARTS) and len(bare) > 1 and not NUMBER.fullmatch(bare.replace(",", "."))
-        return f"'{cell}" if formula else cell
+        return ("'" * formula + cell).replace("\r\n", "\n").replace("\r", "\n")  # the writer quotes only "\n"
 
     safe = [{cell: as_text(cell) for cell in set(column) if isinstance(cell, str)} for column in columns]
     columns = [

@@ -18,6 +18,7 @@ from torchgd.data.spelling import value_key
 from torchgd.data.table import SAMPLE_ROWS, Table
 
 SEPARATORS = "\t;,|"  # on a tie the first wins: with decimal commas, a comma splits every line evenly too
+WHOLE_LINES = "\x1f"  # a separator that text does not hold, for a file of one column
 BROKEN_SHARE = 0.05  # past it, the file as a whole has been misread
 BLOCK_BYTES = 2**24  # and so the longest row
 QUOTED = rb'"(?:[^"]++|"")*+"'
@@ -31,6 +32,8 @@ def read_delimited(source: str, text: bytearray, reading: Reading) -> Table:
     if declared := re.fullmatch(r'"?sep=(.)"?\n', lines[0]):  # as Excel reads it
         text[: len(lines[0].encode())] = b"\n"
     separator = reading.separator or (declared[1] if declared else _sniff(lines, reading))
+    if separator == " ":  # as many as it takes to line the columns up
+        text = bytearray(re.sub(rb"(?m)^ +| +$|(?<= ) +", b"", text))
     notes: list[str] = []
     text, quotes = _settle_quotes(source, text, separator, reading.quotes, notes)
 
@@ -91,15 +94,20 @@ def _sniff(lines: Sequence[str], reading: Reading) -> str:
             at = row_naming(rows, reading.names)
             width, share = usual_width(rows[at:])
             named = at is not None and len(rows[at]) > 1
-            if named or (width > 1 and share >= 0.5 and _brings_out_labels(rows, width, reading)):
+            if named or (width > 1 and share >= 0.5 and _brings_out_labels(rows, width, reading, at)):
                 ranks[separator] = max(ranks.get(separator, (False, 0.0)), (named, share))
-    # One column: a separator that text does not hold leaves each line whole.
-    return max(ranks, key=ranks.__getitem__, default="\x1f")
+    if ranks:
+        return max(ranks, key=ranks.__getitem__)
+    words = [line.split() for line in lines]
+    width, share = usual_width(words)
+    if width > 2 and share > 0.9 and 2 * sum(is_number(word) for row in words for word in row) > width * len(words):
+        return " "
+    return WHOLE_LINES
 
 
-def _brings_out_labels(rows: Grid, width: int, reading: Reading) -> bool:
-    if reading.labels is None:
-        return True
+def _brings_out_labels(rows: Grid, width: int, reading: Reading, header: int | None) -> bool:
+    if reading.labels is None or header is not None:  # in which the one column needed stands alone
+        return reading.labels is None
     labels = {"", *map(value_key, reading.labels)}
     columns = zip(*(row for row in rows if len(row) == width), strict=True)
     return any(
@@ -117,7 +125,7 @@ def _settle_quotes(
     if separator not in "\t " and f'{separator} "'.encode() in text:
         text = bytearray(re.sub(rb"(?<![^%b\n]) *+(%b) *+(?=[%b\n])" % (mark, QUOTED, mark), rb"\1", text))
     # Tab-separated text is often written with no quoting at all, so there a "field" that takes in a row is none.
-    unquoted_is_usual = separator in "\t\x1f" and not asked
+    unquoted_is_usual = separator in ("\t", WHOLE_LINES) and not asked
     field = rb'"(?:[^"\n]++|"")*+(?:[^"\t]++|"")*+"' if unquoted_is_usual else QUOTED
     sound = re.match(rb'(?:[^"]++|(?<![^%b\n])%b *+(?=[%b\n])|(?<=[^%b\n])")*+' % (mark, field, mark, mark), text)
     if sound is None or sound.end() == len(text):

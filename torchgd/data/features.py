@@ -168,46 +168,46 @@ class Text:
     def encode(self, table: Table) -> Any:
         terms, counts = _counts(table, self.column, self.analyzer)
         places = pc.index_in(terms, pa.array(self.terms, pa.string())).fill_null(-1).to_numpy()[counts.indices]
-        shape = (len(table), len(self.terms))
         if not self.terms:
-            return sparse.csr_matrix(shape, dtype=np.float32)
-        known = sparse.csr_matrix((counts.data * (places >= 0), np.maximum(places, 0), counts.indptr.copy()), shape)
-        known.eliminate_zeros()
-        known.sort_indices()
+            return sparse.csr_matrix((len(table), 0), dtype=np.float32)
         weighting = _weighting()
         weighting.idf_ = self.idf
-        return weighting.transform(known, copy=False)
+        return weighting.transform(_moved(counts, places, self.width), copy=False)
 
 
 @dataclass
 class Indexed:
-    """A LIBSVM file's features as they are: `width` of them, from the index `base`."""
+    """A LIBSVM file's features as they are: one for each index that it used, so that gaps cost no memory."""
 
     kind: ClassVar = "indexed"
-    base: int
-    width: int
+    indices: NDArray[np.int32]
 
     @classmethod
     def learn(cls, table: Table) -> Self:
-        base = 0 if (table.matrix.indices == 0).any() else 1
-        return cls(base, table.matrix.shape[1] - base)
+        return cls(np.sort(pc.unique(table.matrix.indices).to_numpy()).astype(np.int32))
+
+    @property
+    def width(self) -> int:
+        return len(self.indices)
 
     def name(self, index: int) -> str:
-        return f"feature {index + self.base}"
+        return f"feature {self.indices[index]}"
 
     def encode(self, table: Table) -> Any:
-        matrix, end = table.matrix, self.base + self.width
+        matrix, first, last = table.matrix, int(self.indices[0]), int(self.indices[-1])
 
         def rows_with(entries: NDArray[np.bool_]) -> Rows:
             return np.unique(np.searchsorted(matrix.indptr, np.flatnonzero(entries), side="right") - 1)
 
-        if len(below := rows_with(matrix.indices < self.base)):
+        if first and len(below := rows_with(matrix.indices == 0)):
             raise ValueError(f"{table.where(below[0])}: has index 0, but the training file counted its features from 1")
-        if self.base == 0 and len(table) > 1 and not (matrix.indices == 0).any() and matrix.shape[1] == end + 1:
+        if not first and len(table) > 1 and matrix.indices.all() and matrix.shape[1] - 1 == last + 1:
             raise ValueError(f"{table.source} seems to count its features from 1, but the training file did from 0")
-        table.note(rows_with(matrix.indices >= end), f"indices above the training file's {end - 1} are not used")
-        wide = sparse.csr_matrix((matrix.data, matrix.indices, matrix.indptr), (len(table), max(end, matrix.shape[1])))
-        return wide[:, self.base : end]
+        places = np.zeros(max(last + 1, matrix.shape[1]), np.int32)  # pages that stay zero take no memory
+        places[self.indices] = np.arange(1, self.width + 1)
+        places = places[matrix.indices] - 1
+        table.note(rows_with(places < 0), "indices that the training file never had are not used")
+        return _moved(matrix, places, self.width)
 
 
 Feature = Number | Category | Text | Indexed
@@ -216,6 +216,15 @@ KINDS: dict[str, type[Feature]] = {kind.kind: kind for kind in (Number, Date, Ca
 
 def width_of(features: Iterable[Feature]) -> int:
     return sum(feature.width for feature in features)
+
+
+def _moved(matrix: Any, places: NDArray[np.int32], width: int) -> Any:
+    """A CSR matrix with each entry moved to the column in `places`, or dropped where that is −1."""
+    parts = matrix.data * (places >= 0), np.maximum(places, 0), matrix.indptr.copy()
+    moved = sparse.csr_matrix(parts, (matrix.shape[0], width))
+    moved.eliminate_zeros()
+    moved.sort_indices()
+    return moved
 
 
 def _counts(table: Table, column: str, analyzer: str) -> Counts:

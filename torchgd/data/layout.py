@@ -135,6 +135,9 @@ def tidy(table: Table, header: Sequence[str]) -> Table:
         for (name, column), has_name in zip(table.columns.items(), named, strict=False)
         if has_name or not table.header or not is_blank(column)
     }
+    for name, cell in zip(table.columns, header, strict=False):
+        if cell.strip() and name != " ".join(cell.split()):
+            table.notes.append(f"{table.source}: the header repeats {cell.strip()!r}, so that column is named {name!r}")
     keep = np.ones(len(table), bool)
     empty = np.setdiff1d(_rows_equal_to(table, [""] * len(table.columns)), table.broken)
     keep[empty] = False

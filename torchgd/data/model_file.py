@@ -24,6 +24,8 @@ ESTIMATORS = {
     "MultinomialNB": "sklearn.naive_bayes",
 }
 LOCAL = ("device", "logdir")  # parameters that mean something on one machine only
+# A linear model predicts without these. They grow with the training rows, which the command line does not keep.
+BY_ROW = ("support_", "dual_coef_", "outliers_")
 MODULES = ("Adaline", "LinearSVM")
 
 
@@ -57,12 +59,15 @@ def _describe(model: Any) -> dict[str, Any]:
 
     if not isinstance(model, TableModel):
         raise TypeError(f"torchgd.save takes torchgd's own estimators, modules and models, and not a {name}")
+    estimator = _describe(model.estimator)
+    for name in BY_ROW if "coef_" in estimator["attributes"] else ():
+        estimator["attributes"].pop(name, None)
     return {
         "type": "table",
         "features": [{"kind": feature.kind, **vars(feature)} for feature in model.features],
         "target": asdict(model.target),
         "width": model.width,
-        "estimator": _describe(model.estimator),
+        "estimator": estimator,
     }
 
 

@@ -1,0 +1,108 @@
+"""`torchgd.save` and `torchgd.load`, and the promise that files of version 1 load for ever."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import sparse
+from sklearn.model_selection import KFold
+
+import torchgd
+from torchgd import estimators, nn, storage
+
+# Written once, by the release that brought the format in. Never write them again: add files for what is new.
+VERSION_1 = Path(__file__).with_name("version-1")
+EXPECTED = json.loads((VERSION_1 / "expected.json").read_text(encoding="utf-8"))
+
+X = np.random.default_rng(0).normal(size=(30, 3))
+LABELS = np.array(["猫", "b", "c"])[X.argmax(1)]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model"
+
+
+def round_trip(model, path):
+    torchgd.save(model, path)
+    return torchgd.load(path)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_file_of_version_1_scores_as_it_did(name):
+    model, case = torchgd.load(VERSION_1 / f"{name}.safetensors"), EXPECTED[name]
+    if "file" in case:
+        table = model.read(VERSION_1 / case["file"])
+        predicted = model.predict(table)
+        scores = model.scores(model.matrix(table)) if model.target.classes else predicted
+    elif isinstance(model, torch.nn.Module):
+        predicted, scores = model.predict(case["X"]), model(case["X"]).detach()
+    else:
+        predicted, scores = model.predict(case["X"]), getattr(model, "decision_function", model.predict)(case["X"])
+    np.testing.assert_allclose(scores, case["scores"], rtol=1e-4, atol=1e-5)
+    assert "classes" not in case or predicted.tolist() == case["classes"]
+
+
+@pytest.mark.parametrize(
+    ("make", "X", "y"),
+    [
+        (lambda: estimators.LinearSVMClassifier(np.inf, class_weight={0: 2, 1: 1}), X, (X[:, 0] > 0).astype(int)),
+        (lambda: estimators.LinearSVMClassifierCV(Cs=(0.1, 1)), sparse.csr_matrix(X), LABELS),
+        (lambda: estimators.AdalineClassifier(), pd.DataFrame(X, columns=list("abc")), pd.Series(LABELS)),
+        (lambda: estimators.LinearRegressor(alpha=0.5), X.astype(np.float32), X[:, 0]),
+        (lambda: estimators.KernelSVMClassifier(kernel="poly", degree=2), X, LABELS),
+        (lambda: estimators.KernelSVMClassifier(), sparse.csr_matrix(X), X[:, 0] > 0),
+    ],
+    ids=["svm", "cv", "adaline", "regression", "kernel", "sparse kernel"],
+)
+def test_an_estimator_comes_back_whole(path, make, X, y):
+    model = make().fit(X, y)
+    loaded = round_trip(model, path)
+    assert (type(loaded), loaded.get_params(), loaded.history_) == (type(model), model.get_params(), model.history_)
+    assert {name for name in vars(model) if not name.startswith("_")} == {
+        name for name in vars(loaded) if not name.startswith("_")
+    }
+    np.testing.assert_array_equal(loaded.predict(X), model.predict(X), strict=True)
+
+
+def test_parameters_that_are_code_load_as_their_defaults(path):
+    model = estimators.LinearSVMClassifierCV([1], cv=KFold(2), callbacks=[lambda run: None]).fit(X, LABELS)
+    loaded = round_trip(model, path)
+    assert (loaded.cv, loaded.callbacks, loaded.C_) == (5, (), 1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Adaline(3, 3, "random", dtype=torch.float64),
+        lambda: nn.LinearSVM(3, 3, "random", loss="squared_hinge"),
+    ],
+)
+def test_a_module_comes_back_ready_to_train(path, make):
+    model = make()
+    loaded = round_trip(model, path)
+    assert repr(loaded) == repr(model)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert loaded.loss(X, X.argmax(1)) == model.loss(X, X.argmax(1))
+    assert all(parameter.requires_grad for parameter in loaded.parameters())
+
+
+def test_what_cannot_be_saved_is_refused(path):
+    class Mine(nn.Adaline):
+        pass
+
+    with pytest.raises(TypeError, match="not a Mine"):
+        torchgd.save(Mine(1), path)
+    with pytest.raises(ValueError, match="not fitted"):
+        torchgd.save(estimators.LinearRegressor(), path)
+    assert not path.exists()
+
+
+def test_a_file_can_name_our_classes_alone(path):
+    torchgd.save(nn.Adaline(1), path)
+    storage.write(path, "model", storage.read(path, "model") | {"class": "Path"})
+    with pytest.raises(ValueError, match="knows no model of the kind 'Path'"):
+        torchgd.load(path)
