@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torchgd import nn, optim
     from torchgd.data.model_file import load, save
+    from torchgd.solvers.grid import grid_search
+    from torchgd.solvers.surface import LossSurface
     from torchgd.training.divergence import DivergenceError
     from torchgd.training.fit import fit
     from torchgd.training.gradcheck import GradientReport, gradcheck
@@ -20,10 +22,12 @@ __all__ = [
     "GradientReport",
     "History",
     "LossPlateau",
+    "LossSurface",
     "Run",
     "WeightsSettled",
     "fit",
     "gradcheck",
+    "grid_search",
     "load",
     "nn",
     "optim",
@@ -34,6 +38,8 @@ __all__ = [
 # Names load on first use, so that the command line can answer --help without importing torch.
 _MODULES = {
     "data.model_file": ("load", "save"),
+    "solvers.grid": ("grid_search",),
+    "solvers.surface": ("LossSurface",),
     "training.divergence": ("DivergenceError",),
     "training.fit": ("fit",),
     "training.gradcheck": ("GradientReport", "gradcheck"),

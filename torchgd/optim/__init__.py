@@ -2,6 +2,17 @@
 
 from torchgd.optim.adagrad import Adagrad
 from torchgd.optim.base import RuleOptimizer
+from torchgd.optim.direct_search import ConstantStepDescent, RandomSearch
+from torchgd.optim.estimated import EstimatedGradientDescent, GradientRandomSearch
 from torchgd.optim.sgd import SGD, SGDM
 
-__all__ = ["SGD", "SGDM", "Adagrad", "RuleOptimizer"]
+__all__ = [
+    "SGD",
+    "SGDM",
+    "Adagrad",
+    "ConstantStepDescent",
+    "EstimatedGradientDescent",
+    "GradientRandomSearch",
+    "RandomSearch",
+    "RuleOptimizer",
+]

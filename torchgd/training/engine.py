@@ -65,6 +65,7 @@ class AutogradEngine(Engine):
         closure = inspect.signature(type(task.optimizer).step).parameters.get("closure")
         # Where a closure is optional the gradient comes first, as hooks that clip it expect.
         self._needs_closure = closure is not None and closure.default is closure.empty
+        self._needs_gradient = getattr(task.optimizer, "needs_gradient", True)
 
     def _differentiate(self, batch: Rows) -> Tensor:
         """Set the parameters' gradients, and return the loss."""
@@ -78,7 +79,8 @@ class AutogradEngine(Engine):
         losses = [] if self._needs_closure else [self._differentiate(batch)]
 
         def closure() -> Any:
-            losses.append(self._differentiate(batch))
+            with torch.set_grad_enabled(self._needs_gradient):
+                losses.append(self._differentiate(batch) if self._needs_gradient else self._loss(batch))
             return losses[-1]
 
         with self.hold:

@@ -1,0 +1,147 @@
+"""What the derivative-free optimizers share: trying the loss near the parameters, and leaving them as they were."""
+
+from collections.abc import Callable
+from math import inf, isfinite
+from operator import index
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from torchgd.optim.base import Group, require_non_negative
+
+Closure: TypeAlias = Callable[[], Any]
+Offset: TypeAlias = NDArray[np.float64]  # an entry for each real number in the parameters
+
+
+class Probe:
+    """The loss around the point where the parameters stand.
+
+    Every evaluation sees the same random numbers from torch, so that dropout cannot pass for a slope.
+
+    Attributes:
+        parameters: those that are not frozen.
+        size: how many real numbers they hold.
+        rates: the `lr` of each of those numbers.
+        returned: what the closure gave at the point itself.
+        loss: that as a number; infinite unless it is finite, so that it loses every comparison.
+        evaluations: the calls of the closure so far.
+    """
+
+    def __init__(self, groups: list[Group], closure: Closure) -> None:
+        rates = {p: float(group["lr"]) for group in groups for p in group["params"] if p.requires_grad}
+        if not rates:
+            raise ValueError("Every parameter is frozen. Set requires_grad=True on those that the search may move.")
+        self.parameters = list(rates)
+        self._live = [torch.view_as_real(p.detach()) if p.is_complex() else p.detach() for p in rates]
+        self.origin = [values.clone() for values in self._live]
+        self._sizes = [values.numel() for values in self._live]
+        self.size, self.rates = sum(self._sizes), np.repeat(list(rates.values()), self._sizes)
+
+        self._closure, self.evaluations = closure, 0
+        cards = {p.device: torch.get_device_module(p.device) for p in rates if not p.is_cpu}
+        self._random = torch.get_rng_state()
+        self._cards = [(module, card, module.get_rng_state(card)) for card, module in cards.items()]
+        self.returned = self._evaluate()
+        self.loss = _comparable(self.returned)
+
+    def _evaluate(self) -> Any:
+        torch.set_rng_state(self._random)
+        for module, card, state in self._cards:
+            module.set_rng_state(state, card)
+        self.evaluations += 1
+        with torch.enable_grad():  # a closure written for LBFGS calls backward
+            return self._closure()
+
+    def split(self, offset: Offset) -> list[Tensor]:
+        """The offset as a real tensor for each parameter."""
+        pieces = torch.from_numpy(offset).split(self._sizes)
+        return [piece.view(values.shape).to(values) for piece, values in zip(pieces, self.origin, strict=True)]
+
+    def place(self, offset: Offset) -> None:
+        """Put the parameters at the point plus the offset."""
+        for values, origin, piece in zip(self._live, self.origin, self.split(offset), strict=True):
+            values.copy_(origin + piece)
+
+    def at(self, offset: Offset) -> float:
+        """The loss at the point plus the offset, or infinity if it is not finite."""
+        try:
+            self.place(offset)
+            return _comparable(self._evaluate())
+        finally:
+            # Subtracting the offset again would leave its rounding behind.
+            for values, origin in zip(self._live, self.origin, strict=True):
+                values.copy_(origin)
+
+    def axis(self, number: int) -> Offset:
+        """The unit vector along one axis."""
+        return np.eye(1, self.size, number)[0]
+
+    def direction(self, random: np.random.Generator) -> Offset:
+        """A unit vector, any as likely as any other. It is drawn on the host, and so is the same for every device."""
+        normal = random.standard_normal(self.size)
+        return normal / np.linalg.norm(normal)
+
+
+def _comparable(loss: Any) -> float:
+    if loss is None or (isinstance(loss, Tensor) and loss.numel() != 1):
+        found = "None" if loss is None else f"shape {tuple(loss.shape)}"
+        raise TypeError(f"The closure must return the loss as one number, not {found}.")
+    value = float(loss.item() if isinstance(loss, Tensor) else loss)
+    return value if isfinite(value) else inf
+
+
+class ProbingOptimizer(Optimizer):
+    """An optimizer that needs only the values of the loss. A subclass supplies its arguments and `search`.
+
+    `lr` may differ between parameter groups. The other settings are the whole optimizer's.
+    """
+
+    needs_gradient = False  # so `fit` gives it a closure that skips the backward pass
+
+    def __init__(self, params: ParamsT, defaults: Group) -> None:
+        require_non_negative({"seed": index(defaults.get("seed", 0))})
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: Group) -> None:
+        require_non_negative({"learning rate": param_group.get("lr", self.defaults["lr"])})
+        shared = self.param_groups[0] if self.param_groups else self.defaults
+        for name in self.defaults.keys() & param_group.keys() - {"lr"}:
+            if param_group[name] != shared[name]:
+                raise ValueError(f"Only lr can be set for one parameter group. Give {name} to the optimizer itself.")
+        super().add_param_group(param_group)
+
+    @property
+    def _own(self) -> dict[str, Any]:
+        """The whole search's state. As in LBFGS, it is kept under the first parameter."""
+        return self.state[self.param_groups[0]["params"][0]]
+
+    @property
+    def evaluations(self) -> int:
+        """How often the closure has been called."""
+        return self._own.get("evaluations", 0)
+
+    def search(
+        self, probe: Probe, settings: Group, state: dict[str, Any], random: np.random.Generator
+    ) -> Offset | None:
+        """Where to move, or None to stay. It may change `state`."""
+        raise NotImplementedError
+
+    def _probed(self, closure: Closure, work: Callable[..., Offset | None]) -> tuple[Probe, Offset | None]:
+        """Run `work`, which has the arguments of `search`. If the closure raises, the state is left as it was."""
+        settings, state = self.param_groups[0], dict(self._own)
+        probe, number = Probe(self.param_groups, closure), state.get("step", 0)
+        # A stream for each step makes the count of steps all that resuming needs.
+        found = work(probe, settings, state, np.random.default_rng([settings.get("seed", 0), number]))
+        self._own.update(state, step=number + 1, evaluations=self.evaluations + probe.evaluations)
+        return probe, found
+
+    def step(self, closure: Closure) -> Any:  # type: ignore[override]
+        """Probe, and move. The closure returns the loss; so does this, as it was before the move."""
+        probe, offset = self._probed(closure, self.search)
+        if offset is not None:
+            probe.place(offset)
+        return probe.returned
