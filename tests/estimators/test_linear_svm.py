@@ -33,7 +33,7 @@ def primal(model, X, y, weights=1):
 def dual(model, X, y):
     """The dual value of the model's coefficients, once they are shown to be feasible."""
     alpha = model.dual_coef_ * signs(model, y[model.support_])
-    assert alpha.min() >= 0 and (model.loss != "hinge" or alpha.max() <= model.C)
+    assert alpha.min(initial=0) >= 0 and (model.loss != "hinge" or alpha.max(initial=0) <= model.C)
     assert not model.fit_intercept or np.abs(model.dual_coef_.sum(1)).max() <= 1e-12 * alpha.sum()
     softness = 0 if model.loss == "hinge" else np.square(alpha).sum() / (4 * model.C)
     return alpha.sum() - np.square(model.dual_coef_ @ X[model.support_]).sum() / 2 - softness

@@ -1,6 +1,6 @@
 """What the linear estimators share: scores, the gradient solvers, and `partial_fit`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self
 
@@ -17,22 +17,26 @@ from torchgd.solvers import gradient
 from torchgd.solvers.design import require_finite
 from torchgd.solvers.iterating import Weights
 from torchgd.solvers.matrix import Vector
+from torchgd.solvers.parallel import over_blocks
 
-BLOCK_ELEMENTS = 1 << 16
+BLOCK_ELEMENTS = 1 << 17
 
 
 def linear_scores(X: Any, coefficients: Vector, intercepts: Vector) -> Vector:
     """X·wᵀ + b in float64, so that a large offset cancels cleanly. float32 rows are widened a few at a time."""
-    rows = max(1, BLOCK_ELEMENTS // X.shape[1])
-    with np.errstate(invalid="ignore", over="ignore"):
-        if X.dtype == np.float64 or X.shape[0] <= rows or scipy.sparse.issparse(X):
-            scores = X @ coefficients.T
-        else:
-            scores, rows = np.empty((len(X), len(coefficients))), max(rows, 256)
-            for start in range(0, len(X), rows):
-                np.matmul(X[start : start + rows].astype(float), coefficients.T, out=scores[start : start + rows])
-        require_finite(scores.sum(), X.data if scipy.sparse.issparse(X) else X)
-    scores += intercepts
+    if scipy.sparse.issparse(X):
+        require_finite(X.data.sum(dtype=float), X.data)
+        return X @ coefficients.T + intercepts
+    scores = np.empty((len(X), len(coefficients)))
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def score(slices: Iterator[slice]) -> None:
+        for taken in slices:
+            block = np.matmul(X[taken].astype(float, copy=False), coefficients.T, out=scores[taken])
+            require_finite(block.sum(), X[taken])
+            block += intercepts
+
+    over_blocks(score, len(X), max(256, BLOCK_ELEMENTS // X.shape[1]))
     return scores
 
 

@@ -1,10 +1,8 @@
-"""Compile the solvers' loops with Numba, and run independent problems side by side."""
+"""Compile the solvers' loops with Numba."""
 
 import hashlib
 import inspect
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,9 +16,7 @@ from torchgd.backends.cpu.lanes import Value
 from torchgd.formulas import duality, losses, operations
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Item = TypeVar("Item")
 
-PARALLEL_WORK = 1 << 19  # entries to visit, below which starting threads costs more than it saves
 # Reference counts would have the threads fight over the data's, so these loops allocate nothing and count none.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "fastmath": {"reassoc", "contract"}}
 _FOLDERS = Path(__file__).parent, Path(operations.__file__).parent
@@ -60,18 +56,3 @@ def prefetch(context: Any, array: Any, index: Any) -> Any:
         Value(builder, builder.ptrtoint(builder.gep(data, [values[1]]), values[1].type)).pointer(torch.uint8).prefetch()
 
     return types.none(array, types.int64), emit
-
-
-def side_by_side(task: Callable[[Item, threading.Event], None], items: Sequence[Item], work: float) -> None:
-    """Run the task on each item, on torch's number of threads. It must return soon after the event is set."""
-    threads, cancelled = min(torch.get_num_threads(), len(items)), threading.Event()
-    if threads < 2 or work < PARALLEL_WORK:
-        for item in items:
-            task(item, cancelled)
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        try:
-            for _ in pool.map(lambda item: cancelled.is_set() or task(item, cancelled), items):
-                pass
-        finally:
-            cancelled.set()

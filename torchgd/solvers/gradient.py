@@ -100,6 +100,14 @@ class GradientDescent:
         set_decay(self._optimizer, torch.from_numpy(decay / self._x.scale.astype(float) ** 2))
         return self._x(X), self._y(y) if self._y else y, batch_size
 
+    def _steady_rate(self, X: Any, weights: Vector | None, batch_size: int) -> float:
+        """A rate from the curvature: a step overshoots on neither the usual row nor the longest."""
+        usual = 1 + float((self._x_facts.mean_squares(self._x.centre) / self._x.scale.astype(float) ** 2).sum())
+        if self.method == "adagrad":
+            return usual**-0.5
+        longest = ((1 + row_norms(X, squared=True)) * (1 if weights is None else weights / weights.mean())).max()
+        return min(1 / usual, batch_size / float(longest)) / (20 if self.method == "sgdm" else 2)
+
     def _set_rate(self, rate: float) -> None:
         for group in self._optimizer.param_groups:
             group["lr"] = rate
@@ -110,7 +118,9 @@ class GradientDescent:
         """Average the iterates after the first few, with the rate falling as 1/√epoch, until `stop` says so."""
         X, y, batch_size = self._prepared(X, y, weights)
         model, optimizer = self._model, self._optimizer
-        self._set_rate(suggest_lr(model, optimizer, X, y, batch_size, sample_weight=weights, seed=seed))
+        # Trials judge the last iterate, whose noise averaging removes: a rate below the steady one would only be slow.
+        tried = suggest_lr(model, optimizer, X, y, batch_size, sample_weight=weights, seed=seed)
+        self._set_rate(max(tried, self._steady_rate(X, weights, batch_size)))
         falling = None if self.method == "adagrad" else LambdaLR(optimizer, lambda epoch: (1 + epoch) ** -0.5)
         first_averaged = min(epochs, 1 + ceil(UNAVERAGED_STEPS * batch_size / X.shape[0]))
         options: dict[str, Any] = {"sample_weight": weights, "average": first_averaged, "seed": seed}
@@ -118,18 +128,8 @@ class GradientDescent:
         return self.weights()
 
     def one_pass(self, X: Any, y: Any, weights: Vector | None, seed: int) -> None:
-        """Train once on each row of a chunk. It may be too small for trials, so the rate comes from the curvature."""
+        """Train once on each row of a chunk, which may be too small for trials of the rate."""
         X, y, batch_size = self._prepared(X, y, weights)
-        usual = 1 + float((self._x_facts.mean_squares(self._x.centre) / self._x.scale.astype(float) ** 2).sum())
-        if self.method == "adagrad":
-            rate = usual**-0.5
-        else:
-            longest = float(
-                ((1 + row_norms(X, squared=True)) * (1 if weights is None else weights / weights.mean())).max()
-            )
-            falling = (1 + self.seen / batch_size / FULL_RATE_STEPS) ** -0.5
-            rate = min(falling * batch_size**0.5 / usual, 1 / usual, batch_size / longest) / (
-                20 if self.method == "sgdm" else 2
-            )
-        self._set_rate(rate)
+        falling = (batch_size / (1 + self.seen / batch_size / FULL_RATE_STEPS)) ** 0.5
+        self._set_rate(self._steady_rate(X, weights, batch_size) * (1 if self.method == "adagrad" else min(1, falling)))
         fit(self._model, self._optimizer, X, y, 1, batch_size, sample_weight=weights, seed=seed)

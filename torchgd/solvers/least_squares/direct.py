@@ -3,8 +3,10 @@
 The rows are read in blocks, so no copy of X is made. Where many weights fit equally well, the shortest is returned.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,10 @@ from scipy.linalg import lapack
 
 from torchgd.solvers.design import require_finite
 from torchgd.solvers.matrix import Vector
+from torchgd.solvers.parallel import over_blocks
 
 BLOCK_ELEMENTS = 1 << 17
+THREADS_BYTES = 1 << 30
 FLOAT32_WORK = 1 << 31  # multiply-adds above which float32 data has float32 products, summed by blocks in float64
 # A column that the others explain but for this share of its variance is beyond what a Gram matrix resolves.
 SMALLEST_PIVOT = {4: 1e-4, 8: 1e-8}
@@ -40,19 +44,28 @@ class _Problem:
         """For a constant column, exactly its value."""
         return (sample[0] + (sample - sample[0]).mean(0)) * self.intercept
 
-    def blocks(self, dtype: Any) -> Iterator[Any]:
+    @property
+    def width(self) -> int:
+        return 1 + self.X.shape[1] + self.Y.shape[1]
+
+    @property
+    def block_rows(self) -> int:
+        return min(len(self.Y), max(BLOCK_ELEMENTS // self.width, 2 * self.width))
+
+    def blocks(self, slices: Iterable[slice], dtype: Any) -> Iterator[Any]:
         """Rows of √c·[1, x − origin, y − origin]. Each block overwrites the one before."""
-        rows, features = self.X.shape
-        width = 1 + features + self.Y.shape[1]
-        memory = np.empty((min(rows, max(BLOCK_ELEMENTS // width, 4 * width)), width), dtype)
-        for start in range(0, rows, len(memory)):
-            block, taken = memory[: rows - start], slice(start, start + len(memory))
+        memory, features = np.empty((self.block_rows, self.width), dtype), self.X.shape[1]
+        for taken in slices:
+            block = memory[: len(self.Y) - taken.start]
             block[:, 0] = self.intercept
             np.subtract(_dense(self.X[taken]), self.origin[0], out=block[:, 1 : 1 + features], dtype=dtype)
             np.subtract(self.Y[taken], self.origin[1], out=block[:, 1 + features :], casting="same_kind")
             if self.weights is not None:
                 block *= np.sqrt(self.weights[taken, None]).astype(dtype)
             yield block
+
+    def over_rows(self, task: Callable[[Iterator[Any]], Any], dtype: Any, most_threads: int) -> list[Any]:
+        return over_blocks(lambda slices: task(self.blocks(slices, dtype)), len(self.Y), self.block_rows, most_threads)
 
     def with_bias(self, w: Vector, means: Vector) -> tuple[Vector, Vector]:
         """From weights (features, outputs), and the means of x − origin and y − origin."""
@@ -61,6 +74,27 @@ class _Problem:
 
 def _dense(block: Any) -> Any:
     return block.toarray() if scipy.sparse.issparse(block) else block
+
+
+@np.errstate(over="ignore", invalid="ignore")  # the caller looks for both in the result
+def _sum_of_products(blocks: Iterator[Any]) -> Vector:
+    """Σ blockᵀ·block in float64."""
+    sums = None
+    for block in blocks:
+        sums = np.zeros((block.shape[1],) * 2) if sums is None else sums
+        # Rare features are zero throughout most blocks, and the product's cost is the square of the rest.
+        idle = block.shape[1] > 256 and block[:8].any(0).mean() < 0.85
+        if idle and len(live := np.flatnonzero((block != 0).any(0))) < 0.9 * block.shape[1]:
+            narrow = block.take(live, 1)
+            sums[np.ix_(live, live)] += narrow.T @ narrow
+        else:
+            sums += block.T @ block
+    return sums  # type: ignore[return-value]
+
+
+def _most_threads(side: int) -> int:
+    """Each holds a matrix of sums and a block."""
+    return max(1, THREADS_BYTES // (32 * side * side))
 
 
 def _pivoted_solve(gram: Vector, right: Vector, precision: int) -> tuple[Vector, Vector, Vector]:
@@ -83,9 +117,8 @@ def _pivoted_solve(gram: Vector, right: Vector, precision: int) -> tuple[Vector,
 
 def _by_normal_equations(problem: _Problem, dtype: Any) -> tuple[Vector, Vector, float] | None:
     d = problem.X.shape[1]
-    sums = np.zeros((1 + d + problem.Y.shape[1],) * 2)
-    for block in problem.blocks(dtype):
-        sums += block.T @ block
+    threads = _most_threads(problem.width)
+    sums = reduce(iadd, problem.over_rows(_sum_of_products, dtype, threads))
     if not np.isfinite(sums.trace()):
         return None
     means = sums[0, 1:] / (sums[0, 0] or 1.0)
@@ -96,7 +129,8 @@ def _by_normal_equations(problem: _Problem, dtype: Any) -> tuple[Vector, Vector,
     if null.size:
         # The Gram matrix cannot tell a direction without effect from one with a faint effect, but the rows can.
         probes = np.vstack([-means[:d] @ null, null, np.zeros((w.shape[1], null.shape[1]))]).astype(dtype)
-        effects = sum(np.square(block @ probes).sum(0, dtype=float) for block in problem.blocks(dtype))
+        shares = problem.over_rows(lambda blocks: _sum_of_products(block @ probes for block in blocks), dtype, threads)
+        effects = sum(shares).diagonal()
         limit = NULL_LENGTH[problem.X.dtype.itemsize] ** 2 * np.square(null * scale[:, None]).sum(0)
         if problem.alpha or not (effects <= limit).all():
             return None
@@ -111,14 +145,12 @@ def _by_row_products(problem: _Problem, dtype: Any) -> tuple[Vector, Vector, flo
     unit = roots / np.linalg.norm(roots) * problem.intercept  # centring removes this direction
     shares, width = roots**2 / (roots @ roots) * problem.intercept, max(BLOCK_ELEMENTS // n, 2 * n)
 
-    def columns(dtype: Any) -> Iterator[Any]:
-        for start in range(0, d, width):
-            taken = slice(start, start + width)
-            yield np.subtract(_dense(X[:, taken]), problem.origin[0][taken], dtype=dtype)
+    def columns(taken: slice) -> Any:
+        return np.subtract(_dense(X[:, taken]), problem.origin[0][taken], dtype=dtype).T
 
-    products = np.zeros((n, n))
-    for block in columns(dtype):
-        products += block @ block.T
+    products = reduce(
+        iadd, over_blocks(lambda slices: _sum_of_products(map(columns, slices)), d, width, _most_threads(n))
+    )
     if not np.isfinite(products.trace()):
         return None
     row_means, targets = products @ shares, problem.Y - problem.origin[1]
@@ -131,7 +163,7 @@ def _by_row_products(problem: _Problem, dtype: Any) -> tuple[Vector, Vector, flo
     if null.size:
         return None
     factors = np.column_stack([roots[:, None] * a - shares[:, None] * (roots @ a), shares]).astype(dtype)
-    sums = np.vstack([block.T @ factors for block in columns(dtype)]).astype(float)
+    sums = np.vstack([columns(slice(start, start + width)) @ factors for start in range(0, d, width)]).astype(float)
     means = np.concatenate([sums[:, -1], shares @ targets])
     return *problem.with_bias(sums[:, :-1], means), 0.5 * problem.alpha * float((a * right).sum())
 
@@ -139,8 +171,8 @@ def _by_row_products(problem: _Problem, dtype: Any) -> tuple[Vector, Vector, flo
 def _by_qr(problem: _Problem) -> tuple[Vector, Vector, float]:
     """Reduce the rows to a triangle R, find the directions in which it has an effect, and solve within those."""
     d, first = problem.X.shape[1], 0 if problem.intercept else 1
-    R = np.empty((0, 1 - first + d + problem.Y.shape[1]))
-    for block in problem.blocks(np.float64):
+    R, size = np.empty((0, problem.width - first)), problem.block_rows
+    for block in problem.blocks((slice(start, start + size) for start in range(0, len(problem.Y), size)), np.float64):
         require_finite(np.square(block).sum(), block)
         R = np.linalg.qr(np.vstack([R, block[:, first:]]), mode="r")
     means, R = (R[0, 1:] / R[0, 0], R[1:, 1:]) if problem.intercept else (np.zeros(R.shape[1]), R)

@@ -16,7 +16,7 @@ from torchgd.solvers.compiled import entry, inner, prefetch
 from torchgd.solvers.matrix import Matrix, Vector, add_row, dot, inner_product, length, prefetch_row, score_rows
 from torchgd.solvers.svm.state import State, combine, evaluate
 
-RHO = 0.02  # of the rows' mean squared length
+RHO = 0.05  # of the rows' mean squared length
 ROW_COST = 20  # visiting a row takes as long as this many entries
 
 
@@ -66,7 +66,7 @@ def ascend(
     w_centre = inner_product(w, centre)
     bias = numbers.bias + w_centre - imbalance * centre_norm
 
-    clearance, total = 0.5, state.alpha.sum()
+    clearance, total = 0.2, state.alpha.sum()
     while True:
         shuffle(active[:count], numbers)
         kept, gap, moved, squares, work = 0, 0.0, 0.0, 0.0, 1.0
@@ -97,7 +97,7 @@ def ascend(
                 imbalance += (new - alpha) * y * numbers.intercept
                 w_centre += (new - alpha) * y * along_centre[row]
                 work += length(X, row)
-        count, clearance = kept, 3 * np.sqrt(squares / max(moved, 1.0))
+        count, clearance = kept, 2 * np.sqrt(squares / max(moved, 1.0))
         bias += rho * imbalance
         numbers.work += work
         # At the optimum Σα is between one and two times the objective.

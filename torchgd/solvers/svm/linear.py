@@ -19,13 +19,15 @@ CHEAP_WORK = 1 << 25  # entries visited in a fit, some hundredths of a second: u
 CALL_WORK = 1 << 28  # after which a compiled call returns, so that Ctrl-C is seen
 ROUND_PASSES = 4  # the work of a round of ascent, in passes over all the rows
 STALLED_PASSES = 150  # if ascent looks like needing this many more, Newton takes over
+STIFF = 100  # C times a row's squared length; the passes that ascent needs grow with it
 MOST_DIRECT_FEATURES = 4096
 
 
-def prefers_newton(design: Design) -> bool:
-    """Whether a Newton step costs only a few passes over the rows, or next to nothing."""
+def prefers_newton(design: Design, goal: Goal, weights: Vector) -> bool:
+    """Whether a Newton step costs next to nothing, or only a few passes where ascent would need many."""
     step = design.entries**2 / design.rows / (3 if design.matrix.dense else 1) + design.features**3 / 16
-    return step <= max(30 * design.entries, CHEAP_WORK / 100)
+    stiff = goal.squared or goal.C * weights.mean() * design.spread.sum() > STIFF
+    return step <= CHEAP_WORK / 100 or (stiff and step <= 30 * design.entries)
 
 
 class LinearSolver:
@@ -63,7 +65,11 @@ class LinearSolver:
         numbers["hull_distance"] = inf
         self.trace: list[float] = []
         self._progress: list[tuple[float, float]] = []
-        if self._newton or self._method == "newton" or (self._method == "auto" and prefers_newton(self._design)):
+        if (
+            self._newton
+            or self._method == "newton"
+            or (self._method == "auto" and prefers_newton(self._design, goal, self.state.weights))
+        ):
             self._start_newton()
         return self
 
