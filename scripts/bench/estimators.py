@@ -82,7 +82,7 @@ def predict() -> None:
             models = {type(model).__name__: model.fit(X[:1000], y) for model in pair}
             for rows in (1, len(X)):
                 contenders = {name: partial(partial, model.predict, X[:rows]) for name, model in models.items()}
-                own, peer = race(contenders, 200 if rows == 1 else 7, streak=2).values()
+                own, peer = race(contenders, 200 if rows == 1 else 7, 0.15 * (rows > 1), streak=2).values()
                 cells = f"{1e3 * own:.3g} ms", f"{list(models)[1]} {1e3 * peer:.3g} ms", f"{peer / own:.2f}×"
                 print_row(f"predict, {rows:,} × 20 {dtype.__name__}", *cells)
 

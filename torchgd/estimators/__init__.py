@@ -1,5 +1,6 @@
 """Estimators with scikit-learn's interface. Each minimises a stated objective by whatever gets there first."""
 
+from torchgd.estimators.kernel_svm import KernelSVMClassifier
 from torchgd.estimators.least_squares import AdalineClassifier, LinearRegressor
 from torchgd.estimators.linear_svm import CollapsedWeightsWarning, LinearSVMClassifier
 from torchgd.estimators.linear_svm_cv import LinearSVMClassifierCV
@@ -9,6 +10,7 @@ __all__ = [
     "AdalineClassifier",
     "CollapsedWeightsWarning",
     "InseparableError",
+    "KernelSVMClassifier",
     "LinearRegressor",
     "LinearSVMClassifier",
     "LinearSVMClassifierCV",

@@ -68,7 +68,7 @@ class Estimator(BaseEstimator):
         )
 
     def _warn_short(self, shortfall: str) -> None:
-        advice = "Raise max_iter or tol, or use solver='auto'."
+        advice = "Scale the features, or raise max_iter or tol."
         message = f"{type(self).__name__} stopped after {self.n_iter_} iterations {shortfall}. {advice}"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
 

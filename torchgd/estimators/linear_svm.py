@@ -171,6 +171,6 @@ class LinearSVMClassifier(LinearSVMBase):
             return linear_scores(X, *weights_of(self._run(design, labels, weights, goal, None), design)).T
 
         weights = np.ones(len(labels)) if weights is None else weights
-        weights = self._without_outliers(self._goal(self.C), labels, weights, design.spread.sum(), scores)
+        weights = self._without_outliers(self._goal(self.C), labels, weights, design.spread.sum, scores)
         self._solve(X, design, labels, weights, validation)
         return self

@@ -48,16 +48,23 @@ class Progress:
 
 @contextmanager
 def progress_of(
-    estimator: Any, solver: str, module: Callable[[], torch.nn.Module], X: Any, y: Any, validation: Any
+    estimator: Any,
+    solver: str,
+    module: Callable[[], torch.nn.Module],
+    X: Any,
+    y: Any,
+    validation: Any,
+    bar: bool = True,
 ) -> Iterator[Progress]:
     """Watch a fit, and leave `history_` and `n_iter_` on the estimator.
 
     Args:
         module: makes the model that the callbacks are shown.
         y: class indices or targets.
+        bar: whether `verbose` means a bar of the iterations.
     """
     callbacks = as_callbacks(estimator.callbacks)
-    if estimator.verbose:
+    if estimator.verbose and bar:
         from torchgd.report import ProgressBar
 
         callbacks.append(ProgressBar(type(estimator).__name__))

@@ -29,15 +29,19 @@ class SupportVectorClassifier(Classifier):
         goal: Goal,
         labels: NDArray[np.intp],
         weights: Vector,
-        spread: float,
+        spread: Callable[[], float],
         scores: Callable[[Goal, Vector], Vector],
     ) -> Vector:
         """Set `outliers_`, and return the weights with theirs at zero.
 
         Args:
+            spread: gives the rows' mean squared length.
             scores: fits, and returns the training rows' scores as (outputs, rows).
         """
-        soft = goal if inf > goal.C else replace(goal, C=FILTER_HARDNESS / (spread or 1.0))
+        if not self.outlier_fraction:
+            self.outliers_ = np.empty(0, np.intp)
+            return weights
+        soft = goal if inf > goal.C else replace(goal, C=FILTER_HARDNESS / (spread() or 1.0))
 
         def margins(weights: Vector) -> Vector:
             found = scores(soft, weights)

@@ -17,6 +17,12 @@ def dual_step(alpha: Number, shortfall: Number, curvature: Number, softness: Num
     return where(alpha < 0, 0.0, where(alpha > limit, limit, alpha))
 
 
+def row_gap(alpha: Number, shortfall: Number, loss: Number, C: Number, softness: Number, curvature: Number) -> Number:
+    """One row's share of the gap. A hard margin has no C, and a loss is then priced at a little over its α."""
+    price = where(inf > C, C, 2 * alpha + shortfall / curvature)
+    return where(loss > 0, price * loss, 0.0) - alpha * shortfall + 0.5 * softness * alpha * alpha
+
+
 def balancing(own: Number, other: Number) -> Number:
     """The factor on one class's α that makes Σαy = 0, given each class's sum: the heavier is scaled down."""
     return where(own > other, other / own, 1.0)

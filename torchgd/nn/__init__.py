@@ -1,5 +1,6 @@
 """Models with a loss and a gradient in closed form."""
 
+from torchgd.nn.kernel import KernelSVM
 from torchgd.nn.linear import Adaline, LinearModel, LinearSVM
 
-__all__ = ["Adaline", "LinearModel", "LinearSVM"]
+__all__ = ["Adaline", "KernelSVM", "LinearModel", "LinearSVM"]

@@ -16,6 +16,20 @@ def csr_matrix(bounds: Tensor, columns: Tensor, values: Tensor, shape: tuple[int
     return torch.sparse_csr_tensor(bounds, columns, values, shape, check_invariants=False)
 
 
+def take_rows(tensor: Tensor, rows: Tensor | slice) -> Tensor:
+    """Rows of a dense tensor, or of a CSR matrix, which torch cannot index."""
+    if not tensor.is_sparse_csr:
+        return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
+    bounds = tensor.crow_indices()
+    starts = bounds[:-1][rows]
+    lengths = bounds[1:][rows] - starts
+    new_bounds = torch.cat([bounds.new_zeros(1), lengths.cumsum(0, dtype=bounds.dtype)])
+    shifts = (starts - new_bounds[:-1]).repeat_interleave(lengths)
+    entries = torch.arange(len(shifts), device=shifts.device) + shifts
+    shape = (len(lengths), tensor.shape[1])
+    return csr_matrix(new_bounds, tensor.col_indices()[entries], tensor.values()[entries], shape)
+
+
 def as_tensor(data: Any, name: str) -> Tensor:
     """A tensor that shares the data's memory where it can. Sparse data becomes CSR."""
     if isinstance(data, Tensor):

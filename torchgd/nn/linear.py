@@ -60,9 +60,13 @@ class LinearModel(nn.Module):
         """y, checked, as class indices (rows,) or targets (rows, out_features)."""
         return as_labels(y, rows, self.weight, signs_only=self.objective.margin is not None)
 
+    def features(self, X: Any) -> Tensor:
+        """What the weights multiply."""
+        return as_features(X, self.weight)
+
     def forward(self, X: Any) -> Tensor:
         """The scores, of shape (rows, out_features)."""
-        return torch.addmm(self.bias, as_features(X, self.weight), self.weight.T)
+        return torch.addmm(self.bias, self.features(X), self.weight.T)
 
     @torch.no_grad()
     def predict(self, X: Any) -> Tensor:

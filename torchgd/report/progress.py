@@ -1,7 +1,10 @@
 """A progress bar for a fit."""
 
+from collections.abc import Iterable, Sequence
+from typing import Any
+
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, track
 
 from torchgd.report.terminal import printable
 from torchgd.training.history import Callback, Run
@@ -40,3 +43,8 @@ class ProgressBar(Callback):
             self._progress.update(self._task, total=run.history.epochs)
         self.on_epoch(run)  # the reason for stopping is known only now
         self._progress.stop()
+
+
+def tracked(items: Sequence[Any], label: str) -> Iterable[Any]:
+    """The items, with a bar on standard error as they are taken."""
+    return track(items, label, console=Console(stderr=True))

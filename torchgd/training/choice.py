@@ -46,7 +46,7 @@ def _against_closed_form(model: nn.Module) -> str | None:
         return "the parameters are not both float32 or both float64, on one device"
     if torch.amp.is_autocast_available(weight.device.type) and torch.is_autocast_enabled(weight.device.type):
         return "autocast is on"
-    return _overridden(model, LinearModel, ("forward", "loss", "__call__"))
+    return _overridden(model, LinearModel, ("forward", "features", "loss", "__call__"))
 
 
 def _against_fusing(task: Task) -> str | None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from torchgd.nn import LinearModel
 from torchgd.nn.inputs import as_tensor, targets_of
+from torchgd.nn.space import squared_lengths
 from torchgd.optim import SGDM
 from torchgd.training.choice import choose_engine, fused_refusal
 from torchgd.training.rows import BatchLoss, Rows, checked_rows
@@ -203,7 +204,7 @@ def _difference_errors(model: nn.Module, rows: Rows, generator: torch.Generator)
         start, misses = p.clone(), defaultdict(list)
         step = STEP * (_score_scale(model, rows) if isinstance(model, LinearModel) else max(1.0, _largest([p])))
         if isinstance(model, LinearModel) and p is model.weight:
-            step /= _largest([(rows.X * rows.X) @ p.new_ones(p.shape[1], 1)]) ** 0.5 or 1.0  # the longest row
+            step /= _largest([squared_lengths(model.features(rows.X))]) ** 0.5 or 1.0  # the longest row
         for probe in _probes(p, generator):
             values = []
             for sign in (1, -1):

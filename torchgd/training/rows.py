@@ -10,22 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from torchgd.nn import LinearModel
-from torchgd.nn.inputs import as_features, as_tensor, csr_matrix
+from torchgd.nn.inputs import as_features, as_tensor, csr_matrix, take_rows
 from torchgd.nn.linear import total
-
-
-def take_rows(tensor: Tensor, rows: Tensor | slice) -> Tensor:
-    """Rows of a dense tensor, or of a CSR matrix, which torch cannot index."""
-    if not tensor.is_sparse_csr:
-        return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
-    bounds = tensor.crow_indices()
-    starts = bounds[:-1][rows]
-    lengths = bounds[1:][rows] - starts
-    new_bounds = torch.cat([bounds.new_zeros(1), lengths.cumsum(0, dtype=bounds.dtype)])
-    shifts = (starts - new_bounds[:-1]).repeat_interleave(lengths)
-    entries = torch.arange(len(shifts), device=shifts.device) + shifts
-    shape = (len(lengths), tensor.shape[1])
-    return csr_matrix(new_bounds, tensor.col_indices()[entries], tensor.values()[entries], shape)
 
 
 def all_finite(tensor: Tensor) -> bool:

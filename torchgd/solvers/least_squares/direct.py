@@ -143,7 +143,7 @@ def _by_row_products(problem: _Problem, dtype: Any) -> tuple[Vector, Vector, flo
     X, (n, d) = problem.X, problem.X.shape
     roots = np.ones(n) if problem.weights is None else np.sqrt(problem.weights)
     unit = roots / np.linalg.norm(roots) * problem.intercept  # centring removes this direction
-    shares, width = roots**2 / (roots @ roots) * problem.intercept, max(BLOCK_ELEMENTS // n, 2 * n)
+    shares, width = roots**2 / (roots @ roots) * problem.intercept, max(BLOCK_ELEMENTS // n, n)
 
     def columns(taken: slice) -> Any:
         return np.subtract(_dense(X[:, taken]), problem.origin[0][taken], dtype=dtype).T
@@ -163,7 +163,13 @@ def _by_row_products(problem: _Problem, dtype: Any) -> tuple[Vector, Vector, flo
     if null.size:
         return None
     factors = np.column_stack([roots[:, None] * a - shares[:, None] * (roots @ a), shares]).astype(dtype)
-    sums = np.vstack([columns(slice(start, start + width)) @ factors for start in range(0, d, width)]).astype(float)
+    sums = np.empty((d, factors.shape[1]))
+
+    def combine(slices: Iterator[slice]) -> None:
+        for taken in slices:
+            sums[taken] = columns(taken) @ factors
+
+    over_blocks(combine, d, max(64, BLOCK_ELEMENTS // n))
     means = np.concatenate([sums[:, -1], shares @ targets])
     return *problem.with_bias(sums[:, :-1], means), 0.5 * problem.alpha * float((a * right).sum())
 

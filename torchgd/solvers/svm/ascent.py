@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchgd.formulas.duality import dual_step
+from torchgd.formulas.duality import dual_step, row_gap
 from torchgd.formulas.losses import hinge, squared_hinge
 from torchgd.solvers.compiled import entry, inner, prefetch
 from torchgd.solvers.matrix import Matrix, Vector, add_row, dot, inner_product, length, prefetch_row, score_rows
@@ -89,8 +89,8 @@ def ascend(
             new = dual_step(alpha, 1 - y * z, curvature, numbers.softness / weight, weight * numbers.limit)
             if new != alpha:
                 loss = squared_hinge(z, y) if numbers.squared else hinge(z, y)
-                cost = numbers.C * weight * loss if loss > 0 else 0.0
-                gap += cost - alpha * (1 - y * z) + 0.5 * numbers.softness * alpha * alpha / weight
+                price = numbers.C * weight
+                gap += row_gap(alpha, 1 - y * z, loss, price, numbers.softness / weight, curvature)
                 moved, squares = moved + 1, squares + ((new - alpha) * curvature) ** 2
                 state.alpha[row], total = new, total + new - alpha
                 add_row(X, row, (new - alpha) * y, w)

@@ -24,6 +24,7 @@ NUMBERS = np.dtype(
             *((name, float) for name in ("smoothing", "violation", "decrement", "gap_before")),
             *((name, np.int64) for name in ("stage_steps", "idle_stages")),
             ("direct", bool),
+            ("rho", float),
         ],
     )
 )

@@ -1,0 +1,216 @@
+"""The kernel SVM's dual, for all the classes at once, so that each kernel value serves every one of them.
+
+Rows are visited in blocks. One matrix product scores a block against the pool; the rows that violate a margin join
+the pool with those values, and coordinate ascent goes on there. Later visits take only the rows that were near a
+margin. An iteration ends by scoring all the rows, which gives the duality gap.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from math import inf, isqrt
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchgd.formulas.duality import balancing, dual_objective, hard_objective, soft_objective
+from torchgd.formulas.losses import hinge
+from torchgd.nn.space import Space
+from torchgd.solvers.matrix import Vector
+from torchgd.solvers.parallel import side_by_side
+from torchgd.solvers.svm.ascent import RHO
+from torchgd.solvers.svm.linear import CALL_WORK
+from torchgd.solvers.svm.margins import Goal, gap_of
+from torchgd.solvers.svm.pool import Indices, Pool, ascend_pool
+from torchgd.solvers.svm.state import NUMBERS
+
+FIRST_BLOCK, BLOCK = 512, 2048
+BLOCK_WORK = 1 << 35  # multiply-adds in one product with the pool, a fraction of a second
+CENTRE_ROWS = 64
+NEAR = 0.2  # in margins: rows within it are visited again before the next full scoring
+REVISITS = 2
+ROUGH = 1.0  # the gap to which the pool is solved between the blocks of a visit
+SWEEPS = 40  # bounds one solving of the pool, as the work of this many steps on each of its rows
+
+
+class KernelSolver:
+    """Args:
+        signs: ±1 for each output and row.
+        weights: a factor on each row's C, all above zero.
+        cache_bytes: for the pool's matrix and a block of kernel values.
+        track: shows the progress through a sequence of blocks, given a label.
+
+    Attributes:
+        coefficients, intercepts, scores: the best model so far, as αy (outputs, rows) and b, and its scores.
+        primal, dual: each output's objective at that model, and the best bound below it.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        signs: Vector,
+        weights: Vector,
+        goal: Goal,
+        cache_bytes: float,
+        seed: int,
+        track: Callable[[Sequence[Any], str], Iterable[Any]],
+    ) -> None:
+        self.space, self.signs, self.weights, self._goal, self._track = space, signs, weights, goal, track
+        self._random, (outputs, rows), points = np.random.default_rng(seed), signs.shape, space.reference
+        capacity = min(rows, max(16, isqrt(int(0.85 * cache_bytes / space.dtype.itemsize))))
+        self._block = (
+            rows
+            if rows <= min(FIRST_BLOCK, capacity)
+            else max(8, min(BLOCK, capacity // 8 if capacity < rows else rows))
+        )
+        self._pool, self._ages = Pool(space, capacity, self._block), np.zeros(rows, np.int64)
+
+        anchors = self._random.permutation(rows)[:CENTRE_ROWS]
+        along = space.expand(
+            points, points[anchors], torch.full((len(anchors), 1), 1 / len(anchors), dtype=torch.float64)
+        )
+        self._along, self.diagonal = along[:, 0].cpu().numpy(), space.diagonal(points).double().cpu().numpy()
+        if not np.isfinite(np.square(self.diagonal).sum()):
+            raise ValueError("The kernel's values overflow. Scale the features, or lower gamma or degree.")
+        own = self._along[anchors].mean()
+        lengths = self.diagonal - 2 * self._along + own
+        self.spread = float(np.abs(lengths).mean()) or 1.0
+        rho = (RHO if space.kernel.is_positive else 1) * self.spread
+        self._facts = np.column_stack([weights, weights, self._along, self._along - own - rho, np.abs(lengths) + rho])
+
+        self.alpha, self._sums = np.zeros((2, outputs, rows))
+        self._numbers: Any = np.zeros(outputs, NUMBERS)
+        self._numbers["limit"], self._numbers["rho"], self._numbers["seed"] = goal.limit, rho, seed
+        self.coefficients, self.scores = np.zeros((2, outputs, rows))
+        self.intercepts, self.dual = np.zeros((2, outputs))
+        self.primal, self.hull_distance = np.full((2, outputs), inf)
+        self._visited = False
+
+    @property
+    def gap(self) -> float:
+        return gap_of(self.primal.sum(), self.dual.sum())
+
+    @property
+    def work(self) -> float:
+        return float(self._numbers["work"].sum())
+
+    def release(self) -> None:
+        """Free the pool's memory."""
+        del self._pool
+
+    def start_from(self, coefficients: Vector, intercepts: Vector) -> None:
+        self.alpha[:], self._visited = coefficients * self.signs, True
+        self._numbers["bias"] = intercepts + coefficients @ self._along
+        self.check()
+
+    def _clearance(self, rows: Indices) -> Vector:
+        """How far each row is from wanting another α for any output, in margins; at most 0 if it does or might."""
+        signs, alpha, numbers = self.signs[:, rows], self.alpha[:, rows], self._numbers
+        offsets = numbers["bias"] - np.einsum("ij,ij,j->i", self.alpha, self.signs, self._along)
+        scores = self._sums[:, rows] + offsets[:, None] - numbers["imbalance"][:, None] * self._facts[rows, 3]
+        beyond = signs * scores - 1
+        at_limit = alpha == self.weights[rows] * self._goal.limit
+        return np.where(alpha == 0, beyond, np.where(at_limit, -beyond, -np.abs(beyond))).min(0)
+
+    def _outside(self) -> Indices:
+        return np.flatnonzero(self._ages == 0)
+
+    def _sums_from(self, support: Indices, rows: Indices) -> Vector:
+        """Σ αyK over those of `support` that have any α, at each of the rows."""
+        support, points = support[self.alpha[:, support].any(0)], self.space.reference
+        if not (len(support) and len(rows)):
+            return np.zeros((len(self.alpha), len(rows)))
+        coefficients = torch.from_numpy((self.alpha[:, support] * self.signs[:, support]).T)
+        return self.space.expand(points[rows], points[support], coefficients).T.cpu().numpy()
+
+    def _solve(self, target: float) -> None:
+        rows, K = self._pool.rows, self._pool.matrix
+        budget = max(SWEEPS * len(rows) ** 2 / 4, 1e7)
+
+        def solve(output: int, cancelled: threading.Event) -> None:
+            numbers, alpha, signs = self._numbers[output], self.alpha[output], self.signs[output]
+            sums, own, facts, order = self._sums[output, rows], alpha[rows], self._facts[rows], np.arange(len(rows))
+            facts[:, 0], end, done = signs[rows], numbers["work"] + budget, False
+            while not (done or cancelled.is_set()) and numbers["work"] < end:
+                totals = np.einsum("i,i,i", alpha, signs, self._along), alpha.sum()
+                done = ascend_pool(
+                    K, order, sums, own, facts, numbers, *totals, target, min(end, numbers["work"] + CALL_WORK)
+                )
+                self._sums[output, rows], alpha[rows] = sums, own
+
+        side_by_side(solve, range(len(self.alpha)), len(self.alpha) * len(rows) ** 2)
+
+    def _visit(self, rows: Indices, label: str) -> int:
+        """Score rows that are outside the pool, and take in those that need it. Returns how many did."""
+        pool, admitted, features = self._pool, 0, min(self.space.reference.rows.shape[1], 4096)
+        size, rows = max(8, min(self._block, BLOCK_WORK // (pool.capacity * features))), self._random.permutation(rows)
+        first = size if self._visited else min(size, FIRST_BLOCK)
+        for block in self._track(
+            [block for block in np.split(rows, range(first, len(rows), size)) if len(block)], label
+        ):
+            values = pool.values_of(block)
+            inside = torch.from_numpy((self.alpha[:, pool.rows] * self.signs[:, pool.rows]).T).to(values)
+            self._sums[:, block] = (values @ inside).T.cpu().numpy() + self._sums_from(self._outside(), block)
+            wanted = np.flatnonzero(self._clearance(block) <= 0)
+            if len(wanted):
+                slots = self._slots(len(wanted))
+                self._ages[pool.rows[slots[slots < len(pool.rows)]]] = 0
+                self._ages[block[wanted]] = self._ages.max() + 1
+                pool.admit(block[wanted], slots, values[wanted])
+                self._solve(ROUGH)
+                admitted += len(wanted)
+        return admitted
+
+    def _slots(self, count: int) -> Indices:
+        """First those of rows that have dropped out, then new ones, and then those of the most settled or oldest."""
+        rows = self._pool.rows
+        clearance = self._clearance(rows).clip(min=0)
+        idle = (clearance > 0.05) & ~self.alpha[:, rows].any(0)
+        order = np.lexsort((self._ages[rows], -clearance, ~idle))
+        new = np.arange(len(rows), min(self._pool.capacity, len(rows) + count))
+        return np.sort(np.concatenate([order[: idle.sum()], new, order[idle.sum() :]])[:count])
+
+    def check(self) -> None:
+        """Balance α, score all the rows with it, and keep each output's model if it is the best so far."""
+        alpha, signs, inside, outside = self.alpha, self.signs, self._pool.rows, self._outside()
+        totals = [torch.from_numpy((alpha * (signs == sign)).sum(1, keepdims=True)) for sign in (1, -1)]
+        balanced = alpha * np.where(signs > 0, balancing(*totals).numpy(), balancing(*totals[::-1]).numpy())
+        # The ascent goes on from its own α: the balanced one has left the bounds, if only by a hair.
+        both = np.concatenate([balanced * signs, alpha * signs])
+        support, points, sums = np.flatnonzero(alpha.any(0)), self.space.reference, np.zeros_like(both)
+        sums[:, inside] = self._pool.times(both[:, inside])
+        for rows, sources in ((inside, support[self._ages[support] == 0]), (outside, support)):
+            if len(rows) and len(sources):
+                right, coefficients = points[sources], torch.from_numpy(both[:, sources].T)
+                for block in self._track(np.split(rows, range(BLOCK, len(rows), BLOCK)), "scoring all rows"):
+                    sums[:, block] += self.space.expand(points[block], right, coefficients).T.cpu().numpy()
+        (coefficients, _), (sums, self._sums[:]) = np.split(both, 2), np.split(sums, 2)
+
+        intercepts = self._numbers["bias"] - coefficients @ self._along
+        scores, total, norm = sums + intercepts[:, None], balanced.sum(1), (coefficients * sums).sum(1)
+        loss = (hinge(torch.from_numpy(scores), torch.from_numpy(signs)).numpy() * self.weights).sum(1)
+        for k, lowest in enumerate((scores * signs).min(1).tolist()):
+            primal, factor = soft_objective(float(norm[k]), float(loss[k]), self._goal.C), 1.0
+            if self._goal.C * loss[k] > 1e3 * norm[k] > 0 and lowest > 0:
+                primal, factor = hard_objective(norm[k], lowest), 1 / lowest
+            if primal <= self.primal[k] or not self.space.kernel.is_positive:
+                self.primal[k], self.intercepts[k] = primal, factor * intercepts[k]
+                self.coefficients[k], self.scores[k] = factor * coefficients[k], factor * scores[k]
+        dual = dual_objective(total, norm, 0, 0)
+        self.dual = np.maximum(self.dual, dual) if self.space.kernel.is_positive else dual
+        distance = 2 * np.sqrt(np.abs(norm) / self.spread) / np.where(total, total, np.nan)
+        self.hull_distance = np.fmin(self.hull_distance, distance)
+
+    def iterate(self, target: float) -> None:
+        """Work towards this relative gap, and measure it."""
+        if not self._visited:
+            self._visit(self._outside(), "first pass")
+            self._visited = True
+        self._solve(max(target, 0.1) if len(self._outside()) else target / 4)
+        for _ in range(REVISITS):
+            outside = self._outside()
+            admitted = self._visit(outside[self._clearance(outside) < NEAR], "rows near a margin")
+            self._solve(target / 4)
+            if not admitted:
+                break
+        self.check()
