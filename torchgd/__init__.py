@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchgd import nn, optim
+    from torchgd import nn, optim, plot
     from torchgd.data.model_file import load, save
     from torchgd.solvers.grid import grid_search
     from torchgd.solvers.surface import LossSurface
@@ -31,6 +31,7 @@ __all__ = [
     "load",
     "nn",
     "optim",
+    "plot",
     "save",
     "suggest_lr",
 ]

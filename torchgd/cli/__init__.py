@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from torchgd.cli import compare, compare_optimizers, evaluate, gradcheck, mnist, predict, train
+from torchgd.cli import compare, compare_optimizers, evaluate, explain, gradcheck, mnist, predict, race, train
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.command,
@@ -18,6 +18,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "mnist": mnist.command,
     "compare-optimizers": compare_optimizers.command,
     "gradcheck": gradcheck.command,
+    "explain": explain.command,
+    "race": race.command,
 }
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
 

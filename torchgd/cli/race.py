@@ -1,0 +1,64 @@
+"""`torchgd race`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import BadParameter, Option
+
+from torchgd.cli import file_options, options
+from torchgd.cli.problem_options import Example, Source
+
+if TYPE_CHECKING:
+    from torchgd.data.layout import Reading
+
+MOST_SECONDS = 3600
+COLUMNS = {
+    "method": "{method}",
+    "final loss": "{loss:.10g}{mark}",
+    "distance": "{distance:.1e}",
+    "evaluations": "{evaluations:,}",
+    "time": "{milliseconds:,.1f} ms",
+}
+
+
+@file_options.grouped(source=Source, columns=file_options.columns, reading=file_options.reading)
+def command(
+    source: Source,
+    columns: dict[str, Any],
+    reading: "Reading",
+    tol: Annotated[float, Option(help="The finish line: the loss above the optimum's, for each row.")] = 1e-6,
+    seconds: Annotated[float, Option(help="How long each method may go on.")] = 3.0,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Decides the random methods' steps.")] = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Race every way to the least squared error, on a worked example or on your own file."""
+    if not (0 < tol <= 1 and 0 < seconds <= MOST_SECONDS):
+        raise BadParameter(f"--tol must be above 0 and at most 1, and --seconds above 0 and at most {MOST_SECONDS}.")
+
+    from torchgd.cli.contest import Contest, verdict
+    from torchgd.cli.problem import read_problem, worked_example
+    from torchgd.cli.trial import show
+    from torchgd.report.summary import Section
+    from torchgd.report.terminal import note
+
+    example = source.example or Example.ONE_FEATURE
+    problem = read_problem(source, reading, columns) if source.file else worked_example(example)
+    contest, records = Contest(problem, tol, seconds, seed), []
+    for record in contest.results():
+        records.append(record)
+        if "left_out" in record:
+            note(f"{record['method']} is left out. {record['left_out']}", "yellow")
+        else:
+            note(f"Ran {record['method']}")
+
+    rows = [
+        record | {"milliseconds": 1000 * record["seconds"], "mark": "" if record["arrived"] else " *"}
+        for record in records
+        if "left_out" not in record
+    ]
+    result = {"problem": problem.name, "optimum": contest.least, "goal": contest.goal, "methods": records}
+    title = f"{problem.name}: the least J = SSE/2 is {contest.least:.10g}"
+    show(result | {"verdict": verdict(records)}, [Section(title, COLUMNS, rows)], as_json)
+    if not as_json:
+        if any(row["mark"] for row in rows):
+            print(f"\n* short of the finish line, J = {contest.goal:.10g}")
+        print(f"\n{verdict(records)}")

@@ -1,0 +1,1 @@
+"""The pictures of a descent. `torchgd.plot` is their public face."""

@@ -1,0 +1,133 @@
+"""What a model makes of the rows: its line or plane, the errors, the boundary, and an SVM's margin."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from mpl_toolkits.mplot3d.art3d import Line3DCollection
+
+from torchgd.report.figures.scene import Scene, Scorer
+from torchgd.report.figures.style import BLUE, GREEN, GREY, UNNAMED, VERMILION, Names, add_legend, literal, new_figure
+
+RESOLUTION = 150
+ACTIVATION = "activation z = w·x + b"
+BOUNDARY = "boundary z = 0"
+
+
+def draw_line_frame(panel: Any, scene: Scene) -> None:
+    """What stays put while the line over one feature moves."""
+    scene.draw_rows(panel, scene.targets)
+    if scene.classifies:
+        scene.draw_level(panel, 0, "threshold z = 0", linestyle="--")
+        for level in (-1, 1):
+            scene.draw_level(panel, level, "class levels ±1", linestyle=":")
+
+
+def draw_line(panel: Any, scene: Scene, scores: Scorer) -> list[Any]:
+    """The line and each row's error. Returns what it drew."""
+    width = scene.marker_area / 30
+    errors = panel.vlines(scene.X[:, 0], scene.targets, scores(scene.X), GREEN, linewidth=width, label="errors")
+    return [errors, *panel.plot(*scene.grid(scores, 2), color="black", label=ACTIVATION)]
+
+
+def draw_regions(panel: Any, scene: Scene, scores: Scorer, resolution: int = RESOLUTION) -> list[Any]:
+    """Over two features, each class's side and the boundary, or the levels of a number. Returns what it drew."""
+    grid = scene.grid(scores, resolution)
+    if not scene.classifies:
+        lines = panel.contour(*grid, colors="black", linewidths=0.8)
+        panel.clabel(lines, fontsize=8)
+        return [lines]
+    reach = np.abs(grid[-1]).max() + 1
+    # The quantizer gives a score of exactly zero to class +1.
+    sides = panel.contourf(*grid, [-reach, -1e-300, reach], colors=[BLUE, VERMILION], alpha=0.12)
+    return [sides, panel.contour(*grid, [0], colors="black")]
+
+
+def draw_region_frame(panel: Any, scene: Scene) -> None:
+    """What stays put while the boundary over two features moves."""
+    scene.draw_rows(panel)
+    panel.plot([], [], color="black", label=BOUNDARY if scene.classifies else "levels of z")
+
+
+def activation(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
+    """The activation line with each row's error; for two features the plane in 3-D and the boundary in 2-D.
+
+    Args:
+        model: a linear module with one output, or a fitted linear estimator of two classes or one number.
+    """
+    scene = Scene(model, X, y, names)
+    if scene.features == 1:
+        figure, (panel,) = new_figure(None)
+        draw_line_frame(panel, scene)
+        draw_line(panel, scene, scene.scores)
+        panel.set_title("The activation line")
+    else:
+        figure, (space, flat) = new_figure("3d", None)
+        *places, plane = scene.grid(scene.scores, 9)
+        space.plot_surface(
+            *places, plane, color=GREY, alpha=0.15, edgecolor=GREY, linewidth=0.3, shade=False, label=ACTIVATION
+        )
+        if scene.classifies:
+            space.contour(*places, plane, [0], colors="black")
+        ends = np.stack([np.c_[scene.X, scene.targets], np.c_[scene.X, scene.scores(scene.X)]], 1)
+        space.add_collection(Line3DCollection(ends, colors=GREEN, linewidths=scene.marker_area / 30, label="errors"))
+        scene.draw_rows(space, scene.targets)
+        space.view_init(elev=14, azim=-68)
+        space.set_title("The activation plane")
+        draw_region_frame(flat, scene)
+        draw_regions(flat, scene, scene.scores)
+        flat.set_title("From above")
+    add_legend(figure)
+    return figure
+
+
+def _draw_margin(panel: Any, model: Any, scene: Scene) -> int:
+    """Returns the number of support vectors."""
+    if not scene.classifies:
+        raise ValueError("A margin lies between two classes, and y holds other numbers than −1 and +1.")
+    support = getattr(model, "support_", None)
+    if support is None:
+        support = np.flatnonzero(scene.targets * scene.scores(scene.X) <= 1)
+    elif (support >= len(scene.X)).any():
+        raise ValueError("X and y must be the rows that the model was fitted on, since support_ refers to them.")
+    edges: dict[str, Any] = {"color": GREY, "linestyle": "--", "label": "margin z = ±1"}
+    if scene.features == 1:
+        places = np.c_[scene.X, scene.targets]
+        scene.draw_rows(panel, scene.targets)
+        panel.plot(*scene.grid(scene.scores, RESOLUTION), color=GREEN, label="score z")
+        scene.draw_level(panel, 0, BOUNDARY, color="black")
+        for level in (-1, 1):
+            scene.draw_level(panel, level, **edges)
+        panel.set_ylim(-3, 3)
+    else:
+        places = scene.X
+        draw_region_frame(panel, scene)
+        draw_regions(panel, scene, scene.scores)
+        panel.contour(*scene.grid(scene.scores, RESOLUTION), [-1, 1], colors=GREY, linestyles="--", linewidths=1)
+        panel.plot([], [], **edges)
+    rings = {"s": 4 * scene.marker_area, "facecolors": "none", "edgecolors": "black", "linewidths": 0.8}
+    panel.scatter(*places[support].T, **rings, label="support vectors")
+    return len(support)
+
+
+def margin(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
+    """An SVM's boundary, margin and support vectors.
+
+    Args:
+        model: a fitted SVM estimator, or a `LinearSVM` module, whose support vectors are the rows with yz ≤ 1.
+        X, y: the rows that it was fitted on.
+    """
+    return boundaries({"The margin": model}, X, y, names=names)
+
+
+def boundaries(models: Mapping[str, Any], X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
+    """A panel like `margin`'s for each of several SVMs, by name: one for each kernel, or for each C."""
+    if not models:
+        raise ValueError("There are no models to draw.")
+    figure, panels = new_figure(*[None] * len(models), columns=min(len(models), 2))
+    for panel, (name, model) in zip(panels, models.items(), strict=True):
+        count = _draw_margin(panel, model, Scene(model, X, y, names))
+        panel.set_title(f"{literal(name)}: {count:,} support vector{'s' * (count != 1)}")
+    add_legend(figure)
+    return figure

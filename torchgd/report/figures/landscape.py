@@ -1,0 +1,199 @@
+"""The loss over a model's weights, and the paths of descents on it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import colormaps
+from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator
+from numpy.typing import NDArray
+
+from torchgd.nn import LinearModel
+from torchgd.report.figures.style import (
+    BLUE,
+    GREY,
+    VERMILION,
+    add_legend,
+    line_styles,
+    literal,
+    new_figure,
+    weight_name,
+)
+from torchgd.report.figures.trace import Trace
+from torchgd.solvers.surface import LossSurface, point_of
+
+RESOLUTION = 121
+SHADES = ListedColormap(colormaps["Greys"](np.linspace(0.03, 0.6, 64)))  # leaves colour to the paths
+DECADES = 6  # that a logarithmic scale spans at most, since a loss can be zero
+
+
+def _span(values: NDArray[np.float64], least: float) -> NDArray[np.float64]:
+    margin = 0.3 * (max(np.ptp(values), least) or 3.0)
+    return np.linspace(values.min() - margin, values.max() + margin, RESOLUTION)
+
+
+class Landscape:
+    """The loss on a plane through the model's weights, wide enough for all the paths.
+
+    Attributes:
+        grid, heights: the two coordinates of points on the plane, and the loss at each.
+        paths: by name, those coordinates for each epoch.
+    """
+
+    def __init__(
+        self,
+        model: LinearModel,
+        X: Any,
+        y: Any,
+        traces: Mapping[str, Trace] | None,
+        axes: tuple[int, int] | None,
+        reduction: str | None,
+    ) -> None:
+        traces = traces or {}
+        reduction = reduction or next((trace.reduction for trace in traces.values() if len(trace.points)), "mean")
+        self._surface, self._centre = LossSurface(model, X, y, reduction), point_of(model).numpy()
+        size = len(self._centre)
+        self._axes = list(axes or ((0, 1) if size == 2 else (1, 2)))
+        if len(self._axes) != 2 or len(set(self._axes) & set(range(size))) != 2:
+            raise ValueError(f"axes must be two different numbers from 0 (the bias) to {size - 1}, not {axes}.")
+        self.paths = {literal(name): trace.points_for(size)[:, self._axes] for name, trace in traces.items()}
+        seen = np.vstack([self._centre[self._axes], *self.paths.values()])
+        self.grid = np.meshgrid(*(_span(values, np.ptp(seen, axis=0).max()) for values in seen.T))
+        self.heights = self.at(np.stack(self.grid, -1).reshape(-1, 2)).reshape(self.grid[0].shape)
+        if not np.isfinite(self.heights).all():
+            raise ValueError("The loss overflows near these weights. Leave out the path that diverged.")
+        self._top = max(self.heights.max(), np.finfo(float).tiny * 10**DECADES)
+        self._floor = min(max(self.heights.min(), self._top / 10**DECADES), self._top / 2)
+
+    def at(self, places: NDArray[np.float64]) -> NDArray[np.float64]:
+        points = np.tile(self._centre, (len(places), 1))
+        points[:, self._axes] = places
+        return self._surface(points).numpy()
+
+    def logarithm(self, losses: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.log10(losses.clip(self._floor))
+
+    def label(self, panel: Any, title: str) -> None:
+        across, up = (weight_name(axis, len(self._centre)) for axis in self._axes)
+        panel.set(xlabel=across, ylabel=up, title=title)
+
+    def finish(self, figure: Figure) -> Figure:
+        held = [axis for axis in range(len(self._centre)) if axis not in self._axes]
+        if held:
+            where = f"{weight_name(held[0], len(self._centre))} = {self._centre[held[0]]:.3g}"
+            where = where if len(held) == 1 else "the model's other weights"
+            figure.suptitle(f"The slice at {where}" + ", with the paths projected on it" * bool(self.paths), size=10)
+        add_legend(figure)
+        return figure
+
+    def contours(self, panel: Any, log: bool) -> list[Any]:
+        """Draw the contours and the paths. Returns the paths' lines."""
+        levels = (np.geomspace if log else np.linspace)(self._floor, self._top, 15)
+        heights = self.heights.clip(levels[0], levels[-1])
+        filled = panel.contourf(*self.grid, heights, levels, cmap=SHADES, norm=LogNorm() if log else None)
+        panel.contour(filled, colors=GREY, linewidths=0.3)
+        ticks = LogLocator(subs=(1, 3)) if log else MaxNLocator(6)
+        panel.figure.colorbar(filled, ax=panel, label="loss", ticks=ticks, format="%g").minorticks_off()
+        self.label(panel, "Logarithmic levels" if log else "Linear levels")
+        return _draw_paths(panel, self.paths)
+
+
+def _draw_paths(panel: Any, paths: Mapping[str, NDArray[np.float64]]) -> list[Any]:
+    lines = []
+    for (name, path), style in zip(paths.items(), line_styles(), strict=False):
+        # Paths share their first steps, so each later one is thinner and lies over the last.
+        size = max(1.0, 2.6 / (1 + len(lines)) ** 0.7)
+        style |= {"linewidth": size, "marker": "o", "markevery": [-1], "markersize": 2 + 2.5 * size}
+        lines += panel.plot(*path.T, **style, label=name, zorder=3)
+    for path in paths.values():
+        panel.plot(*path[:1].T, "ks", markersize=5, label="start", zorder=4)
+    return lines
+
+
+def loss_surface(
+    model: LinearModel,
+    X: Any,
+    y: Any,
+    traces: Mapping[str, Trace] | None = None,
+    *,
+    axes: tuple[int, int] | None = None,
+    reduction: str | None = None,
+) -> Figure:
+    """The loss over two weights in 3-D, on a linear and on a logarithmic scale.
+
+    Args:
+        model: a linear model with one output. The weights that are not drawn stay at its values.
+        traces: descents to draw, by name.
+        axes: the two entries of (b, w₁, w₂, …) to vary. By default b and w for one feature, otherwise w₁ and w₂.
+        reduction: by default the first trace's, or "mean".
+    """
+    land, (figure, panels) = Landscape(model, X, y, traces, axes, reduction), new_figure("3d", "3d")
+    scales: list[Any] = [("Linear scale", "loss", np.asarray), ("Logarithmic scale", "log₁₀ loss", land.logarithm)]
+    for panel, (title, height, scale) in zip(panels, scales, strict=True):
+        style = {"cmap": SHADES, "edgecolor": GREY, "linewidth": 0.15, "alpha": 0.8}
+        panel.plot_surface(*land.grid, scale(land.heights), rcount=60, ccount=30, **style)
+        _draw_paths(panel, {name: np.c_[path, scale(land.at(path))] for name, path in land.paths.items()})
+        land.label(panel, title)
+        panel.set_zlabel(height, labelpad=10, rotation=90)
+        panel.zaxis.set_rotate_label(False)
+        panel.view_init(elev=32, azim=-20)
+    return land.finish(figure)
+
+
+def loss_contours(
+    model: LinearModel,
+    X: Any,
+    y: Any,
+    traces: Mapping[str, Trace] | None = None,
+    *,
+    axes: tuple[int, int] | None = None,
+    reduction: str | None = None,
+) -> Figure:
+    """The loss over two weights as contours, at linear and at logarithmic levels. Arguments as for `loss_surface`."""
+    land, (figure, panels) = Landscape(model, X, y, traces, axes, reduction), new_figure(None, None)
+    for panel, log in zip(panels, (False, True), strict=True):
+        land.contours(panel, log)
+    return land.finish(figure)
+
+
+def weight_slice(model: LinearModel, X: Any, y: Any, trace: Trace, *, axis: int = 1) -> Figure:
+    """The loss, the step of plain descent and the derivative along one weight, with the trace's epochs marked.
+
+    The other weights stay at the model's values, so the marks lie on the curves when only this one was trained.
+
+    Args:
+        axis: the entry of (b, w₁, w₂, …) to vary.
+    """
+    centre = point_of(model)
+    if axis not in range(len(centre)):
+        raise ValueError(f"axis must be from 0 (the bias) to {len(centre) - 1}, not {axis}.")
+    path = trace.points_for(len(centre))
+    visited, lr = path[:, axis], next(iter(trace.history.lr), 0.0)
+    # The side of the minimum that the descent never saw belongs in the picture too.
+    values = _span(np.r_[visited, visited[-1] + (visited[-1] - visited[0]) / 2], 0)
+    points = centre.repeat(len(values), 1)
+    points[:, axis] = torch.from_numpy(values)
+    with torch.enable_grad():
+        points = torch.cat([points, torch.from_numpy(path)]).requires_grad_()
+        losses = LossSurface(model, X, y, trace.reduction)(points)
+        slopes = torch.autograd.grad(losses.sum(), points)[0][:, axis].numpy()
+    heights, count = losses.detach().numpy(), len(values)
+
+    figure, panels = new_figure(None, None, None)
+    figure.set_figwidth(11)
+    contents = [
+        ("Loss", "loss J", heights[:count], heights[count:]),
+        (f"Step at lr = {lr:.3g}", "step −lr · dJ/dw", -lr * slopes[:count], np.diff(visited)),
+        ("Derivative", "derivative dJ/dw", slopes[:count], slopes[count:]),
+    ]
+    for panel, (title, name, curve, marks) in zip(panels, contents, strict=True):
+        panel.axhline(0, color=GREY, linewidth=0.6)
+        panel.plot(values, curve, color=BLUE)
+        panel.plot(visited[: len(marks)], marks, "o:", color=VERMILION, markersize=4, label="each epoch of the descent")
+        panel.plot(visited[: len(marks)][:1], marks[:1], "ks", markersize=6, label="start")
+        panel.set(title=title, xlabel=weight_name(axis, len(centre)), ylabel=name if axis else name.replace("dw", "db"))
+    add_legend(figure)
+    return figure

@@ -1,0 +1,95 @@
+"""Rows with one or two features, as the pictures of a model's decisions draw them."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from torchgd.nn import LinearModel
+from torchgd.nn.inputs import as_tensor
+from torchgd.report.figures.style import BLUE, GREY, VERMILION, Names, literal
+from torchgd.solvers.surface import point_of
+from torchgd.training.rows import checked_rows
+
+Array: TypeAlias = NDArray[np.float64]
+Scorer: TypeAlias = Callable[[Array], Array]
+CLASS_STYLES = {-1: {"color": BLUE, "marker": "o"}, 1: {"color": VERMILION, "marker": "^"}}
+
+
+def linear_scorer(point: Array) -> Scorer:
+    """z = w·x + b, for the point (b, w₁, w₂, …)."""
+    return lambda X: X @ point[1:] + point[0]
+
+
+def _array(data: Any, name: str) -> Array:
+    tensor = as_tensor(data, name).detach()
+    if name == "X" and (tensor.dim() != 2 or tensor.shape[1] not in (1, 2)):
+        raise ValueError(f"Only rows of one or two features can be drawn, and X has shape {tuple(tensor.shape)}.")
+    return tensor.to_dense().cpu().double().numpy()
+
+
+class Scene:
+    """A fitted model with one output, a module or an estimator, and the rows to show it on.
+
+    Attributes:
+        X, targets: the rows; classes are ±1.
+        classifies: whether the targets are classes.
+        scores: the model's z for any rows.
+    """
+
+    scores: Scorer
+
+    def __init__(self, model: Any, X: Any, y: Any, names: Names) -> None:
+        self.X = _array(X, "X")
+        self.features = self.X.shape[1]
+        if isinstance(model, LinearModel):
+            self.scores = linear_scorer(point_of(model).numpy())
+            self.targets = _array(model.labels(checked_rows(model, X, y).y, len(self.X)), "y").ravel()
+        else:
+            names = self._read_estimator(model, np.ravel(y.cpu() if isinstance(y, torch.Tensor) else y), names)
+        if len(names.features) not in (0, self.features) or len(names.classes) not in (0, 2):
+            raise ValueError(f"names must have {self.features} feature(s) and 2 classes, or none.")
+        self.names, self.classifies = names, bool((np.abs(self.targets) == 1).all())
+        margins = 0.1 * np.where(np.ptp(self.X, axis=0) > 0, np.ptp(self.X, axis=0), 10)
+        self.limits = np.stack([self.X.min(0) - margins, self.X.max(0) + margins], 1)
+        self.marker_area = float(np.clip(2000 / len(self.X), 10, 45))
+
+    def _read_estimator(self, model: Any, y: NDArray[Any], names: Names) -> Names:
+        if not hasattr(model, "n_features_in_"):
+            raise TypeError(f"This needs a linear module or a fitted estimator, not this {type(model).__name__}.")
+        if len(y) != len(self.X):
+            raise ValueError(f"X has {len(self.X)} rows, but y has {len(y)} values, and must have one for each.")
+        classes = getattr(model, "classes_", None)
+        score = model.predict if classes is None else model.decision_function
+        self.scores = lambda X: np.ravel(score(X))
+        if classes is None:
+            self.targets = _array(y, "y")
+            return names
+        if len(classes) != 2 or not np.isin(y, classes).all():
+            raise ValueError(f"This needs a model of two classes, and y of those. The model has {len(classes)}.")
+        self.targets = np.where(y == classes[1], 1.0, -1.0)
+        return names if names.classes or list(classes) == [-1, 1] else names._replace(classes=list(classes))
+
+    def grid(self, scores: Scorer, count: int) -> tuple[Array, ...]:
+        """Points that cover the rows: a coordinate for each feature, and then z."""
+        places = np.meshgrid(*(np.linspace(*limits, count) for limits in self.limits))
+        return *places, scores(np.stack(places, -1).reshape(-1, self.features)).reshape(places[0].shape)
+
+    def draw_rows(self, panel: Any, *heights: Array) -> None:
+        """Mark each row at its features, and then its height if one is given, and label the axes."""
+        places = np.column_stack([self.X, *heights])
+        common = {"s": self.marker_area, "zorder": 3, "linewidths": 0} | ({"alpha": 1} if places.shape[1] > 2 else {})
+        if not self.classifies:
+            panel.scatter(*places.T, color=BLUE, label="rows", **common)
+        for sign, style in CLASS_STYLES.items() if self.classifies else ():
+            panel.scatter(*places[self.targets == sign].T, label=self.names.level(sign), **style, **common)
+        labels = [self.names.feature(number, self.features) for number in range(self.features)]
+        labels += [f"{literal(self.names.target)} and score z"] * len(heights)
+        panel.set(**dict(zip(("xlabel", "ylabel", "zlabel"), labels, strict=False)))
+        panel.set(**dict(zip(("xlim", "ylim"), self.limits, strict=False)))
+
+    def draw_level(self, panel: Any, level: float, label: str, **style: Any) -> None:
+        """A level line of the score, over one feature."""
+        panel.axhline(level, **{"color": GREY, "linewidth": 1, "label": label} | style)

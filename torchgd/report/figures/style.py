@@ -1,0 +1,82 @@
+"""What all figures have in common. None goes through pyplot, so none needs a display or is kept alive by it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from torchgd.report.terminal import printable
+
+# Okabe and Ito's colours, which stay apart under every common kind of colour blindness.
+BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"
+GREY = "#666666"
+PANEL_INCHES = 4.6, 3.9
+LONGEST_NAME = 40
+
+
+class Names(NamedTuple):
+    """What to call the data in a figure. `classes` names −1 and then +1."""
+
+    features: Sequence[str] = ()
+    target: str = "y"
+    classes: Sequence[str] = ()
+
+    def feature(self, number: int, count: int) -> str:
+        return literal(self.features[number]) if self.features else "x" + _subscript(number + 1, count)
+
+    def level(self, sign: int) -> str:
+        name = f": {literal(self.classes[sign > 0])}" if self.classes else ""
+        return f"class {'+1' if sign > 0 else '−1'}{name}"
+
+
+UNNAMED = Names()
+
+
+def _subscript(number: int, count: int) -> str:
+    return str(number).translate(str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")) if count > 1 else ""
+
+
+def weight_name(axis: int, dimensions: int) -> str:
+    """Of one entry of (b, w₁, w₂, …)."""
+    return "weight w" + _subscript(axis, dimensions - 1) if axis else "bias b"
+
+
+def literal(text: object) -> str:
+    """Someone's text as a short label that matplotlib will not read as mathematics."""
+    line = printable(" ".join(str(text).split()))
+    return (line if len(line) <= LONGEST_NAME else line[: LONGEST_NAME - 1] + "…").replace("$", r"\$")
+
+
+def line_styles() -> Iterator[dict[str, Any]]:
+    """Lines differ in their dashes too, so that colour is never the only sign."""
+    for color, dashes in zip(cycle([BLUE, VERMILION, GREEN, PURPLE, ORANGE]), cycle(["-", "--", "-.", ":"])):
+        yield {"color": color, "linestyle": dashes, "linewidth": 1.7}
+
+
+def new_figure(*projections: str | None, columns: int | None = None) -> tuple[Figure, list[Any]]:
+    """A figure with a panel for each projection: None, or "3d"."""
+    columns = columns or len(projections)
+    rows = -(-len(projections) // columns)
+    width = PANEL_INCHES[0] * max(columns, 1.3)
+    figure = Figure((width, PANEL_INCHES[1] * rows + 0.5), dpi=100, layout="constrained")
+    panels: list[Any] = []
+    for number, projection in enumerate(projections, 1):
+        panels.append(panel := figure.add_subplot(rows, columns, number, projection=projection))
+        if projection:
+            panel.computed_zorder = False  # or a surface hides the lines on it
+            panel.set_box_aspect(None, zoom=0.88)  # leaves room for the labels, which the layout overlooks
+            panel.locator_params(nbins=5)
+    return figure, panels
+
+
+def add_legend(figure: Figure) -> None:
+    """One legend below the panels, where it covers nothing."""
+    entries = {}
+    for panel in figure.axes:
+        handles, labels = panel.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+    if entries:
+        longest = max(map(len, entries))
+        columns = max(1, int(figure.get_figwidth() / (0.7 + 0.07 * longest)))
+        figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
