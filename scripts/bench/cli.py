@@ -45,7 +45,7 @@ def write_table(path: Path, rows: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000])
-    parser.add_argument("--peer", nargs="*", default=["LinearSVC", "LogisticRegression", "RidgeClassifier"])
+    parser.add_argument("--peer", nargs="*", default=["LinearSVC", "LogisticRegression"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="keep the files here, and use them again")
     options = parser.parse_args()

@@ -79,6 +79,7 @@ def test_parameters_that_are_code_load_as_their_defaults(path):
     [
         lambda: nn.Adaline(3, 3, "random", dtype=torch.float64),
         lambda: nn.LinearSVM(3, 3, "random", loss="squared_hinge"),
+        lambda: nn.KernelSVM(X[:9], 3, "random", kernel="poly", degree=2, coef0=1, C=3),
     ],
 )
 def test_a_module_comes_back_ready_to_train(path, make):

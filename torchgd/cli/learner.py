@@ -96,11 +96,18 @@ class Learner:
             chosen = self._fit(search, X, y).best_params_["C"]
         return replace(self, C=float(chosen), cv=False)
 
-    def fit(self, X: Any, y: Any, seed: int, callbacks: Sequence[Any] = ()) -> Any:
+    def fit(self, X: Any, y: Any, seed: int, callbacks: Sequence[Any] = (), label: str = "") -> Any:
+        """A fitted estimator. With a `label`, the fit shows a progress bar."""
+        from torchgd.report import ProgressBar
+
         estimator = self._estimator(X, seed)
-        if self.model != Kind.NAIVE_BAYES:
-            return self._fit(estimator.set_params(callbacks=callbacks), X, y)
-        return self._fit(estimator, X if estimator.__sklearn_tags__().input_tags.sparse else _dense(X), y)
+        if self.model == Kind.NAIVE_BAYES:
+            return self._fit(estimator, X if estimator.__sklearn_tags__().input_tags.sparse else _dense(X), y)
+        # The kernel SVM's passes are long, so it has a bar of its own that moves within them.
+        own_bar = bool(label) and self.model == Kind.KERNEL_SVM
+        bars = [ProgressBar(label)] if label and not own_bar else []
+        estimator.set_params(callbacks=[*callbacks, *bars], verbose=own_bar)
+        return self._fit(estimator, X, y).set_params(callbacks=(), verbose=False)
 
     def _fit(self, estimator: Any, X: Any, y: Any) -> Any:
         from sklearn.utils.class_weight import compute_sample_weight

@@ -109,20 +109,19 @@ def _score_and_refit(
     """The trial's scores; and the model of all the rows, with their matrix."""
     from torchgd.cli.overlap import fitting_meanwhile
     from torchgd.data.examples import take
-    from torchgd.report import ProgressBar
 
-    def fit_all(callbacks: list[Any]) -> tuple["TableModel", Any]:
+    def fit_all(callbacks: list[Any], label: str = "") -> tuple["TableModel", Any]:
         model, X = examples.prepare(examples.rows)
         X = take(X, examples.rows)
-        return replace(model, estimator=learner.fit(X, examples.y[examples.rows], seed, callbacks)), X
+        return replace(model, estimator=learner.fit(X, examples.y[examples.rows], seed, callbacks, label)), X
 
     held_out = len(trial.train[1]) < len(examples.rows)
     # Its solver takes a thread for each output, so a linear SVM of two classes leaves the other cores idle.
     one_thread = learner.model == Kind.SVM and len(examples.target.classes or ()) == 2
     side_by_side = held_out and one_thread and len(examples.rows) >= MANY_ROWS
-    afterwards = nullcontext(partial(fit_all, [ProgressBar("on all rows")]))
+    afterwards = nullcontext(partial(fit_all, [], "on all rows"))
     with fitting_meanwhile(fit_all) if side_by_side else afterwards as refit:
-        estimator = learner.fit(*trial.train, seed, [board, ProgressBar(str(learner.model))])
+        estimator = learner.fit(*trial.train, seed, [board], str(learner.model))
         scores = trial.score(estimator)
         model, X = refit() if held_out else (replace(trial.model, estimator=estimator), trial.train[0])
     return scores, model, X

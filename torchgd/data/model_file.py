@@ -26,7 +26,7 @@ ESTIMATORS = {
 LOCAL = ("device", "logdir")  # parameters that mean something on one machine only
 # A linear model predicts without these. They grow with the training rows, which the command line does not keep.
 BY_ROW = ("support_", "dual_coef_", "outliers_")
-MODULES = ("Adaline", "LinearSVM")
+MODULES = ("Adaline", "KernelSVM", "LinearSVM")
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
@@ -73,9 +73,10 @@ def _describe(model: Any) -> dict[str, Any]:
 
 def _build(content: dict[str, Any]) -> Any:
     if content["type"] == "module" and content["class"] in MODULES:
-        # No memory is taken for the sizes that the file claims, until they have been held against its tensors.
-        module = getattr(nn, content["class"])(**content["arguments"], device="meta")
-        module.load_state_dict(content["state"], assign=True)
+        state = content["state"]
+        data = [state["centres"]] if "centres" in state else []
+        module = getattr(nn, content["class"])(*data, **content["arguments"], dtype=state["weight"].dtype)
+        module.load_state_dict(state)
         return module
     if content["type"] == "estimator" and content["class"] in ESTIMATORS:
         return _build_estimator(content)
@@ -85,7 +86,11 @@ def _build(content: dict[str, Any]) -> Any:
 
 
 def _arguments(module: Any) -> dict[str, Any]:
-    arguments = {"in_features": module.in_features, "out_features": module.out_features}
+    if isinstance(module, nn.KernelSVM):
+        kernel = module.kernel
+        settings = {"kernel": kernel.name, "gamma": kernel.gamma, "degree": kernel.degree, "coef0": kernel.coef0}
+        return {"out_features": module.out_features, **settings, "C": module.C}
+    arguments: dict[str, Any] = {"in_features": module.in_features, "out_features": module.out_features}
     if isinstance(module, nn.LinearSVM):
         arguments["loss"] = module.objective.value.__name__
     return arguments
