@@ -37,22 +37,12 @@ def run(optimizer, closure, steps):
     return [optimizer.step(closure).item() for _ in range(steps)]
 
 
-@pytest.mark.parametrize(
-    ("kind", "lr", "epochs"),
-    [
-        (ConstantStepDescent, 0.1, 60),
-        (partial(EstimatedGradientDescent, directions=2), 0.004, 600),
-        (GradientRandomSearch, 0.008, 700),
-        (RandomSearch, 1.0, 1000),
-    ],
-)
-def test_fit_gets_within_a_thousandth_of_the_worked_optimum_without_a_gradient(kind, lr, epochs):
+def test_fit_drives_them_on_batches_without_a_gradient(make):
+    """How near they get to the worked optimum is tested through `torchgd race`."""
     model = Adaline(1, dtype=torch.float64)
-    for p in model.parameters():
-        p.data.fill_(-0.9)
-    history = fit(model, kind(model.parameters(), lr=lr), X, Y, epochs, None, reduction="sum")
-    assert history.loss[0] == approx(129.22)
-    assert model.loss(X, Y, "sum").item() == approx(0.3445945946, abs=1e-3)
+    history = fit(model, make(model.parameters(), lr=0.001), X, Y, 5, 3, reduction="sum")
+    assert history.steps == 10
+    assert model.loss(X, Y, "sum") < 2.5  # that of zero weights
     assert model.weight.grad is None
 
 

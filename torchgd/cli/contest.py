@@ -107,12 +107,11 @@ class Contest:
     def _rehearsed(self, method: Callable[[int, list[CustomRule]], Finish]) -> Callable[[], Finish]:
         """Count the iterations to the finish line first. Watching for it, and compiling, are then not timed."""
         method(1, [])
-        deadline = perf_counter() + self._seconds
 
         def done(run: Run) -> bool:
             # A solver's history holds the loss after an iteration, and that of `fit` the loss before it.
             loss = self._loss(point_of(run.model)) if run.optimizer else run.history.loss[-1]
-            return loss <= self.goal or perf_counter() > deadline
+            return loss <= self.goal or run.history.seconds[-1] > self._seconds
 
         return partial(method, method(MOST_ITERATIONS, [CustomRule(done)]).iterations, [])
 
@@ -162,7 +161,7 @@ def verdict(records: list[dict[str, Any]]) -> str:
         return "Exact coordinate descent beats gradient descent here, which diverged."
     if ours["arrived"] and theirs["arrived"]:
         lead = theirs["evaluations"] - ours["evaluations"]
-        facts = f"{ours['evaluations']:,} evaluations against {theirs['evaluations']:,}"
+        facts = f"{ours['evaluations']:,} against {theirs['evaluations']:,} evaluations"
     else:
         lead = theirs["loss"] - ours["loss"]
         facts = f"a loss of {ours['loss']:.10g} against {theirs['loss']:.10g} in the time allowed"

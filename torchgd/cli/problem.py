@@ -1,7 +1,7 @@
 """The least-squares problem that `explain` draws and `race` solves: minimise J = ½ Σ (w·x + b − y)²."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 
 from torchgd.cli.problem_options import Example, Source
-from torchgd.cli.trial import open_examples, telling
+from torchgd.cli.trial import telling
 from torchgd.data.encoding import feature_name
 from torchgd.data.examples import Examples, take
-from torchgd.data.features import Number
 from torchgd.data.layout import Reading
+from torchgd.data.reading import read_table
 from torchgd.data.spelling import find_name
 from torchgd.data.table import Rows, listed
 from torchgd.nn import Adaline
@@ -87,10 +87,9 @@ def read_problem(source: Source, reading: Reading, columns: dict[str, Any], most
         most_drawn: the problem is to be drawn, so keep about this many complete rows, of one or two features.
     """
     assert source.file
-    told: list[str] = []
-    regression = False if source.positive else None
-    examples = open_examples(source.file, source.target, reading, told, regression=regression, **columns)
-    with telling(examples.table, told):
+    reading = replace(reading, names=[source.target] if source.target else [])
+    with telling(read_table(source.file, reading), []) as table:
+        examples = Examples.of(table, source.target, regression=False if source.positive else None, **columns)
         _keep_features(examples, source.feature)
         rows = _rows_to_draw(examples, most_drawn) if most_drawn else examples.rows
         model, matrix = examples.prepare(rows)
@@ -105,7 +104,7 @@ def read_problem(source: Source, reading: Reading, columns: dict[str, Any], most
     X = take(matrix, rows)
     X = np.asarray(X.toarray() if hasattr(X, "toarray") else X, float)
     features = [feature_name(model.features, number) for number in range(width)]
-    if most_drawn and not isinstance(model.features[0], Number):
+    if table.matrix is not None:  # a LIBSVM file's features come as they are
         X = np.column_stack([_standardised(column) for column in X.T])
 
     y, target, classes = examples.y[rows], examples.target.column or "y", examples.target.classes
@@ -115,6 +114,8 @@ def read_problem(source: Source, reading: Reading, columns: dict[str, Any], most
         y = _standardised(y)
     if y.min() == y.max():
         raise ValueError(f"{source.file}: {target!r} is the same in all the rows that are used")
+    task = "two classes" if classes else "a number (--positive takes it for classes)"
+    note(f"{source.file}: {len(rows):,} of {len(table):,} rows are used, to predict {target!r} as {task}")
     note("Numbers are standardised to a mean of 0 and a deviation of 1, and weights and losses are in those units")
     box = [(-2.0, 2.0)] * (1 + width)
     return Problem(source.file.resolve().name, X, y, box, features, target, classes or ())

@@ -81,7 +81,7 @@ class RandomSearch(ProbingOptimizer):
         params: parameters, named parameters or parameter groups.
         lr: the longest step.
         shortest: the shortest step, as a share of `lr`. 1 makes all steps equally long.
-        max_moves: the most repeats of one step.
+        max_moves: the most repeats of one step. A short one can help for long, and gain little for its evaluations.
         seed: of the steps.
 
     Example:
@@ -95,7 +95,7 @@ class RandomSearch(ProbingOptimizer):
     """
 
     def __init__(
-        self, params: ParamsT, lr: float = 1.0, shortest: float = 1e-4, max_moves: int = 100, *, seed: int = 0
+        self, params: ParamsT, lr: float = 1.0, shortest: float = 1e-4, max_moves: int = 10, *, seed: int = 0
     ) -> None:
         if not 0 < shortest <= 1:
             raise ValueError(f"shortest must be above 0 and at most 1, not {shortest}.")

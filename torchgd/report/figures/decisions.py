@@ -1,5 +1,6 @@
 """What a model makes of the rows: its line or plane, the errors, the boundary, and an SVM's margin."""
 
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -73,7 +74,10 @@ def activation(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
         ends = np.stack([np.c_[scene.X, scene.targets], np.c_[scene.X, scene.scores(scene.X)]], 1)
         space.add_collection(Line3DCollection(ends, colors=GREEN, linewidths=scene.marker_area / 30, label="errors"))
         scene.draw_rows(space, scene.targets)
-        space.view_init(elev=14, azim=-68)
+        space.view_init(elev=14, azim=-62)
+        for axis in (space.xaxis, space.yaxis, space.zaxis):  # in 3-D, long labels run into each other
+            axis.set_label_text(textwrap.fill(axis.get_label_text(), 20), size=9)
+            axis.labelpad += 6 * axis.get_label_text().count("\n")
         space.set_title("The activation plane")
         draw_region_frame(flat, scene)
         draw_regions(flat, scene, scene.scores)

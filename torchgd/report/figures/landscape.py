@@ -83,7 +83,7 @@ class Landscape:
     def finish(self, figure: Figure) -> Figure:
         held = [axis for axis in range(len(self._centre)) if axis not in self._axes]
         if held:
-            where = f"{weight_name(held[0], len(self._centre))} = {self._centre[held[0]]:.3g}"
+            where = f"{weight_name(held[0], len(self._centre))} = {round(self._centre[held[0]], 12):z.3g}"
             where = where if len(held) == 1 else "the model's other weights"
             figure.suptitle(f"The slice at {where}" + ", with the paths projected on it" * bool(self.paths), size=10)
         add_legend(figure)
@@ -102,7 +102,7 @@ class Landscape:
 
 
 def _draw_paths(panel: Any, paths: Mapping[str, NDArray[np.float64]]) -> list[Any]:
-    lines = []
+    lines: list[Any] = []
     for (name, path), style in zip(paths.items(), line_styles(), strict=False):
         # Paths share their first steps, so each later one is thinner and lies over the last.
         size = max(1.0, 2.6 / (1 + len(lines)) ** 0.7)
@@ -190,10 +190,11 @@ def weight_slice(model: LinearModel, X: Any, y: Any, trace: Trace, *, axis: int 
         ("Derivative", "derivative dJ/dw", slopes[:count], slopes[count:]),
     ]
     for panel, (title, name, curve, marks) in zip(panels, contents, strict=True):
-        panel.axhline(0, color=GREY, linewidth=0.6)
         panel.plot(values, curve, color=BLUE)
         panel.plot(visited[: len(marks)], marks, "o:", color=VERMILION, markersize=4, label="each epoch of the descent")
         panel.plot(visited[: len(marks)][:1], marks[:1], "ks", markersize=6, label="start")
         panel.set(title=title, xlabel=weight_name(axis, len(centre)), ylabel=name if axis else name.replace("dw", "db"))
+    for panel in panels[1:]:
+        panel.axhline(0, color=GREY, linewidth=0.6)
     add_legend(figure)
     return figure

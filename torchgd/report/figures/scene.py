@@ -74,7 +74,7 @@ class Scene:
 
     def grid(self, scores: Scorer, count: int) -> tuple[Array, ...]:
         """Points that cover the rows: a coordinate for each feature, and then z."""
-        places = np.meshgrid(*(np.linspace(*limits, count) for limits in self.limits))
+        places = np.meshgrid(*(np.linspace(low, high, count) for low, high in self.limits))
         return *places, scores(np.stack(places, -1).reshape(-1, self.features)).reshape(places[0].shape)
 
     def draw_rows(self, panel: Any, *heights: Array) -> None:

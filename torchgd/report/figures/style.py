@@ -62,7 +62,8 @@ def new_figure(*projections: str | None, columns: int | None = None) -> tuple[Fi
     figure = Figure((width, PANEL_INCHES[1] * rows + 0.5), dpi=100, layout="constrained")
     panels: list[Any] = []
     for number, projection in enumerate(projections, 1):
-        panels.append(panel := figure.add_subplot(rows, columns, number, projection=projection))
+        panel: Any = figure.add_subplot(rows, columns, number, projection=projection)
+        panels.append(panel)
         if projection:
             panel.computed_zorder = False  # or a surface hides the lines on it
             panel.set_box_aspect(None, zoom=0.88)  # leaves room for the labels, which the layout overlooks
@@ -72,11 +73,13 @@ def new_figure(*projections: str | None, columns: int | None = None) -> tuple[Fi
 
 def add_legend(figure: Figure) -> None:
     """One legend below the panels, where it covers nothing."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
     if entries:
         longest = max(map(len, entries))
         columns = max(1, int(figure.get_figwidth() / (0.7 + 0.07 * longest)))
-        figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
+        figure.legend(
+            [*entries.values()], [*entries], loc="outside lower center", ncols=columns, frameon=False, fontsize=9
+        )

@@ -1,0 +1,127 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from pytest import approx
+
+from torchgd import History, fit, plot
+from torchgd.estimators import AdalineClassifier, LinearRegressor, LinearSVMClassifier
+from torchgd.nn import Adaline, LinearSVM
+from torchgd.optim import SGD
+
+DOCS = Path(__file__).parents[2] / "docs"
+X, Y = np.array([[1.0], [2], [6], [8], [10]]), np.array([-1, -1, 1, 1, 1])
+
+
+def drawn(panel, label):
+    return next(artist for artist in panel.get_children() if artist.get_label() == label)
+
+
+@pytest.fixture
+def descent():
+    """The worked example with its bias fixed at 1."""
+    model, trace = Adaline(1, dtype=torch.float64), plot.Trace()
+    model.bias.data.fill_(1)
+    model.weight.data.fill_(0.9)
+    fit(model, SGD([model.weight], 0.001), X, Y, 12, None, reduction="sum", callbacks=[trace])
+    return model, X, Y, trace
+
+
+@pytest.mark.parametrize("page", ["gradient-descent.md", "other-methods.md"])
+def test_the_manuals_code_runs_and_draws_the_pictures_that_it_shows(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for animation in (plot.path_animation, plot.line_animation):
+        monkeypatch.setitem(animation.__kwdefaults__, "frames", 2)  # for speed
+    text = (DOCS / page).read_text(encoding="utf-8")
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    assert "assert" in code
+    exec(code, {})
+    shown = set(re.findall(r"\(images/(.+?)\)", text))
+    assert {path.name for path in tmp_path.iterdir()} == shown
+    assert all((DOCS / "images" / name).stat().st_size < 100_000 for name in shown)
+
+
+def test_the_slice_marks_the_worked_values(descent):
+    loss, step, derivative = (drawn(p, "each epoch of the descent") for p in plot.weight_slice(*descent).axes)
+    assert loss.get_xydata()[[0, -1]].ravel() == approx([0.9, 92.425, 0.02996238, 4.27179306])
+    assert (step.get_ydata()[0], derivative.get_ydata()[0]) == approx((-0.1905, 190.5))
+
+
+def test_paths_lie_on_the_surface_and_over_the_contours(descent):
+    model, X, y, trace = descent
+    linear, logarithmic = plot.loss_surface(model, X, y, {"SGD": trace}).axes
+    assert drawn(linear, "SGD").get_data_3d()[2][:-1] == approx(trace.history.loss)
+    assert 10 ** drawn(logarithmic, "SGD").get_data_3d()[2][:-1] == approx(trace.history.loss)
+    panel = plot.loss_contours(model, X, y, {"SGD": trace}).axes[0]
+    assert drawn(panel, "SGD").get_xydata() == approx(trace.points)
+    assert (panel.get_xlabel(), panel.get_ylabel()) == ("bias b", "weight w")
+
+
+def test_the_errors_reach_from_each_row_to_the_line():
+    labels = np.where(Y > 0, "yes", "no")
+    (panel,) = plot.activation(AdalineClassifier().fit(X, labels), X, labels).axes
+    ends = np.array(drawn(panel, "errors").get_segments())[:, :, 1]
+    assert ends[:, 0] == approx(Y)
+    assert np.square(np.diff(ends)).sum() / 2 == approx(0.3445945946)
+    assert len(drawn(panel, "class +1: yes").get_offsets()) == 3
+
+
+def test_regression_has_no_threshold():
+    (panel,) = plot.activation(LinearRegressor().fit(X, X[:, 0] ** 2), X, X[:, 0] ** 2).axes
+    assert panel.get_legend_handles_labels()[1] == ["rows", "errors", "activation z = w·x + b"]
+
+
+def test_the_margin_rings_the_support_vectors_of_an_estimator_and_of_a_module():
+    module = LinearSVM(1)
+    module.load_state_dict({"weight": torch.tensor([[0.5]]), "bias": torch.tensor([-2.0])})
+    for model in (LinearSVMClassifier(loss="hinge").fit(X, Y), module):
+        (panel,) = plot.margin(model, X, Y).axes
+        assert drawn(panel, "support vectors").get_offsets().tolist() == [[2, -1], [6, 1]]
+
+
+def test_a_diverging_curve_does_not_flatten_the_others():
+    histories = {"a": History("fused", [9, 3, 1]), "b": History("fused", [9, 1e9], stop_reason="diverged")}
+    (panel,) = plot.loss_curves(histories).axes
+    assert drawn(panel, "b (diverged)").get_ydata().tolist() == [9, 1e9]
+    assert panel.get_ylim()[1] < 1000
+
+
+def test_the_rate_curve_diverges_above_two_over_l():
+    model = Adaline(1, dtype=torch.float64)
+    (panel,) = plot.rate_curve(model, SGD(model.parameters()), X, Y, None, reduction="sum").axes
+    rates, losses = drawn(panel, "trials").get_data()
+    assert rates[np.isfinite(losses)].max() < 0.0095886 < drawn(panel, "diverged").get_xdata().min()
+    assert np.nanmin(losses) == approx(0.3445945946, abs=1e-3)
+    assert drawn(panel, "untrained").get_ydata()[0] == approx(2.5)
+
+
+def test_an_animation_is_saved_frame_by_frame_and_names_stay_text(descent, tmp_path):
+    names = plot.Names([r"$\frac{$ a"], "$x^$", ["_no", "\x1b[2J"])
+    animation = plot.line_animation(*descent, names=names, frames=3)
+    with pytest.raises(ValueError, match=r"\.gif"):
+        plot.save(animation, tmp_path / "line.png")
+    plot.save(animation, tmp_path / "line.gif")
+    with Image.open(tmp_path / "line.gif") as image:
+        assert image.n_frames == 3
+
+
+@pytest.mark.parametrize(
+    ("draw", "message"),
+    [
+        (lambda: plot.loss_surface(Adaline(1, 3), X, Y), "one output"),
+        (lambda: plot.loss_surface(torch.nn.Linear(1, 1), X, Y), "linear models"),
+        (lambda: plot.loss_contours(Adaline(1), X, Y, axes=(1, 2)), "two different numbers"),
+        (lambda: plot.loss_contours(Adaline(1), X, Y, {"new": plot.Trace()}), "Trace is empty"),
+        (lambda: plot.activation(Adaline(3), np.ones((5, 3)), Y), "one or two features"),
+        (lambda: plot.activation(AdalineClassifier(), X, Y), "fitted estimator"),
+        (lambda: plot.activation(AdalineClassifier().fit(X, [0, 1, 2, 2, 2]), X, Y), "two classes"),
+        (lambda: plot.margin(Adaline(1), X, X[:, 0]), "between two classes"),
+        (lambda: plot.loss_curves(History("fused")), "no history"),
+    ],
+)
+def test_what_cannot_be_drawn_is_named(draw, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        draw()
