@@ -4,6 +4,7 @@ import csv
 import io
 import random
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -193,6 +194,19 @@ def test_a_large_file_trains_alike_with_work_on_a_second_thread(cli, houses, mon
     second = cli("train houses.csv --target kind --json").json()
     assert first["influential"] == second["influential"]
     assert (first["out"], second["out"]) == ("houses.safetensors", "houses-2.safetensors")
+
+
+def test_an_interrupt_ends_the_fit_on_the_second_thread():
+    iterations = []
+
+    def fit(callbacks):
+        while len(iterations) < 10_000:
+            iterations.append(callbacks[0](None))
+            time.sleep(0.001)
+
+    with pytest.raises(KeyboardInterrupt), overlap.fitting_meanwhile(fit):
+        raise KeyboardInterrupt
+    assert len(iterations) < 10_000
 
 
 def test_a_fit_that_stops_short_says_so(cli, houses, monkeypatch):

@@ -52,6 +52,10 @@ def command(
         if test or any(role.kind == "text" for role in examples.roles.values()):
             wait()
         trial = Trial.of(examples, test, reading, holdout, seed, told)
+        # Its solver takes a thread for each output, so a linear SVM of two classes leaves the other cores idle.
+        idle_cores = learner.model == Kind.SVM and len(examples.target.classes or ()) == 2
+        large_refit = len(examples.rows) > len(trial.train[1]) >= MANY_ROWS
+        whole = examples.prepare(examples.rows) if idle_cores and large_refit else None
 
     from torchgd.data.model_file import save
     from torchgd.report.tensorboard import TensorBoard, log_summary, new_run_folder
@@ -63,7 +67,7 @@ def command(
         if learner.cv:
             learner = learner.with_C(*trial.train, seed)
             note(f"Cross-validation chose C = {learner.C:.4g}")
-        scores, model, X = _score_and_refit(learner, examples, trial, seed, board)
+        scores, model, X = _score_and_refit(learner, examples, trial, whole, seed, board)
     seconds = time.perf_counter() - start
     save(model, out)
     folder = board.folder if hasattr(board, "folder") else new_run_folder(logdir, name)
@@ -104,23 +108,29 @@ def command(
 
 
 def _score_and_refit(
-    learner: Learner, examples: "Examples", trial: "Trial", seed: int, board: Any
+    learner: Learner,
+    examples: "Examples",
+    trial: "Trial",
+    whole: tuple["TableModel", Any] | None,
+    seed: int,
+    board: Any,
 ) -> tuple[dict[str, Any], "TableModel", Any]:
-    """The trial's scores; and the model of all the rows, with their matrix."""
+    """The trial's scores; and the model of all the rows, with their matrix.
+
+    Args:
+        whole: all the rows, prepared, to fit them at the same time as the trial's.
+    """
     from torchgd.cli.overlap import fitting_meanwhile
     from torchgd.data.examples import take
 
     def fit_all(callbacks: list[Any], label: str = "") -> tuple["TableModel", Any]:
-        model, X = examples.prepare(examples.rows)
+        model, X = whole or examples.prepare(examples.rows)
         X = take(X, examples.rows)
         return replace(model, estimator=learner.fit(X, examples.y[examples.rows], seed, callbacks, label)), X
 
     held_out = len(trial.train[1]) < len(examples.rows)
-    # Its solver takes a thread for each output, so a linear SVM of two classes leaves the other cores idle.
-    one_thread = learner.model == Kind.SVM and len(examples.target.classes or ()) == 2
-    side_by_side = held_out and one_thread and len(examples.rows) >= MANY_ROWS
     afterwards = nullcontext(partial(fit_all, [], "on all rows"))
-    with fitting_meanwhile(fit_all) if side_by_side else afterwards as refit:
+    with fitting_meanwhile(fit_all) if whole else afterwards as refit:
         estimator = learner.fit(*trial.train, seed, [board], str(learner.model))
         scores = trial.score(estimator)
         model, X = refit() if held_out else (replace(trial.model, estimator=estimator), trial.train[0])

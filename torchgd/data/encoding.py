@@ -15,7 +15,7 @@ from torchgd.data.table import Rows, Table
 SHORT_TEXT = 300  # characters on average, below which words alone are too few and runs of characters help
 SPARSE_BELOW = 0.2  # share of entries that are not zero
 STEP_ROWS = 5000
-BLOCK_CELLS = 2**17  # filled at a time, to stay in cache
+BLOCK_CELLS = 2**20  # filled at a time, to stay in cache
 
 
 def learn_features(table: Table, roles: Mapping[str, Role], rows: Rows, spelling: str = "auto") -> list[Feature]:

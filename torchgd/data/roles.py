@@ -6,7 +6,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from torchgd.data.numbers import parse_dates
 from torchgd.data.reading import FILE, TEXT
 from torchgd.data.spelling import MISSING
 from torchgd.data.table import SAMPLE_ROWS, Table
@@ -49,7 +51,7 @@ def assign_roles(table: Table, target: str, overrides: Mapping[str, str] | None 
 
 def as_number(table: Table, name: str) -> Role | None:
     """The role of a column of numbers, perhaps with a unit or a few stray words; None for any other column."""
-    for unit in dict.fromkeys(["", table.unit(name)]):
+    for unit in dict.fromkeys(["", table.unit(name)]) if table.has_numbers(name) else ():
         values, strays = table.numbers(name, unit)
         found = len(values) - np.count_nonzero(np.isnan(values))
         if not found:
@@ -85,14 +87,16 @@ def _role(table: Table, name: str, alone: bool) -> Role:
     unique = len(counts) > 0.9 * filled and filled >= FEW / 2
     if named_as_id:
         return Role("ignore", "an identifier") if unique else Role("category", "named as an identifier, but repeats")
-    if np.count_nonzero(~np.isnan(table.dates(name).values)) >= (1 - STRAY_SHARE) * filled:
-        return Role("date")
     sample = list(counts)[:: max(1, len(counts) // SAMPLE_ROWS)]
+    some_dates = not np.isnan(parse_dates(pa.array(sample))).all()
+    if some_dates and np.count_nonzero(~np.isnan(table.dates(name).values)) >= (1 - STRAY_SHARE) * filled:
+        return Role("date")
     if len(counts) > FEW and all(map(OTHER_DATE.fullmatch, sample)):
         return Role("ignore", "dates whose day and month could be swapped: write them as 2024-12-31")
-    values, strays = table.numbers(name, table.unit(name))
-    if len(counts) > FEW and filled > 2 * len(strays) > 0:
-        return _mixed(table, name, int(strays[0]), len(strays), filled)
+    if len(counts) > FEW and table.has_numbers(name):
+        strays = table.numbers(name, table.unit(name)).strays
+        if filled > 2 * len(strays) > 0:
+            return _mixed(table, name, int(strays[0]), len(strays), filled)
     length = fmean(map(length_in_words, sample))
     varied = len(counts) > filled / 2
     if (length >= 2 and varied and (filled >= FEW / 2 or length >= 3)) or (length >= 3 and len(counts) > 5 * FEW):

@@ -132,6 +132,11 @@ class Table:
         cells, codes = self.levels(name)
         return self.cached(("dates", name), lambda: _by_row(numbers.parse_dates(cells), cells, codes))
 
+    def has_numbers(self, name: str) -> bool:
+        """False if no cell looks like a number, which the distinct cells show with no pass over the rows."""
+        name = self.find(name)
+        return self._plain_numbers(name) is not None or len(self._split(name)[0].drop_null()) > 0
+
     def unit(self, name: str) -> str:
         """The currency sign or unit that most of the column's numbers have, or ""."""
         name = self.find(name)
