@@ -1,6 +1,7 @@
 """Run the CUDA tests and then the GPU benchmarks: python scripts/check_cuda.py [--no-compile]
 
-It needs a card, this repository, torch, torchvision, Triton, Numba, pytest and Hypothesis, and installs nothing.
+It needs a card, this repository, torch, torchvision, Triton, Numba, scikit-learn, pytest and Hypothesis.
+It installs nothing.
 """
 
 import os
@@ -15,6 +16,7 @@ SUITES = [
     "tests/backends/test_extending.py",
     "tests/backends/test_triton.py",
     "tests/optim/test_known_faults.py",
+    "tests/estimators/test_kernel_svm.py",
 ]
 
 

@@ -79,6 +79,21 @@ def test_a_million_sparse_features(index_type):
     assert wide.weight.count_nonzero() == narrow.weight.count_nonzero() > 0
 
 
+@pytest.mark.parametrize(("lr", "decay"), [(0.1, 0.01), (0.5, 1.5), (0.5, 2.0), (0.5, 3.0)])
+@pytest.mark.parametrize("per_step", [False, True])
+def test_sgds_decay_on_sparse_rows_is_exact(chosen, lr, decay, per_step):
+    X, y, results = scipy.sparse.random_array((60, 900), density=0.005, format="csr", rng=0), np.arange(60) % 3, []
+    for library, engine in ((SGD, "fused"), (torch.optim.SGD, "autograd")):
+        torch.manual_seed(0)
+        model = LinearSVM(900, 3, "random", dtype=torch.float64)
+        optimizer = library([{"params": [model.weight], "weight_decay": decay}, {"params": [model.bias]}], lr)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97) if per_step else None
+        history = fit(model, optimizer, X, y, 3, 4, scheduler=scheduler, scheduler_interval="step", engine=engine)
+        results.append((model.state_dict(), history.loss))
+    assert chosen[0].few_touched
+    assert_close(*results, rtol=1e-10, atol=1e-12)
+
+
 def fenced(tensor, at_end):
     """A copy that touches a page which may not be read or written."""
     pages = -(-tensor.nbytes // mmap.PAGESIZE)

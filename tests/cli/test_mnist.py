@@ -36,6 +36,14 @@ def test_default_settings_reach_the_stated_accuracy_on_full_mnist(full_mnist, cl
     assert max(accuracies[3:]) >= 0.92
 
 
+def test_the_kernel_svm_is_trained_and_logged(cli):
+    (record,) = cli("mnist --model kernel-svm --json").json()
+    assert record["test_accuracy"] > 0.96 and record["duality_gap"] <= 0.01 and record["train_rows"] == 10_000
+    events = EventAccumulator(record["run_dir"]).Reload()
+    assert events.Scalars("accuracy/test")[-1].value == pytest.approx(record["test_accuracy"], abs=1e-3)
+    assert "images/confusion_test" in events.Tags()["images"]
+
+
 def test_the_json_is_that_of_the_documented_recipe(cli):
     (record,) = cli(ONE_RUN, "--json", "--lr", 0.05, "--weight-decay", 0.5, "--batch-size", 10_000).json()
 

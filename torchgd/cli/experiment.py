@@ -64,6 +64,33 @@ def say_how_to_view(logdir: Path) -> None:
     note(f"\nTo see the curves and pictures, run: {command}{make}\nThen open http://localhost:6006")
 
 
+def _board(data: ImageSet, logdir: Path, label: str, seed: int, **options: Any) -> TensorBoard:
+    name = "-".join([data.name, *label.split()])
+    return TensorBoard(logdir, name, classes=data.classes, dataset=data.name, seed=seed, **options)
+
+
+def run_kernel_svm(data: ImageSet, C: float, seed: int, logdir: Path) -> dict[str, Any]:
+    """Fit an RBF kernel SVM with progress bars and TensorBoard. Returns the record that --json prints."""
+    from torchgd.estimators import KernelSVMClassifier
+
+    (X, y), board = data.train, _board(data, logdir, "kernel-svm", seed, test=data.test)
+    model = KernelSVMClassifier(C, random_state=seed, device=X.device, verbose=True, callbacks=[board]).fit(X, y)
+    return {
+        "dataset": data.name,
+        "model": "kernel-svm",
+        "optimizer": "dual",
+        **{"epochs": model.n_iter_, "lr": None, "C": C, "seed": seed, "device": X.device.type},
+        **{"train_rows": len(y), "test_rows": len(data.test[1])},
+        "train_loss": model.history_.loss[-1] / (C * len(y)),
+        "train_accuracy": model.score(X, y.cpu()),
+        "test_accuracy": model.score(data.test[0], data.test[1].cpu()),
+        "train_seconds": model.history_.seconds[-1],
+        "duality_gap": model.duality_gap_,
+        "support_vectors": len(model.support_),
+        "run_dir": str(board.folder),
+    }
+
+
 @dataclass(frozen=True)
 class Recipe:
     """How to train one model: from zero weights, with a rate that falls linearly, and no decay on the bias."""
@@ -110,15 +137,7 @@ class Recipe:
         self, data: ImageSet, logdir: Path, label: str, *, twin: bool = False, engine: str = "auto"
     ) -> tuple[LinearModel, dict[str, Any]]:
         """Fit with a progress bar and TensorBoard. Returns the model and the record that --json prints."""
-        board = TensorBoard(
-            logdir,
-            "-".join([data.name, *label.split()]),
-            test=data.test,
-            image_shape=data.image_shape,
-            classes=data.classes,
-            dataset=data.name,
-            seed=self.seed,
-        )
+        board = _board(data, logdir, label, self.seed, test=data.test, image_shape=data.image_shape)
         model, history = self.fit(data, twin=twin, engine=engine, callbacks=[board, ProgressBar(label)])
         return model, {
             "dataset": data.name,

@@ -13,6 +13,12 @@ class ModelName(StrEnum):
     SVM = "svm"
 
 
+class TrainedName(StrEnum):
+    ADALINE = "adaline"
+    SVM = "svm"
+    KERNEL_SVM = "kernel-svm"
+
+
 class OptimizerName(StrEnum):
     SGD = "sgd"
     SGDM = "sgdm"
@@ -55,6 +61,11 @@ Models = Annotated[
     list[ModelName] | None,
     Option("--model", case_sensitive=False, show_default="both", help="The model. Repeat for several."),
 ]
+TrainedModels = Annotated[
+    list[TrainedName] | None,
+    Option("--model", case_sensitive=False, show_default="adaline and svm", help="The model. Repeat for several."),
+]
+Hardness = Annotated[float, Option("-C", callback=_positive, help="The kernel SVM's C. It takes no optimizer or rate.")]
 Optimizers = Annotated[
     list[OptimizerName] | None,
     Option("--optimizer", case_sensitive=False, show_default="all", help="The optimizer. Repeat for several."),

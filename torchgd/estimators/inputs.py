@@ -66,7 +66,8 @@ def _require_rows(y: Any, rows: int) -> Any:
 
 def checked_labels(estimator: Any, y: Any, rows: int) -> NDArray[Any]:
     y = _require_y(estimator, y)
-    if not (type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU"):
+    kind = y.dtype.kind if type(y) is np.ndarray and y.ndim == 1 else "other"
+    if not (kind in "biuU" or (kind == "f" and np.isfinite(y).all() and (y == y.round()).all())):
         y = column_or_1d(y, warn=True)
         if not (y.dtype == object and all(type(label) is str for label in y)):
             check_classification_targets(check_array(y, dtype=None, ensure_2d=False, input_name="y"))

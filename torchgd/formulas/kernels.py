@@ -1,6 +1,10 @@
-"""Kernel functions K(x, x′), of the product x·x′ and the squared lengths of x and x′, as tensors."""
+"""Kernel functions. Each is K(x, x′) = f(u), where u = a·x·x′ + b·(‖x‖² + ‖x′‖²) + c.
+
+linear x·x′; polynomial (γx·x′ + c)ᵈ; RBF exp(−γ‖x − x′‖²); sigmoid tanh(γx·x′ + c)
+"""
 
 from dataclasses import dataclass
+from math import log
 
 from torch import Tensor
 
@@ -14,15 +18,22 @@ class Kernel:
     degree: int
     coef0: float
 
-    def __call__(self, product: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        """It overwrites `product`: a block of these is large, and is needed once."""
+    @property
+    def terms(self) -> tuple[float, float, float]:
+        """a, b and c."""
         if self.name == "linear":
-            return product  # x·x′
+            return 1.0, 0.0, 0.0
+        if self.name == "rbf":  # as a power of 2, which takes half the time of one of e
+            return 2 * self.gamma / log(2), -self.gamma / log(2), 0.0
+        return self.gamma, 0.0, self.coef0
+
+    def apply(self, u: Tensor) -> Tensor:
+        """f(u), in place: a block of these is large, and u is needed once."""
         if self.name == "rbf":
-            # exp(−γ‖x − x′‖²). Rounding can make the distance negative, and numbers below e⁻⁸⁰ are slow.
-            return product.mul_(2 * self.gamma).sub_(self.gamma * left).sub_(self.gamma * right).clamp_(-80, 0).exp_()
-        argument = product.mul_(self.gamma).add_(self.coef0)  # γx·x′ + c
-        return argument.pow_(self.degree) if self.name == "poly" else argument.tanh_()
+            return u.clamp_(-100, 0).exp2_()  # rounding can make a distance negative, and tinier numbers are slow
+        if self.name == "poly":
+            return u.pow_(self.degree)
+        return u.tanh_() if self.name == "sigmoid" else u
 
     @property
     def is_positive(self) -> bool:

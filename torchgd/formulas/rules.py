@@ -67,12 +67,17 @@ class Rule:
         formula: the function, with its arguments in the order that this module describes.
         state: the keys of its state tensors in the optimizer's state.
         rests: whether a zero gradient changes neither the parameter nor the state, so that it may be skipped.
+        proportional: whether the step is just its first setting times g. Weight decay is then a factor on p.
     """
 
     def __init__(
-        self, formula: Callable[..., tuple[Number, ...]], state: tuple[str, ...] = (), rests: bool = False
+        self,
+        formula: Callable[..., tuple[Number, ...]],
+        state: tuple[str, ...] = (),
+        rests: bool = False,
+        proportional: bool = False,
     ) -> None:
-        self.formula, self.state, self.rests = formula, state, rests
+        self.formula, self.state, self.rests, self.proportional = formula, state, rests, proportional
         scalars = tuple(inspect.signature(formula).parameters)[2 + len(state) :]
         self.takes_t = scalars[:1] == ("t",)
         self.settings = scalars[self.takes_t :]
@@ -99,7 +104,7 @@ class Update(NamedTuple):
         return self.rule.formula(p, g, *state, *step, *settings[1:])
 
 
-SGD = Rule(sgd, rests=True)
+SGD = Rule(sgd, rests=True, proportional=True)
 SGDM = Rule(sgdm, state=("momentum_buffer",))
 NESTEROV = Rule(nesterov, state=("momentum_buffer",))
 ADAGRAD = Rule(adagrad, state=("sum",), rests=True)

@@ -100,9 +100,9 @@ class LinearModel(nn.Module):
     def gradient(self, X: Any, y: Any, reduction: str = "mean") -> tuple[Tensor, Tensor]:
         """The gradient of `loss` for the weight and the bias, in closed form."""
         check_reduction(reduction)
-        X = as_features(X, self.weight)
+        scores, X = self(X), self.features(X)
         targets = targets_of(self.labels(y, len(X)), self.weight)
-        return self.gradient_at(X, self(X), targets, 1 / len(X) if reduction == "mean" else 1.0)
+        return self.gradient_at(X, scores, targets, 1 / len(X) if reduction == "mean" else 1.0)
 
     def gradient_at(self, X: Tensor, scores: Tensor, targets: Tensor, share: Tensor | float) -> tuple[Tensor, Tensor]:
         """The chain rule: ∂L/∂W = slopesᵀ·X and ∂L/∂b = Σ slopes, where `share` is each row's factor in the loss."""

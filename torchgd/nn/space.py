@@ -12,7 +12,7 @@ from torchgd.nn.inputs import csr_matrix, take_rows
 
 TILE = 1024
 DENSE_ELEMENTS = 1 << 24  # of sparse rows that are written out in full at a time
-FLOAT32_ARGUMENT = 64  # the largest γ‖x‖² whose rounding in float32 leaves a kernel's value five digits
+FLOAT32_ARGUMENT = 128  # the largest a·‖x‖² whose rounding in float32 leaves a kernel's value five digits
 
 
 def squared_lengths(X: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def scale_gamma(X: Tensor, weights: Tensor | None = None) -> float:
 
 @dataclass(frozen=True)
 class Points:
-    """Rows that a `Space` has prepared, and their squared lengths."""
+    """Rows that a `Space` has prepared, and their squared lengths. Dense rows end in 1 and that length."""
 
     rows: Tensor
     lengths: Tensor
@@ -78,54 +78,74 @@ class Space:
         entries = reference.values().numel() if reference.is_sparse_csr else reference.numel()
         self._sparse = reference.numel() > max(20 * entries, DENSE_ELEMENTS // 16)
         self._origin: Tensor | None = None
-        if kernel.name == "rbf" and not self._sparse:
-            mean = sum(chunk.sum(0, dtype=torch.float64) for chunk in dense_chunks(reference)) / len(reference)
-            self._origin = torch.as_tensor(mean).to(reference.dtype)
+        self._kept: Any = slice(None)
+        if not self._sparse:
+            facts = [
+                (chunk.sum(0, dtype=torch.float64), chunk.amin(0), chunk.amax(0)) for chunk in dense_chunks(reference)
+            ]
+            sums, lowest, highest = map(torch.stack, zip(*facts, strict=True))
+            if kernel.name == "rbf":
+                self._origin = (sums.sum(0) / len(reference)).to(reference.dtype).clamp(lowest.amin(0), highest.amax(0))
+            # A column that is zero in every reference row adds nothing to any product.
+            used = (torch.cat([lowest, highest]) != (0 if self._origin is None else self._origin)).any(0)
+            self._kept = self._kept if used.all() else used.nonzero()[:, 0]
         self.reference = self.points(reference)
-        if dtype == torch.float32 and not kernel.gamma * float(self.reference.lengths.max()) <= FLOAT32_ARGUMENT:
+        if dtype == torch.float32 and not kernel.terms[0] * float(self.reference.lengths.max()) <= FLOAT32_ARGUMENT:
             self.dtype = torch.float64
             self.reference = self.points(reference)
 
     def points(self, X: Tensor) -> Points:
         if self._sparse:
             rows = (X if X.is_sparse_csr else X.to_sparse_csr()).to(self.device, self.dtype)
-        else:
-            rows, done = torch.empty(X.shape, dtype=self.dtype, device=self.device), 0
-            for chunk in dense_chunks(X):
-                chunk = chunk.to(torch.promote_types(chunk.dtype, self.dtype))
-                rows[done : done + len(chunk)] = (
-                    chunk if self._origin is None else chunk - self._origin.to(chunk.device)
-                )
-                done += len(chunk)
-        return Points(rows, squared_lengths(rows))
+            return Points(rows, squared_lengths(rows))
+        width = X.shape[1] if isinstance(self._kept, slice) else len(self._kept)
+        rows, done = torch.empty(len(X), width + 2, dtype=self.dtype, device=self.device), 0
+        for chunk in dense_chunks(X):
+            chunk = chunk.to(torch.promote_types(chunk.dtype, self.dtype))
+            chunk = chunk if self._origin is None else chunk - self._origin.to(chunk.device)
+            own, done = rows[done : done + len(chunk)], done + len(chunk)
+            own[:, :-2] = chunk if isinstance(self._kept, slice) else chunk.index_select(1, self._kept.to(chunk.device))
+            own[:, -2], own[:, -1] = 1, squared_lengths(chunk)
+        return Points(rows, rows[:, -1])
 
     def diagonal(self, points: Points) -> Tensor:
         """K(x, x) for each row."""
-        return self.kernel(points.lengths.clone(), points.lengths, points.lengths)
+        a, b, c = self.kernel.terms
+        return self.kernel.apply((a + 2 * b) * points.lengths + c)
 
-    def _tiles(self, left: Points, right: Points) -> Iterator[tuple[slice, slice, Tensor]]:
-        # A sparse product is quickest with one side dense.
+    def _tiles(self, left: Points, right: Points, out: Tensor | None) -> Iterator[tuple[slice, slice, Tensor]]:
+        """The pieces of the kernel matrix: in `out`, or else each in the memory of the one before."""
+        a, b, c = self.kernel.terms
         height = max(1, min(TILE // 4, DENSE_ELEMENTS // left.rows.shape[1])) if self._sparse else TILE
         width = TILE * TILE // max(1, min(height, len(left)))
         pieces = [(columns, right[columns]) for columns in _slices(len(right), width)]
+        memory = left.lengths.new_empty(0 if out is not None else min(height, len(left)) * min(width, len(right)))
         for rows in _slices(len(left), height):
             own = left[rows]
-            across = own.rows.to_dense().T.contiguous() if self._sparse else own.rows
+            if self._sparse:  # a sparse product is quickest with one side dense
+                across = own.rows.to_dense().T.contiguous().mul_(a)
+            else:  # against [x′, 1, ‖x′‖²], one product gives the whole of u
+                across = own.rows * a
+                across[:, -2], across[:, -1] = b * own.lengths + c, b
             for columns, other in pieces:
-                product = (other.rows @ across).T if self._sparse else across @ other.rows.T
-                yield rows, columns, self.kernel(product, own.lengths[:, None], other.lengths)
+                tile = memory[: len(own) * len(other)].view(len(own), len(other)) if out is None else out[rows, columns]
+                if self._sparse:
+                    torch.add((other.rows @ across).T, b * other.lengths + c, out=tile).add_(b * own.lengths[:, None])
+                else:
+                    torch.mm(across, other.rows.T, out=tile)
+                yield rows, columns, self.kernel.apply(tile)
 
     def matrix(self, left: Points, right: Points, out: Tensor | None = None) -> Tensor:
-        """K(x, x′) for each x on the left and x′ on the right."""
+        """K(x, x′) for each x on the left and each reference row x′ on the right."""
         out = left.lengths.new_empty(len(left), len(right)) if out is None else out
-        for rows, columns, tile in self._tiles(left, right):
-            out[rows, columns] = tile
+        for _ in self._tiles(left, right, out):
+            pass
         return out
 
     def expand(self, left: Points, right: Points, coefficients: Tensor) -> Tensor:
         """That matrix times coefficients of shape (right, outputs), in float64, without ever holding it."""
         sums = torch.zeros(len(left), coefficients.shape[1], dtype=torch.float64, device=self.device)
-        coefficients = coefficients.to(self.device, self.dtype)
-        for rows, columns, tile in self._tiles(left, right):
+        coefficients = coefficients.to(self.device, self.dtype).T.contiguous().T  # the quicker order for few outputs
+        for rows, columns, tile in self._tiles(left, right, None):
             sums[rows] += tile @ coefficients[columns]
         return sums

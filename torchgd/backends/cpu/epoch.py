@@ -13,6 +13,7 @@ from torchgd.backends.cpu.compiler import Kernel, Stage, traced_kernel
 from torchgd.backends.cpu.formats import Format, choose_format, round_up
 from torchgd.backends.cpu.job import Change, Job, Labels, Part, Schedule
 from torchgd.backends.cpu.lanes import lanes_of
+from torchgd.backends.cpu.shrinking import shrinking_runs, without_decay
 from torchgd.backends.cpu.slopes import compare
 from torchgd.backends.cpu.steps import Inlined, train_part
 from torchgd.backends.cpu.threads import run_parts, start_threads
@@ -81,8 +82,14 @@ class Epoch:
         self._rows, self._labels = _table(layout.rows), _table(Labels(problem.outputs, *y, weights, problem.mean))
         self._prepared_for: object = None
 
+    def _in_factor(self, update: Update | None, averaged: bool) -> Update | None:
+        return without_decay(update, averaged) if self._layout.few_touched else None
+
     def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
         """Lay out the memory for the weight's and the bias's updates, and compile or load their kernels."""
+        self._prepare([self._in_factor(updates[0], averaged[0]) or updates[0], updates[1]], averaged)
+
+    def _prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
         if (updates, averaged) == self._prepared_for:
             return
         layout, dtype = self._layout, self._dtype
@@ -132,7 +139,16 @@ class Epoch:
 
     def run(self, courses: Sequence[Course], batches: Batches) -> Tensor:
         """Train the weight and the bias on the batches, and return each batch's loss."""
-        self.prepare([course.update for course in courses], [course.average is not None for course in courses])
+        if not self._in_factor(courses[0].update, courses[0].average is not None):
+            return self._run(courses, batches, np.ones(len(batches.sizes)))
+        losses = []
+        for own, piece, factors in shrinking_runs(courses, batches):
+            losses.append(self._run(own, piece, factors))
+            courses[0].parameter.mul_(factors[-1])
+        return torch.cat(losses)
+
+    def _run(self, courses: Sequence[Course], batches: Batches, factors: NDArray[np.float64]) -> Tensor:
+        self._prepare([course.update for course in courses], [course.average is not None for course in courses])
         schedules = []
         for course in courses:
             settings = course.settings
@@ -141,7 +157,14 @@ class Epoch:
             if course.average is not None:
                 schedules.append(Schedule(course.averaged + 1, settings.ctypes.data, 0))
         steps, parts = len(batches.sizes), len(self._parts)
-        tables = _table(schedules), batches.order.numpy(), batches.starts, batches.sizes, np.empty((parts, steps))
+        tables = (
+            _table(schedules),
+            batches.order.numpy(),
+            batches.starts,
+            batches.sizes,
+            factors,
+            np.empty((parts, steps)),
+        )
         fields = (*self._job, *(table.ctypes.data for table in tables), len(batches.order), steps)
 
         def job(first: int, last: int) -> bytes:

@@ -41,6 +41,7 @@ class Format:
     weight_size: int
     block: int
     scratch_bytes = 0
+    few_touched = False  # whether a batch has far fewer entries than there are features
     single = False  # whether each step takes one row, and needs no gradient in memory
 
     def __init__(self, problem: Problem, batch_size: int, threads: int, entries: int) -> None:
@@ -113,13 +114,13 @@ class PackedFormat(Format):
         self._split(outputs, ceil(outputs / self.width))
         self.weight_size = self._features * self.width
         self._packing = packed.Packing(X.dtype, arrays[1].dtype if arrays else None, self.width)
-        self._few_touched = 2 * self._batch_entries * max(1, lanes / self.width) < self._features
+        self.few_touched = 2 * self._batch_entries * max(1, lanes / self.width) < self._features
 
     def weight_view(self, memory: Tensor, width: int) -> Tensor:
         return memory[: self.weight_size].view(self._features, self.width)[:, :width].T
 
     def stages(self, update: Update | None) -> tuple[Stage, Stage, Stage | None]:
-        lazy = update is not None and update.rests and self._few_touched
+        lazy = update is not None and update.rests and self.few_touched
         touched = Stage(packed.update_touched, (self._packing, update)) if lazy else None
         return Stage(packed.score, (self._packing,)), Stage(packed.accumulate, (self._packing, not lazy)), touched
 

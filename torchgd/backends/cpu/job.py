@@ -73,6 +73,7 @@ class Job(NamedTuple):
     order: int
     starts: int
     sizes: int
+    factors: int  # a double for each step, by which the stored weights are multiplied
     losses: int  # out: a matrix of doubles, a row for each part and a column for each step
     order_size: int
     steps: int

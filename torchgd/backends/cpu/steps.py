@@ -17,7 +17,7 @@ class Inlined(NamedTuple):
     changes: tuple[Stage, ...]
 
 
-def _gradient(job: Job, part_at: Value, start: Value, size: Value) -> Value:
+def _gradient(job: Job, part_at: Value, start: Value, size: Value, factor_at: Value) -> Value:
     """Leave the gradient of the part's share of a batch in its buffers, and return that share's loss."""
     part = part_at.read(Part)
     first, last = ((size * shard + part.shards - 1) // part.shards for shard in (part.shard, part.shard + 1))
@@ -25,7 +25,7 @@ def _gradient(job: Job, part_at: Value, start: Value, size: Value) -> Value:
     for at in loop(first, last, job.block):
         rows, count, done = job.order + 8 * (start + at), (last - at).at_most(job.block), at - first
         call_traced(job.score, part_at, rows, count, job.order_size - start - at)
-        loss.add(call_traced(job.compare, part_at, rows, count, done, size))
+        loss.add(call_traced(job.compare, part_at, rows, count, done, size, factor_at))
         call_traced(job.accumulate, part_at, rows, count, done)
     return loss.value
 
@@ -40,9 +40,9 @@ def train_part(differentiate: bool, changes: int, inlined: Inlined | None, job_a
         rows, losses = job.order + 8 * start, job.losses.pointer(torch.float64) + number * job.steps
         if inlined:
             inlined.score(part_at, rows, size, job.order_size - start)
-            losses[step] = inlined.compare(part_at, rows, size, step.like(0), size)
+            losses[step] = inlined.compare(part_at, rows, size, step.like(0), size, job.factors + 8 * step)
         elif differentiate:
-            losses[step] = _gradient(job, part_at, start, size)
+            losses[step] = _gradient(job, part_at, start, size, job.factors + 8 * step)
         for i in range(changes):
             change, schedule = job.changes.read(Change, number * changes + i), job.schedules.read(Schedule, i)
             whole = change.size != 0

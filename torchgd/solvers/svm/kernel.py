@@ -27,14 +27,15 @@ from torchgd.solvers.svm.state import NUMBERS
 FIRST_BLOCK, BLOCK = 512, 2048
 BLOCK_WORK = 1 << 35  # multiply-adds in one product with the pool, a fraction of a second
 CENTRE_ROWS = 64
-NEAR = 0.2  # in margins: rows within it are visited again before the next full scoring
-REVISITS = 2
-ROUGH = 1.0  # the gap to which the pool is solved between the blocks of a visit
+NEAR = 0.22, 0.08  # in margins: the rows within each in turn are visited again before the next full scoring
+ROUGH = 0.2  # the gap to which the pool is solved between the blocks of a visit
 SWEEPS = 40  # bounds one solving of the pool, as the work of this many steps on each of its rows
 
 
 class KernelSolver:
-    """Args:
+    """The state of one fit. `iterate` improves it.
+
+    Args:
         signs: ±1 for each output and row.
         weights: a factor on each row's C, all above zero.
         cache_bytes: for the pool's matrix and a block of kernel values.
@@ -90,10 +91,6 @@ class KernelSolver:
     def gap(self) -> float:
         return gap_of(self.primal.sum(), self.dual.sum())
 
-    @property
-    def work(self) -> float:
-        return float(self._numbers["work"].sum())
-
     def release(self) -> None:
         """Free the pool's memory."""
         del self._pool
@@ -140,26 +137,24 @@ class KernelSolver:
 
         side_by_side(solve, range(len(self.alpha)), len(self.alpha) * len(rows) ** 2)
 
-    def _visit(self, rows: Indices, label: str) -> int:
-        """Score rows that are outside the pool, and take in those that need it. Returns how many did."""
-        pool, admitted, features = self._pool, 0, min(self.space.reference.rows.shape[1], 4096)
+    def _visit(self, rows: Indices, label: str) -> None:
+        """Score rows that are outside the pool, and take in those that need it."""
+        pool, features = self._pool, min(self.space.reference.rows.shape[1], 4096)
         size, rows = max(8, min(self._block, BLOCK_WORK // (pool.capacity * features))), self._random.permutation(rows)
         first = size if self._visited else min(size, FIRST_BLOCK)
         for block in self._track(
             [block for block in np.split(rows, range(first, len(rows), size)) if len(block)], label
         ):
             values = pool.values_of(block)
-            inside = torch.from_numpy((self.alpha[:, pool.rows] * self.signs[:, pool.rows]).T).to(values)
-            self._sums[:, block] = (values @ inside).T.cpu().numpy() + self._sums_from(self._outside(), block)
+            inside = torch.from_numpy((self.alpha[:, pool.rows] * self.signs[:, pool.rows]).copy()).to(values)
+            self._sums[:, block] = (inside @ values.T).cpu().numpy() + self._sums_from(self._outside(), block)
             wanted = np.flatnonzero(self._clearance(block) <= 0)
             if len(wanted):
                 slots = self._slots(len(wanted))
                 self._ages[pool.rows[slots[slots < len(pool.rows)]]] = 0
                 self._ages[block[wanted]] = self._ages.max() + 1
-                pool.admit(block[wanted], slots, values[wanted])
+                pool.admit(block, wanted, slots, values)
                 self._solve(ROUGH)
-                admitted += len(wanted)
-        return admitted
 
     def _slots(self, count: int) -> Indices:
         """First those of rows that have dropped out, then new ones, and then those of the most settled or oldest."""
@@ -191,7 +186,9 @@ class KernelSolver:
         loss = (hinge(torch.from_numpy(scores), torch.from_numpy(signs)).numpy() * self.weights).sum(1)
         for k, lowest in enumerate((scores * signs).min(1).tolist()):
             primal, factor = soft_objective(float(norm[k]), float(loss[k]), self._goal.C), 1.0
-            if self._goal.C * loss[k] > 1e3 * norm[k] > 0 and lowest > 0:
+            lowest *= 1 - 1e-12  # or rounding could leave a margin just under 1, which a huge C would magnify
+            feasible = lowest > 0 and (balanced[k] <= lowest * self._goal.limit * self.weights).all()
+            if feasible and hard_objective(norm[k], lowest) < primal:
                 primal, factor = hard_objective(norm[k], lowest), 1 / lowest
             if primal <= self.primal[k] or not self.space.kernel.is_positive:
                 self.primal[k], self.intercepts[k] = primal, factor * intercepts[k]
@@ -206,11 +203,9 @@ class KernelSolver:
         if not self._visited:
             self._visit(self._outside(), "first pass")
             self._visited = True
-        self._solve(max(target, 0.1) if len(self._outside()) else target / 4)
-        for _ in range(REVISITS):
-            outside = self._outside()
-            admitted = self._visit(outside[self._clearance(outside) < NEAR], "rows near a margin")
-            self._solve(target / 4)
-            if not admitted:
-                break
+        for near in NEAR:
+            if len(outside := self._outside()) and len(rows := outside[self._clearance(outside) < near]):
+                self._visit(rows, "rows near a margin")
+            if len(outside) or near == NEAR[-1]:
+                self._solve(target / 4)
         self.check()

@@ -15,10 +15,11 @@ from torchgd.solvers.design import Design
 from torchgd.solvers.iterating import run_solvers
 from torchgd.solvers.matrix import Vector
 from torchgd.solvers.svm.kernel import KernelSolver
-from torchgd.solvers.svm.linear import CHEAP_WORK, LinearSolver
+from torchgd.solvers.svm.linear import LinearSolver
 from torchgd.solvers.svm.margins import EXACT, Goal
 
 FLOAT32_ROWS = 1000  # fewer take no time in float64
+EXACT_ROWS = 200  # up to here, the exact optimum takes a millisecond longer
 FACTORED_ROWS = 4096  # the most for which Newton's method is tried
 PATIENCE = 8  # iterations over which the gap must shrink by a tenth, or the fit is given up
 
@@ -77,17 +78,17 @@ def solve_kernel_svm(
 
     solver = new_solver(precision_for(len(X), kernel) if goal.tol >= 1e-3 else torch.float64)
     may_factor = kernel.is_positive and len(X) <= FACTORED_ROWS and 24 * len(X) ** 2 <= cache_bytes
+    target = goal.target(cheap=len(X) <= EXACT_ROWS)
     gaps: list[float] = []
     while True:
-        cheap = len(X) <= FLOAT32_ROWS and solver.work < CHEAP_WORK
-        solver.iterate(goal.target(cheap))
+        solver.iterate(target)
         if solver.space.dtype == torch.float32:
             # Rounding errors in the scores must be a small part of the gap that is claimed.
             error = rounding_error(solver.alpha, np.abs(solver.diagonal).max())
             at_stake = min(goal.C * float((solver.alpha > 0).sum(0) @ weights), 10 * solver.alpha.sum())
             if error * at_stake > 0.1 * goal.tol * solver.dual.sum():
                 solver = in_float64(solver)
-        slow = len(gaps) >= 2 and solver.gap > max(goal.tol, EXACT, gaps[-2] / 4)
+        slow = len(gaps) >= 2 and solver.gap > max(target, EXACT, gaps[-2] / 4)
         if slow and may_factor:
             solver, may_factor = in_float64(solver), False
             _by_newton(solver, goal, seed)
@@ -98,6 +99,6 @@ def solve_kernel_svm(
         exhausted = stuck or len(gaps) >= goal.max_iter
         for primal, distance in zip(solver.primal, solver.hull_distance, strict=True):
             goal.require_separable(primal, distance, exhausted)
-        if record(solver) or exhausted or solver.gap <= goal.target(cheap and solver.work < CHEAP_WORK):
+        if record(solver) or exhausted or solver.gap <= target:
             solver.release()
             return solver

@@ -15,9 +15,11 @@ from torchgd.formulas.losses import hinge
 from torchgd.nn.space import Space
 from torchgd.solvers.compiled import entry
 from torchgd.solvers.matrix import Vector
+from torchgd.solvers.parallel import side_by_side
 from torchgd.solvers.svm.ascent import shuffle
 
 Indices = NDArray[np.int64]
+STRIP = 1024
 GREED = 0.3  # a row is passed over if its violation is under this share of the largest: its step would cost the same
 
 
@@ -70,6 +72,28 @@ def ascend_pool(
         threshold = GREED * largest
 
 
+@entry
+def _write(K: Any, values: Any, chosen: Indices, slots: Indices, start: int, stop: int) -> None:
+    """Copy some columns of the chosen rows of `values` to the slots' rows of K, and to its slots' columns."""
+    for k in range(len(slots)):
+        source, target = values[chosen[k], start:stop], K[slots[k], start:stop]
+        for j in range(stop - start):
+            target[j] = source[j]
+    # Eight of K's rows at a time use half of each cache line that is read, and all stay in cache themselves.
+    for first in range(start, stop, 8):
+        for k in range(len(slots)):
+            row, slot = np.uint64(chosen[k]), np.uint64(slots[k])
+            for j in range(np.uint64(first), np.uint64(min(first + 8, stop))):
+                K[j, slot] = values[row, j]
+
+
+@entry
+def _write_square(K: Any, values: Any, slots: Indices) -> None:
+    for i in range(len(slots)):
+        for j in range(len(slots)):
+            K[slots[i], np.uint64(slots[j])] = values[i, j]
+
+
 class Pool:
     """Up to `capacity` of the space's reference rows. Its matrix is on the host, whichever device computes it.
 
@@ -81,7 +105,7 @@ class Pool:
         self._space, self.capacity = space, capacity
         # Memory that has not been written costs nothing, so a pool takes what it fills.
         self.matrix = np.empty((capacity, capacity), np.float32 if space.dtype == torch.float32 else np.float64)
-        self._block = torch.empty(block * capacity, dtype=space.dtype, device=space.device)
+        self._block = torch.from_numpy(np.empty(block * capacity, self.matrix.dtype)).to(space.device)
         self.rows: Indices = np.empty(0, np.int64)
 
     def values_of(self, rows: Indices) -> Tensor:
@@ -89,18 +113,19 @@ class Pool:
         points, out = self._space.reference, self._block[: len(rows) * len(self.rows)].view(len(rows), len(self.rows))
         return self._space.matrix(points[rows], points[self.rows], out)
 
-    def admit(self, rows: Indices, slots: Indices, values: Tensor) -> None:
-        """Put rows in slots, which replace others or extend the pool. `values` is their kernel with the pool as it was."""
-        self.rows = np.resize(self.rows, max(len(self.rows), slots.max() + 1))
-        self.rows[slots] = rows
-        new, places = self._space.reference[rows], torch.from_numpy(slots)
-        lines = torch.empty(len(rows), len(self.rows), dtype=values.dtype, device="cpu")
-        lines[:, : values.shape[1]] = values
-        lines[:, places] = self._space.matrix(new, new).cpu()
-        K = torch.from_numpy(self.matrix)[: len(self.rows), : len(self.rows)]
-        K[places] = lines
-        for start in range(0, len(K), 256):  # in strips, or each element would miss the cache
-            K[start : start + 256, places] = lines[:, start : start + 256].T
+    def admit(self, rows: Indices, chosen: Indices, slots: Indices, values: Tensor) -> None:
+        """Put the chosen rows of a block in slots, which replace others or extend the pool.
+
+        Args:
+            values: from `values_of` for the block.
+        """
+        before, known = len(self.rows), values.cpu().numpy()
+        self.rows = np.resize(self.rows, max(before, slots.max() + 1))
+        self.rows[slots] = rows[chosen]
+        strips = [(start, min(start + STRIP, before)) for start in range(0, before, STRIP)]
+        side_by_side(lambda strip, _: _write(self.matrix, known, chosen, slots, *strip), strips, before * len(slots))
+        new = self._space.reference[rows[chosen]]
+        _write_square(self.matrix, self._space.matrix(new, new).cpu().numpy(), slots)
 
     def times(self, coefficients: Vector) -> Vector:
         """coefficients (outputs, slots) times the pool's matrix."""
