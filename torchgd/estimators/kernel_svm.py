@@ -67,6 +67,7 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
         "coef0": [Interval(Real, None, None, closed="neither")],
         "cache_size": [Interval(Real, 0, None, closed="neither")],
     }
+    intercept_: Vector
 
     def __init__(
         self,

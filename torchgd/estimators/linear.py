@@ -48,6 +48,8 @@ class LinearEstimator(Estimator):
         "fit_intercept": ["boolean"],
     }
     solver: str
+    coef_: Any
+    intercept_: Any
     fit_intercept: bool
 
     def _objective(self) -> tuple[Loss, float]:
@@ -118,7 +120,7 @@ class LinearEstimator(Estimator):
         if "_descent_" not in vars(self):
             # What a fit proved about its weights does not hold for the next ones.
             for name in ("history_", "duality_gap_", "support_", "dual_coef_", "n_support_", "outliers_"):
-                vars(self).pop(name, None)
+                self.__dict__.pop(name, None)
             self._descent_, self.n_iter_ = self._new_descent(X.shape[1], outputs), 0
         self._descent_.one_pass(X, y, weights, self._seed() + self.n_iter_)
         self.n_iter_, self.n_samples_seen_ = self.n_iter_ + 1, self._descent_.seen

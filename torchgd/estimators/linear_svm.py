@@ -19,7 +19,7 @@ from torchgd.solvers import gradient
 from torchgd.solvers.design import Design
 from torchgd.solvers.iterating import Watcher, run_solvers, weights_of
 from torchgd.solvers.matrix import Vector
-from torchgd.solvers.svm.linear import LinearSolver
+from torchgd.solvers.svm.linear import LinearSolver, prefers_newton
 from torchgd.solvers.svm.margins import Goal, gap_of
 from torchgd.solvers.svm.path import total_gap
 
@@ -66,7 +66,7 @@ class LinearSVMBase(LinearClassifier, svm.SupportVectorClassifier):
     def _solve(self, X: Any, design: Design, labels: NDArray[np.intp], weights: Vector, validation: Any) -> None:
         goal, outputs = self._goal(self._C), self._outputs
         descends = self.solver in gradient.METHODS
-        with self._progress(self.solver, X, labels, outputs, validation) as progress:
+        with self._progress(self._method_name(design, goal, weights), X, labels, outputs, validation) as progress:
             if descends:
                 # Gradient descent proves nothing of itself: the dual gives the bound that it is measured against.
                 solvers = self._run(design, labels, weights, replace(goal, tol=goal.tol / 4, max_iter=1000), None)
@@ -87,7 +87,13 @@ class LinearSVMBase(LinearClassifier, svm.SupportVectorClassifier):
         if self.loss == "hinge" and self.fit_intercept:
             self._warn_of_collapse(solvers, np.bincount(labels, weights, len(self.classes_)), goal)
 
-    def _warn_of_collapse(self, solvers: Sequence[LinearSolver], totals: Vector, goal: Goal) -> None:
+    def _method_name(self, design: Design, goal: Goal, weights: Vector) -> str:
+        """The method that the fit starts with."""
+        if self.solver != "auto":
+            return self.solver
+        return "newton" if prefers_newton(design, goal, weights) else "dual"
+
+    def _warn_of_collapse(self, solvers: Sequence[LinearSolver], totals: NDArray[Any], goal: Goal) -> None:
         constant = 2 * goal.C * np.minimum(totals, totals.sum() - totals)  # the objective at w = 0 with the best b
         names = [
             name

@@ -88,7 +88,9 @@ class LinearSVMClassifierCV(LinearSVMBase):
         splits = list(check_cv(self.cv, labels, classifier=True).split(X, labels, groups))
         fold_weights = []
         for train, _ in splits:
-            kept = np.bincount(np.arange(len(labels))[train], minlength=len(labels)) * (1.0 if own is None else own)
+            kept: Any = np.bincount(np.arange(len(labels))[train], minlength=len(labels)) * (
+                1.0 if own is None else own
+            )
             fold_weights.append(inputs.with_class_weights(self.class_weight, self.classes_, labels, kept))
             inputs.require_two_classes(labels, fold_weights[-1])
         design = Design(X, self.fit_intercept)
@@ -101,7 +103,7 @@ class LinearSVMClassifierCV(LinearSVMBase):
                 right = (scores[0] > 0 if len(scores) == 1 else scores.argmax(0)) == labels[test]
                 return float(np.average(right, weights=options.get("sample_weight")))
             model = copy(self)
-            vars(model).pop("feature_names_in_", None)
+            model.__dict__.pop("feature_names_in_", None)
             model._set_weights(*weights_of(solvers, design))
             return float(get_scorer(self.scoring)(model, X[test], self.classes_[labels[test]], **options))
 

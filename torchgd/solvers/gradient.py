@@ -77,7 +77,7 @@ class GradientDescent:
         self._y_centre = self._y.centre if self._y else np.zeros(len(intercepts))
         self._y_scale = self._y.scale if self._y else np.ones(len(intercepts))
         shape, options = coefficients.shape[::-1], {"device": self.device, "dtype": getattr(torch, dtype.name)}
-        self._model = LinearModel(self.loss, *shape, **options)  # type: ignore[arg-type, misc]
+        self._model = LinearModel(self.loss, *shape, **options)
         self._model.bias.requires_grad = self.intercept
         values = coefficients * self._x.scale, (intercepts + coefficients @ self._x.centre - self._y_centre)[:, None]
         for p, value in zip(self._parameters(), values, strict=True):

@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 PARALLEL_WORK = 1 << 19  # entries to visit, below which starting threads costs more than it saves
 
 
-def side_by_side(task: Callable[[Item, threading.Event], None], items: Sequence[Item], work: float) -> None:
+def side_by_side(task: Callable[[Item, threading.Event], object], items: Sequence[Item], work: float) -> None:
     """Run the task on each item, on torch's number of threads. It must return soon after the event is set."""
     threads, cancelled = min(torch.get_num_threads(), len(items)), threading.Event()
     if threads < 2 or work < PARALLEL_WORK:

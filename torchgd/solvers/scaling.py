@@ -23,7 +23,8 @@ class ColumnFacts:
     def add(self, X: Any) -> None:
         sparse = scipy.sparse.issparse(X)
         require_finite(np.square((X.data if sparse else X).sum(dtype=float)), X.data if sparse else X)
-        for block in [X] if sparse else np.array_split(X, min(len(X), 1 + X.size // BLOCK_ELEMENTS)):
+        blocks: Any = [X] if sparse else np.array_split(X, min(len(X), 1 + X.size // BLOCK_ELEMENTS))
+        for block in blocks:
             rows, features = block.shape
             if sparse:
                 counts = np.bincount(block.indices, minlength=features)

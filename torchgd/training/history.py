@@ -13,7 +13,7 @@ class History:
     """The record of one call to `fit`. Each list has one entry per finished epoch.
 
     Attributes:
-        engine: the engine that ran: "fused", "eager" or "autograd".
+        engine: the engine that ran: "fused", "eager" or "autograd". For an estimator, its solver.
         loss: the training loss, taken from each batch as the epoch ran: a mean over the rows for
             `reduction="mean"`, their total for "sum". Weight decay is not part of it.
         lr: the first parameter group's rate as the epoch began.
@@ -23,7 +23,7 @@ class History:
         steps: the number of optimizer steps in the finished epochs.
         best_epoch: the epoch (from 1) whose weights early stopping restored.
         stop_reason: "epochs", "loss_plateau", "weights_settled", "early_stopping", "custom", "diverged" or
-            "interrupted"; None while the fit runs.
+            "interrupted", and for an estimator also "converged" or "rounding"; None while the fit runs.
     """
 
     engine: str

@@ -85,7 +85,7 @@ def _copies(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimize
     return model_copy, optimizer_copy
 
 
-def _trials(task: Task, engine_name: str, seed: int) -> Callable[[float], float]:
+def rate_trials(task: Task, engine_name: str, seed: int) -> Callable[[float], float]:
     """A function from a rate to the loss that a trial ends with: infinite if it blew up, and for 0 the start's."""
     model, optimizer = _copies(task.model, task.optimizer)
     compiled = engine_name in ("auto", "fused") and task.rows.X.is_cpu and not fused_refusal(task)
@@ -127,7 +127,7 @@ def search_rate(task: Task, engine: str, seed: int = 0, below: float = inf) -> f
     """The best rate under half of `below`, or None if every trial blew up."""
     if "lr" not in task.optimizer.param_groups[0]:
         return None
-    final_loss = _trials(task, engine, seed)
+    final_loss = rate_trials(task, engine, seed)
     untrained = final_loss(0.0)
     top = min(DECADES[-1] * PER_DECADE, floor(PER_DECADE * log10(below / 2)) if 0 < below < inf else inf)
 

@@ -80,7 +80,9 @@ class Rows:
 
 def checked_rows(model: nn.Module, X: Any, y: Any, sample_weight: Any = None, reduction: str = "mean") -> Rows:
     """The user's data, ready for the model, or an error that says what is wrong with it."""
-    plain = isinstance(model, LinearModel) and type(model).forward is LinearModel.forward
+    plain = isinstance(model, LinearModel) and all(
+        getattr(type(model), name) is getattr(LinearModel, name) for name in ("forward", "features")
+    )
     parameter: Any = model.weight if plain else next(model.parameters())
     X = as_features(X, parameter) if plain else _like(X, "X", parameter)
     y = _like(y, "y", parameter).to_dense()

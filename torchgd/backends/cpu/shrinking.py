@@ -34,11 +34,11 @@ def shrinking_runs(
     (weight, bias), steps = courses, len(batches.sizes)
     assert weight.update
     settings = np.broadcast_to(weight.settings, (steps, weight.settings.shape[1]))
-    (shrinks,) = weight.update.apply(1.0, 0.0, (), 1, settings.T)  # what a step makes of a weight of 1
+    (shrinks,) = weight.update.apply(1.0, 0.0, (), 1, list(settings.T))  # what a step makes of a weight of 1
     usable, start = (shrinks > SMALLEST_FACTOR) & (shrinks <= 1), 0
     while start < steps:
-        factors = np.cumprod(np.where(usable[start:], shrinks[start:], 0))
-        count = np.count_nonzero(factors > SMALLEST_FACTOR)
+        factors = np.cumprod(np.where(usable[start:], shrinks[start:], 0), dtype=float)
+        count = int(np.count_nonzero(factors > SMALLEST_FACTOR))
         taken = slice(start, start + max(count, 1))
         if count:
             rates = settings[taken].copy()

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from torchgd.report.figures.style import BLUE, GREY, VERMILION, add_legend, line_styles, literal, new_figure
 from torchgd.training.history import History
-from torchgd.training.rates import PER_DECADE, _trials, suggest_lr
+from torchgd.training.rates import PER_DECADE, rate_trials, suggest_lr
 from torchgd.training.task import checked_task
 
 HEADROOM = 30  # times the starting loss: a curve that diverges leaves the picture there, and does not flatten the rest
@@ -59,7 +59,9 @@ def rate_curve(
 ) -> Figure:
     """The loss that `suggest_lr`'s trials end with at each rate, and its choice. Arguments as for `suggest_lr`."""
     chosen = suggest_lr(model, optimizer, X, y, batch_size, reduction=reduction, sample_weight=sample_weight, seed=seed)
-    trial = _trials(checked_task(model, optimizer, X, y, batch_size, reduction, sample_weight, passes=1), "auto", seed)
+    trial = rate_trials(
+        checked_task(model, optimizer, X, y, batch_size, reduction, sample_weight, passes=1), "auto", seed
+    )
     rates = np.r_[0, chosen * 10 ** (np.arange(-5 * PER_DECADE, 2 * PER_DECADE + 1) / PER_DECADE)]
     losses = np.array([trial(float(rate)) for rate in rates]) / 2  # a trial adds two measures of its last loss
 

@@ -130,7 +130,7 @@ def _by_normal_equations(problem: _Problem, dtype: Any) -> tuple[Vector, Vector,
         # The Gram matrix cannot tell a direction without effect from one with a faint effect, but the rows can.
         probes = np.vstack([-means[:d] @ null, null, np.zeros((w.shape[1], null.shape[1]))]).astype(dtype)
         shares = problem.over_rows(lambda blocks: _sum_of_products(block @ probes for block in blocks), dtype, threads)
-        effects = sum(shares).diagonal()
+        effects = reduce(iadd, shares).diagonal()
         limit = NULL_LENGTH[problem.X.dtype.itemsize] ** 2 * np.square(null * scale[:, None]).sum(0)
         if problem.alpha or not (effects <= limit).all():
             return None
@@ -180,12 +180,12 @@ def _by_qr(problem: _Problem) -> tuple[Vector, Vector, float]:
     R, size = np.empty((0, problem.width - first)), problem.block_rows
     for block in problem.blocks((slice(start, start + size) for start in range(0, len(problem.Y), size)), np.float64):
         require_finite(np.square(block).sum(), block)
-        R = np.linalg.qr(np.vstack([R, block[:, first:]]), mode="r")
+        R = np.asarray(np.linalg.qr(np.vstack([R, block[:, first:]]), mode="r"))
     means, R = (R[0, 1:] / R[0, 0], R[1:, 1:]) if problem.intercept else (np.zeros(R.shape[1]), R)
     A, right, scale = R[:, :d], R[:, d:], np.linalg.norm(R[:, :d], axis=0)
 
     _, sizes, directions = np.linalg.svd(A / np.where(scale, scale, 1), full_matrices=False)
-    rank = np.count_nonzero(sizes > max(4 * np.finfo(problem.X.dtype).eps, 1e-13) * sizes.max(initial=0))
+    rank = int(np.count_nonzero(sizes > max(4 * np.finfo(problem.X.dtype).eps, 1e-13) * sizes.max(initial=0)))
     basis = np.eye(d) if rank == d else np.empty((d, rank))
     if rank < d:
         order = np.argsort(-scale)  # with the large rows first, the small ones keep their digits

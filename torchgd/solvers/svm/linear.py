@@ -49,7 +49,7 @@ class LinearSolver:
     ) -> None:
         self._design, self._method, self._cheap_work = design, method, CHEAP_WORK / siblings
         by_row, by_feature = np.zeros((4, design.rows)), np.zeros((4, design.features))
-        self.state = State(signs, weights, *by_row, *by_feature, design.spread)
+        self.state = State._make([signs, weights, *by_row, *by_feature, design.spread])
         self.numbers: Any = np.zeros(1, NUMBERS)[0]
         self.numbers["intercept"], self.numbers["seed"] = design.intercept, seed
         self._pass_work = float(design.entries + ROW_COST * design.rows + design.features)
@@ -82,7 +82,7 @@ class LinearSolver:
         if not self._newton:
             size = design.features * (design.features <= MOST_DIRECT_FEATURES)
             rows = *np.zeros((2, design.rows)), np.zeros(design.rows + 1, np.int64), np.zeros(design.rows, bool)
-            self._newton = Newton(*rows, *np.zeros((2, size, size)), new_system(design.features))
+            self._newton = Newton._make([*rows, *np.zeros((2, size, size)), new_system(design.features)])
         self._newton.anchors[:] = state.alpha
         # Start as smooth as a well-conditioned problem is, and leave a huge C or huge features to the stages.
         smoothing = max(0.01 * design.spread.sum() * state.weights.mean(), 1 / goal.C) or 1.0

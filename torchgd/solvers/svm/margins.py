@@ -63,7 +63,8 @@ def find_outliers(
         margins: fits with these weights on the rows, and returns each row's lowest margin yz.
         labels: each row's class; none loses its last row.
     """
-    weights, dropped = weights.copy(), []
+    weights = weights.copy()
+    dropped: list[int] = []
     budget = int(share * np.count_nonzero(weights))
     while len(dropped) < budget:
         margin, left = margins(weights), np.bincount(labels[weights > 0])
