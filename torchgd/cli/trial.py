@@ -37,7 +37,6 @@ def telling_warnings(told: list[str]) -> Iterator[None]:
         _tell([f"Warning: {message}"], told)
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         vars(warnings)["showwarning"] = tell
         yield
 

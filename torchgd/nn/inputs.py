@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# torch prints this for the first CSR tensor of a process, and users who pass a SciPy matrix never asked for one.
-warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", UserWarning, r"torchgd\.")
+# torch warns at the first CSR tensor of a process, and users who pass a SciPy matrix never asked for one. A lasting
+# filter would not outlive their own, so that first tensor is made here.
+with warnings.catch_warnings(action="ignore"):
+    torch.sparse_csr_tensor([0, 1], [0], [1.0], (1, 1), device="cpu", check_invariants=False)
 
 
 def csr_matrix(bounds: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
