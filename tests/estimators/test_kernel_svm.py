@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 import tracemalloc
 from math import inf, isnan
 
@@ -13,7 +15,8 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.svm import SVC
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from torchgd.estimators import InseparableError, KernelSVMClassifier
+from torchgd.estimators import InseparableError, KernelSVMClassifier, LinearSVMClassifier
+from torchgd.solvers.svm import kernel_choice
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 
@@ -86,6 +89,17 @@ def test_the_gap_is_a_true_bound_within_the_cache_size(rng, cache_size):
     assert len(model.support_) > 500 and peak < cache_size * 1e6 + 3e6
 
 
+def test_a_sketch_guides_the_search_and_has_no_part_in_the_answer(rng, monkeypatch):
+    monkeypatch.setattr(space, "SKETCH_ROWS", 1200)
+    sketches, sketch = [], space.Space.sketch
+    monkeypatch.setattr(space.Space, "sketch", lambda self: sketches.append(sketch(self)) or sketches[-1])
+    X, y = rings(rng, 1500)
+    X = X @ rng.normal(size=(3, 300)) + 0.35 * rng.normal(size=(1500, 300))
+    model = KernelSVMClassifier(tol=2e-3, random_state=0).fit(X, y)
+    low, high = bounds(model, X, y)
+    assert sketches[0].rows.shape[1] < 20 and 1 - low / high <= 2e-3
+
+
 def test_wide_sparse_rows_give_the_dense_model(rng):
     X = scipy.sparse.random_array((150, 100_000), density=2e-4, format="csr", rng=0)
     X, y = scipy.sparse.hstack([X, np.eye(3)[np.arange(150) % 3]], "csr"), np.arange(150) % 3
@@ -131,6 +145,56 @@ def test_a_hard_margin_is_the_limit_of_a_huge_c(heart):
     hard, huge = (KernelSVMClassifier(C, tol=1e-6).fit(*heart).decision_function(heart[0]) for C in (inf, 1e12))
     assert (hard * heart[1]).min() == approx(1)
     assert_allclose(huge, hard, atol=1e-2)
+
+
+def test_a_large_c_at_a_high_rank_is_left_to_ascent(rng, monkeypatch):
+    monkeypatch.delattr(kernel_choice, "_by_newton")
+    X, y = rng.normal(size=(1500, 8)), np.arange(1500) % 2
+    low, high = bounds(KernelSVMClassifier(1e4, random_state=0).fit(X, y), X, y)
+    assert low / high > 0.99
+
+
+def test_the_linear_kernel_on_many_raw_rows_is_the_linear_svm(rng):
+    Z = rng.normal(size=(4200, 3))
+    X, y = Z * [1, 30, 1000], Z.sum(1) + 0.2 * rng.normal(size=4200) > 0
+    model = KernelSVMClassifier(kernel="linear", random_state=0).fit(X, y)
+    assert_allclose(model.coef_, LinearSVMClassifier(loss="hinge", tol=1e-9).fit(X, y).coef_, rtol=0.02)
+    assert not hasattr(model.set_params(kernel="rbf"), "coef_")
+
+
+def test_rounding_does_not_pass_for_a_closed_gap(three_classes):
+    X, y = three_classes
+    with pytest.warns(ConvergenceWarning, match="stalled"):
+        assert KernelSVMClassifier(kernel="poly").fit(X + 1e9, y).duality_gap_ > 0.5
+
+
+def test_a_timestamp_beside_wide_sparse_features(rng):
+    words, times = scipy.sparse.random_array((200, 10000), density=1e-3, rng=rng), rng.normal(size=(200, 1))
+    near, far = (scipy.sparse.hstack([words, times + offset], format="csr") for offset in (0, 1e9))
+    scores = [KernelSVMClassifier(gamma=0.1).fit(X, times[:, 0] > 0).decision_function(X) for X in (near, far)]
+    assert_allclose(*scores, atol=1e-4)
+
+
+@pytest.mark.parametrize(("C", "message"), [(inf, "positive definite"), (1e300, "overflows")])
+def test_an_unbounded_sigmoid_problem_is_refused(three_classes, C, message):
+    with pytest.raises(ValueError, match=message):
+        KernelSVMClassifier(C, kernel="sigmoid", random_state=0).fit(*three_classes)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_sparse_fit_is_silent_and_a_forked_child_predicts():
+    code = """
+import os, signal, warnings, numpy as np, scipy.sparse
+from torchgd.estimators import KernelSVMClassifier
+warnings.simplefilter("error", UserWarning)
+X = np.random.default_rng(0).normal(size=(900, 30))
+model = KernelSVMClassifier().fit(scipy.sparse.csr_array(X), X[:, 0] > 0)
+if not os.fork():
+    signal.alarm(30)
+    os._exit(model.score(X, X[:, 0] > 0) < 0.9)
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_overflow_and_nan_are_named(three_classes):

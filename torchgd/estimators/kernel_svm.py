@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from math import nan
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -78,7 +77,7 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
         gamma: float | str = "scale",
         coef0: float = 0.0,
         class_weight: Any = None,
-        tol: float = 1e-2,
+        tol: float = 0.02,
         max_iter: int = 1000,
         cache_size: float = 2000,
         outlier_fraction: float = 0.0,
@@ -93,6 +92,13 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
     @property
     def _kernel(self) -> Kernel:
         return Kernel(self.kernel, self.gamma_, self.degree, self.coef0)
+
+    @property
+    def coef_(self) -> Vector:
+        """w for each output, which only the linear kernel has."""
+        if self.kernel != "linear":
+            raise AttributeError("coef_ is only available when using a linear kernel")
+        return self.dual_coef_ @ self.support_vectors_
 
     def _track(self, blocks: Sequence[Any], label: str) -> Iterable[Any]:
         if not self.verbose or len(blocks) < 2:
@@ -156,9 +162,8 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
         coefficients, self.intercept_ = progress.restored() or model_of(solver)
         self._set_support([(rows := np.flatnonzero(own), own[rows]) for own in coefficients], labels)
         self.support_vectors_ = X[self.support_]
-        self._set_gap(gap_of(self.history_.loss[(self.history_.best_epoch or 0) - 1], solver.dual.sum()))
-        if not self._kernel.is_positive:
-            self.duality_gap_ = nan  # the same sum still shows that no single α wants to move, and no more than that
+        primal = self.history_.loss[(self.history_.best_epoch or 0) - 1]
+        self._set_gap(gap_of(primal, solver.dual.sum()), self._kernel.is_positive)
         return self
 
     def _space(self) -> Space:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from math import inf
+from math import inf, nan
 from numbers import Real
 
 import numpy as np
@@ -64,9 +64,11 @@ class SupportVectorClassifier(Classifier):
         for own, (rows, coefficients) in zip(self.dual_coef_, supports, strict=True):
             own[places[rows]] = coefficients
 
-    def _set_gap(self, gap: float) -> None:
-        self.duality_gap_ = gap
+    def _set_gap(self, gap: float, convex: bool = True) -> None:
+        """Where the problem is not convex, the same sum shows that no single α wants to move, and no more than that."""
+        self.duality_gap_ = gap if convex else nan
         if gap > max(self.tol, 1e-12) and self.history_.stop_reason in ("epochs", "converged"):
             if self.history_.stop_reason == "converged":
                 self.history_.stop_reason = "rounding"
-            self._warn_short(f"with a duality gap of {gap:.2g}, above tol={self.tol}")
+            shortfall = f"with a duality gap of {gap:.2g}, above" if convex else "short of"
+            self._warn_short(f"{shortfall} tol={self.tol}")

@@ -12,6 +12,8 @@ from torchgd.nn.inputs import csr_matrix, take_rows
 
 TILE = 1024
 DENSE_ELEMENTS = 1 << 24  # of sparse rows that are written out in full at a time
+SKETCH_ROWS, SKETCH_FEATURES = 16384, 256  # below either, finding a sketch costs more than it saves
+SKETCH_LOSS = 0.06  # the share of the rows' squared length that a sketch may leave out
 FLOAT32_ARGUMENT = 128  # the largest a·‖x‖² whose rounding in float32 leaves a kernel's value five digits
 
 
@@ -64,7 +66,7 @@ class Space:
     """A kernel, set up for products with some reference rows.
 
     Distances do not change when all rows move together, so for the RBF kernel the reference rows' mean becomes the
-    origin, before any cast to float32.
+    origin, before any cast to float32. Sparse rows move only in the columns that have no zeros to fill in.
 
     Args:
         dtype: of the kernel's values. float32 gives way to float64 where it would lose too many digits.
@@ -89,6 +91,11 @@ class Space:
             # A column that is zero in every reference row adds nothing to any product.
             used = (torch.cat([lowest, highest]) != (0 if self._origin is None else self._origin)).any(0)
             self._kept = self._kept if used.all() else used.nonzero()[:, 0]
+        elif kernel.name == "rbf":
+            reference = reference.to_sparse_csr()
+            columns = reference.col_indices()
+            if (full := columns.bincount(minlength=reference.shape[1]) == len(reference)).any():
+                self._origin = columns.bincount(reference.values().double(), len(full)) * full / len(reference)
         self.reference = self.points(reference)
         if dtype == torch.float32 and not kernel.terms[0] * float(self.reference.lengths.max()) <= FLOAT32_ARGUMENT:
             self.dtype = torch.float64
@@ -96,7 +103,10 @@ class Space:
 
     def points(self, X: Tensor) -> Points:
         if self._sparse:
-            rows = (X if X.is_sparse_csr else X.to_sparse_csr()).to(self.device, self.dtype)
+            if self._origin is not None:
+                origins = take_rows(self._origin[None].cpu().to_sparse_csr(), torch.zeros(len(X), dtype=torch.int64))
+                X = X.to_sparse_coo().double() - origins.to(X.device).to_sparse_coo()
+            rows = X.to_sparse_csr().to(self.device, self.dtype)
             return Points(rows, squared_lengths(rows))
         width = X.shape[1] if isinstance(self._kept, slice) else len(self._kept)
         rows, done = torch.empty(len(X), width + 2, dtype=self.dtype, device=self.device), 0
@@ -107,6 +117,21 @@ class Space:
             own[:, :-2] = chunk if isinstance(self._kept, slice) else chunk.index_select(1, self._kept.to(chunk.device))
             own[:, -2], own[:, -1] = 1, squared_lengths(chunk)
         return Points(rows, rows[:, -1])
+
+    def sketch(self) -> Points | None:
+        """The reference rows along their main directions alone, if a quarter of them holds nearly all their size.
+
+        Their lengths stay exact, so the kernel's values between them are close, and much cheaper.
+        """
+        rows, lengths = self.reference.rows, self.reference.lengths
+        if self._sparse or rows.shape[1] < SKETCH_FEATURES or len(rows) < SKETCH_ROWS:
+            return None
+        sample = rows[:: len(rows) // (SKETCH_ROWS // 4), :-2]
+        sizes, directions = torch.linalg.eigh(sample.T @ sample)
+        left_out = int((sizes.cumsum(0) <= SKETCH_LOSS * sizes.sum()).sum())
+        if len(sizes) - left_out > len(sizes) // 4:
+            return None
+        return Points(torch.cat([rows[:, :-2] @ directions[:, left_out:], rows[:, -2:]], 1), lengths)
 
     def diagonal(self, points: Points) -> Tensor:
         """K(x, x) for each row."""

@@ -20,7 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Reference counts would have the threads fight over the data's, so these loops allocate nothing and count none.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "fastmath": {"reassoc", "contract"}}
 _FOLDERS = Path(__file__).parent, Path(operations.__file__).parent
-_SOURCES = hashlib.sha256(b"".join(p.read_bytes() for f in _FOLDERS for p in sorted(f.glob("*.py")))).hexdigest()[:16]
+_SOURCES = hashlib.sha256(b"".join(p.read_bytes() for f in _FOLDERS for p in sorted(f.rglob("*.py")))).hexdigest()[:16]
 
 
 @extending.overload(operations.where)

@@ -1,9 +1,10 @@
 """Run independent pieces of work on torch's number of threads."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,10 @@ from threadpoolctl import ThreadpoolController
 Item = TypeVar("Item")
 
 PARALLEL_WORK = 1 << 19  # entries to visit, below which starting threads costs more than it saves
+
+# A forked child has none of torch's threads, and would wait on them for ever. DataLoader's workers do the same.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 
 def side_by_side(task: Callable[[Item, threading.Event], object], items: Sequence[Item], work: float) -> None:

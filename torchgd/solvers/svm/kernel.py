@@ -2,7 +2,7 @@
 
 Rows are visited in blocks. One matrix product scores a block against the pool; the rows that violate a margin join
 the pool with those values, and coordinate ascent goes on there. Later visits take only the rows that were near a
-margin. An iteration ends by scoring all the rows, which gives the duality gap.
+margin, and a sketch of the rows, where they have one, spares most of the exact products. An iteration ends by scoring all the rows, which gives the duality gap.
 """
 
 import threading
@@ -15,7 +15,7 @@ import torch
 
 from torchgd.formulas.duality import balancing, dual_objective, hard_objective, soft_objective
 from torchgd.formulas.losses import hinge
-from torchgd.nn.space import Space
+from torchgd.nn.space import Points, Space
 from torchgd.solvers.matrix import Vector
 from torchgd.solvers.parallel import side_by_side
 from torchgd.solvers.svm.ascent import RHO
@@ -27,8 +27,10 @@ from torchgd.solvers.svm.state import NUMBERS
 FIRST_BLOCK, BLOCK = 512, 2048
 BLOCK_WORK = 1 << 35  # multiply-adds in one product with the pool, a fraction of a second
 CENTRE_ROWS = 64
-NEAR = 0.22, 0.08  # in margins: the rows within each in turn are visited again before the next full scoring
+NEAR = 0.25, 0.1  # in margins: the rows within each in turn are visited again before the next full scoring
+SKETCH_ERROR = 0.1  # in margins: a row that the sketch puts further out than this is not scored exactly
 ROUGH = 0.2  # the gap to which the pool is solved between the blocks of a visit
+NEGLIGIBLE = 1e-9  # in margins: an error in the scores that the bounds need not allow for
 SWEEPS = 40  # bounds one solving of the pool, as the work of this many steps on each of its rows
 
 
@@ -73,6 +75,8 @@ class KernelSolver:
         self._along, self.diagonal = along[:, 0].cpu().numpy(), space.diagonal(points).double().cpu().numpy()
         if not np.isfinite(np.square(self.diagonal).sum()):
             raise ValueError("The kernel's values overflow. Scale the features, or lower gamma or degree.")
+        argument = space.kernel.terms[0] * float(points.lengths.max()) if space.kernel.name == "rbf" else 0.0
+        self._rounding = np.finfo(float).eps * max(np.abs(self.diagonal).max(), argument) * space.kernel.is_positive
         own = self._along[anchors].mean()
         lengths = self.diagonal - 2 * self._along + own
         self.spread = float(np.abs(lengths).mean()) or 1.0
@@ -85,11 +89,15 @@ class KernelSolver:
         self.coefficients, self.scores = np.zeros((2, outputs, rows))
         self.intercepts, self.dual = np.zeros((2, outputs))
         self.primal, self.hull_distance = np.full((2, outputs), inf)
-        self._visited = False
+        self._visited, self._sketch = False, space.sketch()
 
     @property
     def gap(self) -> float:
         return gap_of(self.primal.sum(), self.dual.sum())
+
+    @property
+    def pool_bytes(self) -> int:
+        return self._pool.matrix.nbytes
 
     def release(self) -> None:
         """Free the pool's memory."""
@@ -112,9 +120,9 @@ class KernelSolver:
     def _outside(self) -> Indices:
         return np.flatnonzero(self._ages == 0)
 
-    def _sums_from(self, support: Indices, rows: Indices) -> Vector:
+    def _sums_from(self, support: Indices, rows: Indices, points: Points) -> Vector:
         """Σ αyK over those of `support` that have any α, at each of the rows."""
-        support, points = support[self.alpha[:, support].any(0)], self.space.reference
+        support = support[self.alpha[:, support].any(0)]
         if not (len(support) and len(rows)):
             return np.zeros((len(self.alpha), len(rows)))
         coefficients = torch.from_numpy((self.alpha[:, support] * self.signs[:, support]).T)
@@ -145,9 +153,14 @@ class KernelSolver:
         for block in self._track(
             [block for block in np.split(rows, range(first, len(rows), size)) if len(block)], label
         ):
+            if self._sketch:
+                self._sums[:, block] = self._sums_from(np.arange(len(self.weights)), block, self._sketch)
+                block = block[self._clearance(block) <= SKETCH_ERROR]
             values = pool.values_of(block)
             inside = torch.from_numpy((self.alpha[:, pool.rows] * self.signs[:, pool.rows]).copy()).to(values)
-            self._sums[:, block] = (inside @ values.T).cpu().numpy() + self._sums_from(self._outside(), block)
+            self._sums[:, block] = (inside @ values.T).cpu().numpy() + self._sums_from(
+                self._outside(), block, self.space.reference
+            )
             wanted = np.flatnonzero(self._clearance(block) <= 0)
             if len(wanted):
                 slots = self._slots(len(wanted))
@@ -165,8 +178,10 @@ class KernelSolver:
         new = np.arange(len(rows), min(self._pool.capacity, len(rows) + count))
         return np.sort(np.concatenate([order[: idle.sum()], new, order[idle.sum() :]])[:count])
 
+    @np.errstate(over="ignore", invalid="ignore")  # looked for in the norm
     def check(self) -> None:
         """Balance α, score all the rows with it, and keep each output's model if it is the best so far."""
+        self._sketch = None  # the exact scores are the better guide from here on
         alpha, signs, inside, outside = self.alpha, self.signs, self._pool.rows, self._outside()
         totals = [torch.from_numpy((alpha * (signs == sign)).sum(1, keepdims=True)) for sign in (1, -1)]
         balanced = alpha * np.where(signs > 0, balancing(*totals).numpy(), balancing(*totals[::-1]).numpy())
@@ -184,16 +199,22 @@ class KernelSolver:
         intercepts = self._numbers["bias"] - coefficients @ self._along
         scores, total, norm = sums + intercepts[:, None], balanced.sum(1), (coefficients * sums).sum(1)
         loss = (hinge(torch.from_numpy(scores), torch.from_numpy(signs)).numpy() * self.weights).sum(1)
+        if not np.isfinite(norm).all():
+            raise ValueError("The SVM's objective overflows. Lower C, or scale the features.")
+        # Where the kernel's values dwarf their differences, as far from the origin, rounding would pass for progress.
+        error = self._rounding * np.linalg.norm(balanced, axis=1)
+        doubt = np.where(error > NEGLIGIBLE, error * total, 0.0)
         for k, lowest in enumerate((scores * signs).min(1).tolist()):
             primal, factor = soft_objective(float(norm[k]), float(loss[k]), self._goal.C), 1.0
             lowest *= 1 - 1e-12  # or rounding could leave a margin just under 1, which a huge C would magnify
             feasible = lowest > 0 and (balanced[k] <= lowest * self._goal.limit * self.weights).all()
             if feasible and hard_objective(norm[k], lowest) < primal:
                 primal, factor = hard_objective(norm[k], lowest), 1 / lowest
+            primal += doubt[k] * factor**2
             if primal <= self.primal[k] or not self.space.kernel.is_positive:
                 self.primal[k], self.intercepts[k] = primal, factor * intercepts[k]
                 self.coefficients[k], self.scores[k] = factor * coefficients[k], factor * scores[k]
-        dual = dual_objective(total, norm, 0, 0)
+        dual = dual_objective(total, norm, 0, 0) - doubt
         self.dual = np.maximum(self.dual, dual) if self.space.kernel.is_positive else dual
         distance = 2 * np.sqrt(np.abs(norm) / self.spread) / np.where(total, total, np.nan)
         self.hull_distance = np.fmin(self.hull_distance, distance)
@@ -207,5 +228,5 @@ class KernelSolver:
             if len(outside := self._outside()) and len(rows := outside[self._clearance(outside) < near]):
                 self._visit(rows, "rows near a margin")
             if len(outside) or near == NEAR[-1]:
-                self._solve(target / 4)
+                self._solve(target / 8)
         self.check()

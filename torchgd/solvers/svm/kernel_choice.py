@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import inf, isqrt
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.linalg import lapack
 from torch import Tensor
 
 from torchgd.formulas.kernels import Kernel
@@ -20,8 +20,10 @@ from torchgd.solvers.svm.margins import EXACT, Goal
 
 FLOAT32_ROWS = 1000  # fewer take no time in float64
 EXACT_ROWS = 200  # up to here, the exact optimum takes a millisecond longer
-FACTORED_ROWS = 4096  # the most for which Newton's method is tried
-PATIENCE = 8  # iterations over which the gap must shrink by a tenth, or the fit is given up
+# Rows times the squared rank of their kernel matrix, up to which Newton's method takes over from an ascent that is
+# slow, and from one that is stuck. At a higher rank its steps take seconds each, and ascent does better.
+QUICK_NEWTON, LAST_NEWTON = 1 << 30, 1 << 33
+PATIENCE = 8  # iterations over which the gap must shrink, or the dual grow, by a tenth of the gap
 
 
 def precision_for(rows: int, kernel: Kernel) -> torch.dtype:
@@ -33,13 +35,34 @@ def rounding_error(coefficients: Vector, largest_value: float) -> float:
     return 2e-7 * largest_value * float(np.linalg.norm(coefficients, axis=1).max())
 
 
-def _by_newton(solver: KernelSolver, goal: Goal, seed: int) -> None:
+def _factor(space: Space, most: int) -> Vector | None:
+    """Φ with K = ΦΦᵀ, by a pivoted Cholesky factorisation that never holds K; None if it needs over `most` columns."""
+    points = space.reference
+    rest, columns = space.diagonal(points), points.lengths.new_empty(most, len(points))
+    rounding = len(points) * torch.finfo(space.dtype).eps * rest.max()
+    for rank in range(most + 1):
+        pivot = int(rest.argmax())
+        if rest[pivot] <= rounding:
+            return columns[:rank].T.cpu().numpy() if rank else np.zeros((len(points), 1))
+        if rank < most:
+            column = space.matrix(points[pivot : pivot + 1], points)[0] - columns[:rank, pivot] @ columns[:rank]
+            columns[rank] = column / rest[pivot].sqrt()
+            rest -= columns[rank] ** 2
+            rest[pivot] = 0
+    return None
+
+
+def _is_stuck(gaps: list[float], duals: list[float], tol: float) -> bool:
+    """Under a large C the gap stays near 1 for long, and only the dual shows the progress."""
+    if len(gaps) <= (PATIENCE if gaps[-1] > tol else 1):
+        return False
+    before = -min(PATIENCE, len(gaps))
+    return gaps[-1] > 0.9 * gaps[before] and duals[-1] - duals[before] <= 0.1 * gaps[-1] * abs(duals[before])
+
+
+def _by_newton(solver: KernelSolver, factor: Vector, goal: Goal, seed: int) -> None:
     """K = ΦΦᵀ makes it a linear SVM on the rows of Φ, which is solved whatever C is and however alike the rows are."""
-    points = solver.space.reference
-    factor, order, rank, _ = lapack.dpstrf(
-        solver.space.matrix(points, points).cpu().numpy().T, lower=True, overwrite_a=True
-    )
-    design = Design(np.tril(factor[:, : max(rank, 1)])[np.argsort(order)] * (rank > 0), intercept=True)
+    design = Design(factor, intercept=True)
     exact, outputs = replace(goal, tol=EXACT, max_iter=500), len(solver.signs)
 
     def make(output: int) -> LinearSolver:
@@ -65,6 +88,8 @@ def solve_kernel_svm(
     record: Callable[[KernelSolver], bool],
 ) -> KernelSolver:
     """The solver at its end. `record` is told of each iteration, and may stop it."""
+    if inf == goal.C and not kernel.is_positive:
+        raise ValueError("A hard margin (C=inf) needs a positive definite kernel, which this is not. Use a finite C.")
 
     def new_solver(dtype: torch.dtype) -> KernelSolver:
         return KernelSolver(Space(kernel, X, dtype, device), signs, weights, goal, cache_bytes, seed, track)
@@ -77,9 +102,10 @@ def solve_kernel_svm(
         return solver
 
     solver = new_solver(precision_for(len(X), kernel) if goal.tol >= 1e-3 else torch.float64)
-    may_factor = kernel.is_positive and len(X) <= FACTORED_ROWS and 24 * len(X) ** 2 <= cache_bytes
+    tried_rank = 0 if kernel.is_positive else len(X)
     target = goal.target(cheap=len(X) <= EXACT_ROWS)
     gaps: list[float] = []
+    duals: list[float] = []
     while True:
         solver.iterate(target)
         if solver.space.dtype == torch.float32:
@@ -89,14 +115,17 @@ def solve_kernel_svm(
             if error * at_stake > 0.1 * goal.tol * solver.dual.sum():
                 solver = in_float64(solver)
         slow = len(gaps) >= 2 and solver.gap > max(target, EXACT, gaps[-2] / 4)
-        if slow and may_factor:
-            solver, may_factor = in_float64(solver), False
-            _by_newton(solver, goal, seed)
         gaps.append(solver.gap)
-        stuck = (
-            len(gaps) > (PATIENCE if gaps[-1] > goal.tol else 1) and gaps[-1] > 0.9 * gaps[-min(PATIENCE, len(gaps))]
-        )
-        exhausted = stuck or len(gaps) >= goal.max_iter
+        duals.append(solver.dual.sum())
+        work = LAST_NEWTON if _is_stuck(gaps, duals, goal.tol) and solver.gap > goal.tol else QUICK_NEWTON
+        rank = min(len(X), isqrt(work // len(X)), int(cache_bytes - solver.pool_bytes) // (16 * len(X)))
+        if slow and rank > tried_rank:
+            factor, tried_rank = _factor(Space(kernel, X, torch.float64, device), rank), rank
+            if factor is not None:
+                solver, tried_rank = in_float64(solver), len(X)
+                _by_newton(solver, factor, goal, seed)
+                gaps[-1], duals[-1] = solver.gap, solver.dual.sum()
+        exhausted = _is_stuck(gaps, duals, goal.tol) or len(gaps) >= goal.max_iter
         for primal, distance in zip(solver.primal, solver.hull_distance, strict=True):
             goal.require_separable(primal, distance, exhausted)
         if record(solver) or exhausted or solver.gap <= target:
