@@ -181,6 +181,43 @@ def test_partial_fit_on_raw_features_nears_a_whole_fit(rng, solver, chunk, form)
         assert model.score(X, y) > whole - 0.03
 
 
+def test_partial_fit_follows_set_params(three_classes):
+    model = LinearSVMClassifier(random_state=0).partial_fit(*three_classes, classes=[0, 1, 2])
+    before = np.abs(model.coef_).max()
+    for _ in range(10):
+        model.set_params(C=1e-6, solver="sgd").partial_fit(*three_classes)
+    assert np.abs(model.coef_).max() < before / 100
+
+
+def test_partial_fit_leaves_a_chunk_with_repeated_entries_as_it_was():
+    def chunk():
+        return scipy.sparse.csr_array(([1.0, 2.0, 5.0], [0, 0, 1], [0, 2, 3]), (2, 2))
+
+    models = [LinearRegressor(random_state=0).partial_fit(np.eye(2), [1, 2]) for _ in range(2)]
+    X = chunk()
+    assert_allclose(models[0].partial_fit(X, [3, 4]).coef_, models[1].partial_fit(chunk().tocoo(), [3, 4]).coef_)
+    assert X.nnz == 3
+
+
+def test_rows_without_weight_have_no_say_in_a_gradient_solver(three_classes):
+    X, y = three_classes
+    model = AdalineClassifier(solver="adagrad", tol=0.1, random_state=0)
+    masked = clone(model).fit(np.vstack([X, np.full(5, 1e14)]), np.r_[y, 0], np.r_[np.ones(len(y)), 0])
+    assert_allclose(masked.coef_, model.fit(X, y).coef_, atol=1e-6)
+    assert not LinearSVMClassifier(class_weight={0: 0}).partial_fit(X[:1], [0], classes=[0, 1]).coef_.any()
+
+
+@pytest.mark.filterwarnings("ignore:The least populated class")
+def test_folds_with_nothing_to_score_or_to_learn(three_classes):
+    X, y = three_classes
+    model = LinearSVMClassifierCV(Cs=3, cv=3)
+    assert model.fit(X, y, np.arange(120) >= 45).scores_.shape == (2, 3)
+    with pytest.raises(ValueError, match="too few rows to cross-validate"):
+        model.fit(X, np.arange(120) == 0)
+    with pytest.raises(ValueError, match="no fold"):
+        model.set_params(cv=[]).fit(X, y)
+
+
 def test_partial_fit_goes_on_from_a_fit_and_checks_its_classes(three_classes):
     X, y = three_classes
     model = LinearSVMClassifier().fit(X, y)

@@ -58,7 +58,7 @@ class Estimator(BaseEstimator):
     def _fitted_features(self, X: Any) -> Any:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first.")
-        return inputs.checked_features(self, X, reset=False)
+        return inputs.checked_features(self, X, reset=False, training=False)
 
     def _seed(self) -> int:
         return int(
@@ -68,9 +68,9 @@ class Estimator(BaseEstimator):
         )
 
     def _warn_short(self, shortfall: str) -> None:
-        advice = "Scale the features, or raise max_iter or tol."
-        message = f"{type(self).__name__} stopped after {self.n_iter_} iterations {shortfall}. {advice}"
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        more = "raise max_iter or tol" if self.n_iter_ >= self.max_iter else "lower C, since progress had stalled"
+        message = f"{type(self).__name__} stopped after {self.n_iter_} iterations {shortfall}."
+        warnings.warn(f"{message} Scale the features, or {more}.", ConvergenceWarning, stacklevel=2)
 
 
 class Classifier(ClassifierMixin, Estimator):

@@ -32,7 +32,7 @@ def from_torch(data: Any) -> Any:
     return tensor.numpy(force=True)
 
 
-def checked_features(estimator: Any, X: Any, reset: bool) -> Any:
+def checked_features(estimator: Any, X: Any, reset: bool, training: bool = True) -> Any:
     """A float32 or float64 array, or such a CSR matrix in canonical form. Types that float32 holds become float32."""
     X = from_torch(X)
     plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf"
@@ -46,7 +46,7 @@ def checked_features(estimator: Any, X: Any, reset: bool) -> Any:
         if X.shape[1] >= MOST_FEATURES:
             raise ValueError(f"X has {X.shape[1]:,} features, and the limit is {MOST_FEATURES - 1:,}.")
         X.check_format()
-        if reset and not X.has_canonical_format:
+        if training and not X.has_canonical_format:
             X = X.copy()
             X.sum_duplicates()
     return X

@@ -114,14 +114,16 @@ class LinearEstimator(Estimator):
     def _begin_chunk(self, X: Any) -> Any:
         if not self.__sklearn_is_fitted__():
             return self._begin_fit(X)
-        return self._fitted_features(X)
+        return inputs.checked_features(self, X, reset=False)
 
     def _learn_chunk(self, X: Any, y: Any, weights: Vector | None, outputs: int) -> None:
-        if "_descent_" not in vars(self):
+        settings = self._objective(), self.solver, self.fit_intercept, self.device  # set_params may change them
+        if settings != vars(self).get("_settings_"):
+            self._validate_params()
             # What a fit proved about its weights does not hold for the next ones.
             for name in ("history_", "duality_gap_", "support_", "dual_coef_", "n_support_", "outliers_"):
                 self.__dict__.pop(name, None)
-            self._descent_, self.n_iter_ = self._new_descent(X.shape[1], outputs), 0
+            self._descent_, self._settings_, self.n_iter_ = self._new_descent(X.shape[1], outputs), settings, 0
         self._descent_.one_pass(X, y, weights, self._seed() + self.n_iter_)
         self.n_iter_, self.n_samples_seen_ = self.n_iter_ + 1, self._descent_.seen
         self._set_weights(*self._descent_.weights())

@@ -86,13 +86,18 @@ class LinearSVMClassifierCV(LinearSVMBase):
             raise ValueError(f"Cs must hold finite values above zero, but is {self.Cs}.")
         own = inputs.checked_weights(sample_weight, X)
         splits = list(check_cv(self.cv, labels, classifier=True).split(X, labels, groups))
-        fold_weights = []
+        # A fold with nothing to score says nothing about C.
+        splits = [(train, test) for train, test in splits if own is None or own[test].any()]
+        if not splits:
+            raise ValueError("cv gave no fold with test rows of a weight above zero.")
+        fold_weights: list[Any] = []
         for train, _ in splits:
             kept: Any = np.bincount(np.arange(len(labels))[train], minlength=len(labels)) * (
                 1.0 if own is None else own
             )
             fold_weights.append(inputs.with_class_weights(self.class_weight, self.classes_, labels, kept))
-            inputs.require_two_classes(labels, fold_weights[-1])
+            if np.count_nonzero(np.bincount(labels, fold_weights[-1])) < 2:
+                raise ValueError("A fold has only 1 class to train on: the others have too few rows to cross-validate.")
         design = Design(X, self.fit_intercept)
 
         def score(fold: int, solvers: Sequence[LinearSolver]) -> float:
@@ -109,7 +114,7 @@ class LinearSVMClassifierCV(LinearSVMBase):
 
         signs = [inputs.signs_of(labels, output, self._outputs) for output in range(self._outputs)]
         settings = self.Cs_, self._goal(1.0), self.solver, self._seed()
-        self.scores_, self.duality_gaps_ = cross_validate(design, signs, fold_weights, *settings, score)  # type: ignore[arg-type]
+        self.scores_, self.duality_gaps_ = cross_validate(design, signs, fold_weights, *settings, score)
         if np.isnan(self.scores_).any():
             raise ValueError("A fold's score is NaN. Does every fold hold the classes that the scorer needs?")
         self.C_ = float(self.Cs_[self.scores_.mean(0).argmax()])

@@ -31,6 +31,14 @@ UNAVERAGED_STEPS = 1000  # the way in from zero, which would weigh on the averag
 FULL_RATE_STEPS = 100  # of a stream, after which SGD's rate falls
 
 
+def _weighted_rows(X: Any, y: Any, weights: Vector | None) -> tuple[Any, Any, Vector | None]:
+    """Without the rows of weight 0, which must have no say in the scales."""
+    if weights is None or weights.all():
+        return X, y, weights
+    rows = np.flatnonzero(weights)
+    return X[rows], y[rows], weights[rows]
+
+
 @dataclass
 class GradientDescent:
     """A linear model in scaled coordinates, and its optimizer.
@@ -116,6 +124,7 @@ class GradientDescent:
         self, X: Any, y: Any, weights: Vector | None, epochs: int, seed: int, stop: Callable[[], bool]
     ) -> Weights:
         """Average the iterates after the first few, with the rate falling as 1/√epoch, until `stop` says so."""
+        X, y, weights = _weighted_rows(X, y, weights)
         X, y, batch_size = self._prepared(X, y, weights)
         model, optimizer = self._model, self._optimizer
         # Trials judge the last iterate, whose noise averaging removes: a rate below the steady one would only be slow.
@@ -129,6 +138,9 @@ class GradientDescent:
 
     def one_pass(self, X: Any, y: Any, weights: Vector | None, seed: int) -> None:
         """Train once on each row of a chunk, which may be too small for trials of the rate."""
+        X, y, weights = _weighted_rows(X, y, weights)
+        if not len(y):
+            return
         X, y, batch_size = self._prepared(X, y, weights)
         falling = (batch_size / (1 + self.seen / batch_size / FULL_RATE_STEPS)) ** 0.5
         self._set_rate(self._steady_rate(X, weights, batch_size) * (1 if self.method == "adagrad" else min(1, falling)))
