@@ -57,7 +57,17 @@ def test_regression_is_exact_on_an_exact_rule(cli, houses):
 
 
 @pytest.mark.parametrize(
-    "model", ["svm", "svm --cv", "svm --balanced", "adaline", "kernel-svm", "kernel-svm --cv", "naive-bayes"]
+    "model",
+    [
+        "svm",
+        "svm --cv --solver adagrad",
+        "svm --cv",
+        "svm --balanced",
+        "adaline",
+        "kernel-svm",
+        "kernel-svm --cv",
+        "naive-bayes",
+    ],
 )
 def test_each_classifier_trains_saves_and_predicts(cli, houses, model):
     record = cli(f"train houses.csv --target kind --ignore price --out m --json --model {model}").json()

@@ -88,7 +88,8 @@ class Learner:
 
         folds = StratifiedKFold(FOLDS, shuffle=True, random_state=seed)
         if self.model == Kind.SVM:
-            chosen = self._fit(estimators.LinearSVMClassifierCV(cv=folds, **self._settings(seed)), X, y).C_
+            settings = replace(self, solver=None)._settings(seed)  # every solver has the same optimum at a given C
+            chosen = self._fit(estimators.LinearSVMClassifierCV(cv=folds, **settings), X, y).C_
         else:
             search = GridSearchCV(
                 self._estimator(X, seed), {"C": KERNEL_CS}, cv=folds, refit=False, error_score="raise"

@@ -37,7 +37,8 @@ class Target:
         if classes is None or count > MAX_CLASSES or count > max(FEW, len(table) / 2):
             raise ValueError(
                 f"{table.source}: the target {column!r} has {count:,} different values in {len(table):,} rows. The "
-                f"limit is {MAX_CLASSES:,} classes, with two rows each on average. For numbers, use --model regression"
+                f"limit is {MAX_CLASSES:,} classes, with two rows each on average. For numbers, use "
+                "train --model regression"
             )
         if len(classes) < 2:
             found = f"only {classes[0]!r}" if classes else "no values"
