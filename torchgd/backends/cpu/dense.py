@@ -10,6 +10,7 @@ from itertools import product
 
 import torch
 
+from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.job import Part, Rows
 from torchgd.backends.cpu.lanes import Value, Variable, cases, lanes_of, loop, strides, when
 from torchgd.backends.cpu.updates import element_updater
@@ -43,8 +44,11 @@ def _masked_strides(start: Value, stop: Value, step: int) -> Iterator[tuple[Valu
         yield whole, True
 
 
-def score(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value, visible: Value) -> None:
-    """scores = rows · weightsᵀ. `visible` entries of the order may be read, to prefetch the rows that come next."""
+def score(
+    dtype: torch.dtype, part_at: Value, order_at: Value, count: Value, visible: Value, left: Value, skip: Value
+) -> None:
+    """scores = rows · weightsᵀ. The last arguments are those of `upcoming`."""
+    row_at = upcoming(order_at, visible, left, skip)
     part = part_at.read(Part)
     rows = part.rows.read(Rows)
     order, X, lanes = order_at.pointer(torch.int64), rows.values.pointer(dtype), lanes_of(dtype)
@@ -55,9 +59,9 @@ def score(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value, vis
         stop = (start + span).at_most(rows.features)
         for i, tall in strides(0, count, TILE_ROWS):
             tile = [X + order[i + r] * rows.features for r in range(tall)]
-            coming = [X + order[(i + r + ahead).at_most(visible - 1)] * rows.features for r in range(tall)]
+            coming = [X + row_at(i + r + ahead) * rows.features for r in range(tall)]
             for r in range(tall):  # and further on, a first line alone, to have its page's address translated
-                (X + order[(i + r + 3 * ahead).at_most(visible - 1)] * rows.features + start).prefetch(level=2)
+                (X + row_at(i + r + 3 * ahead) * rows.features + start).prefetch(level=2)
             for output, wide in _output_tiles(part.width):
                 weights = [part.weight.pointer(dtype) + (output + c) * padded for c in range(wide)]
                 # A lone sum would wait on itself at every addition, so it takes wider vectors.

@@ -15,7 +15,7 @@ from torchgd.backends.cpu.job import Change, Job, Labels, Part, Schedule
 from torchgd.backends.cpu.lanes import lanes_of
 from torchgd.backends.cpu.shrinking import shrinking_runs, without_decay
 from torchgd.backends.cpu.slopes import compare
-from torchgd.backends.cpu.steps import Inlined, train_part
+from torchgd.backends.cpu.steps import Inlined, differentiate, finish_step, train_part
 from torchgd.backends.cpu.threads import run_parts, start_threads
 from torchgd.backends.cpu.updates import update_range
 from torchgd.backends.operands import Batches, Course, Problem
@@ -51,7 +51,7 @@ class _Workspace:
             for i in range(copies)
             for part, width in enumerate(self._widths)
         ]
-        self._gradient, self._other_shards = self._memory[:, copies], self._memory[:, copies + 1 :]
+        self.stride = self._memory.stride(1)
 
     def pairs(self, course: Course) -> Iterator[tuple[Tensor, Tensor]]:
         """Each copy beside the rows that it stands for."""
@@ -61,10 +61,6 @@ class _Workspace:
     def changes(self, kernel: int, size: int, slot: int, gradient_slot: int) -> list[Change]:
         """For each range of outputs, a call on the buffers from `slot` on."""
         return [Change(kernel, row[slot:].ctypes.data, row[gradient_slot], size) for row in self.addresses]
-
-    def gather_shards(self) -> None:
-        self._gradient += self._other_shards.sum(1)
-        self._other_shards.zero_()  # a short last batch may leave a shard without rows
 
 
 class Epoch:
@@ -117,9 +113,9 @@ class Epoch:
         self._job = (self._parts.ctypes.data, *gradient_kernels, layout.block, self._changes.ctypes.data)
         if layout.shards == 1:
             inlined = Inlined(score, comparing, tuple(stages)) if layout.single else None
-            self._kernels: list[Kernel] = [traced_kernel(train_part, True, len(stages), inlined)]
+            self._kernels: list[Kernel] = [traced_kernel(train_part, len(stages), inlined)]
         else:
-            self._kernels = [traced_kernel(train_part, *phase, None) for phase in ((True, 0), (False, len(stages)))]
+            self._kernels = [traced_kernel(differentiate), traced_kernel(finish_step, len(stages), dtype)]
         if len(self._parts) > 1:
             start_threads()
         self._prepared_for = updates, averaged
@@ -134,6 +130,7 @@ class Epoch:
                     *(self._rows.ctypes.data, self._labels.ctypes.data),
                     *(first, last - first, self._pitch, shard, layout.shards),
                     *(*tensors, self._scores[1][shard, i], self._scratch[1][shard, i]),
+                    *(layout.weight_size, *(space.stride for space in self._workspaces)),
                 ]
             )
 
@@ -165,21 +162,12 @@ class Epoch:
             factors,
             np.empty((parts, steps)),
         )
-        fields = (*self._job, *(table.ctypes.data for table in tables), len(batches.order), steps)
-
-        def job(first: int, last: int) -> bytes:
-            return array("q", Job._make([first, last, *fields])).tobytes()
+        job = Job._make([*self._job, *(table.ctypes.data for table in tables), len(batches.order), steps])
 
         pairs = [pair for space, course in zip(self._workspaces, courses, strict=True) for pair in space.pairs(course)]
         copies, originals = zip(*pairs, strict=True)
         torch._foreach_copy_(copies, originals)
-        if self._layout.shards == 1:
-            run_parts(self._kernels[0], job(0, steps), parts)
-        else:
-            for step in range(steps):
-                run_parts(self._kernels[0], job(step, step + 1), parts)
-                for space in self._workspaces:
-                    space.gather_shards()
-                run_parts(self._kernels[1], job(step, step + 1), self._ranges)
+        meeting = () if self._layout.shards == 1 else (steps, self._kernels[1])
+        run_parts(self._kernels[0], array("q", job).tobytes(), parts, *meeting)
         torch._foreach_copy_(originals, copies)
         return torch.from_numpy(tables[-1]).sum(0)

@@ -17,8 +17,9 @@ from torchgd.formulas.rules import Update
 
 CACHE_BYTES = 384 << 10  # what a core can count on keeping in its second-level cache
 PARALLEL_WORK = 1 << 20  # multiply-adds in a fit, below which one thread is as quick
-SHARD_WORK = 1 << 21  # multiply-adds in one thread's share of a batch, which make it worth meeting after each step
-SHARD_DEPTH = 256  # and entries of that share for each feature, which make it worth adding up the gradients
+# A thread's share of a batch is worth meeting after each step at this many entries, and adding up the gradients at
+# this many for each feature. Where the outputs alone keep the threads busy, it takes far more.
+SHARD_ENTRIES, SHARD_DEPTH, BUSY_FACTOR = 8192, 16, 16
 NARROW_FEATURES = 48  # up to here, summing a vector's lanes costs dense rows more than their products do
 PACKING_PASSES = 4  # packing costs about as much as this many passes save
 PACKING_DENSITY = 0.3
@@ -32,7 +33,7 @@ class Format:
     """How the rows and a part's weights lie, and the kernels for that.
 
     Outputs do not interact, so each thread takes a range of them through many steps without waiting for another.
-    Only large batches are split by rows instead, into `shards`, with the threads meeting at every step.
+    Large batches, and those for few outputs, are split by rows instead, into `shards`, which meet at every step.
     """
 
     rows: Rows
@@ -47,8 +48,8 @@ class Format:
     def __init__(self, problem: Problem, batch_size: int, threads: int, entries: int) -> None:
         self._dtype, self._features = problem.X.dtype, problem.X.shape[1]
         self._batch_entries = batch_size * entries / len(problem.X)
-        work = self._batch_entries * max(problem.outputs, lanes_of(self._dtype))
-        shards = int(min(threads, work // SHARD_WORK, self._batch_entries // (SHARD_DEPTH * self._features)))
+        needed = max(SHARD_ENTRIES, SHARD_DEPTH * self._features) * (BUSY_FACTOR if problem.outputs >= threads else 1)
+        shards = int(min(threads, self._batch_entries // needed))
         self.shards = shards if shards == threads or shards > problem.outputs else 1
         self._threads = threads // self.shards
 

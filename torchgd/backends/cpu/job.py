@@ -39,6 +39,9 @@ class Part(NamedTuple):
     bias_gradient: int
     scores: int  # of one block of rows; the loss kernel replaces them with the slopes
     scratch: int
+    weight_size: int
+    weight_stride: int  # elements from one shard's gradient to the next shard's
+    bias_stride: int
 
 
 class Change(NamedTuple):
@@ -59,10 +62,8 @@ class Schedule(NamedTuple):
 
 
 class Job(NamedTuple):
-    """Steps `first` up to `last` of a run. Step i takes sizes[i] rows from order[starts[i]] on, a block at a time."""
+    """A run of steps. Step i takes sizes[i] rows from order[starts[i]] on, a block at a time."""
 
-    first: int
-    last: int
     parts: int
     score: int
     compare: int

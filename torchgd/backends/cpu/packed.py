@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.job import Part, Rows
 from torchgd.backends.cpu.lanes import Value, Variable, lanes_of, loop, strides, when
 from torchgd.backends.cpu.updates import element_updater
@@ -46,13 +47,14 @@ class _Row:
             (array + entry).prefetch()
 
 
-def score(packing: Packing, part_at: Value, order_at: Value, count: Value, visible: Value) -> None:
-    """scores = rows · weights. `visible` entries of the order may be read, to prefetch the rows that come next."""
+def score(
+    packing: Packing, part_at: Value, order_at: Value, count: Value, visible: Value, left: Value, skip: Value
+) -> None:
+    """scores = rows · weights. The last arguments are those of `upcoming`."""
+    row_at = upcoming(order_at, visible, left, skip)
     part, order, (dtype, _, width) = part_at.read(Part), order_at.pointer(torch.int64), packing
     for i in loop(0, count):
-        row, coming, later = (
-            _Row(packing, part.rows, order[(i + k * LOOK_AHEAD).at_most(visible - 1)]) for k in range(3)
-        )
+        row, coming, later = (_Row(packing, part.rows, row_at(i + k * LOOK_AHEAD) if k else order[i]) for k in range(3))
         for bound in later.bounds:
             bound.prefetch()
         # Enough separate sums to keep the adders busy, and no more than the registers hold.

@@ -1,12 +1,14 @@
 """The traced loop over training steps: score a block of rows, compare, accumulate the gradient, and update."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from torchgd.backends.cpu.compiler import Stage, call_traced
 from torchgd.backends.cpu.job import Change, Job, Part, Schedule
-from torchgd.backends.cpu.lanes import Value, Variable, loop
+from torchgd.backends.cpu.lanes import Value, Variable, lanes_of, loop, when
 
 
 class Inlined(NamedTuple):
@@ -17,41 +19,80 @@ class Inlined(NamedTuple):
     changes: tuple[Stage, ...]
 
 
-def _gradient(job: Job, part_at: Value, start: Value, size: Value, factor_at: Value) -> Value:
-    """Leave the gradient of the part's share of a batch in its buffers, and return that share's loss."""
-    part = part_at.read(Part)
-    first, last = ((size * shard + part.shards - 1) // part.shards for shard in (part.shard, part.shard + 1))
-    loss = Variable(size.zeros(torch.float64))
+def _part_at(job: Job, number: Value) -> Value:
+    return job.parts + number * (8 * len(Part._fields))
+
+
+def _first_row(part: Part, shard: Any, size: Value) -> Value:
+    """Of a shard's share of a batch."""
+    return (size * shard + part.shards - 1) // part.shards
+
+
+def differentiate(job_at: Value, number: Value, step: Value) -> None:
+    """Leave the gradient of a part's share of a batch in its buffers, and note that share's loss."""
+    job = job_at.read(Job)
+    part_at, start, size = (
+        _part_at(job, number),
+        job.starts.pointer(torch.int64)[step],
+        job.sizes.pointer(torch.int64)[step],
+    )
+    part, loss = part_at.read(Part), Variable(size.zeros(torch.float64))
+    first, last = _first_row(part, part.shard, size), _first_row(part, part.shard + 1, size)
     for at in loop(first, last, job.block):
         rows, count, done = job.order + 8 * (start + at), (last - at).at_most(job.block), at - first
-        call_traced(job.score, part_at, rows, count, job.order_size - start - at)
-        loss.add(call_traced(job.compare, part_at, rows, count, done, size, factor_at))
+        call_traced(job.score, part_at, rows, count, job.order_size - start - at, last - at, size - (last - first))
+        loss.add(call_traced(job.compare, part_at, rows, count, done, size, job.factors + 8 * step))
         call_traced(job.accumulate, part_at, rows, count, done)
-    return loss.value
+    job.losses.pointer(torch.float64)[number * job.steps + step] = loss.value
 
 
-def train_part(differentiate: bool, changes: int, inlined: Inlined | None, job_at: Value, number: Value) -> None:
-    """Take one part through the job's steps: compute gradients, make that many changes, or both."""
+def _gather_shards(dtype: torch.dtype, part_at: Value, size: Value) -> None:
+    """Add the other shards' gradients to the first's. A batch of fewer rows than shards leaves some without any."""
+    part, lanes = part_at.read(Part), lanes_of(dtype)
+    gradients = (
+        (part.weight_gradient, part.weight_size, part.weight_stride),
+        (part.bias_gradient, part.pitch, part.bias_stride),
+    )
+    for shard in loop(1, part.shards):
+        with when(_first_row(part, shard, size) < _first_row(part, shard + 1, size)):
+            for address, length, stride in gradients:
+                for at in loop(0, length, lanes):  # the gap after a buffer takes any overhang
+                    total = address.pointer(dtype) + at
+                    total.store(total.load(lanes) + (total + shard * stride).load(lanes))
+
+
+def _change(job: Job, number: Value, step: Value, size: Value, stages: Sequence[Stage | None]) -> None:
+    """Make a range of outputs' changes: those without a stage through their kernels."""
+    rows = job.order + 8 * job.starts.pointer(torch.int64)[step]
+    for i, stage in enumerate(stages):
+        change, schedule = job.changes.read(Change, number * len(stages) + i), job.schedules.read(Schedule, i)
+        whole = change.size != 0
+        (stage or partial(call_traced, change.kernel))(
+            *(change.tensors, whole.choose(change.gradient, _part_at(job, number))),
+            *(schedule.t + step, schedule.settings + step * schedule.stride),
+            *(whole.choose(0, rows), whole.choose(change.size, size)),
+        )
+
+
+def train_part(changes: int, inlined: Inlined | None, job_at: Value, number: Value) -> None:
+    """Take one range of outputs through all the job's steps."""
     job = job_at.read(Job)
-    part_at = job.parts + number * (8 * len(Part._fields))
-    for step in loop(job.first, job.last):
-        start = job.starts.pointer(torch.int64)[step]
-        size = step.like(1) if inlined else job.sizes.pointer(torch.int64)[step]
-        rows, losses = job.order + 8 * start, job.losses.pointer(torch.float64) + number * job.steps
+    for step in loop(0, job.steps):
         if inlined:
-            inlined.score(part_at, rows, size, job.order_size - start)
-            losses[step] = inlined.compare(part_at, rows, size, step.like(0), size, job.factors + 8 * step)
-        elif differentiate:
-            losses[step] = _gradient(job, part_at, start, size, job.factors + 8 * step)
-        for i in range(changes):
-            change, schedule = job.changes.read(Change, number * changes + i), job.schedules.read(Schedule, i)
-            whole = change.size != 0
-            arguments = (
-                *(change.tensors, whole.choose(change.gradient, part_at)),
-                *(schedule.t + step, schedule.settings + step * schedule.stride),
-                *(whole.choose(0, rows), whole.choose(change.size, size)),
-            )
-            if inlined:
-                inlined.changes[i](*arguments)
-            else:
-                call_traced(change.kernel, *arguments)
+            part_at, start, one = _part_at(job, number), job.starts.pointer(torch.int64)[step], step.like(1)
+            rows, losses = job.order + 8 * start, job.losses.pointer(torch.float64) + number * job.steps
+            inlined.score(part_at, rows, one, job.order_size - start, one, step.like(0))
+            losses[step] = inlined.compare(part_at, rows, one, step.like(0), one, job.factors + 8 * step)
+            _change(job, number, step, one, inlined.changes)
+        else:
+            differentiate(job_at, number, step)
+            _change(job, number, step, job.sizes.pointer(torch.int64)[step], [None] * changes)
+
+
+def finish_step(changes: int, dtype: torch.dtype, job_at: Value, parts: Value, step: Value) -> None:
+    """Once every shard has differentiated: update each range of outputs."""
+    job = job_at.read(Job)
+    size = job.sizes.pointer(torch.int64)[step]
+    for number in loop(0, parts // job.parts.read(Part).shards):
+        _gather_shards(dtype, _part_at(job, number), size)
+        _change(job, number, step, size, [None] * changes)
