@@ -16,6 +16,7 @@ from sklearn.svm import SVC
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from torchgd.estimators import InseparableError, KernelSVMClassifier, LinearSVMClassifier
+from torchgd.nn import space
 from torchgd.solvers.svm import kernel_choice
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")

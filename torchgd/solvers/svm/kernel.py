@@ -2,7 +2,8 @@
 
 Rows are visited in blocks. One matrix product scores a block against the pool; the rows that violate a margin join
 the pool with those values, and coordinate ascent goes on there. Later visits take only the rows that were near a
-margin, and a sketch of the rows, where they have one, spares most of the exact products. An iteration ends by scoring all the rows, which gives the duality gap.
+margin, and a sketch of the rows, where they have one, spares most of the exact products. An iteration ends by scoring
+all the rows, which gives the duality gap.
 """
 
 import threading
