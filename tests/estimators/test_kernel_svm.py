@@ -151,7 +151,7 @@ def test_a_hard_margin_is_the_limit_of_a_huge_c(heart):
 def test_a_large_c_at_a_high_rank_is_left_to_ascent(rng, monkeypatch):
     monkeypatch.delattr(kernel_choice, "_by_newton")
     X, y = rng.normal(size=(1500, 8)), np.arange(1500) % 2
-    low, high = bounds(KernelSVMClassifier(1e4, random_state=0).fit(X, y), X, y)
+    low, high = bounds(KernelSVMClassifier(1e4, tol=0.01, random_state=0).fit(X, y), X, y)
     assert low / high > 0.99
 
 
