@@ -41,7 +41,7 @@ def trained(X, y, outputs, batch_size, engine="fused", epochs=4):
         ((3000, 401, 10), 0.1, 64, formats.PackedFormat, 1),
         ((3000, 401, 10), 1.0, 64, formats.DenseFormat, 1),
         ((3000, 13, 70), 1.0, 64, formats.PackedFormat, 1),
-        ((129, 1001, 1), 1.0, 64, formats.DenseFormat, 2),
+        ((321, 1001, 1), 1.0, 64, formats.DenseFormat, 2),
         ((6001, 301, 1), 1.0, 6000, formats.DenseFormat, 2),
         ((15001, 20, 33), 1.0, 15000, formats.PackedFormat, 2),
         ((64, 2100, 50), 1.0, 2, formats.DenseFormat, 1),

@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torchgd.cli import experiment, options
 from torchgd.data import load_mnist
 from torchgd.data.mnist import EDITIONS, FILES
+from torchgd.estimators import KernelSVMClassifier
 from torchgd.nn import LinearSVM
 from torchgd.report import ProgressBar
 
@@ -38,7 +39,8 @@ def test_default_settings_reach_the_stated_accuracy_on_full_mnist(full_mnist, cl
 
 def test_the_kernel_svm_is_trained_and_logged(cli):
     (record,) = cli("mnist --model kernel-svm --json").json()
-    assert record["test_accuracy"] > 0.96 and record["duality_gap"] <= 0.01 and record["train_rows"] == 10_000
+    assert record["test_accuracy"] > 0.96 and record["train_rows"] == 10_000
+    assert record["duality_gap"] <= KernelSVMClassifier().tol
     events = EventAccumulator(record["run_dir"]).Reload()
     assert events.Scalars("accuracy/test")[-1].value == pytest.approx(record["test_accuracy"], abs=1e-3)
     assert "images/confusion_test" in events.Tags()["images"]

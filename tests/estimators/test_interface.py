@@ -10,6 +10,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.datasets import load_diabetes
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -216,6 +217,14 @@ def test_folds_with_nothing_to_score_or_to_learn(three_classes):
         model.fit(X, np.arange(120) == 0)
     with pytest.raises(ValueError, match="no fold"):
         model.set_params(cv=[]).fit(X, y)
+
+
+@pytest.mark.parametrize("start", range(0, 30, 3))
+def test_a_tiny_chunk_does_not_undo_a_fit(start):
+    X, y = load_diabetes(return_X_y=True)
+    model = LinearRegressor().fit(X, y)
+    before = model.score(X, y)
+    assert model.partial_fit(X[start : start + 3], y[start : start + 3]).score(X, y) > before - 0.01
 
 
 def test_partial_fit_goes_on_from_a_fit_and_checks_its_classes(three_classes):

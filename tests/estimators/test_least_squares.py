@@ -121,6 +121,15 @@ def test_float32_products_are_used_only_where_they_resolve_the_answer(rng, monke
     )
 
 
+def test_many_float32_rows_are_scored_in_float64(rng):
+    X = (rng.random((600_000, 8)) + 1e4).astype(np.float32)
+    model = LinearRegressor().fit(X[:100], X[:100, 0] - X[:100, 1] / 3)
+    assert_allclose(model.predict(X), X.astype(float) @ model.coef_ + model.intercept_, rtol=1e-12)
+    X[-1, -1] = np.nan
+    with pytest.raises(ValueError, match="NaN"):
+        model.predict(X)
+
+
 def test_a_million_sparse_features_with_one_huge_column(rng):
     X = scipy.sparse.random_array((3000, 10**6), density=1e-5, format="csr", rng=0)
     X = scipy.sparse.hstack([X, 1e8 + 1e6 * rng.normal(size=(3000, 1))], "csr")

@@ -14,9 +14,9 @@ from torchgd.estimators.progress import Progress, progress_of
 from torchgd.formulas.losses import Loss
 from torchgd.nn import LinearModel
 from torchgd.solvers import gradient
-from torchgd.solvers.design import require_finite
+from torchgd.solvers.design import as_matrix, require_finite
 from torchgd.solvers.iterating import Weights
-from torchgd.solvers.matrix import Vector
+from torchgd.solvers.matrix import Vector, multiply
 from torchgd.solvers.parallel import over_blocks
 
 BLOCK_ELEMENTS = 1 << 17
@@ -28,15 +28,23 @@ def linear_scores(X: Any, coefficients: Vector, intercepts: Vector) -> Vector:
         require_finite(X.data.sum(dtype=float), X.data)
         return X @ coefficients.T + intercepts
     scores = np.empty((len(X), len(coefficients)))
+    # For one output, widening the rows would take longer than their products.
+    in_place = (
+        len(coefficients) == 1 and X.dtype == np.float32 and X.flags.c_contiguous and X.size > 32 * BLOCK_ELEMENTS
+    )
 
     @np.errstate(invalid="ignore", over="ignore")
     def score(slices: Iterator[slice]) -> None:
         for taken in slices:
-            block = np.matmul(X[taken].astype(float, copy=False), coefficients.T, out=scores[taken])
+            block = scores[taken]
+            if in_place:
+                multiply(as_matrix(X[taken]), np.array(coefficients[0], float), 0.0, block[:, 0])
+            else:
+                np.matmul(X[taken].astype(float, copy=False), coefficients.T, out=block)
             require_finite(block.sum(), X[taken])
             block += intercepts
 
-    over_blocks(score, len(X), max(256, BLOCK_ELEMENTS // X.shape[1]))
+    over_blocks(score, len(X), max(256, BLOCK_ELEMENTS * (4 if in_place else 1) // X.shape[1]))
     return scores
 
 

@@ -21,7 +21,7 @@ def require_finite(summary: Any, values: Any, name: str = "X") -> None:
         raise ValueError(f"Input {name} contains {cause}.")
 
 
-def _matrix(X: Any, packed: bool) -> Matrix:
+def as_matrix(X: Any, packed: bool = False) -> Matrix:
     if scipy.sparse.issparse(X):
         return matrix_of(X.data, X.indices, X.indptr[:-1], X.indptr[1:])
     if packed and X.size >= PACKED_ENTRIES and (arrays := pack_rows(as_tensor(X, "X"), np.uint32)):
@@ -65,7 +65,7 @@ class Design:
             self._measure(self.X - self._offset)
 
     def _measure(self, X: Any) -> None:
-        self.X, self.matrix, self.features = X, _matrix(X, packed=True), X.shape[1]
+        self.X, self.matrix, self.features = X, as_matrix(X, packed=True), X.shape[1]
         sums, squares, self.lengths = np.zeros(self.features), np.zeros(self.features), np.empty(self.rows)
         column_sums(self.matrix, sums, squares, self.lengths)
         require_finite(squares, X.data if scipy.sparse.issparse(X) else X)
@@ -90,7 +90,7 @@ class Design:
 
     def transposed(self) -> Matrix:
         """A copy whose rows are the columns."""
-        return _matrix(self.X.T.tocsr() if scipy.sparse.issparse(self.X) else np.ascontiguousarray(self.X.T), False)
+        return as_matrix(self.X.T.tocsr() if scipy.sparse.issparse(self.X) else np.ascontiguousarray(self.X.T))
 
     def scores(self, w: Vector, bias: float) -> Vector:
         scores = np.empty(self.rows)

@@ -28,6 +28,7 @@ METHODS = ("sgd", "sgdm", "adagrad")
 BATCH_SIZE = 16
 FEWEST_STEPS = 100  # in an epoch, where there are that many rows
 UNAVERAGED_STEPS = 1000  # the way in from zero, which would weigh on the average for long
+TRUSTED_ROWS = 50
 FULL_RATE_STEPS = 100  # of a stream, after which SGD's rate falls
 
 
@@ -143,5 +144,9 @@ class GradientDescent:
             return
         X, y, batch_size = self._prepared(X, y, weights)
         falling = (batch_size / (1 + self.seen / batch_size / FULL_RATE_STEPS)) ** 0.5
-        self._set_rate(self._steady_rate(X, weights, batch_size) * (1 if self.method == "adagrad" else min(1, falling)))
+        # Scales from a handful of rows are guesses, which must not undo what many more rows have taught.
+        trust = min(1.0, self._x_facts.rows / min(self.seen, TRUSTED_ROWS)) ** 2
+        self._set_rate(
+            trust * self._steady_rate(X, weights, batch_size) * (1 if self.method == "adagrad" else min(1, falling))
+        )
         fit(self._model, self._optimizer, X, y, 1, batch_size, sample_weight=weights, seed=seed)

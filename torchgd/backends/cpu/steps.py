@@ -61,13 +61,14 @@ def _gather_shards(dtype: torch.dtype, part_at: Value, size: Value) -> None:
                     total.store(total.load(lanes) + (total + shard * stride).load(lanes))
 
 
-def _change(job: Job, number: Value, step: Value, size: Value, stages: Sequence[Stage | None]) -> None:
+def _change(job: Any, number: Value, step: Value, size: Value, stages: Sequence[Any]) -> None:
     """Make a range of outputs' changes: those without a stage through their kernels."""
     rows = job.order + 8 * job.starts.pointer(torch.int64)[step]
     for i, stage in enumerate(stages):
         change, schedule = job.changes.read(Change, number * len(stages) + i), job.schedules.read(Schedule, i)
-        whole = change.size != 0
-        (stage or partial(call_traced, change.kernel))(
+        whole: Any = change.size != 0
+        run: Any = stage or partial(call_traced, change.kernel)
+        run(
             *(change.tensors, whole.choose(change.gradient, _part_at(job, number))),
             *(schedule.t + step, schedule.settings + step * schedule.stride),
             *(whole.choose(0, rows), whole.choose(change.size, size)),

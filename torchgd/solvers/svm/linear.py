@@ -61,7 +61,8 @@ class LinearSolver:
         self.goal, self.finished, numbers = goal, False, self.numbers
         for name in ("C", "squared", "softness", "limit"):
             numbers[name] = getattr(goal, name)
-        numbers["primal"], numbers["dual"], numbers["work"], numbers["violation"] = inf, 0, 0, inf
+        numbers["violation"] = 0.3 if numbers["work"] else inf  # a row that was far from the margin will stay clear
+        numbers["primal"], numbers["dual"], numbers["work"] = inf, 0, 0
         numbers["hull_distance"] = inf
         self.trace: list[float] = []
         self._progress: list[tuple[float, float]] = []

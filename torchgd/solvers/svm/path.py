@@ -16,6 +16,8 @@ from torchgd.solvers.parallel import side_by_side
 from torchgd.solvers.svm.linear import LinearSolver
 from torchgd.solvers.svm.margins import Goal, gap_of
 
+FOLD_SLACK = 5  # a fold's model is only scored, and its score settles well before its gap does
+
 
 def total_gap(solvers: Sequence[LinearSolver]) -> float:
     """The relative gap of the sum of the solvers' objectives."""
@@ -52,7 +54,7 @@ def cross_validate(
     for k, C in enumerate(Cs):
         means = scores[:, :k].mean(0)
         for solver in solvers:
-            solver.aim(replace(goal, C=float(C)))
+            solver.aim(replace(goal, C=float(C), tol=FOLD_SLACK * goal.tol))
         for task in (LinearSolver.hurry, finish) if k and means[-1] < means.max() else (finish,):
             side_by_side(task, solvers, 10 * len(solvers) * design.entries)
             scores[:, k] = [score(number, fold) for number, fold in enumerate(folds)]
