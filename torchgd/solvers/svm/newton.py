@@ -15,6 +15,7 @@ from torchgd.formulas.duality import dual_step, relative_gap
 from torchgd.solvers.compiled import entry, inner
 from torchgd.solvers.matrix import Matrix, Vector, assign, inner_product, length, score_rows
 from torchgd.solvers.quadratic import System, add_outer_product, conjugate_gradients, describe, solve_directly
+from torchgd.solvers.svm.margins import TOUCHING
 from torchgd.solvers.svm.state import State, combine, evaluate
 
 SHRINK = 0.2
@@ -172,6 +173,6 @@ def newton_steps(
         trace[done] = numbers.primal
         if relative_gap(numbers.primal, numbers.dual) <= tol or numbers.work >= budget:
             return done + 1
-        if numbers.idle_stages >= IDLE_STAGES or (numbers.primal == np.inf and numbers.hull_distance < 1e-9):
+        if numbers.idle_stages >= IDLE_STAGES or (numbers.primal == np.inf and numbers.hull_distance < TOUCHING):
             return done + 1
     return len(trace)
