@@ -106,7 +106,7 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, content, messa
         ("a.csv", "", "no rows"),
         ("a.csv", "a,b\n", "no rows"),
         ("a.csv", CLEAN + "x,1,2,3\ny,1,2,3\n", r"line 6: 4 field\(s\) where the table has 3.*--separator"),
-        ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "damaged"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-12], "damaged"),
         ("a.parquet", CLEAN, "not a Parquet file"),
         ("a.xlsx", CLEAN, "not a workbook"),
         ("a", "1 1:2\n# note\n1 1:2 2:x 3:1\n1 1:1\n", "line 3, at '2:x'"),
