@@ -78,12 +78,13 @@ class Epoch:
         self._rows, self._labels = _table(layout.rows), _table(Labels(problem.outputs, *y, weights, problem.mean))
         self._prepared_for: object = None
 
-    def _in_factor(self, update: Update | None, averaged: bool) -> Update | None:
+    def in_factor(self, update: Update | None, averaged: bool) -> Update | None:
+        """What runs in place of the weight's update if its decay goes into a factor. Each `run` then rounds once."""
         return without_decay(update, averaged) if self._layout.few_touched else None
 
     def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
         """Lay out the memory for the weight's and the bias's updates, and compile or load their kernels."""
-        self._prepare([self._in_factor(updates[0], averaged[0]) or updates[0], updates[1]], averaged)
+        self._prepare([self.in_factor(updates[0], averaged[0]) or updates[0], updates[1]], averaged)
 
     def _prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
         if (updates, averaged) == self._prepared_for:
@@ -136,7 +137,7 @@ class Epoch:
 
     def run(self, courses: Sequence[Course], batches: Batches) -> Tensor:
         """Train the weight and the bias on the batches, and return each batch's loss."""
-        if not self._in_factor(courses[0].update, courses[0].average is not None):
+        if not self.in_factor(courses[0].update, courses[0].average is not None):
             return self._run(courses, batches, np.ones(len(batches.sizes)))
         losses = []
         for own, piece, factors in shrinking_runs(courses, batches):

@@ -167,6 +167,9 @@ class Epoch:
         self._tall = min(TILE_BYTES // _row_bytes(problem), triton.next_power_of_2(batch_size), 64)
         self._tiles = triton.cdiv(batch_size, self._tall)
 
+    def in_factor(self, update: Update | None, averaged: bool) -> None:
+        """No decay goes into a factor here."""
+
     def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
         """Nothing: Triton compiles at the first launch."""
 
