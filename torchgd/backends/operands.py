@@ -1,6 +1,6 @@
 """What the optimizers and `fit` hand to a back end."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,3 +80,18 @@ class Course(NamedTuple):
     @property
     def tensors(self) -> list[Tensor]:
         return [self.parameter, *self.state, *([] if self.average is None else [self.average])]
+
+
+class Loan:
+    """Lets a back end keep the trained tensors in a layout of its own from one run to the next, on any `Epoch`.
+
+    From a run until `settle`, the parameters, their state and their averages are stale, and must be left alone.
+    """
+
+    def __init__(self) -> None:
+        self.workspaces: dict[str, Any] = {}
+
+    def settle(self) -> None:
+        """Bring the tensors up to date."""
+        for workspace in self.workspaces.values():
+            workspace.give_back()

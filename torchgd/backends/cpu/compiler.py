@@ -85,16 +85,13 @@ def traced_kernel(function: Callable[..., Value | None], *constants: Any) -> Ker
 
 
 class Stage(NamedTuple):
-    """A traced function with its constants: a kernel of its own, or when called, code inside another."""
+    """A traced function with its constants."""
 
     function: Callable[..., Any]
     constants: tuple[Any, ...]
 
     def compiled(self) -> Kernel:
         return traced_kernel(self.function, *self.constants)
-
-    def __call__(self, *arguments: Value) -> Any:
-        return self.function(*self.constants, *arguments)
 
 
 def _emit_call(builder: ir.IRBuilder, address: ir.Value, arguments: list[ir.Value]) -> ir.Value:

@@ -13,8 +13,7 @@ import torch
 from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.job import Part, Rows
 from torchgd.backends.cpu.lanes import Value, Variable, cases, lanes_of, loop, strides, when
-from torchgd.backends.cpu.updates import element_updater
-from torchgd.formulas.rules import Update
+from torchgd.backends.cpu.slopes import prefetch_labels
 
 TILE_ROWS, TILE_OUTPUTS, TILE_VECTORS = 4, 3, 4
 MAX_BLOCK = 64
@@ -29,13 +28,18 @@ def scratch_bytes(width: int) -> int:
 _LIST_WORDS = 8 + MAX_BLOCK * 5
 
 
+def padded_length(features: Value, dtype: torch.dtype) -> Value:
+    """Elements from one output's weights to the next's."""
+    return (features + lanes_of(dtype) - 1) & -lanes_of(dtype)
+
+
 def _output_tiles(width: Value) -> Iterator[tuple[Value, int]]:
     for output in loop(0, width, TILE_OUTPUTS):
         for wide in cases((width - output).at_most(TILE_OUTPUTS), range(1, TILE_OUTPUTS + 1)):
             yield output, wide
 
 
-def _masked_strides(start: Value, stop: Value, step: int) -> Iterator[tuple[Value, bool]]:
+def masked_strides(start: Value, stop: Value, step: int) -> Iterator[tuple[Value, bool]]:
     """Cover a range in whole steps, then in one that overhangs. Yields the position and whether it does."""
     whole = stop - ((stop - start) & (step - 1))
     for at in loop(start, whole, step):
@@ -52,7 +56,7 @@ def score(
     part = part_at.read(Part)
     rows = part.rows.read(Rows)
     order, X, lanes = order_at.pointer(torch.int64), rows.values.pointer(dtype), lanes_of(dtype)
-    padded, span = (rows.features + lanes - 1) & -lanes, SCORE_SPAN // dtype.itemsize
+    padded, span = padded_length(rows.features, dtype), SCORE_SPAN // dtype.itemsize
     ahead = (rows.features < span // 4).choose(count.like(4 * TILE_ROWS), 2 * TILE_ROWS)  # short rows pass sooner
 
     for start in loop(0, rows.features, span):
@@ -60,14 +64,16 @@ def score(
         for i, tall in strides(0, count, TILE_ROWS):
             tile = [X + order[i + r] * rows.features for r in range(tall)]
             coming = [X + row_at(i + r + ahead) * rows.features for r in range(tall)]
-            for r in range(tall):  # and further on, a first line alone, to have its page's address translated
+            for r in range(tall):
+                prefetch_labels(part, dtype, order[i + r])
+                # Further on, a first line alone, to have its page's address translated.
                 (X + row_at(i + r + 3 * ahead) * rows.features + start).prefetch(level=2)
             for output, wide in _output_tiles(part.width):
                 weights = [part.weight.pointer(dtype) + (output + c) * padded for c in range(wide)]
                 # A lone sum would wait on itself at every addition, so it takes wider vectors.
                 step = lanes * (4 if tall * wide == 1 else 1)
                 sums = [[Variable(count.zeros(dtype, step)) for _ in weights] for _ in tile]
-                for at, overhangs in _masked_strides(start, stop, step):
+                for at, overhangs in masked_strides(start, stop, step):
                     mask = at.counting(step) < stop if overhangs else None
                     w = [(weight + at).load(step, mask) for weight in weights]
                     for row, next_row, row_sums in zip(tile, coming, sums, strict=True):
@@ -87,7 +93,7 @@ def accumulate(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value
     part = part_at.read(Part)
     rows = part.rows.read(Rows)
     order, lanes = order_at.pointer(torch.int64), lanes_of(dtype)
-    padded, span = (rows.features + lanes - 1) & -lanes, GRADIENT_SPAN // dtype.itemsize
+    padded, span = padded_length(rows.features, dtype), GRADIENT_SPAN // dtype.itemsize
 
     def list_of(output: Value) -> tuple:
         words = part.scratch + output // TILE_OUTPUTS * (_LIST_WORDS * 8)
@@ -109,7 +115,7 @@ def accumulate(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value
         stop = (start + span).at_most(rows.features)
         for output, wide in _output_tiles(part.width):
             length, offsets, slopes = list_of(output)
-            for at, overhangs in _masked_strides(start, stop, TILE_VECTORS * lanes):
+            for at, overhangs in masked_strides(start, stop, TILE_VECTORS * lanes):
                 places = [at + v * lanes for v in range(TILE_VECTORS)]
                 masks = [place.counting(lanes) < stop if overhangs else None for place in places]
                 sums = [[Variable(count.zeros(dtype, lanes)) for _ in range(wide)] for _ in places]
@@ -131,26 +137,3 @@ def accumulate(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value
                         for gradient, total in zip(gradients, place_sums, strict=True):
                             before = (done == 0).choose(0.0, (gradient + place).load(lanes))
                             (gradient + place).store(before + total.value)
-
-
-def update_from_row(
-    dtype: torch.dtype,
-    update: Update,
-    tensors: Value,
-    part_at: Value,
-    t: Value,
-    settings: Value,
-    order_at: Value,
-    _: Value,
-) -> None:
-    """Update the weights from a batch of one row. Its gradient, slope · row, never goes to memory."""
-    part = part_at.read(Part)
-    rows, lanes = part.rows.read(Rows), lanes_of(dtype)
-    row = rows.values.pointer(dtype) + order_at.pointer(torch.int64)[0] * rows.features
-    update_at = element_updater(update, dtype, tensors, t, settings)
-    for output in loop(0, part.width):
-        slope, first = part.scores.pointer(dtype)[output], output * ((rows.features + lanes - 1) & -lanes)
-        with when(slope != 0) if update.rests else nullcontext():
-            for at, overhangs in _masked_strides(output.like(0), rows.features, lanes):
-                x = (row + at).load(lanes, at.counting(lanes) < rows.features if overhangs else None)
-                update_at(first + at, x * slope)

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, product
+from itertools import product
 
 import numpy as np
 import torch
@@ -10,18 +10,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgd.backends.cpu.compiler import Kernel, Stage, traced_kernel
-from torchgd.backends.cpu.formats import Format, choose_format, round_up
-from torchgd.backends.cpu.job import Change, Job, Labels, Part, Schedule
+from torchgd.backends.cpu.formats import choose_format
+from torchgd.backends.cpu.job import Job, Labels, Part, Schedule
 from torchgd.backends.cpu.lanes import lanes_of
 from torchgd.backends.cpu.shrinking import shrinking_runs, without_decay
+from torchgd.backends.cpu.single import train_singly
 from torchgd.backends.cpu.slopes import compare
-from torchgd.backends.cpu.steps import Inlined, differentiate, finish_step, train_part
+from torchgd.backends.cpu.steps import differentiate, finish_step, train_part
 from torchgd.backends.cpu.threads import run_parts, start_threads
 from torchgd.backends.cpu.updates import update_range
-from torchgd.backends.operands import Batches, Course, Problem
+from torchgd.backends.cpu.workspace import Geometry, Shape, Workspace, buffers, round_up
+from torchgd.backends.operands import Batches, Course, Loan, Problem
 from torchgd.formulas.rules import RUNNING_MEAN, Update
 
-_GAP = 32  # elements between buffers, which keeps them aligned and threads off each other's cache lines
+_NO_FACTORS = np.ones(1)
 
 
 def suits(problem: Problem, batch_size: int) -> bool:
@@ -33,46 +35,28 @@ def _table(records: object) -> NDArray[np.int64]:
     return np.array(records, np.int64)
 
 
-def _buffers(rows: int, count: int, size: int, dtype: torch.dtype) -> tuple[Tensor, NDArray[np.int64]]:
-    """A matrix of zeroed buffers, and their addresses."""
-    memory = torch.zeros(rows, count, round_up(size, _GAP) + _GAP, dtype=dtype, device="cpu")
-    return memory, memory.data_ptr() + np.arange(rows * count).reshape(rows, count) * memory[0, 0].nbytes
-
-
-class _Workspace:
-    """For each range of outputs: copies of a parameter, its state and its average, then each shard's gradient."""
-
-    def __init__(self, layout: Format, size: int, dtype: torch.dtype, copies: int, is_weight: bool) -> None:
-        self.size, self.copies = size, copies
-        self._widths = [last - first for first, last in pairwise(layout.bounds)]
-        self._memory, self.addresses = _buffers(len(self._widths), copies + layout.shards, size, dtype)
-        self._views = [
-            layout.weight_view(self._memory[part, i], width) if is_weight else self._memory[part, i, :width]
-            for i in range(copies)
-            for part, width in enumerate(self._widths)
-        ]
-        self.stride = self._memory.stride(1)
-
-    def pairs(self, course: Course) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each copy beside the rows that it stands for."""
-        pieces = (piece for tensor in course.tensors for piece in tensor.detach().split_with_sizes(self._widths))
-        return zip(self._views, pieces, strict=True)
-
-    def changes(self, kernel: int, size: int, slot: int, gradient_slot: int) -> list[Change]:
-        """For each range of outputs, a call on the buffers from `slot` on."""
-        return [Change(kernel, row[slot:].ctypes.data, row[gradient_slot], size) for row in self.addresses]
+def _stride(rows: NDArray[np.float64]) -> int:
+    """Bytes from one step's row to the next's. A single row serves every step."""
+    return rows.strides[0] * (len(rows) > 1)
 
 
 class Epoch:
-    """Trains on one problem, a run of steps at a time."""
+    """Trains on one problem, a run of steps at a time.
 
-    def __init__(self, problem: Problem, batch_size: int, passes: float) -> None:
+    Args:
+        batch_size: the most rows that a step takes.
+        passes: about how many times each row will be used.
+        loan: keeps the tensors between runs. Without one, each run copies them in and out.
+    """
+
+    def __init__(self, problem: Problem, batch_size: int, passes: float, loan: Loan | None = None) -> None:
         self._problem, self._dtype = problem, problem.X.dtype
+        self._loan, self._settles = loan or Loan(), loan is None
         self._layout = layout = choose_format(problem, batch_size, passes)
         self._ranges = len(layout.bounds) - 1
         self._pitch = round_up(layout.width, lanes_of(self._dtype))
-        self._scores = _buffers(layout.shards, self._ranges, layout.block * self._pitch, self._dtype)
-        self._scratch = _buffers(layout.shards, self._ranges, layout.scratch_bytes // 4, torch.int32)
+        self._scores = buffers(layout.shards, self._ranges, layout.block * self._pitch, self._dtype)
+        self._scratch = buffers(layout.shards, self._ranges, layout.scratch_bytes, torch.uint8)
         y = (0, problem.y.data_ptr()) if problem.y.is_floating_point() else (problem.y.data_ptr(), 0)
         weights = 0 if problem.weights is None else problem.weights.data_ptr()
         self._rows, self._labels = _table(layout.rows), _table(Labels(problem.outputs, *y, weights, problem.mean))
@@ -84,91 +68,105 @@ class Epoch:
 
     def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
         """Lay out the memory for the weight's and the bias's updates, and compile or load their kernels."""
-        self._prepare([self.in_factor(updates[0], averaged[0]) or updates[0], updates[1]], averaged)
+        self._prepare((self.in_factor(updates[0], averaged[0]) or updates[0], updates[1]), tuple(averaged))
 
-    def _prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
-        if (updates, averaged) == self._prepared_for:
+    def _workspace(self, name: str, shape: Shape, update: Update | None, averaged: bool) -> Workspace:
+        """The loan's own, if that is laid out alike."""
+        copies = 1 + (len(update.rule.state) if update else 0) + averaged
+        geometry = Geometry(shape, self._dtype, self._layout.bounds, copies, self._layout.shards)
+        kept = self._loan.workspaces.get(name)
+        if kept is None or kept.geometry != geometry:
+            if kept:
+                kept.give_back()
+            self._loan.workspaces[name] = Workspace(geometry)
+        return self._loan.workspaces[name]
+
+    def _prepare(self, updates: tuple[Update | None, ...], averaged: tuple[bool, ...]) -> None:
+        layout, dtype, loss = self._layout, self._dtype, self._problem.loss
+        shapes = layout.shape, Shape(1, self._pitch, (1, 1))
+        self._workspaces = list(map(self._workspace, ("weight", "bias"), shapes, updates, averaged))
+        if (updates, averaged, self._workspaces) == self._prepared_for:
             return
-        layout, dtype = self._layout, self._dtype
         score, accumulate, from_rows = layout.stages(updates[0])
-        comparing = Stage(compare, (self._problem.loss, dtype))
 
-        def address(stage: Stage) -> int:
-            return 0 if layout.single else stage.compiled().address
+        def address(stage: Stage | None) -> int:
+            return 0 if layout.single or stage is None else stage.compiled().address
 
-        self._workspaces, stages, changes = [], [], []
-        for is_weight, update, has_average in zip((True, False), updates, averaged, strict=True):
-            copies = 1 + (len(update.rule.state) if update else 0) + has_average
-            space = _Workspace(layout, layout.weight_size if is_weight else self._pitch, dtype, copies, is_weight)
-            self._workspaces.append(space)
+        changes = []
+        for space, update, has_average, special in zip(
+            self._workspaces, updates, averaged, (from_rows, None), strict=True
+        ):
+            size, copies = space.geometry.shape.size, space.geometry.copies
             if update:
-                special = from_rows if is_weight else None
-                stages.append(special or Stage(update_range, (update, dtype)))
-                changes.append(space.changes(address(stages[-1]), 0 if special else space.size, 0, copies))
+                kernel = address(special or Stage(update_range, (update, dtype)))
+                changes.append(space.changes(kernel, 0 if special else size, 0, copies))
             if has_average:
-                stages.append(Stage(update_range, (Update(RUNNING_MEAN), dtype)))
-                changes.append(space.changes(address(stages[-1]), space.size, copies - 1, 0))
+                kernel = address(Stage(update_range, (Update(RUNNING_MEAN), dtype)))
+                changes.append(space.changes(kernel, size, copies - 1, 0))
 
         self._changes, self._parts = _table(list(zip(*changes, strict=True))), _table(list(self._all_parts()))
-        gradient_kernels = map(address, (score, comparing, accumulate))
-        self._job = (self._parts.ctypes.data, *gradient_kernels, layout.block, self._changes.ctypes.data)
-        if layout.shards == 1:
-            inlined = Inlined(score, comparing, tuple(stages)) if layout.single else None
-            self._kernels: list[Kernel] = [traced_kernel(train_part, len(stages), inlined)]
+        gradient_kernels = map(address, (score, Stage(compare, (loss, dtype)), accumulate))
+        self._job = (self._parts.ctypes.data, *gradient_kernels, layout.block, self._changes.ctypes.data, len(changes))
+        if layout.single:
+            self._kernels: list[Kernel] = [traced_kernel(train_singly, loss, dtype, updates, averaged)]
+        elif layout.shards == 1:
+            self._kernels = [traced_kernel(train_part)]
         else:
-            self._kernels = [traced_kernel(differentiate), traced_kernel(finish_step, len(stages), dtype)]
+            self._kernels = [traced_kernel(differentiate), traced_kernel(finish_step, dtype)]
         if len(self._parts) > 1:
             start_threads()
-        self._prepared_for = updates, averaged
+        self._prepared_for = updates, averaged, self._workspaces
 
     def _all_parts(self) -> Iterator[Part]:
-        layout = self._layout
+        layout, spaces = self._layout, self._workspaces
         for shard, i in product(range(layout.shards), range(self._ranges)):
             first, last = layout.bounds[i : i + 2]
-            tensors = [space.addresses[i, slot] for space in self._workspaces for slot in (0, space.copies + shard)]
+            tensors = [space.addresses[i, slot] for space in spaces for slot in (0, space.geometry.copies + shard)]
             yield Part._make(
                 [
                     *(self._rows.ctypes.data, self._labels.ctypes.data),
                     *(first, last - first, self._pitch, shard, layout.shards),
                     *(*tensors, self._scores[1][shard, i], self._scratch[1][shard, i]),
-                    *(layout.weight_size, *(space.stride for space in self._workspaces)),
+                    *(layout.shape.size, *(space.stride for space in spaces)),
                 ]
             )
 
+    def _borrow(self, courses: Sequence[Course]) -> Workspace:
+        """Have the courses' tensors in the workspaces, and return the weight's."""
+        updates, averaged = zip(*((course.update, course.average is not None) for course in courses), strict=True)
+        self._prepare(updates, averaged)
+        for space, course in zip(self._workspaces, courses, strict=True):
+            space.borrow(course.tensors)
+        return self._workspaces[0]
+
     def run(self, courses: Sequence[Course], batches: Batches) -> Tensor:
         """Train the weight and the bias on the batches, and return each batch's loss."""
-        if not self.in_factor(courses[0].update, courses[0].average is not None):
-            return self._run(courses, batches, np.ones(len(batches.sizes)))
-        losses = []
-        for own, piece, factors in shrinking_runs(courses, batches):
-            losses.append(self._run(own, piece, factors))
-            courses[0].parameter.mul_(factors[-1])
-        return torch.cat(losses)
+        weight, bias = courses
+        undecayed = self.in_factor(weight.update, weight.average is not None)
+        space = self._borrow((weight._replace(update=undecayed or weight.update), bias))
+        if undecayed:
+            losses = torch.cat([self._run(*piece) for piece in shrinking_runs(courses, batches, space)])
+        else:
+            space.multiply_out()
+            losses = self._run(courses, batches, _NO_FACTORS)
+        if self._settles:
+            self._loan.settle()
+        return losses
 
     def _run(self, courses: Sequence[Course], batches: Batches, factors: NDArray[np.float64]) -> Tensor:
-        self._prepare([course.update for course in courses], [course.average is not None for course in courses])
-        schedules = []
+        self._borrow(courses)
+        records = []
         for course in courses:
-            settings = course.settings
             if course.update:
-                schedules.append(Schedule(course.t, settings.ctypes.data, settings.strides[0] * (len(settings) > 1)))
+                records.append(Schedule(course.t, course.settings.ctypes.data, _stride(course.settings)))
             if course.average is not None:
-                schedules.append(Schedule(course.averaged + 1, settings.ctypes.data, 0))
+                records.append(Schedule(course.averaged + 1, course.settings.ctypes.data, 0))
         steps, parts = len(batches.sizes), len(self._parts)
-        tables = (
-            _table(schedules),
-            batches.order.numpy(),
-            batches.starts,
-            batches.sizes,
-            factors,
-            np.empty((parts, steps)),
-        )
-        job = Job._make([*self._job, *(table.ctypes.data for table in tables), len(batches.order), steps])
-
-        pairs = [pair for space, course in zip(self._workspaces, courses, strict=True) for pair in space.pairs(course)]
-        copies, originals = zip(*pairs, strict=True)
-        torch._foreach_copy_(copies, originals)
+        losses = np.empty((parts, steps))
+        indices = (np.ascontiguousarray(values, np.int64) for values in (batches.order.numpy(), *batches[1:]))
+        tables = _table(records), *indices, factors, losses
+        addresses = (table.ctypes.data for table in tables)
+        job = Job._make([*self._job, *addresses, _stride(factors), len(batches.order), steps])
         meeting = () if self._layout.shards == 1 else (steps, self._kernels[1])
         run_parts(self._kernels[0], array("q", job).tobytes(), parts, *meeting)
-        torch._foreach_copy_(originals, copies)
-        return torch.from_numpy(tables[-1]).sum(0)
+        return torch.from_numpy(losses.sum(0) if parts > 1 else losses[0])

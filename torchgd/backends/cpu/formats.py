@@ -12,6 +12,7 @@ from torchgd.backends.cpu.compiler import Stage, traced_kernel
 from torchgd.backends.cpu.job import Rows
 from torchgd.backends.cpu.lanes import lanes_of
 from torchgd.backends.cpu.threads import available_threads, run_parts
+from torchgd.backends.cpu.workspace import Shape, round_up
 from torchgd.backends.operands import Problem
 from torchgd.formulas.rules import Update
 
@@ -25,10 +26,6 @@ PACKING_PASSES = 4  # packing costs about as much as this many passes save
 PACKING_DENSITY = 0.3
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 class Format:
     """How the rows and a part's weights lie, and the kernels for that.
 
@@ -37,9 +34,9 @@ class Format:
     """
 
     rows: Rows
-    bounds: list[int]  # of the ranges of outputs
+    bounds: tuple[int, ...]  # of the ranges of outputs
     width: int  # the outputs that a part has room for
-    weight_size: int
+    shape: Shape  # of a part's weights
     block: int
     scratch_bytes = 0
     few_touched = False  # whether a batch has far fewer entries than there are features
@@ -54,14 +51,10 @@ class Format:
         self._threads = threads // self.shards
 
     def _split(self, outputs: int, parts: int) -> None:
-        self.bounds = [outputs * part // parts for part in range(parts + 1)]
+        self.bounds = tuple(outputs * part // parts for part in range(parts + 1))
 
-    def weight_view(self, memory: Tensor, width: int) -> Tensor:
-        """A part's memory as (outputs, features)."""
-        raise NotImplementedError
-
-    def stages(self, update: Update | None) -> tuple[Stage, Stage, Stage | None]:
-        """Those that score and accumulate, and one that updates the weights from the batch's rows, if that pays."""
+    def stages(self, update: Update | None) -> tuple[Stage, Stage | None, Stage | None]:
+        """The one that scores, then either one that accumulates or one that updates the weights from the rows."""
         raise NotImplementedError
 
 
@@ -72,8 +65,8 @@ class DenseFormat(Format):
         X, outputs = problem.X, problem.outputs
         super().__init__(problem, batch_size, threads, X.numel())
         self.rows, self.single = Rows(self._features, X.data_ptr()), batch_size == 1
-        self._padded = round_up(self._features, lanes_of(X.dtype))
-        row_bytes = self._padded * X.dtype.itemsize
+        padded = round_up(self._features, lanes_of(X.dtype))
+        row_bytes = padded * X.dtype.itemsize
 
         # Small batches go over the weights often, and gain from parts narrow enough for weights, gradient and
         # state to stay in cache. Each part reads the rows again, though, which costs more as the batch grows.
@@ -81,17 +74,14 @@ class DenseFormat(Format):
         parts = min(outputs, round_up(ceil(outputs / cached_width), self._threads))
         self._split(outputs, parts)
         self.width = ceil(outputs / parts)
-        self.weight_size, self.scratch_bytes = self.width * self._padded, dense.scratch_bytes(self.width)
+        self.shape = Shape(self._features, self.width * padded, (padded, 1))
+        self.scratch_bytes = dense.scratch_bytes(self.width)
         # A block of rows is read twice and should stay in cache in between, but each block revisits the gradient.
         block = max(CACHE_BYTES // 3 // row_bytes, 2 * self.width)
         self.block = min(dense.MAX_BLOCK, round_up(block, dense.TILE_ROWS))
 
-    def weight_view(self, memory: Tensor, width: int) -> Tensor:
-        return memory[: self.weight_size].view(self.width, self._padded)[:width, : self._features]
-
-    def stages(self, update: Update | None) -> tuple[Stage, Stage, Stage | None]:
-        from_row = Stage(dense.update_from_row, (self._dtype, update)) if self.single else None
-        return Stage(dense.score, (self._dtype,)), Stage(dense.accumulate, (self._dtype,)), from_row
+    def stages(self, update: Update | None) -> tuple[Stage, Stage | None, Stage | None]:
+        return Stage(dense.score, (self._dtype,)), Stage(dense.accumulate, (self._dtype,)), None
 
 
 class PackedFormat(Format):
@@ -101,29 +91,31 @@ class PackedFormat(Format):
         arrays: the entries' values and columns, and each row's start and stop; none to take all of a dense X.
     """
 
-    block = 16
-
     def __init__(self, problem: Problem, batch_size: int, threads: int, *arrays: Tensor) -> None:
         X, outputs, lanes = problem.X, problem.outputs, lanes_of(problem.X.dtype)
         super().__init__(problem, batch_size, threads, int((arrays[3] - arrays[2]).sum()) if arrays else X.numel())
         self._arrays = arrays
         self.rows = Rows(self._features, *(tensor.data_ptr() for tensor in arrays or [X]))
 
-        # A part is a power of two wide: up to four vectors, and not split below one, which would save nothing.
-        wanted = min(max(ceil(outputs / self._threads), min(outputs, lanes)), 4 * lanes)
-        self.width = 1 << (wanted - 1).bit_length()
-        self._split(outputs, ceil(outputs / self.width))
-        self.weight_size = self._features * self.width
-        self._packing = packed.Packing(X.dtype, arrays[1].dtype if arrays else None, self.width)
-        self.few_touched = 2 * self._batch_entries * max(1, lanes / self.width) < self._features
+        # A part is up to four vectors wide, and not split below one, which would save nothing.
+        self._split(outputs, min(round_up(ceil(outputs / (4 * lanes)), self._threads), ceil(outputs / lanes)))
+        widest = ceil(outputs / (len(self.bounds) - 1))
+        self.width = min(round_up(widest, lanes), 1 << (widest - 1).bit_length())
+        self.shape = Shape(self._features, self._features * self.width, (1, self.width))
+        distant = self.shape.size * X.dtype.itemsize > CACHE_BYTES
+        self._packing = packed.Packing(X.dtype, arrays[1].dtype if arrays else None, self.width, distant)
+        self.few_touched = 2 * self._batch_entries * max(1, lanes / self.width) < self._features < packed.MOST_LISTED
+        # An update from the rows needs all the batch's slopes.
+        self.block = batch_size if self.few_touched else 16
+        self.scratch_bytes = packed.scratch_bytes(self._features) * self.few_touched
 
-    def weight_view(self, memory: Tensor, width: int) -> Tensor:
-        return memory[: self.weight_size].view(self._features, self.width)[:, :width].T
-
-    def stages(self, update: Update | None) -> tuple[Stage, Stage, Stage | None]:
-        lazy = update is not None and update.rests and self.few_touched
-        touched = Stage(packed.update_touched, (self._packing, update)) if lazy else None
-        return Stage(packed.score, (self._packing,)), Stage(packed.accumulate, (self._packing, not lazy)), touched
+    def stages(self, update: Update | None) -> tuple[Stage, Stage | None, Stage | None]:
+        score = Stage(packed.score, (self._packing,))
+        if update is None:
+            return score, None, None
+        if update.rests and self.few_touched:
+            return score, None, Stage(packed.update_touched, (self._packing, update))
+        return score, Stage(packed.accumulate, (self._packing,)), None
 
 
 def pack_rows(X: Tensor, column_type: type) -> tuple[Tensor, ...] | None:

@@ -67,14 +67,16 @@ class Job(NamedTuple):
     parts: int
     score: int
     compare: int
-    accumulate: int
+    accumulate: int  # 0 where the weight's update works from the rows
     block: int
     changes: int  # a matrix of `Change`, a row for each range of outputs
+    change_count: int  # in a row
     schedules: int
     order: int
     starts: int
     sizes: int
     factors: int  # a double for each step, by which the stored weights are multiplied
     losses: int  # out: a matrix of doubles, a row for each part and a column for each step
+    factor_stride: int  # in bytes; 0 when they stay the same
     order_size: int
     steps: int

@@ -12,7 +12,7 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-VECTOR_BYTES = 32
+VECTOR_BYTES, LINE_BYTES = 32, 64
 I32, I64 = ir.IntType(32), ir.IntType(64)
 FLOATS = {torch.float16: ir.HalfType(), torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
 
@@ -198,10 +198,11 @@ class Pointer:
         address = self.builder.bitcast(self.start.ir, value.ir.type.as_pointer())
         self.builder.store(value.ir, address, align=self.dtype.itemsize)
 
-    def prefetch(self, level: int = 1) -> None:
-        """Ask for this line in the first or second level of cache. Any address is safe."""
-        address = self.builder.bitcast(self.start.ir, cgutils.voidptr_t)
-        self.start._call("prefetch.p0", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
+    def prefetch(self, level: int = 1, count: int = 1) -> None:
+        """Ask for so many elements' lines in the first or second level of cache. Any address is safe."""
+        for offset in range(0, count, LINE_BYTES // self.dtype.itemsize):
+            address = self.builder.bitcast((self + offset).start.ir, cgutils.voidptr_t)
+            self.start._call("prefetch.p0", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
 
 
 class Variable:
@@ -210,14 +211,17 @@ class Variable:
     def __init__(self, initial: Value) -> None:
         self._initial = initial
         self._slot = cgutils.alloca_once(initial.builder, initial.ir.type)
-        initial.builder.store(initial.ir, self._slot)
+        self.set(initial)
 
     @property
     def value(self) -> Value:
         return self._initial.wrap(self._initial.builder.load(self._slot))
 
-    def add(self, amount: Value) -> None:
-        self._initial.builder.store((self.value + amount).ir, self._slot)
+    def set(self, value: Value) -> None:
+        self._initial.builder.store(value.ir, self._slot)
+
+    def add(self, amount: Value | int) -> None:
+        self.set(self.value + amount)
 
 
 def loop(start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Value]:

@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from torchgd.backends.cpu.workspace import Workspace
 from torchgd.backends.operands import Batches, Course
 from torchgd.formulas.rules import Update
 
 SMALLEST_FACTOR = 1e-6  # past it the stored weights are multiplied out, before they can overflow
+MOST_STEPS = 1 << 14  # in a piece, which keeps its tables in cache
 
 
 def without_decay(update: Update | None, averaged: bool) -> Update | None:
@@ -28,24 +30,24 @@ def _part(course: Course, steps: slice) -> Course:
 
 
 def shrinking_runs(
-    courses: Sequence[Course], batches: Batches
+    courses: Sequence[Course], batches: Batches, stored: Workspace
 ) -> Iterator[tuple[Sequence[Course], Batches, NDArray[np.float64]]]:
-    """Split a run of steps. Each piece comes with the factor before each of its steps, and after the last."""
+    """Split a run of steps. Each piece comes with the factor before each of its steps, and moves `stored`'s on."""
     (weight, bias), steps = courses, len(batches.sizes)
     assert weight.update
-    settings = np.broadcast_to(weight.settings, (steps, weight.settings.shape[1]))
-    (shrinks,) = weight.update.apply(1.0, 0.0, (), 1, list(settings.T))  # what a step makes of a weight of 1
-    usable, start = (shrinks > SMALLEST_FACTOR) & (shrinks <= 1), 0
+    (shrinks,) = weight.update.apply(1.0, 0.0, (), 1, list(weight.settings.T))  # what a step makes of a weight of 1
+    shrinks = np.broadcast_to(np.where((shrinks > 0) & (shrinks <= 1), shrinks, 0.0), steps)
+    start = 0
     while start < steps:
-        factors = np.cumprod(np.where(usable[start:], shrinks[start:], 0), dtype=float)
-        count = int(np.count_nonzero(factors > SMALLEST_FACTOR))
+        if stored.factor * shrinks[start] <= SMALLEST_FACTOR:
+            stored.multiply_out()
+        factors = np.append(stored.factor, shrinks[start : start + MOST_STEPS]).cumprod()
+        count = int(np.count_nonzero(factors[1:] > SMALLEST_FACTOR))
         taken = slice(start, start + max(count, 1))
-        if count:
-            rates = settings[taken].copy()
-            rates[:, 1] /= factors[:count]
-            own = _part(weight, taken)._replace(update=without_decay(weight.update, False), settings=rates)
-        else:  # a step that wipes out or flips the weights is taken as it is
-            own, factors = _part(weight, taken), np.ones(1)
-        piece = Batches(batches.order, batches.starts[taken], batches.sizes[taken])
-        yield (own, _part(bias, taken)), piece, np.append(1.0, factors[: max(count, 1)])
-        start = taken.stop
+        own = _part(weight, taken)
+        if count:  # or else the step wipes out or flips the weights, and is taken as it is
+            rates = np.broadcast_to(own.settings, (count, own.settings.shape[1])).copy()
+            rates[:, 1] /= factors[1 : count + 1]
+            own = own._replace(update=without_decay(weight.update, False), settings=rates)
+        yield (own, _part(bias, taken)), Batches(batches.order, batches.starts[taken], batches.sizes[taken]), factors
+        stored.factor, start = float(factors[count]), taken.stop

@@ -1,22 +1,12 @@
 """The traced loop over training steps: score a block of rows, compare, accumulate the gradient, and update."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from torchgd.backends.cpu.compiler import Stage, call_traced
+from torchgd.backends.cpu.compiler import call_traced
 from torchgd.backends.cpu.job import Change, Job, Part, Schedule
 from torchgd.backends.cpu.lanes import Value, Variable, lanes_of, loop, when
-
-
-class Inlined(NamedTuple):
-    """The stages of a step on one dense row. It is so short that calls between kernels would double its time."""
-
-    score: Stage
-    compare: Stage
-    changes: tuple[Stage, ...]
 
 
 def _part_at(job: Job, number: Value) -> Value:
@@ -41,8 +31,9 @@ def differentiate(job_at: Value, number: Value, step: Value) -> None:
     for at in loop(first, last, job.block):
         rows, count, done = job.order + 8 * (start + at), (last - at).at_most(job.block), at - first
         call_traced(job.score, part_at, rows, count, job.order_size - start - at, last - at, size - (last - first))
-        loss.add(call_traced(job.compare, part_at, rows, count, done, size, job.factors + 8 * step))
-        call_traced(job.accumulate, part_at, rows, count, done)
+        loss.add(call_traced(job.compare, part_at, rows, count, done, size, job.factors + job.factor_stride * step))
+        with when(job.accumulate != 0):
+            call_traced(job.accumulate, part_at, rows, count, done)
     job.losses.pointer(torch.float64)[number * job.steps + step] = loss.value
 
 
@@ -61,39 +52,30 @@ def _gather_shards(dtype: torch.dtype, part_at: Value, size: Value) -> None:
                     total.store(total.load(lanes) + (total + shard * stride).load(lanes))
 
 
-def _change(job: Any, number: Value, step: Value, size: Value, stages: Sequence[Any]) -> None:
-    """Make a range of outputs' changes: those without a stage through their kernels."""
-    rows = job.order + 8 * job.starts.pointer(torch.int64)[step]
-    for i, stage in enumerate(stages):
-        change, schedule = job.changes.read(Change, number * len(stages) + i), job.schedules.read(Schedule, i)
+def _change(job: Any, number: Value, step: Value) -> None:
+    """Make a range of outputs' changes."""
+    rows, size = job.order + 8 * job.starts.pointer(torch.int64)[step], job.sizes.pointer(torch.int64)[step]
+    for i in loop(0, job.change_count):
+        change, schedule = job.changes.read(Change, number * job.change_count + i), job.schedules.read(Schedule, i)
         whole: Any = change.size != 0
-        run: Any = stage or partial(call_traced, change.kernel)
-        run(
-            *(change.tensors, whole.choose(change.gradient, _part_at(job, number))),
+        call_traced(
+            *(change.kernel, change.tensors, whole.choose(change.gradient, _part_at(job, number))),
             *(schedule.t + step, schedule.settings + step * schedule.stride),
             *(whole.choose(0, rows), whole.choose(change.size, size)),
         )
 
 
-def train_part(changes: int, inlined: Inlined | None, job_at: Value, number: Value) -> None:
+def train_part(job_at: Value, number: Value) -> None:
     """Take one range of outputs through all the job's steps."""
     job = job_at.read(Job)
     for step in loop(0, job.steps):
-        if inlined:
-            part_at, start, one = _part_at(job, number), job.starts.pointer(torch.int64)[step], step.like(1)
-            rows, losses = job.order + 8 * start, job.losses.pointer(torch.float64) + number * job.steps
-            inlined.score(part_at, rows, one, job.order_size - start, one, step.like(0))
-            losses[step] = inlined.compare(part_at, rows, one, step.like(0), one, job.factors + 8 * step)
-            _change(job, number, step, one, inlined.changes)
-        else:
-            differentiate(job_at, number, step)
-            _change(job, number, step, job.sizes.pointer(torch.int64)[step], [None] * changes)
+        differentiate(job_at, number, step)
+        _change(job, number, step)
 
 
-def finish_step(changes: int, dtype: torch.dtype, job_at: Value, parts: Value, step: Value) -> None:
+def finish_step(dtype: torch.dtype, job_at: Value, parts: Value, step: Value) -> None:
     """Once every shard has differentiated: update each range of outputs."""
     job = job_at.read(Job)
-    size = job.sizes.pointer(torch.int64)[step]
     for number in loop(0, parts // job.parts.read(Part).shards):
-        _gather_shards(dtype, _part_at(job, number), size)
-        _change(job, number, step, size, [None] * changes)
+        _gather_shards(dtype, _part_at(job, number), job.sizes.pointer(torch.int64)[step])
+        _change(job, number, step)

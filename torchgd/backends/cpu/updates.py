@@ -30,7 +30,7 @@ def _rounded(value: Value, dtype: torch.dtype) -> Value:
     return (value != value).choose(float("nan"), nearest)
 
 
-def _arrays(update: Update, dtype: torch.dtype, tensors: Value) -> list[Pointer]:
+def arrays(update: Update, dtype: torch.dtype, tensors: Value) -> list[Pointer]:
     dtypes = [dtype, *[working_dtype(dtype)] * (len(update.rule.state) + needs_carry(dtype))]
     return [tensors.pointer(torch.int64).constant(i).pointer(own) for i, own in enumerate(dtypes)]
 
@@ -44,7 +44,7 @@ def element_updater(
         tensors: the address of the addresses of the parameter, its state, and in half precision its carry.
         settings: the address of the update's settings, as doubles.
     """
-    parameter, *state = _arrays(update, dtype, tensors)
+    parameter, *state = arrays(update, dtype, tensors)
     scalars = [settings.pointer(torch.float64).constant(i) for i in range(1 + len(update.rule.settings))]
     step = t.to(torch.float64)
 
@@ -76,6 +76,6 @@ def update_range(
     vector = lanes_of(working_dtype(dtype))
     for at, lanes in strides(start, stop, 2 * vector, vector):
         if lanes > vector:  # the processor's own prefetching stops at the end of each page
-            for array in (gradient.pointer(dtype), *_arrays(update, dtype, tensors)):
+            for array in (gradient.pointer(dtype), *arrays(update, dtype, tensors)):
                 (array + at + 16 * vector).prefetch()
         update_at(at, _load(gradient.pointer(dtype) + at, lanes))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchgd.backends.cuda.binding import apply, bound, form_of
 from torchgd.backends.cuda.launch import launch
-from torchgd.backends.operands import Batches, Course, Problem
+from torchgd.backends.operands import Batches, Course, Loan, Problem
 from torchgd.formulas import rules
 from torchgd.formulas.rules import Update
 
@@ -159,9 +159,9 @@ def epoch_kernel(
 
 
 class Epoch:
-    """Trains on one problem that `suits`, a run of steps at a time."""
+    """Trains on one problem that `suits`, a run of steps at a time. It borrows nothing between runs."""
 
-    def __init__(self, problem: Problem, batch_size: int, passes: float) -> None:
+    def __init__(self, problem: Problem, batch_size: int, passes: float, loan: Loan | None = None) -> None:
         self._problem = problem
         self._wide = triton.next_power_of_2(problem.X.shape[1])
         self._tall = min(TILE_BYTES // _row_bytes(problem), triton.next_power_of_2(batch_size), 64)
