@@ -62,4 +62,4 @@ def command(
 
     times = {"training": "{train_seconds:.2f} s", "scoring": "{predict_seconds:.2f} s"}
     ranking = summary.ranking_section(trial.title, records, **times)
-    show(records, [summary.columns_section(describe_columns(examples)), ranking], as_json)
+    show(records, [summary.columns_section(describe_columns(examples.roles)), ranking], as_json)

@@ -13,13 +13,10 @@ def command(
     model_file: file_options.ModelFile, file: file_options.File, reading: "Reading", as_json: options.Json = False
 ) -> None:
     """Score a saved model on a file that has the target."""
-    from torchgd.cli.trial import labelled, open_model, show, telling
-    from torchgd.report.scores import score
+    from torchgd.cli.trial import open_model, score_file, show
     from torchgd.report.summary import score_sections
 
-    model = open_model(model_file)
-    with telling(model.read(file, reading), []) as table:
-        X, y = labelled(model, table)
-    scores = score(y, model.apply("predict", X), y, model.target.classes)
-    record = {"model": model_file.name, "rows_read": len(table), **scores, "notes": table.notes}
-    show(record, score_sections(f"Score on {len(y):,} rows of {file.name}", record), as_json)
+    told: list[str] = []
+    score, rows = score_file(open_model(model_file), file, reading, told)
+    record = {"model": model_file.name, "rows_read": rows, **score.figures(), "notes": told}
+    show(record, score_sections(f"Score on {score.rows:,} rows of {file.name}", record), as_json)

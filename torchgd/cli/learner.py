@@ -115,12 +115,14 @@ class Learner:
 
         return estimator.fit(X, y, **({"sample_weight": compute_sample_weight("balanced", y)} if self.balanced else {}))
 
-    def _settings(self, seed: int) -> dict[str, Any]:
+    def device_name(self) -> str:
         import torch
 
-        device = str(self.device) if self.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+        return str(self.device) if self.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+
+    def _settings(self, seed: int) -> dict[str, Any]:
         given = {"C": self.C, "gamma": self.gamma, "solver": self.solver, "kernel": self.kernel and str(self.kernel)}
-        return {"random_state": seed, "device": device} | {
+        return {"random_state": seed, "device": self.device_name()} | {
             key: value for key, value in given.items() if value is not None
         }
 
@@ -133,13 +135,18 @@ class Learner:
             return MultinomialNB(alpha=0.1) if X.min() >= 0 else GaussianNB(var_smoothing=1e-2)
         from torchgd import estimators
 
+        if self.model == Kind.KERNEL_SVM:
+            return estimators.KernelSVMClassifier(**self._settings(seed))
+        return self.linear(X.shape[0], X.shape[1], seed)
+
+    def linear(self, rows: int, width: int, seed: int) -> Any:
+        """A linear model's estimator for a matrix of this shape, not yet fitted."""
+        from torchgd import estimators
+
         settings = self._settings(seed)
         if self.model == Kind.SVM:
             return estimators.LinearSVMClassifier(**settings)
-        if self.model == Kind.KERNEL_SVM:
-            return estimators.KernelSVMClassifier(**settings)
         # Plain least squares is exact on a narrow table, and fits the noise of a wide one or of text.
-        rows, width = X.shape
         alpha = float(width > FEW_FEATURES and 20 * width > rows) if self.alpha is None else self.alpha
         kind = estimators.AdalineClassifier if self.model == Kind.ADALINE else estimators.LinearRegressor
         return kind(alpha=alpha, **settings)

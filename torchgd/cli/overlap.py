@@ -20,17 +20,22 @@ def preloading(file: Path, target: str | None) -> Iterator[Callable[[], object]]
     """Load torch and scikit-learn, which takes seconds, while a table is read. Gives a function that waits for them.
 
     Call it before anything that imports scikit-learn, which looks into torch and must not find it half loaded.
-    For that reason what may be a LIBSVM file, which scikit-learn reads, is left out.
     """
     table = {".csv", ".tsv", ".parquet"}.intersection(map(str.lower, file.suffixes))
     if not (table and target and file.is_file() and file.stat().st_size > LARGE_BYTES):
         yield lambda: None
         return
+    with ThreadPoolExecutor(1) as pool:
+        yield pool.submit(load_libraries).result
+
+
+def load_libraries() -> None:
+    """Import them, without holding up another thread for long."""
     before = sys.getswitchinterval()
     sys.setswitchinterval(SWITCH_SECONDS)
     try:
-        with ThreadPoolExecutor(1) as pool:
-            yield pool.submit(lambda: [import_module(name) for name in MODULES]).result
+        for name in MODULES:
+            import_module(name)
     finally:
         sys.setswitchinterval(before)
 

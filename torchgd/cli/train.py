@@ -1,7 +1,5 @@
 """`torchgd train`."""
 
-import itertools
-import os
 import time
 from contextlib import nullcontext
 from dataclasses import replace
@@ -13,6 +11,7 @@ from typer import Option
 
 from torchgd.cli import file_options, options
 from torchgd.cli.learner import Kind, Learner
+from torchgd.cli.stream_options import Streaming, require_streamable
 
 if TYPE_CHECKING:
     from torchgd.cli.trial import Trial
@@ -24,10 +23,11 @@ MANY_ROWS = 100_000
 Out = Annotated[Path | None, Option(metavar="MODEL", show_default="FILE's name", help="Where to save the model.")]
 
 
-@file_options.grouped(learner=Learner, columns=file_options.columns, reading=file_options.reading)
+@file_options.grouped(learner=Learner, streaming=Streaming, columns=file_options.columns, reading=file_options.reading)
 def command(
     file: file_options.File,
     learner: Learner,
+    streaming: Streaming,
     columns: dict[str, Any],
     reading: "Reading",
     target: file_options.Target = None,
@@ -39,13 +39,23 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Train a model on your own file, score it on rows that it has not seen, and save it."""
+    regression = None if learner.model is None else learner.model == Kind.REGRESSION
+    if streaming.is_on:
+        require_streamable(learner)
+        from torchgd.cli.stream import StreamedTraining
+        from torchgd.data.conversion import Recipe
+
+        reading = replace(reading, names=[target] if target else [])
+        recipe = Recipe(target, reading, regression, holdout=0 if test else holdout, seed=seed, **columns)
+        StreamedTraining(file, recipe, learner, streaming, out, test, logdir, as_json).run()
+        return
+
+    from torchgd.cli.outcome import Outcome, checked_destination, conclude, new_board
     from torchgd.cli.overlap import preloading
-    from torchgd.cli.trial import Trial, describe_columns, open_examples, show, telling_warnings
-    from torchgd.report import summary
+    from torchgd.cli.trial import Trial, open_examples, telling_warnings
     from torchgd.report.terminal import note
 
     told: list[str] = []
-    regression = None if learner.model is None else learner.model == Kind.REGRESSION
     with preloading(file, target) as wait:
         examples = open_examples(file, target, reading, told, regression=regression, **columns)
         learner = learner.for_target(examples.target.classes is None)
@@ -57,54 +67,16 @@ def command(
         large_refit = len(examples.rows) > len(trial.train[1]) >= MANY_ROWS
         whole = examples.prepare(examples.rows) if idle_cores and large_refit else None
 
-    from torchgd.data.model_file import save
-    from torchgd.report.tensorboard import TensorBoard, log_summary, new_run_folder
-
-    out = _checked_destination(out or _free_name(file))
-    start, name = time.perf_counter(), f"{file.resolve().name}-{learner.model}"
-    board = TensorBoard(logdir, name, classes=examples.target.classes, dataset=file.name, seed=seed)
+    out, board = checked_destination(out, file), new_board(file, learner, examples.target.classes, logdir, seed)
+    start = time.perf_counter()
     with telling_warnings(told):
         if learner.cv:
             learner = learner.with_C(*trial.train, seed)
             note(f"Cross-validation chose C = {learner.C:.4g}")
         scores, model, X = _score_and_refit(learner, examples, trial, whole, seed, board)
     seconds = time.perf_counter() - start
-    save(model, out)
-    folder = board.folder if hasattr(board, "folder") else new_run_folder(logdir, name)
-    if not scores:
-        note("No rows are held out, so there is no score", "yellow")
-
-    record = {
-        "model": str(learner.model),
-        "task": "classification" if examples.target.classes else "regression",
-        "target": examples.target.column,
-        "rows_read": len(examples.table),
-        "train_rows": len(examples.rows),
-        "test_rows": scores.pop("rows", 0),
-        **scores,
-        **{
-            key: value
-            for key in ("C", "alpha")
-            if (value := getattr(model.estimator, key, None)) not in (None, float("inf"))
-        },
-        "columns": describe_columns(examples),
-        "features": X.shape[1],
-        "influential": _influential(model, X),
-        "train_seconds": seconds,
-        "notes": told,
-        "out": str(out),
-        "run_dir": str(folder),
-    }
-    sections = [
-        summary.columns_section(record["columns"]),
-        *(summary.score_sections(trial.title, record) if scores else ()),
-    ]
-    if record["influential"]:
-        sections.append(summary.influence_section(record["influential"]))
-    figures = {key: scores[key] for key in ("accuracy", "r2", "rmse") if scores.get(key) is not None}
-    log_summary(folder, figures, sections)
-    show(record, sections, as_json)
-    note(f"\nSaved {out}, trained on all {len(examples.rows):,} rows. TensorBoard's log is in {folder}")
+    outcome = Outcome(model, X, examples.roles, len(examples.table), len(examples.rows), scores, trial.title, seconds)
+    conclude(outcome, learner, out, board, told, as_json)
 
 
 def _score_and_refit(
@@ -135,35 +107,3 @@ def _score_and_refit(
         scores = trial.score(estimator)
         model, X = refit() if held_out else (replace(trial.model, estimator=estimator), trial.train[0])
     return scores, model, X
-
-
-def _influential(model: "TableModel", X: Any) -> list[dict[str, Any]]:
-    """Empty for a model without a weight for each feature."""
-    from torchgd.data.encoding import feature_name, usual_steps
-    from torchgd.report.scores import influential
-
-    estimator = model.estimator
-    if hasattr(estimator, "feature_log_prob_"):
-        weights = estimator.feature_log_prob_ - estimator.feature_log_prob_.mean(0)
-    elif (weights := getattr(estimator, "coef_", None)) is None:
-        return []
-    features, classes = model.features, model.target.classes
-    return influential(weights, usual_steps(features, X), classes, partial(feature_name, features))
-
-
-def _checked_destination(out: Path) -> Path:
-    """Fail before the training and not after it, and never replace anything but a model."""
-    from torchgd import storage
-    from torchgd.data.model_file import KIND
-
-    if out.exists() and not (out.is_file() and (out.stat().st_size == 0 or storage.holds(out, KIND))):
-        raise ValueError(f"--out {out} exists and is not a torchgd model, so it is left alone. Choose another name")
-    if not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
-        raise ValueError(f"the model cannot be saved as {out}: {out.parent} is not a folder that can be written to")
-    return out
-
-
-def _free_name(file: Path) -> Path:
-    stem = file.resolve().name.partition(".")[0] or "model"
-    names = (Path(f"{stem}{f'-{count}' * (count > 1)}.safetensors") for count in itertools.count(1))
-    return next(name for name in names if not name.exists())

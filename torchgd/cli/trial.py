@@ -5,17 +5,21 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from torchgd.data.examples import Examples, take
 from torchgd.data.layout import Reading
 from torchgd.data.model import TableModel
 from torchgd.data.reading import read_table
-from torchgd.data.roles import FEW
+from torchgd.data.roles import FEW, Role
+from torchgd.data.scoring import Score
 from torchgd.data.table import SAMPLE_ROWS, Table
+from torchgd.data.target import Target
 from torchgd.report.summary import Section
 from torchgd.report.terminal import note, print_table
 
@@ -26,22 +30,29 @@ def telling(table: Table, told: list[str]) -> Iterator[Table]:
     try:
         yield table
     finally:
-        _tell(table.notes, told)
+        tell(table.notes, told)
+
+
+@contextmanager
+def telling_parts(tables: Iterator[Table], told: list[str]) -> Iterator[Iterator[Table]]:
+    """The same for a file's parts, once they have all been read."""
+    with telling(next(tables), told) as first:
+        yield chain([first], tables)
 
 
 @contextmanager
 def telling_warnings(told: list[str]) -> Iterator[None]:
     """Show a fit's warnings as notes, each once, without Python's file and line."""
 
-    def tell(message: object, *_: object) -> None:
-        _tell([f"Warning: {message}"], told)
+    def warn(message: object, *_: object) -> None:
+        tell([f"Warning: {message}"], told)
 
     with warnings.catch_warnings():
-        vars(warnings)["showwarning"] = tell
+        vars(warnings)["showwarning"] = warn
         yield
 
 
-def _tell(messages: Iterable[str], told: list[str]) -> None:
+def tell(messages: Iterable[str], told: list[str]) -> None:
     for message in messages:
         if message not in told:
             told.append(message)
@@ -51,16 +62,21 @@ def _tell(messages: Iterable[str], told: list[str]) -> None:
 def open_examples(file: Path, target: str | None, reading: Reading, told: list[str], **choices: Any) -> Examples:
     with telling(read_table(file, replace(reading, names=[target] if target else [])), told) as table:
         examples = Examples.of(table, target, **choices)
-    column, classes = examples.target.column, examples.target.classes
-    if classes:
-        task = f"classification: {column!r} has {len(classes):,} classes"
-    else:
-        task = f"regression: {column!r} is a number"
-        values = set(examples.y[examples.rows[:SAMPLE_ROWS]])
-        if choices.get("regression") is None and len(values) <= FEW and not any(value % 1 for value in values):
-            task += ". If its values are classes, add --model svm"
-    note(f"{file}: {len(table):,} rows, of which {len(examples.rows):,} are used. The task is {task}")
+    y = examples.y[examples.rows[:SAMPLE_ROWS]]
+    announce(file, examples.target, len(table), len(examples.rows), y, choices.get("regression"))
     return examples
+
+
+def announce(file: Path, target: Target, rows_read: int, rows: int, y: NDArray[Any], regression: bool | None) -> None:
+    """Say what the task is. y holds some of the targets, and `regression` is what the user asked for."""
+    if target.classes:
+        task = f"classification: {target.column!r} has {len(target.classes):,} classes"
+    else:
+        task = f"regression: {target.column!r} is a number"
+        values = set(y[:SAMPLE_ROWS])
+        if regression is None and len(values) <= FEW and not any(value % 1 for value in values):
+            task += ". If its values are classes, add --model svm"
+    note(f"{file}: {rows_read:,} rows, of which {rows:,} are used. The task is {task}")
 
 
 def open_model(path: Path) -> TableModel:
@@ -81,6 +97,19 @@ def labelled(model: TableModel, table: Table) -> tuple[Any, NDArray[Any]]:
     X = model.matrix(table)
     y, rows = model.target.read(table)
     return take(X, rows), y[rows]
+
+
+def score_file(model: TableModel, file: Path, reading: Reading, told: list[str]) -> tuple[Score, int]:
+    """The score on a file of any size, and its number of rows."""
+    score, rows = Score(model.target.classes), 0
+    with telling_parts(model.read_parts(file, reading), told) as tables:
+        for table in tables:
+            score, rows = score + model.score(*labelled(model, table)), rows + len(table)
+    return score, rows
+
+
+def score_title(rows: int, test: Path | None = None) -> str:
+    return f"Score on the {rows:,} rows of {test.name}" if test else f"Score on {rows:,} held-out rows"
 
 
 @dataclass
@@ -108,24 +137,22 @@ class Trial:
         train = take(X, rows), examples.y[rows]
         if test is None:
             scored = (take(X, held), examples.y[held]) if len(held) else None
-            return cls(model, train, scored, f"Score on {len(held):,} held-out rows")
+            return cls(model, train, scored, score_title(len(held)))
         with telling(model.read(test, reading), told) as table:
             scored = labelled(model, table)
-        return cls(model, train, scored, f"Score on the {len(scored[1]):,} rows of {test.name}")
+        return cls(model, train, scored, score_title(len(scored[1]), test))
 
     def score(self, estimator: Any) -> dict[str, Any]:
         """Empty without rows to score."""
-        from torchgd.report.scores import score
-
         if self.test is None:
             return {}
-        X, y = self.test
-        predicted = replace(self.model, estimator=estimator).apply("predict", X)
-        return score(y, predicted, self.train[1], self.model.target.classes)
+        seen = self.train[1]
+        guess = int(np.bincount(seen).argmax()) if self.model.target.classes else float(seen.mean())
+        return replace(self.model, estimator=estimator).score(*self.test).figures(guess)
 
 
-def describe_columns(examples: Examples) -> list[dict[str, str]]:
-    return [{"name": name, "kind": role.kind, "reason": role.reason} for name, role in examples.roles.items()]
+def describe_columns(roles: Mapping[str, Role]) -> list[dict[str, str]]:
+    return [{"name": name, "kind": role.kind, "reason": role.reason} for name, role in roles.items()]
 
 
 def show(result: Mapping[str, Any] | list[Any], sections: Iterable[Section], as_json: bool) -> None:

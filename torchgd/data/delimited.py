@@ -2,8 +2,9 @@
 
 import csv
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,70 +12,114 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from torchgd.data.files import first_lines
+from torchgd.data import quoting
+from torchgd.data.files import MAX_ROW_BYTES, Part, first_lines, too_long
+from torchgd.data.findings import Findings
 from torchgd.data.layout import Grid, Reading, column_names, find_header, note_title, row_naming, tidy, usual_width
 from torchgd.data.numbers import is_number
 from torchgd.data.spelling import value_key
 from torchgd.data.table import SAMPLE_ROWS, Table
 
 SEPARATORS = "\t;,|"  # on a tie the first wins: with decimal commas, a comma splits every line evenly too
-WHOLE_LINES = "\x1f"  # a separator that text does not hold, for a file of one column
 BROKEN_SHARE = 0.05  # past it, the file as a whole has been misread
-BLOCK_BYTES = 2**24  # and so the longest row
-QUOTED = rb'"(?:[^"]++|"")*+"'
 
 
-def read_delimited(source: str, text: bytearray, reading: Reading) -> Table:
-    """Split text from `read_text` into a table."""
+class Layout(NamedTuple):
+    """What a file's first lines show.
+
+    Attributes:
+        above: the rows above the header.
+        skipped: the number of lines before the data.
+    """
+
+    header: Sequence[str]
+    width: int
+    above: Grid
+    skipped: int
+
+
+def read_delimited(
+    source: str, parts: Iterator[Part], reading: Reading, again: Callable[[], Iterator[Part]]
+) -> Iterator[Table]:
+    """Split each part of a text into a table.
+
+    Args:
+        again: gives the parts anew, where it takes them all to know how to read the first.
+    """
+    first, findings, layout = next(parts), Findings(), None
+    separator, asked = _separator(source, first.text, reading), reading.quotes
+    if not first.last and quoting.is_optional(separator, asked):
+        for part in quoting.whole_rows(again(), separator):
+            quoting.settle(source, part, separator, asked, findings.notes)
+            if findings.notes:
+                asked = False
+                break
+    parts = map(_without_padding, chain([first], parts)) if separator == " " else chain([first], parts)
+    for number, part in enumerate(parts if asked is False else quoting.whole_rows(parts, separator)):
+        text, quotes = quoting.settle(source, part, separator, asked, findings.notes)
+        layout = layout or _layout(source, text, separator, quotes, reading)
+        skipped = max(0, layout.skipped - part.before)
+        body = pa.py_buffer(text)[sum(len(line.encode()) for line in first_lines(text, skipped)) :]
+        try:
+            cells, ragged = _parse(body, column_names(layout.header, layout.width), separator, quotes)
+        except pa.ArrowInvalid as error:
+            raise ValueError(f"{too_long(source)} ({error})") from error
+        cells, broken = _with_ragged_rows(cells, ragged, separator, quotes)
+        spans = _line_spans(cells, ragged, broken) if quotes else np.ones(len(cells), np.int64)
+        table = Table(
+            source,
+            dict(zip(cells.column_names, cells.columns, strict=True)),
+            places=part.before + skipped + 1 + np.cumsum(spans) - spans,
+            header=bool(layout.header),
+            broken=np.array(list(broken), np.intp),
+            separator=separator,
+            decimal=reading.decimal,
+            findings=findings,
+            part=number,
+            is_last=part.last,
+        )
+        note_title(table, () if number else layout.above)
+        table.note(np.flatnonzero(spans > 1), "a quoted cell runs over several lines, which make one row")
+        _judge_broken(table, f"{next(iter(broken.values()), 0)} field(s) where the table has {layout.width}")
+        yield tidy(table, layout.header)
+
+
+def _separator(source: str, text: bytearray, reading: Reading) -> str:
+    """From the start of a file, in which a line that declares it is made empty."""
     lines = first_lines(text, SAMPLE_ROWS)
     if "\0" in lines[0][:2] or sum(line.count("\0") for line in lines) > sum(map(len, lines)) / 4:
         raise ValueError(f"{source} is not text, or is UTF-16 without a byte-order mark: try --encoding utf-16le")
     if declared := re.fullmatch(r'"?sep=(.)"?\n', lines[0]):  # as Excel reads it
         text[: len(lines[0].encode())] = b"\n"
-    separator = reading.separator or (declared[1] if declared else _sniff(lines, reading))
-    if separator == " ":  # as many as it takes to line the columns up
-        text = bytearray(re.sub(rb"(?m)^ +| +$|(?<= ) +", b"", text))
-    notes: list[str] = []
-    text, quotes = _settle_quotes(source, text, separator, reading.quotes, notes)
+    return reading.separator or (declared[1] if declared else _sniff(lines, reading))
 
-    lines = first_lines(text, SAMPLE_ROWS)
-    rows, ends = _split(lines, separator, quotes)
+
+def _without_padding(part: Part) -> Part:
+    """One space between fields, for as many as it took to line the columns up."""
+    return part._replace(text=bytearray(re.sub(rb"(?m)^ +| +$|(?<= ) +", b"", part.text)))
+
+
+def _layout(source: str, text: bytearray, separator: str, quotes: bool, reading: Reading) -> Layout:
+    rows, ends = _split(first_lines(text, SAMPLE_ROWS), separator, quotes)
     if not usual_width(rows)[0]:
         raise ValueError(f"{source} has no rows")
     header, first = find_header(rows, reading)
-    skipped, width = ends[first - 1] if first else 0, usual_width(rows[first:])[0]
+    width = usual_width(rows[first:])[0]
     if header:  # which may end in separators that the rows lack
         named = max((index for index, name in enumerate(header, 1) if name.strip()), default=1)
         width = max(named, min(width, len(header)))
+    return Layout(header, width, rows[: first - bool(header)], ends[first - 1] if first else 0)
 
-    body = pa.py_buffer(text)[sum(len(line.encode()) for line in lines[:skipped]) :]
-    try:
-        cells, ragged = _parse(body, column_names(header, width), separator, quotes)
-    except pa.ArrowInvalid as error:
-        raise ValueError(f"{source} has a row longer than the limit of {BLOCK_BYTES >> 20} MiB ({error})") from error
-    cells, broken = _with_ragged_rows(cells, ragged, separator, quotes)
-    spans = _line_spans(cells, ragged, broken) if quotes else np.ones(len(cells), np.int64)
-    table = Table(
-        source,
-        dict(zip(cells.column_names, cells.columns, strict=True)),
-        places=skipped + 1 + np.cumsum(spans) - spans,
-        header=bool(header),
-        broken=np.array(list(broken), np.intp),
-        separator=separator,
-        decimal=reading.decimal,
-        notes=notes,
-    )
-    note_title(table, rows[: first - bool(header)])
-    table.note(np.flatnonzero(spans > 1), "a quoted cell runs over several lines, which make one row")
-    if broken:
-        fault = f"{next(iter(broken.values()))} field(s) where the table has {width}"
-        if len(broken) > max(1, BROKEN_SHARE * len(table)):
-            raise ValueError(
-                f"{table.where(table.broken[0])}: {fault}, and {len(broken):,} of {len(table):,} rows are uneven. "
-                f"Put cells that hold {separator!r} in quotation marks, or name another separator with --separator"
-            )
-        table.note(table.broken, f"malformed and not used: {fault}")
-    return tidy(table, header)
+
+def _judge_broken(table: Table, fault: str) -> None:
+    """Note the rows that could not be split, or stop if they are many. If most are, the rest need not be read."""
+    broken, rows = table.found("uneven", table.broken, text=fault), table.total("lines", len(table))
+    if broken.count > max(1, (BROKEN_SHARE if table.is_last else 0.5) * rows):
+        raise ValueError(
+            f"{broken.first.where}: {broken.first.text}, and {broken.count:,} of {rows:,} rows are uneven. Put cells "
+            f"that hold {table.separator!r} in quotation marks, or name another separator with --separator"
+        )
+    table.note(table.broken, f"malformed and not used: {fault}", topic="malformed")
 
 
 def _split(lines: Iterable[str], separator: str, quotes: bool) -> tuple[list[list[str]], list[int]]:
@@ -102,7 +147,7 @@ def _sniff(lines: Sequence[str], reading: Reading) -> str:
     width, share = usual_width(words)
     if width > 2 and share > 0.9 and 2 * sum(is_number(word) for row in words for word in row) > width * len(words):
         return " "
-    return WHOLE_LINES
+    return quoting.WHOLE_LINES
 
 
 def _brings_out_labels(rows: Grid, width: int, reading: Reading, header: int | None) -> bool:
@@ -113,29 +158,6 @@ def _brings_out_labels(rows: Grid, width: int, reading: Reading, header: int | N
     return any(
         2 * sum(value_key(cell) in labels or is_number(cell) for cell in cells) > len(cells) for cells in columns
     )
-
-
-def _settle_quotes(
-    source: str, text: bytearray, separator: str, asked: bool | None, notes: list[str]
-) -> tuple[bytearray, bool]:
-    """Whether quotation marks enclose fields. One that is never closed would swallow the rows after it unseen."""
-    if asked is False or b'"' not in text:
-        return text, False
-    mark = re.escape(separator.encode())
-    if separator not in "\t " and f'{separator} "'.encode() in text:
-        text = bytearray(re.sub(rb"(?<![^%b\n]) *+(%b) *+(?=[%b\n])" % (mark, QUOTED, mark), rb"\1", text))
-    # Tab-separated text is often written with no quoting at all, so there a "field" that takes in a row is none.
-    unquoted_is_usual = separator in ("\t", WHOLE_LINES) and not asked
-    field = rb'"(?:[^"\n]++|"")*+(?:[^"\t]++|"")*+"' if unquoted_is_usual else QUOTED
-    sound = re.match(rb'(?:[^"]++|(?<![^%b\n])%b *+(?=[%b\n])|(?<=[^%b\n])")*+' % (mark, field, mark, mark), text)
-    if sound is None or sound.end() == len(text):
-        return text, True
-    line = text.count(b"\n", 0, sound.end()) + 1
-    fault = f"{source}, line {line}: a quotation mark opens a field and does not close it"
-    if not unquoted_is_usual:
-        raise ValueError(f"{fault}. Mend it, or add --no-quotes to read quotation marks as ordinary text")
-    notes.append(f"{fault}, so quotation marks are read as ordinary text")
-    return text, False
 
 
 def _parse(body: pa.Buffer, names: list[str], separator: str, quotes: bool) -> tuple[pa.Table, dict[int, str]]:
@@ -152,7 +174,7 @@ def _parse(body: pa.Buffer, names: list[str], separator: str, quotes: bool) -> t
     cells = pyarrow.csv.read_csv(
         pa.BufferReader(body),
         # With threads, Arrow cannot tell which row is ragged.
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=BLOCK_BYTES),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=MAX_ROW_BYTES),
         pyarrow.csv.ParseOptions(
             delimiter=separator,
             quote_char='"' if quotes else False,

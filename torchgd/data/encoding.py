@@ -1,40 +1,18 @@
-"""From a table to a matrix: learning every column's features, and putting them side by side."""
+"""From a table to a matrix: every column's features, side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 
-from torchgd.data.features import Category, Date, Feature, Indexed, Number, Slots, Text, width_of
-from torchgd.data.roles import Role
-from torchgd.data.table import Rows, Table
+from torchgd.data.features import Feature, Indexed, Slots, Text
+from torchgd.data.table import Table
 
-SHORT_TEXT = 300  # characters on average, below which words alone are too few and runs of characters help
 SPARSE_BELOW = 0.2  # share of entries that are not zero
 STEP_ROWS = 5000
 BLOCK_CELLS = 2**20  # filled at a time, to stay in cache
-
-
-def learn_features(table: Table, roles: Mapping[str, Role], rows: Rows, spelling: str = "auto") -> list[Feature]:
-    """The features of every column in use, from `rows` alone."""
-    features: list[Feature] = [] if table.matrix is None else [Indexed.learn(table)]
-    for name, role in roles.items():
-        if role.kind in ("number", "date"):
-            features.append((Number if role.kind == "number" else Date).learn(table, name, rows, role.unit))
-        elif role.kind == "category":
-            features.append(Category.learn(table, name, rows, spelling))
-        elif role.kind == "text":
-            cells, codes = table.levels(name)
-            short = pc.utf8_length(cells).to_numpy()[codes[rows]].mean() < SHORT_TEXT
-            features += [Text.learn(table, name, rows, analyzer) for analyzer in ("words", "characters")[: 1 + short]]
-    if not width_of(features):
-        left_out = "".join(f"; {name!r} is left out ({role.reason})" for name, role in list(roles.items())[:10])
-        way_out = "--number, --category or --text takes one in" if roles else "Is --separator needed?"
-        raise ValueError(f"{table.source} has no column to learn from{left_out}. {way_out}")
-    return features
 
 
 def feature_name(features: Sequence[Feature], index: int) -> str:
@@ -76,7 +54,10 @@ def encode(features: Sequence[Feature], table: Table, dtype: DTypeLike) -> Any:
 
     if not matrices and len(slots) >= SPARSE_BELOW * start:
         return _dense(slots, shape, dtype)
-    parts = [sparse.csr_matrix((part.data, part.indices + at, part.indptr), shape, dtype) for part, at in matrices]
+    parts = [
+        sparse.csr_matrix((part.data, part.indices + at if at else part.indices, part.indptr), shape, dtype)
+        for part, at in matrices
+    ]
     if slots:
         parts.append(_sparse(slots, shape))
     matrix = sum(parts[1:], parts[0])

@@ -1,20 +1,21 @@
 """A table made ready for training: its target, what its other columns are, and a split of its rows."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torchgd.data.encoding import encode, learn_features
+from torchgd.data.encoding import encode
 from torchgd.data.features import width_of
+from torchgd.data.learning import learn_features
 from torchgd.data.libsvm import LABEL
 from torchgd.data.model import TableModel
 from torchgd.data.reading import FILE
 from torchgd.data.roles import Role, assign_roles
 from torchgd.data.table import Rows, Table, listed
-from torchgd.data.target import Target
+from torchgd.data.target import Census, Target
 
 MAX_WEIGHTS = 500_000_000  # features times classes
 
@@ -26,6 +27,7 @@ class Examples:
     Attributes:
         y: the class index or number of each of the table's rows.
         rows: those that have one.
+        sizes: how many rows of the file each class has.
     """
 
     table: Table
@@ -34,6 +36,7 @@ class Examples:
     y: NDArray[Any]
     rows: Rows
     spelling: str
+    sizes: NDArray[np.int64]
 
     @classmethod
     def of(
@@ -44,6 +47,7 @@ class Examples:
         regression: bool | None = None,
         kinds: Mapping[str, str] | None = None,
         spelling: str = "auto",
+        census: Census | None = None,
     ) -> Self:
         """Find the target and every other column's role.
 
@@ -52,41 +56,74 @@ class Examples:
             regression: None decides by the target's values.
             kinds: "number", "category", "text" or "ignore", for columns whose role the user chose.
             spelling: as for `distinct_values`.
+            census: of the file, if the table is a random sample of it.
         """
-        if target is None and table.matrix is None and table.place_word != FILE:
-            raise ValueError(f"name the column to predict with --target. {table.source} has {listed([*table.columns])}")
         table.is_training = True
-        learned = Target.learn(table, table.find(target or LABEL), regression, spelling)
+        learned = Target.learn(table, target_column(table, target), regression, spelling, census)
         y, rows = learned.read(table)
-        if len(rows) < 2:
+        if len(rows) < 2 and table.is_whole:
             raise ValueError(f"{table.source} has one row to learn from, and at least two are needed")
+        sizes = np.zeros(0, np.int64)
         if learned.classes:
-            lone = rows[np.bincount(y[rows])[y[rows]] == 1]
-            table.note(lone, "the only row of its class: is the label right?", learned.column)
-        return cls(table, learned, assign_roles(table, learned.column, kinds), y, rows, spelling)
+            sizes = learned.sizes(census) if census else np.bincount(y[rows])
+        examples = cls(table, learned, {}, y, rows, spelling, sizes)
+        examples._note_lone_rows()
+        examples.roles = assign_roles(table, learned.column, kinds, census.rows if census else len(table))
+        return examples
 
-    def split(self, share: float, seed: int) -> tuple[Rows, Rows]:
-        """Rows to train on, and `share` of each class to hold out. Every class keeps a row to train on."""
+    def with_part(self, table: Table) -> Self:
+        """Another part of the same file, read in the same way."""
+        table.is_training = True
+        y, rows = self.target.read(table)
+        examples = replace(self, table=table, y=y, rows=rows)
+        examples._note_lone_rows()
+        return examples
+
+    def _note_lone_rows(self) -> None:
+        if (self.sizes == 1).any():
+            lone = self.rows[self.sizes[self.y[self.rows]] == 1]
+            self.table.note(lone, "the only row of its class: is the label right?", self.target.column)
+
+    def split(self, share: float, seed: Any, before: NDArray[np.int64] | None = None) -> tuple[Rows, Rows]:
+        """Rows to train on, and `share` of each class to hold out. Every class keeps a row to train on.
+
+        Args:
+            before: how many rows each class had in the file's earlier parts. This part's are added to it.
+        """
         order = np.random.default_rng(seed).permutation(len(self.rows))
         groups = self.y[self.rows].astype(np.int16) if self.target.classes else np.zeros(len(order), np.int16)
         order = order[np.argsort(groups[order], kind="stable")]
-        sizes = np.bincount(groups)
+        sizes = np.bincount(groups, minlength=max(1, len(self.sizes)))
+        before = np.zeros_like(sizes) if before is None else before
+        seen = np.stack([before, before + sizes])
+        due = np.minimum(np.rint(share * seen).astype(int), np.maximum(seen - 1, 0))
+        before += sizes
         held = np.zeros(len(order), bool)
-        for start, size in zip(np.cumsum(sizes) - sizes, sizes, strict=True):
-            held[order[start : start + min(round(share * size), size - 1)]] = True
+        for start, count in zip(np.cumsum(sizes) - sizes, due[1] - due[0], strict=True):
+            held[order[start : start + count]] = True
         return self.rows[~held], self.rows[held]
 
     def prepare(self, rows: Rows) -> tuple[TableModel, Any]:
         """A model with its features learned from `rows` and no estimator yet, and the matrix of the whole table."""
-        features = learn_features(self.table, self.roles, rows, self.spelling)
+        model = self.untrained([(self.table, rows)])
+        return model, encode(model.features, self.table, model.dtype)
+
+    def untrained(self, parts: Iterable[tuple[Table, Rows]], hashed: bool = False) -> TableModel:
+        """A model with its features learned from these rows of the file's parts, and no estimator yet."""
+        features = learn_features(parts, self.roles, self.spelling, hashed)
         width, outputs = width_of(features), len(self.target.classes or ())
         if outputs > 2 and width * outputs > MAX_WEIGHTS:
             raise ValueError(
                 f"{self.table.source}: {width:,} features for each of {outputs:,} classes are more than the limit of "
                 f"{MAX_WEIGHTS:,} weights"
             )
-        model = TableModel(features, self.target, None if self.table.header else self.table.filled_width(), None)
-        return model, encode(features, self.table, model.dtype)
+        return TableModel(features, self.target, None if self.table.header else self.table.filled_width(), None)
+
+
+def target_column(table: Table, target: str | None) -> str:
+    if target is None and table.matrix is None and table.place_word != FILE:
+        raise ValueError(f"name the column to predict with --target. {table.source} has {listed([*table.columns])}")
+    return table.find(target or LABEL)
 
 
 def take(matrix: Any, rows: Rows) -> Any:

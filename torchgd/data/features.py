@@ -1,8 +1,8 @@
-"""Turning columns into features. Each kind learns from the training rows alone, and is plain data once it has."""
+"""Turning columns into features. Each kind is plain data, which `learning` finds."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,12 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from scipy import sparse
 
-from torchgd.data.spelling import MISSING, distinct_values, places_in, value_key
+from torchgd.data.spelling import MISSING, places_in, value_key
 from torchgd.data.table import Numbers, Rows, Table
-from torchgd.data.text import Counts, count_terms
+from torchgd.data.text import Counts, buckets_of, count_terms, in_buckets
 
-MAX_CATEGORIES = 10_000  # the commonest are kept
-MAX_TERMS = 500_000
 FARTHEST = 1e18  # standard deviations from the mean, whose square float32 still holds
 
 
@@ -37,24 +35,6 @@ class Number:
     scale: float
     flags_missing: bool
 
-    @classmethod
-    def learn(cls, table: Table, column: str, rows: Rows, unit: str = "") -> Self:
-        values = cls(column, unit, 0, 1, False)._read(table).values
-        values = values if len(rows) == len(values) else values[rows]
-        missing = np.isnan(values)
-        values = values[~missing] if missing.any() else values
-        if not len(values):
-            return cls(column, unit, 0.0, 1.0, False)
-        low, high = values.min(), values.max()
-        if low == high:  # where rounding would leave a tiny scale
-            return cls(column, unit, float(low), float(abs(low) or 1), bool(missing.any()))
-        size = max(-low, high)
-        values = values / size  # so that squares neither overflow nor vanish
-        mean = values.mean()
-        values -= mean
-        scale = np.sqrt(np.square(values, out=values).mean())
-        return cls(column, unit, float(mean * size), float(scale * size), bool(missing.any()))
-
     @property
     def width(self) -> int:
         return 1 + self.flags_missing
@@ -62,19 +42,21 @@ class Number:
     def name(self, index: int) -> str:
         return f"{self.column} is missing" if index else self.column
 
-    def _read(self, table: Table) -> Numbers:
+    def read(self, table: Table) -> Numbers:
         return table.numbers(self.column, self.unit)
 
     def encode(self, table: Table) -> Any:
-        values, strays = self._read(table)
+        values, strays = self.read(table)
         missing = np.isnan(values)
-        if len(strays) > 1 and missing.all():
-            where, cell = table.where(strays[0], self.column), table.cell(strays[0], self.column)
+        words = table.found("words", strays, self.column)
+        numbers = table.total(("numbers", self.column), len(values) - np.count_nonzero(missing))
+        if table.is_last and words.count > 1 and not numbers:
+            _, where, cell = words.first
             unit = f" in {self.unit}" if self.unit else ""
             raise ValueError(f"{where}: {cell} is not a {self.kind}{unit}, and nor is any other cell of the column")
         if len(strays):
             cell = table.cell(strays[0], self.column)
-            table.note(strays, f"{cell} is not a {self.kind}, and is taken as missing", self.column)
+            table.note(strays, f"{cell} is not a {self.kind}, and is taken as missing", self.column, "stray")
         with np.errstate(over="ignore"):
             values = values - self.mean
             values /= self.scale
@@ -93,7 +75,7 @@ class Date(Number):
 
     kind: ClassVar = "date"
 
-    def _read(self, table: Table) -> Numbers:
+    def read(self, table: Table) -> Numbers:
         return table.dates(self.column)
 
 
@@ -104,15 +86,6 @@ class Category:
     kind: ClassVar = "category"
     column: str
     values: list[str]
-
-    @classmethod
-    def learn(cls, table: Table, column: str, rows: Rows, spelling: str = "auto") -> Self:
-        counts = table.levels(column).counts(rows)
-        values = distinct_values(counts, spelling)
-        if len(values) > MAX_CATEGORIES:
-            values = sorted(values, key=counts.__getitem__, reverse=True)[:MAX_CATEGORIES]
-        missing = any(count and value_key(cell) in MISSING for cell, count in counts.items())
-        return cls(column, [*values, ""] if missing or not values else values)
 
     @property
     def width(self) -> int:
@@ -133,7 +106,7 @@ class Category:
         if unseen.any() and not table.is_training:
             rows = np.flatnonzero(unseen[codes])
             cell = table.cell(rows[0], self.column)
-            table.note(rows, f"the model does not know {cell}, so it counts for no category", self.column)
+            table.note(rows, f"the model does not know {cell}, so it counts for no category", self.column, "unseen")
         return Slots(np.maximum(places, 0)[codes], (places >= 0)[codes])
 
 
@@ -147,15 +120,6 @@ class Text:
     terms: list[str]
     idf: NDArray[np.float32]
 
-    @classmethod
-    def learn(cls, table: Table, column: str, rows: Rows, analyzer: str) -> Self:
-        terms, counts = _counts(table, column, analyzer)
-        counts = counts[rows]
-        rows_with = np.bincount(counts.indices, minlength=len(terms))
-        kept = np.sort(np.argsort(-rows_with, kind="stable")[: min(MAX_TERMS, np.count_nonzero(rows_with))])
-        idf = _weighting().fit(counts).idf_[kept] if len(kept) else np.empty(0)
-        return cls(column, analyzer, terms.take(kept).to_pylist(), idf.astype(np.float32))
-
     @property
     def width(self) -> int:
         return len(self.terms)
@@ -166,13 +130,31 @@ class Text:
         return f'"{term}"' if self.analyzer == "words" else f'"*{term}*"'.replace("* ", "").replace(" *", "")
 
     def encode(self, table: Table) -> Any:
-        terms, counts = _counts(table, self.column, self.analyzer)
-        places = pc.index_in(terms, pa.array(self.terms, pa.string())).fill_null(-1).to_numpy()[counts.indices]
+        from sklearn.feature_extraction.text import TfidfTransformer
+
         if not self.terms:
             return sparse.csr_matrix((len(table), 0), dtype=np.float32)
-        weighting = _weighting()
+        terms, counts = term_counts(table, self.column, self.analyzer)
+        weighting = TfidfTransformer(sublinear_tf=True)
         weighting.idf_ = self.idf
-        return weighting.transform(_moved(counts, places, self.width), copy=False)
+        return weighting.transform(in_buckets(counts, self._places(terms), self.width).sorted_indices(), copy=False)
+
+    def _places(self, terms: pa.Array) -> NDArray[np.int32]:
+        return pc.index_in(terms, pa.array(self.terms, pa.string())).fill_null(-1).to_numpy()
+
+
+@dataclass
+class HashedText(Text):
+    """The same, of the terms' hashes: one feature for each of `buckets`. `terms` has an example for each, or ""."""
+
+    kind: ClassVar = "hashed text"
+    buckets: NDArray[np.int32]
+
+    def name(self, index: int) -> str:
+        return super().name(index) if self.terms[index] else f"a rare term of {self.column}"
+
+    def _places(self, terms: pa.Array) -> NDArray[np.int32]:
+        return pc.index_in(buckets_of(terms), pa.array(self.buckets)).fill_null(-1).to_numpy()
 
 
 @dataclass
@@ -181,10 +163,6 @@ class Indexed:
 
     kind: ClassVar = "indexed"
     indices: NDArray[np.int32]
-
-    @classmethod
-    def learn(cls, table: Table) -> Self:
-        return cls(np.sort(pc.unique(table.matrix.indices).to_numpy()).astype(np.int32))
 
     @property
     def width(self) -> int:
@@ -199,39 +177,46 @@ class Indexed:
         def rows_with(entries: NDArray[np.bool_]) -> Rows:
             return np.unique(np.searchsorted(matrix.indptr, np.flatnonzero(entries), side="right") - 1)
 
-        if first and len(below := rows_with(matrix.indices == 0)):
-            raise ValueError(f"{table.where(below[0])}: has index 0, but the training file counted its features from 1")
-        if not first and len(table) > 1 and matrix.indices.all() and matrix.shape[1] - 1 == last + 1:
+        lowest = matrix.indices.min(initial=last + 1)
+        has_zero = not lowest
+        if first and has_zero:
+            where = table.where(rows_with(matrix.indices == 0)[0])
+            raise ValueError(f"{where}: has index 0, but the training file counted its features from 1")
+        # It does if its indices run from 1 at the lowest to just past the training file's.
+        against = table.total("from 0", has_zero or matrix.shape[1] > last + 2)
+        shifted = table.total("from 1", matrix.shape[1] == last + 2)
+        if not first and table.is_last and shifted and not against and (table.part or len(table) > 1):
             raise ValueError(f"{table.source} seems to count its features from 1, but the training file did from 0")
-        places = np.zeros(max(last + 1, matrix.shape[1]), np.int32)  # pages that stay zero take no memory
-        places[self.indices] = np.arange(1, self.width + 1)
-        places = places[matrix.indices] - 1
+        if last - first + 1 == self.width and first <= lowest and matrix.shape[1] <= last + 1:
+            places = matrix.indices - np.int32(first)
+        else:
+            places = np.zeros(max(last + 1, matrix.shape[1]), np.int32)  # pages that stay zero take no memory
+            places[self.indices] = np.arange(1, self.width + 1)
+            places = places.take(matrix.indices) - 1
+        values, shape = matrix.data, (len(table), self.width)
+        if places.min(initial=0) >= 0 and values.all():
+            return sparse.csr_matrix((values, places, matrix.indptr), shape)
         table.note(rows_with(places < 0), "indices that the training file never had are not used")
-        return _moved(matrix, places, self.width)
+        known = sparse.csr_matrix((values * (places >= 0), np.maximum(places, 0), matrix.indptr.copy()), shape)
+        known.eliminate_zeros()
+        return known
 
 
 Feature = Number | Category | Text | Indexed
-KINDS: dict[str, type[Feature]] = {kind.kind: kind for kind in (Number, Date, Category, Text, Indexed)}
+KINDS: dict[str, type[Feature]] = {kind.kind: kind for kind in (Number, Date, Category, Text, HashedText, Indexed)}
 
 
 def width_of(features: Iterable[Feature]) -> int:
     return sum(feature.width for feature in features)
 
 
-def _moved(matrix: Any, places: NDArray[np.int32], width: int) -> Any:
-    """A CSR matrix with each entry moved to the column in `places`, or dropped where that is −1."""
-    parts = matrix.data * (places >= 0), np.maximum(places, 0), matrix.indptr.copy()
-    moved = sparse.csr_matrix(parts, (matrix.shape[0], width))
-    moved.eliminate_zeros()
-    moved.sort_indices()
-    return moved
+def describe_features(features: Iterable[Feature]) -> list[dict[str, Any]]:
+    return [{"kind": feature.kind, **vars(feature)} for feature in features]
 
 
-def _counts(table: Table, column: str, analyzer: str) -> Counts:
+def build_features(described: Iterable[dict[str, Any]]) -> list[Feature]:
+    return [KINDS[fields.pop("kind")](**fields) for fields in described]
+
+
+def term_counts(table: Table, column: str, analyzer: str) -> Counts:
     return table.cached(("terms", column, analyzer), lambda: count_terms(table.levels(column), analyzer))
-
-
-def _weighting() -> Any:
-    from sklearn.feature_extraction.text import TfidfTransformer
-
-    return TfidfTransformer(sublinear_tf=True)

@@ -8,45 +8,87 @@ import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import webencodings
 
 MAX_TEXT_BYTES = 16 * 2**30
 BLOCK_BYTES = 2**18
+PART_BYTES = 2**22
+MAX_ROW_BYTES = 2**24
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+class Part(NamedTuple):
+    """Whole lines of a file's text, the number of lines before them, and whether they end the file."""
+
+    text: bytearray
+    before: int = 0
+    last: bool = True
+
+
+def count_of(char: str, text: bytes | bytearray) -> int:
+    """As `text.count`, but several times as fast."""
+    codes = np.frombuffer(text, np.uint8)
+    blocks = (codes[at : at + BLOCK_BYTES] for at in range(0, len(codes), BLOCK_BYTES))
+    return sum(int(np.count_nonzero(block == ord(char))) for block in blocks)
 
 
 def text_blocks(path: Path, encoding: str) -> Iterator[bytes]:
     """The text, piece by piece. A byte-order mark overrules `encoding`."""
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
-        blocks, _ = webencodings.iter_decode(iter(partial(file.read, BLOCK_BYTES), b""), encoding, errors="strict")
-        for block in blocks:
-            yield newlines.decode(block).encode()
-
-
-def read_text(path: Path, encoding: str) -> bytearray:
-    """All of the text."""
     if webencodings.lookup(encoding) is None:
         raise ValueError(f"--encoding {encoding} is unknown. Some names: windows-1252, utf-16le, shift_jis, gbk")
-    text = bytearray()
+    newlines, lines, ended = io.IncrementalNewlineDecoder(None, translate=True), 0, False
     try:
-        for block in text_blocks(path, encoding):
-            text += block
-            if len(text) > MAX_TEXT_BYTES:
-                raise ValueError(f"{path} holds more than the limit of {MAX_TEXT_BYTES >> 30} GiB of text")
+        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+            blocks, _ = webencodings.iter_decode(iter(partial(file.read, BLOCK_BYTES), b""), encoding, errors="strict")
+            for block in blocks:
+                if text := newlines.decode(block).encode():
+                    lines, ended = lines + count_of("\n", text), text.endswith(b"\n")
+                    yield text
     except UnicodeDecodeError as error:
-        line = text.count(b"\n") + error.object.count(b"\n", 0, error.start) + 1
+        line = lines + error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(
             f"{path}, line {line}: this is not {error.encoding} text. Name its encoding: --encoding windows-1252 is "
             "usual for files from Excel in western Europe and the Americas"
         ) from error
     except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is damaged, or is not compressed as its name says: {error}") from error
-    if not text.endswith(b"\n"):
-        text += b"\n"
+    if not ended:
+        yield b"\n"
+
+
+def read_text(path: Path, encoding: str) -> bytearray:
+    """All of the text."""
+    text = bytearray()
+    for block in text_blocks(path, encoding):
+        text += block
+        if len(text) > MAX_TEXT_BYTES:
+            raise ValueError(
+                f"{path} holds more than the limit of {MAX_TEXT_BYTES >> 30} GiB of text. train --stream has no limit"
+            )
     return text
+
+
+def text_parts(path: Path, encoding: str) -> Iterator[Part]:
+    """The text in parts of about PART_BYTES. The last has half of that at least, to show what its last row is."""
+    text, before = bytearray(), 0
+    for block in text_blocks(path, encoding):
+        text += block
+        while len(text) > 1.5 * PART_BYTES and 0 < (end := text.find(b"\n", PART_BYTES) + 1) < len(text):
+            part, text = text, text[end:]
+            del part[end:]
+            lines = count_of("\n", part)
+            yield Part(part, before, last=False)
+            before += lines
+        if len(text) > 2 * PART_BYTES + MAX_ROW_BYTES:
+            raise ValueError(too_long(str(path)))
+    yield Part(text, before)
+
+
+def too_long(source: str) -> str:
+    return f"{source} has a row longer than the limit of {MAX_ROW_BYTES >> 20} MiB"
 
 
 def first_lines(text: bytearray, count: int) -> list[str]:

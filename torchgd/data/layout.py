@@ -133,28 +133,28 @@ def tidy(table: Table, header: Sequence[str]) -> Table:
     columns = {
         name: column
         for (name, column), has_name in zip(table.columns.items(), named, strict=False)
-        if has_name or not table.header or not is_blank(column)
+        if has_name or not (table.header and table.is_whole and is_blank(column))
     }
     for name, cell in zip(table.columns, header, strict=False):
-        if cell.strip() and name != " ".join(cell.split()):
+        if not table.part and cell.strip() and name != " ".join(cell.split()):
             table.notes.append(f"{table.source}: the header repeats {cell.strip()!r}, so that column is named {name!r}")
     keep = np.ones(len(table), bool)
     empty = np.setdiff1d(_rows_equal_to(table, [""] * len(table.columns)), table.broken)
     keep[empty] = False
-    if keep.any():
-        table.note(empty[empty < np.flatnonzero(keep)[-1]], "an empty row, skipped")
+    end = np.flatnonzero(keep).max(initial=0) if table.is_last else len(table)
+    table.note(empty[empty < end], "an empty row, skipped")
     if len(header) > 1:
         repeats = _rows_equal_to(table, header)
         table.note(repeats, "the header again, skipped")
         keep[repeats] = False
     rows = np.flatnonzero(keep)
-    if len(rows) > 3:
+    if len(rows) > 3 and (table.is_last or not table.part):
         sample = [_row(table, row) for row in rows[: min(len(rows) - 1, SAMPLE_ROWS // 10)]]
         numeric = [_mostly_numbers(column) for column in _columns(sample[1:], len(table.columns))]
-        if header and _is_units(sample[0], numeric):
+        if header and not table.part and _is_units(sample[0], numeric):
             table.note(rows[:1], "a row of units and not of numbers, skipped")
             keep[rows[0]] = False
-        if _is_total(table, rows[-1], numeric):
+        if table.is_last and _is_total(table, rows[-1], numeric):
             table.note(rows[-1:], "a row of totals, skipped")
             keep[rows[-1]] = False
     if keep.all():

@@ -1,18 +1,21 @@
-"""LIBSVM files: a label and then index:value pairs on each line. scikit-learn parses them."""
+"""LIBSVM files: a label and then index:value pairs on each line."""
 
-import io
 import re
-from bisect import bisect_left
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
 
-from torchgd.data.files import first_lines
+from torchgd.data.files import Part, count_of, first_lines
+from torchgd.data.findings import Findings
 from torchgd.data.table import SAMPLE_ROWS, Table
 
 LABEL = "label"
 MAX_INDEX = 100_000_000
+LARGEST = float(np.finfo(np.float32).max)
 _LINE = re.compile(r"\s*(?:[^\s:;]+\s+)?(?:qid:\d+\s+)?\d+:[^\s:;]+(?:\s+[^\s:]+:\S+)*\s*")
 
 
@@ -25,52 +28,42 @@ def is_libsvm(text: bytearray) -> bool:
     return spaced and 2 * sum(matches) > len(matches)
 
 
-def read_libsvm(source: str, text: bytearray) -> Table:
-    """A table with the one column "label", empty on lines that have none, and the features as its `matrix`."""
-    labels, pairs, numbers = [], [], []
-    for number, line in enumerate(bytes(text).split(b"\n"), 1):
-        if words := line.partition(b"#")[0].split(maxsplit=1):
-            # The labels stay text, as in any other table, so the parser gets a stand-in.
-            labels.append("" if b":" in words[0] else words.pop(0).decode())
-            pairs.append(b" ".join([b"0", *words]))
-            numbers.append(number)
-    matrix = _parse(pairs)
-    if isinstance(matrix, str):
-        row, pair, fault = _first_fault(pairs)
-        raise ValueError(f"{source}, line {numbers[row]}, at {pair!r}: {fault}")
-    table = Table(source, {LABEL: pa.chunked_array([labels], pa.string())}, np.array(numbers), matrix=matrix)
-    for row, label in enumerate(labels):
-        if "," in label:
+def read_libsvm(source: str, parts: Iterable[Part]) -> Iterator[Table]:
+    """For each part, a table with the one column "label", empty on lines that have none, and a `matrix`."""
+    findings = Findings()
+    for number, part in enumerate(parts):
+        labels, places, matrix = _parse(source, part)
+        table = Table(source, {LABEL: labels}, places, matrix=matrix, findings=findings, part=number, is_last=part.last)
+        if (row := pc.index(pc.match_substring(labels, ","), True).as_py()) >= 0:
             raise ValueError(f"{table.where(row)}: {table.cell(row, LABEL)} is several labels, and a row can have one")
-    return table
+        yield table
 
 
-def _parse(lines: list[bytes]) -> Any:
-    """The matrix, or what is wrong with the lines."""
-    from sklearn.datasets import load_svmlight_file  # slow to import, and only these files need it
+def _parse(source: str, part: Part) -> tuple[pa.ChunkedArray, np.ndarray, sparse.csr_matrix]:
+    """The labels, which stay text as in any other table; each row's line; and the features."""
+    from torchgd.data.compiled import scan_libsvm  # Numba is slow to import, and only these files need it
 
-    too_wide = f"the limit for a feature index is {MAX_INDEX:,}. Number the features from 1, without gaps"
-    try:
-        matrix, _ = load_svmlight_file(io.BytesIO(b"\n".join(lines)), zero_based=True)
-    except OverflowError:
-        return too_wide
-    except ValueError as error:
-        return f"expected index:value pairs with rising indices ({error})"
-    if not (np.abs(matrix.data) <= np.finfo(np.float32).max).all():
-        return "a value must be a finite number below 3.4e38"
-    return too_wide if matrix.shape[1] > MAX_INDEX + 1 else matrix
+    text, entries = np.frombuffer(part.text, np.uint8), count_of(":", part.text)
+    values, indices, letters = np.empty(entries), np.empty(entries, np.int32), np.empty(len(text), np.uint8)
+    rows = np.zeros((count_of("\n", part.text) + 1, 3), np.int64)
+    count, fault = scan_libsvm(text, MAX_INDEX, LARGEST, values, indices, letters, rows)
+    if fault >= 0:
+        line = part.before + part.text.count(b"\n", 0, fault) + 1
+        pair = bytes(part.text[fault : part.text.index(b"\n", fault)]).split()[0].decode()
+        raise ValueError(f"{source}, line {line}, at {pair[:40]!r}: {_fault_of(pair)}")
+    lines, ends, label_ends = rows[: count + 1].T.copy()
+    buffers = map(pa.py_buffer, (label_ends, letters[: label_ends[-1]].copy()))
+    labels = pa.chunked_array([pa.LargeStringArray.from_buffers(count, *buffers)])
+    values, indices = values[: ends[-1]], indices[: ends[-1]]
+    matrix = sparse.csr_matrix((values, indices, ends), (count, indices.max(initial=0) + 1))
+    return labels, part.before + lines[1:], matrix
 
 
-def _first_fault(lines: list[bytes]) -> tuple[int, str, str]:
-    """The row, the pair and what is wrong with it. The parser names no place, so this halves the search."""
-
-    def fails(part: list[bytes]) -> bool:
-        return isinstance(_parse(part), str)
-
-    start, stop = 0, len(lines)
-    while stop - start > 1:
-        middle = (start + stop) // 2
-        start, stop = (start, middle) if fails(lines[start:middle]) else (middle, stop)
-    words = lines[start].split()
-    last = bisect_left(range(len(words)), True, key=lambda last: fails([b" ".join(words[: last + 1])]))
-    return start, words[last][:40].decode(errors="replace"), _parse([b" ".join(words[: last + 1])])
+def _fault_of(pair: str) -> str:
+    index, _, value = pair.partition(":")
+    with suppress(ValueError):
+        if int(index) > MAX_INDEX:
+            return f"the limit for a feature index is {MAX_INDEX:,}. Number the features from 1, without gaps"
+        if not abs(float(value)) <= LARGEST:
+            return "a value must be a finite number below 3.4e38"
+    return "expected index:value pairs with rising indices"

@@ -1,7 +1,7 @@
 """The model that the command line trains: an estimator, with what it needs to read a user's file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,8 @@ from scipy import sparse
 from torchgd.data.encoding import encode
 from torchgd.data.features import Feature, Indexed
 from torchgd.data.layout import Reading
-from torchgd.data.reading import read_table, table_from_arrow
+from torchgd.data.reading import read_parts, table_from_arrow
+from torchgd.data.scoring import Score
 from torchgd.data.table import Table
 from torchgd.data.target import Target
 
@@ -47,9 +48,20 @@ class TableModel:
 
     def read(self, path: str | os.PathLike[str], reading: Reading | None = None) -> Table:
         """Read a file, helped by knowing which columns it should have."""
+        (table,) = self.read_parts(path, reading, whole=True)
+        return table
+
+    def read_parts(
+        self, path: str | os.PathLike[str], reading: Reading | None = None, whole: bool = False
+    ) -> Iterator[Table]:
+        """The same, a part at a time."""
         inputs = self.inputs
         labels = (self.target.classes or []) if len(inputs) == 1 else None
-        table = read_table(path, replace(reading or Reading(), names=[*inputs, self.target.column], labels=labels))
+        reading = replace(reading or Reading(), names=[*inputs, self.target.column], labels=labels)
+        return map(self._with_known_names, read_parts(path, reading, whole))
+
+    def _with_known_names(self, table: Table) -> Table:
+        inputs = self.inputs
         if len(inputs) == len(table.columns) == 1 and not table.header:
             return _renamed(table, inputs)
         if self.width is None or table.matrix is not None:
@@ -91,6 +103,11 @@ class TableModel:
             "decision_function" if hasattr(self.estimator, "decision_function") else "predict_log_proba", X
         )
         return np.stack([-scores, scores], axis=1) if scores.ndim == 1 else scores
+
+    def score(self, X: Any, y: NDArray[Any]) -> Score:
+        """How well it predicts these numbers or class indices."""
+        classes = self.target.classes
+        return Score.of(classes, y, self.apply("predict", X)) if len(y) else Score(classes)
 
     def spell(self, predicted: NDArray[Any], table: Table) -> NDArray[Any]:
         """The estimator's predictions for a table, as `predict` gives them."""

@@ -55,6 +55,7 @@ def _describe(model: Any) -> dict[str, Any]:
         return {"type": "module", "class": name, "arguments": _arguments(model), "state": model.state_dict()}
     if name in ESTIMATORS and type(model) is getattr(import_module(ESTIMATORS[name]), name):
         return _describe_estimator(model)
+    from torchgd.data.features import describe_features
     from torchgd.data.model import TableModel
 
     if not isinstance(model, TableModel):
@@ -64,7 +65,7 @@ def _describe(model: Any) -> dict[str, Any]:
         estimator["attributes"].pop(name, None)
     return {
         "type": "table",
-        "features": [{"kind": feature.kind, **vars(feature)} for feature in model.features],
+        "features": describe_features(model.features),
         "target": asdict(model.target),
         "width": model.width,
         "estimator": estimator,
@@ -147,11 +148,11 @@ def _build_estimator(content: dict[str, Any]) -> Any:
 
 
 def _build_table_model(content: dict[str, Any]) -> Any:
-    from torchgd.data.features import KINDS, width_of
+    from torchgd.data.features import build_features, width_of
     from torchgd.data.model import TableModel
     from torchgd.data.target import Target
 
-    features = [KINDS[feature.pop("kind")](**feature) for feature in content["features"]]
+    features = build_features(content["features"])
     model = TableModel(features, Target(**content["target"]), content["width"], _build(content["estimator"]))
     if width_of(features) != model.estimator.n_features_in_:
         raise ValueError("its features do not fit its weights")

@@ -1,14 +1,20 @@
 """Reading any of a user's files as a `Table`."""
 
 import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from torchgd.data import files
 from torchgd.data.delimited import read_delimited
-from torchgd.data.files import read_text
+from torchgd.data.files import Part, read_text, text_parts
+from torchgd.data.findings import Findings
 from torchgd.data.layout import (
     TITLE_ROWS,
     Reading,
@@ -25,6 +31,7 @@ from torchgd.data.table import SAMPLE_ROWS, Table, listed
 
 TEXT, FILE = "text", "file"  # a folder's columns, beside its label
 MAX_CELLS = 2_000_000_000
+PARQUET, WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xls", ".ods")
 
 
 def read_table(path: str | os.PathLike[str], reading: Reading | None = None) -> Table:
@@ -35,36 +42,74 @@ def read_table(path: str | os.PathLike[str], reading: Reading | None = None) -> 
     Raises:
         ValueError: the file is malformed, ambiguous or has no rows. The message names the place and the way out.
     """
+    (table,) = read_parts(path, reading, whole=True)
+    return table
+
+
+def read_parts(path: str | os.PathLike[str], reading: Reading | None = None, whole: bool = False) -> Iterator[Table]:
+    """The rows of `read_table`, a few megabytes at a time. The parts share their `notes`, which grow as they are read.
+
+    A workbook or a folder comes `whole`, and so does a pipe, which cannot be read twice.
+    """
     path, reading = Path(path), reading or Reading()
     suffix = path.suffix.lower()
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
     if path.is_dir():
-        table = _read_folder(path, reading)
-    elif suffix in (".parquet", ".pq"):
-        table = _read_parquet(path, reading)
-    elif suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
-        table = _read_workbook(path, reading)
+        tables = iter([_read_folder(path, reading)])
+    elif suffix in PARQUET:
+        tables = _read_parquet(path, reading, whole)
+    elif suffix in WORKBOOKS:
+        tables = iter([_read_workbook(path, reading)])
     else:
-        text = read_text(path, reading.encoding)
-        libsvm = reading.separator is None and is_libsvm(text)
-        table = read_libsvm(str(path), text) if libsvm else read_delimited(str(path), text, reading)
-    if not len(table):
+        tables = _read_lines(path, reading, whole or not path.is_file())
+    # A part without rows is passed over, so each is held back until it is known whether it is the last with any.
+    held = None
+    for table in tables:
+        if len(table):
+            if held is not None:
+                held.top_mark()
+                yield held
+            held = table
+    if held is None:
         raise ValueError(f"{path} has no rows of data")
-    return table
+    held.is_last = True
+    yield held
 
 
-def _read_parquet(path: Path, reading: Reading) -> Table:
+def _read_lines(path: Path, reading: Reading, whole: bool) -> Iterator[Table]:
+    parts = iter([Part(read_text(path, reading.encoding))]) if whole else text_parts(path, reading.encoding)
+    first = next(parts)
+    if reading.separator is None and is_libsvm(first.text):
+        return read_libsvm(str(path), chain([first], parts))
+    return read_delimited(str(path), chain([first], parts), reading, partial(text_parts, path, reading.encoding))
+
+
+def _read_parquet(path: Path, reading: Reading, whole: bool) -> Iterator[Table]:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            if (size := file.metadata.num_rows * file.metadata.num_columns) > MAX_CELLS:
-                raise ValueError(f"{path} has {size:,} cells, and the limit is {MAX_CELLS:,}")
-            cells = file.read()
+        # Unbuffered, Arrow would take in a whole row group, which may be all of the file.
+        with pyarrow.parquet.ParquetFile(path, buffer_size=0 if whole else 2**16, pre_buffer=whole) as file:
+            rows, findings, before = file.metadata.num_rows, Findings(), 0
+            if whole and (size := rows * file.metadata.num_columns) > MAX_CELLS:
+                raise ValueError(f"{path} has {size:,} cells, and the limit is {MAX_CELLS:,}. train --stream has none")
+            for part, cells in enumerate([file.read()] if whole else _parquet_parts(file)):
+                table = table_from_arrow(str(path), cells, reading.decimal)
+                findings.notes += [] if part else table.notes
+                table.places += before
+                before += len(table)
+                yield replace(table, findings=findings, part=part, is_last=before == rows)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{path} is damaged, or is not a Parquet file: {error}") from error
-    return table_from_arrow(str(path), cells, reading.decimal)
+
+
+def _parquet_parts(file: Any) -> Iterator[pa.Table]:
+    """The file's own sizes are those of its encoded cells, so the size of a row is taken from the first few."""
+    for top in islice(file.iter_batches(SAMPLE_ROWS), 1):
+        rows = max(1, len(top) * files.PART_BYTES // max(top.nbytes, 8 * len(top) * top.num_columns, 1))
+        for batch in file.iter_batches(rows, use_threads=False):
+            yield pa.Table.from_batches([batch])
 
 
 def table_from_arrow(source: str, cells: pa.Table, decimal: str | None = None) -> Table:
@@ -124,15 +169,15 @@ def _cell_text(value: Any) -> str:
 def _read_folder(path: Path, reading: Reading) -> Table:
     """A row for each file. Its label is the folder just below `path`, and is empty for a file in `path` itself."""
     found = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
-    files = [file for file in found if not any(map(_is_hidden, file.parts))]
+    shown = [file for file in found if not any(map(_is_hidden, file.parts))]
     cells = {
-        FILE: [file.as_posix() for file in files],
-        LABEL: [file.parts[0] if file.parent.name else "" for file in files],
-        TEXT: [read_text(path / file, reading.encoding).decode() for file in files],
+        FILE: [file.as_posix() for file in shown],
+        LABEL: [file.parts[0] if file.parent.name else "" for file in shown],
+        TEXT: [read_text(path / file, reading.encoding).decode() for file in shown],
     }
     columns = {name: pa.chunked_array([values], pa.large_string()) for name, values in cells.items()}
     table = Table(str(path), columns, np.array(cells[FILE]), FILE)
-    if hidden := len(found) - len(files):
+    if hidden := len(found) - len(shown):
         table.notes.append(f"{path}: {hidden:,} hidden or system file(s) skipped")
     return table
 

@@ -28,11 +28,12 @@ class Role(NamedTuple):
     unit: str = ""
 
 
-def assign_roles(table: Table, target: str, overrides: Mapping[str, str] | None = None) -> dict[str, Role]:
+def assign_roles(table: Table, target: str, overrides: Mapping[str, str] | None, rows: int) -> dict[str, Role]:
     """A role for every column but the target.
 
     Args:
         overrides: the kind that the user chose, by column.
+        rows: in the file, of which the table may be a random sample.
     """
     chosen = {table.find(name): kind for name, kind in (overrides or {}).items()}
     if target in chosen:
@@ -45,7 +46,7 @@ def assign_roles(table: Table, target: str, overrides: Mapping[str, str] | None 
         elif table.place_word == FILE:
             roles[name] = Role("text") if name == TEXT else Role("ignore", "not the content")
         else:
-            roles[name] = _role(table, name, alone=len(names) == 1)
+            roles[name] = _role(table, name, rows, alone=len(names) == 1)
     return roles
 
 
@@ -70,12 +71,12 @@ def _distinct(values: np.ndarray) -> int:
     return len(np.unique(values[~np.isnan(values)]))
 
 
-def _role(table: Table, name: str, alone: bool) -> Role:
+def _role(table: Table, name: str, rows: int, alone: bool) -> Role:
     """A table's only input is never left out as an identifier."""
     named_as_id = bool(IDENTIFIER_NAME.search(name)) and not alone
     if number := as_number(table, name):
         values = table.numbers(name, number.unit).values
-        if not alone and _counts_rows(values):
+        if not alone and _counts_rows(values, rows):
             return Role("ignore", "an identifier: it numbers the rows")
         if not (named_as_id and np.all(np.nan_to_num(values) % 1 == 0)):
             return number
@@ -120,10 +121,11 @@ def _mixed(table: Table, name: str, row: int, words: int, filled: int) -> Role:
     return Role("category", f"whole numbers among {words:,} cells like {example}; see --number")
 
 
-def _counts_rows(values: np.ndarray) -> bool:
-    """Whether the values are 0, 1, 2, ... or 1, 2, 3, ..., in any order."""
+def _counts_rows(values: np.ndarray, rows: int) -> bool:
+    """Whether the values are those of 0, 1, 2, ... or 1, 2, 3, ... up to the number of rows, in any order."""
     low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-    if len(values) < FEW / 2 or low not in (0, 1) or not len(values) * 0.95 <= high - low + 1 <= len(values) * 1.05:
+    missed = FEW * (rows / len(values) - 1)  # how many of the first a sample may well lack
+    if len(values) < FEW / 2 or not 0 <= low <= 1 + missed or not rows * 0.95 <= high - low + 1 <= rows * 1.05:
         return False
     values = values[~np.isnan(values)]
     return bool(np.all(values % 1 == 0)) and _distinct(values) == len(values)

@@ -1,10 +1,10 @@
 """The rows of a user's file, each with its place in the file, and the ways to read a column of them."""
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, SupportsInt, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from torchgd.data import numbers
+from torchgd.data.findings import Example, Finding, Findings
 from torchgd.data.spelling import MISSING, find_name
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ class Numbers(NamedTuple):
 
 @dataclass(eq=False)
 class Table:
-    """What `read_table` gives.
+    """What `read_table` gives; or one of the parts of a file that `read_parts` does.
 
     Attributes:
         source: the file's name, for messages.
@@ -53,7 +54,8 @@ class Table:
         matrix: a LIBSVM file's features, as a SciPy CSR matrix with a column for each index from 0.
         separator: a CSV file's.
         decimal: the decimal mark, if the user named it.
-        notes: what the user should be told about how the file was read.
+        findings: about the whole file, from the parts that were read so far.
+        part, is_last: this part's number, and whether none follows. What depends on every row is judged at the last.
         is_training: whether a model learns from it. Values that only its held-out rows have are then no news.
     """
 
@@ -66,12 +68,23 @@ class Table:
     matrix: Any = None
     separator: str | None = None
     decimal: str | None = None
-    notes: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
+    part: int = 0
+    is_last: bool = True
     is_training: bool = False
     _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.places)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should be told about how the file was read."""
+        return self.findings.notes
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_last and not self.part
 
     def filled_width(self) -> int:
         """The number of columns, not counting empty ones at the end."""
@@ -83,12 +96,24 @@ class Table:
     def where(self, row: int, column: str | None = None) -> str:
         return f"{self.source}, {self.place_word} {self.places[row]}" + (f", column {column!r}" if column else "")
 
-    def note(self, rows: Rows, message: str, column: str | None = None) -> None:
-        """Record something about these rows, if there are any, once."""
+    def found(self, topic: Hashable, rows: Rows, column: str | None = None, text: str | None = None) -> Finding:
+        """Add these rows to those of the file's other parts. The first is kept with `text`, or else with its cell."""
+        finding = self.findings[topic, column]
         if len(rows):
-            more = f" (and {len(rows) - 1:,} more)" if len(rows) > 1 else ""
-            if (note := f"{self.where(rows[0], column)}{more}: {message}") not in self.notes:
-                self.notes.append(note)
+            text = self.cell(rows[0], column) if text is None and column else text or ""
+            finding.add(self.part, len(rows), Example(self.places[rows[0]], self.where(rows[0], column), text))
+        return finding
+
+    def total(self, topic: Hashable, count: SupportsInt) -> int:
+        """A count of this part's, with those of the file's other parts."""
+        self.findings[topic].add(self.part, int(count))
+        return self.findings[topic].count
+
+    def note(self, rows: Rows, message: str, column: str | None = None, topic: str = "") -> None:
+        """Record something about these rows, if there are any. A message that quotes the first needs a `topic`."""
+        if len(rows):
+            self.found(topic or message, rows, column, message)
+            self.findings.note((topic or message, column))
 
     def find(self, name: str) -> str:
         """The column that `name` means, whatever its case and spacing."""
@@ -152,11 +177,17 @@ class Table:
             column = self.columns[name]
             if not is_text(column):
                 return _finite(numbers.as_floats(column))
-            if (self._mark or ("," if self.separator == ";" else ".")) == ".":
+            usual = self.top_mark() or ("," if self.separator == ";" else ".")
+            if usual == "." and "," not in self.findings.marks.get(name, ()):
                 for prepare in (lambda cells: cells, _without_missing):
                     with suppress(pa.ArrowInvalid):
                         numbers.as_floats(prepare(column[:SAMPLE_ROWS]))  # a cast is slow to fail
-                        return _finite(numbers.as_floats(prepare(column)))
+                        values = numbers.as_floats(prepare(column))
+                        if not self.is_whole and (fractions := values > np.floor(values)).any():
+                            row = np.flatnonzero(fractions)[:1]  # if the points group thousands, any cell shows it
+                            doubtful = re.match(numbers.EITHER_WAY, column[row[0]].as_py().strip())
+                            self._hold_to(name, ".", row if doubtful else row[:0])
+                        return _finite(values)
             return None
 
         return self.cached(("plain", name), compute)
@@ -168,18 +199,33 @@ class Table:
         cells, codes = self.levels(name)
         digits, units = self._split(name)
         digits = pc.if_else(pc.is_in(units, pa.array(["", unit])), digits, None)
-        mark = self.decimal or numbers.evident_mark(digits) or self._mark or self._usual_mark(name, digits)
+        evident = self.decimal or numbers.evident_mark(digits)
+        earlier = min(self.findings.marks.get(name, ()), default=None)
+        mark = evident or earlier or self.top_mark() or self._usual_mark(name, digits)
+        if not self.is_whole:
+            doubtful = pc.match_substring_regex(digits, numbers.EITHER_WAY).fill_null(False)
+            rows = np.flatnonzero(doubtful.to_numpy(zero_copy_only=False)[codes])
+            if evident or len(rows):
+                self._hold_to(name, mark, rows)
         values = numbers.parse(digits, mark)
         if not self.decimal and np.isnan(values).any():  # 12,5 typed among 12.5s can mean one thing only
             values = np.where(np.isnan(values), numbers.parse(digits, numbers.OTHER_MARK[mark]), values)
         return _by_row(values, cells, codes)
 
-    @cached_property
-    def _mark(self) -> str | None:
-        """The decimal mark that the user named, or that the first rows show."""
-        texts = [column[:SAMPLE_ROWS] for column in self.columns.values() if is_text(column)]
-        cells = pa.chunked_array([chunk.cast(pa.string()) for column in texts for chunk in column.chunks], pa.string())
-        return self.decimal or numbers.evident_mark(numbers.split_units(cells.unique())[0])
+    def top_mark(self) -> str | None:
+        """The decimal mark that the user named, or that the file's first rows show."""
+        if not self.findings.top_mark:
+            texts = [column[:SAMPLE_ROWS] for column in self.columns.values() if is_text(column)]
+            cells = pa.chunked_array([chunk.cast(pa.string()) for text in texts for chunk in text.chunks], pa.string())
+            self.findings.top_mark.append(self.decimal or numbers.evident_mark(numbers.split_units(cells.unique())[0]))
+        return self.findings.top_mark[0]
+
+    def _hold_to(self, name: str, mark: str, rows: Rows) -> None:
+        """Stop if the file's parts differ in a column's mark, and it has cells that read either way, as `rows` do."""
+        doubt = self.found("either way", rows, name)
+        (marks := self.findings.marks.setdefault(name, set())).add(mark)
+        if len(marks) > 1 and doubt.count:
+            raise _ambiguity(doubt.first.where, doubt.first.text, "the parts of the file do not agree")
 
     def _usual_mark(self, name: str, digits: pa.Array) -> str:
         """The point, unless files with this separator could well mean a cell the other way."""
@@ -190,11 +236,15 @@ class Table:
         mostly_numbers = 2 * digits.null_count <= len(digits) + 1
         if self.separator != "," and mostly_numbers and pc.any(doubtful).as_py():
             row = int(np.argmax(self.levels(name).codes == pc.index(doubtful, True).as_py()))
-            raise ValueError(
-                f"{self.where(row, name)}: {self.cell(row, name)} may have decimals or thousands, and nothing in the "
-                "file shows which. Name the decimal mark: --decimal point or --decimal comma"
-            )
+            raise _ambiguity(self.where(row, name), self.cell(row, name), "nothing in the file shows which")
         return "."
+
+
+def _ambiguity(where: str, cell: str, reason: str) -> ValueError:
+    return ValueError(
+        f"{where}: {cell} may have decimals or thousands, and {reason}. Name the decimal mark: --decimal point or "
+        "--decimal comma"
+    )
 
 
 def is_text(column: pa.ChunkedArray) -> bool:

@@ -1,6 +1,7 @@
 """Cutting text in any script into terms, and counting them. Saved models depend on these rules: they never change."""
 
 import unicodedata
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,12 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import regex
+from numpy.typing import NDArray
 from scipy import sparse
 
 from torchgd.data.table import Levels
 
 # Scripts that put no spaces between words, and Korean, which joins its endings on.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+BUCKETS = 2**22
 LONGEST = 40  # characters of a word that count
 # Unlike the standard library's, this \w takes in the vowel signs of Hindi and Thai.
 _PIECES = regex.compile(rf"(?V1)([{UNSPACED}ー]+)|([\w--[{UNSPACED}]]+|[\p{{So}}\p{{Sc}}])")
@@ -74,6 +77,23 @@ def count_terms(cells: Levels, analyzer: str) -> Counts:
     terms_in_pieces = counter.fit_transform(distinct)
     terms = pa.array(counter.get_feature_names_out(), pa.string())
     return Counts(terms, (pieces_in_cells @ terms_in_pieces)[cells.codes])
+
+
+def buckets_of(terms: pa.Array) -> NDArray[np.int32]:
+    """Each term's hash.
+
+    >>> buckets_of(pa.array(["spam", "猫"])).tolist()
+    [1769277, 2011664]
+    """
+    hashes = np.fromiter(map(zlib.crc32, terms.cast(pa.binary()).to_pylist()), np.uint32, len(terms))
+    return (hashes % BUCKETS).astype(np.int32)
+
+
+def in_buckets(counts: Any, places: NDArray[np.int32], width: int) -> Any:
+    """A CSR matrix with each term's count added to the column in `places`, or dropped where that is −1."""
+    kept = places >= 0
+    ends = np.append(0, np.cumsum(kept))
+    return counts @ sparse.csr_matrix((np.ones(ends[-1], counts.dtype), places[kept], ends), (len(places), width))
 
 
 def length_in_words(text: str) -> float:

@@ -1,0 +1,192 @@
+"""Minimise a linear estimator's objective over a converted file, by descent through `fit`.
+
+The optimizer works on centred and scaled features and targets. The penalty is still that of the true weights, which
+makes it a different weight decay for each feature.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil, sqrt
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import sparse
+from torch.optim.lr_scheduler import LinearLR
+
+from torchgd.cli.learner import Learner
+from torchgd.data.converted import Converted, Span
+from torchgd.nn import LinearModel
+from torchgd.solvers.decay import new_optimizer, set_decay
+from torchgd.training.fit import fit
+from torchgd.training.ranks import Ranks
+from torchgd.training.rates import suggest_lr
+from torchgd.training.sources import Shards
+
+SMALL_BATCH, LARGE_BATCH = 16, 256
+FEWEST_STEPS, ENOUGH_STEPS = 100, 10_000  # in an epoch. Beyond the latter, batches grow
+ENTRIES_PER_WEIGHT = 0.5  # in a batch, so that decaying every weight costs no more than the rows do
+ROW_VISITS = 2_000_000  # that it takes to settle a narrow model
+WIDE_EPOCHS = 8  # more, for a model with as many features as rows
+FEW_EPOCHS, MANY_EPOCHS = 2, 50
+FEWEST_ROWS = 5000  # in an epoch: those of a smaller file are repeated
+CAPPED_EPOCHS, CHEAP_WORK = 15, 3e8  # a fit takes more epochs than that only within this many multiply-adds
+ALIKE = 4  # features whose sizes are within this factor of 1 need no scaling
+SAMPLE_ROWS = 5000
+
+
+class _Coordinates:
+    """x → (x − centre)/scale, where the scale is the usual size of an entry. Only LIBSVM features need it."""
+
+    def __init__(self, data: Converted, dense: bool, decay: float) -> None:
+        self.centre, self.scale = np.zeros(data.width), np.ones(data.width)
+        if data.sums is not None:
+            counts, sums, squares = data.sums.T
+            # Moving a sparse column that some row lacks would fill in its zeros.
+            centre = np.where(dense or counts == data.rows, sums / data.rows, 0)
+            spread = squares - centre * sums
+            varies = spread > 1e-12 * squares
+            scale = np.sqrt(np.where(varies, spread, squares) / np.maximum(counts, 1) + decay)
+            scale[scale == 0] = 1
+            if dense or np.any(np.abs(np.log(scale[varies])) > np.log(ALIKE)) or np.any(np.abs(centre) > ALIKE * scale):
+                self.centre, self.scale = centre, scale
+        self.centre, self.scale = self.centre.astype(data.model.dtype), self.scale.astype(data.model.dtype)
+        self._moves, self._scales = self.centre.any(), np.any(self.scale != 1)
+
+    def __call__(self, X: Any) -> Any:
+        if not (self._moves or self._scales):
+            return X
+        if not sparse.issparse(X):
+            moved = X - self.centre
+            return np.divide(moved, self.scale, out=moved)
+        values = X.data - self.centre.take(X.indices) if self._moves else X.data
+        return sparse.csr_matrix((values / self.scale.take(X.indices), X.indices, X.indptr), X.shape)
+
+
+@dataclass
+class _Share(Shards):
+    """One rank's rows, as the optimizer sees them."""
+
+    data: Converted
+    spans: Sequence[Span]
+    coordinates: _Coordinates
+    class_weights: NDArray[np.float64] | None
+    repeats: int = 1
+
+    @property
+    def fingerprint(self) -> str:
+        return self.data.fingerprint
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def read(self, index: int) -> tuple[Any, ...]:
+        return self.rows(self.spans[index])
+
+    def rows(self, span: Span) -> tuple[Any, ...]:
+        X, y = self.data.read(span)
+        if self.repeats > 1:
+            again = np.tile(np.arange(len(y)), self.repeats)
+            X, y = X[again], y[again]
+        if self.data.model.target.classes is None:
+            centre, scale = self.data.targets.centre_and_scale()
+            return self.coordinates(X), (y - centre) / scale
+        return self.coordinates(X), y.astype(np.int64), *(() if self.class_weights is None else [self.class_weights[y]])
+
+
+def _epochs(rows: float, features: int, work: float) -> int:
+    """For a rank with this many rows, each of which takes `work` multiply-adds."""
+    needed = ROW_VISITS / rows + WIDE_EPOCHS * sqrt(min(1, features / rows))
+    return ceil(max(FEW_EPOCHS, min(needed, MANY_EPOCHS, max(CAPPED_EPOCHS, CHEAP_WORK / (rows * work)))))
+
+
+def _batch_size(rows: float, decayed: int, entries: float) -> int:
+    """For a rank with this many rows of this many entries, and a model that decays so many features at each step."""
+    usual = min(max(SMALL_BATCH, rows / ENOUGH_STEPS), LARGE_BATCH)
+    return int(max(1, min(max(usual, ENTRIES_PER_WEIGHT * decayed / entries), rows / FEWEST_STEPS)))
+
+
+@dataclass
+class StreamFit:
+    """What the fits of one command have in common.
+
+    Attributes:
+        epochs: None to choose them.
+        named: the options that a checkpoint must agree on, by the names that an error should use.
+    """
+
+    data: Converted
+    learner: Learner
+    ranks: Ranks
+    seed: int
+    epochs: int | None
+    resume: bool
+    named: dict[str, Any]
+
+    def __call__(self, with_held: bool, checkpoint: Path | None, callbacks: Sequence[Any]) -> Any:
+        """The estimator, fitted to all the rows or to those that are not held out. Every rank gets the same."""
+        data, ranks, classes = self.data, self.ranks, self.data.model.target.classes
+        rows, sizes = (data.rows, data.sizes) if with_held else (data.trained_rows, data.trained_sizes)
+        estimator = self.learner.linear(rows, data.width, self.seed)
+        loss, penalty = estimator._objective()
+        spans = data.spans(held=with_held, rank=ranks.rank, ranks=ranks.size)
+        sample = spans[0]._replace(stop=min(spans[0].stop, spans[0].start + SAMPLE_ROWS))
+        coordinates = _Coordinates(data, not sparse.issparse(data.read(sample)[0]), penalty / rows)
+        share = _Share(data, spans, coordinates, rows / (len(sizes) * sizes) if self.learner.balanced else None)
+
+        X = share.rows(sample)[0]
+        values = X.data if sparse.issparse(X) else X
+        entries, length = ranks.first(
+            (max(1, values.size / X.shape[0]), np.square(values, dtype=float).sum() / X.shape[0])
+        )
+        outputs, own_rows = len(classes) if classes and len(classes) > 2 else 1, rows / ranks.size
+        share.repeats = int(max(1, min(FEWEST_ROWS, CHEAP_WORK / (MANY_EPOCHS * entries * outputs)) / own_rows))
+        own_rows *= share.repeats
+        epochs = self.epochs or _epochs(own_rows, data.width, entries * outputs)
+        batch_size = _batch_size(own_rows, data.width if penalty else 0, entries)
+
+        model = LinearModel(loss, data.width, outputs, device=ranks.device, dtype=getattr(torch, X.dtype.name))
+        method = "adagrad" if estimator.solver == "auto" else estimator.solver
+        optimizer = new_optimizer(method, model.weight, model.bias, 0)
+        set_decay(optimizer, torch.from_numpy(penalty / rows / coordinates.scale.astype(float) ** 2))
+        # Adagrad's first steps are of the rate's size in every weight, and should move a score by about 1.
+        rate = 1 / sqrt(1 + length)
+        if method != "adagrad":
+            rate = ranks.first(suggest_lr(model, optimizer, share, batch_size=batch_size, seed=self.seed))
+        for group in optimizer.param_groups:
+            group["lr"] = float(rate)
+        penalties = {f"--{name}": getattr(estimator, name, None) for name in ("C", "alpha")}
+        optimizer.param_groups[0] |= {
+            **self.named,
+            **penalties,
+            "--balanced": self.learner.balanced,
+            "--epochs": epochs,
+        }
+
+        history = fit(
+            *(model, optimizer, share, None, epochs, batch_size),
+            seed=self.seed,
+            scheduler=LinearLR(optimizer, 1, 0, epochs),
+            average=epochs - epochs // 4,
+            callbacks=callbacks,
+            checkpoint=checkpoint,
+            resume=self.resume,
+            distributed=ranks.size > 1,
+        )
+        self._hand_over(model, coordinates, estimator)
+        estimator.n_iter_, estimator.n_samples_seen_ = history.epochs, float(rows)
+        return estimator.set_params(solver=method)
+
+    def _hand_over(self, model: LinearModel, coordinates: _Coordinates, estimator: Any) -> None:
+        """Give the estimator the weights of the features and targets as they are."""
+        weight, bias = (p.detach().cpu().double().numpy() for p in (model.weight, model.bias))
+        weight = weight / coordinates.scale
+        bias = bias - (weight * coordinates.centre).sum(1)
+        estimator.n_features_in_ = self.data.width
+        if classes := self.data.model.target.classes:
+            estimator.coef_, estimator.intercept_, estimator.classes_ = weight, bias, np.arange(len(classes))
+        else:
+            centre, scale = self.data.targets.centre_and_scale()
+            estimator.coef_, estimator.intercept_ = weight[0] * scale, float(bias[0] * scale + centre)

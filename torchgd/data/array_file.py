@@ -1,0 +1,64 @@
+"""A file of arrays that is written one array at a time and read through memory maps, with a JSON index at its end."""
+
+import json
+import mmap
+import os
+import zlib
+from math import prod
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAGIC = b"torchgd shards\n"
+ALIGNMENT = 64
+Place = dict[str, Any]  # of an array in the file
+
+
+class ArrayWriter:
+    """Keeps a `checksum` of the arrays so far."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.checksum = file, 0
+        file.write(MAGIC)
+
+    def put(self, array: NDArray[Any]) -> Place:
+        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+        start, content = self._file.tell(), np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        self._file.write(content)
+        self.checksum = zlib.crc32(content, self.checksum)
+        return {"start": start, "dtype": array.dtype.str, "shape": array.shape}
+
+    def finish(self, index: Any) -> None:
+        """End the file with an index. Its arrays are stored too, and come back as arrays."""
+        text = json.dumps(index, default=lambda array: {"$array": self.put(array)}).encode()
+        self._file.write(text + len(text).to_bytes(8, "little") + zlib.crc32(text).to_bytes(4, "little"))
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+
+def is_array_file(file: IO[bytes]) -> bool:
+    """Also if it was cut short."""
+    file.seek(0)
+    return MAGIC.startswith(file.read(len(MAGIC)))
+
+
+def read_index(file: IO[bytes]) -> Any:
+    """None if the file is not whole."""
+    end = file.seek(0, os.SEEK_END) - 12
+    file.seek(max(0, end))
+    size, checksum = int.from_bytes(file.read(8), "little"), int.from_bytes(file.read(4), "little")
+    if not 0 < size < end:
+        return None
+    file.seek(end - size)
+    if zlib.crc32(text := file.read(size)) != checksum:
+        return None
+    return json.loads(text, object_hook=lambda value: mapped(file, value["$array"]) if "$array" in value else value)
+
+
+def mapped(file: IO[bytes], place: Place) -> NDArray[Any]:
+    """An array with a map of its own, so that its pages stop counting as this process's when it is let go."""
+    dtype, count, lead = np.dtype(place["dtype"]), prod(place["shape"]), place["start"] % mmap.ALLOCATIONGRANULARITY
+    size, start = max(1, lead + count * dtype.itemsize), place["start"] - lead
+    pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=start)
+    return np.frombuffer(pages, dtype, count, lead).reshape(place["shape"])

@@ -1,0 +1,56 @@
+"""What is found out about a file as it is read, added up over its parts so that it is the same as for the whole."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Example(NamedTuple):
+    """A row that something was found in: its place, that place in words, and what there is to say about it."""
+
+    place: Any
+    where: str
+    text: str
+
+
+@dataclass
+class Finding:
+    """How many rows something was found in, and the first of them."""
+
+    count: int = 0
+    first: Example = field(default=Example(None, "", ""))
+    _by_part: dict[int, int] = field(default_factory=dict)
+
+    def add(self, part: int, count: int, first: Example | None = None) -> None:
+        """Parts may come in any order, and one that comes again is not counted twice."""
+        self.count += count - self._by_part.get(part, 0)
+        self._by_part[part] = count
+        if first and (self.first.place is None or first.place <= self.first.place):
+            self.first = first
+
+
+@dataclass
+class Findings:
+    """Shared by the parts of one file.
+
+    Attributes:
+        notes: what the user should be told about how the file was read.
+        marks: the decimal marks that each column was read with.
+        top_mark: the decimal mark that the file's first rows show, in a list that is empty until they are looked at.
+    """
+
+    notes: list[str] = field(default_factory=list)
+    marks: dict[str, set[str]] = field(default_factory=dict)
+    top_mark: list[str | None] = field(default_factory=list)
+    _found: dict[Hashable, Finding] = field(default_factory=dict)
+    _noted: dict[Hashable, int] = field(default_factory=dict)
+
+    def __getitem__(self, topic: Hashable) -> Finding:
+        return self._found.setdefault(topic, Finding())
+
+    def note(self, topic: Hashable) -> None:
+        """Write the topic's note, or bring it up to date."""
+        found = self[topic]
+        more = f" (and {found.count - 1:,} more)" if found.count > 1 else ""
+        at = self._noted.setdefault(topic, len(self.notes))
+        self.notes[at : at + 1] = [f"{found.first.where}{more}: {found.first.text}"]
