@@ -31,7 +31,7 @@ def main() -> None:
         sys.exit("This check needs a CUDA device, and torch finds none.")
     if not succeeds("-m", "pytest", "-q", "-m", "cuda", *SUITES):
         sys.exit("The CUDA tests failed, so nothing was timed.")
-    benchmarks = [["scripts/bench/fit_cuda.py"], ["scripts/bench/step.py", "--device", "cuda", *sys.argv[1:]]]
+    benchmarks = [["scripts/bench/fit_cuda.py"], ["scripts/bench/step_cuda.py", *sys.argv[1:]]]
     failed = [command[0] for command in benchmarks if not succeeds(*command)]
     if failed:
         sys.exit(f"The CUDA tests passed, but {' and '.join(failed)} failed.")

@@ -28,14 +28,16 @@ class Case:
 
     def __post_init__(self) -> None:
         self.final: dict[str, tuple[Tensor, Tensor]] = {}
+        self.dtype = self.X.dtype if self.X.is_floating_point() else torch.float32
         signs = self.y[:, None] == (torch.arange(self.outputs, device=self.y.device) if self.outputs > 1 else 1)
-        self.targets = signs.to(self.X.dtype) * 2 - 1
+        self.targets = signs.to(self.dtype) * 2 - 1
 
     def model(self) -> LinearModel:
         kind = LinearSVM if self.loss == "hinge" else Adaline
-        return kind(self.X.shape[1], self.outputs, dtype=self.X.dtype, device=self.X.device)
+        return kind(self.X.shape[1], self.outputs, dtype=self.dtype, device=self.X.device)
 
-    def groups(self, model: LinearModel) -> list[dict[str, Any]]:
+    @staticmethod
+    def groups(model: LinearModel) -> list[dict[str, Any]]:
         return [{"params": [model.weight], "weight_decay": DECAY}, {"params": [model.bias]}]
 
     def orders(self) -> list[Tensor]:
@@ -54,7 +56,7 @@ class Case:
         return torch.optim.SGD(self.groups(model), self.lr, momentum=0.9 * (self.rule == "SGDM"), **options)
 
     def torch_loss(self, model: LinearModel, X: Tensor, targets: Tensor) -> Tensor:
-        scores = torch.nn.functional.linear(X, model.weight, model.bias)
+        scores = torch.nn.functional.linear(X.to(self.dtype), model.weight, model.bias)
         if self.loss == "hinge":
             return (1 - targets * scores).relu().sum() / len(X)
         return torch.nn.functional.mse_loss(scores, targets, reduction="sum") / (2 * len(X))
@@ -85,7 +87,7 @@ def torch_loop(case: Case) -> Callable[[], object]:
     return train
 
 
-def jax_scan(case: Case, transposed: bool) -> Callable[[], Callable[[], object]]:
+def jax_scan(case: Case, transposed: bool, name: str = "JAX") -> Callable[[], Callable[[], object]]:
     """A contender: optax in one compiled `lax.scan` for each epoch, on data that is in JAX's memory already.
 
     Args:
@@ -95,6 +97,7 @@ def jax_scan(case: Case, transposed: bool) -> Callable[[], Callable[[], object]]
     import jax.numpy as jnp
     import optax
 
+    jax.config.update("jax_enable_x64", case.dtype == torch.float64)
     rule = {
         "SGD": optax.sgd(case.lr),
         "SGDM": optax.sgd(case.lr, momentum=0.9),
@@ -104,7 +107,7 @@ def jax_scan(case: Case, transposed: bool) -> Callable[[], Callable[[], object]]
     data = jnp.asarray(case.X.cpu().numpy()), jnp.asarray(case.targets.cpu().numpy())
 
     def loss(params: Any, X: Any, targets: Any) -> Any:
-        scores = X @ (params[0] if transposed else params[0].T) + params[1]
+        scores = X.astype(targets.dtype) @ (params[0] if transposed else params[0].T) + params[1]
         values = jax.nn.relu(1 - targets * scores) if case.loss == "hinge" else 0.5 * (scores - targets) ** 2
         return values.sum() / len(X)
 
@@ -133,6 +136,6 @@ def jax_scan(case: Case, transposed: bool) -> Callable[[], Callable[[], object]]
         for order in [None] * case.epochs if case.batch_size >= len(case.X) else case.orders():
             carry, _ = epoch(carry, data, None if order is None else order.int().numpy())
         weight, bias = (torch.from_dlpack(array) for array in jax.block_until_ready(carry[0]))
-        case.final["JAX"] = (weight.T if transposed else weight, bias)
+        case.final[name] = (weight.T if transposed else weight, bias)
 
     return lambda: train

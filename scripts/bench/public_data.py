@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from made_up import MadeUp
 from sklearn import datasets
 from sklearn.feature_extraction.text import TfidfVectorizer
+from timing import sized
 
 from torchgd.data import load_mnist
 
@@ -21,9 +23,19 @@ LIBSVM = {
 }
 
 
-@cache
-def load(name: str) -> tuple[Any, Any, Any, Any]:
+def load(data: str | MadeUp) -> tuple[Any, Any, Any, Any]:
     """Training X and y, then test X and y. A set without a test part gives its training rows again."""
+    if isinstance(data, MadeUp):
+        return data.load()
+    X, y, test_X, test_y = _public(data)
+    if sized(len(y)) < len(y):
+        kept = np.random.default_rng(0).permutation(len(y))[: sized(len(y))]  # some files are sorted by class
+        X, y = X[kept], y[kept]
+    return X, y, test_X, test_y
+
+
+@cache
+def _public(name: str) -> tuple[Any, Any, Any, Any]:
     root = Path(os.environ.get("TORCHGD_DATA") or sys.exit("Set TORCHGD_DATA to the folder of public data."))
     if name.startswith("MNIST"):
         data, rows = load_mnist(), 10_000 if "10,000" in name else None
