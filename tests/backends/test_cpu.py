@@ -17,7 +17,12 @@ from torch.testing import assert_close
 from torchgd import fit
 from torchgd.backends.cpu import epoch, formats
 from torchgd.backends.cpu import threads as cpu_threads
+from torchgd.backends.operands import Batches, Course, Loan, Problem
+from torchgd.formulas import rules
+from torchgd.formulas.losses import SQUARED
+from torchgd.formulas.rules import Update
 from torchgd.nn import Adaline, LinearSVM
+from torchgd.nn.inputs import as_tensor, csr_matrix
 from torchgd.optim import SGD, SGDM, Adagrad
 
 
@@ -93,6 +98,45 @@ def test_sgds_decay_on_sparse_rows_is_exact(chosen, lr, decay, per_step):
         results.append((model.state_dict(), history.loss))
     assert chosen[0].few_touched
     assert_close(*results, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("update", "settings"),
+    [(Update(rules.SGD, decay=True), [0.5, 0.5]), (Update(rules.ADAGRAD), [0, 0.1, 0, 1e-10])],
+    ids=["sgd", "adagrad"],
+)
+@pytest.mark.parametrize("outputs", [1, 17])
+def test_a_loan_carries_the_weights_from_chunk_to_chunk(update, settings, outputs):
+    """The chunks are read-only, change format, and are visited in any order, in part, and with repeats."""
+    rng, results = np.random.default_rng(0), []
+    wide = scipy.sparse.random_array((60, 9000), density=0.002, format="csr", rng=rng).toarray()
+    wide.flags.writeable = False
+    dense = as_tensor(wide, "X")
+    chunks, y = [dense.to_sparse_csr(), dense.flip(0).to_sparse_csr(), dense], torch.randn(60, outputs).double()
+    visits = [(chunk, torch.from_numpy(rng.integers(60, size=size))) for chunk in (0, 1, 0, 2, 1) for size in (1, 119)]
+    for loan in (None, Loan()):
+        params = torch.zeros(outputs, 9000).double(), torch.zeros(outputs).double()
+        state = [[torch.zeros_like(p) for _ in update.rule.state] for p in params]
+        courses = [
+            Course(p, update, own, 1, np.array([settings]), None, 0) for p, own in zip(params, state, strict=True)
+        ]
+        epochs, losses = [epoch.Epoch(Problem(SQUARED, X, y, None, outputs, True), 2, 1, loan) for X in chunks], []
+        for chunk, rows in visits:
+            starts = np.arange(0, len(rows), 2)
+            losses.append(epochs[chunk].run(courses, Batches(rows, starts, np.minimum(2, len(rows) - starts))))
+        if loan:
+            loan.settle()
+        results.append((params, state, losses))
+    assert_close(*results, rtol=1e-10, atol=1e-12)
+    assert results[0][0][0].any()
+
+
+def test_a_column_that_a_row_lists_twice_counts_as_their_sum():
+    X = csr_matrix(torch.tensor([0, 3, 5]), torch.tensor([7, 7, 2, 2, 7]), torch.arange(1.0, 6).double(), (2, 400))
+    models = [LinearSVM(400, dtype=torch.float64) for _ in range(2)]
+    for model, rows in zip(models, (X, X.to_dense()), strict=True):
+        fit(model, Adagrad(model.parameters()), rows, [0, 1], 2, 1)
+    assert_close(*(model.state_dict() for model in models))
 
 
 def fenced(tensor, at_end):

@@ -140,4 +140,4 @@ def test_eager_operators_do_not_grow_with_the_number_of_tensors(rule, dtype):
                 counter.count = 0
                 optimizer.step()
         counts.append(counter.count)
-    assert 0 < counts[0] == counts[1] < 25
+    assert 0 < counts[0] == counts[1] < 25 + 11 * (dtype == torch.bfloat16)  # checking the carries takes 11

@@ -9,12 +9,15 @@ from functools import partial
 
 import pytest
 import torch
+from hypothesis import settings
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 from torch.testing._internal import common_optimizers as common
 
 from torchgd import optim
+
+settings.load_profile("quick")  # importing torch's test cases loads a profile of their own
 
 RULES = [("SGD", {}), ("SGD", {"momentum": 0.9, "dampening": 0.1}), ("Adagrad", {"lr_decay": 0.1})]
 each_rule = pytest.mark.parametrize(("name", "options"), RULES, ids=["sgd", "sgdm", "adagrad"])

@@ -213,17 +213,41 @@ def test_a_later_group_has_its_own_initial_accumulator(back_end, ones):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("gradient", [0.3, torch.nan])
-def test_an_overwritten_weight_loses_its_carry(ones, back_end, dtype, gradient):
-    p = ones(3, dtype=dtype)
-    optimizer = SGD([p], lr=0.1, fused=back_end.fused)
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_an_overwritten_weight_loses_its_carry(ones, back_end, dtype, gradient, count):
+    params = [ones(5, dtype=dtype) for _ in range(count)]
+    optimizer, p, written = SGD(params, lr=0.1, fused=back_end.fused), params[0], [0, 2**-7, torch.inf, -torch.inf]
     p.data.fill_(1000)
     p.grad.fill_(gradient)
     for _ in range(3):
         optimizer.step()
-    with torch.no_grad():
-        p[:2] = torch.tensor([0.0, 2**-7])
-    kept = optimizer.state[p]["carry"][2].clone()
+    p.data[:4] = torch.tensor(written)
+    kept = optimizer.state[p]["carry"][4].clone()
     p.grad.zero_()
+    for _ in range(2):
+        optimizer.step()
+        assert p[:4].tolist() == written
+    assert_close(optimizer.state[p]["carry"][4], kept, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"), [("data", 0), ("data", 3), ("gradient", 0), ("gradient", 3), ("momentum_buffer", 3)]
+)
+@pytest.mark.parametrize("offset", [0, 100_000])
+def test_a_tensor_whose_storage_was_freed_is_refused(back_end, ones, name, steps, offset):
+    other, p, gradient = ones(), *(torch.ones(offset + 4, device=back_end.device)[offset:] for _ in range(2))
+    p.grad, optimizer = gradient, SGDM([other, p], lr=0.1, dampening=0.5, fused=back_end.fused)
+    for _ in range(steps):
+        optimizer.step()
+    tensor = {"data": p, "gradient": gradient, **optimizer.state[p]}[name]
+    values, storage, size = tensor.clone(), tensor.untyped_storage(), tensor.untyped_storage().nbytes()
+    storage.resize_(0)
+    try:
+        with pytest.raises(RuntimeError, match=f"The {name} of parameter 1 in its group has no memory"):
+            optimizer.step()
+    finally:  # or printing a failure would crash
+        storage.resize_(size)
+        tensor.copy_(values)
     optimizer.step()
-    assert p[:2].tolist() == [0, 2**-7]
-    assert_close(optimizer.state[p]["carry"][2], kept, equal_nan=True)
+    assert p.tolist() == other.tolist() * 4 == approx([0.3756 if steps else 0.9] * 4)

@@ -1,8 +1,7 @@
 """The back end of plain torch operations. It takes any device, layout and tensor subclass, and autograd."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +32,10 @@ def _apply(update: Update, columns: Sequence[Sequence[Tensor]], t: int, settings
         return cast(cast(exact.tensors, params).tensors, exact.tensors)
 
     if needs_carry(params[0].dtype):
-        new = apply_with_carry(update, cast(params, state[-1]), cast(grads, state[-1]), old, t, settings, rounded)
+        p, g = cast(params, state[-1]), cast(grads, state[-1])
+        if params[0].layout == torch.strided:
+            old[-1] = (own_carry if len(params) == 1 or torch.is_grad_enabled() else _own_carries)(p, old[-1], rounded)
+        new = apply_with_carry(update, p, g, old, t, settings, rounded)
     else:
         new = update.apply(p, g, old, t, settings)
     for column, values in reversed(list(zip((params, *state), new, strict=True))):
@@ -53,17 +55,14 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(list(targets), list(sources))
 
 
-@torch.no_grad()
-def drop_stale_carries(operands: Operands) -> None:
-    """Apply `own_carry`. That takes launches for each tensor, so it is done only once the parameters were edited."""
-    for pair in zip(operands.params, operands.state[-1], strict=True):
-        p, carry = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in pair)
-        if p.layout == torch.strided:
-            carry.copy_(own_carry(p.float(), carry, partial(_rounded_to, p.dtype)))
+def _own_carries(p: Number, carry: Number, rounded: Callable[[Number], Number]) -> Number:
+    """`own_carry` without a launch for each tensor, though torch has no list form of comparing or selecting.
 
-
-def _rounded_to(dtype: torch.dtype, exact: Tensor) -> Tensor:
-    return exact.to(dtype).float()
+    0ˣ is 1 only at x = 0, and the sign of NaN is 0. A zeroth power is the one operation that rids a carry of NaN.
+    """
+    kept = torch._foreach_pow(0.0, torch._foreach_abs((rounded(p + carry) - p).tensors))
+    torch._foreach_sign_(kept)
+    return TensorList(torch._foreach_pow(carry.tensors, kept)) * TensorList(kept)
 
 
 def _apply_to_entries(update: Update, tensors: Sequence[Tensor], t: int, settings: Sequence[Number]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
+from torchgd.backends.memory import is_freed
 from torchgd.backends.precision import needs_carry, working_dtype
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Rule, Update
@@ -134,6 +135,16 @@ class RuleOptimizer(Optimizer):
                 state[name] = tensor.to(p.device, dtype)
         return fresh
 
+    def _require_memory(self, params: list[Tensor], grads: list[Tensor | None]) -> None:
+        for i, (p, g) in enumerate(zip(params, grads, strict=True)):
+            tensors = {} if g is None else {"data": p, "gradient": g, **self.state.get(p, {})}
+            for name, tensor in tensors.items():
+                if is_freed(tensor):
+                    raise RuntimeError(
+                        f"The {name} of parameter {i} in its group has no memory: its storage "
+                        f"was resized to {tensor.untyped_storage().nbytes()} bytes. Restore it before the step."
+                    )
+
     @_observed_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. A closure is called first, and its loss returned."""
@@ -147,6 +158,7 @@ class RuleOptimizer(Optimizer):
             update, settings = self.update(group)
             plan = self._plans.get(index)
             if plan is None or not plan.step(update, group, grads, self.state, settings):
+                self._require_memory(params, grads)
                 fresh = [g is not None and self.prepare_state(p, group) for p, g in zip(params, grads, strict=True)]
                 plan = Plan(update, group, grads, self.state, fresh, self.counts_steps, self.defaults["differentiable"])
                 plan.run(group, grads, self.state, settings)

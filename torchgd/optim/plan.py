@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 from torchgd.backends import eager
-from torchgd.backends.memory import is_plain, overlapping, same_dense_layout
+from torchgd.backends.memory import any_emptied, is_freed, is_plain, overlapping, same_dense_layout
 from torchgd.backends.operands import Operands
 from torchgd.backends.precision import needs_carry
 from torchgd.backends.selection import compiled_back_end
@@ -33,11 +33,6 @@ def _step_back_end(p: Tensor, fused: bool | None) -> Any:
     """The module whose `Step` takes this parameter, if any."""
     module = compiled_back_end("step", p.device, fused)
     return module if module and module.supports(p.dtype) else None
-
-
-def _versions(params: list[Tensor]) -> list[int]:
-    """Autograd's counts of in-place changes."""
-    return [0 if p.is_inference() else p._version for p in params]
 
 
 class _Batch:
@@ -60,7 +55,6 @@ class _Batch:
         # TensorGuards ends the process on a tensor without strides, so a plan for one serves a single step.
         strided = all(tensor.layout == torch.strided and not tensor.is_nested for tensor in guarded)
         self._guard = strided and TensorGuards(*guarded, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._versions: list[int] | None = None
         self._addresses = list(map(Tensor.data_ptr, written)) if all(map(is_plain, written)) else None
 
     def gather(self, params: list[Tensor], grads: list[Any], state: State) -> list[Any]:
@@ -71,31 +65,36 @@ class _Batch:
         states = [state[p] for p in params]
         return params + [own.get(name) for name in self._names for own in states] + grads
 
-    def fits(self, tensors: list[Tensor]) -> bool:
-        if not self._guard or (not self._step and any(grad is None for grad in tensors[self._written :])):
-            return False
-        return self._guard.check(*(tensors if self._step else tensors[: self._written])) and (
-            self._addresses is None or self._addresses == list(map(Tensor.data_ptr, tensors[: self._written]))
-        )
+    def confirm(self, tensors: list[Tensor]) -> list[int] | None:
+        """The gradients' addresses, where the back end takes those; None if the tensors are not as planned."""
+        if not self._guard:
+            return None
+        written, grads = tensors[: self._written], tensors[self._written :]
+        if self._step:
+            fits = self._guard.check(*tensors)
+        else:
+            fits = all(g is not None for g in grads) and self._guard.check(*written) and not any(map(is_freed, tensors))
+        if not fits or (self._addresses and self._addresses != list(map(Tensor.data_ptr, written))):
+            return None
+        addresses = self.gradient_addresses(tensors)
+        return None if addresses and any_emptied(grads, addresses) else addresses
+
+    def gradient_addresses(self, tensors: list[Tensor]) -> list[int]:
+        return list(map(Tensor.data_ptr, tensors[self._written :])) if self._step else []
 
     def _operands(self, tensors: list[Tensor]) -> Operands:
         params, *rest, grads = (tensors[i : i + self._count] for i in range(0, len(tensors), self._count))
         state, counters = rest[: len(self._state_names)], rest[len(self._state_names) :]
         return Operands(params, grads, state, counters[0] if counters else [], self._t)
 
-    def run(self, tensors: list[Tensor], settings: Sequence[Number]) -> None:
+    def run(self, tensors: list[Tensor], addresses: list[int], settings: Sequence[Number]) -> None:
         if self._step:
-            self._step(list(map(Tensor.data_ptr, tensors[self._written :])), settings)
+            self._step(addresses, settings)
             # Autograd cannot see a write through an address.
             torch._C._increment_version(tensors[: self._count * (1 + len(self._state_names))])
-            return
-        operands, carried = self._operands(tensors), CARRY in self._state_names
-        if carried and self._versions != _versions(operands.params):
-            eager.drop_stale_carries(operands)
-        with torch.set_grad_enabled(self._differentiable):
-            eager.step(self._update, operands, settings)
-        if carried:
-            self._versions = _versions(operands.params)
+        else:
+            with torch.set_grad_enabled(self._differentiable):
+                eager.step(self._update, self._operands(tensors), settings)
 
 
 class Plan:
@@ -152,14 +151,16 @@ class Plan:
         gathered = []
         for batch in self._batches:
             tensors = batch.gather(group["params"], grads, state)
-            if not batch.fits(tensors):
+            addresses = batch.confirm(tensors)
+            if addresses is None:
                 return False
-            gathered.append((batch, tensors))
-        for batch, tensors in gathered:
-            batch.run(tensors, settings)
+            gathered.append((batch, tensors, addresses))
+        for batch, tensors, addresses in gathered:
+            batch.run(tensors, addresses, settings)
         return True
 
     def run(self, group: dict[str, Any], grads: list[Any], state: State, settings: Sequence[Number]) -> None:
         """Take the step that the plan was just made for."""
         for batch in self._batches:
-            batch.run(batch.gather(group["params"], grads, state), settings)
+            tensors = batch.gather(group["params"], grads, state)
+            batch.run(tensors, batch.gradient_addresses(tensors), settings)

@@ -52,7 +52,7 @@ class Kernel:
     def __init__(self, body: Any, key: str) -> None:
         self._code = cached(partial(numba.cfunc, _SIGNATURE, error_model="numpy"), _entry, key, _body=body)
         self.address: int = self._code.address
-        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)(self.address)
+        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(self.address)
 
 
 _body: Any = None  # each compiled copy of _entry sees its own

@@ -9,15 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchgd.backends.cpu.compiler import Kernel, Stage, traced_kernel
+from torchgd.backends.cpu.compiler import Stage, traced_kernel
 from torchgd.backends.cpu.formats import choose_format
 from torchgd.backends.cpu.job import Job, Labels, Part, Schedule
 from torchgd.backends.cpu.lanes import lanes_of
 from torchgd.backends.cpu.shrinking import shrinking_runs, without_decay
 from torchgd.backends.cpu.single import train_singly
 from torchgd.backends.cpu.slopes import compare
-from torchgd.backends.cpu.steps import differentiate, finish_step, train_part
-from torchgd.backends.cpu.threads import run_parts, start_threads
+from torchgd.backends.cpu.steps import COUNTER_PITCH, train_part, train_shards
+from torchgd.backends.cpu.threads import available_threads, run_parts, start_threads
 from torchgd.backends.cpu.updates import update_range
 from torchgd.backends.cpu.workspace import Geometry, Shape, Workspace, buffers, round_up
 from torchgd.backends.operands import Batches, Course, Loan, Problem
@@ -108,11 +108,9 @@ class Epoch:
         gradient_kernels = map(address, (score, Stage(compare, (loss, dtype)), accumulate))
         self._job = (self._parts.ctypes.data, *gradient_kernels, layout.block, self._changes.ctypes.data, len(changes))
         if layout.single:
-            self._kernels: list[Kernel] = [traced_kernel(train_singly, loss, dtype, updates, averaged)]
-        elif layout.shards == 1:
-            self._kernels = [traced_kernel(train_part)]
+            self._kernel = traced_kernel(train_singly, loss, dtype, updates, averaged)
         else:
-            self._kernels = [traced_kernel(differentiate), traced_kernel(finish_step, dtype)]
+            self._kernel = traced_kernel(train_part) if layout.shards == 1 else traced_kernel(train_shards, dtype)
         if len(self._parts) > 1:
             start_threads()
         self._prepared_for = updates, averaged, self._workspaces
@@ -164,9 +162,9 @@ class Epoch:
         steps, parts = len(batches.sizes), len(self._parts)
         losses = np.empty((parts, steps))
         indices = (np.ascontiguousarray(values, np.int64) for values in (batches.order.numpy(), *batches[1:]))
-        tables = _table(records), *indices, factors, losses
+        tables = _table(records), *indices, factors, losses, np.zeros((2 + parts, COUNTER_PITCH), np.int64)
+        calls = parts if self._layout.shards == 1 else min(parts, available_threads())
         addresses = (table.ctypes.data for table in tables)
-        job = Job._make([*self._job, *addresses, _stride(factors), len(batches.order), steps])
-        meeting = () if self._layout.shards == 1 else (steps, self._kernels[1])
-        run_parts(self._kernels[0], array("q", job).tobytes(), parts, *meeting)
+        job = Job._make([*self._job, *addresses, _stride(factors), parts, calls, len(batches.order), steps])
+        run_parts(self._kernel, array("q", job).tobytes(), calls)
         return torch.from_numpy(losses.sum(0) if parts > 1 else losses[0])

@@ -107,7 +107,7 @@ class PackedFormat(Format):
         self.few_touched = 2 * self._batch_entries * max(1, lanes / self.width) < self._features < packed.MOST_LISTED
         # An update from the rows needs all the batch's slopes.
         self.block = batch_size if self.few_touched else 16
-        self.scratch_bytes = packed.scratch_bytes(self._features) * self.few_touched
+        self.scratch_bytes = packed.scratch_bytes(self._packing, self._features) * self.few_touched
 
     def stages(self, update: Update | None) -> tuple[Stage, Stage | None, Stage | None]:
         score = Stage(packed.score, (self._packing,))

@@ -77,6 +77,9 @@ class Job(NamedTuple):
     sizes: int
     factors: int  # a double for each step, by which the stored weights are multiplied
     losses: int  # out: a matrix of doubles, a row for each part and a column for each step
+    counters: int  # zeros, through which the threads of a sharded job take turns
     factor_stride: int  # in bytes; 0 when they stay the same
+    part_count: int
+    threads: int
     order_size: int
     steps: int

@@ -204,6 +204,26 @@ class Pointer:
             address = self.builder.bitcast((self + offset).start.ir, cgutils.voidptr_t)
             self.start._call("prefetch.p0", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
 
+    def claim(self, expected: Value, new: Value) -> Value:
+        """Replace the element if it is the expected one, and say whether it was. Of several threads, one succeeds."""
+        outcome = self.builder.cmpxchg(self.start.ir, expected.ir, new.ir, "acq_rel", "acquire")
+        return self.start.wrap(self.builder.extract_value(outcome, 1))
+
+    def count(self) -> Value:
+        """Add 1 and return the sum. A thread that sees it also sees what this one wrote before."""
+        one = _element(self.dtype)(1)
+        return self.start.wrap(self.builder.atomic_rmw("add", self.start.ir, one, "acq_rel")) + 1
+
+    def wait_for(self, least: Value) -> None:
+        """Spin until other threads have counted this far."""
+        builder = self.builder
+        check, done = builder.append_basic_block(), builder.append_basic_block()
+        builder.branch(check)
+        builder.position_at_end(check)
+        seen = builder.load_atomic(self.start.ir, "acquire", self.dtype.itemsize, typ=least.ir.type)
+        builder.cbranch((least > least.wrap(seen)).ir, check, done)
+        builder.position_at_end(done)
+
 
 class Variable:
     """A value that changes inside a run-time loop."""

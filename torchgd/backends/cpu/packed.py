@@ -3,14 +3,14 @@
 A part's weights lie as (features, width), so that each non-zero is one multiply-add on a vector of outputs.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.job import Part, Rows
-from torchgd.backends.cpu.lanes import Value, Variable, lanes_of, loop, strides, when
+from torchgd.backends.cpu.lanes import Pointer, Value, Variable, lanes_of, loop, strides, when
 from torchgd.backends.cpu.slopes import prefetch_labels
 from torchgd.backends.cpu.updates import arrays, element_updater
 from torchgd.formulas.rules import Update
@@ -62,6 +62,10 @@ def score(
         for bound in later.bounds:
             bound.prefetch()
         prefetch_labels(part, dtype, row_at(i + LOOK_AHEAD))
+        if packing.distant and width >= lanes_of(dtype):  # narrower loads are few enough to overlap by themselves
+            following = _Row(packing, part.rows, row_at(i + 1))
+            for entry in loop(0, following.length):
+                (part.weight.pointer(dtype) + following.feature(entry) * width).prefetch(count=width)
         # Enough separate sums to keep the adders busy, and no more than the registers hold.
         sums = [Variable(count.zeros(dtype, width)) for _ in range(UNROLL // max(2, width // lanes_of(dtype)))]
         for entry, step in strides(0, row.length, UNROLL):
@@ -95,9 +99,16 @@ def accumulate(packing: Packing, part_at: Value, order_at: Value, count: Value, 
         place.store(place.load(width) + term)
 
 
-def scratch_bytes(features: int) -> int:
-    """For each feature its place in a list of those that a batch touches, and then that list."""
-    return 8 * features + 4 * LIST_AHEAD
+def scratch_bytes(packing: Packing, features: int) -> int:
+    """For a list of the features that a batch touches: their gradients, each feature's place in it, and the list."""
+    return features * (packing.width * packing.dtype.itemsize + 8) + 4 * LIST_AHEAD
+
+
+def _is_increasing(row: _Row) -> Value:
+    increasing = Variable(row.length.like(1))
+    for entry in loop(1, row.length):
+        increasing.set(increasing.value & ((row.feature(entry - 1) - row.feature(entry)) >> 63))
+    return increasing.value != 0
 
 
 def update_touched(
@@ -111,31 +122,50 @@ def update_touched(
     count: Value,
 ) -> None:
     """Update the weights of the batch's features alone, from its slopes. The update must rest at zero."""
-    part, (dtype, _, width, _) = part_at.read(Part), packing
-    update_at = element_updater(update, dtype, tensors, t, settings)
-    if update.rule.proportional:  # so a step for each term adds up to the step for their sum
+    part, update_at = part_at.read(Part), element_updater(update, packing.dtype, tensors, t, settings)
+    # Terms need no adding up if the steps for them add up, or if no feature has two. The latter saves time only
+    # where the weights are narrow: wide ones gain more from being prefetched through the list.
+    separate = Variable(count.like(int(update.rule.proportional)) != 0)
+    if not update.rule.proportional and packing.width < lanes_of(packing.dtype):
+        with when(count == 1):
+            separate.set(_is_increasing(_Row(packing, part.rows, order_at.pointer(torch.int64)[0])))
+    with when(separate.value):
         for feature, term in _gradients(packing, part, order_at, count):
-            update_at(feature * width, term)
-        return
+            update_at(feature * packing.width, term)
+    if not update.rule.proportional:
+        with when(separate.value == 0):
+            terms = _gradients(packing, part, order_at, count)
+            _update_sums(packing, part, terms, update_at, arrays(update, packing.dtype, tensors))
 
-    # The sums go in a list, which stays in cache however far apart the features lie.
-    places, gradient = part.scratch.pointer(torch.int32), part.weight_gradient.pointer(dtype)
-    listed, length = places + part.rows.read(Rows).features, Variable(count.like(0))
-    for feature, term in _gradients(packing, part, order_at, count):
+
+def _update_sums(
+    packing: Packing,
+    part: Any,
+    terms: Iterator[tuple[Value, Value]],
+    update_at: Callable[[Value, Value], None],
+    updated: list[Pointer],
+) -> None:
+    """Add up the terms in a list, which stays in cache however far apart the features lie, and leave it all zero."""
+    (dtype, _, width, _), features = packing, part.rows.read(Rows).features
+    sums = part.scratch.pointer(dtype)
+    places = (part.scratch + features * (width * dtype.itemsize)).pointer(torch.int32)
+    listed, length = places + features, Variable(features.like(0))
+    for feature, term in terms:
         known = places[feature].to(torch.int64)  # from 1; 0 for none
-        new = known == 0
-        length.add(new.to(torch.int64))
-        place = new.choose(length.value, known)
+        new = (known - 1) >> 63  # a comparison would become a branch, which no processor could predict
+        length.add(new)
+        place = known + new * length.value
         places[feature], listed[place - 1] = place, feature
-        total = gradient + (place - 1) * width
-        total.store(new.choose(0.0, total.load(width)) + term)
+        total = sums + (place - 1) * width
+        total.store(total.load(width) + term)
     for i in loop(0, length.value):
-        feature = listed[i].to(torch.int64)
+        feature, total = listed[i].to(torch.int64), sums + i * width
         if packing.distant:
-            for array in arrays(update, dtype, tensors):
+            for array in updated:
                 (array + listed[i + LIST_AHEAD].to(torch.int64) * width).prefetch(count=width)
-        update_at(feature * width, (gradient + i * width).load(width))
-        places[feature] = count.like(0)
+        update_at(feature * width, total.load(width))
+        total.store(i.zeros(dtype, width))
+        places[feature] = i.like(0)
 
 
 def pack(dtype: torch.dtype, column_dtype: torch.dtype, job: Value, part: Value) -> None:

@@ -88,5 +88,5 @@ class Step:
         parts = min(self._most_parts, available_threads()) if self._most_parts > 1 else 1
         job = self._pack(*self._header, parts, *gradients, *settings)
         if self._count:
-            self._count.run(job, 0, 0)
+            self._count.run(job, 0)
         run_parts(self._step, job, parts)

@@ -8,6 +8,8 @@ from torchgd.backends.cpu.compiler import call_traced
 from torchgd.backends.cpu.job import Change, Job, Part, Schedule
 from torchgd.backends.cpu.lanes import Value, Variable, lanes_of, loop, when
 
+COUNTER_PITCH = 16  # integers, which keeps each counter off the others' cache lines
+
 
 def _part_at(job: Job, number: Value) -> Value:
     return job.parts + number * (8 * len(Part._fields))
@@ -18,14 +20,10 @@ def _first_row(part: Part, shard: Any, size: Value) -> Value:
     return (size * shard + part.shards - 1) // part.shards
 
 
-def differentiate(job_at: Value, number: Value, step: Value) -> None:
+def _differentiate(job: Any, number: Value, step: Value) -> None:
     """Leave the gradient of a part's share of a batch in its buffers, and note that share's loss."""
-    job = job_at.read(Job)
-    part_at, start, size = (
-        _part_at(job, number),
-        job.starts.pointer(torch.int64)[step],
-        job.sizes.pointer(torch.int64)[step],
-    )
+    start, size = job.starts.pointer(torch.int64)[step], job.sizes.pointer(torch.int64)[step]
+    part_at = _part_at(job, number)
     part, loss = part_at.read(Part), Variable(size.zeros(torch.float64))
     first, last = _first_row(part, part.shard, size), _first_row(part, part.shard + 1, size)
     for at in loop(first, last, job.block):
@@ -69,13 +67,27 @@ def train_part(job_at: Value, number: Value) -> None:
     """Take one range of outputs through all the job's steps."""
     job = job_at.read(Job)
     for step in loop(0, job.steps):
-        differentiate(job_at, number, step)
+        _differentiate(job, number, step)
         _change(job, number, step)
 
 
-def finish_step(dtype: torch.dtype, job_at: Value, parts: Value, step: Value) -> None:
-    """Once every shard has differentiated: update each range of outputs."""
+def train_shards(dtype: torch.dtype, job_at: Value, thread: Value) -> None:
+    """Take the job's steps together with any other threads. The last to finish its shard makes the step's changes.
+
+    A thread starts with its own parts and then takes those that nobody has begun, so it never waits for a thread that
+    has not started. Meeting through counters takes a fraction of the time that the thread pool would.
+    """
     job = job_at.read(Job)
-    for number in loop(0, parts // job.parts.read(Part).shards):
-        _gather_shards(dtype, _part_at(job, number), job.sizes.pointer(torch.int64)[step])
-        _change(job, number, step)
+    steps_taken, parts_done = (job.counters.pointer(torch.int64) + i * COUNTER_PITCH for i in range(2))
+    own = thread * job.part_count // job.threads
+    for step in loop(0, job.steps):
+        steps_taken.wait_for(step)
+        for turn in loop(own, own + job.part_count):
+            number = (turn < job.part_count).choose(turn, turn - job.part_count)
+            with when((parts_done + (1 + number) * COUNTER_PITCH).claim(step, step + 1)):
+                _differentiate(job, number, step)
+                with when(parts_done.count() == (step + 1) * job.part_count):
+                    for first in loop(0, job.part_count // job.parts.read(Part).shards):
+                        _gather_shards(dtype, _part_at(job, first), job.sizes.pointer(torch.int64)[step])
+                        _change(job, first, step)
+                    steps_taken.count()

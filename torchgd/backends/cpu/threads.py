@@ -22,13 +22,10 @@ def available_threads() -> int:
     return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
 
 
-def _spread(kernel: int, job: bytes, parts: int, rounds: int, between: int) -> None:
+def _spread(kernel: int, job: bytes, parts: int) -> None:
     address = np.int64(np.frombuffer(job, np.uint8).ctypes.data)
-    for number in range(rounds):
-        for part in numba.prange(parts):
-            call(kernel, (address, np.int64(part), number))
-        if between:
-            call(between, (address, parts, number))
+    for part in numba.prange(parts):
+        call(kernel, (address, np.int64(part)))
 
 
 @cache
@@ -37,7 +34,7 @@ def _compiled_spread() -> Any:
     numba.get_num_threads()  # starts Numba's pool, which resets the OpenMP thread count that it shares with torch
     torch.set_num_threads(threads)
     spread = cached(partial(numba.njit, parallel=True, nogil=True), _spread)
-    return spread.compile((numba.int64, numba.typeof(b""), *[numba.int64] * 3))
+    return spread.compile((numba.int64, numba.typeof(b""), numba.int64))
 
 
 def start_threads() -> None:
@@ -46,22 +43,19 @@ def start_threads() -> None:
         _compiled_spread()
 
 
-def run_parts(kernel: Kernel, job: bytes, parts: int, rounds: int = 1, between: Kernel | None = None) -> None:
-    """In each round, call `kernel(job, part, round)` for each part, and then `between(job, parts, round)`."""
+def run_parts(kernel: Kernel, job: bytes, parts: int) -> None:
+    """Call `kernel(job, part)` for each part."""
     # All of them, even for fewer parts: OpenMP would end the spare threads, and start them again for torch.
     threads = available_threads() if parts > 1 else 1
     if threads == 1 or not _pool.acquire(blocking=False):
-        for number in range(rounds):
-            for part in range(parts):
-                kernel.run(job, part, number)
-            if between:
-                between.run(job, parts, number)
+        for part in range(parts):
+            kernel.run(job, part)
         return
     try:
         spread, before = _compiled_spread(), numba.get_num_threads()
         if before != threads:
             numba.set_num_threads(threads)
-        spread(kernel.address, job, parts, rounds, between.address if between else 0)
+        spread(kernel.address, job, parts)
         if before != threads:
             numba.set_num_threads(before)
     finally:

@@ -71,7 +71,7 @@ class Workspace:
                 if strides[1] > 1 and features > _TRANSPOSED_TOGETHER:
                     yield from zip(*(side.split(_TRANSPOSED_TOGETHER, 1) for side in pair), strict=True)
                 else:
-                    yield pair
+                    yield pair[0].squeeze(0), pair[1].squeeze(0)  # or torch would slowly transpose a single row
 
     def borrow(self, tensors: list[Tensor]) -> None:
         """Copy the tensors in, unless they are here already."""
