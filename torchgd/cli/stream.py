@@ -121,6 +121,7 @@ class StreamedTraining:
                     outcome = self._train(data, ranks, board, told)
         if out is None:
             return
+        out = self.out or checked_destination(None, self.file)  # another run may have taken the free name since
         if self.test:  # which may take long, and so comes after the other ranks have been let go
             with _saved_if_it_fails(outcome.model, out):
                 score = score_file(outcome.model, self.test, self.recipe.reading, told)[0]

@@ -33,6 +33,7 @@ WIDE_EPOCHS = 8  # more, for a model with as many features as rows
 FEW_EPOCHS, MANY_EPOCHS = 2, 50
 FEWEST_ROWS = 5000  # in an epoch: those of a smaller file are repeated
 CAPPED_EPOCHS, CHEAP_WORK = 15, 3e8  # a fit takes more epochs than that only within this many multiply-adds
+LONG_STEP = 50_000  # multiply-adds
 ALIKE = 4  # features whose sizes are within this factor of 1 need no scaling
 SAMPLE_ROWS = 5000
 
@@ -165,11 +166,15 @@ class StreamFit:
             "--epochs": epochs,
         }
 
+        # The rate falls to zero. Where steps are too short to set it for each, the last ones are averaged instead.
+        long_steps = batch_size * entries * outputs >= LONG_STEP
+        steps = sum(ceil((span.stop - span.start) * share.repeats / batch_size) for span in spans)
         history = fit(
             *(model, optimizer, share, None, epochs, batch_size),
             seed=self.seed,
-            scheduler=LinearLR(optimizer, 1, 0, epochs),
-            average=epochs - epochs // 4,
+            scheduler=LinearLR(optimizer, 1, 0, epochs * (steps if long_steps else 1)),
+            scheduler_interval="step" if long_steps else "epoch",
+            average=0 if long_steps else epochs - epochs // 4,
             callbacks=callbacks,
             checkpoint=checkpoint,
             resume=self.resume,

@@ -122,6 +122,12 @@ def scan_libsvm(
 
 
 @_compiled
+def mark_used(indices: Any, used: Any) -> None:
+    for entry in range(len(indices)):
+        used[np.uint32(indices[entry])] = True
+
+
+@_compiled
 def add_column_sums(indices: Any, values: Any, sums: Any) -> None:
     """Add each entry's 1, value and square to its column's row of `sums`."""
     for entry in range(len(indices)):

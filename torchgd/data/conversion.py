@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+import pyarrow as pa
 from scipy import sparse
 
 from torchgd.data import files
@@ -18,6 +19,7 @@ from torchgd.data.array_file import ArrayWriter
 from torchgd.data.examples import Examples, target_column
 from torchgd.data.features import Indexed, describe_features, width_of
 from torchgd.data.layout import Reading
+from torchgd.data.learning import UsedIndices, learn_features
 from torchgd.data.model import TableModel
 from torchgd.data.moments import Moments
 from torchgd.data.piles import Piles, ahead
@@ -25,7 +27,7 @@ from torchgd.data.reading import PARQUET, read_parts
 from torchgd.data.table import Rows, Table
 from torchgd.data.target import Census
 
-GROWTH, PACKING = 2, 4  # usual factors from a file's size to that of its cells, and from a compressed file's to that
+PACKING = 4  # the usual factor by which a file is compressed
 TEXT_BYTES = 2**21  # in a shard, whose terms take twenty times as much
 
 
@@ -60,25 +62,33 @@ class Observer(Protocol):
 
 def convert(path: Path, recipe: Recipe, scratch: Path, writer: ArrayWriter, observer: Observer) -> dict[str, Any]:
     """Write the shards, and return the index that `Converted` reads them by."""
-    census, seen = Census(), list[Table]()
+    census, used, seen = Census(), UsedIndices(), list[Table]()
 
     def counted() -> Iterator[Table]:
         for table in ahead(read_parts(path, recipe.reading)):
-            seen[:] = [table]
             census.add(table, target_column(table, recipe.target), count=not recipe.regression)
+            if not seen:
+                seen.append(table)
+                classes = not (recipe.regression or (recipe.regression is None and census.has_over_two()))
+            if table.matrix is not None:
+                used.add(table)
+                if classes:  # whose model has no use for more digits, which would be a third more to write
+                    table.matrix.data = table.matrix.data.astype(np.float32)
             observer.tick(f"{census.rows:,} rows read")
             yield table
 
     packed = path.suffix.lower() in (*files.OPENERS, *PARQUET)
+    parts = path.stat().st_size * PACKING**packed / files.PART_BYTES
     try:
-        piles = Piles(counted(), path.stat().st_size * GROWTH * PACKING**packed, scratch, recipe.seed)
-        return _from_piles(piles, census, recipe, writer, observer)
+        piles = Piles(counted(), parts, scratch, recipe.seed)
+        return _from_piles(piles, census, used, recipe, writer, observer)
     finally:
+        pa.default_memory_pool().release_unused()  # for the training, which has no use for Arrow
         observer.notes += seen[0].notes if seen else []
 
 
 def _from_piles(
-    piles: Piles, census: Census, recipe: Recipe, writer: ArrayWriter, observer: Observer
+    piles: Piles, census: Census, used: UsedIndices, recipe: Recipe, writer: ArrayWriter, observer: Observer
 ) -> dict[str, Any]:
     choices = {"regression": recipe.regression, "kinds": recipe.kinds, "spelling": recipe.spelling}
     sample = Examples.of(next(piles.tables()), recipe.target, census=census, **choices)  # type: ignore[arg-type]
@@ -88,12 +98,17 @@ def _from_piles(
 
     def parts(status: str, last_use: bool = False) -> Iterator[tuple[Examples, Rows, Rows]]:
         before, done = np.zeros(max(1, len(sample.sizes)), np.int64), 0
+        sample.table.findings.recount()
         for table in ahead(piles.tables(ceil(sum(texts) / TEXT_BYTES) or 1, last_use)):
             observer.tick(f"{status}: {done / census.rows:.0%}")
             examples, done = sample.with_part(table), done + len(table)
             yield examples, *examples.split(recipe.holdout, [recipe.seed, table.part][: 1 + bool(table.part)], before)
 
-    model = sample.untrained(((part.table, rows) for part, rows, _ in parts("learning the features")), hashed=True)
+    if sample.table.matrix is None:
+        trained = ((part.table, rows) for part, rows, _ in parts("learning the features"))
+        model = sample.untrained(learn_features(trained, sample.roles, recipe.spelling, hashed=True))
+    else:
+        model = sample.untrained([used.feature()])
     shards = _ShardWriter(model, writer)
     for shard in ahead(_encoded(model, parts("writing the shards", last_use=True), recipe.seed)):
         shards.add(*shard)

@@ -1,6 +1,6 @@
 """A table made ready for training: its target, what its other columns are, and a split of its rows."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchgd.data.encoding import encode
-from torchgd.data.features import width_of
+from torchgd.data.features import Feature, width_of
 from torchgd.data.learning import learn_features
 from torchgd.data.libsvm import LABEL
 from torchgd.data.model import TableModel
@@ -105,12 +105,11 @@ class Examples:
 
     def prepare(self, rows: Rows) -> tuple[TableModel, Any]:
         """A model with its features learned from `rows` and no estimator yet, and the matrix of the whole table."""
-        model = self.untrained([(self.table, rows)])
+        model = self.untrained(learn_features([(self.table, rows)], self.roles, self.spelling))
         return model, encode(model.features, self.table, model.dtype)
 
-    def untrained(self, parts: Iterable[tuple[Table, Rows]], hashed: bool = False) -> TableModel:
-        """A model with its features learned from these rows of the file's parts, and no estimator yet."""
-        features = learn_features(parts, self.roles, self.spelling, hashed)
+    def untrained(self, features: list[Feature]) -> TableModel:
+        """A model with these features and no estimator yet."""
         width, outputs = width_of(features), len(self.target.classes or ())
         if outputs > 2 and width * outputs > MAX_WEIGHTS:
             raise ValueError(

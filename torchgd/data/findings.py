@@ -19,12 +19,12 @@ class Finding:
 
     count: int = 0
     first: Example = field(default=Example(None, "", ""))
-    _by_part: dict[int, int] = field(default_factory=dict)
+    _latest: tuple[int, int] = (-1, 0)
 
     def add(self, part: int, count: int, first: Example | None = None) -> None:
-        """Parts may come in any order, and one that comes again is not counted twice."""
-        self.count += count - self._by_part.get(part, 0)
-        self._by_part[part] = count
+        """Parts may come in any order. One that is looked at twice running is counted once."""
+        self.count += count - (self._latest[1] if self._latest[0] == part else 0)
+        self._latest = part, count
         if first and (self.first.place is None or first.place <= self.first.place):
             self.first = first
 
@@ -47,6 +47,10 @@ class Findings:
 
     def __getitem__(self, topic: Hashable) -> Finding:
         return self._found.setdefault(topic, Finding())
+
+    def recount(self) -> None:
+        """Begin another pass over the same rows. The notes stay, and are brought up to date as it goes."""
+        self._found.clear()
 
     def note(self, topic: Hashable) -> None:
         """Write the topic's note, or bring it up to date."""

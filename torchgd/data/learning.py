@@ -44,7 +44,7 @@ def learn_features(
 
 
 def _learners(table: Table, rows: Rows, roles: Mapping[str, Role], spelling: str, hashed: bool) -> list[Any]:
-    learners: list[Any] = [] if table.matrix is None else [_Indices()]
+    learners: list[Any] = [] if table.matrix is None else [UsedIndices()]
     for name, role in roles.items():
         if role.kind in ("number", "date"):
             learners.append(_Numbers(Number if role.kind == "number" else Date, name, role.unit))
@@ -133,12 +133,16 @@ class _Buckets:
         return HashedText(*self._source, names, idf, kept.astype(np.int32))
 
 
-class _Indices:
+class UsedIndices:
+    """A LIBSVM file's, in all of its rows. The parts may be any."""
+
     def __init__(self) -> None:
         self._used, self._width = np.zeros(MAX_INDEX + 1, bool), 0  # pages that stay zero take no memory
 
-    def add(self, table: Table, rows: Rows) -> None:
-        self._used[table.matrix.indices] = True
+    def add(self, table: Table, rows: Rows | None = None) -> None:
+        from torchgd.data.compiled import mark_used
+
+        mark_used(table.matrix.indices, self._used)
         self._width = max(self._width, table.matrix.shape[1])
 
     def feature(self) -> Indexed:

@@ -18,7 +18,7 @@ from torchgd.data.table import Table, is_text
 
 T = TypeVar("T")
 SUFFIX = ".pile"
-PILE_BYTES = 2**25
+PILE_BYTES = 2**24
 MOST_OPEN = 128  # files. More piles than that take another round of dealing
 MOST_WRITES = 20_000  # of one column's cells to one pile, for each part of the file
 
@@ -38,16 +38,18 @@ class Piles:
 
     Args:
         tables: the file's parts.
-        size: a guess at the bytes that they take in all. Piles that come out too large are dealt again.
+        parts: a guess at how many they are. Piles that come out too large are dealt again.
     """
 
-    def __init__(self, tables: Iterator[Table], size: int, folder: Path, seed: int) -> None:
+    def __init__(self, tables: Iterator[Table], parts: float, folder: Path, seed: int) -> None:
         self._like, self._seed = next(tables), seed
         self._random = np.random.default_rng(seed)
         self._names = (folder / f"{number}{SUFFIX}" for number in itertools.count())
-        self._paths = self._deal(map(_packed, itertools.chain([self._like], tables)), size)
+        first = _packed(self._like)
+        size = first.nbytes * (1 if self._like.is_last else parts)
+        self._paths = self._deal(itertools.chain([first], map(_packed, tables)), size)
 
-    def _deal(self, batches: Iterator[pa.RecordBatch], size: int) -> list[Path]:
+    def _deal(self, batches: Iterator[pa.RecordBatch], size: float) -> list[Path]:
         most = max(4, min(MOST_OPEN, MOST_WRITES // (len(self._like.columns) or 1)))
         count, paths, writers = min(ceil(size / PILE_BYTES) or 1, most), {}, {}
         rows = np.zeros(count, np.int64)
@@ -91,7 +93,8 @@ class Piles:
         if like.matrix is not None:
             (_, ends, indices), (*_, values) = (column.buffers() for column in batch.columns[-2:])
             ends = np.frombuffer(ends, np.int64, len(batch) + 1) // 4
-            indices, values = np.frombuffer(indices, np.int32, ends[-1]), np.frombuffer(values, float, ends[-1])
+            indices = np.frombuffer(indices, np.int32, ends[-1])
+            values = np.frombuffer(values, like.matrix.dtype, ends[-1])
             matrix = sparse.csr_matrix((values, indices, ends), (len(batch), indices.max(initial=0) + 1))
         places, *columns = batch.columns
         named = {name: pa.chunked_array([column]) for name, column in zip(like.columns, columns, strict=False)}

@@ -1,0 +1,258 @@
+"""`train --stream`, with parts and shards so small that a file of a few thousand rows has many."""
+
+import csv
+import errno
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from filelock import FileLock
+from sklearn.datasets import dump_svmlight_file
+
+import torchgd
+from torchgd import storage
+from torchgd.data import Reading, array_file, cache, conversion, files, piles
+
+ROWS = 3000
+QUICK = "train rows.csv --target kind --ignore price --stream --epochs 3"
+
+
+@pytest.fixture(autouse=True)
+def small_shards(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "user_cache_path", lambda name: tmp_path / "cache")
+    monkeypatch.setattr(files, "PART_BYTES", 20_000)
+    monkeypatch.setattr(piles, "PILE_BYTES", 40_000)
+    monkeypatch.setattr(conversion, "TEXT_BYTES", 10_000)
+
+
+def write(name, rows):
+    with Path(name).open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(rows)
+
+
+@pytest.fixture
+def table(cli):
+    """Sorted by class, with columns whose first rows mislead, and faults far down."""
+    random = np.random.default_rng(0)
+    size, town = random.normal(50, 10, ROWS).round(1), random.integers(3, size=ROWS)
+    price = (2 * size + 10 * town + random.normal(0, 5, ROWS)).round(2)
+    rows = [
+        [index, size[row], "nsw"[town[row]], "" if index < 1500 else row % 40, price[row], "ABC"[index * 3 // ROWS]]
+        for index, row in enumerate(np.argsort(price))
+    ]
+    rows[2000][1], rows[2900][1], rows[2500][5], rows[2600] = "lots", "few", "", ["short"]
+    write("rows.csv", [["row", "size", "town", "late", "price", "kind"], *rows])
+    return rows
+
+
+def weights(path):
+    estimator = torchgd.load(path).estimator
+    return np.append(estimator.coef_, estimator.intercept_)
+
+
+def both_ways(cli, command):
+    return cli(f"{command} --out memory --json").json(), cli(f"{command} --stream --out streamed --json").json()
+
+
+@pytest.mark.parametrize("task", ["kind --ignore price -C 0.01 --balanced", "price --ignore kind --alpha 300"])
+def test_a_sorted_table_gives_the_model_that_memory_does(cli, table, task):
+    memory, streamed = both_ways(cli, f"train rows.csv --holdout 0 --target {task}")
+    for key in ("columns", "rows_read", "train_rows", "features"):
+        assert streamed[key] == memory[key]
+    assert sorted(streamed["notes"]) == sorted(memory["notes"])
+    assert any("line 2002, column 'size' (and 1 more): 'lots'" in note for note in streamed["notes"])
+    for ours, theirs in zip(*(torchgd.load(name).features for name in ("streamed", "memory")), strict=True):
+        assert list(vars(ours).values()) == [pytest.approx(value) for value in vars(theirs).values()]
+    np.testing.assert_allclose(weights("streamed"), weights("memory"), atol=0.03 * np.abs(weights("memory")).max())
+
+
+@pytest.mark.parametrize("width", [4, 60], ids=["dense", "sparse"])
+def test_libsvm_features_may_be_of_any_size(cli, width):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(ROWS, width)) * (random.random((ROWS, width)) < 4 / width)
+    X[:, 0] = random.normal(size=ROWS)
+    y = np.where(X.sum(1) + random.normal(size=ROWS) > 0, 1, -1)
+    X = X * 10.0 ** (np.arange(width) % 4 - 1) + 500 * (np.arange(width) == 0)
+    dump_svmlight_file(X[np.argsort(y)], np.sort(y), "rows.svm", zero_based=False)
+    memory, streamed = both_ways(cli, "train rows.svm --test rows.svm")
+    assert streamed["accuracy"] == pytest.approx(memory["accuracy"], abs=0.003)
+
+
+def test_text_is_hashed_and_keeps_its_words(cli):
+    draw = np.random.default_rng(0)
+    notes = [" ".join([f"w{word}" for word in draw.integers(300, size=5)]) for _ in range(600)]
+    write(
+        "a.csv",
+        [["note", "mood"], *([f"{note} {['glad', 'sad'][i // 300]}", i // 300] for i, note in enumerate(notes))],
+    )
+    record = cli("train a.csv --target mood --holdout 0 --stream --epochs 3 --out streamed --json").json()
+    assert record["influential"][0]["feature"] == '"glad"'
+    assert cli("evaluate streamed a.csv --json").json()["accuracy"] == 1
+    cli("train a.csv --target mood --holdout 0 --model naive-bayes --out memory")
+    hashed, plain = (torchgd.load(name).features[0] for name in ("streamed", "memory"))
+    assert sorted(hashed.idf) == pytest.approx(sorted(plain.idf))
+
+
+def test_held_out_rows_are_a_share_of_each_class_and_teach_nothing(cli, table):
+    record = cli(f"{QUICK} --out m --json").json()
+    assert [row["rows"] for row in record["classes"]] == [200, 200, 200]
+    assert (record["train_rows"], record["baseline"]["accuracy"]) == (ROWS - 2, pytest.approx(1 / 3))
+    cli(f"{QUICK} --out all --holdout 0")
+    assert torchgd.load("m").features[0].mean != pytest.approx(torchgd.load("all").features[0].mean)
+    assert torchgd.load("m").estimator.n_samples_seen_ == ROWS - 2
+
+
+def test_predict_and_evaluate_in_parts_equal_the_whole(cli, table, monkeypatch):
+    cli("train rows.csv --target kind --holdout 0 --out m")
+    # In the last parts alone, most labels are unknown and no size is a number. The file as a whole is sound.
+    odd = [[0, "big", "e", 1, 1, "Z"]] * 2000
+    write("new.csv", [["row", "size", "town", "late", "price", "kind"], *table, *odd])
+    commands = ["predict m new.csv --scores --keep row", "evaluate m new.csv --json"]
+    in_parts = [cli(command) for command in commands]
+    monkeypatch.setattr(files, "PART_BYTES", 10**7)
+    predicted, scored = (cli(command) for command in commands)
+    assert (in_parts[0].status, in_parts[0].out) == (0, predicted.out)
+    assert sorted(in_parts[0].err.splitlines()) == sorted(predicted.err.splitlines())
+    assert in_parts[1].json() | {"notes": 0} == scored.json() | {"notes": 0}
+
+
+def test_a_late_fault_leaves_no_predictions_and_costs_no_training(cli, table):
+    Path("bad.csv").write_text(Path("rows.csv").read_text() + '1,"2\n')
+    result = cli(f"{QUICK} --test bad.csv --out m")
+    assert (result.status, "line 3002" in result.err) == (1, True)
+    assert cli("predict m rows.csv").status == 0
+    assert cli("predict m bad.csv")[:2] == (1, "")
+
+
+def test_the_cache_is_used_until_the_file_or_an_option_changes(cli, table):
+    def converts(options=""):
+        result = cli(f"train rows.csv --target kind --stream --epochs 1 --holdout 0 --out m {options}")
+        assert (result.status, "'lots' is not a number" in result.err) == (0, True), result.err
+        return "Converting" in result.err
+
+    assert (converts(), converts("-C 2"), converts("--ignore town")) == (True, False, True)
+    facts, text = Path("rows.csv").stat(), Path("rows.csv").read_bytes()
+    Path("rows.csv").write_bytes(text.replace(b"\n1500,", b"\n1501,"))
+    os.utime("rows.csv", ns=(facts.st_atime_ns, facts.st_mtime_ns))
+    assert converts("--ignore town")
+    (shards,) = Path("cache/shards").glob("*.shards")
+    os.truncate(shards, 5000)
+    assert converts("--ignore town")
+
+
+def test_the_cache_clears_up_after_itself_and_nothing_else(cli, table, monkeypatch):
+    shards = cache.cache_path(Path("rows.csv"), Path("mine"))
+    (scratch := shards.with_suffix(".scratch")).mkdir(parents=True)
+    for file in (scratch / "7.pile", scratch / "draft", scratch / "letter.txt", shards):
+        file.write_text("precious")
+    assert "left alone" in cli(f"{QUICK} --cache mine").err
+    assert shards.read_text() == "precious"
+    shards.unlink()
+
+    def no_room(self, array):
+        raise OSError(errno.ENOSPC, "full")
+
+    monkeypatch.setattr(array_file.ArrayWriter, "put", no_room)
+    result = cli(f"{QUICK} --cache mine")
+    assert (result.status, "No space left on device. --cache" in result.err) == (1, True)
+    assert ([file.name for file in scratch.iterdir()], shards.exists()) == (["letter.txt"], False)
+
+
+class Observer:
+    def __init__(self, tick):
+        self.notes, self.tick = [], tick
+
+
+def opened(tick=lambda status: None):
+    recipe = conversion.Recipe("kind", Reading(), None, {}, "auto", 0.2, 0)
+    return cache.open_converted(Path("rows.csv"), recipe, Path("rows.shards"), Observer(tick))
+
+
+def test_one_process_converts_and_the_other_waits(table):
+    lock, statuses = FileLock("rows.lock", thread_local=False), []
+
+    def tick(status):
+        statuses.append(status)
+        lock.release()
+
+    lock.acquire()
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(opened, [tick, tick])
+    assert statuses[0].startswith("waiting")
+    assert (statuses.count(f"{ROWS:,} rows read"), first.fingerprint) == (1, second.fingerprint)
+
+
+def test_a_file_that_changes_meanwhile_is_not_cached(table):
+    with pytest.raises(ValueError, match="changed while it was being read"):
+        opened(lambda status: os.utime("rows.csv", (1, 1)))
+    assert not Path("rows.shards").exists()
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 50])
+def test_ranks_get_even_shares_of_all_the_rows(table, ranks):
+    data = opened()
+    for trained, held, total in ((True, False, data.trained_rows), (False, True, 600), (True, True, ROWS - 2)):
+        shares = [
+            [(span.shard, row) for span in data.spans(trained, held, rank, ranks) for row in range(*span[1:])]
+            for rank in range(ranks)
+        ]
+        assert len(set().union(*shares)) == sum(map(len, shares)) == total
+        assert np.ptp(list(map(len, shares))) <= 1
+
+
+def test_a_run_that_is_cut_short_at_each_save_resumes_to_the_same_bits(cli, table, monkeypatch):
+    unbroken, write = cli(f"{QUICK} --out unbroken --json").json(), storage.write
+
+    def write_and_die(path, kind, content):
+        write(path, kind, content)
+        if kind == "checkpoint" and len(tries) < 5:
+            raise OSError("killed")
+
+    monkeypatch.setattr(storage, "write", write_and_die)
+    command, tries = f"{QUICK.replace('--stream', '--checkpoint state')} --out resumed --json", []
+    while len(tries) < 6:
+        tries.append(cli(f"{command} --resume"))
+    assert [result.status for result in tries] == [1] * 5 + [0]
+    assert tries[-1].json()["accuracy"] == unbroken["accuracy"]
+    assert weights("resumed").tobytes() == weights("unbroken").tobytes()
+    for options, message in {"": "Add --resume", "--resume -C 2": "--C is 2 here and 1 there"}.items():
+        assert message in cli(f"{command} {options}").err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("rows.csv --stream --model kernel-svm", "cannot go with --stream"),
+        ("rows.csv --stream --cv", "--cv cannot go with"),
+        ("rows.csv --stream -C inf", "finite --C"),
+        ("rows.csv --checkpoint c --solver newton", "Use adagrad"),
+        ("rows.csv --resume", "needs the --checkpoint"),
+        ("rows.csv --epochs 2", "is for --stream"),
+        ("rows.csv --checkpoint m --out m", "both write to"),
+        ("rows.csv --stream --target nothing", "has no column 'nothing'"),
+        (". --stream", "is a folder"),
+    ],
+)
+def test_what_cannot_be_streamed_is_refused(cli, table, options, message):
+    result = cli(f"train --target kind {options}")
+    assert result.status
+    assert message in " ".join(result.err.split())
+
+
+def test_two_ranks_share_one_conversion_and_print_once(cli, table):
+    alone = cli(f"{QUICK} --out alone --json").json()
+    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    words = f"{launch} --local-addr 127.0.0.1 -m torchgd {QUICK.replace('--stream', '--cache shared')} --out m --json"
+    local = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    result = subprocess.run([sys.executable, *words.split()], capture_output=True, text=True, env=os.environ | local)
+    assert result.returncode == 0, result.stderr
+    record = json.loads(result.stdout)
+    assert (record["test_rows"], result.stderr.count("Saved m"), len(list(Path("runs").iterdir()))) == (600, 1, 2)
+    scores = [cli(f"evaluate {name} rows.csv --json").json()["accuracy"] for name in ("m", "alone")]
+    assert scores[0] == pytest.approx(scores[1], abs=0.01)
+    assert record["columns"] == alone["columns"]
