@@ -45,10 +45,10 @@ def trained(X, y, outputs, batch_size, engine="fused", epochs=4):
     [
         ((3000, 401, 10), 0.1, 64, formats.PackedFormat, 1),
         ((3000, 401, 10), 1.0, 64, formats.DenseFormat, 1),
-        ((3000, 13, 70), 1.0, 64, formats.PackedFormat, 1),
+        ((3000, 13, 70), 1.0, 64, formats.AcrossFormat, 1),
         ((321, 1001, 1), 1.0, 64, formats.DenseFormat, 2),
         ((6001, 301, 1), 1.0, 6000, formats.DenseFormat, 2),
-        ((15001, 20, 33), 1.0, 15000, formats.PackedFormat, 2),
+        ((15001, 20, 33), 1.0, 15000, formats.AcrossFormat, 2),
         ((64, 2100, 50), 1.0, 2, formats.DenseFormat, 1),
     ],
 )
@@ -155,7 +155,7 @@ def fenced(tensor, at_end):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize(
-    ("features", "outputs", "batch_size"), [(1, 1, 1), (37, 1, 1), (37, 3, 5), (5, 9, 5), (67, 9, 13)]
+    ("features", "outputs", "batch_size"), [(1, 1, 1), (37, 1, 1), (37, 1, 5), (37, 3, 5), (5, 9, 5), (67, 9, 13)]
 )
 def test_no_loop_reads_past_its_data(features, outputs, batch_size, at_end):
     X, y, weights = torch.randn(13, features), torch.randn(13, outputs), torch.rand(13)
@@ -244,6 +244,7 @@ def test_an_edited_formula_is_never_served_stale(tmp_path):
 
 
 def test_the_optimizers_import_no_heavy_library():
-    heavy = {"sklearn", "matplotlib", "torchvision", "tensorboard", "numba", "scipy"}
-    code = f"import sys, torchgd.optim; print({heavy} & sys.modules.keys())"
+    heavy = {"sklearn", "matplotlib", "torchvision", "tensorboard", "numba", "scipy", "torch._dynamo"}
+    uses = "o = torchgd.optim.Adagrad([torch.ones(1)]); o.zero_grad(); o.load_state_dict(o.state_dict())"
+    code = f"import sys, torch, torchgd.optim; {uses}; print({heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

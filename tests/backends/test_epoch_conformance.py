@@ -57,11 +57,11 @@ def test_ragged_shapes(back_end, rows, features, outputs, batch_size, dtype):
     )
 
 
-@pytest.mark.parametrize("batch_size", [1, 4])
-def test_targets_weights_sums_and_averages(back_end, batch_size):
-    X, targets, weights = data(10, 9, 3)[0], torch.randn(10, 3, dtype=torch.float64), torch.arange(10) % 3
+@pytest.mark.parametrize(("features", "outputs", "batch_size"), [(9, 3, 1), (33, 3, 4), (9, 1, 4), (2, 5, 4)])
+def test_targets_weights_sums_and_averages(back_end, features, outputs, batch_size):
+    X, targets, weights = data(10, features, 1)[0], torch.randn(10, outputs, dtype=torch.float64), torch.arange(10) % 3
     options = {"sample_weight": weights, "reduction": "sum", "average": True}
-    compare_with_autograd(back_end, "squared", "sgdm", X, targets, 3, batch_size, **options)
+    compare_with_autograd(back_end, "squared", "sgdm", X, targets, outputs, batch_size, **options)
 
 
 def test_a_scheduler_at_each_step(back_end):

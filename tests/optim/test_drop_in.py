@@ -272,7 +272,8 @@ def test_a_compiled_training_step(name, options):
         model = network()
         optimizer = kind(model.parameters(), lr=0.05, **options)
         step = optimizer.step
-        optimizer.step = wrap(lambda: step())
+        zero_grad = optimizer.zero_grad
+        optimizer.step, optimizer.zero_grad = wrap(lambda: step()), wrap(lambda: zero_grad())
         return train(model, optimizer)
 
     ours = program(getattr(optim, name), partial(torch.compile, backend="aot_eager"))

@@ -1,5 +1,7 @@
 """What the optimizers share: torch.optim's interface around an update rule."""
 
+import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -55,6 +57,17 @@ def _observed_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def _sparing_dynamo(method: Callable[..., Any]) -> Any:
+    """torch hides these methods from torch.compile by importing it, which takes a second. Do so only if in use."""
+    bare = inspect.unwrap(method)
+
+    @wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return (method if "torch._dynamo" in sys.modules else bare)(*args, **kwargs)
+
+    return wrapper
+
+
 @dataclass
 class _Sealed:
     """Hides a tensor from torch's `load_state_dict`, which would share it, or round it to the parameter's dtype."""
@@ -79,6 +92,10 @@ class RuleOptimizer(Optimizer):
 
     # Whether the state holds a count of steps. Without one, a rule's t tells its first step (1) from the rest.
     counts_steps = False
+
+    add_param_group = _sparing_dynamo(Optimizer.add_param_group)
+    zero_grad = _sparing_dynamo(Optimizer.zero_grad)
+    state_dict = _sparing_dynamo(Optimizer.state_dict)
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         defaults = COMMON | defaults
@@ -169,7 +186,7 @@ class RuleOptimizer(Optimizer):
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a copy of the state that this class, or its twin in torch.optim, saved."""
         with self.register_load_state_dict_pre_hook(_seal):
-            super().load_state_dict(state_dict)
+            _sparing_dynamo(Optimizer.load_state_dict)(self, state_dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

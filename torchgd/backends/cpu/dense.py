@@ -12,7 +12,7 @@ import torch
 
 from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.job import Part, Rows
-from torchgd.backends.cpu.lanes import Value, Variable, cases, lanes_of, loop, strides, when
+from torchgd.backends.cpu.lanes import Value, Variable, lanes_of, loop, strides, tiles, when
 from torchgd.backends.cpu.slopes import prefetch_labels
 
 TILE_ROWS, TILE_OUTPUTS, TILE_VECTORS = 4, 3, 4
@@ -31,12 +31,6 @@ _LIST_WORDS = 8 + MAX_BLOCK * 5
 def padded_length(features: Value, dtype: torch.dtype) -> Value:
     """Elements from one output's weights to the next's."""
     return (features + lanes_of(dtype) - 1) & -lanes_of(dtype)
-
-
-def _output_tiles(width: Value) -> Iterator[tuple[Value, int]]:
-    for output in loop(0, width, TILE_OUTPUTS):
-        for wide in cases((width - output).at_most(TILE_OUTPUTS), range(1, TILE_OUTPUTS + 1)):
-            yield output, wide
 
 
 def masked_strides(start: Value, stop: Value, step: int) -> Iterator[tuple[Value, bool]]:
@@ -68,7 +62,7 @@ def score(
                 prefetch_labels(part, dtype, order[i + r])
                 # Further on, a first line alone, to have its page's address translated.
                 (X + row_at(i + r + 3 * ahead) * rows.features + start).prefetch(level=2)
-            for output, wide in _output_tiles(part.width):
+            for output, wide in tiles(part.width, TILE_OUTPUTS):
                 weights = [part.weight.pointer(dtype) + (output + c) * padded for c in range(wide)]
                 # A lone sum would wait on itself at every addition, so it takes wider vectors.
                 step = lanes * (4 if tall * wide == 1 else 1)
@@ -113,7 +107,7 @@ def accumulate(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value
 
     for start in loop(0, rows.features, span):
         stop = (start + span).at_most(rows.features)
-        for output, wide in _output_tiles(part.width):
+        for output, wide in tiles(part.width, TILE_OUTPUTS):
             length, offsets, slopes = list_of(output)
             for at, overhangs in masked_strides(start, stop, TILE_VECTORS * lanes):
                 places = [at + v * lanes for v in range(TILE_VECTORS)]

@@ -15,7 +15,6 @@ from torchgd.backends.cpu.job import Job, Labels, Part, Schedule
 from torchgd.backends.cpu.lanes import lanes_of
 from torchgd.backends.cpu.shrinking import shrinking_runs, without_decay
 from torchgd.backends.cpu.single import train_singly
-from torchgd.backends.cpu.slopes import compare
 from torchgd.backends.cpu.steps import COUNTER_PITCH, train_part, train_shards
 from torchgd.backends.cpu.threads import available_threads, run_parts, start_threads
 from torchgd.backends.cpu.updates import update_range
@@ -87,7 +86,7 @@ class Epoch:
         self._workspaces = list(map(self._workspace, ("weight", "bias"), shapes, updates, averaged))
         if (updates, averaged, self._workspaces) == self._prepared_for:
             return
-        score, accumulate, from_rows = layout.stages(updates[0])
+        *gradient_stages, from_rows = layout.stages(updates[0])
 
         def address(stage: Stage | None) -> int:
             return 0 if layout.single or stage is None else stage.compiled().address
@@ -105,7 +104,7 @@ class Epoch:
                 changes.append(space.changes(kernel, size, copies - 1, 0))
 
         self._changes, self._parts = _table(list(zip(*changes, strict=True))), _table(list(self._all_parts()))
-        gradient_kernels = map(address, (score, Stage(compare, (loss, dtype)), accumulate))
+        gradient_kernels = map(address, gradient_stages)
         self._job = (self._parts.ctypes.data, *gradient_kernels, layout.block, self._changes.ctypes.data, len(changes))
         if layout.single:
             self._kernel = traced_kernel(train_singly, loss, dtype, updates, averaged)

@@ -1,16 +1,17 @@
-"""The two ways to lay out a problem, dense and packed: which to use, and how to split it between threads."""
+"""The ways to lay out a problem: which to use, and how to split it between threads."""
 
 from array import array
 from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchgd.backends.cpu import dense, packed
+from torchgd.backends.cpu import across, dense, grouped, packed, slopes, steps
 from torchgd.backends.cpu.compiler import Stage, traced_kernel
 from torchgd.backends.cpu.job import Rows
-from torchgd.backends.cpu.lanes import lanes_of
+from torchgd.backends.cpu.lanes import VECTOR_BYTES, lanes_of
 from torchgd.backends.cpu.threads import available_threads, run_parts
 from torchgd.backends.cpu.workspace import Shape, round_up
 from torchgd.backends.operands import Problem
@@ -21,9 +22,18 @@ PARALLEL_WORK = 1 << 20  # multiply-adds in a fit, below which one thread is as 
 # A thread's share of a batch is worth meeting after each step at this many entries, and adding up the gradients at
 # this many for each feature. Where the outputs alone keep the threads busy, it takes far more.
 SHARD_ENTRIES, SHARD_DEPTH, BUSY_FACTOR = 8192, 16, 16
-NARROW_FEATURES = 48  # up to here, summing a vector's lanes costs dense rows more than their products do
 PACKING_PASSES = 4  # packing costs about as much as this many passes save
-PACKING_DENSITY = 0.3
+PACKING_DENSITY, PACKING_FEATURES = 0.3, 48  # the most and the fewest at which it pays
+
+
+class Stages(NamedTuple):
+    """The kernels of a step, as in `Job`, and one that updates the weights from the batch's rows, if that pays."""
+
+    differentiate: Stage
+    score: Stage | None = None
+    compare: Stage | None = None
+    accumulate: Stage | None = None
+    from_rows: Stage | None = None
 
 
 class Format:
@@ -38,12 +48,13 @@ class Format:
     width: int  # the outputs that a part has room for
     shape: Shape  # of a part's weights
     block: int
+    cycles: float  # that a part's work on a dense row takes, from measurements
     scratch_bytes = 0
     few_touched = False  # whether a batch has far fewer entries than there are features
     single = False  # whether each step takes one row, and needs no gradient in memory
 
     def __init__(self, problem: Problem, batch_size: int, threads: int, entries: int) -> None:
-        self._dtype, self._features = problem.X.dtype, problem.X.shape[1]
+        self._loss, self._dtype, self._features = problem.loss, problem.X.dtype, problem.X.shape[1]
         self._batch_entries = batch_size * entries / len(problem.X)
         needed = max(SHARD_ENTRIES, SHARD_DEPTH * self._features) * (BUSY_FACTOR if problem.outputs >= threads else 1)
         shards = int(min(threads, self._batch_entries // needed))
@@ -53,8 +64,11 @@ class Format:
     def _split(self, outputs: int, parts: int) -> None:
         self.bounds = tuple(outputs * part // parts for part in range(parts + 1))
 
-    def stages(self, update: Update | None) -> tuple[Stage, Stage | None, Stage | None]:
-        """The one that scores, then either one that accumulates or one that updates the weights from the rows."""
+    def _in_blocks(self, score: Stage, accumulate: Stage | None = None, from_rows: Stage | None = None) -> Stages:
+        compare = Stage(slopes.compare, (self._loss, self._dtype))
+        return Stages(Stage(steps.differentiate, ()), score, compare, accumulate, from_rows)
+
+    def stages(self, update: Update | None) -> Stages:
         raise NotImplementedError
 
 
@@ -66,6 +80,7 @@ class DenseFormat(Format):
         super().__init__(problem, batch_size, threads, X.numel())
         self.rows, self.single = Rows(self._features, X.data_ptr()), batch_size == 1
         padded = round_up(self._features, lanes_of(X.dtype))
+        self._group = min(lanes_of(X.dtype), 1 << (batch_size - 1).bit_length())
         row_bytes = padded * X.dtype.itemsize
 
         # Small batches go over the weights often, and gain from parts narrow enough for weights, gradient and
@@ -75,27 +90,49 @@ class DenseFormat(Format):
         self._split(outputs, parts)
         self.width = ceil(outputs / parts)
         self.shape = Shape(self._features, self.width * padded, (padded, 1))
+        self.cycles = self.width * (12 + 1.36 * padded / lanes_of(X.dtype))
         self.scratch_bytes = dense.scratch_bytes(self.width)
         # A block of rows is read twice and should stay in cache in between, but each block revisits the gradient.
         block = max(CACHE_BYTES // 3 // row_bytes, 2 * self.width)
         self.block = min(dense.MAX_BLOCK, round_up(block, dense.TILE_ROWS))
 
-    def stages(self, update: Update | None) -> tuple[Stage, Stage | None, Stage | None]:
-        return Stage(dense.score, (self._dtype,)), Stage(dense.accumulate, (self._dtype,)), None
+    def stages(self, update: Update | None) -> Stages:
+        if self.width == 1:
+            return Stages(Stage(grouped.differentiate, (self._loss, self._dtype, self._group)))
+        return self._in_blocks(Stage(dense.score, (self._dtype,)), Stage(dense.accumulate, (self._dtype,)))
+
+
+class AcrossFormat(Format):
+    """Vectors run across the outputs, and the rows are dense."""
+
+    block = across.BLOCK
+
+    def __init__(self, problem: Problem, batch_size: int, threads: int) -> None:
+        X, outputs, lanes = problem.X, problem.outputs, lanes_of(problem.X.dtype)
+        super().__init__(problem, batch_size, threads, X.numel())
+        self.rows, vectors = Rows(self._features, X.data_ptr()), ceil(outputs / lanes)
+        cached_vectors = max(CACHE_BYTES // (2 * VECTOR_BYTES * self._features), across.TILE_VECTORS)
+        self._split(outputs, min(vectors, round_up(ceil(vectors / cached_vectors), self._threads)))
+        self.width = round_up(ceil(outputs / (len(self.bounds) - 1)), lanes)
+        self.shape = Shape(self._features, self._features * self.width, (1, self.width))
+        self.cycles = self.width / lanes * (10 + 1.45 * self._features) + self._features / 2
+
+    def stages(self, update: Update | None) -> Stages:
+        return self._in_blocks(Stage(across.score, (self._dtype,)), Stage(across.accumulate, (self._dtype,)))
 
 
 class PackedFormat(Format):
     """Vectors run along the outputs, and a row is a list of entries.
 
     Args:
-        arrays: the entries' values and columns, and each row's start and stop; none to take all of a dense X.
+        arrays: the entries' values and columns, and each row's start and stop.
     """
 
     def __init__(self, problem: Problem, batch_size: int, threads: int, *arrays: Tensor) -> None:
         X, outputs, lanes = problem.X, problem.outputs, lanes_of(problem.X.dtype)
-        super().__init__(problem, batch_size, threads, int((arrays[3] - arrays[2]).sum()) if arrays else X.numel())
+        super().__init__(problem, batch_size, threads, int((arrays[3] - arrays[2]).sum()))
         self._arrays = arrays
-        self.rows = Rows(self._features, *(tensor.data_ptr() for tensor in arrays or [X]))
+        self.rows = Rows(self._features, *(tensor.data_ptr() for tensor in arrays))
 
         # A part is up to four vectors wide, and not split below one, which would save nothing.
         self._split(outputs, min(round_up(ceil(outputs / (4 * lanes)), self._threads), ceil(outputs / lanes)))
@@ -103,19 +140,19 @@ class PackedFormat(Format):
         self.width = min(round_up(widest, lanes), 1 << (widest - 1).bit_length())
         self.shape = Shape(self._features, self._features * self.width, (1, self.width))
         distant = self.shape.size * X.dtype.itemsize > CACHE_BYTES
-        self._packing = packed.Packing(X.dtype, arrays[1].dtype if arrays else None, self.width, distant)
+        self._packing = packed.Packing(X.dtype, arrays[1].dtype, self.width, distant)
         self.few_touched = 2 * self._batch_entries * max(1, lanes / self.width) < self._features < packed.MOST_LISTED
         # An update from the rows needs all the batch's slopes.
         self.block = batch_size if self.few_touched else 16
         self.scratch_bytes = packed.scratch_bytes(self._packing, self._features) * self.few_touched
 
-    def stages(self, update: Update | None) -> tuple[Stage, Stage | None, Stage | None]:
+    def stages(self, update: Update | None) -> Stages:
         score = Stage(packed.score, (self._packing,))
         if update is None:
-            return score, None, None
+            return self._in_blocks(score)
         if update.rests and self.few_touched:
-            return score, None, Stage(packed.update_touched, (self._packing, update))
-        return score, Stage(packed.accumulate, (self._packing,)), None
+            return self._in_blocks(score, from_rows=Stage(packed.update_touched, (self._packing, update)))
+        return self._in_blocks(score, Stage(packed.accumulate, (self._packing,)))
 
 
 def pack_rows(X: Tensor, column_type: type) -> tuple[Tensor, ...] | None:
@@ -144,11 +181,14 @@ def choose_format(problem: Problem, batch_size: int, passes: float) -> Format:
         bounds = X.crow_indices().to(torch.int64).contiguous()
         arrays = X.values().contiguous(), X.col_indices().contiguous(), bounds[:-1], bounds[1:]
         return PackedFormat(problem, batch_size, threads, *arrays)
-    if outputs < 4:  # which would leave most lanes empty
-        return DenseFormat(problem, batch_size, threads)
-    if X.shape[1] <= min(NARROW_FEATURES, 3 * outputs):
-        return PackedFormat(problem, batch_size, threads)
-    column_type = np.uint16 if X.shape[1] <= 1 << 16 else np.uint32
-    if passes >= PACKING_PASSES and entries >= PARALLEL_WORK and (non_zeros := pack_rows(X, column_type)):
-        return PackedFormat(problem, batch_size, threads, *non_zeros)
-    return DenseFormat(problem, batch_size, threads)
+    # Packed rows put vectors across the outputs, and fewer than four would leave most lanes empty.
+    if outputs >= 4 and passes >= PACKING_PASSES and entries >= PARALLEL_WORK and X.shape[1] > PACKING_FEATURES:
+        non_zeros = pack_rows(X, np.uint16 if X.shape[1] <= 1 << 16 else np.uint32)
+        if non_zeros:
+            return PackedFormat(problem, batch_size, threads, *non_zeros)
+    along, crosswise = DenseFormat(problem, batch_size, threads), AcrossFormat(problem, batch_size, threads)
+    if along.width == 1 or (along.single and 2 * X.shape[1] > along.width):
+        return along
+    return min(
+        along, crosswise, key=lambda layout: layout.cycles * ceil((len(layout.bounds) - 1) * layout.shards / threads)
+    )

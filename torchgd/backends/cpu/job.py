@@ -65,6 +65,7 @@ class Job(NamedTuple):
     """A run of steps. Step i takes sizes[i] rows from order[starts[i]] on, a block at a time."""
 
     parts: int
+    differentiate: int  # which may do without the next three
     score: int
     compare: int
     accumulate: int  # 0 where the weight's update works from the rows

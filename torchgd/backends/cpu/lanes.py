@@ -5,7 +5,7 @@ instruction. That is how an unchanged formula becomes vector code. Python's own 
 function unroll and specialise; `loop` and `when` emit the ones that happen at run time.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -110,6 +110,13 @@ class Value:
         first = self.builder.insert_element(empty, self.ir, I32(0))
         return self.wrap(self.builder.shuffle_vector(first, empty, ir.VectorType(I32, lanes)(None)))
 
+    def lane(self, index: int) -> "Value":
+        return self.wrap(self.builder.extract_element(self.ir, I32(index)))
+
+    def shuffled(self, other: "Value", lanes: Sequence[int]) -> "Value":
+        """A vector of these lanes, counted through this vector and then the other."""
+        return self.wrap(self.builder.shuffle_vector(self.ir, other.ir, ir.VectorType(I32, len(lanes))(list(lanes))))
+
     def counting(self, lanes: int) -> "Value":
         """This integer and the ones after it, as a vector."""
         return self + self.wrap(ir.VectorType(I32, lanes)(list(range(lanes))))
@@ -160,6 +167,22 @@ class Value:
         """A NamedTuple of integers from the array of them at this address."""
         fields = self.pointer(torch.int64) + index * len(record._fields)
         return record._make(map(fields.constant, range(len(record._fields))))
+
+
+def joined(vectors: list[Value]) -> Value:
+    """One vector from a power of two of them, end to end."""
+    while len(vectors) > 1:
+        vectors = [a.shuffled(b, range(2 * a.lanes)) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]
+
+
+def lane_sums(vectors: list[Value]) -> Value:
+    """A vector of each one's sum, in far fewer operations than they would take one by one."""
+    total = joined(vectors)
+    while total.lanes > len(vectors):
+        even, odd = (total.shuffled(total, range(first, total.lanes, 2)) for first in (0, 1))
+        total = even + odd
+    return total
 
 
 class Pointer:
@@ -255,11 +278,12 @@ def when(condition: Value) -> Any:
     return condition.builder.if_then(condition.ir)
 
 
-def cases(value: Value, options: Any) -> Iterator[int]:
-    """Emit the loop's body once for each option, to run when the value equals it."""
-    for option in options:
-        with when(value == option):
-            yield option
+def tiles(length: Value, most: int) -> Iterator[tuple[Value, int]]:
+    """Cover a range in tiles of `most` and one smaller, with code for each size. Yields position and size."""
+    for at in loop(0, length, most):
+        for size in range(1, most + 1):
+            with when((length - at).at_most(most) == size):
+                yield at, size
 
 
 def strides(start: Value | int, stop: Value, *steps: int) -> Iterator[tuple[Value, int]]:

@@ -25,7 +25,7 @@ class Packing(NamedTuple):
     """What the loops are compiled for."""
 
     dtype: torch.dtype
-    column_dtype: torch.dtype | None  # None for dense rows, whose entries are all their features in turn
+    column_dtype: torch.dtype
     width: int
     distant: bool  # whether the weights are too many for the cache
 
@@ -35,19 +35,16 @@ class _Row:
 
     def __init__(self, packing: Packing, rows_at: Value, row: Value) -> None:
         rows = rows_at.read(Rows)
-        if packing.column_dtype:
-            self.bounds = [bound.pointer(torch.int64) + row for bound in (rows.starts, rows.stops)]
-            start, self.length = self.bounds[0][0], self.bounds[1][0] - self.bounds[0][0]
-            self.columns = rows.columns.pointer(packing.column_dtype) + start
-        else:
-            self.bounds, start, self.length, self.columns = [], row * rows.features, rows.features, None
+        self.bounds = [bound.pointer(torch.int64) + row for bound in (rows.starts, rows.stops)]
+        start, self.length = self.bounds[0][0], self.bounds[1][0] - self.bounds[0][0]
+        self.columns = rows.columns.pointer(packing.column_dtype) + start
         self.values = rows.values.pointer(packing.dtype) + start
 
     def feature(self, entry: Value) -> Value:
-        return self.columns[entry].to(torch.int64) if self.columns else entry
+        return self.columns[entry].to(torch.int64)
 
     def prefetch(self, entry: Value) -> None:
-        for array in filter(None, (self.values, self.columns)):
+        for array in (self.values, self.columns):
             (array + entry).prefetch()
 
 

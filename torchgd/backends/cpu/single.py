@@ -13,7 +13,7 @@ import torch
 from torchgd.backends.cpu.dense import masked_strides, padded_length
 from torchgd.backends.cpu.job import Change, Job, Labels, Part, Rows, Schedule
 from torchgd.backends.cpu.lanes import Pointer, Value, Variable, lanes_of, loop, when
-from torchgd.backends.cpu.slopes import prefetch_labels, row_weight, targets
+from torchgd.backends.cpu.slopes import prefetch_labels, row_weights, targets
 from torchgd.backends.cpu.updates import element_updater
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.rules import RUNNING_MEAN, Update
@@ -75,18 +75,21 @@ def train_singly(
         (coming_row + rows.features + -1).prefetch()
         prefetch_labels(part, dtype, coming)
         update_weights, average_weights, update_bias, average_bias = (updater(kind, step) for kind in range(4))
-        factor, total = row_weight(labels, dtype, index), Variable(step.zeros(torch.float64, 1))
+        factor, total = row_weights(labels, dtype, [index]), Variable(step.zeros(torch.float64, 1))
 
         for output in loop(0, part.width):
             first, bias = output * padded, part.bias.pointer(dtype) + output
             weights = part.weight.pointer(dtype) + first
-            z, y = _dot(row, weights, rows.features, coming_row) + bias.load(1), targets(part, dtype, index, output, 1)
+            z, y = (
+                _dot(row, weights, rows.features, coming_row) + bias.load(1),
+                targets(part, dtype, [index], output, 1),
+            )
             slope: Any = loss.slope(z, y) * factor
             total.add((loss.value(z, y) * factor).to(torch.float64))
             if update_weights:
                 with when((slope != 0).any()) if updates[0] and updates[0].rests else nullcontext():
                     for at, x in _vectors(row, step.like(0), rows.features):
-                        update_weights(first + at, x * slope.sum())
+                        update_weights(first + at, x * slope.lane(0))
             if average_weights:
                 for at in loop(0, padded, lanes):
                     average_weights(first + at, (weights + at).load(lanes))

@@ -1,37 +1,50 @@
 """Traced code that reads the labels, and applies a loss to a block of scores."""
 
+from typing import Any
+
 import torch
 
 from torchgd.backends.cpu.job import Labels, Part
-from torchgd.backends.cpu.lanes import Value, Variable, lanes_of, loop, when
+from torchgd.backends.cpu.lanes import Value, Variable, joined, lanes_of, loop, when
 from torchgd.formulas.losses import Loss
 
 
-def targets(part: Part, dtype: torch.dtype, row: Value, output: Value, lanes: int) -> Value:
-    """A row's targets for the part's outputs from this one on."""
+def targets(part: Any, dtype: torch.dtype, rows: list[Value], output: Value, lanes: int) -> Value:
+    """Each row's targets for so many of the part's outputs from this one on, end to end."""
     labels, first = part.labels.read(Labels), part.first + output
-    y = Variable(row.zeros(dtype, lanes))
+    y = Variable(first.zeros(dtype, lanes * len(rows)))
     with when(labels.classes != 0):
-        y.set((first.counting(lanes) == labels.classes.pointer(torch.int64)[row]).choose(y.value.like(1.0), -1.0))
+        own = joined([first.counting(lanes) - labels.classes.pointer(torch.int64)[row] for row in rows]) == 0
+        y.set(own.choose(y.value.like(1.0), -1.0))
     with when(labels.classes == 0):
         real = output.counting(lanes) < part.width if lanes > 1 else None
-        y.set((labels.targets.pointer(dtype) + row * labels.outputs + first).load(lanes, real))
+        y.set(
+            joined([(labels.targets.pointer(dtype) + row * labels.outputs + first).load(lanes, real) for row in rows])
+        )
     return y.value
 
 
-def row_weight(labels: Labels, dtype: torch.dtype, row: Value) -> Value:
-    weight = Variable(row.zeros(dtype).like(1.0))
+def row_weights(labels: Any, dtype: torch.dtype, rows: list[Value]) -> Value:
+    weights = Variable(rows[0].zeros(dtype, len(rows)) + 1)
     with when(labels.weights != 0):
-        weight.set(labels.weights.pointer(dtype)[row])
-    return weight.value
+        weights.set(joined([(labels.weights.pointer(dtype) + row).load(1) for row in rows]))
+    return weights.value
 
 
-def prefetch_labels(part: Part, dtype: torch.dtype, row: Value) -> None:
+def batch_share(labels: Any, size: Value) -> Value:
+    """Each row's share of its batch's loss."""
+    return (labels.mean != 0).choose(1 / size.to(torch.float64), 1.0)
+
+
+def prefetch_labels(part: Any, dtype: torch.dtype, *rows: Value) -> None:
     labels = part.labels.read(Labels)
-    target = labels.targets + (row * labels.outputs + part.first) * dtype.itemsize
-    (labels.classes != 0).choose(labels.classes + 8 * row, target).pointer(dtype).prefetch()
+    first = (labels.classes != 0).choose(labels.classes, labels.targets + part.first * dtype.itemsize)
+    pitch = (labels.classes != 0).choose(8, labels.outputs * dtype.itemsize)
+    for row in rows:
+        (first + row * pitch).pointer(dtype).prefetch()
     with when(labels.weights != 0):
-        (labels.weights.pointer(dtype) + row).prefetch()
+        for row in rows:
+            (labels.weights.pointer(dtype) + row).prefetch()
 
 
 def compare(
@@ -52,7 +65,7 @@ def compare(
     part = part_at.read(Part)
     labels = part.labels.read(Labels)
     order, lanes = order_at.pointer(torch.int64), lanes_of(dtype)
-    share = (labels.mean != 0).choose(1 / batch_size.to(torch.float64), 1.0)
+    share = batch_share(labels, batch_size)
     factor = factor_at.pointer(torch.float64).constant(0)
     total = Variable(count.zeros(torch.float64, lanes))
 
@@ -63,8 +76,8 @@ def compare(
         slope_sum = Variable((done == 0).choose(0.0, bias_gradient.load(lanes)))
         for i in loop(0, count):
             scores = part.scores.pointer(dtype) + i * part.pitch + output
-            z, y = scores.load(lanes) * factor + bias, targets(part, dtype, order[i], output, lanes)
-            weight = row_weight(labels, dtype, order[i])
+            z, y = scores.load(lanes) * factor + bias, targets(part, dtype, [order[i]], output, lanes)
+            weight = row_weights(labels, dtype, [order[i]]).lane(0)
             slope = real.choose(loss.slope(z, y) * (share * weight), 0.0)
             total.add(real.choose(loss.value(z, y) * weight, 0.0).to(torch.float64))
             slope_sum.add(slope)

@@ -20,19 +20,30 @@ def _first_row(part: Part, shard: Any, size: Value) -> Value:
     return (size * shard + part.shards - 1) // part.shards
 
 
-def _differentiate(job: Any, number: Value, step: Value) -> None:
-    """Leave the gradient of a part's share of a batch in its buffers, and note that share's loss."""
-    start, size = job.starts.pointer(torch.int64)[step], job.sizes.pointer(torch.int64)[step]
-    part_at = _part_at(job, number)
-    part, loss = part_at.read(Part), Variable(size.zeros(torch.float64))
-    first, last = _first_row(part, part.shard, size), _first_row(part, part.shard + 1, size)
-    for at in loop(first, last, job.block):
-        rows, count, done = job.order + 8 * (start + at), (last - at).at_most(job.block), at - first
-        call_traced(job.score, part_at, rows, count, job.order_size - start - at, last - at, size - (last - first))
+def share_of_batch(job: Any, part: Part, step: Value) -> tuple[Value, Value, Value]:
+    """Where in the order a part's share of a batch starts, its number of rows, and the whole batch's."""
+    size = job.sizes.pointer(torch.int64)[step]
+    first = _first_row(part, part.shard, size)
+    return job.starts.pointer(torch.int64)[step] + first, _first_row(part, part.shard + 1, size) - first, size
+
+
+def differentiate(job_at: Value, number: Value, step: Value) -> Value:
+    """Leave the gradient of a part's share of a batch in its buffers, and return that share's loss."""
+    job = job_at.read(Job)
+    part_at, loss = _part_at(job, number), Variable(step.zeros(torch.float64))
+    start, own, size = share_of_batch(job, part_at.read(Part), step)
+    for done in loop(0, own, job.block):
+        rows, count = job.order + 8 * (start + done), (own - done).at_most(job.block)
+        call_traced(job.score, part_at, rows, count, job.order_size - start - done, own - done, size - own)
         loss.add(call_traced(job.compare, part_at, rows, count, done, size, job.factors + job.factor_stride * step))
         with when(job.accumulate != 0):
             call_traced(job.accumulate, part_at, rows, count, done)
-    job.losses.pointer(torch.float64)[number * job.steps + step] = loss.value
+    return loss.value
+
+
+def _differentiate(job_at: Value, number: Value, step: Value) -> None:
+    job = job_at.read(Job)
+    job.losses.pointer(torch.float64)[number * job.steps + step] = call_traced(job.differentiate, job_at, number, step)
 
 
 def _gather_shards(dtype: torch.dtype, part_at: Value, size: Value) -> None:
@@ -67,7 +78,7 @@ def train_part(job_at: Value, number: Value) -> None:
     """Take one range of outputs through all the job's steps."""
     job = job_at.read(Job)
     for step in loop(0, job.steps):
-        _differentiate(job, number, step)
+        _differentiate(job_at, number, step)
         _change(job, number, step)
 
 
@@ -85,7 +96,7 @@ def train_shards(dtype: torch.dtype, job_at: Value, thread: Value) -> None:
         for turn in loop(own, own + job.part_count):
             number = (turn < job.part_count).choose(turn, turn - job.part_count)
             with when((parts_done + (1 + number) * COUNTER_PITCH).claim(step, step + 1)):
-                _differentiate(job, number, step)
+                _differentiate(job_at, number, step)
                 with when(parts_done.count() == (step + 1) * job.part_count):
                     for first in loop(0, job.part_count // job.parts.read(Part).shards):
                         _gather_shards(dtype, _part_at(job, first), job.sizes.pointer(torch.int64)[step])

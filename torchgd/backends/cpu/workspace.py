@@ -79,7 +79,8 @@ class Workspace:
             self.give_back()
             self._borrowed = tensors
             self._pairs = list(self._pieces())
-            torch._foreach_copy_(*zip(*self._pairs, strict=True))
+            copies, originals = zip(*self._pairs, strict=True)
+            torch._foreach_copy_(copies, originals)
 
     def multiply_out(self) -> None:
         """Make the factor 1."""
