@@ -93,7 +93,7 @@ def test_the_gap_is_a_true_bound_within_the_cache_size(rng, cache_size):
 def test_a_sketch_guides_the_search_and_has_no_part_in_the_answer(rng, monkeypatch):
     monkeypatch.setattr(space, "SKETCH_ROWS", 1200)
     sketches, sketch = [], space.Space.sketch
-    monkeypatch.setattr(space.Space, "sketch", lambda self: sketches.append(sketch(self)) or sketches[-1])
+    monkeypatch.setattr(space.Space, "sketch", lambda *args: sketches.append(sketch(*args)) or sketches[-1])
     X, y = rings(rng, 1500)
     X = X @ rng.normal(size=(3, 300)) + 0.35 * rng.normal(size=(1500, 300))
     model = KernelSVMClassifier(tol=2e-3, random_state=0).fit(X, y)
@@ -148,10 +148,11 @@ def test_a_hard_margin_is_the_limit_of_a_huge_c(heart):
     assert_allclose(huge, hard, atol=1e-2)
 
 
-def test_a_large_c_at_a_high_rank_is_left_to_ascent(rng, monkeypatch):
-    monkeypatch.delattr(kernel_choice, "_by_newton")
-    X, y = rng.normal(size=(1500, 8)), np.arange(1500) % 2
-    low, high = bounds(KernelSVMClassifier(1e4, tol=0.01, random_state=0).fit(X, y), X, y)
+@pytest.mark.parametrize("C", [1e4, 1e8])
+def test_a_large_c_at_a_high_rank_takes_few_iterations(rng, monkeypatch, C):
+    monkeypatch.setattr(kernel_choice, "_factor", lambda space, most: None)
+    X, y = rng.normal(size=(500, 4)), np.arange(500) % 2
+    low, high = bounds(KernelSVMClassifier(C, tol=0.01, max_iter=10, random_state=0).fit(X, y), X, y)
     assert low / high > 0.99
 
 

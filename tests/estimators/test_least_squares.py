@@ -121,13 +121,14 @@ def test_float32_products_are_used_only_where_they_resolve_the_answer(rng, monke
     )
 
 
-def test_many_float32_rows_are_scored_in_float64(rng):
-    X = (rng.random((600_000, 8)) + 1e4).astype(np.float32)
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_many_float32_rows_are_scored_in_float64(rng, form):
+    X = (rng.random((100_000, 23)) + 1e4).astype(np.float32)
     model = LinearRegressor().fit(X[:100], X[:100, 0] - X[:100, 1] / 3)
-    assert_allclose(model.predict(X), X.astype(float) @ model.coef_ + model.intercept_, rtol=1e-12)
+    assert_allclose(model.predict(form(X)), X.astype(float) @ model.coef_ + model.intercept_, rtol=1e-12)
     X[-1, -1] = np.nan
     with pytest.raises(ValueError, match="NaN"):
-        model.predict(X)
+        model.predict(form(X))
 
 
 def test_a_million_sparse_features_with_one_huge_column(rng):
@@ -138,6 +139,28 @@ def test_a_million_sparse_features_with_one_huge_column(rng):
     errors = y - model.predict(X)
     assert model.history_.engine == "cg" and abs(errors.mean()) < 1e-6
     assert_allclose((X.T @ errors)[:-1], 0.1 * model.coef_[:-1], atol=1e-6)
+
+
+@pytest.mark.parametrize("solver", ["auto", "cg", "coordinate"])
+@pytest.mark.parametrize(("x_size", "y_size"), [(1e100, 1), (1e100, 1e100), (1e-100, 1), (1, 1e-200)])
+def test_the_size_of_the_numbers_does_not_matter(rng, solver, x_size, y_size):
+    X = rng.normal(size=(50, 3)) + 1
+    model = LinearRegressor(solver=solver, tol=1e-9).fit(X * x_size, (X @ [1, 2, 3] + 4) * y_size)
+    assert [*model.coef_ * x_size / y_size, model.intercept_ / y_size] == approx([1, 2, 3, 4])
+
+
+def test_numbers_without_a_square_are_refused(three_classes):
+    X, y = three_classes
+    with pytest.raises(ValueError, match="X is too small to square"):
+        LinearRegressor().fit(X * 1e-170, y)
+    with pytest.raises(ValueError, match=r"y contains .* too large to square"):
+        LinearRegressor().fit(X, y * 1e200)
+
+
+def test_columns_that_are_zero_in_most_blocks(rng):
+    X = rng.normal(size=(2000, 260)) * (rng.random((2000, 260)) < np.geomspace(1e-5, 1, 260))
+    y = rng.normal(size=2000)
+    assert_allclose(LinearRegressor(1.0).fit(X, y).coef_, Ridge(1.0).fit(X, y).coef_, atol=1e-9)
 
 
 @pytest.mark.parametrize("solver", ["cg", "coordinate", "sgd"])

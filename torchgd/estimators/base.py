@@ -1,6 +1,7 @@
 """What all the estimators share: parameters' checks, labels, and warnings."""
 
 import warnings
+from functools import cache
 from numbers import Integral, Real
 from os import PathLike
 from typing import Any, ClassVar
@@ -37,6 +38,12 @@ class Estimator(BaseEstimator):
     def _keep(self, arguments: dict[str, Any]) -> None:
         """Store a constructor's arguments as they are, which is all that scikit-learn lets it do."""
         self.__dict__.update((name, value) for name, value in arguments.items() if name != "self")
+
+    @classmethod
+    @cache
+    def _get_param_names(cls) -> list[str]:
+        """scikit-learn would read the constructor's signature at every fit, which takes a fifth of a small one."""
+        return super()._get_param_names()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -15,6 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_array, column_or_1d, validate_data
 
 from torchgd.nn.inputs import as_tensor
+from torchgd.solvers.design import require_finite
 from torchgd.solvers.matrix import Vector
 
 MOST_FEATURES = 1 << 31
@@ -76,9 +77,11 @@ def checked_labels(estimator: Any, y: Any, rows: int) -> NDArray[Any]:
 
 def checked_targets(estimator: Any, y: Any, rows: int) -> Vector:
     y = _require_y(estimator, y)
-    if not (type(y) is np.ndarray and y.ndim in (1, 2) and y.size and y.dtype.kind in "biuf" and np.isfinite(y).all()):
+    if not (type(y) is np.ndarray and y.ndim in (1, 2) and y.size and y.dtype.kind in "biuf"):
         y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
-    return _require_rows(y.astype(float, copy=False), rows)
+    y = y.astype(float, copy=False)
+    require_finite(np.einsum("i,i", y.ravel(), y.ravel()), y, "y")
+    return _require_rows(y, rows)
 
 
 def checked_weights(sample_weight: Any, X: Any) -> Vector | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import scipy.sparse
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils._param_validation import StrOptions
 
@@ -16,7 +17,15 @@ from torchgd.solvers import gradient
 from torchgd.solvers.least_squares import choice
 from torchgd.solvers.matrix import Vector
 
+SMALLEST = 1e-150
 _CONSTRAINTS = {"alpha": [NON_NEGATIVE], "solver": [StrOptions({"auto", *choice.METHODS, *gradient.METHODS})]}
+
+
+def _require_squares(X: Any) -> None:
+    """Without a penalty, tiny features would need huge weights, and their squares vanish."""
+    values = X.data if scipy.sparse.issparse(X) else X
+    if float(abs(values[:1]).sum()) < SMALLEST and 0 < float(abs(values).max(initial=0)) < SMALLEST:
+        raise ValueError(f"Input X is too small to square: all of it is below {SMALLEST:g}. Scale the features.")
 
 
 class _LeastSquares(LinearEstimator):
@@ -26,6 +35,8 @@ class _LeastSquares(LinearEstimator):
         return SQUARED, self.alpha
 
     def _solve(self, X: Any, y: Any, targets: Vector, weights: Vector | None, validation: Any) -> None:
+        if not self.alpha:
+            _require_squares(X)
         outputs, descends = targets.shape[1], self.solver in gradient.METHODS
         method = self.solver if descends else choice.choose_method(X, outputs, self.alpha, self.solver)
         with self._progress(method, X, y, outputs, validation) as progress:

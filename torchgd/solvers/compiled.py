@@ -12,7 +12,7 @@ import torch
 from numba import extending, types
 
 from torchgd.backends.cpu.compiler import cached, intrinsic
-from torchgd.backends.cpu.lanes import Value
+from torchgd.backends.cpu.lanes import I64, Value
 from torchgd.formulas import duality, losses, operations
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -45,6 +45,22 @@ def inner(function: Function) -> Function:
 def entry(function: Function) -> Function:
     """Compile a function that Python calls, with the GIL released. What it calls must be defined above it."""
     return cached(partial(numba.njit, nogil=True, **_OPTIONS), function, _SOURCES)
+
+
+@intrinsic
+def address(context: Any, array: Any) -> Any:
+    """In compiled code: where a contiguous array begins."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, I64)
+
+    return (types.int64(array), emit) if array.is_c_contig else None
+
+
+@intrinsic
+def bits(context: Any, number: Any) -> Any:
+    """In compiled code: a float's bits as an integer."""
+    return types.int64(types.float64), lambda context, builder, signature, values: builder.bitcast(values[0], I64)
 
 
 @intrinsic

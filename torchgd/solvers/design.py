@@ -8,7 +8,7 @@ import scipy.sparse
 
 from torchgd.backends.cpu.formats import pack_rows
 from torchgd.nn.inputs import as_tensor
-from torchgd.solvers.matrix import Matrix, Vector, column_sums, matrix_of, multiply
+from torchgd.solvers.matrix import Matrix, Vector, column_sums, matrix_of, score_rows
 
 FAR = 4.0  # a column whose mean is this many standard deviations from zero is moved there
 PACKED_ENTRIES = 1 << 20
@@ -23,11 +23,11 @@ def require_finite(summary: Any, values: Any, name: str = "X") -> None:
 
 def as_matrix(X: Any, packed: bool = False) -> Matrix:
     if scipy.sparse.issparse(X):
-        return matrix_of(X.data, X.indices, X.indptr[:-1], X.indptr[1:])
-    if packed and X.size >= PACKED_ENTRIES and (arrays := pack_rows(as_tensor(X, "X"), np.uint32)):
-        return matrix_of(*(array.numpy() for array in arrays))
-    bounds = np.arange(len(X) + 1) * X.shape[1]
-    return matrix_of(X.reshape(-1), None, bounds[:-1], bounds[1:])
+        return matrix_of(X.data, X.shape[1], X.indices, X.indptr[:-1], X.indptr[1:])
+    if packed and X.size >= PACKED_ENTRIES and (arrays := pack_rows(as_tensor(X, "X"), np.int32)):
+        values, *places = (array.numpy() for array in arrays)
+        return matrix_of(values, X.shape[1], *places)
+    return matrix_of(X, X.shape[1])
 
 
 class Design:
@@ -71,7 +71,7 @@ class Design:
         require_finite(squares, X.data if scipy.sparse.issparse(X) else X)
         self.mean = sums / self.rows
         self.variance = np.maximum(squares / self.rows - self.mean**2, 0)
-        self.entries = int(self.matrix.stops.sum() - self.matrix.starts.sum())
+        self.entries = X.size if self.matrix.dense else int(self.matrix.stops.sum() - self.matrix.starts.sum())
 
     @property
     def centre(self) -> Vector:
@@ -86,16 +86,13 @@ class Design:
     @cached_property
     def along_centre(self) -> Vector:
         """Each row's product with the centre."""
-        return self.scores(self.centre, 0.0)
+        products = np.empty(self.rows)
+        score_rows(self.matrix, self.centre, 0.0, products, 0)
+        return products
 
     def transposed(self) -> Matrix:
         """A copy whose rows are the columns."""
         return as_matrix(self.X.T.tocsr() if scipy.sparse.issparse(self.X) else np.ascontiguousarray(self.X.T))
-
-    def scores(self, w: Vector, bias: float) -> Vector:
-        scores = np.empty(self.rows)
-        multiply(self.matrix, np.ascontiguousarray(w), float(bias), scores)
-        return scores
 
     def as_given(self, weights: Vector, biases: Vector) -> tuple[Vector, Vector]:
         """A row of weights and a bias for each output, for the features as they were given."""

@@ -1,91 +1,94 @@
-"""One way for compiled loops to read a row, whether the data is dense or sparse. Sums are in float64."""
+"""One way for compiled loops to read a row, whether the data is dense or sparse, float32 or float64."""
 
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from torchgd.solvers.compiled import entry, inner, prefetch
+from torchgd.backends.cpu.compiler import call, traced_kernel
+from torchgd.solvers.compiled import address, bits, entry, inner, prefetch
+from torchgd.solvers.rows import ADD, ADD_MOMENTS, ADD_OUTER, ADD_WEIGHTED, DOT, operate
 
 Vector: TypeAlias = NDArray[np.float64]
+Indices: TypeAlias = NDArray[np.int64]
 
 
 class Matrix(NamedTuple):
-    """Row i is the entries starts[i] up to stops[i]. Indices are unsigned, which spares Numba a test of each."""
+    """Row i is the entries starts[i] up to stops[i]. The vectors that it meets must be contiguous."""
 
-    values: NDArray[Any]
-    columns: NDArray[np.uint32]
-    starts: NDArray[np.uint64]
-    stops: NDArray[np.uint64]
-    dense: bool  # then the entries are all the features in turn, and `columns` is empty
+    values: NDArray[np.uint8]  # their bytes
+    columns: NDArray[np.int32]
+    starts: Indices
+    stops: Indices
+    addresses: Indices  # `rows.Addresses`
+    itemsize: int
+    dense: bool  # then a row is `features` entries, and the columns and bounds are empty
+    features: int
 
 
-def matrix_of(values: Any, columns: Any, starts: Any, stops: Any) -> Matrix:
-    """From arrays of any integer types; `columns` is None for dense rows."""
+@cache
+def _kernel(itemsize: int, dense: bool) -> int:
+    return traced_kernel(operate, torch.float32 if itemsize == 4 else torch.float64, dense).address
 
-    def frozen(array: Any, dtype: Any) -> Any:
-        # Numba compiles apart for arrays that can be written, so none here can.
-        same_bits = array.dtype.itemsize == np.dtype(dtype).itemsize
-        array = np.ascontiguousarray(array.view(dtype) if same_bits else array, dtype).view()
-        array.flags.writeable = False
-        return array
 
-    dense = columns is None
-    indices = frozen(np.empty(0, np.uint32) if dense else columns, np.uint32)
-    return Matrix(frozen(values, values.dtype), indices, frozen(starts, np.uint64), frozen(stops, np.uint64), dense)
+def matrix_of(values: Any, features: int, columns: Any = (), starts: Any = (), stops: Any = ()) -> Matrix:
+    """From float32 or float64 values, and for sparse rows, arrays of any integer types."""
+    arrays: list[Any] = [
+        np.ascontiguousarray(values).reshape(-1).view(np.uint8),
+        np.ascontiguousarray(columns, np.int32).view(),
+    ]
+    arrays += [np.ascontiguousarray(bounds, np.int64).view() for bounds in (starts, stops)]
+    for array in arrays:
+        array.flags.writeable = False  # Numba compiles apart for arrays that can be written
+    dense = not len(starts)
+    addresses = np.array([_kernel(values.itemsize, dense), *(array.ctypes.data for array in arrays), features])
+    return Matrix._make([*arrays, addresses, values.itemsize, dense, features])
 
 
 @inner
 def length(X: Matrix, row: int) -> int:
-    return np.int64(X.stops[row] - X.starts[row])  # type: ignore[return-value]
-
-
-@inner
-def entry_at(X: Matrix, row: int, k: int) -> tuple[Any, Any]:
-    """The column and the value of a row's kth entry."""
-    at = X.starts[row] + np.uint64(k)
-    return np.uint64(k) if X.dense else np.uint64(X.columns[at]), np.float64(X.values[at])
+    return X.features if X.dense else X.stops[row] - X.starts[row]
 
 
 @inner
 def dot(X: Matrix, row: int, w: Vector) -> float:
-    count = length(X, row)
-    if X.dense:
-        total = 0.0
-        for k in range(count):
-            total += X.values[X.starts[row] + np.uint64(k)] * w[k]
-        return total
-    # Four sums, as one would wait on itself at every entry.
-    values, columns = X.values[X.starts[row] :], X.columns[X.starts[row] :]
-    a = b = c = d = 0.0
-    for quad in range(count >> 2):
-        k = 4 * quad
-        a += values[k] * w[columns[k]]
-        b += values[k + 1] * w[columns[k + 1]]
-        c += values[k + 2] * w[columns[k + 2]]
-        d += values[k + 3] * w[columns[k + 3]]
-    for k in range(count & 3):
-        a += values[(count & -4) + k] * w[columns[(count & -4) + k]]
-    return (a + b) + (c + d)
+    return call(X.addresses[0], (address(X.addresses), DOT, row, address(w)))
 
 
 @inner
 def add_row(X: Matrix, row: int, factor: float, w: Vector) -> None:
     """w += factor · row"""
-    if X.dense:
-        for k in range(length(X, row)):
-            w[k] += factor * X.values[X.starts[row] + np.uint64(k)]
-    else:
-        for at in range(X.starts[row], X.stops[row]):
-            w[X.columns[at]] += factor * X.values[at]
+    call(X.addresses[0], (address(X.addresses), ADD, row, address(w), 0, bits(factor)))
+
+
+@inner
+def add_weighted_row(X: Matrix, row: int, factor: float, weights: Vector, w: Vector) -> None:
+    """w += factor · weights · row, element by element"""
+    call(X.addresses[0], (address(X.addresses), ADD_WEIGHTED, row, address(w), address(weights), bits(factor)))
+
+
+@inner
+def add_moments(X: Matrix, row: int, factor: float, sums: Vector, squares: Vector) -> float:
+    """sums += factor · row, and squares += factor · row². Returns the row's squared length."""
+    return call(X.addresses[0], (address(X.addresses), ADD_MOMENTS, row, address(sums), address(squares), bits(factor)))
+
+
+@inner
+def add_outer_products(X: Matrix, count: int, rows: Indices, factors: Vector, gram: Vector) -> None:
+    """gram += Σ factor · row·rowᵀ over the first `count` of a list, but only its lower triangle is right."""
+    call(X.addresses[0], (address(X.addresses), ADD_OUTER, count, address(gram), address(factors), address(rows)))
 
 
 @inner
 def prefetch_row(X: Matrix, row: int) -> None:
-    for at in range(np.int64(X.starts[row]), np.int64(X.stops[row]) + 15, 16):
+    start = row * X.features if X.dense else X.starts[row]
+    stop = start + min(length(X, row), 256)  # the processor follows a longer row by itself
+    for at in range(start * X.itemsize, stop * X.itemsize + 63, 64):
         prefetch(X.values, at)
-        if not X.dense:
-            prefetch(X.columns, at)
+    for at in range(start, start if X.dense else stop + 15, 16):
+        prefetch(X.columns, at)
 
 
 @inner
@@ -102,26 +105,18 @@ def assign(target: Vector, source: Vector, factor: float) -> None:
         target[j] = factor * source[j]
 
 
-@inner
-def score_rows(X: Matrix, w: Vector, bias: float, scores: Vector) -> None:
-    for row in range(len(scores)):
-        scores[row] = dot(X, row, w) + bias
-
-
 @entry
 def column_sums(X: Matrix, sums: Vector, squares: Vector, lengths: Vector) -> None:
     """Add up each column and its squares, and each row's squares."""
     for row in range(len(lengths)):
-        total = 0.0
-        for k in range(length(X, row)):
-            column, value = entry_at(X, row, k)
-            sums[column] += value
-            squares[column] += value * value
-            total += value * value
-        lengths[row] = total
+        lengths[row] = add_moments(X, row, 1.0, sums, squares)
 
 
 @entry
-def multiply(X: Matrix, w: Vector, bias: float, scores: Vector) -> None:
-    """scores = Xw + bias"""
-    score_rows(X, w, bias, scores)
+def score_rows(X: Matrix, w: Vector, bias: float, scores: Vector, first: int) -> float:
+    """scores = Xw + bias, for the rows from `first` on. Returns their sum."""
+    total = 0.0
+    for row in range(len(scores)):
+        scores[row] = dot(X, first + row, w) + bias
+        total += scores[row]
+    return total

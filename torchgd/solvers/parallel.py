@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -26,10 +27,23 @@ def side_by_side(task: Callable[[Item, threading.Event], object], items: Sequenc
         for item in items:
             task(item, cancelled)
         return
-    with ThreadPoolExecutor(threads) as pool:
+    waiting = iter(list(items))
+
+    def take_turns() -> None:
         try:
-            for _ in pool.map(lambda item: cancelled.is_set() or task(item, cancelled), items):
-                pass
+            for item in waiting:
+                if not cancelled.is_set():
+                    task(item, cancelled)
+        except BaseException:
+            cancelled.set()
+            raise
+
+    with ThreadPoolExecutor(threads - 1) as pool:
+        try:
+            helpers = [pool.submit(take_turns) for _ in range(threads - 1)]
+            take_turns()
+            for helper in helpers:
+                helper.result()
         finally:
             cancelled.set()
 
@@ -37,6 +51,19 @@ def side_by_side(task: Callable[[Item, threading.Event], object], items: Sequenc
 @cache
 def _libraries() -> ThreadpoolController:
     return ThreadpoolController()
+
+
+_limiting = threading.Lock()
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keep NumPy's and SciPy's products on the thread that asks. Their own threads spin, and would hold up ours."""
+    with ExitStack() as stack:
+        if _limiting.acquire(blocking=False):  # two at once would each restore what the other had set
+            stack.callback(_limiting.release)
+            stack.enter_context(_libraries().limit(limits=1, user_api="blas"))
+        yield
 
 
 def over_blocks(task: Callable[[Iterator[slice]], Any], length: int, size: int, most_threads: int = 256) -> list[Any]:
@@ -53,6 +80,6 @@ def over_blocks(task: Callable[[Iterator[slice]], Any], length: int, size: int, 
     def run(share: int, cancelled: threading.Event) -> None:
         results[share] = task(piece for piece in slices[share::shares] if not cancelled.is_set())
 
-    with _libraries().limit(limits=1, user_api="blas"):
+    with one_blas_thread():
         side_by_side(run, range(shares), PARALLEL_WORK)
     return results

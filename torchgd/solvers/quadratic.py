@@ -6,10 +6,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from torchgd.solvers.compiled import inner
-from torchgd.solvers.matrix import Matrix, Vector, add_row, dot, entry_at, inner_product, length, prefetch_row
+from torchgd.solvers.matrix import Indices, Matrix, Vector, add_moments, add_row, dot, inner_product, prefetch_row
 
 
 class System(NamedTuple):
@@ -28,16 +27,13 @@ def new_system(features: int) -> System:
 
 
 @inner
-def describe(X: Matrix, rows: NDArray[np.int64], weights: Vector, intercept: bool, system: System) -> float:
+def describe(X: Matrix, rows: Indices, weights: Vector, intercept: bool, system: System) -> float:
     """Set the system's mean, and its diagonal without the ridge. Returns the rows' total weight."""
     mean, diagonal, total = system.mean, system.diagonal, 0.0
     mean[:], diagonal[:] = 0.0, 0.0
     for row in rows:
         total += weights[row]
-        for k in range(length(X, row)):
-            column, value = entry_at(X, row, k)
-            mean[column] += weights[row] * value
-            diagonal[column] += weights[row] * value * value
+        add_moments(X, row, weights[row], mean, diagonal)
     for j in range(len(mean)):
         mean[j] = mean[j] / total if intercept and total > 0 else 0.0
         diagonal[j] = max(diagonal[j] - total * mean[j] * mean[j], 1e-12 * diagonal[j])
@@ -47,7 +43,7 @@ def describe(X: Matrix, rows: NDArray[np.int64], weights: Vector, intercept: boo
 @inner
 def conjugate_gradients(
     X: Matrix,
-    rows: NDArray[np.int64],
+    rows: Indices,
     weights: Vector,
     ridge: float,
     system: System,
@@ -89,16 +85,8 @@ def conjugate_gradients(
 
 
 @inner
-def add_outer_product(X: Matrix, row: int, weight: float, gram: Vector) -> None:
-    for k in range(length(X, row)):
-        column, value = entry_at(X, row, k)
-        if value != 0:
-            add_row(X, row, weight * value, gram[column])
-
-
-@inner
 def solve_directly(gram: Vector, total: float, ridge: float, system: System, factor: Vector) -> None:
-    """By Cholesky's factorisation, from gram = Σ cᵢxᵢxᵢᵀ and the total weight. LAPACK's would start threads."""
+    """By Cholesky's factorisation, from the lower triangle of Σ cᵢxᵢxᵢᵀ and the total weight."""
     mean, solution = system.mean, system.solution
     for i in range(len(mean)):
         for j in range(i + 1):

@@ -37,7 +37,7 @@ class _Problem:
     def __post_init__(self) -> None:
         # Any point near the mean keeps the sums from cancelling; the column of ones then gives the exact mean.
         rows = np.arange(len(self.Y)) if self.weights is None else np.flatnonzero(self.weights)
-        rows = rows[:: max(1, len(rows) // 128)]
+        rows = rows[:: max(1, len(rows) // 32)]
         self.origin = [self._near_mean(_dense(data[rows])) for data in (self.X, self.Y)]
 
     def _near_mean(self, sample: Any) -> Any:
@@ -84,9 +84,10 @@ def _sum_of_products(blocks: Iterator[Any]) -> Vector:
         sums = np.zeros((block.shape[1],) * 2) if sums is None else sums
         # Rare features are zero throughout most blocks, and the product's cost is the square of the rest.
         idle = block.shape[1] > 256 and block[:8].any(0).mean() < 0.85
-        if idle and len(live := np.flatnonzero((block != 0).any(0))) < 0.9 * block.shape[1]:
-            narrow = block.take(live, 1)
-            sums[np.ix_(live, live)] += narrow.T @ narrow
+        if idle and len(live := np.flatnonzero(used := (block != 0).any(0))) < 0.9 * block.shape[1]:
+            narrow, places = block.take(np.append(live, used.argmin()), 1), np.full(len(used), len(live))
+            places[live] = np.arange(len(live))  # and the other columns share one that is zero
+            sums += (narrow.T @ narrow).take(places, 1)[places]
         else:
             sums += block.T @ block
     return sums  # type: ignore[return-value]

@@ -8,10 +8,11 @@ from math import inf
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 
 from torchgd.solvers.compiled import entry
 from torchgd.solvers.design import Design
-from torchgd.solvers.matrix import Matrix, Vector, add_row, dot, entry_at, length
+from torchgd.solvers.matrix import Matrix, Vector, add_row, add_weighted_row, dot
 from torchgd.solvers.quadratic import System, conjugate_gradients, describe, new_system
 
 # Dividing by the diagonal slows conjugate gradients on text, and changes which of several solutions they reach.
@@ -44,16 +45,14 @@ def _sweep(
     Args:
         errors: cᵢ(xᵢ·w − yᵢ), which is kept up to date.
     """
-    total, gain = errors.sum(), 0.0
+    total, weight, gain = errors.sum(), weights.sum(), 0.0
     for j in range(len(w)):
         if diagonal[j] + alpha > 0:
             slope = dot(columns, j, errors) - mean[j] * total + alpha * w[j]
             step = -slope / (diagonal[j] + alpha)
             w[j], gain = w[j] + step, gain - slope * step
-            for k in range(length(columns, j)):
-                row, value = entry_at(columns, j, k)
-                errors[row] += step * weights[row] * value
-                total += step * weights[row] * value
+            add_weighted_row(columns, j, step, weights, errors)
+            total += step * mean[j] * weight
     return gain
 
 
@@ -73,21 +72,26 @@ class _Output:
     def __init__(self, shared: Columns, y: Vector) -> None:
         self._shared, self.finished, self.converged = shared, False, False
         self._y_mean = shared.weights @ y / shared.weights.sum() * shared.design.intercept
-        self._errors = shared.weights * (self._y_mean - y)
-        self._start = 0.5 * float(self._errors @ (self._y_mean - y))
+        # Targets of length 1 keep every square within range, whatever their size and the features'.
+        self._unit = float(scipy.linalg.norm(np.sqrt(shared.weights) * (self._y_mean - y), check_finite=False)) or 1.0
+        self._errors = shared.weights * ((self._y_mean - y) / self._unit)
+        self._start, self._gain = 0.5 * bool(self._errors.any()), 0.0
         self.trace: list[float] = []
         self._w = np.zeros(shared.design.features)
 
     def _iterate(self) -> None:
+        """Set `converged`, and `_gain` to twice the objective's fall so far."""
         raise NotImplementedError
 
     def run(self, iterations: int, cancelled: threading.Event) -> None:
         while not self.finished and len(self.trace) < iterations and not cancelled.is_set():
             self._iterate()
+            self.trace.append((self._start - 0.5 * self._gain) * self._unit * self._unit)
             self.finished = self.converged or len(self.trace) >= self._shared.max_iter
 
     def weights(self) -> tuple[Vector, float]:
-        return self._w, self._y_mean - np.einsum("i,i", self._shared.mean, self._w)
+        w = self._w * self._unit
+        return w, self._y_mean - np.einsum("i,i", self._shared.mean, w)
 
     def release(self) -> None:
         self._errors = np.empty(0)
@@ -106,15 +110,14 @@ class ConjugateGradients(_Output):
     def divisors(shared: Columns) -> Vector:
         sizes = shared.diagonal + shared.alpha
         ratios = sizes / (np.median(sizes[sizes > 0]) if sizes.any() else 1.0)
-        return np.where(sizes > 0, ratios / ratios.clip(*EVEN_RANGE), 1.0)
+        return np.where(sizes > 0, sizes / ratios.clip(*EVEN_RANGE), 1.0)
 
     def _iterate(self) -> None:
         shared, system = self._shared, self._system
         arguments = shared.rows, shared.weights, shared.alpha, system, self._norm, self._target
         self._norm, _ = _iterate(shared.design.matrix, *arguments)
         self.converged = self._norm <= self._target
-        gain = sum(np.einsum("i,i", self._w, vector) for vector in (self._right, system.residual))
-        self.trace.append(self._start - 0.5 * float(gain))
+        self._gain = float(sum(np.einsum("i,i", self._w, vector) for vector in (self._right, system.residual)))
 
     def release(self) -> None:
         super().release()
@@ -131,5 +134,5 @@ class CoordinateDescent(_Output):
         gain = _sweep(
             self._transposed, shared.weights, shared.alpha, shared.mean, shared.diagonal, self._w, self._errors
         )
-        self.trace.append((self.trace[-1] if self.trace else self._start) - 0.5 * gain)
-        self.converged = gain <= shared.tol**2 * 2 * (self._start - self.trace[-1])
+        self._gain += gain
+        self.converged = gain <= shared.tol**2 * self._gain

@@ -8,12 +8,21 @@ them and so lengthens the steps; that is done by bookkeeping, and sparse rows st
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from torchgd.formulas.duality import dual_step, row_gap
 from torchgd.formulas.losses import hinge, squared_hinge
 from torchgd.solvers.compiled import entry, inner, prefetch
-from torchgd.solvers.matrix import Matrix, Vector, add_row, dot, inner_product, length, prefetch_row, score_rows
+from torchgd.solvers.matrix import (
+    Indices,
+    Matrix,
+    Vector,
+    add_row,
+    dot,
+    inner_product,
+    length,
+    prefetch_row,
+    score_rows,
+)
 from torchgd.solvers.svm.state import State, combine, evaluate
 
 RHO = 0.05  # of the rows' mean squared length
@@ -21,7 +30,7 @@ ROW_COST = 20  # visiting a row takes as long as this many entries
 
 
 @inner
-def shuffle(rows: NDArray[np.int64], numbers: Any) -> None:
+def shuffle(rows: Indices, numbers: Any) -> None:
     for k in range(len(rows) - 1, 0, -1):
         numbers.seed = numbers.seed * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
         other = np.int64((numbers.seed >> np.uint64(32)) * np.uint64(k + 1) >> np.uint64(32))
@@ -42,7 +51,7 @@ def ascend(
     centre: Vector,
     along_centre: Vector,
     lengths: Vector,
-    active: NDArray[np.int64],
+    active: Indices,
     target: float,
     budget: float,
 ) -> None:
@@ -107,6 +116,6 @@ def ascend(
     for j in range(len(w)):
         w[j] -= imbalance * centre[j]
     numbers.bias, numbers.violation = bias - inner_product(w, centre), clearance + 0.05
-    score_rows(X, w, numbers.bias, state.scores)
+    score_rows(X, w, numbers.bias, state.scores, 0)
     evaluate(state, numbers)
     combine(X, state, numbers)

@@ -3,7 +3,7 @@
 Rows are visited in blocks. One matrix product scores a block against the pool; the rows that violate a margin join
 the pool with those values, and coordinate ascent goes on there. Later visits take only the rows that were near a
 margin, and a sketch of the rows, where they have one, spares most of the exact products. An iteration ends by scoring
-all the rows, which gives the duality gap.
+all the rows, which gives the duality gap. Where ascent is slow, as under a large C, an exact solver takes a turn.
 """
 
 import threading
@@ -17,12 +17,13 @@ import torch
 from torchgd.formulas.duality import balancing, dual_objective, hard_objective, soft_objective
 from torchgd.formulas.losses import hinge
 from torchgd.nn.space import Points, Space
-from torchgd.solvers.matrix import Vector
+from torchgd.solvers.matrix import Indices, Vector
 from torchgd.solvers.parallel import side_by_side
 from torchgd.solvers.svm.ascent import RHO
+from torchgd.solvers.svm.interior import solve_exactly
 from torchgd.solvers.svm.linear import CALL_WORK
 from torchgd.solvers.svm.margins import Goal, gap_of
-from torchgd.solvers.svm.pool import Indices, Pool, ascend_pool
+from torchgd.solvers.svm.pool import Pool, add_rows, ascend_pool
 from torchgd.solvers.svm.state import NUMBERS
 
 FIRST_BLOCK, BLOCK = 512, 2048
@@ -30,15 +31,21 @@ BLOCK_WORK = 1 << 35  # multiply-adds in one product with the pool, a fraction o
 CENTRE_ROWS = 64
 NEAR = 0.25, 0.1  # in margins: the rows within each in turn are visited again before the next full scoring
 SKETCH_ERROR = 0.1  # in margins: a row that the sketch puts further out than this is not scored exactly
-ROUGH = 0.2  # the gap to which the pool is solved between the blocks of a visit
+ROUGH = 0.4  # the gap to which the pool is solved between the blocks of a visit
 NEGLIGIBLE = 1e-9  # in margins: an error in the scores that the bounds need not allow for
-SWEEPS = 40  # bounds one solving of the pool, as the work of this many steps on each of its rows
+SWEEPS, LEAST_WORK = 20, 1e6  # bound one solving of the pool: this many steps on each of its rows, or a millisecond
+OVERSHOOT = 1.4  # each step is this many times the best one, which saves sweeps where rows are alike
+IDLE, SETTLED = 0.05, 0.4  # in margins: how far clear a row with α = 0, or at its limit, gives up its slot
+CHEAP_COST = 128  # multiply-adds, up to which a settled row's values are quicker to compute again than to keep
+LEAP_NEAR, LEAP_ROWS = 0.2, 2048  # the rows that are solved exactly: how near a margin, and at most how many
+LEAP_WORK = 0.1  # the time that takes, for their number cubed, in the ascent's units
 
 
 class KernelSolver:
     """The state of one fit. `iterate` improves it.
 
     Args:
+        sketch: of the space's rows, to guide the first iteration.
         signs: ±1 for each output and row.
         weights: a factor on each row's C, all above zero.
         cache_bytes: for the pool's matrix and a block of kernel values.
@@ -52,6 +59,7 @@ class KernelSolver:
     def __init__(
         self,
         space: Space,
+        sketch: Points | None,
         signs: Vector,
         weights: Vector,
         goal: Goal,
@@ -69,6 +77,11 @@ class KernelSolver:
         )
         self._pool, self._ages = Pool(space, capacity, self._block), np.zeros(rows, np.int64)
 
+        self._by_class = np.argsort(
+            signs.argmax(0), kind="stable"
+        )  # like rows in turn find more of their data in cache
+        self._most_exact = min(LEAP_ROWS, isqrt(int(0.1 * cache_bytes / 16)))
+
         anchors = self._random.permutation(rows)[:CENTRE_ROWS]
         along = space.expand(
             points, points[anchors], torch.full((len(anchors), 1), 1 / len(anchors), dtype=torch.float64)
@@ -82,7 +95,9 @@ class KernelSolver:
         lengths = self.diagonal - 2 * self._along + own
         self.spread = float(np.abs(lengths).mean()) or 1.0
         rho = (RHO if space.kernel.is_positive else 1) * self.spread
-        self._facts = np.column_stack([weights, weights, self._along, self._along - own - rho, np.abs(lengths) + rho])
+        self._facts = np.column_stack(
+            [weights, weights, self._along, self._along - own - rho, (np.abs(lengths) + rho) / OVERSHOOT]
+        )
 
         self.alpha, self._sums = np.zeros((2, outputs, rows))
         self._numbers: Any = np.zeros(outputs, NUMBERS)
@@ -90,7 +105,7 @@ class KernelSolver:
         self.coefficients, self.scores = np.zeros((2, outputs, rows))
         self.intercepts, self.dual = np.zeros((2, outputs))
         self.primal, self.hull_distance = np.full((2, outputs), inf)
-        self._visited, self._sketch = False, space.sketch()
+        self._visited, self._sketch = False, sketch
 
     @property
     def gap(self) -> float:
@@ -109,14 +124,14 @@ class KernelSolver:
         self._numbers["bias"] = intercepts + coefficients @ self._along
         self.check()
 
-    def _clearance(self, rows: Indices) -> Vector:
+    def _clearance(self, rows: Indices, outputs: Any = slice(None)) -> Vector:
         """How far each row is from wanting another α for any output, in margins; at most 0 if it does or might."""
         signs, alpha, numbers = self.signs[:, rows], self.alpha[:, rows], self._numbers
         offsets = numbers["bias"] - np.einsum("ij,ij,j->i", self.alpha, self.signs, self._along)
         scores = self._sums[:, rows] + offsets[:, None] - numbers["imbalance"][:, None] * self._facts[rows, 3]
         beyond = signs * scores - 1
         at_limit = alpha == self.weights[rows] * self._goal.limit
-        return np.where(alpha == 0, beyond, np.where(at_limit, -beyond, -np.abs(beyond))).min(0)
+        return np.where(alpha == 0, beyond, np.where(at_limit, -beyond, -np.abs(beyond)))[outputs].min(0)
 
     def _outside(self) -> Indices:
         return np.flatnonzero(self._ages == 0)
@@ -129,26 +144,54 @@ class KernelSolver:
         coefficients = torch.from_numpy((self.alpha[:, support] * self.signs[:, support]).T)
         return self.space.expand(points[rows], points[support], coefficients).T.cpu().numpy()
 
-    def _solve(self, target: float) -> None:
+    def _ascend(self, outputs: Sequence[int], target: float, sweeps: float) -> list[int]:
+        """Work on the pool's rows. Returns the outputs that did not reach the target."""
         rows, K = self._pool.rows, self._pool.matrix
-        budget = max(SWEEPS * len(rows) ** 2 / 4, 1e7)
+        budget, shared, short = max(sweeps * len(rows) ** 2 / 4, LEAST_WORK), self._facts[rows], []
 
-        def solve(output: int, cancelled: threading.Event) -> None:
+        def ascend(output: int, cancelled: threading.Event) -> None:
             numbers, alpha, signs = self._numbers[output], self.alpha[output], self.signs[output]
-            sums, own, facts, order = self._sums[output, rows], alpha[rows], self._facts[rows], np.arange(len(rows))
-            facts[:, 0], end, done = signs[rows], numbers["work"] + budget, False
-            while not (done or cancelled.is_set()) and numbers["work"] < end:
+            sums, own, facts, order = self._sums[output, rows], alpha[rows], shared.copy(), np.arange(len(rows))
+            facts[:, 0], end = signs[rows], numbers["work"] + budget
+            while not cancelled.is_set() and numbers["work"] < end:
                 totals = np.einsum("i,i,i", alpha, signs, self._along), alpha.sum()
-                done = ascend_pool(
-                    K, order, sums, own, facts, numbers, *totals, target, min(end, numbers["work"] + CALL_WORK)
-                )
+                most = min(end, numbers["work"] + CALL_WORK)
+                done = ascend_pool(K, order, sums, own, facts, numbers, *totals, target, most)
                 self._sums[output, rows], alpha[rows] = sums, own
+                if done:
+                    return
+            short.append(output)
 
-        side_by_side(solve, range(len(self.alpha)), len(self.alpha) * len(rows) ** 2)
+        side_by_side(ascend, outputs, len(outputs) * len(rows) ** 2)
+        return sorted(short)
+
+    def _leap(self, output: int) -> bool:
+        """Solve exactly for the pool's rows near a margin, once ascent has cost as much. Returns whether it did."""
+        rows, K, numbers, signs = self._pool.rows, self._pool.matrix, self._numbers[output], self.signs[output]
+        slots = np.flatnonzero(self._clearance(rows, [output]) < LEAP_NEAR)
+        near, alpha = rows[slots], self.alpha[output]
+        affordable = len(near) <= self._most_exact and LEAP_WORK * len(near) ** 3 <= numbers["work"]
+        if not (affordable and self.space.kernel.is_positive and alpha[near].any()):
+            return False
+        square = K[np.ix_(slots, slots)].astype(float, copy=False)
+        square[np.diag_indices(len(near))] += np.finfo(K.dtype).eps * len(near) ** 0.5 * self.diagonal[near]
+        limits = self.weights[near] * self._goal.limit
+        found = solve_exactly(square, signs[near], alpha[near], self._sums[output, near], limits, numbers["imbalance"])
+        if found is None:
+            return False
+        sums = self._sums[output, rows]
+        add_rows(K, slots, (found[0] - alpha[near]) * signs[near], sums)
+        self._sums[output, rows], alpha[near] = sums, found[0]
+        numbers["bias"], numbers["imbalance"] = found[1] + (alpha * signs) @ self._along, alpha @ signs
+        return True
+
+    def _solve(self, target: float) -> None:
+        short = self._ascend(range(len(self.alpha)), target, SWEEPS)
+        self._ascend([output for output in short if self._leap(output)], target, SWEEPS / 4)
 
     def _visit(self, rows: Indices, label: str) -> None:
         """Score rows that are outside the pool, and take in those that need it."""
-        pool, features = self._pool, min(self.space.reference.rows.shape[1], 4096)
+        pool, features = self._pool, min(int(self.space.cost), 4096)
         size, rows = max(8, min(self._block, BLOCK_WORK // (pool.capacity * features))), self._random.permutation(rows)
         first = size if self._visited else min(size, FIRST_BLOCK)
         for block in self._track(
@@ -168,13 +211,13 @@ class KernelSolver:
                 self._ages[pool.rows[slots[slots < len(pool.rows)]]] = 0
                 self._ages[block[wanted]] = self._ages.max() + 1
                 pool.admit(block, wanted, slots, values)
-                self._solve(ROUGH)
+                self._ascend(range(len(self.alpha)), ROUGH, SWEEPS / 4)
 
     def _slots(self, count: int) -> Indices:
         """First those of rows that have dropped out, then new ones, and then those of the most settled or oldest."""
         rows = self._pool.rows
         clearance = self._clearance(rows).clip(min=0)
-        idle = (clearance > 0.05) & ~self.alpha[:, rows].any(0)
+        idle = clearance > np.where(self.alpha[:, rows].any(0), SETTLED if self.space.cost <= CHEAP_COST else inf, IDLE)
         order = np.lexsort((self._ages[rows], -clearance, ~idle))
         new = np.arange(len(rows), min(self._pool.capacity, len(rows) + count))
         return np.sort(np.concatenate([order[: idle.sum()], new, order[idle.sum() :]])[:count])
@@ -183,12 +226,13 @@ class KernelSolver:
     def check(self) -> None:
         """Balance α, score all the rows with it, and keep each output's model if it is the best so far."""
         self._sketch = None  # the exact scores are the better guide from here on
-        alpha, signs, inside, outside = self.alpha, self.signs, self._pool.rows, self._outside()
+        alpha, signs, inside, order = self.alpha, self.signs, self._pool.rows, self._by_class
         totals = [torch.from_numpy((alpha * (signs == sign)).sum(1, keepdims=True)) for sign in (1, -1)]
         balanced = alpha * np.where(signs > 0, balancing(*totals).numpy(), balancing(*totals[::-1]).numpy())
         # The ascent goes on from its own α: the balanced one has left the bounds, if only by a hair.
         both = np.concatenate([balanced * signs, alpha * signs])
-        support, points, sums = np.flatnonzero(alpha.any(0)), self.space.reference, np.zeros_like(both)
+        support, outside = order[alpha[:, order].any(0)], order[self._ages[order] == 0]
+        points, sums = self.space.reference, np.zeros_like(both)
         sums[:, inside] = self._pool.times(both[:, inside])
         for rows, sources in ((inside, support[self._ages[support] == 0]), (outside, support)):
             if len(rows) and len(sources):

@@ -14,6 +14,7 @@ from torchgd.nn.space import Space
 from torchgd.solvers.design import Design
 from torchgd.solvers.iterating import run_solvers
 from torchgd.solvers.matrix import Vector
+from torchgd.solvers.parallel import one_blas_thread
 from torchgd.solvers.svm.kernel import KernelSolver
 from torchgd.solvers.svm.linear import LinearSolver
 from torchgd.solvers.svm.margins import EXACT, Goal
@@ -75,6 +76,7 @@ def _by_newton(solver: KernelSolver, factor: Vector, goal: Goal, seed: int) -> N
     solver.start_from(coefficients, intercepts)
 
 
+@one_blas_thread()
 def solve_kernel_svm(
     X: Tensor,
     kernel: Kernel,
@@ -91,17 +93,18 @@ def solve_kernel_svm(
     if inf == goal.C and not kernel.is_positive:
         raise ValueError("A hard margin (C=inf) needs a positive definite kernel, which this is not. Use a finite C.")
 
-    def new_solver(dtype: torch.dtype) -> KernelSolver:
-        return KernelSolver(Space(kernel, X, dtype, device), signs, weights, goal, cache_bytes, seed, track)
+    def new_solver(dtype: torch.dtype, first: bool) -> KernelSolver:
+        space = Space(kernel, X, dtype, device)
+        return KernelSolver(space, space.sketch(X) if first else None, signs, weights, goal, cache_bytes, seed, track)
 
     def in_float64(solver: KernelSolver) -> KernelSolver:
         start = solver.coefficients, solver.intercepts
         solver.release()
-        solver = new_solver(torch.float64)
+        solver = new_solver(torch.float64, first=False)
         solver.start_from(*start)
         return solver
 
-    solver = new_solver(precision_for(len(X), kernel) if goal.tol >= 1e-3 else torch.float64)
+    solver = new_solver(precision_for(len(X), kernel) if goal.tol >= 1e-3 else torch.float64, first=True)
     tried_rank = 0 if kernel.is_positive else len(X)
     target = goal.target(cheap=len(X) <= EXACT_ROWS)
     gaps: list[float] = []

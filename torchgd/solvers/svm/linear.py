@@ -12,10 +12,11 @@ from torchgd.solvers.matrix import Vector
 from torchgd.solvers.quadratic import new_system
 from torchgd.solvers.svm.ascent import ROW_COST, ascend
 from torchgd.solvers.svm.margins import EXACT, Goal, gap_of
-from torchgd.solvers.svm.newton import IDLE_STAGES, Newton, newton_steps
+from torchgd.solvers.svm.newton import IDLE_STAGES, Newton, factoring_work, newton_steps
 from torchgd.solvers.svm.state import NUMBERS, State
 
 CHEAP_WORK = 1 << 25  # entries visited in a fit, some hundredths of a second: until then it aims for the exact optimum
+NARROW, WIDE_SHARE = 32, 1 / 32  # with more features, ascent is far slower to be exact, and gets this share of that
 CALL_WORK = 1 << 28  # after which a compiled call returns, so that Ctrl-C is seen
 ROUND_PASSES = 4  # the work of a round of ascent, in passes over all the rows
 STALLED_PASSES = 150  # if ascent looks like needing this many more, Newton takes over
@@ -25,7 +26,7 @@ MOST_DIRECT_FEATURES = 4096
 
 def prefers_newton(design: Design, goal: Goal, weights: Vector) -> bool:
     """Whether a Newton step costs next to nothing, or only a few passes where ascent would need many."""
-    step = design.entries**2 / design.rows / (3 if design.matrix.dense else 1) + design.features**3 / 16
+    step = factoring_work(design.entries**2 / design.rows, design.features, design.matrix.dense)
     stiff = goal.squared or goal.C * weights.mean() * design.spread.sum() > STIFF
     return step <= CHEAP_WORK / 100 or (stiff and step <= 30 * design.entries)
 
@@ -90,6 +91,11 @@ class LinearSolver:
         numbers["smoothing"] = 0 if smoothing <= 100 * goal.softness else smoothing
         numbers["stage_steps"], numbers["idle_stages"], numbers["violation"], numbers["gap_before"] = -1, 0, 0, inf
 
+    @property
+    def _aims_exactly(self) -> bool:
+        slow = not self._newton and self._design.features > NARROW
+        return bool(self.numbers["work"] < self._cheap_work * (WIDE_SHARE if slow else 1))
+
     def _has_stalled(self) -> bool:
         """Whether, at the pace of the later half of its work, ascent is still far from the goal."""
         work, gap = self._progress[-1]
@@ -101,7 +107,7 @@ class LinearSolver:
 
     def _ascend(self) -> None:
         design, numbers = self._design, self.numbers
-        target = max(0.005 * self.gap, 0.5 * self.goal.tol * (numbers["work"] > self._cheap_work))
+        target = max(0.005 * self.gap, 0.5 * self.goal.tol * (not self._aims_exactly))
         rows = design.centre, design.along_centre, design.lengths, np.empty(design.rows, np.int64)
         budget = numbers["work"] + min(ROUND_PASSES * self._pass_work, CALL_WORK)
         ascend(design.matrix, self.state, numbers, *rows, target, budget)
@@ -112,7 +118,7 @@ class LinearSolver:
     def _step(self, most: int) -> None:
         assert self._newton
         numbers, trace = self.numbers, np.empty(min(most, 256))
-        cheap = numbers["work"] < self._cheap_work
+        cheap = self._aims_exactly
         budget = self._cheap_work if cheap else numbers["work"] + CALL_WORK
         arguments = self._pass_work, self.goal.target(cheap), float(budget), trace
         self.trace += trace[: newton_steps(self._design.matrix, self.state, numbers, self._newton, *arguments)].tolist()
@@ -146,6 +152,6 @@ class LinearSolver:
                 self._ascend()
             exhausted = len(self.trace) == goal.max_iter or numbers["idle_stages"] >= IDLE_STAGES
             goal.require_separable(numbers["primal"], numbers["hull_distance"], exhausted)
-            self.finished = exhausted or self.gap <= goal.target(cheap=numbers["work"] < self._cheap_work)
+            self.finished = exhausted or self.gap <= goal.target(cheap=self._aims_exactly)
             if not (self.finished or self._newton) and self._method == "auto" and self._has_stalled():
                 self._start_newton()

@@ -9,12 +9,22 @@ already, and takes τ = 0 as soon as that is no great leap.
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import extending
 from numpy.typing import NDArray
 
 from torchgd.formulas.duality import dual_step, relative_gap
 from torchgd.solvers.compiled import entry, inner
-from torchgd.solvers.matrix import Matrix, Vector, assign, inner_product, length, score_rows
-from torchgd.solvers.quadratic import System, add_outer_product, conjugate_gradients, describe, solve_directly
+from torchgd.solvers.matrix import (
+    Indices,
+    Matrix,
+    Vector,
+    add_outer_products,
+    assign,
+    inner_product,
+    length,
+    score_rows,
+)
+from torchgd.solvers.quadratic import System, conjugate_gradients, describe, solve_directly
 from torchgd.solvers.svm.margins import TOUCHING
 from torchgd.solvers.svm.state import State, combine, evaluate
 
@@ -28,11 +38,17 @@ class Newton(NamedTuple):
 
     anchors: Vector
     changes: Vector  # of the scores along the step
-    free: NDArray[np.int64]  # the rows whose α is between its bounds: they alone have curvature
+    free: Indices  # the rows whose α is between its bounds: they alone have curvature
     counted: NDArray[np.bool_]  # whether a row is in `gram`
     gram: Vector
     factor: Vector
     system: System
+
+
+@extending.register_jitable
+def factoring_work(squares: float, features: int, dense: bool) -> float:
+    """Of a direct solution, in entries visited, from the sum of the squares of the rows' numbers of entries."""
+    return squares / (8 if dense else 2) + features / 16 * features * features
 
 
 @inner
@@ -70,7 +86,7 @@ def find_direction(X: Matrix, state: State, numbers: Any, newton: Newton) -> flo
     total = describe(X, free, weights, numbers.intercept, system)
 
     # Conjugate gradients get as much work as a factorisation would take, and once that is not enough, no more turns.
-    direct_cost = (min(changing, rebuilding) / (1 + 2 * X.dense) + features**3 / 16) if len(newton.gram) else np.inf
+    direct_cost = factoring_work(min(changing, rebuilding), features, X.dense) if len(newton.gram) else np.inf
     most = int(min(direct_cost / (2 * entries + 4 * features), MOST_ITERATIONS))
     for direct in (False, True):
         start = 0.0
@@ -83,11 +99,13 @@ def find_direction(X: Matrix, state: State, numbers: Any, newton: Newton) -> flo
             afresh = rebuilding <= 4 * changing  # which also clears the rounding that removing rows leaves behind
             if afresh:
                 newton.gram[:], newton.counted[:] = 0.0, False
+            count = 0  # the list of free rows, and the changes, are not needed again before they are rewritten
             for row in range(len(weights)):
                 is_free = 0 < state.alpha[row] < weights[row] * numbers.limit
                 if is_free != newton.counted[row]:
-                    add_outer_product(X, row, weights[row] if is_free else -weights[row], newton.gram)
-                    newton.counted[row] = is_free
+                    newton.free[count], newton.changes[count] = row, weights[row] if is_free else -weights[row]
+                    newton.counted[row], count = is_free, count + 1
+            add_outer_products(X, count, newton.free, newton.changes, newton.gram)
             solve_directly(newton.gram, total, ridge, system, newton.factor)
             numbers.work, numbers.direct = numbers.work + direct_cost, True
         elif not len(newton.gram) or (most >= 8 and not numbers.direct):
@@ -156,7 +174,7 @@ def newton_steps(
         set_alpha(X, state, numbers, newton)
     for done in range(len(trace)):
         bias_step = find_direction(X, state, numbers, newton)
-        score_rows(X, newton.system.solution, bias_step, newton.changes)
+        score_rows(X, newton.system.solution, bias_step, newton.changes, 0)
         t, slope = search_line(state, numbers, newton)
         if not np.isfinite(slope * t):
             numbers.idle_stages, trace[done] = IDLE_STAGES, numbers.primal

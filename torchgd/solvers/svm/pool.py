@@ -7,18 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgd.formulas.duality import dual_step, row_gap
 from torchgd.formulas.losses import hinge
 from torchgd.nn.space import Space
 from torchgd.solvers.compiled import entry
-from torchgd.solvers.matrix import Vector
+from torchgd.solvers.matrix import Indices, Vector
 from torchgd.solvers.parallel import side_by_side
 from torchgd.solvers.svm.ascent import shuffle
 
-Indices = NDArray[np.int64]
 STRIP = 1024
 GREED = 0.3  # a row is passed over if its violation is under this share of the largest: its step would cost the same
 
@@ -70,6 +68,16 @@ def ascend_pool(
         if numbers.work >= budget:
             return False
         threshold = GREED * largest
+
+
+@entry
+def add_rows(K: Any, rows: Indices, factors: Vector, sums: Vector) -> None:
+    """sums += factors · K[rows]"""
+    for k in range(len(rows)):
+        if factors[k]:
+            row, factor = K[rows[k]], factors[k]
+            for j in range(len(sums)):
+                sums[j] += factor * row[j]
 
 
 @entry
