@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchgd.backends.cpu.lanes import Pointer, Value, Variable, cases, lanes_of, loop, strides
+from torchgd.backends.cpu.lanes import Pointer, Value, Variable, lanes_of, loop, strides, when
 
 DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS, ADD_OUTER = range(5)
 GROUP = 8  # rows whose outer products are added at once
@@ -24,6 +24,13 @@ class Addresses(NamedTuple):
     starts: Value
     stops: Value
     features: Value
+
+
+def _cases(value: Value, options: tuple[int, ...]) -> Iterator[int]:
+    """Emit the loop's body once for each option, to run when the value equals it."""
+    for option in options:
+        with when(value == option):
+            yield option
 
 
 def _read(array: Pointer, lanes: int) -> Value:
@@ -90,7 +97,7 @@ def operate(
     """See `matrix` for each operation. Its arguments are arrays of float64, except that `c` holds a factor's bits."""
     X, total = address.read(Addresses), _Sum(address, dense)
     first, second, factor = a.pointer(torch.float64), b.pointer(torch.float64), c.view(torch.float64)
-    for case in cases(operation, (DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS)):
+    for case in _cases(operation, (DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS)):
         for piece in _Row(dtype, dense, X, number).pieces():
             if case == DOT:
                 total.add(piece, piece.value * piece.of(first))
@@ -101,7 +108,7 @@ def operate(
             else:
                 piece.add_to(first, piece.value * (factor if case == ADD else piece.of(second) * factor))
 
-    for _ in cases(operation, (ADD_OUTER,)):
+    for _ in _cases(operation, (ADD_OUTER,)):
         listed = c.pointer(torch.int64)
         for k in loop(0, number, GROUP if dense else 1):
             if dense:  # a group that is not full repeats its last row, with a factor of 0
