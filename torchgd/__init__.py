@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torchgd.training.gradcheck import GradientReport, gradcheck
     from torchgd.training.history import Callback, History, Run
     from torchgd.training.rates import suggest_lr
+    from torchgd.training.sources import Shards
     from torchgd.training.stopping import EarlyStopping, LossPlateau, WeightsSettled
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "LossPlateau",
     "LossSurface",
     "Run",
+    "Shards",
     "WeightsSettled",
     "fit",
     "gradcheck",
@@ -46,6 +48,7 @@ _MODULES = {
     "training.gradcheck": ("GradientReport", "gradcheck"),
     "training.history": ("Callback", "History", "Run"),
     "training.rates": ("suggest_lr",),
+    "training.sources": ("Shards",),
     "training.stopping": ("EarlyStopping", "LossPlateau", "WeightsSettled"),
 }
 

@@ -42,7 +42,7 @@ def write(path: str | os.PathLike[str], kind: str, content: Any) -> None:
     except SafetensorError as error:
         raise ValueError(f"{path} was not written: {error}") from error
     path = Path(path).resolve()  # so that a link is written through, not replaced
-    draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    draft = path.with_name(_draft_name(path, secrets.token_hex(8)))
     try:
         with draft.open("xb") as file:
             if path.exists():
@@ -54,6 +54,17 @@ def write(path: str | os.PathLike[str], kind: str, content: Any) -> None:
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error  # the draft's name would mean nothing
     finally:
+        draft.unlink(missing_ok=True)
+
+
+def _draft_name(path: Path, token: str) -> str:
+    return f".{zlib.crc32(os.fsencode(path.name)):08x}-{token}.part"
+
+
+def discard_drafts(path: str | os.PathLike[str]) -> None:
+    """Remove what was left by a process that was killed while it wrote this file."""
+    path = Path(path).resolve()
+    for draft in path.parent.glob(_draft_name(path, "*")):
         draft.unlink(missing_ok=True)
 
 

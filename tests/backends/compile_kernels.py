@@ -19,6 +19,7 @@ from torchgd.backends import selection
 from torchgd.backends.cuda import epoch, step
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.training.choice import choose_engine
+from torchgd.training.rows import cut
 from torchgd.training.snapshots import Average
 from torchgd.training.task import checked_task
 
@@ -75,7 +76,7 @@ def epochs():
         engine = choose_engine(checked_task(model, optimizer, X, y, batch_size, "mean", weights, 1), "fused")
         engine.average = Average([p for p in model.parameters() if p.requires_grad]) if averaged else None
         engine._pace = 300
-        engine.train(1, None)
+        engine.train(cut(300, engine.task.batch_size))
 
 
 if __name__ == "__main__":

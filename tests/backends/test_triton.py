@@ -17,6 +17,7 @@ from torchgd.backends import selection
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.optim import SGD, SGDM, Adagrad
 from torchgd.training.choice import choose_engine
+from torchgd.training.rows import cut
 from torchgd.training.task import checked_task
 
 pytest.importorskip("triton")
@@ -135,10 +136,10 @@ def test_a_dense_epoch_of_matrix_products_does_not_wait_for_the_device():
         model, Adagrad(model.parameters()), torch.randn(40, 4), torch.arange(40) % 3, 4, "mean", None, 1
     )
     engine = choose_engine(task, "eager")
-    engine.train(1, None)
+    engine.train(cut(40, 4))
     order = torch.randperm(40, device="cuda")
     with no_synchronisation():
-        losses = engine._steps(order, engine._starts, engine.sizes)
+        losses = engine._steps(cut(40, 4, order=order))
     assert losses.shape == (10,)
 
 

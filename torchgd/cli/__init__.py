@@ -54,5 +54,5 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
     except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
         from torchgd.report.terminal import note
 
-        note(f"Error: {str(error) or type(error).__name__}", "red")
+        note(f"Error: {str(error) or type(error).__name__}", "red", every_rank=True)
         raise SystemExit(1) from error

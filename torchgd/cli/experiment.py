@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self
 
 import torch
@@ -17,7 +18,8 @@ from torchgd.nn import Adaline, LinearModel, LinearSVM
 from torchgd.optim import SGD, SGDM, Adagrad
 from torchgd.report import ProgressBar, TensorBoard
 from torchgd.report.terminal import note
-from torchgd.training.history import Callback, History
+from torchgd.training.history import History
+from torchgd.training.ranks import ALONE, Ranks
 
 MODELS: dict[str, type[Adaline | LinearSVM]] = {"adaline": Adaline, "svm": LinearSVM}
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"sgd": SGD, "sgdm": SGDM, "adagrad": Adagrad}
@@ -28,14 +30,30 @@ TWINS: dict[str, Callable[..., Optimizer]] = {
 }
 
 
-def open_data(dataset: str, data_dir: Path | None, download: bool, device: str, dtype: str = "float32") -> ImageSet:
-    """Load the data onto the device, and say what was loaded."""
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cuda" and not torch.cuda.is_available():
+def chosen_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda: PyTorch finds no CUDA device here. Use --device cpu")
-    data = load_mnist(str(dataset), data_dir, download=download, dtype=getattr(torch, dtype), device=str(device))
-    size = f"{len(data.train[1]):,} training and {len(data.test[1]):,} test images"
+    return torch.device(str(name))
+
+
+def open_data(
+    dataset: str,
+    data_dir: Path | None,
+    download: bool,
+    device: str | torch.device,
+    dtype: str = "float32",
+    ranks: Ranks = ALONE,
+) -> ImageSet:
+    """Load this rank's part of the data onto the device, and say what was loaded."""
+    options: dict[str, Any] = {"dtype": getattr(torch, dtype), "device": chosen_device(device)}
+    # Ranks that may download take turns, so that one on each machine does.
+    for turn in range(ranks.size) if download else [ranks.rank]:
+        with ranks.together():
+            if turn == ranks.rank:
+                data = load_mnist(str(dataset), data_dir, download=download, shard=(turn, ranks.size), **options)
+    size = f"{sum(ranks.gather(len(data.train[1]))):,} training and {len(data.test[1]):,} test images"
     if data.is_sample:
         note(
             f"MNIST is not on disk, so this uses the sample in the package: {size}.\n"
@@ -103,12 +121,13 @@ class Recipe:
     weight_decay: float
     seed: int
 
-    def with_rate(self, data: ImageSet) -> Self:
+    def with_rate(self, data: ImageSet, ranks: Ranks = ALONE) -> Self:
         """This recipe, with the rate that trials on the training set suggest if it has none."""
         if self.lr is not None:
             return self
         model, optimizer = replace(self, lr=1.0).build(data)  # the trials replace the rate
-        return replace(self, lr=torchgd.suggest_lr(model, optimizer, *data.train, batch_size=self.batch_size))
+        rate = torchgd.suggest_lr(model, optimizer, *data.train, batch_size=self.batch_size)
+        return replace(self, lr=min(ranks.gather(rate)))
 
     def build(self, data: ImageSet, twin: bool = False) -> tuple[LinearModel, Optimizer]:
         """A new model and its optimizer: ours, or its twin from torch.optim."""
@@ -116,9 +135,7 @@ class Recipe:
         groups = [{"params": [model.weight], "weight_decay": self.weight_decay}, {"params": [model.bias]}]
         return model, (TWINS if twin else OPTIMIZERS)[self.optimizer](groups, lr=self.lr)
 
-    def fit(
-        self, data: ImageSet, *, twin: bool = False, engine: str = "auto", callbacks: Sequence[Callback] = ()
-    ) -> tuple[LinearModel, History]:
+    def fit(self, data: ImageSet, *, twin: bool = False, **options: Any) -> tuple[LinearModel, History]:
         model, optimizer = self.build(data, twin)
         history = torchgd.fit(
             model,
@@ -128,27 +145,27 @@ class Recipe:
             batch_size=self.batch_size,
             seed=self.seed,
             scheduler=LinearLR(optimizer, start_factor=1.0, end_factor=0.0, total_iters=self.epochs),
-            engine=engine,
-            callbacks=callbacks,
+            **options,
         )
         return model, history
 
     def run(
-        self, data: ImageSet, logdir: Path, label: str, *, twin: bool = False, engine: str = "auto"
+        self, data: ImageSet, logdir: Path, label: str, ranks: Ranks = ALONE, **options: Any
     ) -> tuple[LinearModel, dict[str, Any]]:
         """Fit with a progress bar and TensorBoard. Returns the model and the record that --json prints."""
         board = _board(data, logdir, label, self.seed, test=data.test, image_shape=data.image_shape)
-        model, history = self.fit(data, twin=twin, engine=engine, callbacks=[board, ProgressBar(label)])
+        model, history = self.fit(data, callbacks=[board, ProgressBar(label)], distributed=ranks.size > 1, **options)
+        rows, accuracies = zip(*ranks.gather((len(data.train[1]), model.accuracy(*data.train))), strict=True)
         return model, {
             "dataset": data.name,
             **asdict(self),
             "engine": history.engine,
             "device": model.weight.device.type,
-            "train_rows": len(data.train[1]),
+            "train_rows": sum(rows),
             "test_rows": len(data.test[1]),
             "train_loss": history.loss[-1],
-            "train_accuracy": model.accuracy(*data.train),
+            "train_accuracy": fmean(accuracies, rows),
             "test_accuracy": model.accuracy(*data.test),
             "train_seconds": history.seconds[-1],
-            "run_dir": str(board.folder),
+            "run_dir": None if ranks.rank else str(board.folder),
         }

@@ -29,29 +29,50 @@ def command(
     data_dir: options.DataDir = None,
     download: options.Download = False,
     logdir: options.Logdir = options.DEFAULT_LOGDIR,
+    checkpoint: options.CheckpointFolder = None,
+    resume: options.Resume = False,
     as_json: options.Json = False,
 ) -> None:
     """Check the gradients, then train ADALINE and a linear SVM on MNIST with each optimizer."""
     import torchgd
-    from torchgd.cli.experiment import Recipe, new_model, open_data, pairings, run_kernel_svm, say_how_to_view
+    from torchgd.cli.experiment import (
+        Recipe,
+        chosen_device,
+        new_model,
+        open_data,
+        pairings,
+        run_kernel_svm,
+        say_how_to_view,
+    )
     from torchgd.report.terminal import note, print_table
+    from torchgd.training.ranks import launched
 
-    data = open_data(dataset, data_dir, download, device)
+    kernel = options.TrainedName.KERNEL_SVM in (models or ())
     linear = [model for model in models or () if model != options.TrainedName.KERNEL_SVM]
     pairs = pairings(linear, optimizers) if linear or not models else []
-    for model in dict(pairs):
-        report = torchgd.gradcheck(new_model(model, data), *data.train)
-        if not report.ok:
-            raise RuntimeError(f"the gradient check of {model} failed.\n{report}")
-        note(f"{model}: the gradient check passed")
-
+    if resume and not checkpoint:
+        raise ValueError("--resume needs --checkpoint, with the folder to resume from")
     records = []
-    for model, optimizer in pairs:
-        recipe = Recipe(model, optimizer, epochs, batch_size, lr, weight_decay, seed).with_rate(data)
-        records.append(recipe.run(data, logdir, f"{model:<7} {optimizer:<7}")[1])
-    if options.TrainedName.KERNEL_SVM in (models or ()):
+    with launched(chosen_device(device)) as ranks:
+        if kernel and (checkpoint or ranks.size > 1):
+            raise ValueError("the kernel SVM trains in one process and keeps no checkpoint")
+        data = open_data(dataset, data_dir, download, ranks.device, ranks=ranks)
+        for model in dict(pairs):
+            report = torchgd.gradcheck(new_model(model, data), *data.train)
+            if not report.ok:
+                raise RuntimeError(f"the gradient check of {model} failed.\n{report}")
+            note(f"{model}: the gradient check passed")
+
+        for model, optimizer in pairs:
+            recipe = Recipe(model, optimizer, epochs, batch_size, lr, weight_decay, seed).with_rate(data, ranks)
+            file = checkpoint and checkpoint / f"{model}-{optimizer}.safetensors"
+            label = f"{model:<7} {optimizer:<7}"
+            records.append(recipe.run(data, logdir, label, ranks, checkpoint=file, resume=resume)[1])
+    if kernel:
         records.append(run_kernel_svm(data, C, seed, logdir))
 
+    if ranks.rank:
+        return
     if as_json:
         print(json.dumps(records, indent=2))
     else:

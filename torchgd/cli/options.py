@@ -88,3 +88,8 @@ DataDir = Annotated[
 Download = Annotated[bool, Option("--download", help="Fetch the data set if it is not on disk.")]
 Logdir = Annotated[Path, Option(file_okay=False, help="Each run gets a new TensorBoard folder in here.")]
 Json = Annotated[bool, Option("--json", help="Print the results as JSON instead of a table.")]
+Checkpoint = Annotated[Path | None, Option(dir_okay=False, help="A file to keep the training's state in, each epoch.")]
+CheckpointFolder = Annotated[
+    Path | None, Option("--checkpoint", file_okay=False, help="A folder to keep each run's state in, each epoch.")
+]
+Resume = Annotated[bool, Option("--resume", help="Go on from the checkpoint, if there is one yet.")]

@@ -70,6 +70,7 @@ def load_mnist(
     download: bool = False,
     dtype: torch.dtype = torch.float32,
     device: str | torch.device = "cpu",
+    shard: tuple[int, int] = (0, 1),
 ) -> ImageSet:
     """Load MNIST or Fashion-MNIST.
 
@@ -79,6 +80,7 @@ def load_mnist(
             and for MNIST last the 10,000-digit sample in the package.
         download: fetch the files if they are not found, into `data_dir` or else the cache. Nothing else uses the
             network.
+        shard: (i, n) keeps the i-th of n random, equal parts of the training rows, for one rank among n.
 
     Raises:
         FileNotFoundError: the files, or some of them, are missing.
@@ -118,6 +120,9 @@ def load_mnist(
         X = torch.tensor(images, dtype=dtype, device=device).flatten(1).div_(255)
         return X, torch.tensor(labels, dtype=torch.int64, device=device)
 
+    if shard[1] > 1:
+        own = np.sort(np.random.default_rng(0).permutation(len(train[1]))[shard[0] :: shard[1]])
+        train = train[0][own], train[1][own]
     _, height, width = train[0].shape
     return ImageSet(name, source, tensors(*train), tensors(*test), (height, width), edition.classes)
 

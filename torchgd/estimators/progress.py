@@ -85,6 +85,7 @@ def progress_of(
             held_out = rows.X, rows.y
         rows = checked_rows(model, X, y)
         run = Run(model, None, rows.X, rows.y, held_out, estimator.max_iter, len(rows), "mean", History(solver))  # type: ignore[arg-type]
+        run.rows = len(rows)
 
     progress = Progress(solver, run, callbacks)
     history = progress.history

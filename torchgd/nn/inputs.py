@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# torch warns at the first CSR tensor of a process, and users who pass a SciPy matrix never asked for one. A lasting
-# filter would not outlive their own, so that first tensor is made here.
+# torch warns at the first CSR tensor of a process, which users who pass a SciPy matrix never asked for, and at the
+# first read-only array, which we never write to. A lasting filter would not outlive their own, and a passing one is
+# not safe in the thread that reads ahead, so those first tensors are made here.
 with warnings.catch_warnings(action="ignore"):
     torch.sparse_csr_tensor([0, 1], [0], [1.0], (1, 1), device="cpu", check_invariants=False)
+    torch.from_numpy(np.frombuffer(bytes(8)))
 
 
 def csr_matrix(bounds: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -44,9 +46,7 @@ def as_tensor(data: Any, name: str) -> Tensor:
             raise TypeError(f"{name} must hold real numbers, not {array.dtype}.")
         dtype = np.int64 if array.dtype.kind == "u" and array.itemsize > 1 else array.dtype.newbyteorder("=")
         array = array.astype(dtype, copy=any(stride < 0 or stride % array.itemsize for stride in array.strides))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # and we never write to it
-            tensor = torch.from_numpy(array)
+        tensor = torch.from_numpy(array)
     if tensor.layout in (torch.strided, torch.sparse_csr):
         return tensor
     if tensor.dim() != 2 or tensor.dense_dim():

@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, track
 
-from torchgd.report.terminal import printable
+from torchgd.report.terminal import printable, speaks
 from torchgd.training.history import Callback, Run
 
 
@@ -26,9 +26,12 @@ class ProgressBar(Callback):
             MofNCompleteColumn(),
             TextColumn("{task.fields[status]}", markup=False),
             console=Console(stderr=True),
+            disable=run.rank > 0,
             redirect_stdout=False,  # or what other callbacks print would move to standard error
         )
-        self._task = self._progress.add_task(printable(self.label), total=run.epochs, status="")
+        self._task = self._progress.add_task(
+            printable(self.label), total=run.epochs, completed=run.history.epochs, status=""
+        )
         self._progress.start()
 
     def on_epoch(self, run: Run) -> None:
@@ -47,4 +50,4 @@ class ProgressBar(Callback):
 
 def tracked(items: Sequence[Any], label: str) -> Iterable[Any]:
     """The items, with a bar on standard error as they are taken."""
-    return track(items, label, console=Console(stderr=True))
+    return track(items, label, console=Console(stderr=True), disable=not speaks())

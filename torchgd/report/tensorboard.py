@@ -2,12 +2,13 @@
 
 import io
 import itertools
+import os
 import re
 import textwrap
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from math import ceil, isfinite, prod
+from math import ceil, inf, isfinite, prod
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,18 @@ LONGEST_NAME = 50  # of a class in a picture
 MOST_CLASSES = 1000  # in a confusion matrix
 
 
+def _events(folder: Path) -> list[Path]:
+    return list(folder.glob("events.out.tfevents.*"))
+
+
+def _is_snapshot(run: Run) -> bool:
+    return run.history.epochs % max(1, ceil(run.epochs / SNAPSHOTS)) == 0
+
+
 class TensorBoard(Callback):
     """Logs curves, histograms, pictures and hyperparameters. Every fit gets a new folder in `logdir`.
+
+    A resumed fit goes on in its old folder. Among several ranks, only rank 0 logs.
 
     Args:
         logdir: the folder to give to `tensorboard --logdir`.
@@ -67,22 +78,45 @@ class TensorBoard(Callback):
         self.image_shape, self.classes, self.dataset, self.seed = image_shape, classes, dataset, seed
 
     def on_start(self, run: Run) -> None:
-        self._names, key = self._checked_names(run.model)
+        self._open(run, None)
+
+    def state(self) -> Any:
+        if self._rank:
+            return None
+        self._writer.flush()
+        return {"folder": self.folder.name, "sizes": {file.name: file.stat().st_size for file in _events(self.folder)}}
+
+    def on_resume(self, run: Run, state: Any) -> None:
+        """Go on in the same folder, without what was logged after the checkpoint: it is about to be logged again."""
+        folder = self.logdir / Path(state["folder"]).name
+        for file in _events(folder):
+            if file.stat().st_size > (size := state["sizes"].get(file.name, inf)):
+                os.truncate(file, size)
+        self._open(run, folder if _events(folder) else None)
+
+    def _open(self, run: Run, folder: Path | None) -> None:
+        (self._names, key), self._rank = self._checked_names(run.model), run.rank
+        if run.rank:
+            return
         chosen = torch.randperm(len(run.y), generator=torch.Generator().manual_seed(0))[:SAMPLE_ROWS]
         self._parts = {"train_sample": Rows(run.X, run.y)[chosen.to(run.X.device)]}
         if self.test is not None:
             self._parts["test"] = checked_rows(run.model, *self.test)
-        self._snapshot_epoch = 0
+        self._snapshot_epoch = run.history.epochs if folder and _is_snapshot(run) else 0
 
         hparams = self._hyperparameters(run)
-        self.folder = new_run_folder(self.logdir, self.name or f"{hparams['model']}-{hparams['optimizer']}")
+        self.folder = folder or new_run_folder(self.logdir, self.name or f"{hparams['model']}-{hparams['optimizer']}")
         self._writer = SummaryWriter(self.folder, flush_secs=5)
+        if folder:
+            return
         # SummaryWriter.add_hparams would put them in a second run, apart from the curves.
         self._writer._get_file_writer().add_summary(hparams_pb(hparams, trial_id=self.folder.name))
         if key:
             self._writer.add_text("classes", key, 0)
 
     def on_epoch(self, run: Run) -> None:
+        if run.rank:
+            return
         history = run.history
         for tag, value in self._scalars(run).items():
             self._writer.add_scalar(tag, value, history.epochs)
@@ -93,10 +127,12 @@ class TensorBoard(Callback):
             step += len(losses)
             self._writer.add_scalar("loss/train_by_step", losses.mean(), step)
 
-        if history.epochs % ceil(run.epochs / SNAPSHOTS) == 0:
+        if _is_snapshot(run):
             self._log_weights(run)
 
     def on_end(self, run: Run) -> None:
+        if run.rank:
+            return
         with self._writer:
             history, model = run.history, run.model
             if history.stop_reason == "diverged" or not history.epochs:
@@ -174,7 +210,7 @@ class TensorBoard(Callback):
             **{key: float(group.get(key, 0)) for key in ("lr", "momentum", "weight_decay")},
             "batch_size": run.batch_size,
             "epochs": run.epochs,
-            "train_rows": len(run.y),
+            "train_rows": run.rows or 0,
             "seed": "" if self.seed is None else str(self.seed),
         }
 

@@ -1,5 +1,6 @@
 """Messages and tables for the terminal. What they show stays text: never markup or a control sequence."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,8 +23,15 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char in KEPT else repr(char)[1:-1] for char in text)
 
 
-def note(message: str, style: str = "") -> None:
+def speaks() -> bool:
+    """Whether this process reports: of those that torchrun starts, only the first does."""
+    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0"
+
+
+def note(message: str, style: str = "", *, every_rank: bool = False) -> None:
     """Write a message to standard error, leaving standard output to results."""
+    if not (every_rank or speaks()):
+        return
     # Unwrapped, so that a path or a command can be copied whole.
     Console(stderr=True).print(Text(printable(message), style), soft_wrap=True)
 

@@ -78,7 +78,7 @@ def _compiled_or_eager(task: Task, fused: bool | None) -> Engine:
     """Compiled loops where the device has them and the shape suits them, and otherwise matrix products."""
     back_end, problem = compiled_back_end("epoch", task.rows.X.device, fused), problem_of(task)
     if back_end and back_end.suits(problem, task.batch_size):
-        return FusedEngine(task, back_end.Epoch(problem, task.batch_size, task.passes))
+        return FusedEngine(task, back_end.Epoch(problem, task.batch_size, task.passes, task.loan))
     return EagerEngine(task)
 
 
@@ -89,9 +89,7 @@ def kept_faithful(engine: Engine) -> Engine:
         _against_closed_form(task.model) if isinstance(engine, EagerEngine) else fused_refusal(task)
     ):
         return engine
-    successor = AutogradEngine(task)
-    successor.hold, successor.scheduler, successor.average = engine.hold, engine.scheduler, engine.average
-    return successor
+    return AutogradEngine(task).following(engine)
 
 
 def choose_engine(task: Task, name: str) -> Engine:

@@ -1,4 +1,4 @@
-"""The loop over epochs: shuffle, train, check, record, report and stop."""
+"""The loop over epochs: train, check, record, report, save and stop."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -7,15 +7,13 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from torchgd.training.choice import kept_faithful
-from torchgd.training.divergence import ends_in_ruin, is_calm, is_running_away, reference_loss
-from torchgd.training.engine import Engine
+from torchgd.training.checkpoint import Checkpoint
+from torchgd.training.divergence import ends_in_ruin, is_calm, is_running_away
 from torchgd.training.history import Callback, Run
+from torchgd.training.passes import Passes
 from torchgd.training.rows import all_finite
 from torchgd.training.snapshots import Average, Snapshot, trained_parameters
 from torchgd.training.stopping import StoppingRule
@@ -27,99 +25,92 @@ def current_lr(optimizer: Optimizer) -> float:
 
 
 class Descent:
-    """One fit's epochs. `run` leaves the reason for ending in the history.
+    """One fit's epochs, from those that the history holds on. `run` leaves the reason for ending in the history.
 
     Args:
-        generator: draws each epoch's order; None keeps the rows' own.
         scheduler: stepped after each epoch.
         average_from: the first epoch (from 1) whose iterates are averaged; 0 for none.
-        started: the `perf_counter` time that the history counts from.
+        started: the `perf_counter` time at which `fit` was called.
     """
 
     def __init__(
         self,
-        engine: Engine,
+        passes: Passes,
         run: Run,
-        generator: torch.Generator | None,
         scheduler: LRScheduler | None,
         average_from: int,
         callbacks: Sequence[Callback],
+        checkpoint: Checkpoint | None,
         started: float,
     ) -> None:
-        self._engine, self._run, self._history = engine, run, run.history
-        self._generator, self._scheduler, self._average_from = generator, scheduler, average_from
-        self._callbacks, self._started = callbacks, started
-        self._reference: float | None = None
+        self._passes, self._run, self._history = passes, run, run.history
+        self._scheduler, self._average_from = scheduler, average_from
+        self._callbacks, self._checkpoint = callbacks, checkpoint
+        self._started = started - sum(run.history.seconds[-1:])
         # With nothing to do between epochs, the engine may take many in one call.
-        self._unwatched = not (callbacks or scheduler or engine.scheduler or run.validation or average_from)
+        schedulers = scheduler or passes.engine.scheduler
+        self._unwatched = not (callbacks or schedulers or run.validation or average_from or checkpoint)
         self.initial = Snapshot(run.model, run.optimizer)
-
-    def _order(self, epochs: int) -> Tensor | None:
-        if self._generator is None:
-            return None
-        orders = torch.empty(epochs, len(self._run.y), dtype=torch.int64, device="cpu")
-        for order in orders:
-            torch.randperm(len(order), generator=self._generator, out=order, device="cpu")
-        return orders.flatten()
 
     def _train(self) -> bool:
         """Train for one epoch or more and record them. If that left numbers that are not finite, undo it."""
-        run, history, engine = self._run, self._history, self._engine
-        epochs = min(engine.epochs_per_call, run.epochs - history.epochs) if self._unwatched else 1
+        run, history, passes = self._run, self._history, self._passes
+        epochs = min(passes.epochs_per_call, run.epochs - history.epochs) if self._unwatched else 1
         before = Snapshot(run.model, run.optimizer) if history.epochs else self.initial
-        random_state = self._generator and self._generator.get_state()
+        random_state = passes.generator.get_state() if passes.generator and epochs > 1 else None
         lr, start = current_lr(run.optimizer), perf_counter() - self._started
 
-        step_losses = engine.train(epochs, self._order(epochs))
-        with np.errstate(all="ignore"):
-            losses = (step_losses * (engine.sizes / len(run.y) if run.reduction == "mean" else 1)).sum(1)
-        if not history.epochs:
-            self._reference = reference_loss(engine.task, step_losses[0, 0])
+        losses, steps, step_losses = passes.take(history, epochs)
         finite = np.isfinite(losses).all() and all(all_finite(p.detach()) for p in trained_parameters(run.optimizer))
-        if not finite or (epochs > 1 and not is_calm(losses.max(), self._reference)):
-            with engine.hold:
+        if not finite or (epochs > 1 and not is_calm(losses.max(), passes.reference)):
+            with passes.engine.hold:
                 before.restore()
             if epochs == 1:
                 return False
             # Go over the same epochs singly, to end at the one where it went wrong.
             self._unwatched = False
-            if self._generator:
-                self._generator.set_state(random_state)  # type: ignore[arg-type]
+            if passes.generator and random_state is not None:
+                passes.generator.set_state(random_state)
             return self._train()
 
-        with engine.hold:
+        with passes.engine.hold:
             history.loss += losses.tolist()
             history.lr += [lr] * epochs
             history.seconds += (
                 start + (perf_counter() - self._started - start) * np.arange(1, epochs + 1) / epochs
             ).tolist()
-            history.steps += step_losses.size
-        run.step_losses = step_losses[-1]
+            history.steps += steps
+        run.step_losses = step_losses
         return True
 
     def _epochs(self) -> str:
-        run, history, engine = self._run, self._history, self._engine
-        reason = None
+        run, history, passes, checkpoint = self._run, self._history, self._passes, self._checkpoint
+        reason = checkpoint.reason if checkpoint else None
+        if checkpoint:
+            checkpoint.save(reason)  # what cannot be saved is refused now, and not after an epoch's work
         editable = any(not isinstance(callback, StoppingRule) for callback in self._callbacks)
         while not reason and history.epochs < run.epochs:
             if editable:
-                engine = self._engine = kept_faithful(engine)
-                history.engine = engine.name
+                passes.keep_faithful()
+                history.engine = passes.engine.name
             if history.epochs + 1 == self._average_from:
-                engine.average = Average(trained_parameters(run.optimizer))
-            if not self._train() or is_running_away(history, self._reference, history.epochs == run.epochs):
+                passes.engine.average = Average(trained_parameters(run.optimizer))
+            if not self._train() or is_running_away(history, passes.reference, history.epochs == run.epochs):
                 return "diverged"
             paused = perf_counter()
-            with engine.average.installed() if engine.average else nullcontext():
-                reason = report(run, self._callbacks)
-            self._started += perf_counter() - paused
+            with passes.engine.average.installed() if passes.engine.average else nullcontext():
+                reason = report(run, self._callbacks, passes.ranks)
             if isinstance(self._scheduler, ReduceLROnPlateau):
                 self._scheduler.step(self._plateau_metric(self._scheduler))
             elif self._scheduler:
                 self._scheduler.step()
-        if engine.average:
-            engine.average.install()
-        return "diverged" if ends_in_ruin(engine.task, self._reference) else reason or "epochs"
+            if checkpoint:
+                checkpoint.save(reason)
+            self._started += perf_counter() - paused
+        if passes.engine.average:
+            passes.engine.average.install()
+        ruined = any(passes.ranks.gather(ends_in_ruin(passes.task, passes.reference)))
+        return "diverged" if ruined else reason or "epochs"
 
     def _plateau_metric(self, scheduler: Any) -> float:
         history = self._history
@@ -130,5 +121,6 @@ class Descent:
         return history.validation_accuracy[-1]
 
     def run(self) -> None:
-        with watching(self._run, self._callbacks), self._engine.hold.installed():
+        states = self._checkpoint.callback_states if self._checkpoint else {}
+        with watching(self._run, self._callbacks, states), self._passes.engine.hold.installed():
             self._history.stop_reason = self._epochs()

@@ -35,20 +35,19 @@ def _plain_linear_model(task: Task) -> LinearModel | None:
     return task.model if isinstance(task.model, LinearModel) and type(task.model).loss is LinearModel.loss else None
 
 
-def reference_loss(task: Task, first_loss: float) -> float | None:
-    """A loss for an epoch that any sound descent gets below; None where growth means nothing.
+def reference_loss(task: Task, per_row: float) -> float:
+    """A loss for a row that any sound descent gets below; 0 where growth means nothing.
 
-    It is the first batch's, or for a linear model that of zero weights if that is higher.
+    It is `per_row`, the first batch's, or for a linear model that of zero weights if that is higher.
     """
     if any(group.get("maximize") for group in task.optimizer.param_groups):
-        return None
-    per_row = first_loss if task.reduction == "mean" else first_loss / task.batch_size
+        return 0.0
     if model := _plain_linear_model(task):
         targets = task.labels if task.labels.is_floating_point() else targets_of(task.labels[:1], model.weight)
         per_row = max(per_row, float(model.objective.value(torch.zeros_like(targets), targets).sum()) / len(targets))
-    if task.reduction == "sum":
-        per_row *= len(task.rows) if task.rows.weights is None else max(len(task.rows), float(task.rows.weights.sum()))
-    return per_row if per_row > 0 else None
+    if task.reduction == "sum" and task.rows.weights is not None:
+        per_row *= max(1, float(task.rows.weights.mean()))
+    return per_row if per_row > 0 else 0.0
 
 
 def ends_in_ruin(task: Task, reference: float | None) -> bool:

@@ -1,7 +1,7 @@
 """The engines that take one step at a time, and what every engine shares."""
 
 import inspect
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -13,16 +13,15 @@ from torchgd.nn import LinearModel
 from torchgd.nn.inputs import targets_of
 from torchgd.nn.linear import total
 from torchgd.training.interrupts import Hold
-from torchgd.training.rows import BatchLoss, Rows
+from torchgd.training.rows import BatchLoss, Rows, Steps
 from torchgd.training.snapshots import Average
 from torchgd.training.task import Task
 
 
 class Engine:
-    """Runs epochs of a task.
+    """Takes steps on a task's rows.
 
     Attributes:
-        sizes: the number of rows in each batch of an epoch.
         scheduler: stepped after each batch.
         average: given the weights after each batch.
     """
@@ -31,25 +30,34 @@ class Engine:
 
     def __init__(self, task: Task) -> None:
         self.task, self.hold = task, Hold()
-        self._starts = np.arange(0, len(task.rows), task.batch_size)
-        self.sizes = np.minimum(task.batch_size, len(task.rows) - self._starts)
         self.scheduler: LRScheduler | None = None
         self.average: Average | None = None
+
+    def following(self, other: "Engine") -> Self:
+        """This engine, set to go on with the other's fit."""
+        self.hold, self.scheduler, self.average = other.hold, other.scheduler, other.average
+        return self
 
     @property
     def epochs_per_call(self) -> int:
         """How many epochs are worth one call to `train`, when nothing must happen between them."""
         return 1
 
-    def train(self, epochs: int, order: Tensor | None) -> NDArray[np.float64]:
-        """Take the rows in `order`, epoch after epoch, or as they come. Returns the losses, as (epochs, batches)."""
-        rows = self.task.rows
-        starts = np.arange(epochs)[:, None] * (0 if order is None else len(rows)) + self._starts
-        order = None if order is None else order.to(rows.X.device)
-        losses = self._steps(order, starts.ravel(), np.tile(self.sizes, epochs))
-        return losses.cpu().double().numpy().reshape(epochs, -1)
+    def train(self, steps: Steps, settle: bool = True) -> NDArray[np.float64]:
+        """Take the steps, and return the loss of each. Without `settle` the weights are stale until it is called."""
+        if steps.order is not None:
+            steps = steps._replace(order=steps.order.to(self.task.rows.X.device))
+        losses = self._steps(steps).cpu().double().numpy()
+        if settle:
+            self.settle()
+        return losses
 
-    def _steps(self, order: Tensor | None, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Tensor:
+    def settle(self) -> None:
+        """Have the back end write back the tensors that it keeps in a layout of its own."""
+        with self.hold, torch.no_grad():
+            self.task.loan.settle()
+
+    def _steps(self, steps: Steps) -> Tensor:
         raise NotImplementedError
 
 
@@ -91,9 +99,10 @@ class AutogradEngine(Engine):
                 self.average.add()
         return losses[0].reshape(())
 
-    def _steps(self, order: Tensor | None, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Tensor:
+    def _steps(self, steps: Steps) -> Tensor:
+        self.settle()  # another chunk may have had another engine
         # The losses stay on the device until the end, so that no step waits for it.
-        return torch.stack([self._step(batch) for batch in self._rows.batches(order, starts.tolist(), sizes.tolist())])
+        return torch.stack([self._step(batch) for batch in self._rows.batches(steps)])
 
 
 class EagerEngine(AutogradEngine):

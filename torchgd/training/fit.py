@@ -1,6 +1,8 @@
 """`fit`: train a model with the optimizer that it is given, step for step."""
 
+import os
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from operator import index
 from time import perf_counter
 from typing import Any
@@ -10,16 +12,20 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
+from torchgd.training.checkpoint import Checkpoint
 from torchgd.training.choice import choose_engine
 from torchgd.training.descent import Descent, current_lr
 from torchgd.training.divergence import DivergenceError
 from torchgd.training.evaluation import in_mode
 from torchgd.training.history import Callback, History, Run
+from torchgd.training.passes import Passes
+from torchgd.training.ranks import ALONE, Ranks, joined
 from torchgd.training.rates import search_rate
 from torchgd.training.rows import checked_rows
+from torchgd.training.settings import by_name, differences, model_settings
 from torchgd.training.snapshots import Snapshot
 from torchgd.training.stopping import StoppingRule
-from torchgd.training.task import Task, checked_task
+from torchgd.training.task import Task, opened_task
 from torchgd.training.watching import as_callbacks
 
 
@@ -27,7 +33,7 @@ def fit(
     model: nn.Module,
     optimizer: Optimizer,
     X: Any,
-    y: Any,
+    y: Any = None,
     epochs: int = 10,
     batch_size: int | None = 64,
     *,
@@ -42,6 +48,11 @@ def fit(
     stop: StoppingRule | Callable[[Run], bool] | Iterable[StoppingRule | Callable[[Run], bool]] | None = None,
     callbacks: Iterable[Callback | Callable[[Run], object]] = (),
     engine: str = "auto",
+    prefetch: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    distributed: bool = False,
+    sync_every: int | None = None,
 ) -> History:
     """Train the model in place.
 
@@ -49,6 +60,8 @@ def fit(
         model: one of `torchgd.nn`, or any module with a method `loss(X, y)`.
         optimizer: any `torch.optim.Optimizer` over the model's parameters.
         X, y: tensors or arrays; X may be sparse. They are moved to the model's device and dtype, and never rescaled.
+            A large `numpy.memmap` is streamed. Without y, X is `Shards`, or an iterable of (X, y) chunks such as a
+            DataLoader, or a function that returns one; those train in their own order.
         epochs: the limit on passes over the rows.
         batch_size: rows per step: None for all of them, 1 for stochastic descent. The last, short batch counts.
         shuffle: draw a new order of the rows for each epoch.
@@ -62,6 +75,11 @@ def fit(
         stop: a stopping rule, a function of the `Run` that returns whether to stop, or a list of those.
         callbacks: `Callback` objects, or functions of the `Run` to call after each epoch.
         engine: "fused", "eager", "autograd", or "auto" for the quickest that takes the same steps.
+        prefetch: read the next chunk in another thread while this one trains; by default wherever that is safe.
+        checkpoint: a file to keep the whole state of the fit in, after each epoch.
+        resume: go on from that file if it exists. Otherwise an existing file is an error.
+        distributed: share the fit with the other ranks of the process group. Each passes only its own rows.
+        sync_every: the steps between averages of the ranks' weights; by default chosen from the model and the data.
 
     Raises:
         DivergenceError: the loss grew without bound. The model keeps its last finite weights.
@@ -80,28 +98,55 @@ def fit(
         raise ValueError(
             f"epochs must not be negative, nor average outside 0 to epochs, but they are {epochs} and {average}."
         )
-    task = checked_task(model, optimizer, X, y, batch_size, reduction, sample_weight, passes=epochs)
-    chosen = choose_engine(task, engine)
-    if _steps_per_batch(scheduler, scheduler_interval, optimizer):
-        chosen.scheduler, scheduler = scheduler, None
-    held_out = None if validation is None else _checked_validation(model, validation)
-    history = History(chosen.name)
-    run = Run(model, optimizer, task.rows.X, task.rows.y, held_out, epochs, task.batch_size, reduction, history)
+    if resume and checkpoint is None:
+        raise ValueError("resume=True needs a checkpoint to resume from.")
+    if sync_every is not None and (not distributed or index(sync_every) < 1):
+        raise ValueError(f"sync_every must be at least 1, and needs distributed=True, but is {sync_every}.")
+    ranks, watchers = joined() if distributed else ALONE, as_callbacks(callbacks, stop)
+    per_step = _steps_per_batch(scheduler, scheduler_interval, optimizer)
+    reading = {"prefetch": prefetch, "single_pass": epochs <= 1 and checkpoint is None}
+    task, source = opened_task(model, optimizer, X, y, batch_size, reduction, sample_weight, epochs, ranks, **reading)
+    with closing(source):
+        with ranks.together():
+            chosen = choose_engine(task, engine)
+            held_out = None if validation is None else _checked_validation(model, validation)
+        chosen.scheduler = scheduler if per_step else None
+        history = History(chosen.name)
+        run = Run(model, optimizer, task.rows.X, task.rows.y, held_out, epochs, task.batch_size, reduction, history)
+        run.rows, run.rank = source.size, ranks.rank
 
-    generator = None
-    if shuffle and task.batch_size < len(task.rows):
-        seed = int(torch.randint(1 << 62, (), device="cpu")) if seed is None else index(seed)
-        generator = torch.Generator().manual_seed(seed)
-    descent = Descent(chosen, run, generator, scheduler, int(average), as_callbacks(callbacks, stop), started)
-    for group in optimizer.param_groups:
-        for p in group["params"]:
-            p.grad = None
-    first_lr = current_lr(optimizer)
-    with in_mode(model, training=True):
-        descent.run()
+        options = {"batch_size": batch_size, "reduction": reduction, "average": int(average), "sync_every": sync_every}
+        if distributed:
+            given = {"validation": validation is not None, "checkpoint": checkpoint is not None}
+            _require_agreement(ranks, {**options, **given, "epochs": epochs, **model_settings(model)})
+        generator = _generator(seed) if shuffle and task.batch_size != source.size else None
+        passes = Passes(source, chosen, engine, generator, ranks, sync_every)
+        file = None
+        if checkpoint is not None:
+            options |= {"shuffle": shuffle, "seed": seed, "scheduler_interval": "step" if per_step else "epoch"}
+            file = Checkpoint(checkpoint, resume, passes, run, scheduler, watchers, options)
+        descent = Descent(passes, run, None if per_step else scheduler, int(average), watchers, file, started)
+        for group in optimizer.param_groups:
+            for p in group["params"]:
+                p.grad = None
+        first_lr = current_lr(optimizer)
+        with in_mode(model, training=True):
+            descent.run()
     if history.stop_reason == "diverged":
         raise _divergence_error(task, engine, descent.initial, history, first_lr)
     return history
+
+
+def _generator(seed: int | None) -> torch.Generator:
+    return torch.Generator().manual_seed(int(torch.randint(1 << 62, (), device="cpu")) if seed is None else index(seed))
+
+
+def _require_agreement(ranks: Ranks, settings: dict[str, Any]) -> None:
+    """Ranks that differed in these would wait for each other for ever, or average what does not belong together."""
+    first, *others = ranks.gather(by_name(settings))
+    for rank, own in enumerate(others, 1):
+        if differing := differences(first, own):
+            raise ValueError(f"Rank 0 (here) and rank {rank} (there) were given different fits: {differing}")
 
 
 def _checked_validation(model: nn.Module, validation: Any) -> tuple[torch.Tensor, torch.Tensor]:

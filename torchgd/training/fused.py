@@ -1,23 +1,25 @@
 """The engine that hands whole runs of steps to compiled code."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from math import ceil
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgd.backends.operands import Batches, Course, Problem
 from torchgd.formulas.rules import Update
 from torchgd.optim.plan import COUNTER
 from torchgd.training.engine import Engine
+from torchgd.training.rows import Steps
 from torchgd.training.task import Task
 
 CALL_SECONDS = 0.2  # Ctrl-C waits for the call in progress
 FIRST_CALL_WORK = 1 << 26  # multiply-adds: within that time on any machine, before this one's pace is known
-MOST_ROWS_PER_CALL = 1 << 22  # bounds the memory that their order takes
+MOST_ROWS_PER_CALL = 1 << 16  # so that their order and their losses stay in cache
 
 
 def problem_of(task: Task) -> Problem:
@@ -41,13 +43,34 @@ class FusedEngine(Engine):
         super().__init__(task)
         self._epoch, self._optimizer = epoch, task.optimizer
         weight, bias = self._parameters = tuple(task.model.parameters())
-        X = task.rows.X
-        per_row = X.values().numel() / len(X) if X.is_sparse_csr else X.shape[1]
-        self._pace = max(1, int(FIRST_CALL_WORK / (task.batch_size * (per_row + 8) * len(bias) + weight.numel())))
+        self._batch_entries = task.batch_size * (task.rows.entries / len(task.rows) + 8)
+        self._pace = max(1, int(FIRST_CALL_WORK / (self._batch_entries * len(bias) + weight.numel())))
+
+    def following(self, other: Engine) -> Self:
+        if isinstance(other, FusedEngine):
+            self._pace = max(1, int(other._pace * min(1, other._batch_entries / self._batch_entries)))
+        return super().following(other)
 
     @property
     def epochs_per_call(self) -> int:
-        return max(1, min(self._pace // len(self.sizes), MOST_ROWS_PER_CALL // len(self.task.rows)))
+        rows = len(self.task.rows)
+        steps = ceil(rows / self.task.batch_size)
+        return 1 if self._fixed_pace() else max(1, min(self._pace // steps, MOST_ROWS_PER_CALL // rows))
+
+    @cached_property
+    def _in_order(self) -> Tensor:
+        return torch.arange(len(self.task.rows), device=self.task.rows.X.device)
+
+    def _preparation(self) -> tuple[list[Update | None], list[bool]]:
+        averaged = [self.average is not None and p in self.average.means for p in self._parameters]
+        return self._updates(self._groups())[0], averaged
+
+    def _fixed_pace(self) -> int | None:
+        """Decay in a factor is rounded at the end of each call, and where that falls must not depend on the clock."""
+        updates, averaged = self._preparation()
+        if not self._epoch.in_factor(updates[0], averaged[0]):
+            return None
+        return ceil(FIRST_CALL_WORK / (self._batch_entries * ceil(len(self._parameters[1]) / 16)))
 
     def _groups(self) -> list[Any]:
         """The group that trains the weight and the one that trains the bias; None for one that is left alone."""
@@ -92,17 +115,16 @@ class FusedEngine(Engine):
             self.average.count += count
         return courses, count
 
-    def _steps(self, order: Tensor | None, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Tensor:
-        if order is None:
-            order = torch.arange(len(self.task.rows), device=self.task.rows.X.device)
+    def _steps(self, steps: Steps) -> Tensor:
+        order, starts, sizes = self._in_order if steps.order is None else steps.order, steps.starts, steps.sizes
         # Compiling can take seconds, so it happens while Ctrl-C is not held.
-        averaged = [self.average is not None and p in self.average.means for p in self._parameters]
-        self._epoch.prepare(self._updates(self._groups())[0], averaged)
+        self._epoch.prepare(*self._preparation())
+        fixed = self._fixed_pace()
         losses, done = [], 0
         while done < len(sizes):
             with self.hold, torch.no_grad():
                 start = perf_counter()
-                courses, count = self._plan(min(self._pace, len(sizes) - done))
+                courses, count = self._plan(min(fixed or self._pace, len(sizes) - done))
                 run = slice(done, done + count)
                 losses.append(self._epoch.run(courses, Batches(order, starts[run], sizes[run])))
                 seconds = perf_counter() - start
@@ -110,4 +132,4 @@ class FusedEngine(Engine):
             pace = max(1, int(count * CALL_SECONDS / seconds))
             # A short run's time is mostly overhead, and says only that the pace is no slower.
             self._pace = pace if seconds > CALL_SECONDS else max(pace, self._pace)
-        return torch.cat(losses)
+        return torch.cat(losses) if len(losses) > 1 else losses[0]

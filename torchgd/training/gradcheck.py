@@ -15,7 +15,7 @@ from torchgd.nn.inputs import as_tensor, targets_of
 from torchgd.nn.space import squared_lengths
 from torchgd.optim import SGDM
 from torchgd.training.choice import choose_engine, fused_refusal
-from torchgd.training.rows import BatchLoss, Rows, checked_rows
+from torchgd.training.rows import BatchLoss, Rows, checked_rows, cut
 from torchgd.training.task import Task
 
 ROWS = 128
@@ -162,7 +162,7 @@ def _gradients(model: Any, rows: Rows) -> dict[str, Sequence[Tensor]]:
             task = replace(task, rows=Rows(as_tensor(rows.X.to_sparse(), "X"), rows.y))
         engine = choose_engine(task, "auto")
         if engine.name == "fused":
-            engine.train(1, None)
+            engine.train(cut(len(rows), task.batch_size))
             gradients[name] = [optimizer.state[p]["momentum_buffer"] for p in model.parameters()]
     return gradients
 

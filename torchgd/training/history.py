@@ -1,6 +1,7 @@
 """What a fit records, and what its callbacks and stopping rules see."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ class History:
         loss: the training loss, taken from each batch as the epoch ran: a mean over the rows for
             `reduction="mean"`, their total for "sum". Weight decay is not part of it.
         lr: the first parameter group's rate as the epoch began.
-        seconds: the time since `fit` was called, less the time spent in callbacks and on validation data.
+        seconds: the time since `fit` was called, less that spent on callbacks, validation and checkpoints.
         validation_loss: the loss on the validation data after the epoch; empty without such data.
         validation_accuracy: the same for accuracy; empty unless the model has one and the labels are classes.
         steps: the number of optimizer steps in the finished epochs.
@@ -47,11 +48,14 @@ class Run:
     """A fit in progress.
 
     Attributes:
-        X, y: the training data as tensors on the model's device; X is dense or sparse CSR.
+        X, y: the training data as tensors on the model's device; X is dense or sparse CSR. Of streamed data they are a
+            sample: rows from all over a memory map, the first shard, or the first chunks.
         validation: the validation data in the same form.
         epochs: the epoch limit.
         batch_size: rows per step, at most the number of rows.
-        step_losses: the loss of each batch of the latest epoch.
+        step_losses: the loss of each batch of the latest epoch; for streamed data, of its last million or so.
+        rows: the number of this rank's training rows, or None where chunks hide it.
+        rank: this process's, in a distributed fit. Only rank 0 should log.
     """
 
     model: nn.Module
@@ -64,6 +68,8 @@ class Run:
     reduction: str
     history: History
     step_losses: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
+    rows: int | None = None
+    rank: int = 0
 
 
 class Callback:
@@ -71,6 +77,13 @@ class Callback:
 
     def on_start(self, run: Run) -> None:
         """Called once, before the first step."""
+
+    def on_resume(self, run: Run, state: Any) -> None:
+        """Called in place of `on_start` when a fit resumes from a checkpoint that holds this callback's `state`."""
+        self.on_start(run)
+
+    def state(self) -> Any:
+        """What a checkpoint should keep: numbers, strings and tensors, in lists, tuples and dicts. None for nothing."""
 
     def on_epoch(self, run: Run) -> None:
         """Called after each epoch, once the history holds it."""

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from torchgd.training.choice import choose_engine, fused_refusal
 from torchgd.training.evaluation import in_mode, loss_on
-from torchgd.training.rows import Rows, all_finite
+from torchgd.training.rows import Rows, all_finite, cut
 from torchgd.training.snapshots import Snapshot
 from torchgd.training.task import Task, checked_task
 
@@ -28,7 +28,7 @@ def suggest_lr(
     model: nn.Module,
     optimizer: Optimizer,
     X: Any,
-    y: Any,
+    y: Any = None,
     batch_size: int | None = 64,
     *,
     reduction: str = "mean",
@@ -42,7 +42,8 @@ def suggest_lr(
     loss, the result is the optimizer's own.
 
     Args:
-        model, optimizer, X, y, batch_size, reduction, sample_weight: as they will be for `fit`.
+        model, optimizer, X, y, batch_size, reduction, sample_weight: as they will be for `fit`. Of chunks or shards
+            the trials see only the first.
         seed: of the sample.
 
     Example:
@@ -112,7 +113,7 @@ def rate_trials(task: Task, engine_name: str, seed: int) -> Callable[[float], fl
         # Every trial sees the same dropout, and the caller's random state is left as it was.
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             with in_mode(model, training=True):
-                running = engine.train(epochs, None).flatten()
+                running = engine.train(cut(len(rows), batch_size, epochs))
             finite = all(all_finite(p.detach()) for p in model.parameters())
             last = loss_on(model, rows, batch_size, task.reduction) if finite else inf
         # The last weights alone could be a lucky point of a wide orbit, so the last quarter's batches count as much.

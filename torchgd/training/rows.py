@@ -3,12 +3,15 @@
 import cmath
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from torchgd.backends.memory import is_plain
 from torchgd.nn import LinearModel
 from torchgd.nn.inputs import as_features, as_tensor, csr_matrix, take_rows
 from torchgd.nn.linear import total
@@ -19,13 +22,15 @@ def all_finite(tensor: Tensor) -> bool:
     return cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
-def _require_finite(tensor: Tensor, name: str) -> None:
+def require_finite(tensor: Tensor, name: str, numbers: Any = None) -> None:
+    """`numbers` are those by which the user knows the rows, if they are not counted from 0."""
     values = tensor.values() if tensor.is_sparse_csr else tensor
     if values.is_floating_point() and not all_finite(values):
         row = (~values.isfinite()).nonzero()[0, 0]
         if tensor.is_sparse_csr:
             row = torch.searchsorted(tensor.crow_indices().long(), row, right=True) - 1
-        raise ValueError(f"{name} holds NaN or infinity, or a number too large for {values.dtype}, in row {int(row)}.")
+        number = int(row) if numbers is None else numbers[int(row)]
+        raise ValueError(f"{name} holds NaN or infinity, or a number too large for {values.dtype}, in row {number}.")
 
 
 def _require_sound_indices(X: Tensor) -> None:
@@ -34,7 +39,7 @@ def _require_sound_indices(X: Tensor) -> None:
     shaped = X.dim() == 2 and len(bounds) == len(X) + 1 and X.values().shape == columns.shape
     if not (shaped and bounds[0] == 0 and bounds[-1] == len(columns) and (bounds.diff() >= 0).all()):
         raise ValueError("X is not a well-formed CSR matrix: its row offsets do not match its entries.")
-    if len(columns) and (columns.min() < 0 or columns.max() >= X.shape[1]):
+    if len(columns) and not all(0 <= end < X.shape[1] for end in columns.aminmax()):
         raise ValueError(f"X is not a well-formed CSR matrix: it has column indices outside 0 to {X.shape[1] - 1}.")
 
 
@@ -42,6 +47,31 @@ def _like(data: Any, name: str, parameter: Tensor) -> Tensor:
     tensor = as_tensor(data, name)
     cast = tensor.is_floating_point() and parameter.is_floating_point()
     return tensor.to(parameter.device, parameter.dtype if cast else tensor.dtype)
+
+
+class Steps(NamedTuple):
+    """Step i takes the rows order[starts[i] : starts[i] + sizes[i]], or without an order those rows themselves."""
+
+    order: Tensor | None
+    starts: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+
+    def part(self, first: int, last: int) -> "Steps":
+        """Some consecutive steps of one epoch."""
+        starts, sizes = self.starts[first:last], self.sizes[first:last]
+        if self.order is None:
+            return Steps(None, starts, sizes)
+        return Steps(self.order[starts[0] : starts[-1] + sizes[-1]], starts - starts[0], sizes)
+
+
+def cut(rows: int, batch_size: int, epochs: int = 1, order: Tensor | None = None) -> Steps:
+    """The steps of some epochs over this many rows. `order` holds each epoch's in turn."""
+    starts = np.arange(0, rows, batch_size)
+    sizes = np.minimum(batch_size, rows - starts)
+    if epochs > 1:
+        starts = (np.arange(epochs)[:, None] * (0 if order is None else rows) + starts).ravel()
+        sizes = np.tile(sizes, epochs)
+    return Steps(order, starts, sizes)
 
 
 @dataclass(frozen=True)
@@ -55,15 +85,20 @@ class Rows:
     def __len__(self) -> int:
         return self.y.shape[0]
 
+    @property
+    def entries(self) -> int:
+        """The numbers that X stores."""
+        return (self.X.values() if self.X.is_sparse_csr else self.X).numel()
+
     def __getitem__(self, rows: Tensor | slice) -> "Rows":
         if isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1):
             return self
         weights = None if self.weights is None else take_rows(self.weights, rows)
         return Rows(take_rows(self.X, rows), take_rows(self.y, rows), weights)
 
-    def batches(self, order: Tensor | None, starts: list[int], sizes: list[int]) -> Iterator["Rows"]:
-        """The runs of `order`, or of the rows as they come. No batch waits for the device."""
-        runs = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+    def batches(self, steps: Steps) -> Iterator["Rows"]:
+        """Each step's rows. No batch waits for the device."""
+        order, runs = steps.order, map(slice, steps.starts.tolist(), (steps.starts + steps.sizes).tolist())
         if not self.X.is_sparse_csr:
             yield from (self[run if order is None else order[run]] for run in runs)
             return
@@ -78,38 +113,57 @@ class Rows:
             yield Rows(X, rows.y[run], None if rows.weights is None else rows.weights[run])
 
 
-def checked_rows(model: nn.Module, X: Any, y: Any, sample_weight: Any = None, reduction: str = "mean") -> Rows:
-    """The user's data, ready for the model, or an error that says what is wrong with it."""
+def _converted(X: Tensor, weight: Tensor) -> Tensor:
+    """Where X must be copied on the CPU, do it once and into NumPy's memory, whose huge pages fill far quicker."""
+    ready = X.dtype == weight.dtype and (X.is_sparse_csr or X.is_contiguous())
+    if ready or not (is_plain(X) and X.is_cpu and weight.is_cpu) or X.is_complex() or not X.numel():
+        return X
+    memory = torch.from_numpy(np.empty(X.numel() * weight.element_size(), np.uint8))
+    return memory.view(weight.dtype).view(X.shape).copy_(X.detach())
+
+
+def checked_features(model: nn.Module, X: Any) -> Tensor:
+    """X in the form that the model takes. Its values are not looked at."""
     plain = isinstance(model, LinearModel) and all(
         getattr(type(model), name) is getattr(LinearModel, name) for name in ("forward", "features")
     )
-    parameter: Any = model.weight if plain else next(model.parameters())
-    X = as_features(X, parameter) if plain else _like(X, "X", parameter)
-    y = _like(y, "y", parameter).to_dense()
+    parameter = cast(Tensor, model.weight) if plain else next(model.parameters())
+    X = as_features(_converted(as_tensor(X, "X"), parameter), parameter) if plain else _like(X, "X", parameter)
+    if X.is_sparse_csr:
+        _require_sound_indices(X)
+    return X.detach() if X.is_sparse_csr else X.detach().resolve_neg().contiguous()
+
+
+def labelled(model: nn.Module, X: Tensor, y: Any, sample_weight: Any) -> Rows:
+    """The rows of X, with the user's y and weights checked against them."""
+    parameter = next(model.parameters())
+    y = _like(y, "y", parameter).to_dense().detach()
     if X.dim() == 0 or y.dim() == 0 or len(X) != len(y):
         raise ValueError(
             f"X and y must have the same number of rows, but have shapes {tuple(X.shape)} and {tuple(y.shape)}."
         )
     if len(X) == 0:
         raise ValueError("X and y have no rows.")
-    if X.is_sparse_csr:
-        _require_sound_indices(X)
-    rows = Rows(X.detach() if X.is_sparse_csr else X.detach().resolve_neg().contiguous(), y.detach())
-    _require_finite(rows.X, "X")
-    _require_finite(rows.y, "y")
+    require_finite(y, "y")
     if isinstance(model, LinearModel) and type(model).loss is LinearModel.loss:
         model.labels(y, len(X))
     if sample_weight is None:
-        return rows
+        return Rows(X, y)
 
     weights = as_tensor(sample_weight, "sample_weight").detach().to(parameter.device, parameter.dtype)
     if weights.shape != (len(X),):
         raise ValueError(f"sample_weight must have shape ({len(X)},), but has {tuple(weights.shape)}.")
-    _require_finite(weights, "sample_weight")
-    if weights.min() < 0 or weights.max() == 0:
+    require_finite(weights, "sample_weight")
+    if weights.min() < 0:
         raise ValueError("sample_weight must not be negative, and not all zero.")
-    # Dividing by the whole set's mean, not each batch's, lets a weight count even in a batch of one.
-    return replace(rows, weights=weights / (total(weights) / len(X)) if reduction == "mean" else weights)
+    return Rows(X, y, weights)
+
+
+def checked_rows(model: nn.Module, X: Any, y: Any, sample_weight: Any = None) -> Rows:
+    """The user's data, ready for the model, or an error that says what is wrong with it."""
+    rows = labelled(model, checked_features(model, X), y, sample_weight)
+    require_finite(rows.X, "X")
+    return rows
 
 
 class BatchLoss:

@@ -17,8 +17,12 @@ def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
 
 
+def tensors_of(model: nn.Module) -> list[Tensor]:
+    return [*model.parameters(), *model.buffers()]
+
+
 @torch.no_grad()
-def _assign(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+def assign(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
 
@@ -32,14 +36,11 @@ class Snapshot:
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None = None) -> None:
         self._model, self._state = model, {} if optimizer is None else optimizer.state
-        self.values = [_copied(tensor) for tensor in self._tensors()]
+        self.values = [_copied(tensor) for tensor in tensors_of(self._model)]
         self._saved = {p: {name: _copied(value) for name, value in own.items()} for p, own in self._state.items()}
 
-    def _tensors(self) -> list[Tensor]:
-        return [*self._model.parameters(), *self._model.buffers()]
-
     def restore(self) -> None:
-        _assign(self._tensors(), self.values)
+        assign(tensors_of(self._model), self.values)
         self._state.clear()
         self._state.update({p: {name: _copied(value) for name, value in own.items()} for p, own in self._saved.items()})
 
@@ -59,7 +60,7 @@ class Average:
 
     def install(self) -> None:
         """Put the means in the parameters' place."""
-        _assign(list(self.means), list(self.means.values()))
+        assign(list(self.means), list(self.means.values()))
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -69,4 +70,4 @@ class Average:
             self.install()
             yield
         finally:
-            _assign(list(self.means), iterates)
+            assign(list(self.means), iterates)

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from torchgd.training.history import Callback, Run
-from torchgd.training.snapshots import Snapshot, trained_parameters
+from torchgd.training.snapshots import Snapshot, assign, tensors_of, trained_parameters
 
 
 class StoppingRule(Callback):
@@ -31,11 +32,12 @@ class CustomRule(StoppingRule):
 
 
 @dataclass
-class _Patient(StoppingRule):
+class Patient(StoppingRule):
     """Stops once a condition has held for `patience` epochs in a row."""
 
     tol: float = 1e-4
     patience: int = 1
+    _remembered: ClassVar[tuple[str, ...]] = ()  # the attributes that a checkpoint keeps, beside the streak
 
     def __post_init__(self) -> None:
         if not self.tol >= 0 or self.patience < 1:
@@ -46,6 +48,13 @@ class _Patient(StoppingRule):
     def on_start(self, run: Run) -> None:
         self._streak = 0
 
+    def state(self) -> Any:
+        return {name.lstrip("_"): getattr(self, name) for name in ("_streak", *self._remembered)}
+
+    def on_resume(self, run: Run, state: Any) -> None:
+        self.on_start(run)
+        vars(self).update({name: state[name.lstrip("_")] for name in ("_streak", *self._remembered)})
+
     def holds(self, run: Run) -> bool:
         raise NotImplementedError
 
@@ -55,7 +64,7 @@ class _Patient(StoppingRule):
 
 
 @dataclass
-class LossPlateau(_Patient):
+class LossPlateau(Patient):
     """Stop when the training loss changes by less than `tol` from one epoch to the next.
 
     Args:
@@ -67,6 +76,7 @@ class LossPlateau(_Patient):
 
     smoothing: float | None = None
     reason = "loss_plateau"
+    _remembered = ("watched",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,10 +100,11 @@ class LossPlateau(_Patient):
 
 
 @dataclass
-class WeightsSettled(_Patient):
+class WeightsSettled(Patient):
     """Stop when no weight moves by more than `tol` over an epoch, for `patience` epochs in a row."""
 
     reason = "weights_settled"
+    _remembered = ("_before",)
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
@@ -105,11 +116,13 @@ class WeightsSettled(_Patient):
 
     def holds(self, run: Run) -> bool:
         before, self._before = self._before, self._weights(run)
-        return before.shape == self._before.shape and bool((self._before - before).abs().max() <= self.tol)
+        return before.shape == self._before.shape and bool(
+            (self._before - before.to(self._before.device)).abs().max() <= self.tol
+        )
 
 
 @dataclass
-class EarlyStopping(_Patient):
+class EarlyStopping(Patient):
     """Stop when the validation score has not improved for `patience` epochs, and keep the best epoch's weights.
 
     The best weights also come back when the epoch limit or another rule ends the fit.
@@ -123,6 +136,7 @@ class EarlyStopping(_Patient):
     patience: int = 5
     monitor: str = "loss"
     reason = "early_stopping"
+    _remembered = ("_best", "_to_beat", "_kept")
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
@@ -131,7 +145,7 @@ class EarlyStopping(_Patient):
         if run.validation is None:
             raise ValueError("EarlyStopping needs fit(validation=(X, y)).")
         self._best, self._to_beat = inf, inf
-        self._kept: tuple[int, Snapshot] | None = None
+        self._kept: tuple[int, list[torch.Tensor]] | None = None
 
     def holds(self, run: Run) -> bool:
         history = run.history
@@ -141,7 +155,7 @@ class EarlyStopping(_Patient):
             )
         score = history.validation_loss[-1] if self.monitor == "loss" else -history.validation_accuracy[-1]
         if score < self._best:
-            self._best, self._kept = score, (history.epochs, Snapshot(run.model))
+            self._best, self._kept = score, (history.epochs, Snapshot(run.model).values)
         improved = score < self._to_beat
         if improved:
             self._to_beat = score - self.tol
@@ -150,6 +164,6 @@ class EarlyStopping(_Patient):
     def on_end(self, run: Run) -> None:
         # After an error the weights must stay at the optimizer state's step.
         if self._kept and run.history.stop_reason not in (None, "diverged", "interrupted"):
-            run.history.best_epoch, snapshot = self._kept
-            snapshot.restore()
+            run.history.best_epoch, values = self._kept
+            assign(tensors_of(run.model), values)
         self._kept = None

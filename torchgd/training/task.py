@@ -1,6 +1,6 @@
 """A checked description of what to train."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import index
 from typing import Any, cast
@@ -8,9 +8,12 @@ from typing import Any, cast
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchgd.backends.operands import Loan
 from torchgd.nn.linear import LinearModel, check_reduction
-from torchgd.training.rows import BatchLoss, Rows, all_finite, checked_rows
+from torchgd.training.ranks import ALONE, Ranks
+from torchgd.training.rows import BatchLoss, Rows, all_finite
 from torchgd.training.snapshots import trained_parameters
+from torchgd.training.sources import Needs, Source, Whole, open_source
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Task:
     batch_size: int
     reduction: str
     passes: float
+    loan: Loan = field(default_factory=Loan)  # shared with the tasks on a fit's other chunks
 
     @cached_property
     def labels(self) -> Tensor:
@@ -30,7 +34,7 @@ class Task:
         return cast(LinearModel, self.model).labels(self.rows.y, len(self.rows))
 
 
-def checked_task(
+def opened_task(
     model: nn.Module,
     optimizer: Optimizer,
     X: Any,
@@ -39,11 +43,31 @@ def checked_task(
     reduction: str,
     sample_weight: Any,
     passes: float,
-) -> Task:
-    check_reduction(reduction)
-    BatchLoss(model, reduction, weighted=sample_weight is not None)
-    if batch_size is not None and index(batch_size) < 1:
-        raise ValueError(f"batch_size must be at least 1, or None for all the rows, not {batch_size}.")
+    ranks: Ranks = ALONE,
+    **reading: Any,
+) -> tuple[Task, Source]:
+    """The source of the rows, and the task on its sample. `reading` holds more of the source's `Needs`."""
+    with ranks.together():
+        check_reduction(reduction)
+        BatchLoss(model, reduction, weighted=sample_weight is not None)
+        if batch_size is not None and index(batch_size) < 1:
+            raise ValueError(f"batch_size must be at least 1, or None for all the rows, not {batch_size}.")
+        _check_optimizer(model, optimizer)
+        source = open_source(Needs(model, batch_size and index(batch_size), **reading), X, y, sample_weight)
+    source.scale_weights(reduction, ranks)
+    rows = source.sample
+    passes = passes if isinstance(source, Whole) else 1
+    return Task(model, optimizer, rows, source.needs.batch_of(rows), reduction, passes), source
+
+
+def checked_task(*arguments: Any, **options: Any) -> Task:
+    """`opened_task`'s task alone, for work that needs no more rows than the sample."""
+    task, source = opened_task(*arguments, **options)
+    source.close()
+    return task
+
+
+def _check_optimizer(model: nn.Module, optimizer: Optimizer) -> None:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be an instance of torch.optim.Optimizer, not {optimizer!r}.")
     trained = trained_parameters(optimizer)
@@ -51,5 +75,3 @@ def checked_task(
         raise ValueError("The optimizer holds none of the model's trainable parameters. Was it made for another model?")
     if not all(all_finite(p.detach()) for p in trained):
         raise ValueError("The model's weights hold NaN or infinity.")
-    rows = checked_rows(model, X, y, sample_weight, reduction)
-    return Task(model, optimizer, rows, min(index(batch_size or len(rows)), len(rows)), reduction, passes)

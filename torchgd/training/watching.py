@@ -1,6 +1,6 @@
 """Validation, callbacks and stopping rules around a loop of epochs, whatever does the training."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import isfinite, nan
@@ -8,6 +8,7 @@ from typing import Any
 
 from torchgd.training.evaluation import accuracy_on, has_classes, loss_on
 from torchgd.training.history import Callback, Run
+from torchgd.training.ranks import ALONE, Ranks
 from torchgd.training.rows import Rows
 from torchgd.training.stopping import CustomRule, StoppingRule
 
@@ -37,12 +38,15 @@ def as_callbacks(callbacks: Any, stop: Any = None) -> list[Callback]:
 
 
 @contextmanager
-def watching(run: Run, callbacks: Sequence[Callback]) -> Iterator[None]:
-    """Start the callbacks, and end them however the loop ends."""
+def watching(run: Run, callbacks: Sequence[Callback], states: Mapping[int, Any] | None = None) -> Iterator[None]:
+    """Start the callbacks, or resume those whose place has a state, and end them however the loop ends."""
     started = []
     try:
-        for callback in callbacks:
-            callback.on_start(run)
+        for place, callback in enumerate(callbacks):
+            if states and place in states:
+                callback.on_resume(run, states[place])
+            else:
+                callback.on_start(run)
             started.append(callback)
         yield
     except KeyboardInterrupt:
@@ -54,16 +58,26 @@ def watching(run: Run, callbacks: Sequence[Callback]) -> Iterator[None]:
             callback.on_end(run)
 
 
-def report(run: Run, callbacks: Sequence[Callback]) -> str | None:
-    """After an epoch: validate, and call the callbacks. Returns a stopping rule's reason, if one has any."""
+def _validate(run: Run, rows: Rows, ranks: Ranks) -> None:
+    loss, accuracy = loss_on(run.model, rows, run.batch_size, run.reduction), None
+    if has_classes(run.model, rows):
+        # Scores that overflow have no accuracy, and the checks for divergence are about to see them.
+        accuracy = accuracy_on(run.model, rows, run.batch_size) if isfinite(loss) else nan
+    sizes, losses, accuracies = zip(*ranks.gather((len(rows), loss, accuracy)), strict=True)
+
+    def mean(values: Sequence[float]) -> float:
+        return sum(value * (size / sum(sizes)) for value, size in zip(values, sizes, strict=True))
+
+    run.history.validation_loss.append(mean(losses) if run.reduction == "mean" else sum(losses))
+    if None not in accuracies:
+        run.history.validation_accuracy.append(mean(accuracies))
+
+
+def report(run: Run, callbacks: Sequence[Callback], ranks: Ranks = ALONE) -> str | None:
+    """After an epoch: validate, and call the callbacks. Returns a stopping rule's reason, if any rank has one."""
     if run.validation:
-        rows, history = Rows(*run.validation), run.history
-        history.validation_loss.append(loss := loss_on(run.model, rows, run.batch_size, run.reduction))
-        if has_classes(run.model, rows):
-            # Scores that overflow have no accuracy, and the checks for divergence are about to see them.
-            accuracy: Any = accuracy_on(run.model, rows, run.batch_size) if isfinite(loss) else nan
-            history.validation_accuracy.append(accuracy)
+        _validate(run, Rows(*run.validation), ranks)
     for callback in callbacks:
         callback.on_epoch(run)
     reasons = [rule.reason for rule in callbacks if isinstance(rule, StoppingRule) and rule.should_stop(run)]
-    return reasons[0] if reasons else None
+    return next((reason for own in ranks.gather(reasons) for reason in own), None)

@@ -1,0 +1,167 @@
+"""Save a fit between its epochs, and take it up again. docs/large-data.md says what the file holds."""
+
+import os
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from torchgd import storage
+from torchgd.training.history import Callback, Run
+from torchgd.training.passes import Passes
+from torchgd.training.rows import Rows
+from torchgd.training.settings import by_name, differences, model_settings, training_settings
+from torchgd.training.snapshots import Average, assign, trained_parameters
+from torchgd.training.sources.base import checksums
+
+KIND = "checkpoint"
+
+
+def _random_state(device: torch.device) -> dict[str, Any]:
+    version, words, gauss = random.getstate()
+    return {
+        "python": (version, np.array(words), gauss),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+    }
+
+
+def _set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if device.type == "cuda" and state["cuda"] is not None:
+        torch.cuda.set_rng_state(state["cuda"], device)
+
+
+def _with_counters(saved: Any, own: Any) -> Any:
+    """A file holds plain dicts, and MultiStepLR needs its Counter back, however deep it lies in other schedulers."""
+    if isinstance(own, Counter):
+        return Counter(saved)
+    if isinstance(own, dict) and isinstance(saved, dict):
+        return {key: _with_counters(part, own.get(key)) for key, part in saved.items()}
+    return list(map(_with_counters, saved, own)) if isinstance(own, list) and len(own) == len(saved) else saved
+
+
+class Checkpoint:
+    """A fit's file. With `resume`, making this puts the fit back as the file has it. Rank 0 alone touches the file.
+
+    Args:
+        options: those arguments of `fit` that must stay the same.
+
+    Attributes:
+        reason: the stopping rule's that ended the saved fit, if one did.
+        callback_states: what callbacks had saved, by their place in the list.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        resume: bool,
+        passes: Passes,
+        run: Run,
+        scheduler: LRScheduler | None,
+        callbacks: Sequence[Callback],
+        options: Mapping[str, Any],
+    ) -> None:
+        self._path, self._passes, self._run, self._scheduler = Path(path).expanduser(), passes, run, scheduler
+        self._callbacks, ranks = callbacks, passes.ranks
+        kinds = [type(callback).__name__ for callback in callbacks]
+        self._callback_names = [f"{kind} {kinds[:place].count(kind)}" for place, kind in enumerate(kinds)]
+        self.reason: str | None = None
+        self.callback_states: dict[int, Any] = {}
+        with ranks.together():
+            saved = self._read(resume) if ranks.rank == 0 else None
+        with ranks.together():
+            validation = run.validation and checksums([Rows(*run.validation)])
+            fixed = {"number of ranks": ranks.size, **options, **model_settings(run.model)}
+            self._fixed = {**fixed, "data's": passes.source.fingerprint(), "validation data's": validation}
+        self._settings = self._settings_now()
+        if saved := ranks.first(saved):
+            with ranks.together():
+                self._resume(saved)
+
+    def _read(self, resume: bool) -> Any:
+        exists = self._path.exists()
+        if exists and not resume:
+            raise FileExistsError(f"{self._path} exists. Resume from it, or delete it to start afresh")
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        storage.discard_drafts(self._path)
+        return storage.read(self._path, KIND) if exists else None
+
+    def _settings_now(self) -> dict[str, str]:
+        return by_name(self._fixed | training_settings(self._run.optimizer, self._scheduler, self._callbacks))
+
+    def _outside_the_model(self) -> list[Tensor]:
+        own = set(self._run.model.parameters())
+        return [p.detach() for p in trained_parameters(self._run.optimizer) if p not in own]
+
+    def save(self, reason: str | None) -> None:
+        run, passes = self._run, self._passes
+        optimizer, average = run.optimizer.state_dict(), passes.engine.average
+        if passes.ranks.rank and passes.exchange:  # what is averaged is the same as rank 0's
+            shared = set(passes.exchange.shared)
+            optimizer["state"] = {
+                number: {name: value for name, value in own.items() if (number, name) not in shared}
+                for number, own in optimizer["state"].items()
+            }
+        own = {
+            "settings": [self._settings, self._settings_now()],
+            "history": asdict(run.history),
+            "optimizer": optimizer,
+            "scheduler": self._scheduler and self._scheduler.state_dict(),
+            "averaged": average.count if average else None,
+            "order": passes.generator and passes.generator.get_state(),
+            "random": _random_state(run.X.device),
+            "callbacks": {name: each.state() for name, each in zip(self._callback_names, self._callbacks, strict=True)},
+        }
+        content = {
+            "model": run.model.state_dict(),
+            "other_parameters": self._outside_the_model(),
+            "average": list(average.means.values()) if average else None,
+            "reference": passes.reference,
+            "reason": reason,
+            "ranks": passes.ranks.gather(own),
+        }
+        with passes.ranks.together():
+            if passes.ranks.rank == 0:
+                storage.write(self._path, KIND, content)
+
+    def _resume(self, saved: Any) -> None:
+        run, passes = self._run, self._passes
+        with storage.blaming(self._path):
+            own = saved["ranks"][min(passes.ranks.rank, len(saved["ranks"]) - 1)]
+            # The objects of a fit that was interrupted in this process have moved on with it, and may be used again.
+            differing, done = differences(self._settings, *own["settings"]), len(own["history"]["loss"])
+        if differing:
+            raise ValueError(f"{self._path} is the checkpoint of another fit: {differing}")
+        if done > run.epochs:
+            raise ValueError(f"{self._path} has {done} epochs behind it, more than the {run.epochs} asked for")
+        with storage.blaming(self._path):
+            run.model.load_state_dict(saved["model"])
+            assign(self._outside_the_model(), saved["other_parameters"])
+            first, state = saved["ranks"][0]["optimizer"]["state"], own["optimizer"]["state"]
+            state = {number: first.get(number, {}) | entries for number, entries in state.items()}
+            run.optimizer.load_state_dict(own["optimizer"] | {"state": state})
+            if self._scheduler:
+                self._scheduler.load_state_dict(_with_counters(own["scheduler"], self._scheduler.state_dict()))
+            if saved["average"] is not None:
+                average = passes.engine.average = Average(trained_parameters(run.optimizer))
+                average.count = own["averaged"]
+                assign(list(average.means.values()), saved["average"])
+            if passes.generator:
+                passes.generator.set_state(own["order"])
+            _set_random_state(own["random"], run.X.device)
+            vars(run.history).update(own["history"], engine=run.history.engine)
+            passes.reference, self.reason = saved["reference"], saved["reason"]
+            states = map(own["callbacks"].get, self._callback_names)
+            self.callback_states = {place: state for place, state in enumerate(states) if state is not None}

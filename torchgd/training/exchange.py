@@ -1,0 +1,142 @@
+"""Local descent on each rank, with the weights averaged at an interval."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from fractions import Fraction
+from math import ceil
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgd.backends.precision import working_dtype
+from torchgd.nn import LinearModel
+from torchgd.training.engine import Engine
+from torchgd.training.ranks import Ranks
+from torchgd.training.rows import Steps
+from torchgd.training.snapshots import assign, tensors_of, trained_parameters
+from torchgd.training.task import Task
+
+# Rough costs in nanoseconds. They are not measured as the fit runs, or the result would depend on the clock.
+EXCHANGE_COST, EXCHANGED_NUMBER_COST = 500_000, 8
+DENSE_PRODUCT_COST, SPARSE_PRODUCT_COST = 0.05, 0.25
+WORK_PER_EXCHANGE = 40  # how many times its own cost is spent training between two exchanges
+
+PROBED_ROWS = 4096
+UNLIKE = 4  # how many times further apart than chance the ranks' gradients are, when their shards are unlike
+UNLIKE_EXCHANGES = 256  # in an epoch, at least, for such shards
+
+
+def _are_alike(model: LinearModel, task: Task, ranks: Ranks) -> bool:
+    """Whether the ranks' gradients differ about as little as those of two random halves of one rank's rows."""
+    chosen = torch.randperm(len(task.rows), generator=torch.Generator().manual_seed(0), device="cpu")[:PROBED_ROWS]
+    chosen = chosen.to(task.rows.X.device).repeat(2 if len(chosen) == 1 else 1)
+    halves = (task.rows[half] for half in chosen.chunk(2))
+    one, other = (torch.cat([g.flatten() for g in model.gradient(half.X, half.y)]).double() for half in halves)
+    own = (one + other) / 2
+    mean = own / ranks.size
+    ranks.add_up(mean)
+    between, within = float((own - mean).square().sum()), float((own - one).square().sum())
+    between, within = map(sum, zip(*ranks.gather((between, within)), strict=True))
+    return between <= UNLIKE * within * (1 - 1 / ranks.size)
+
+
+def default_interval(task: Task, size: int | None, ranks: Ranks) -> int:
+    """Steps between exchanges: rarely enough to cost little, unless the ranks' weights would drift apart."""
+    model, rows = task.model, task.rows
+    if not isinstance(model, LinearModel):
+        return 1  # the mean of two good networks need not be one
+    sparse = rows.X.is_sparse_csr
+    products = task.batch_size * (rows.entries / len(rows) + 8) * max(model.out_features, 8 if sparse else 4)
+    step = products * (SPARSE_PRODUCT_COST if sparse else DENSE_PRODUCT_COST)
+    interval = WORK_PER_EXCHANGE * (EXCHANGE_COST + EXCHANGED_NUMBER_COST * model.weight.numel()) / step
+    steps = (size or len(rows)) / task.batch_size
+    intervals, counts = zip(*ranks.gather((interval, steps)), strict=True)
+    if _are_alike(model, task, ranks):
+        return ceil(min(intervals))
+    return ceil(min(min(intervals) / WORK_PER_EXCHANGE, max(counts) / UNLIKE_EXCHANGES))
+
+
+class Exchange:
+    """Averages the weights and the optimizer's running sums over the ranks, in rounds.
+
+    A rank that has run out of rows joins the rounds until every rank has, so shards may be of any sizes.
+
+    Attributes:
+        interval: the steps between rounds on the rank with the most; those with fewer spread theirs to match.
+        shared: the optimizer's state that is averaged, as (the parameter's number, the entry's name).
+    """
+
+    def __init__(self, task: Task, size: int | None, ranks: Ranks, interval: int | None) -> None:
+        self._task, self._ranks = task, ranks
+        own = [*tensors_of(task.model), *trained_parameters(task.optimizer)]
+        tensors = [tensor.detach() for tensor in dict.fromkeys(own)]
+        assign(tensors, ranks.first([tensor.cpu() for tensor in tensors]))
+        self.interval = interval or default_interval(task, size, ranks)
+        self.shared: list[tuple[int, str]] = []
+        # A mean over a smaller batch gives each row more say, which the average takes back.
+        sizes = ranks.gather(task.batch_size if task.reduction == "mean" else 1)
+        self._say, self._all_say = sizes[ranks.rank] / max(sizes), sum(sizes) / max(sizes)
+
+    def begin(self, steps: int) -> None:
+        """Start an epoch that should take about this many steps here; 0 if there is no telling."""
+        counts = self._ranks.gather(steps)
+        self._rounds_per_step = (
+            Fraction(max(counts), steps * self.interval) if all(counts) else Fraction(1, self.interval)
+        )
+        self._steps = self._rounds = 0
+
+    def pieces(self, engine: Engine, steps: Steps) -> Iterator[Steps]:
+        """The steps, with the rounds that fall due held between the pieces."""
+        done = 0
+        while done < len(steps.sizes):
+            while self._rounds + 1 <= self._steps * self._rounds_per_step:
+                self._round(engine, more=True)
+            count = min(ceil((self._rounds + 1) / self._rounds_per_step) - self._steps, len(steps.sizes) - done)
+            yield steps.part(done, done + count)
+            done, self._steps = done + count, self._steps + count
+
+    def finish(self, engine: Engine) -> None:
+        """End the epoch, with the same weights on every rank."""
+        while self._round(engine, more=False):
+            pass
+
+    def _state(self) -> dict[tuple[int, str], Tensor]:
+        optimizer = self._task.optimizer
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        return {
+            (number, name): value
+            for number, p in enumerate(parameters)
+            for name, value in optimizer.state.get(p, {}).items()
+            if isinstance(value, Tensor) and (value.shape, value.layout) == (p.shape, torch.strided) and name != "step"
+        }
+
+    def _tensors(self, engine: Engine) -> list[Tensor]:
+        model, state = self._task.model, self._state()
+        if not self._rounds:  # every rank has taken a step by now, and so has its state
+            everyone = self._ranks.gather(list(state))
+            self.shared = sorted(set(state).intersection(*everyone))
+        return [
+            *trained_parameters(self._task.optimizer),
+            *(() if isinstance(model, LinearModel) else model.buffers()),  # a linear model's are constants
+            *(state[key] for key in self.shared),
+            *(engine.average.means.values() if engine.average else ()),
+        ]
+
+    @torch.no_grad()
+    def _round(self, engine: Engine, more: bool) -> bool:
+        """Returns whether any rank has more steps to take."""
+        engine.settle()
+        kinds: dict[Any, list[Tensor]] = defaultdict(list)
+        for tensor in self._tensors(engine):
+            if tensor.is_floating_point() or tensor.is_complex():
+                kinds[working_dtype(tensor.dtype), tensor.device].append(tensor)
+        self._rounds += 1
+        for (dtype, _), tensors in kinds.items():
+            flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_full((1,), more, dtype=dtype)])
+            self._ranks.add_up(flat.mul_(self._say))
+            *means, flag = flat.div_(self._all_say).split([*(tensor.numel() for tensor in tensors), 1])
+            with engine.hold:
+                for tensor, mean in zip(tensors, means, strict=True):
+                    tensor.copy_(mean.view(tensor.shape))
+        return bool(flag)

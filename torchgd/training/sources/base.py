@@ -1,0 +1,134 @@
+"""What every source of rows offers, and the simplest: arrays in memory."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchgd.nn.linear import total
+from torchgd.training.ranks import Ranks
+from torchgd.training.rows import Rows, Steps, checked_rows, cut
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a fit asks of its source.
+
+    Attributes:
+        batch_size: None for a whole chunk.
+        prefetch: read the next chunk in a thread; None leaves it to the source.
+        single_pass: the rows will be read once, by this fit, and so may come from an iterator.
+    """
+
+    model: nn.Module
+    batch_size: int | None
+    prefetch: bool | None = False
+    single_pass: bool = False
+
+    def batch_of(self, rows: Rows) -> int:
+        return min(self.batch_size or len(rows), len(rows))
+
+
+class Chunk(NamedTuple):
+    """Rows that are at hand, and the steps to take on them."""
+
+    rows: Rows
+    steps: Steps
+
+
+class Source:
+    """Gives each epoch's rows in chunks.
+
+    Attributes:
+        sample: the rows that stand for all the rest, wherever they cannot all be looked at.
+        size: the number of rows in an epoch, where it is known beforehand.
+    """
+
+    needs: Needs
+    sample: Rows
+    size: int | None = None
+
+    def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
+        """An epoch (from 0), shuffled if there is a generator. A chunk may be let go once the next is asked for."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What tells this data from any other, under names that an error can use."""
+        raise NotImplementedError
+
+    def scale_weights(self, reduction: str, ranks: Ranks) -> None:
+        """Scale the rows' weights as `fit` says, where they are all known."""
+
+    def close(self) -> None:
+        """Stop any reading."""
+
+    def checked_chunk(self, chunk: Any, name: str) -> Rows | None:
+        """A user's chunk as rows; None if it has none."""
+        if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
+            raise TypeError(f"Each chunk must be (X, y) or (X, y, sample_weight), but {name} is {chunk!r:.60}.")
+        if all(getattr(part, "shape", ())[:1] == (0,) for part in chunk[:2]):
+            return None
+        try:
+            return checked_rows(self.needs.model, *chunk)
+        except (ValueError, TypeError) as error:
+            raise type(error)(f"In {name}: {error}") from None
+
+
+def scaled(rows: Rows, reduction: str, ranks: Ranks) -> Rows:
+    """Dividing by the whole set's mean weight, not each batch's, lets a weight count even in a batch of one."""
+    weight = len(rows) if rows.weights is None else float(total(rows.weights))
+    weight, count = map(sum, zip(*ranks.gather((weight, len(rows))), strict=True))
+    if weight == 0:
+        raise ValueError("sample_weight must not be negative, and not all zero.")
+    return (
+        rows if rows.weights is None or reduction == "sum" else replace(rows, weights=rows.weights / (weight / count))
+    )
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def checksums(pieces: Iterable[Rows]) -> dict[str, int]:
+    """The fingerprint of rows whose order matters."""
+    sums = {"number of rows": 0}
+    for rows in pieces:
+        sums["number of rows"] += len(rows)
+        X = rows.X
+        parts = [X.crow_indices().long(), X.col_indices().long(), X.values()] if X.is_sparse_csr else [X]
+        for name, tensor in [*(("X", part) for part in parts), ("y", rows.y), ("sample_weight", rows.weights)]:
+            if tensor is not None:
+                key = f"checksum of {name}"
+                sums[key] = zlib.crc32(bytes_of(tensor), sums.get(key, 0))
+    return sums
+
+
+class Whole(Source):
+    """All the rows as one chunk."""
+
+    def __init__(self, needs: Needs, X: Any, y: Any, sample_weight: Any) -> None:
+        self.needs, self.sample = needs, checked_rows(needs.model, X, y, sample_weight)
+        self.size = len(self.sample)
+        self._batch_size = needs.batch_of(self.sample)
+
+    def scale_weights(self, reduction: str, ranks: Ranks) -> None:
+        self.sample = scaled(self.sample, reduction, ranks)
+
+    def repeated(self, epochs: int, generator: torch.Generator | None) -> Chunk:
+        """Several epochs as one chunk."""
+        size, order = len(self.sample), None
+        if generator and self._batch_size < size:
+            orders = torch.empty(epochs, size, dtype=torch.int64, device="cpu")
+            for own in orders:
+                torch.randperm(size, generator=generator, out=own, device="cpu")
+            order = orders.flatten()
+        return Chunk(self.sample, cut(size, self._batch_size, epochs, order))
+
+    def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
+        yield self.repeated(1, generator)
+
+    def fingerprint(self) -> dict[str, Any]:
+        return checksums([self.sample])

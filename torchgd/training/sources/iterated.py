@@ -1,0 +1,134 @@
+"""Rows from any iterable of chunks, in the order that they come."""
+
+import zlib
+from collections.abc import Generator, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgd.nn import LinearModel
+from torchgd.nn.inputs import csr_matrix
+from torchgd.training.rows import Rows, cut
+from torchgd.training.sources.ahead import read_ahead
+from torchgd.training.sources.base import Chunk, Needs, Source, bytes_of
+
+# Small chunks are joined until they have this many numbers or rows, so that compiled code has work worth a call.
+JOINED_NUMBERS, JOINED_ROWS = 1 << 20, 1 << 14
+
+
+def _tensors(rows: Rows) -> list[Tensor]:
+    return [rows.X, rows.y] if rows.weights is None else [rows.X, rows.y, rows.weights]
+
+
+def _form(rows: Rows) -> list[Any]:
+    return [(tensor.layout, tensor.dtype, tensor.shape[1:]) for tensor in _tensors(rows)]
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    if not tensors[0].is_sparse_csr:
+        return torch.cat(list(tensors))
+    lengths = torch.cat([tensor.crow_indices().diff() for tensor in tensors])
+    bounds = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    columns = torch.cat([tensor.col_indices() for tensor in tensors]).long()
+    values = torch.cat([tensor.values() for tensor in tensors])
+    return csr_matrix(bounds, columns, values, (len(lengths), tensors[0].shape[1]))
+
+
+def _joined(pieces: Sequence[Rows]) -> Rows:
+    return pieces[0] if len(pieces) == 1 else Rows(*map(_stacked, zip(*map(_tensors, pieces), strict=True)))
+
+
+def _row_checksums(rows: Rows) -> Iterator[int]:
+    fields = []
+    for tensor in _tensors(rows):
+        parts = [tensor.col_indices().long(), tensor.values()] if tensor.is_sparse_csr else [tensor]
+        for part in parts:
+            bounds = tensor.crow_indices() if tensor.is_sparse_csr else torch.arange(len(rows) + 1) * part[0].numel()
+            data = bytes_of(part)
+            fields.append([data[start:stop] for start, stop in pairwise((bounds * part.element_size()).tolist())])
+    return (zlib.crc32(b"".join(row)) for row in zip(*fields, strict=True))
+
+
+class Iterated(Source):
+    """Batches run across the chunks' ends, so the result does not depend on how the rows were cut."""
+
+    def __init__(self, needs: Needs, data: Any) -> None:
+        if isinstance(data, Iterator) and not needs.single_pass:
+            raise TypeError(
+                f"A {type(data).__name__} can be read only once, and this needs its chunks again. Pass the "
+                "generator's function without calling it, a list, a DataLoader, or another object with __iter__."
+            )
+        self.needs, self._data = needs, data
+        self._unread: Generator[Rows, None, None] | None = self._opened(0)
+        self.sample = next(self._unread)
+
+    def _received(self, epoch: int) -> Iterator[Rows]:
+        for owner in (self._data, *(getattr(self._data, name, None) for name in ("sampler", "dataset"))):
+            if callable(set_epoch := getattr(owner, "set_epoch", None)):
+                set_epoch(epoch)
+        empty = True
+        for number, chunk in enumerate(self._data if hasattr(self._data, "__iter__") else self._data()):
+            if rows := self.checked_chunk(chunk, f"chunk {number}"):
+                empty = False
+                # Copied, since a reader may fill the same buffer again while these rows wait or train.
+                yield Rows(*(tensor.clone() for tensor in _tensors(rows)))
+        if empty:
+            raise ValueError(f"The chunks have no rows in epoch {epoch + 1}. Each epoch iterates over them afresh.")
+
+    def _regrouped(self, epoch: int) -> Generator[Rows, None, None]:
+        """Whole batches, but for the last, and for one before a chunk of another shape."""
+        batch_size = self.needs.batch_size
+        if batch_size is None:
+            yield from self._received(epoch)
+            return
+        waiting: list[Rows] = []
+        count = numbers = 0
+        for rows in self._received(epoch):
+            if waiting and _form(rows) != _form(waiting[0]):
+                yield _joined(waiting)
+                waiting, count, numbers = [], 0, 0
+            waiting.append(rows)
+            count, numbers = count + len(rows), numbers + rows.entries
+            if count >= batch_size and (numbers >= JOINED_NUMBERS or count >= JOINED_ROWS):
+                joined, whole = _joined(waiting), count - count % batch_size
+                waiting, count, numbers = [joined[whole:]] * (whole < count), count - whole, 0
+                yield joined[:whole]
+        if waiting:
+            yield _joined(waiting)
+
+    def _opened(self, epoch: int) -> Generator[Rows, None, None]:
+        prefetch = self.needs.prefetch
+        if prefetch is None:
+            # A network may draw from the global random generator, as a DataLoader does, and two threads would race.
+            prefetch = isinstance(self.needs.model, LinearModel) and not getattr(self._data, "num_workers", 0)
+        return read_ahead(self._regrouped(epoch)) if prefetch else self._regrouped(epoch)
+
+    def _pieces(self, epoch: int) -> Iterator[Rows]:
+        if self._unread and epoch == 0:
+            yield self.sample
+            yield from self._unread
+            self._unread = None
+        else:
+            self.close()
+            yield from self._opened(epoch)
+
+    def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
+        for rows in self._pieces(epoch):
+            yield Chunk(rows, cut(len(rows), self.needs.batch_of(rows)))
+
+    def fingerprint(self) -> dict[str, Any]:
+        """A sum over the rows, so that a source that shuffles them is still known."""
+        if (name := getattr(self._data, "fingerprint", None)) is not None:
+            self.close()  # the first epoch must begin after the random state is saved, as it will on resuming
+            return {"fingerprint": name}
+        count = checksum = 0
+        for rows in self._pieces(0):
+            count, checksum = count + len(rows), checksum + sum(_row_checksums(rows))
+        return {"number of rows": count, "checksum of the chunks (which a `fingerprint` attribute replaces)": checksum}
+
+    def close(self) -> None:
+        if self._unread:
+            self._unread.close()
+            self._unread = None

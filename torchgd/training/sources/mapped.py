@@ -1,0 +1,129 @@
+"""Rows from a memory-mapped array, of which a window at a time is in memory."""
+
+import mmap
+from collections import deque
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from torchgd.nn.inputs import as_tensor
+from torchgd.training.ranks import Ranks
+from torchgd.training.rows import Rows, checked_features, cut, labelled, require_finite
+from torchgd.training.sources.ahead import read_ahead
+from torchgd.training.sources.base import Chunk, Needs, Source, checksums, scaled
+
+BLOCK_BYTES = 1 << 20  # a disk reads this much in a row at nearly its full speed
+BLOCKS = 128  # in a window
+SAMPLE_SHARE = 4  # the sample takes this fraction of each block of a window
+
+
+def _map_of(X: Any) -> np.memmap | None:
+    """The whole map that an array is a view of."""
+    while isinstance(X, np.ndarray) and not isinstance(X.base, mmap.mmap):
+        X = X.base
+    return X if isinstance(X, np.memmap) else None
+
+
+def is_large_map(X: Any) -> bool:
+    """A smaller one takes no more memory whole than two windows would."""
+    return _map_of(X) is not None and X.nbytes > 2 * BLOCKS * BLOCK_BYTES
+
+
+class Mapped(Source):
+    """A window has a random block from each stretch of the file, so it is a fair sample even of a sorted one.
+
+    Rows that the model can take as they lie are trained on in the map. Others are copied, a window at a time.
+    """
+
+    def __init__(self, needs: Needs, X: NDArray[Any], y: Any, sample_weight: Any) -> None:
+        self.needs, self.size, self._X, self._map = needs, len(X), np.asarray(X), _map_of(X)
+        first = checked_features(needs.model, self._X[:1])
+        self._in_place = X.flags.c_contiguous and X.flags.aligned and first.data_ptr() == X.ctypes.data
+        features = as_tensor(self._X, "X") if self._in_place else first.expand(len(X), *first.shape[1:])
+        self._rows = labelled(needs.model, features, y, sample_weight)
+        self._block = max(1, BLOCK_BYTES // (max(first.nbytes, X[0].nbytes) + 16))  # with the row's place in the order
+        self._unchecked = True
+        self._take_sample()
+
+    def _take_sample(self) -> None:
+        starts = self._windows(torch.Generator().manual_seed(0))[0]
+        self.sample = self._copied(self._indices(starts, max(1, self._block // SAMPLE_SHARE)))
+
+    def scale_weights(self, reduction: str, ranks: Ranks) -> None:
+        self._rows = scaled(self._rows, reduction, ranks)
+        if self._rows.weights is not None:
+            self._take_sample()
+
+    def _windows(self, generator: torch.Generator | None) -> list[NDArray[np.int64]]:
+        """The first row of each block of each window."""
+        count = -(-len(self._X) // (self._block * BLOCKS))
+        if generator:
+            blocks = torch.rand(BLOCKS, count, generator=generator, device="cpu").argsort(dim=1, stable=True).numpy()
+            blocks = (blocks + count * np.arange(BLOCKS)[:, None]).T
+        else:
+            blocks = np.arange(count * BLOCKS).reshape(count, BLOCKS)
+        return [starts[starts < len(self._X)] for starts in blocks * self._block]
+
+    def _indices(self, starts: NDArray[np.int64], length: int) -> NDArray[np.int64]:
+        rows = (starts[:, None] + np.arange(length)).ravel()
+        return rows[: len(rows) - max(0, rows[-1] + 1 - len(self._X))]
+
+    def _release(self, start: int = 0, stop: int | None = None) -> None:
+        """Give rows' pages back to the system's cache. A copy-on-write map would lose its edits."""
+        whole: Any = self._map
+        if whole.mode == "c" or not hasattr(mmap, "MADV_DONTNEED"):
+            return
+        if stop is None:
+            whole.base.madvise(mmap.MADV_DONTNEED)
+            return
+        offset = self._X.ctypes.data - whole.ctypes.data + whole.offset % mmap.ALLOCATIONGRANULARITY
+        first, last = (offset + row * self._X.strides[0] for row in (start, stop))
+        whole.base.madvise(mmap.MADV_DONTNEED, first - first % mmap.PAGESIZE, last - first + first % mmap.PAGESIZE)
+
+    def _copied(self, indices: NDArray[np.int64]) -> Rows:
+        X = checked_features(self.needs.model, self._X[indices])
+        self._release()
+        require_finite(X, "X", indices)
+        chosen, weights = torch.from_numpy(indices).to(X.device), self._rows.weights
+        return Rows(X, self._rows.y[chosen], None if weights is None else weights[chosen])
+
+    def _fetch(self, start: int) -> None:
+        """Bring a block into memory."""
+        block = self._X[start : start + self._block]
+        if self._unchecked:
+            require_finite(self._rows.X[start : start + len(block)], "X", range(start, start + len(block)))
+        else:
+            block.reshape(-1)[:: mmap.PAGESIZE // block.itemsize].max()
+
+    def _chunks(self, generator: torch.Generator | None) -> Generator[Chunk, None, None]:
+        batch_size, left = self.needs.batch_size or 1, np.empty(0, np.int64)
+        held: deque[NDArray[np.int64]] = deque()
+        windows = self._windows(generator)
+        for starts in windows:
+            if self._in_place:
+                for start in held.popleft().tolist() if len(held) == 2 else ():  # the other may be training
+                    self._release(start, start + self._block)
+                for start in starts.tolist():
+                    self._fetch(start)
+                held.append(starts)
+            indices = np.concatenate([left, self._indices(starts, self._block)])
+            count = len(indices) - (0 if starts is windows[-1] else len(indices) % batch_size)
+            indices, left = indices[:count], indices[count:]
+            if not count:
+                continue
+            order = torch.randperm(count, generator=generator, device="cpu") if generator else None
+            if self._in_place:
+                order = torch.from_numpy(indices if order is None else indices[order.numpy()])
+            yield Chunk(self._rows if self._in_place else self._copied(indices), cut(count, batch_size, order=order))
+        self._unchecked = False
+
+    def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
+        chunks = self._chunks(generator)
+        yield from chunks if self.needs.prefetch is False else read_ahead(chunks)
+        self._release()
+
+    def fingerprint(self) -> dict[str, Any]:
+        return checksums(self._copied(self._indices(starts, self._block)) for starts in self._windows(None))

@@ -1,0 +1,62 @@
+"""Rows in numbered shards, which can be read in any order."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from math import ceil
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchgd.training.rows import Rows, Steps
+from torchgd.training.sources.ahead import read_ahead
+from torchgd.training.sources.base import Chunk, Needs, Source, checksums
+
+
+class Shards(ABC):
+    """Data in pieces that each fit in memory. `fit` shuffles the pieces, and the rows within each.
+
+    A subclass may have a string `fingerprint` that names the data. A checkpoint then trusts it, and does not read
+    every shard to learn whether the data is the same.
+    """
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of shards."""
+
+    @abstractmethod
+    def read(self, index: int) -> tuple[Any, ...]:
+        """One shard, as (X, y) or (X, y, sample_weight), in memory that no later call overwrites."""
+
+
+class Sharded(Source):
+    def __init__(self, needs: Needs, shards: Shards) -> None:
+        self.needs, self._shards = needs, shards
+        self._kept: dict[int, Rows] = {}
+        for index in range(len(shards)):
+            if rows := self._read(index):
+                self.sample = self._kept[index] = rows
+                return
+        raise ValueError("The shards have no rows.")
+
+    def _read(self, index: int) -> Rows | None:
+        return self._kept.get(index) or self.checked_chunk(self._shards.read(index), f"shard {index}")
+
+    def _chunks(self, generator: torch.Generator | None) -> Generator[Chunk, None, None]:
+        count = len(self._shards)
+        for index in torch.randperm(count, generator=generator, device="cpu").tolist() if generator else range(count):
+            if rows := self._read(index):
+                # Equal batches: a row left over in each shard would take a whole batch's step, many times an epoch.
+                steps = ceil(len(rows) / self.needs.batch_of(rows))
+                bounds = np.arange(steps + 1) * len(rows) // steps
+                order = torch.randperm(len(rows), generator=generator, device="cpu") if generator else None
+                yield Chunk(rows, Steps(order, bounds[:-1], np.diff(bounds)))
+
+    def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
+        chunks = self._chunks(generator)
+        return chunks if self.needs.prefetch is False or len(self._shards) == 1 else read_ahead(chunks)
+
+    def fingerprint(self) -> dict[str, Any]:
+        name = getattr(self._shards, "fingerprint", None)
+        own = checksums(chunk.rows for chunk in self.chunks(0, None)) if name is None else {"fingerprint": name}
+        return {"number of shards": len(self._shards), **own}
