@@ -4,10 +4,12 @@ import ctypes
 import mmap
 import multiprocessing
 import os
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 import pytest
 import scipy.sparse
@@ -223,24 +225,27 @@ def test_a_compiled_step_allocates_nothing_after_the_first():
     ]
 
 
-def test_an_edited_formula_is_never_served_stale(tmp_path):
-    (tmp_path / "program.py").write_text(
-        "import torch, helper\n"
+def test_an_edited_formula_is_never_served_stale(tmp_path, monkeypatch, capsys):
+    (program := tmp_path / "program.py").write_text(
+        "import sys, torch\n"
         "from torchgd.backends.cpu.compiler import traced_kernel\n"
         "from torchgd.backends.cpu.updates import update_range\n"
-        "from torchgd.formulas import rules\n"
+        "from torchgd.formulas.rules import Rule, Update\n"
         "from torchgd.optim import SGD\n"
-        "rules.SGD.formula = lambda p, g, lr: (p - helper.scaled(lr * g),)\n"
-        "p = torch.ones(1); p.grad = torch.ones(1); SGD([p], lr=0.25).step()\n"
-        "print(p.item(), traced_kernel(update_range, rules.Update(rules.SGD), p.dtype)._code.cache_hits)\n"
+        "scaled = eval(sys.argv[1])\n"
+        "rule, p = Rule(lambda p, g, lr: (p - scaled(lr * g),)), torch.ones(1)\n"
+        "p.grad, optimizer = torch.ones(1), SGD([p], lr=0.25)\n"
+        "optimizer.rule = lambda group: rule\n"
+        "optimizer.step()\n"
+        "print(p.item(), traced_kernel(update_range, Update(rule), p.dtype)._code.cache_hits)\n"
     )
-    outputs = []
-    for factor in (1, 2, 1):
-        (tmp_path / "helper.py").write_text(f"def scaled(x):\n    return {factor} * x\n")
-        environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-        command = [sys.executable, "-B", "program.py"]
-        outputs.append(subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split())
-    assert outputs == [["0.75", "0"], ["0.5", "0"], ["0.75", "1"]]
+    monkeypatch.setattr(numba.config, "CACHE_DIR", cache := str(tmp_path / "cache"))
+    for helper in ("lambda x: 3 * x", "lambda x: 2 * x"):
+        monkeypatch.setattr(sys, "argv", [program, helper])
+        runpy.run_path(program)
+    assert capsys.readouterr().out == "0.25 0\n0.5 0\n"
+    command, environment = [sys.executable, program, "lambda x: 3 * x"], {**os.environ, "NUMBA_CACHE_DIR": cache}
+    assert subprocess.check_output(command, env=environment, text=True) == "0.25 1\n"
 
 
 def test_the_optimizers_import_no_heavy_library():

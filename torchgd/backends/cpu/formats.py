@@ -19,9 +19,9 @@ from torchgd.formulas.rules import Update
 
 CACHE_BYTES = 384 << 10  # what a core can count on keeping in its second-level cache
 PARALLEL_WORK = 1 << 20  # multiply-adds in a fit, below which one thread is as quick
-# A thread's share of a batch is worth meeting after each step at this many entries, and adding up the gradients at
-# this many for each feature. Where the outputs alone keep the threads busy, it takes far more.
-SHARD_ENTRIES, SHARD_DEPTH, BUSY_FACTOR = 8192, 16, 16
+# Measured cycles: to fetch a vector of a row, to update one of weights, to pass one of a gradient to another thread and
+# its weights back, and for the threads to meet.
+FETCH, UPDATE, PASS, MEET = 4, 3, 60, 2800
 PACKING_PASSES = 4  # packing costs about as much as this many passes save
 PACKING_DENSITY, PACKING_FEATURES = 0.3, 48  # the most and the fewest at which it pays
 
@@ -40,7 +40,7 @@ class Format:
     """How the rows and a part's weights lie, and the kernels for that.
 
     Outputs do not interact, so each thread takes a range of them through many steps without waiting for another.
-    Large batches, and those for few outputs, are split by rows instead, into `shards`, which meet at every step.
+    The threads can also split each batch by rows, into `shards`, and then meet at every step.
     """
 
     rows: Rows
@@ -48,18 +48,25 @@ class Format:
     width: int  # the outputs that a part has room for
     shape: Shape  # of a part's weights
     block: int
-    cycles: float  # that a part's work on a dense row takes, from measurements
+    _row_cycles: float  # of a part's arithmetic on one row, as measured
     scratch_bytes = 0
     few_touched = False  # whether a batch has far fewer entries than there are features
     single = False  # whether each step takes one row, and needs no gradient in memory
 
-    def __init__(self, problem: Problem, batch_size: int, threads: int, entries: int) -> None:
+    def __init__(self, problem: Problem, batch_size: int, threads: int, shards: int, entries: int) -> None:
         self._loss, self._dtype, self._features = problem.loss, problem.X.dtype, problem.X.shape[1]
-        self._batch_entries = batch_size * entries / len(problem.X)
-        needed = max(SHARD_ENTRIES, SHARD_DEPTH * self._features) * (BUSY_FACTOR if problem.outputs >= threads else 1)
-        shards = int(min(threads, self._batch_entries // needed))
-        self.shards = shards if shards == threads or shards > problem.outputs else 1
-        self._threads = threads // self.shards
+        self._batch_size, self._row_entries = batch_size, entries / len(problem.X)
+        self.shards, self._threads = shards, threads // shards
+
+    def step_cycles(self) -> float:
+        """An estimate, good enough to compare layouts by."""
+        lanes, ranges = lanes_of(self._dtype), len(self.bounds) - 1
+        row = 30 + self._row_cycles + FETCH * self._row_entries / lanes
+        turns, vectors = ceil(ranges / self._threads), self.shape.size / lanes
+        if self.shards == 1:
+            return turns * (self._batch_size * row + UPDATE * vectors)
+        meeting = MEET + ranges * vectors * (UPDATE + PASS * (self.shards - 1))
+        return turns * ceil(self._batch_size / self.shards) * row + meeting
 
     def _split(self, outputs: int, parts: int) -> None:
         self.bounds = tuple(outputs * part // parts for part in range(parts + 1))
@@ -75,9 +82,9 @@ class Format:
 class DenseFormat(Format):
     """Vectors run along the features."""
 
-    def __init__(self, problem: Problem, batch_size: int, threads: int) -> None:
+    def __init__(self, problem: Problem, batch_size: int, threads: int, shards: int) -> None:
         X, outputs = problem.X, problem.outputs
-        super().__init__(problem, batch_size, threads, X.numel())
+        super().__init__(problem, batch_size, threads, shards, X.numel())
         self.rows, self.single = Rows(self._features, X.data_ptr()), batch_size == 1
         padded = round_up(self._features, lanes_of(X.dtype))
         self._group = min(lanes_of(X.dtype), 1 << (batch_size - 1).bit_length())
@@ -90,7 +97,7 @@ class DenseFormat(Format):
         self._split(outputs, parts)
         self.width = ceil(outputs / parts)
         self.shape = Shape(self._features, self.width * padded, (padded, 1))
-        self.cycles = self.width * (12 + 1.36 * padded / lanes_of(X.dtype))
+        self._row_cycles = self.width * (12 + 1.36 * padded / lanes_of(X.dtype))
         self.scratch_bytes = dense.scratch_bytes(self.width)
         # A block of rows is read twice and should stay in cache in between, but each block revisits the gradient.
         block = max(CACHE_BYTES // 3 // row_bytes, 2 * self.width)
@@ -107,15 +114,15 @@ class AcrossFormat(Format):
 
     block = across.BLOCK
 
-    def __init__(self, problem: Problem, batch_size: int, threads: int) -> None:
+    def __init__(self, problem: Problem, batch_size: int, threads: int, shards: int) -> None:
         X, outputs, lanes = problem.X, problem.outputs, lanes_of(problem.X.dtype)
-        super().__init__(problem, batch_size, threads, X.numel())
+        super().__init__(problem, batch_size, threads, shards, X.numel())
         self.rows, vectors = Rows(self._features, X.data_ptr()), ceil(outputs / lanes)
         cached_vectors = max(CACHE_BYTES // (2 * VECTOR_BYTES * self._features), across.TILE_VECTORS)
         self._split(outputs, min(vectors, round_up(ceil(vectors / cached_vectors), self._threads)))
         self.width = round_up(ceil(outputs / (len(self.bounds) - 1)), lanes)
         self.shape = Shape(self._features, self._features * self.width, (1, self.width))
-        self.cycles = self.width / lanes * (10 + 1.45 * self._features) + self._features / 2
+        self._row_cycles = self.width / lanes * (10 + 1.45 * self._features) + self._features / 2
 
     def stages(self, update: Update | None) -> Stages:
         return self._in_blocks(Stage(across.score, (self._dtype,)), Stage(across.accumulate, (self._dtype,)))
@@ -128,9 +135,9 @@ class PackedFormat(Format):
         arrays: the entries' values and columns, and each row's start and stop.
     """
 
-    def __init__(self, problem: Problem, batch_size: int, threads: int, *arrays: Tensor) -> None:
+    def __init__(self, problem: Problem, batch_size: int, threads: int, shards: int, *arrays: Tensor) -> None:
         X, outputs, lanes = problem.X, problem.outputs, lanes_of(problem.X.dtype)
-        super().__init__(problem, batch_size, threads, int((arrays[3] - arrays[2]).sum()))
+        super().__init__(problem, batch_size, threads, shards, int((arrays[3] - arrays[2]).sum()))
         self._arrays = arrays
         self.rows = Rows(self._features, *(tensor.data_ptr() for tensor in arrays))
 
@@ -141,7 +148,9 @@ class PackedFormat(Format):
         self.shape = Shape(self._features, self._features * self.width, (1, self.width))
         distant = self.shape.size * X.dtype.itemsize > CACHE_BYTES
         self._packing = packed.Packing(X.dtype, arrays[1].dtype, self.width, distant)
-        self.few_touched = 2 * self._batch_entries * max(1, lanes / self.width) < self._features < packed.MOST_LISTED
+        self._row_cycles = self._row_entries * (2 + 1.5 * ceil(self.width / lanes))
+        touched = batch_size * self._row_entries * max(1, lanes / self.width)
+        self.few_touched = shards == 1 and 2 * touched < self._features < packed.MOST_LISTED
         # An update from the rows needs all the batch's slopes.
         self.block = batch_size if self.few_touched else 16
         self.scratch_bytes = packed.scratch_bytes(self._packing, self._features) * self.few_touched
@@ -172,23 +181,29 @@ def pack_rows(X: Tensor, column_type: type) -> tuple[Tensor, ...] | None:
     return arrays if int(stops.min()) >= 0 else None
 
 
-def choose_format(problem: Problem, batch_size: int, passes: float) -> Format:
-    """The quicker format for about this many passes over the rows."""
-    X, outputs = problem.X, problem.outputs
-    entries = X.values().numel() if X.is_sparse_csr else X.numel()
-    threads = available_threads() if entries * outputs * passes >= PARALLEL_WORK else 1
+def _non_zeros(problem: Problem, passes: float) -> tuple[Tensor, ...] | None:
+    """The arrays of a `PackedFormat`, if X is sparse or is worth packing."""
+    X = problem.X
     if X.is_sparse_csr:
         bounds = X.crow_indices().to(torch.int64).contiguous()
-        arrays = X.values().contiguous(), X.col_indices().contiguous(), bounds[:-1], bounds[1:]
-        return PackedFormat(problem, batch_size, threads, *arrays)
-    # Packed rows put vectors across the outputs, and fewer than four would leave most lanes empty.
-    if outputs >= 4 and passes >= PACKING_PASSES and entries >= PARALLEL_WORK and X.shape[1] > PACKING_FEATURES:
-        non_zeros = pack_rows(X, np.uint16 if X.shape[1] <= 1 << 16 else np.uint32)
-        if non_zeros:
-            return PackedFormat(problem, batch_size, threads, *non_zeros)
-    along, crosswise = DenseFormat(problem, batch_size, threads), AcrossFormat(problem, batch_size, threads)
-    if along.width == 1 or (along.single and 2 * X.shape[1] > along.width):
-        return along
-    return min(
-        along, crosswise, key=lambda layout: layout.cycles * ceil((len(layout.bounds) - 1) * layout.shards / threads)
-    )
+        return X.values().contiguous(), X.col_indices().contiguous(), bounds[:-1], bounds[1:]
+    large = X.numel() >= PARALLEL_WORK and X.shape[1] > PACKING_FEATURES
+    if large and passes >= PACKING_PASSES and problem.outputs >= 4:  # fewer would leave most lanes empty
+        return pack_rows(X, np.uint16 if X.shape[1] <= 1 << 16 else np.uint32)
+    return None
+
+
+def choose_format(problem: Problem, batch_size: int, passes: float) -> Format:
+    """The quickest layout for about this many passes over the rows."""
+    X, non_zeros = problem.X, _non_zeros(problem, passes)
+    entries = X.values().numel() if X.is_sparse_csr else X.numel()
+    threads = available_threads() if entries * problem.outputs * passes >= PARALLEL_WORK else 1
+    splits = [(threads, shards) for shards in range(1, min(threads, batch_size) + 1)]
+    layouts: list[Format]
+    if non_zeros:
+        layouts = [PackedFormat(problem, batch_size, *split, *non_zeros) for split in splits]
+    else:
+        layouts = [DenseFormat(problem, batch_size, *split) for split in splits]
+        if problem.outputs > 1 and (batch_size > 1 or 2 * X.shape[1] <= layouts[0].width):
+            layouts += [AcrossFormat(problem, batch_size, *split) for split in splits]
+    return min(layouts, key=Format.step_cycles)

@@ -237,14 +237,17 @@ class Pointer:
         one = _element(self.dtype)(1)
         return self.start.wrap(self.builder.atomic_rmw("add", self.start.ir, one, "acq_rel")) + 1
 
+    def peek(self) -> Value:
+        """What other threads have counted to by now."""
+        return self.start.wrap(self.builder.load_atomic(self.start.ir, "acquire", self.dtype.itemsize))
+
     def wait_for(self, least: Value) -> None:
         """Spin until other threads have counted this far."""
         builder = self.builder
         check, done = builder.append_basic_block(), builder.append_basic_block()
         builder.branch(check)
         builder.position_at_end(check)
-        seen = builder.load_atomic(self.start.ir, "acquire", self.dtype.itemsize, typ=least.ir.type)
-        builder.cbranch((least > least.wrap(seen)).ir, check, done)
+        builder.cbranch((self.peek() < least).ir, check, done)
         builder.position_at_end(done)
 
 

@@ -95,7 +95,8 @@ def train_shards(dtype: torch.dtype, job_at: Value, thread: Value) -> None:
         steps_taken.wait_for(step)
         for turn in loop(own, own + job.part_count):
             number = (turn < job.part_count).choose(turn, turn - job.part_count)
-            with when((parts_done + (1 + number) * COUNTER_PITCH).claim(step, step + 1)):
+            begun = parts_done + (1 + number) * COUNTER_PITCH
+            with when(steps_taken.peek() == step), when(begun.claim(step, step + 1)):
                 _differentiate(job_at, number, step)
                 with when(parts_done.count() == (step + 1) * job.part_count):
                     for first in loop(0, job.part_count // job.parts.read(Part).shards):
