@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: train compare tensorboard test lint install
+.PHONY: train compare tensorboard test lint check-install install
 
 train: $(INSTALLED)
 	@$(BIN)/python scripts/train_mnist.py $(ARGS)
@@ -14,14 +14,18 @@ compare: $(INSTALLED)
 tensorboard: $(INSTALLED)
 	$(BIN)/tensorboard --logdir runs --host localhost $(ARGS)
 
+# Each worker starts on its own half of the tests, so that they seldom compile the same kernel at once.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-install: $(INSTALLED)
+	$(BIN)/python scripts/check_install.py $(ARGS)
 
 install: $(INSTALLED)
 
