@@ -1,8 +1,11 @@
+import gc
 import os
+import signal
 from typing import NamedTuple
 
-# Test processes share the cores, so OpenMP's idle threads must sleep and not spin. It reads this when torch loads.
+# Test processes share the cores, so idle threads must sleep and not spin. The libraries read these as they load.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 import pytest
 import torch
@@ -18,6 +21,13 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_configure():
+    # Imports and Numba's compiler make a mass of objects that the collector would look through again and again.
+    gc.set_threshold(100_000)
+    # A shell's background job ignores Ctrl-C, and a test that sends one would then never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
@@ -44,6 +54,19 @@ def round_as_a_card_does(monkeypatch):
     monkeypatch.setattr(interpreter, "_convert_float", nearest)
 
 
+def index_as_numpy_allows(monkeypatch):
+    """Triton 3.6's interpreter calls int() on an array of one element, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.squeeze()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", mended)
+
+
 class BackEnd(NamedTuple):
     """Where to put tensors, and what to pass as `fused`, to be served by a back end."""
 
@@ -64,11 +87,13 @@ class BackEnd(NamedTuple):
 )
 def back_end(request, monkeypatch):
     if request.param.name == "interpreted triton":
-        pytest.importorskip("triton")
+        triton = pytest.importorskip("triton")
         if torch.cuda.is_available():
             pytest.skip("the kernels run on the card instead")
         monkeypatch.setattr(selection, "_package", lambda device, asked: "cuda")
         round_as_a_card_does(monkeypatch)
+        if triton.__version__.startswith("3.6."):
+            index_as_numpy_allows(monkeypatch)
     return request.param
 
 
