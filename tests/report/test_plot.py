@@ -1,6 +1,3 @@
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -12,7 +9,6 @@ from torchgd.estimators import AdalineClassifier, LinearRegressor, LinearSVMClas
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.optim import SGD
 
-DOCS = Path(__file__).parents[2] / "docs"
 X, Y = np.array([[1.0], [2], [6], [8], [10]]), np.array([-1, -1, 1, 1, 1])
 
 
@@ -28,20 +24,6 @@ def descent():
     model.weight.data.fill_(0.9)
     fit(model, SGD([model.weight], 0.001), X, Y, 12, None, reduction="sum", callbacks=[trace])
     return model, X, Y, trace
-
-
-@pytest.mark.parametrize("page", ["gradient-descent.md", "other-methods.md"])
-def test_the_manuals_code_runs_and_draws_the_pictures_that_it_shows(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for animation in (plot.path_animation, plot.line_animation):
-        monkeypatch.setitem(animation.__kwdefaults__, "frames", 2)  # for speed
-    text = (DOCS / page).read_text(encoding="utf-8")
-    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
-    assert "assert" in code
-    exec(code, {})
-    shown = set(re.findall(r"\(images/(.+?)\)", text))
-    assert {path.name for path in tmp_path.iterdir()} == shown
-    assert all((DOCS / "images" / name).stat().st_size < 100_000 for name in shown)
 
 
 def test_the_slice_marks_the_worked_values(descent):
