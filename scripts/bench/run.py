@@ -22,8 +22,20 @@ from typing import Any
 import table
 from timing import SMOKE_VARIABLE, Result, Row, print_row
 
-SUITES = ("optimizers", "training", "linear", "objective", "kernel", "methods", "large", "one_thread", "processes")
-LIBRARIES = ("torch", "numba", "jax", "scikit-learn", "scikit-learn-intelex")
+SUITES = (
+    "optimizers",
+    "training",
+    "linear",
+    "objective",
+    "kernel",
+    "methods",
+    "large",
+    "one_thread",
+    "processes",
+    "stream",
+    "scale",
+)
+LIBRARIES = ("torch", "numba", "jax", "scikit-learn", "scikit-learn-intelex", "vowpalwabbit")
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 PAGE, KEPT, CHART = "benchmarks.md", "benchmarks.json", "images/objective.png"
 

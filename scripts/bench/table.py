@@ -49,7 +49,7 @@ def markdown(rows: Iterable[tuple[str, str, Results]]) -> str:
 
 def draw(charted: Mapping[str, Results], path: Path) -> None:
     """A panel for each work, and in it a line for each contender."""
-    from matplotlib.ticker import FuncFormatter, NullFormatter
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
     from torchgd.report.figures import files, style
 
@@ -59,6 +59,7 @@ def draw(charted: Mapping[str, Results], path: Path) -> None:
             panel.loglog(*zip(*sorted(result.curve), strict=True), **line, marker=marker, markersize=4, label=name)
         panel.set(xlabel="seconds", ylabel="objective above the optimum", title=work.partition(": ")[2])
         panel.xaxis.set(major_formatter=FuncFormatter(lambda x, _: f"{x:g}"), minor_formatter=NullFormatter())
+        panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         panel.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{100 * y:g}%"))
         panel.grid(alpha=0.3)
     style.add_legend(figure)
