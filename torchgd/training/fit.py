@@ -100,8 +100,8 @@ def fit(
         )
     if resume and checkpoint is None:
         raise ValueError("resume=True needs a checkpoint to resume from.")
-    if sync_every is not None and (not distributed or index(sync_every) < 1):
-        raise ValueError(f"sync_every must be at least 1, and needs distributed=True, but is {sync_every}.")
+    if sync_every is not None and index(sync_every) < 1:
+        raise ValueError(f"sync_every must be at least 1, not {sync_every}.")
     ranks, watchers = joined() if distributed else ALONE, as_callbacks(callbacks, stop)
     per_step = _steps_per_batch(scheduler, scheduler_interval, optimizer)
     reading = {"prefetch": prefetch, "single_pass": epochs <= 1 and checkpoint is None}

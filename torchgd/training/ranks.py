@@ -23,7 +23,7 @@ class Ranks:
         try:
             yield
         except RuntimeError as error:
-            raise RuntimeError(f"Rank {self.rank} lost touch with another rank, which may have died: {error}") from None
+            raise RuntimeError(f"Rank {self.rank} lost touch with another rank, which may have died") from error
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value."""
