@@ -81,8 +81,9 @@ def test_a_frozen_parameter(back_end, frozen):
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_nan_in_padding_stays_there(back_end):
-    compare_with_autograd(back_end, "squared", "adagrad without eps", *data(9, 5, 5), 5, 4)
+@pytest.mark.parametrize(("features", "outputs", "batch_size"), [(5, 5, 4), (33, 3, 4), (5, 1, 4), (5, 1, 1)])
+def test_nan_in_padding_stays_there(back_end, features, outputs, batch_size):
+    compare_with_autograd(back_end, "squared", "adagrad without eps", *data(9, features, outputs), outputs, batch_size)
 
 
 @pytest.mark.parametrize("rule", ["sgd", "sgdm", "adagrad"])

@@ -33,13 +33,16 @@ def padded_length(features: Value, dtype: torch.dtype) -> Value:
     return (features + lanes_of(dtype) - 1) & -lanes_of(dtype)
 
 
-def masked_strides(start: Value, stop: Value, step: int) -> Iterator[tuple[Value, bool]]:
-    """Cover a range in whole steps, then in one that overhangs. Yields the position and whether it does."""
+def masked_strides(start: Value, stop: Value, step: int) -> Iterator[tuple[Value, Value | None]]:
+    """Cover a range in whole steps, then in one that overhangs. Yields the position, and for that last one a mask.
+
+    The mask is for the weights too: a rule or an overflow can leave NaN in their padding.
+    """
     whole = stop - ((stop - start) & (step - 1))
     for at in loop(start, whole, step):
-        yield at, False
+        yield at, None
     with when(whole < stop):
-        yield whole, True
+        yield whole, whole.counting(step) < stop
 
 
 def score(
@@ -67,8 +70,7 @@ def score(
                 # A lone sum would wait on itself at every addition, so it takes wider vectors.
                 step = lanes * (4 if tall * wide == 1 else 1)
                 sums = [[Variable(count.zeros(dtype, step)) for _ in weights] for _ in tile]
-                for at, overhangs in masked_strides(start, stop, step):
-                    mask = at.counting(step) < stop if overhangs else None
+                for at, mask in masked_strides(start, stop, step):
                     w = [(weight + at).load(step, mask) for weight in weights]
                     for row, next_row, row_sums in zip(tile, coming, sums, strict=True):
                         (next_row + at).prefetch(level=2)
@@ -109,7 +111,8 @@ def accumulate(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value
         stop = (start + span).at_most(rows.features)
         for output, wide in tiles(part.width, TILE_OUTPUTS):
             length, offsets, slopes = list_of(output)
-            for at, overhangs in masked_strides(start, stop, TILE_VECTORS * lanes):
+            for at, tile_mask in masked_strides(start, stop, TILE_VECTORS * lanes):
+                overhangs = tile_mask is not None
                 places = [at + v * lanes for v in range(TILE_VECTORS)]
                 masks = [place.counting(lanes) < stop if overhangs else None for place in places]
                 sums = [[Variable(count.zeros(dtype, lanes)) for _ in range(wide)] for _ in places]

@@ -38,9 +38,8 @@ def differentiate(loss: Loss, dtype: torch.dtype, group: int, job_at: Value, num
             (row + rows.features + -1).prefetch(level=2)
         factors = row_weights(labels, dtype, indices)
         sums = [Variable(count.zeros(dtype, lanes)) for _ in tile]
-        for at, overhangs in masked_strides(i.like(0), rows.features, lanes):
-            mask = at.counting(lanes) < rows.features if overhangs else None
-            w = (part.weight.pointer(dtype) + at).load(lanes)
+        for at, mask in masked_strides(i.like(0), rows.features, lanes):
+            w = (part.weight.pointer(dtype) + at).load(lanes, mask)
             for row, own in zip(tile, sums, strict=True):
                 own.add((row + at).load(lanes, mask) * w)
             for row in coming[: group // 2]:
@@ -52,8 +51,7 @@ def differentiate(loss: Loss, dtype: torch.dtype, group: int, job_at: Value, num
 
         bias_gradient = part.bias_gradient.pointer(dtype)
         bias_gradient[0] = slopes.sum() + (i == 0).choose(0.0, bias_gradient[0])
-        for at, overhangs in masked_strides(i.like(0), rows.features, lanes):
-            mask = at.counting(lanes) < rows.features if overhangs else None
+        for at, mask in masked_strides(i.like(0), rows.features, lanes):
             place = part.weight_gradient.pointer(dtype) + at
             terms = ((row + at).load(lanes, mask) * slopes.lane(r) for r, row in enumerate(tile))
             place.store(sum(terms, (i == 0).choose(0.0, place.load(lanes))))

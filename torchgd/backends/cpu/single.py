@@ -4,7 +4,7 @@ Such a step is so short that its time is the wait for each result in turn. So on
 time, and neither the score nor the gradient goes to memory.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -22,12 +22,6 @@ SUMS = 4  # a lone sum would wait on itself at every addition
 AHEAD_BYTES, MOST_AHEAD = 4096, 16  # how far on rows are prefetched
 
 
-def _vectors(row: Pointer, start: Value, features: Value) -> Iterator[tuple[Value, Value]]:
-    lanes = lanes_of(row.dtype)
-    for at, overhangs in masked_strides(start, features, lanes):
-        yield at, (row + at).load(lanes, at.counting(lanes) < features if overhangs else None)
-
-
 def _dot(row: Pointer, weights: Pointer, features: Value, coming: Pointer) -> Value:
     lanes = lanes_of(row.dtype)
     whole, total = features & -(SUMS * lanes), Variable(features.zeros(row.dtype, lanes))
@@ -39,9 +33,9 @@ def _dot(row: Pointer, weights: Pointer, features: Value, coming: Pointer) -> Va
                     (coming + at + i * lanes).prefetch()
                 own.add((row + at + i * lanes).load(lanes) * (weights + at + i * lanes).load(lanes))
         total.set(sum((own.value for own in sums[1:]), sums[0].value))
-    for at, x in _vectors(row, whole, features):
+    for at, mask in masked_strides(whole, features, lanes):
         (coming + at).prefetch()
-        total.add(x * (weights + at).load(lanes))
+        total.add((row + at).load(lanes, mask) * (weights + at).load(lanes, mask))
     return total.value.sum().spread(1)
 
 
@@ -88,8 +82,8 @@ def train_singly(
             total.add((loss.value(z, y) * factor).to(torch.float64))
             if update_weights:
                 with when((slope != 0).any()) if updates[0] and updates[0].rests else nullcontext():
-                    for at, x in _vectors(row, step.like(0), rows.features):
-                        update_weights(first + at, x * slope.lane(0))
+                    for at, mask in masked_strides(step.like(0), rows.features, lanes):
+                        update_weights(first + at, (row + at).load(lanes, mask) * slope.lane(0))
             if average_weights:
                 for at in loop(0, padded, lanes):
                     average_weights(first + at, (weights + at).load(lanes))
