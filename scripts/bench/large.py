@@ -1,5 +1,6 @@
 """Ten times the usual sizes, timed once each, with the memory that a call takes beyond its data. It needs Linux."""
 
+import ctypes
 import gc
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +25,7 @@ def once(contenders: Mapping[str, Contender], note: Callable[[str], str]) -> dic
     results = {}
     for name, contender in contenders.items():
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # or it would reuse the last one's memory unseen
         Path("/proc/self/clear_refs").write_text("5")  # this process's peak starts again from its present size
         before, work = _mib("VmRSS"), contender()
         start = perf_counter()
@@ -62,7 +64,7 @@ def rows() -> Iterator[Row]:
         ("Regression", MadeUp(10_000_000, 20, 0), ridges),
         ("Linear SVM, squared_hinge", MadeUp(600_000, 60, 3), partial(svms, loss="squared_hinge")),
         ("Linear SVM, hinge", MadeUp(200_000, 500_000, 5, "float64", 0.0001, "CSR"), partial(svms, loss="hinge")),
-        ("Kernel SVM, rbf, C = 1", MadeUp(50_000, 25, 3), machines),
+        ("Kernel SVM, rbf, C = 1", MadeUp(40_000, 25, 3), machines),
     ]
     for name, data, models in cases:
         yield Row("estimator", f"{name}: {data}", partial(fitting, data, models))
