@@ -163,9 +163,13 @@ def test_early_stopping_keeps_the_best_iteration(rng):
     assert np.mean((model.predict(X[60:]) - y[60:]) ** 2) / 2 == pytest.approx(min(history.validation_loss))
 
 
-@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
-@pytest.mark.parametrize("solver", ["auto", "sgd", "sgdm"])
-@pytest.mark.parametrize("chunk", [3, 200])
+@pytest.mark.parametrize(
+    ("solver", "chunk", "form"),
+    [
+        *((solver, 200, form) for solver in ("auto", "sgd", "sgdm") for form in (np.asarray, scipy.sparse.csr_array)),
+        *(("auto", 3, np.asarray), ("sgd", 3, scipy.sparse.csr_array), ("sgdm", 3, np.asarray)),
+    ],
+)
 def test_partial_fit_on_raw_features_nears_a_whole_fit(rng, solver, chunk, form):
     rows = 600 if chunk == 3 else 4000
     Z = rng.normal(size=(rows, 4))

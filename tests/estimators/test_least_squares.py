@@ -89,6 +89,16 @@ def test_every_solver_minimises_ridges_objective(rng, solver, intercept):
     assert model.history_.loss[-1] == approx(values[0])
 
 
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("outputs", [1, 3, 5])
+def test_conjugate_gradients_on_threads_and_in_groups(rng, form, outputs):
+    X, Y, weights = rng.normal(size=(9000, 37)) + 2, rng.normal(size=(9000, outputs)), np.arange(9000) % 3
+    Y[:, 1:2] = 7  # this output is done before it begins
+    model = LinearRegressor(3.0, solver="cg", tol=1e-10).fit(form(X), Y, weights)
+    for found, expected in zip((model.coef_, model.intercept_), oracle(X, Y, weights, 3.0, True), strict=True):
+        assert_allclose(found, expected, atol=1e-9)
+
+
 def test_adaline_is_ridge_classifier(three_classes):
     model, expected = AdalineClassifier(2.0).fit(*three_classes), RidgeClassifier(2.0).fit(*three_classes)
     assert_allclose(model.decision_function(three_classes[0]), expected.decision_function(three_classes[0]))
@@ -122,10 +132,13 @@ def test_float32_products_are_used_only_where_they_resolve_the_answer(rng, monke
 
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
-def test_many_float32_rows_are_scored_in_float64(rng, form):
-    X = (rng.random((100_000, 23)) + 1e4).astype(np.float32)
-    model = LinearRegressor().fit(X[:100], X[:100, 0] - X[:100, 1] / 3)
-    assert_allclose(model.predict(form(X)), X.astype(float) @ model.coef_ + model.intercept_, rtol=1e-12)
+@pytest.mark.parametrize("classes", [2, 3, 10, 13, 25])
+def test_many_float32_rows_are_scored_in_float64(rng, form, classes):
+    X = (rng.random((25_000, 23)) + 1e4).astype(np.float32)
+    model = AdalineClassifier().fit(X[:100], np.arange(100) % classes)
+    scores = X.astype(float) @ model.coef_.T + model.intercept_
+    assert_allclose(model.decision_function(form(X)), scores.squeeze(), atol=1e-9)
+    assert np.array_equal(model.predict(form(X)), scores.argmax(1) if classes > 2 else scores[:, 0] > 0)
     X[-1, -1] = np.nan
     with pytest.raises(ValueError, match="NaN"):
         model.predict(form(X))

@@ -100,6 +100,9 @@ class Classifier(ClassifierMixin, Estimator):
     def _encoded(self, y: Any, rows: int) -> NDArray[np.intp]:
         return inputs.encode(inputs.checked_labels(self, y, rows), self.classes_)[1]
 
+    def _best_outputs(self, X: Any) -> NDArray[np.int64]:
+        return self._scores(X).argmax(1)
+
     def decision_function(self, X: Any) -> Vector:
         """The scores: (rows,) for two classes, where a positive one means `classes_[1]`, or (rows, classes)."""
         scores = self._scores(self._fitted_features(X))
@@ -107,5 +110,5 @@ class Classifier(ClassifierMixin, Estimator):
 
     def predict(self, X: Any) -> NDArray[Any]:
         """Each row's class."""
-        scores = self.decision_function(X)
-        return self.classes_[(scores > 0).view(np.uint8) if scores.ndim == 1 else scores.argmax(1)]
+        X = self._fitted_features(X)
+        return self.classes_[self._best_outputs(X) if self._outputs > 1 else (self._scores(X)[:, 0] > 0).view(np.uint8)]

@@ -24,7 +24,8 @@ _CONSTRAINTS = {"alpha": [NON_NEGATIVE], "solver": [StrOptions({"auto", *choice.
 def _require_squares(X: Any) -> None:
     """Without a penalty, tiny features would need huge weights, and their squares vanish."""
     values = X.data if scipy.sparse.issparse(X) else X
-    if float(abs(values[:1]).sum()) < SMALLEST and 0 < float(abs(values).max(initial=0)) < SMALLEST:
+    tiny = float(np.abs(values[:1]).max(initial=0)) < SMALLEST  # the first row spares most data a whole pass
+    if tiny and 0 < float(max(values.max(initial=0), -values.min(initial=0))) < SMALLEST:
         raise ValueError(f"Input X is too small to square: all of it is below {SMALLEST:g}. Scale the features.")
 
 

@@ -1,11 +1,10 @@
 """What the linear estimators share: scores, the gradient solvers, and `partial_fit`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import scipy.sparse
 import torch
 
 from torchgd.estimators import inputs
@@ -14,46 +13,9 @@ from torchgd.estimators.progress import Progress, progress_of
 from torchgd.formulas.losses import Loss
 from torchgd.nn import LinearModel
 from torchgd.solvers import gradient
-from torchgd.solvers.design import as_matrix, require_finite
 from torchgd.solvers.iterating import Weights
-from torchgd.solvers.matrix import Vector, score_rows
-from torchgd.solvers.parallel import over_blocks
-
-BLOCK_ELEMENTS = 1 << 17
-COMPILED_ENTRIES = 1 << 19  # fewer are not worth loading compiled code for
-
-
-def linear_scores(X: Any, coefficients: Vector, intercepts: Vector) -> Vector:
-    """X·wᵀ + b in float64, so that a large offset cancels cleanly. float32 rows are widened a few at a time."""
-    (rows, features), outputs, sparse = X.shape, len(coefficients), scipy.sparse.issparse(X)
-    # For one output a matrix product gains nothing, and widening the rows for it would take longer than the sums.
-    if outputs == 1 and X.size >= COMPILED_ENTRIES and (sparse or X.flags.c_contiguous):
-        return _scores_by_rows(X, np.array(coefficients[0], float), float(intercepts[0]))[:, None]
-    if sparse:
-        require_finite(X.data.sum(dtype=float), X.data)
-        return X @ coefficients.T + intercepts
-    scores = np.empty((rows, outputs))
-
-    @np.errstate(invalid="ignore", over="ignore")
-    def score(slices: Iterator[slice]) -> None:
-        for taken in slices:
-            block = np.matmul(X[taken].astype(float, copy=False), coefficients.T, out=scores[taken])
-            require_finite(block.sum(), X[taken])
-            block += intercepts
-
-    over_blocks(score, rows, max(256, BLOCK_ELEMENTS // features))
-    return scores
-
-
-def _scores_by_rows(X: Any, w: Vector, bias: float) -> Vector:
-    matrix, scores = as_matrix(X), np.empty(X.shape[0])
-
-    def score(slices: Iterator[slice]) -> float:
-        return sum(score_rows(matrix, w, bias, scores[taken], taken.start) for taken in slices)
-
-    size = max(1, COMPILED_ENTRIES * len(scores) // X.size)
-    require_finite(over_blocks(score, len(scores), size), X.data if scipy.sparse.issparse(X) else X)
-    return scores
+from torchgd.solvers.matrix import Indices, Vector
+from torchgd.solvers.scoring import best_outputs, linear_scores
 
 
 class LinearEstimator(Estimator):
@@ -150,6 +112,9 @@ class LinearClassifier(Classifier, LinearEstimator):
         **LinearEstimator._parameter_constraints,
         "class_weight": CLASS_WEIGHT,
     }
+
+    def _best_outputs(self, X: Any) -> Indices:
+        return best_outputs(X, *self._weights())
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Take one pass over a chunk of rows with a gradient solver: `solver` if it is one, or else Adagrad.

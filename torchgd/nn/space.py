@@ -26,7 +26,9 @@ def _chunk_rows(X: Tensor) -> int:
 
 def squared_lengths(X: Tensor) -> Tensor:
     if not X.is_sparse_csr:
-        return torch.cat([torch.linalg.vecdot(rows, rows) for rows in X.split(_chunk_rows(X))])
+        if len(X) <= _chunk_rows(X):
+            return torch.linalg.vecdot(X, X)
+        return torch.cat([squared_lengths(rows) for rows in X.split(_chunk_rows(X))])
     squares = csr_matrix(X.crow_indices(), X.col_indices(), X.values().square(), X.shape)
     return squares @ squares.values().new_ones(X.shape[1])
 
@@ -35,20 +37,24 @@ def _slices(length: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 
-def dense_chunks(X: Tensor) -> Iterator[Tensor]:
+def _dense_chunks(X: Tensor) -> Iterator[Tensor]:
     return (take_rows(X, rows).to_dense() for rows in _slices(len(X), _chunk_rows(X)))
+
+
+def _first_row(X: Tensor) -> Tensor:
+    return X[0].to_dense().double()
 
 
 def scale_gamma(X: Tensor, weights: Tensor | None = None) -> float:
     """1/(features · the variance of all X's elements), which is scikit-learn's "scale"."""
     shares = torch.ones(len(X), dtype=torch.float64, device=X.device) if weights is None else weights
-    shares, origin = shares / (shares.sum() * X.shape[1]), 0.0
+    shares = shares / (shares.sum() * X.shape[1])
     if X.is_sparse_csr and X.values().numel() < X.numel():
         X = X.double()
         sums, squares = X @ shares.new_ones(X.shape[1]), squared_lengths(X)
     else:
-        origin = float(next(dense_chunks(X))[0].double().mean())  # keeps the squares from cancelling
-        parts = [((moved := chunk.double() - origin).sum(1), squared_lengths(moved)) for chunk in dense_chunks(X)]
+        origin = float(_first_row(X).mean())  # keeps the squares from cancelling
+        parts = [((moved := chunk.double() - origin).sum(1), squared_lengths(moved)) for chunk in _dense_chunks(X)]
         sums, squares = map(torch.cat, zip(*parts, strict=True))
     variance = float(shares @ squares - (shares @ sums) ** 2)
     return 1 / (X.shape[1] * variance) if variance > 0 else 1.0
@@ -110,8 +116,8 @@ class Space:
         if self._packed:
             self.device = torch.device("cpu")
         elif movable:
-            first = _sample(reference, 1)[0].double()  # taken off first, so that a constant column becomes exactly 0
-            mean = sum((chunk - first).sum(0) for chunk in dense_chunks(reference)) / len(reference)
+            first = _first_row(reference)  # taken off first, so that a constant column becomes exactly 0
+            mean = sum((chunk - first).sum(0) for chunk in _dense_chunks(reference)) / len(reference)
             self._origin = (first + mean).to(reference.dtype)
         self.reference = self.points(reference)
         if dtype == torch.float32 and not kernel.terms[0] * float(self.reference.lengths.max()) <= FLOAT32_ARGUMENT:
@@ -140,7 +146,7 @@ class Space:
 
             X = self._moved(X).cpu()
             return Points(products.pack(X), squared_lengths(X))
-        chunks = map(self._moved, dense_chunks(X))
+        chunks = map(self._moved, _dense_chunks(X))
         return self._dense(((chunk, squared_lengths(chunk)) for chunk in chunks), *X.shape)
 
     def sketch(self, reference: Tensor) -> Points | None:
@@ -156,7 +162,7 @@ class Space:
         directions = directions[:, sizes.cumsum(0) > SKETCH_LOSS * sizes.sum()]
         if directions.shape[1] > min(len(sizes) / 4, self.cost / 2):
             return None
-        chunks = (self._moved(chunk) - centre for chunk in dense_chunks(reference))
+        chunks = (self._moved(chunk) - centre for chunk in _dense_chunks(reference))
         projected = ((chunk @ directions, squared_lengths(chunk)) for chunk in chunks)
         return self._dense(projected, len(reference), directions.shape[1])
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Watcher(Protocol):
 
 
 class Solver(Protocol):
-    """Minimises one output's objective."""
+    """Minimises the objective of one output, or of a few."""
 
     trace: list[float]  # the objective after each iteration
     finished: bool
@@ -31,7 +31,7 @@ class Solver(Protocol):
     def run(self, iterations: int, cancelled: threading.Event) -> None:
         """Go on until finished, or until the trace is this long."""
 
-    def weights(self) -> tuple[Vector, float]:
+    def weights(self) -> tuple[Vector, Any]:
         """The best w and b so far."""
 
     def release(self) -> None:
@@ -43,7 +43,7 @@ AnySolver = TypeVar("AnySolver", bound=Solver)
 
 def weights_of(solvers: Sequence[Solver], design: Design) -> Weights:
     weights, biases = zip(*(solver.weights() for solver in solvers), strict=True)
-    return design.as_given(np.array(weights), np.array(biases))
+    return design.as_given(np.vstack(weights), np.hstack(biases))
 
 
 def run_solvers(

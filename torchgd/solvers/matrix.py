@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from torchgd.backends.cpu.compiler import call, traced_kernel
 from torchgd.solvers.compiled import address, bits, entry, inner, prefetch
-from torchgd.solvers.rows import ADD, ADD_MOMENTS, ADD_OUTER, ADD_WEIGHTED, DOT, operate
+from torchgd.solvers.rows import ADD, ADD_LINES, ADD_MOMENTS, ADD_OUTER, ADD_WEIGHTED, DOT, DOT_EACH, DOT_LINES, operate
 
 Vector: TypeAlias = NDArray[np.float64]
 Indices: TypeAlias = NDArray[np.int64]
@@ -82,6 +82,18 @@ def add_outer_products(X: Matrix, count: int, rows: Indices, factors: Vector, gr
 
 
 @inner
+def dot_lines(X: Matrix, row: int, lines: Vector, scores: Vector) -> None:
+    """scores = row · lines, for lines (features, outputs) with `rows.LANES` outputs or a multiple of `rows.WIDE`."""
+    call(X.addresses[0], (address(X.addresses), DOT_LINES, row, address(lines), address(scores), lines.shape[1]))
+
+
+@inner
+def add_lines(X: Matrix, row: int, factors: Vector, lines: Vector) -> None:
+    """lines += rowᵀ · factors, for `rows.LANES` outputs."""
+    call(X.addresses[0], (address(X.addresses), ADD_LINES, row, address(lines), address(factors)))
+
+
+@inner
 def prefetch_row(X: Matrix, row: int) -> None:
     start = row * X.features if X.dense else X.starts[row]
     stop = start + min(length(X, row), 256)  # the processor follows a longer row by itself
@@ -115,8 +127,9 @@ def column_sums(X: Matrix, sums: Vector, squares: Vector, lengths: Vector) -> No
 @entry
 def score_rows(X: Matrix, w: Vector, bias: float, scores: Vector, first: int) -> float:
     """scores = Xw + bias, for the rows from `first` on. Returns their sum."""
+    call(X.addresses[0], (address(X.addresses), DOT_EACH, first, address(w), address(scores), len(scores)))
     total = 0.0
     for row in range(len(scores)):
-        scores[row] = dot(X, first + row, w) + bias
+        scores[row] += bias
         total += scores[row]
     return total

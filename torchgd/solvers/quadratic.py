@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.solvers.compiled import inner
+from torchgd.solvers.compiled import entry, inner
 from torchgd.solvers.matrix import Indices, Matrix, Vector, add_moments, add_row, dot, inner_product, prefetch_row
 
 
@@ -26,7 +26,7 @@ def new_system(features: int) -> System:
     return System(*np.zeros((len(System._fields), features)))
 
 
-@inner
+@entry
 def describe(X: Matrix, rows: Indices, weights: Vector, intercept: bool, system: System) -> float:
     """Set the system's mean, and its diagonal without the ridge. Returns the rows' total weight."""
     mean, diagonal, total = system.mean, system.diagonal, 0.0
@@ -40,48 +40,50 @@ def describe(X: Matrix, rows: Indices, weights: Vector, intercept: bool, system:
     return total
 
 
+@entry
+def add_normal_product(
+    X: Matrix, rows: Indices, weights: Vector, p: Vector, along_mean: float, result: Vector
+) -> float:
+    """result += Σ cᵢ(xᵢ·p − μ·p)xᵢ. Returns the sum of those factors."""
+    total = 0.0
+    for k in range(len(rows)):
+        if rows[min(k + 2, len(rows) - 1)] > rows[k] + 2:  # the processor follows neighbours by itself
+            prefetch_row(X, rows[min(k + 2, len(rows) - 1)])
+        factor = weights[rows[k]] * (dot(X, rows[k], p) - along_mean)
+        add_row(X, rows[k], factor, result)
+        total += factor
+    return total
+
+
 @inner
 def conjugate_gradients(
-    X: Matrix,
-    rows: Indices,
-    weights: Vector,
-    ridge: float,
-    system: System,
-    norm: float,
-    target: float,
-    most: int,
-) -> tuple[float, int]:
+    X: Matrix, rows: Indices, weights: Vector, ridge: float, system: System, target: float, most: int
+) -> int:
     """Improve the solution until the residual's squared norm is at most `target`, dividing by the system's diagonal.
 
-    Args:
-        norm: what the last call on this system returned, to go on from there; infinity to begin.
-
     Returns:
-        That norm, and the number of iterations.
+        The number of iterations.
     """
     mean, diagonal, residual, solution, direction, product = system
-    for iteration in range(most + 1):
+    norm = np.inf
+    for iteration in range(most):
         previous, norm = norm, 0.0
         for j in range(len(mean)):
             norm += residual[j] * residual[j] / diagonal[j]
-        if norm <= target or iteration == most:
-            return (norm if norm <= target else previous), iteration
+        if norm <= target:
+            return iteration
         for j in range(len(mean)):
             direction[j] = residual[j] / diagonal[j] + norm / previous * direction[j]
             product[j] = ridge * direction[j]
-        along_mean, total = inner_product(mean, direction), 0.0
-        for k in range(len(rows)):
-            prefetch_row(X, rows[min(k + 2, len(rows) - 1)])
-            factor = weights[rows[k]] * (dot(X, rows[k], direction) - along_mean)
-            add_row(X, rows[k], factor, product)
-            total += factor
+        along_mean = inner_product(mean, direction)
+        total = add_normal_product(X, rows, weights, direction, along_mean, product)
         curvature = inner_product(direction, product) - total * along_mean
         if not curvature > 0:
-            return 0.0, iteration  # only rounding is left
+            return iteration  # only rounding is left
         for j in range(len(mean)):
             solution[j] += norm / curvature * direction[j]
             residual[j] -= norm / curvature * (product[j] - total * mean[j])
-    return norm, most
+    return most
 
 
 @inner

@@ -4,15 +4,17 @@ The solvers call it by address, so they are compiled once, and only this is comp
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from torchgd.backends.cpu.lanes import Pointer, Value, Variable, lanes_of, loop, strides, when
 
-DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS, ADD_OUTER = range(5)
+DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS, ADD_OUTER, DOT_EACH, DOT_LINES, ADD_LINES = range(8)
 GROUP = 8  # rows whose outer products are added at once
 LANES = lanes_of(torch.float64)
+WIDE = 3 * LANES  # a line holds a feature's weights for LANES outputs, or for a multiple of this many
 
 
 class Addresses(NamedTuple):
@@ -91,14 +93,34 @@ def _add_outer_products(rows: list[_Row], factors: list[Value], gram: Pointer, f
             rows[0].piece(j, lanes).add_to(gram + i * features, sum(rest, first))
 
 
+def _add_sparse_outer_product(row: _Row, factor: Value, gram: Pointer, features: Value) -> None:
+    for i in loop(0, row.length):
+        own = row.piece(i)
+        for j in loop(0, i + 1):
+            (piece := row.piece(j)).add_to(gram + features * own.column, piece.value * (own.value * factor))
+
+
+def _dot_lines(row: _Row, lines: Pointer, width: Value, out: Pointer, outputs: int) -> None:
+    """Of the first `outputs` in each line."""
+    sums = [{k: Variable(width.zeros(torch.float64, LANES)) for k in range(0, outputs, LANES)} for _ in range(2)]
+    for at, step in strides(0, row.length, 2):
+        for chain in range(step):
+            piece = row.piece(at + chain)
+            for k, total in sums[chain].items():
+                total.add((lines + width * piece.column + k).load(LANES) * piece.value)
+    for k in sums[0]:
+        out[k] = sums[0][k].value + sums[1][k].value
+
+
 def operate(
     dtype: torch.dtype, dense: bool, address: Value, operation: Value, number: Value, a: Value, b: Value, c: Value
 ) -> Value:
-    """See `matrix` for each operation. Its arguments are arrays of float64, except that `c` holds a factor's bits."""
+    """See `matrix` for each operation. `a` and `b` are arrays of float64, and a factor comes as its bits in `c`."""
     X, total = address.read(Addresses), _Sum(address, dense)
     first, second, factor = a.pointer(torch.float64), b.pointer(torch.float64), c.view(torch.float64)
+    row_at = partial(_Row, dtype, dense, X)
     for case in _cases(operation, (DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS)):
-        for piece in _Row(dtype, dense, X, number).pieces():
+        for piece in row_at(number).pieces():
             if case == DOT:
                 total.add(piece, piece.value * piece.of(first))
             elif case == ADD_MOMENTS:
@@ -108,18 +130,32 @@ def operate(
             else:
                 piece.add_to(first, piece.value * (factor if case == ADD else piece.of(second) * factor))
 
-    for _ in _cases(operation, (ADD_OUTER,)):
+    with when(operation == DOT_EACH):
+        for k in loop(0, c):
+            score = _Sum(address, dense)
+            for piece in row_at(number + k).pieces():
+                score.add(piece, piece.value * piece.of(first))
+            second[k] = score.total()
+
+    with when(operation == DOT_LINES):
+        with when(c == LANES):
+            _dot_lines(row_at(number), first, c.like(LANES), second, LANES)
+        for k in loop(0, c - LANES, WIDE):
+            _dot_lines(row_at(number), first + k, c, second + k, WIDE)
+
+    with when(operation == ADD_LINES):
+        row, factors = row_at(number), second.load(LANES)
+        for at in loop(0, row.length):
+            line = first + c.like(LANES) * (piece := row.piece(at)).column
+            line.store(line.load(LANES) + factors * piece.value)
+
+    with when(operation == ADD_OUTER):
         listed = c.pointer(torch.int64)
         for k in loop(0, number, GROUP if dense else 1):
             if dense:  # a group that is not full repeats its last row, with a factor of 0
                 places = [(k + offset).at_most(number - 1) for offset in range(GROUP)]
-                factors = [(k + offset < number).choose(second[at], 0.0) for offset, at in enumerate(places)]
-                _add_outer_products([_Row(dtype, dense, X, listed[at]) for at in places], factors, first, X.features)
+                shares = [(k + offset < number).choose(second[at], 0.0) for offset, at in enumerate(places)]
+                _add_outer_products([row_at(listed[at]) for at in places], shares, first, X.features)
             else:
-                row = _Row(dtype, dense, X, listed[k])
-                for i in loop(0, row.length):
-                    own = row.piece(i)
-                    line, scaled = first + own.column.to(torch.int64) * X.features, own.value * second[k]
-                    for j in loop(0, i + 1):
-                        (piece := row.piece(j)).add_to(line, piece.value * scaled)
+                _add_sparse_outer_product(row_at(listed[k]), second[k], first, X.features)
     return total.total()

@@ -1,6 +1,5 @@
 """Pick a least-squares solver by the problem's shape, and run it."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,8 @@ from torchgd.solvers.iterating import Watcher, Weights, run_solvers, weights_of
 from torchgd.solvers.least_squares.direct import solve_directly
 from torchgd.solvers.least_squares.iterative import Columns, ConjugateGradients, CoordinateDescent
 from torchgd.solvers.matrix import Vector
+from torchgd.solvers.parallel import one_blas_thread
+from torchgd.solvers.rows import LANES
 
 METHODS = ("normal", "newton", "cg", "coordinate")
 LARGEST_MATRIX = 16384  # rows of the square matrix that a direct solver factorises: 2 GiB
@@ -19,7 +20,7 @@ ITERATIONS_WORTH = 3000  # conjugate gradients take as long for each entry as th
 
 
 def choose_method(X: Any, outputs: int, alpha: float, method: str) -> str:
-    """ "normal", "cg" or "coordinate". One Newton step solves least squares, by whichever of the first two suits."""
+    """One of `METHODS`, but not "newton": its one step is whichever of "normal" and "cg" suits."""
     side = min(X.shape)
     if method == "normal" and side > LARGEST_MATRIX:
         raise ValueError(f"The normal equations of a {X.shape} matrix would not fit in memory. Use solver='auto'.")
@@ -49,11 +50,10 @@ def least_squares(
         return (coefficients, intercepts), True
 
     design = Design(X, intercept)
-    shared = Columns(design, np.ones(len(Y)) if weights is None else weights, float(alpha), tol, max_iter)
-    make: Any = (
-        partial(ConjugateGradients, divisors=ConjugateGradients.divisors(shared))
-        if method == "cg"
-        else partial(CoordinateDescent, transposed=design.transposed())
-    )
-    solvers = run_solvers(lambda output: make(shared, Y[:, output]), Y.shape[1], design, watcher)
+    kind, outputs = ConjugateGradients if method == "cg" else CoordinateDescent, Y.shape[1]
+    size = LANES if method == "cg" and outputs > 2 else 1
+    groups = [Y[:, start : start + size] for start in range(0, outputs, size)]
+    shared = Columns(design, np.ones(len(Y)) if weights is None else weights, float(alpha), tol, max_iter, len(groups))
+    with one_blas_thread():
+        solvers = run_solvers(lambda group: kind(shared, groups[group]), len(groups), design, watcher)
     return weights_of(solvers, design), all(solver.converged for solver in solvers)

@@ -1,39 +1,47 @@
-"""Least squares for one output at a time, without forming a matrix: conjugate gradients and coordinate descent.
+"""Least squares without forming a matrix: conjugate gradients and coordinate descent.
 
 Both eliminate the bias by working with centred rows, and neither ever subtracts the mean from the data.
 """
 
 import threading
-from math import inf
-from typing import Any
+from collections.abc import Iterator
+from functools import cached_property, partial, reduce
+from operator import iadd
 
 import numpy as np
 import scipy.linalg
 
 from torchgd.solvers.compiled import entry
 from torchgd.solvers.design import Design
-from torchgd.solvers.matrix import Matrix, Vector, add_row, add_weighted_row, dot
-from torchgd.solvers.quadratic import System, conjugate_gradients, describe, new_system
+from torchgd.solvers.matrix import Indices, Matrix, Vector, add_lines, add_row, add_weighted_row, dot, dot_lines
+from torchgd.solvers.parallel import over_blocks
+from torchgd.solvers.quadratic import add_normal_product, describe, new_system
+from torchgd.solvers.rows import LANES
 
+BLOCK_ENTRIES = 1 << 16
 # Dividing by the diagonal slows conjugate gradients on text, and changes which of several solutions they reach.
 # So a column is rescaled only by as much as its size lies outside this range, relative to the usual one.
 EVEN_RANGE = 1e-4, 1e2
 
-
-@entry
-def _describe(X: Matrix, rows: Any, weights: Vector, intercept: bool, system: System) -> float:
-    return describe(X, rows, weights, intercept, system)
+_products = partial(np.einsum, "ij,ij->i")
 
 
 @entry
-def _transposed_product(X: Matrix, factors: Vector, result: Vector) -> None:
+def _add_normal_lines(
+    X: Matrix, rows: Indices, weights: Vector, p: Vector, along: Vector, line: Vector, result: Vector
+) -> None:
+    """`add_normal_product` for several outputs, whose reads of memory then serve them all."""
+    for row in rows:
+        dot_lines(X, row, p, line)
+        for k in range(LANES):
+            line[k] = weights[row] * (line[k] - along[k])
+        add_lines(X, row, line, result)
+
+
+@entry
+def _add_rows(X: Matrix, factors: Vector, result: Vector) -> None:
     for row in range(len(factors)):
         add_row(X, row, factors[row], result)
-
-
-@entry
-def _iterate(X: Matrix, rows: Any, weights: Vector, alpha: float, system: System, norm: float, target: float) -> tuple:
-    return conjugate_gradients(X, rows, weights, alpha, system, norm, target, 1)
 
 
 @entry
@@ -57,82 +65,110 @@ def _sweep(
 
 
 class Columns:
-    """What all outputs share: the rows' weights, and each column's weighted mean and sum of squares about it."""
+    """What all outputs share: the rows' weights, and each column's weighted mean and sum of squares about it.
 
-    def __init__(self, design: Design, weights: Vector, alpha: float, tol: float, max_iter: int) -> None:
+    Args:
+        solvers: how many there will be. A lone one has all the threads.
+    """
+
+    def __init__(self, design: Design, weights: Vector, alpha: float, tol: float, max_iter: int, solvers: int) -> None:
         self.design, self.weights, self.alpha, self.tol, self.max_iter = design, weights, alpha, tol, max_iter
-        self.rows, system = np.flatnonzero(weights), new_system(design.features)
-        _describe(design.matrix, self.rows, weights, design.intercept, system)
+        self._rows, self._alone, system = np.flatnonzero(weights), solvers == 1, new_system(design.features)
+        describe(design.matrix, self._rows, weights, design.intercept, system)
         self.mean, self.diagonal = system.mean, system.diagonal
 
+    @cached_property
+    def transposed(self) -> Matrix:
+        return self.design.transposed()
 
-class _Output:
-    """Iterates until the gradient has shrunk by the factor `tol`."""
+    @cached_property
+    def divisors(self) -> Vector:
+        sizes = self.diagonal + self.alpha
+        ratios = sizes / (np.median(sizes[sizes > 0]) if sizes.any() else 1.0)
+        return np.where(sizes > 0, sizes / ratios.clip(*EVEN_RANGE), 1.0)
 
-    def __init__(self, shared: Columns, y: Vector) -> None:
+    def times(self, directions: Vector) -> Vector:
+        """The matrix of the normal equations times each of at most `LANES` directions."""
+        X, outputs = self.design.matrix, len(directions)
+        lines = directions[0] if outputs == 1 else np.resize(directions, (LANES, X.features)).T.copy()
+
+        def share(slices: Iterator[slice]) -> Vector:
+            result, along = np.zeros_like(lines), self.mean @ lines
+            for rows in (self._rows[taken] for taken in slices):
+                if outputs > 1:
+                    _add_normal_lines(X, rows, self.weights, lines, along, np.empty(LANES), result)
+                else:
+                    add_normal_product(X, rows, self.weights, lines, float(along), result)
+            return result
+
+        size = max(1, BLOCK_ENTRIES * len(self._rows) // max(1, self.design.entries))
+        sums = reduce(iadd, over_blocks(share, len(self._rows), size, 256 if self._alone else 1))
+        # The centred rows' products add up to zero, so the rows on the left need no centring.
+        return self.alpha * directions + sums.reshape(X.features, -1).T[:outputs]
+
+
+class _Outputs:
+    """Iterates on targets (rows, outputs) until the gradient has shrunk by the factor `tol`."""
+
+    def __init__(self, shared: Columns, Y: Vector) -> None:
         self._shared, self.finished, self.converged = shared, False, False
-        self._y_mean = shared.weights @ y / shared.weights.sum() * shared.design.intercept
+        self._y_means = shared.weights @ Y / shared.weights.sum() * shared.design.intercept
+        errors = np.ascontiguousarray((self._y_means - Y).T)
         # Targets of length 1 keep every square within range, whatever their size and the features'.
-        self._unit = float(scipy.linalg.norm(np.sqrt(shared.weights) * (self._y_mean - y), check_finite=False)) or 1.0
-        self._errors = shared.weights * ((self._y_mean - y) / self._unit)
-        self._start, self._gain = 0.5 * bool(self._errors.any()), 0.0
+        self._lengths = np.array([scipy.linalg.norm(own) for own in np.sqrt(shared.weights) * errors])
+        self._errors = shared.weights * (errors / np.where(self._lengths, self._lengths, 1)[:, None])
+        self._w, self._gains = np.zeros((len(errors), shared.design.features)), np.zeros(len(errors))
         self.trace: list[float] = []
-        self._w = np.zeros(shared.design.features)
 
     def _iterate(self) -> None:
-        """Set `converged`, and `_gain` to twice the objective's fall so far."""
+        """Set `converged`, and add twice the objective's fall to `_gains`."""
         raise NotImplementedError
 
     def run(self, iterations: int, cancelled: threading.Event) -> None:
         while not self.finished and len(self.trace) < iterations and not cancelled.is_set():
             self._iterate()
-            self.trace.append((self._start - 0.5 * self._gain) * self._unit * self._unit)
+            self.trace.append(0.5 * float((1 - self._gains).clip(0) @ self._lengths**2))
             self.finished = self.converged or len(self.trace) >= self._shared.max_iter
 
-    def weights(self) -> tuple[Vector, float]:
-        w = self._w * self._unit
-        return w, self._y_mean - np.einsum("i,i", self._shared.mean, w)
+    def weights(self) -> tuple[Vector, Vector]:
+        w = self._w * self._lengths[:, None]
+        return w, self._y_means - w @ self._shared.mean
 
     def release(self) -> None:
         self._errors = np.empty(0)
 
 
-class ConjugateGradients(_Output):
-    def __init__(self, shared: Columns, y: Vector, divisors: Vector) -> None:
-        super().__init__(shared, y)
-        residual, direction, product = np.zeros((3, len(self._w)))
-        _transposed_product(shared.design.matrix, -self._errors, residual)
-        self._system: Any = System(shared.mean, divisors, residual, self._w, direction, product)
-        self._right, self._norm = residual.copy(), inf
-        self._target = shared.tol**2 * float((residual**2 / divisors).sum())
-
-    @staticmethod
-    def divisors(shared: Columns) -> Vector:
-        sizes = shared.diagonal + shared.alpha
-        ratios = sizes / (np.median(sizes[sizes > 0]) if sizes.any() else 1.0)
-        return np.where(sizes > 0, sizes / ratios.clip(*EVEN_RANGE), 1.0)
+class ConjugateGradients(_Outputs):
+    def __init__(self, shared: Columns, Y: Vector) -> None:
+        super().__init__(shared, Y)
+        self._residual = np.zeros_like(self._w)
+        for errors, residual in zip(self._errors, self._residual, strict=True):
+            _add_rows(shared.design.matrix, -errors, residual)
+        self._direction = self._residual / shared.divisors
+        self._norms = _products(self._residual, self._direction)
+        self._targets = max(shared.tol, 1e-15) ** 2 * self._norms
 
     def _iterate(self) -> None:
-        shared, system = self._shared, self._system
-        arguments = shared.rows, shared.weights, shared.alpha, system, self._norm, self._target
-        self._norm, _ = _iterate(shared.design.matrix, *arguments)
-        self.converged = self._norm <= self._target
-        self._gain = float(sum(np.einsum("i,i", self._w, vector) for vector in (self._right, system.residual)))
+        product = self._shared.times(self._direction)
+        curvatures, before = _products(self._direction, product), self._norms
+        going = (before > self._targets) & (curvatures > 0)  # without curvature, only rounding is left
+        steps = going * before / np.where(going, curvatures, 1)
+        self._w += steps[:, None] * self._direction
+        self._residual -= steps[:, None] * product
+        divided = self._residual / self._shared.divisors
+        self._norms, self._gains = going * _products(self._residual, divided), self._gains + steps * before
+        self._direction = divided + (self._norms / np.where(going, before, 1))[:, None] * self._direction
+        self.converged = bool((self._norms <= self._targets).all())
 
     def release(self) -> None:
-        super().release()
-        self._system = self._right = np.empty(0)
+        self._errors = self._residual = self._direction = np.empty(0)
 
 
-class CoordinateDescent(_Output):
-    def __init__(self, shared: Columns, y: Vector, transposed: Matrix) -> None:
-        super().__init__(shared, y)
-        self._transposed = transposed
+class CoordinateDescent(_Outputs):
+    """For one output."""
 
     def _iterate(self) -> None:
-        shared = self._shared
-        gain = _sweep(
-            self._transposed, shared.weights, shared.alpha, shared.mean, shared.diagonal, self._w, self._errors
-        )
-        self._gain += gain
-        self.converged = gain <= shared.tol**2 * self._gain
+        shared, (w,), (errors,) = self._shared, self._w, self._errors
+        gain = _sweep(shared.transposed, shared.weights, shared.alpha, shared.mean, shared.diagonal, w, errors)
+        self._gains += gain
+        self.converged = bool(gain <= shared.tol**2 * self._gains[0])

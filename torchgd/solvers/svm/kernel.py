@@ -150,14 +150,15 @@ class KernelSolver:
         budget, shared, short = max(sweeps * len(rows) ** 2 / 4, LEAST_WORK), self._facts[rows], []
 
         def ascend(output: int, cancelled: threading.Event) -> None:
-            numbers, alpha, signs = self._numbers[output], self.alpha[output], self.signs[output]
+            # A copy of the record keeps the threads off each other's cache lines.
+            numbers, alpha, signs = self._numbers[[output]][0], self.alpha[output], self.signs[output]
             sums, own, facts, order = self._sums[output, rows], alpha[rows], shared.copy(), np.arange(len(rows))
             facts[:, 0], end = signs[rows], numbers["work"] + budget
             while not cancelled.is_set() and numbers["work"] < end:
                 totals = np.einsum("i,i,i", alpha, signs, self._along), alpha.sum()
                 most = min(end, numbers["work"] + CALL_WORK)
                 done = ascend_pool(K, order, sums, own, facts, numbers, *totals, target, most)
-                self._sums[output, rows], alpha[rows] = sums, own
+                self._sums[output, rows], alpha[rows], self._numbers[output] = sums, own, numbers
                 if done:
                     return
             short.append(output)
@@ -201,10 +202,10 @@ class KernelSolver:
                 self._sums[:, block] = self._sums_from(np.arange(len(self.weights)), block, self._sketch)
                 block = block[self._clearance(block) <= SKETCH_ERROR]
             values = pool.values_of(block)
-            inside = torch.from_numpy((self.alpha[:, pool.rows] * self.signs[:, pool.rows]).copy()).to(values)
-            self._sums[:, block] = (inside @ values.T).cpu().numpy() + self._sums_from(
-                self._outside(), block, self.space.reference
-            )
+            self._sums[:, block] = self._sums_from(self._outside(), block, self.space.reference)
+            if len(pool.rows):
+                inside = torch.from_numpy((self.alpha[:, pool.rows] * self.signs[:, pool.rows]).copy()).to(values)
+                self._sums[:, block] += (inside @ values.T).cpu().numpy()
             wanted = np.flatnonzero(self._clearance(block) <= 0)
             if len(wanted):
                 slots = self._slots(len(wanted))
@@ -216,6 +217,8 @@ class KernelSolver:
     def _slots(self, count: int) -> Indices:
         """First those of rows that have dropped out, then new ones, and then those of the most settled or oldest."""
         rows = self._pool.rows
+        if not len(rows):
+            return np.arange(count)
         clearance = self._clearance(rows).clip(min=0)
         idle = clearance > np.where(self.alpha[:, rows].any(0), SETTLED if self.space.cost <= CHEAP_COST else inf, IDLE)
         order = np.lexsort((self._ages[rows], -clearance, ~idle))
@@ -239,7 +242,7 @@ class KernelSolver:
                 right, coefficients = points[sources], torch.from_numpy(both[:, sources].T)
                 for block in self._track(np.split(rows, range(BLOCK, len(rows), BLOCK)), "scoring all rows"):
                     sums[:, block] += self.space.expand(points[block], right, coefficients).T.cpu().numpy()
-        (coefficients, _), (sums, self._sums[:]) = np.split(both, 2), np.split(sums, 2)
+        coefficients, (sums, self._sums[:]) = both[: len(alpha)], sums.reshape(2, *alpha.shape)
 
         intercepts = self._numbers["bias"] - coefficients @ self._along
         scores, total, norm = sums + intercepts[:, None], balanced.sum(1), (coefficients * sums).sum(1)

@@ -109,7 +109,7 @@ def find_direction(X: Matrix, state: State, numbers: Any, newton: Newton) -> flo
             solve_directly(newton.gram, total, ridge, system, newton.factor)
             numbers.work, numbers.direct = numbers.work + direct_cost, True
         elif not len(newton.gram) or (most >= 8 and not numbers.direct):
-            _, taken = conjugate_gradients(X, free, weights, ridge, system, np.inf, 1e-3 * start, most)
+            taken = conjugate_gradients(X, free, weights, ridge, system, 1e-3 * start, most)
             numbers.work += taken * (2 * entries + 4 * features)
             if taken < most or not len(newton.gram):
                 break

@@ -119,7 +119,7 @@ class Pool:
     def values_of(self, rows: Indices) -> Tensor:
         """The kernel between a block of rows and the pool. The next call overwrites it."""
         points, out = self._space.reference, self._block[: len(rows) * len(self.rows)].view(len(rows), len(self.rows))
-        return self._space.matrix(points[rows], points[self.rows], out)
+        return self._space.matrix(points[rows], points[self.rows], out) if len(self.rows) else out
 
     def admit(self, rows: Indices, chosen: Indices, slots: Indices, values: Tensor) -> None:
         """Put the chosen rows of a block in slots, which replace others or extend the pool.
