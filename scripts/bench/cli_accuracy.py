@@ -1,6 +1,6 @@
 """The scores of `torchgd train` with its defaults on public data.
 
-    python scripts/bench/cli_accuracy.py [DATA_FOLDER]
+    python scripts/bench/cli_accuracy.py [DATA_FOLDER] [--stream]
 
 Without a test file, the figure is the mean over five seeds of an 80/20 split.
 """
@@ -34,12 +34,13 @@ CASES = (  # file, test file, target
 
 def train(*arguments: object) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()) as output, suppress(SystemExit):
-        cli.main(["train", *map(str, arguments), "--out", f"{scratch}/model", "--logdir", scratch, "--json"])
+        streamed = ["--stream", "--cache", scratch] * ("--stream" in sys.argv)
+        cli.main(["train", *map(str, arguments), "--out", f"{scratch}/model", "--logdir", scratch, "--json", *streamed])
     return json.loads(output.getvalue())
 
 
 def main() -> None:
-    data = Path(sys.argv[1] if len(sys.argv) > 1 else os.environ["TORCHGD_DATA"])
+    data = Path(next((word for word in sys.argv[1:] if word != "--stream"), None) or os.environ["TORCHGD_DATA"])
     print_header("File", "Scored on", "Score", "Baseline")
     for file, test, target in CASES:
         choices = [("--test", data / test)] if test else [("--seed", seed) for seed in range(5)]

@@ -1,6 +1,6 @@
 """`torchgd train --stream` as a whole command: beside Vowpal Wabbit, and beside the command that reads all the file.
 
-The files are made up, and take 6 GB of the temporary folder. Both programs read them from the system's file cache.
+The files are made up, and take 4 GB of the temporary folder, or 22 GB with the slow rows.
 """
 
 import json
@@ -23,10 +23,7 @@ WABBIT = "-m", "vowpalwabbit", "--quiet"
 
 
 class Sparse(NamedTuple):
-    """A file, and Vowpal Wabbit's options for it: the quickest that were found to come near our accuracy.
-
-    They were chosen on validation rows, apart from the test rows.
-    """
+    """A file, and Vowpal Wabbit's options for it: one pass, at the best of the rates tried on validation rows."""
 
     rows: int
     bits: int
@@ -39,7 +36,8 @@ class Sparse(NamedTuple):
 
 FILES = (
     Sparse(4_000_000, 18, 2, "--loss_function logistic --binary -l 2 -b 18"),
-    Sparse(2_000_000, 14, 10, "--loss_function logistic --oaa 10 -l 2 -b 18"),
+    Sparse(12_000_000, 18, 2, "--loss_function logistic --binary -l 2 -b 18"),
+    Sparse(2_000_000, 14, 10, "--loss_function logistic --oaa 10 -l 1 -b 18"),
 )
 
 
@@ -67,7 +65,7 @@ def _wabbit(stem: Path, test: Path, options: str) -> Result:
 
 
 def against_wabbit(folder: Path, file: Sparse, cached: bool) -> dict[str, Result]:
-    folder = folder / str(file.classes)
+    folder = folder / f"{file.rows}-{file.classes}"
     stem, test, shards = folder / "train", folder / "test", folder / "shards"
     streamed = partial(
         _ours, stem.with_suffix(".svm"), "--test", test.with_suffix(".svm"), "--stream", "--cache", shards
@@ -103,7 +101,7 @@ def rows() -> Iterator[Row]:
         for file in FILES:
             for cached, run in ((False, "first run"), (True, "cached")):
                 work = partial(against_wabbit, Path(name), file, cached)
-                yield Row("command", f"train --stream, {run}: {file}", work, slow=file.classes > 2)
+                yield Row("command", f"train --stream, {run}: {file}", work, slow=file != FILES[0])
         for count in (1_000_000, 10_000_000):
             work = partial(against_memory, Path(name), count)
             yield Row("command", f"train --stream, first run: a CSV file of {count:,} × 16", work, count > 1_000_000)

@@ -26,6 +26,7 @@ QUICK = "train rows.csv --target kind --ignore price --stream --epochs 3"
 def small_shards(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "user_cache_path", lambda name: tmp_path / "cache")
     monkeypatch.setattr(files, "PART_BYTES", 20_000)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 5000)
     monkeypatch.setattr(piles, "PILE_BYTES", 40_000)
     monkeypatch.setattr(conversion, "TEXT_BYTES", 10_000)
 

@@ -130,7 +130,11 @@ class StreamedTraining:
 
     def _destination(self) -> Path:
         """The model's, with all that can be seen to be wrong with the other files before the long work."""
+        from torchgd.storage import discard_drafts
+
         out = checked_destination(self.out, self.file)
+        if self.streaming.resume:
+            discard_drafts(out)
         if self.test and not self.test.exists():
             raise FileNotFoundError(f"{self.test} does not exist")
         for checkpoint in filter(None, self.streaming.checkpoints):
@@ -145,12 +149,8 @@ class StreamedTraining:
         from torchgd.report import ProgressBar
 
         recipe, streaming = self.recipe, self.streaming
-        if data.trained_rows < max(ranks.size, 2):
-            raise ValueError(
-                f"{self.file} has {data.trained_rows} row(s) to train on, too few for {ranks.size} rank(s)"
-            )
         with ranks.together():
-            X, y = data.read(data.spans(rank=ranks.rank, ranks=ranks.size)[0])
+            X, y = data.read(data.spans()[0])
             announce(self.file, data.model.target, data.rows_read, data.rows, y, recipe.regression)
             if self.test and self.test.is_file() and ranks.rank == 0:
                 _try_the_start(data.model, self.test, recipe)

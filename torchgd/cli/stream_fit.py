@@ -132,7 +132,8 @@ class StreamFit:
         rows, sizes = (data.rows, data.sizes) if with_held else (data.trained_rows, data.trained_sizes)
         estimator = self.learner.linear(rows, data.width, self.seed)
         loss, penalty = estimator._objective()
-        spans = data.spans(held=with_held, rank=ranks.rank, ranks=ranks.size)
+        sharers = ranks.size if rows >= max(FEWEST_ROWS, ranks.size) else 1  # few rows are not worth dividing
+        spans = data.spans(held=with_held, rank=ranks.rank % sharers, ranks=sharers)
         sample = spans[0]._replace(stop=min(spans[0].stop, spans[0].start + SAMPLE_ROWS))
         coordinates = _Coordinates(data, not sparse.issparse(data.read(sample)[0]), penalty / rows)
         share = _Share(data, spans, coordinates, rows / (len(sizes) * sizes) if self.learner.balanced else None)
@@ -142,7 +143,7 @@ class StreamFit:
         entries, length = ranks.first(
             (max(1, values.size / X.shape[0]), np.square(values, dtype=float).sum() / X.shape[0])
         )
-        outputs, own_rows = len(classes) if classes and len(classes) > 2 else 1, rows / ranks.size
+        outputs, own_rows = len(classes) if classes and len(classes) > 2 else 1, rows / sharers
         share.repeats = int(max(1, min(FEWEST_ROWS, CHEAP_WORK / (MANY_EPOCHS * entries * outputs)) / own_rows))
         own_rows *= share.repeats
         epochs = self.epochs or _epochs(own_rows, data.width, entries * outputs)

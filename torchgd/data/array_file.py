@@ -4,6 +4,7 @@ import json
 import mmap
 import os
 import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
 from math import prod
 from typing import IO, Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 MAGIC = b"torchgd shards\n"
 ALIGNMENT = 64
+FLUSH_BYTES = 2**26
 Place = dict[str, Any]  # of an array in the file
 
 
@@ -20,13 +22,21 @@ class ArrayWriter:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.checksum = file, 0
+        self._flusher, self._flushed = ThreadPoolExecutor(1), 0
+        self._flushes: list[Future[None]] = []
         file.write(MAGIC)
+
+    def close(self) -> None:
+        self._flusher.shutdown(cancel_futures=True)
 
     def put(self, array: NDArray[Any]) -> Place:
         self._file.write(bytes(-self._file.tell() % ALIGNMENT))
         start, content = self._file.tell(), np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         self._file.write(content)
         self.checksum = zlib.crc32(content, self.checksum)
+        if start - self._flushed > FLUSH_BYTES:  # so that the disk works meanwhile, and not all at the end
+            self._flushed = start
+            self._flushes.append(self._flusher.submit(os.fsync, self._file.fileno()))
         return {"start": start, "dtype": array.dtype.str, "shape": array.shape}
 
     def finish(self, index: Any) -> None:
@@ -35,6 +45,8 @@ class ArrayWriter:
         self._file.write(text + len(text).to_bytes(8, "little") + zlib.crc32(text).to_bytes(4, "little"))
         self._file.flush()
         os.fsync(self._file.fileno())
+        for flush in self._flushes:
+            flush.result()  # the system reports a failed write only once
 
 
 def is_array_file(file: IO[bytes]) -> bool:

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -117,9 +117,8 @@ def _write(path: Path, recipe: Recipe, cache: Path, key: list[str], observer: Ob
     scratch.mkdir(mode=0o700, exist_ok=True)
     _sweep(scratch)  # after a process that was killed
     try:
-        with (scratch / DRAFT).open("xb") as file:
+        with (scratch / DRAFT).open("xb") as file, closing(ArrayWriter(file)) as writer:
             (scratch / DRAFT).chmod(0o600)  # it holds the user's data
-            writer = ArrayWriter(file)
             index = convert(path, recipe, scratch, writer, observer)
             if _identity(path) != key[0]:
                 raise ValueError(f"{path} changed while it was being read. Try again once it is complete")

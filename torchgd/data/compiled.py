@@ -32,6 +32,11 @@ def _ends_word(char: int) -> bool:
 
 
 @_inner
+def _is_digit(char: int) -> bool:
+    return bool(np.uint64(char - _ZERO) < np.uint64(10))
+
+
+@_inner
 def _is_sign(char: int) -> bool:
     return char in (_PLUS, _MINUS)
 
@@ -39,13 +44,16 @@ def _is_sign(char: int) -> bool:
 @_inner
 def _digits(text: Any, at: int, number: int) -> tuple[int, int, int]:
     """Where the digits end, the number with them appended, and how many of them it had no room for."""
-    dropped = 0
-    while np.uint64(_at(text, at) - _ZERO) < np.uint64(10):
-        if number < _ROOM:
-            number = 10 * number + _at(text, at) - _ZERO
-        else:
-            dropped += 1
-        at += 1
+    start, before, dropped = at, number, 0
+    while _is_digit(_at(text, at)):
+        number, at = 10 * number + _at(text, at) - _ZERO, at + 1
+    if at - start > 9 or before >= 10**9:  # which may have overflowed, and is too rare to look out for at each digit
+        number = before
+        for place in range(start, at):
+            if number < _ROOM:
+                number = 10 * number + _at(text, place) - _ZERO
+            else:
+                dropped += 1
     return at, number, dropped
 
 
@@ -114,6 +122,7 @@ def scan_libsvm(
                 return count, start
             values[np.uint64(entries)], indices[np.uint64(entries)] = value, index
             entries, pairs, previous = entries + 1, pairs + 1, index
+            at += _at(text, at) == _SPACE
         at += 1
         if words:
             count += 1

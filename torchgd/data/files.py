@@ -7,6 +7,7 @@ import lzma
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +15,10 @@ import numpy as np
 import webencodings
 
 MAX_TEXT_BYTES = 16 * 2**30
-BLOCK_BYTES = 2**18
+BLOCK_BYTES = 2**20
 PART_BYTES = 2**22
 MAX_ROW_BYTES = 2**24
+COUNTED_BYTES = 2**23  # at a time
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
@@ -31,7 +33,7 @@ class Part(NamedTuple):
 def count_of(char: str, text: bytes | bytearray) -> int:
     """As `text.count`, but several times as fast."""
     codes = np.frombuffer(text, np.uint8)
-    blocks = (codes[at : at + BLOCK_BYTES] for at in range(0, len(codes), BLOCK_BYTES))
+    blocks = (codes[at : at + COUNTED_BYTES] for at in range(0, len(codes), COUNTED_BYTES))
     return sum(int(np.count_nonzero(block == ord(char))) for block in blocks)
 
 
@@ -73,18 +75,28 @@ def read_text(path: Path, encoding: str) -> bytearray:
 
 def text_parts(path: Path, encoding: str) -> Iterator[Part]:
     """The text in parts of about PART_BYTES. The last has half of that at least, to show what its last row is."""
-    text, before = bytearray(), 0
+    blocks: list[bytes] = []
+    before = 0
     for block in text_blocks(path, encoding):
-        text += block
-        while len(text) > 1.5 * PART_BYTES and 0 < (end := text.find(b"\n", PART_BYTES) + 1) < len(text):
-            part, text = text, text[end:]
-            del part[end:]
-            lines = count_of("\n", part)
-            yield Part(part, before, last=False)
-            before += lines
-        if len(text) > 2 * PART_BYTES + MAX_ROW_BYTES:
+        blocks.append(block)
+        ends = list(accumulate(map(len, blocks)))
+        # A part ends in the first block past its size that has a line end, once enough follows.
+        at = next((at for at, end in enumerate(ends) if end >= PART_BYTES and b"\n" in blocks[at]), None)
+        if at is None and ends[-1] > PART_BYTES + MAX_ROW_BYTES:
             raise ValueError(too_long(str(path)))
-    yield Part(text, before)
+        if at is not None and ends[-1] - ends[at] >= PART_BYTES / 2:
+            head, newline, tail = blocks[at].rpartition(b"\n")
+            text, blocks = bytearray().join([*blocks[:at], head, newline]), [tail, *blocks[at + 1 :]]
+            lines = count_of("\n", text)
+            yield Part(text, before, last=False)
+            before += lines
+    yield Part(bytearray().join(blocks), before)
+
+
+def joined(parts: Iterator[Part], count: int) -> Iterator[Part]:
+    """The same text, in parts that are `count` times as long."""
+    while group := list(islice(parts, count)):
+        yield Part(bytearray().join(part.text for part in group), group[0].before, group[-1].last)
 
 
 def too_long(source: str) -> str:

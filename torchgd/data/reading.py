@@ -31,6 +31,7 @@ from torchgd.data.table import SAMPLE_ROWS, Table, listed
 
 TEXT, FILE = "text", "file"  # a folder's columns, beside its label
 MAX_CELLS = 2_000_000_000
+LIBSVM_PARTS = 4  # are taken as one: they do not swell as words do, and fewer calls wait less for other threads
 PARQUET, WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xls", ".ods")
 
 
@@ -81,7 +82,7 @@ def _read_lines(path: Path, reading: Reading, whole: bool) -> Iterator[Table]:
     parts = iter([Part(read_text(path, reading.encoding))]) if whole else text_parts(path, reading.encoding)
     first = next(parts)
     if reading.separator is None and is_libsvm(first.text):
-        return read_libsvm(str(path), chain([first], parts))
+        return read_libsvm(str(path), chain([first], files.joined(parts, LIBSVM_PARTS)))
     return read_delimited(str(path), chain([first], parts), reading, partial(text_parts, path, reading.encoding))
 
 
