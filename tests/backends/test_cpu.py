@@ -68,6 +68,12 @@ def test_every_way_of_splitting_takes_the_same_steps(threads, chosen, shape, den
     assert (len(chosen[-1].bounds) - 1) * shards > 1
 
 
+def test_a_huge_batch_keeps_its_digits_in_float32():
+    model = Adaline(1)
+    fit(model, SGD(model.parameters(), lr=1), torch.ones(1_000_003, 1), torch.ones(1_000_003), 1, None)
+    assert [p.item() for p in model.parameters()] == pytest.approx([1, 1], rel=1e-4)
+
+
 def test_rows_denser_than_their_sample_are_not_packed(chosen):
     X, y = torch.randn(6400, 200, dtype=torch.float64), torch.randint(5, (6400,))
     X[::100] = 0

@@ -86,6 +86,20 @@ def test_weight_decay_reaches_rows_without_a_sparse_gradient(back_end, ones, kin
     assert all(state.layout == torch.strided and state.shape == p.shape for state in optimizer.state[p].values())
 
 
+@pytest.mark.parametrize("sparse_dims", [1, 2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
+@pytest.mark.parametrize("kind", [partial(SGD, maximize=True), Adagrad])
+def test_a_sparse_gradient_with_repeats_acts_as_the_dense_one(kind, dtype, sparse_dims):
+    p, expected = torch.ones(2, 3, 2, dtype=dtype)
+    expected.grad = torch.tensor([[2, 0], [0, 0], [4, 6]], dtype=dtype)
+    half = (expected.grad / 2).to_sparse(sparse_dims)
+    indices, values = half.indices().repeat(1, 2), torch.cat([half.values()] * 2)
+    p.grad = torch.sparse_coo_tensor(indices, values, p.shape, check_invariants=True)
+    kind([p, expected], lr=0.125, fused=False).step()
+    assert_close(p, expected)
+    assert p[2, 0] != 1
+
+
 def test_float16_adagrad_neither_underflows_nor_overflows(back_end, ones):
     p = ones(3, dtype=torch.float16)
     p.grad = p.new_tensor([0, 1e-4, 300])

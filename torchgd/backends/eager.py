@@ -68,12 +68,21 @@ def _own_carries(p: Number, carry: Number, rounded: Callable[[Number], Number]) 
 def _apply_to_entries(update: Update, tensors: Sequence[Tensor], t: int, settings: Sequence[Number]) -> None:
     """Update only where a sparse gradient has entries."""
     p, g, *state = tensors
-    g = g.to_sparse().coalesce()
+    g, numbers = g.to_sparse(), not any(isinstance(setting, Tensor) for setting in settings)
+    if update.rule.proportional and numbers and not state and p.is_contiguous():
+        # The steps for an element's entries add up, so those need not be found and added first.
+        p.add_(g, alpha=update.apply(0.0, 1.0, (), t, settings)[0])
+        return
+    g = g.coalesce()
     where = tuple(g.indices())
-    entries = [tensor[where] for tensor in (p, *state)]
+    by_rows = len(where) == 1  # as an embedding's are, for which torch has quicker operations
+    entries = [tensor.index_select(0, where[0]) if by_rows else tensor[where] for tensor in (p, *state)]
     _apply(update, [[entries[0]], [g.values()], *([entry] for entry in entries[1:])], t, settings)
     for tensor, entry in zip((p, *state), entries, strict=True):
-        tensor[where] = entry
+        if by_rows:
+            tensor.index_copy_(0, where[0], entry)
+        else:
+            tensor[where] = entry
 
 
 def step(update: Update, operands: Operands, settings: Sequence[Number]) -> None:

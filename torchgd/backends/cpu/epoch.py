@@ -62,7 +62,7 @@ class Epoch:
         self._prepared_for: object = None
 
     def in_factor(self, update: Update | None, averaged: bool) -> Update | None:
-        """What runs in place of the weight's update if its decay goes into a factor. Each `run` then rounds once."""
+        """What runs in place of the weight's update if its decay goes into a factor. Settling then rounds once."""
         return without_decay(update, averaged) if self._layout.few_touched else None
 
     def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
@@ -166,4 +166,4 @@ class Epoch:
         addresses = (table.ctypes.data for table in tables)
         job = Job._make([*self._job, *addresses, _stride(factors), parts, calls, len(batches.order), steps])
         run_parts(self._kernel, array("q", job).tobytes(), calls)
-        return torch.from_numpy(losses.sum(0) if parts > 1 else losses[0])
+        return torch.from_numpy(losses).sum(0) if parts > 1 else torch.from_numpy(losses[0])

@@ -98,7 +98,7 @@ class DenseFormat(Format):
         self.width = ceil(outputs / parts)
         self.shape = Shape(self._features, self.width * padded, (padded, 1))
         self._row_cycles = self.width * (12 + 1.36 * padded / lanes_of(X.dtype))
-        self.scratch_bytes = dense.scratch_bytes(self.width)
+        self.scratch_bytes = row_bytes if self.width == 1 else dense.scratch_bytes(self.width)
         # A block of rows is read twice and should stay in cache in between, but each block revisits the gradient.
         block = max(CACHE_BYTES // 3 // row_bytes, 2 * self.width)
         self.block = min(dense.MAX_BLOCK, round_up(block, dense.TILE_ROWS))

@@ -9,12 +9,13 @@ import torch
 from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.dense import masked_strides
 from torchgd.backends.cpu.job import Job, Labels, Part, Rows
-from torchgd.backends.cpu.lanes import Value, Variable, lane_sums, lanes_of, loop
+from torchgd.backends.cpu.lanes import Value, Variable, lane_sums, lanes_of, loop, when
 from torchgd.backends.cpu.slopes import batch_share, prefetch_labels, row_weights, targets
 from torchgd.backends.cpu.steps import share_of_batch
 from torchgd.formulas.losses import Loss
 
 AHEAD_BYTES, MOST_AHEAD = 8192, 32  # how far on rows are prefetched
+BLOCK = 2048  # rows that are added up apart, since small terms lose their digits in a long sum
 
 
 def differentiate(loss: Loss, dtype: torch.dtype, group: int, job_at: Value, number: Value, step: Value) -> Value:
@@ -27,6 +28,7 @@ def differentiate(loss: Loss, dtype: torch.dtype, group: int, job_at: Value, num
     row_at = upcoming(job.order + 8 * start, job.order_size - start, count, size - count)
     ahead = (count.like(AHEAD_BYTES // dtype.itemsize) // rows.features).at_most(MOST_AHEAD - group) + group
     share, total = batch_share(labels, size), Variable(count.zeros(torch.float64, group))
+    gradient, slope_sum = part.weight_gradient.pointer(dtype), Variable(total.value)
 
     for i in loop(0, count, group):
         # A short group is filled with its last row, at no weight.
@@ -48,13 +50,16 @@ def differentiate(loss: Loss, dtype: torch.dtype, group: int, job_at: Value, num
         y = targets(part, dtype, indices, i.like(0), 1)
         slopes = real.choose(loss.slope(z, y) * (factors * share), 0.0)
         total.add(real.choose(loss.value(z, y) * factors, 0.0).to(torch.float64))
+        slope_sum.add(slopes.to(torch.float64))
 
-        bias_gradient = part.bias_gradient.pointer(dtype)
-        bias_gradient[0] = slopes.sum() + (i == 0).choose(0.0, bias_gradient[0])
+        block_sum = (i < BLOCK).choose(part.weight_gradient, part.scratch).pointer(dtype)
         for at, mask in masked_strides(i.like(0), rows.features, lanes):
-            place = part.weight_gradient.pointer(dtype) + at
             terms = ((row + at).load(lanes, mask) * slopes.lane(r) for r, row in enumerate(tile))
-            place.store(sum(terms, (i == 0).choose(0.0, place.load(lanes))))
+            (block_sum + at).store(sum(terms, (i & (BLOCK - 1) == 0).choose(0.0, (block_sum + at).load(lanes))))
             for row in coming[group // 2 :]:
                 (row + at).prefetch(level=2)
+        with when((i >= BLOCK) & (((i + group) & (BLOCK - 1) == 0) | (i + group >= count))):
+            for at in loop(0, rows.features, lanes):
+                (gradient + at).store((gradient + at).load(lanes) + (block_sum + at).load(lanes))
+    part.bias_gradient.pointer(dtype)[0] = slope_sum.value.sum()
     return total.value.sum() * share

@@ -46,8 +46,8 @@ def shrinking_runs(
         taken = slice(start, start + max(count, 1))
         own = _part(weight, taken)
         if count:  # or else the step wipes out or flips the weights, and is taken as it is
-            rates = np.broadcast_to(own.settings, (count, own.settings.shape[1])).copy()
-            rates[:, 1] /= factors[1 : count + 1]
+            decay, rate, *rest = own.settings.T
+            rates = np.stack(np.broadcast_arrays(decay, rate / factors[1 : count + 1], *rest), 1)
             own = own._replace(update=without_decay(weight.update, False), settings=rates)
         yield (own, _part(bias, taken)), Batches(batches.order, batches.starts[taken], batches.sizes[taken]), factors
         stored.factor, start = float(factors[count]), taken.stop

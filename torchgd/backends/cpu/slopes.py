@@ -73,7 +73,7 @@ def compare(
         real = output.counting(lanes) < part.width
         bias = (part.bias.pointer(dtype) + output).load(lanes)
         bias_gradient = part.bias_gradient.pointer(dtype) + output
-        slope_sum = Variable((done == 0).choose(0.0, bias_gradient.load(lanes)))
+        slope_sum = Variable(count.zeros(dtype, lanes))
         for i in loop(0, count):
             scores = part.scores.pointer(dtype) + i * part.pitch + output
             z, y = scores.load(lanes) * factor + bias, targets(part, dtype, [order[i]], output, lanes)
@@ -82,5 +82,5 @@ def compare(
             total.add(real.choose(loss.value(z, y) * weight, 0.0).to(torch.float64))
             slope_sum.add(slope)
             scores.store(slope)
-        bias_gradient.store(slope_sum.value)
+        bias_gradient.store(slope_sum.value + (done == 0).choose(0.0, bias_gradient.load(lanes)))
     return total.value.sum() * share
