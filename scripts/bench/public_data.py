@@ -56,10 +56,6 @@ def _public(name: str) -> tuple[Any, Any, Any, Any]:
     if name == "California":
         table = pd.read_csv(root / "tables/california_housing.csv").dropna()
         y, X = table.pop("median_house_value").to_numpy(), np.ascontiguousarray(pd.get_dummies(table), float)
-    elif name.startswith("random"):
-        rows, features = map(int, name.removeprefix("random").replace(",", "").split("×"))
-        X, y = datasets.make_regression(rows, features, noise=10, random_state=0)
-        X = np.ascontiguousarray(X)
     else:
         X, y = getattr(datasets, f"load_{name}")(return_X_y=True)
     return X, y, X, y

@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -125,6 +126,7 @@ def main() -> None:
     options, start, failed = parse(), time.time(), []
     if options.inside:
         sys.exit(run_suite(options.inside, options))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the suite's process ends with this one
     (options.out / CHART).parent.mkdir(parents=True, exist_ok=True)
     if options.smoke:
         os.environ[SMOKE_VARIABLE] = "1"
