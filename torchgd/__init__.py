@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torchgd.training.fit import fit
     from torchgd.training.gradcheck import GradientReport, gradcheck
     from torchgd.training.history import Callback, History, Run
+    from torchgd.training.ranks import launched
     from torchgd.training.rates import suggest_lr
     from torchgd.training.sources import Shards
     from torchgd.training.stopping import EarlyStopping, LossPlateau, WeightsSettled
@@ -30,6 +31,7 @@ __all__ = [
     "fit",
     "gradcheck",
     "grid_search",
+    "launched",
     "load",
     "nn",
     "optim",
@@ -47,6 +49,7 @@ _MODULES = {
     "training.fit": ("fit",),
     "training.gradcheck": ("GradientReport", "gradcheck"),
     "training.history": ("Callback", "History", "Run"),
+    "training.ranks": ("launched",),
     "training.rates": ("suggest_lr",),
     "training.sources": ("Shards",),
     "training.stopping": ("EarlyStopping", "LossPlateau", "WeightsSettled"),

@@ -1,9 +1,11 @@
 """`fit` on a memory map and on two ranks, each beside `fit` itself without them."""
 
+import json
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,12 +14,13 @@ import numpy as np
 import torch
 from made_up import MadeUp
 from timing import OURS, Result, Row, race
-from torch import distributed
 
 import torchgd
 from torchgd.nn import LinearSVM
 from torchgd.optim import Adagrad
 
+RATE, ONE = 0.1, "torchgd, one rank"
+SHARED = [(MadeUp(400_000, 500, 20), 10), (MadeUp(1_000_000, 200_000, 2, "float32", 0.0002, "CSR"), 8)]
 ROUNDS = 200  # of one step each, to learn what an exchange costs
 
 
@@ -29,9 +32,11 @@ class Fits:
         self._outputs = data.classes if data.classes > 2 else 1
         self._models: dict[str, LinearSVM] = {}
 
-    def contender(self, name: str, X: Any, y: Any, epochs: int, **options: Any) -> Callable[[], object]:
+    def contender(
+        self, name: str, X: Any, y: Any, epochs: int, lr: float = RATE, **options: Any
+    ) -> Callable[[], object]:
         model = self._models[name] = LinearSVM(X.shape[1], self._outputs)
-        optimizer = Adagrad(model.parameters(), lr=0.1)
+        optimizer = Adagrad(model.parameters(), lr=lr)
         scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, epochs)
         return partial(torchgd.fit, model, optimizer, X, y, epochs, scheduler=scheduler, **options)
 
@@ -50,35 +55,40 @@ def mapped(data: MadeUp, epochs: int) -> dict[str, Result]:
         )
 
 
-def _rank(data: MadeUp, epochs: int, meeting: str, rank: int) -> dict[str, Result]:
-    torch.set_num_threads(1)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    distributed.init_process_group("gloo", meeting, world_size=2, rank=rank)
+def _on_a_rank(data: MadeUp, epochs: int) -> None:
+    """Rank 0 prints the results. Rank 1 sleeps while rank 0 trains alone."""
     fits = Fits(data)
-    X, y = fits.X[rank::2].copy(), fits.y[rank::2].copy()
+    with torchgd.launched() as ranks:
+        X, y = fits.X[ranks.rank :: 2].copy(), fits.y[ranks.rank :: 2].copy()
 
-    def shared(name: str, rows: int | None, epochs: int, **options: Any) -> Callable[[], object]:
-        distributed.barrier()
-        return fits.contender(name, X[:rows], y[:rows], epochs, distributed=True, **options)
+        def shared(name: str, rows: int, epochs: int, **options: Any) -> Callable[[], object]:
+            part = X[:rows], y[:rows]
+            ranks.gather(None)
+            # Averaging halves each rank's progress, and Adagrad's halved sums give back a factor of √2.
+            return fits.contender(name, *part, epochs, lr=RATE * 2**0.5, distributed=True, **options)
 
-    one = "torchgd, one rank"
-    alone = partial(fits.contender, one, fits.X, fits.y, epochs) if rank == 0 else lambda: int
-    seconds = race({OURS: partial(shared, OURS, None, epochs), one: alone}, 3)
-    costs = race({str(n): partial(shared, "", 64 * ROUNDS, 1, sync_every=n) for n in (1, ROUNDS)}, 1)
-    distributed.destroy_process_group()
-    if rank:
-        return {}
-    results, exchange = fits.results(seconds), (costs["1"] - costs[str(ROUNDS)]) / (ROUNDS - 1)
-    return results | {OURS: results[OURS]._replace(note=f"{results[OURS].note}; {1000 * exchange:.2f} ms an exchange")}
+        alone = partial(fits.contender, ONE, fits.X, fits.y, epochs) if ranks.rank == 0 else lambda: int
+        seconds = race({OURS: partial(shared, OURS, len(y), epochs), ONE: alone}, 3)
+        costs = race({str(n): partial(shared, "", 64 * ROUNDS, 1, sync_every=n) for n in (1, ROUNDS)}, 1)
+    if ranks.rank == 0:
+        results, exchange = fits.results(seconds), (costs["1"] - costs[str(ROUNDS)]) / (ROUNDS - 1)
+        note = f"{results[OURS].note}; {1000 * exchange:.2f} ms an exchange"
+        print(json.dumps(results | {OURS: results[OURS]._replace(note=note)}))
 
 
-def two_ranks(data: MadeUp, epochs: int) -> dict[str, Result]:
-    with TemporaryDirectory() as folder, get_context("spawn").Pool(2) as pool:
-        return pool.map(partial(_rank, data, epochs, Path(folder, "meeting").as_uri()), range(2), 1)[0]
+def two_ranks(case: int) -> dict[str, Result]:
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    output = subprocess.check_output([sys.executable, *launch.split(), __file__, str(case)], env=environment)
+    return {name: Result(*fields) for name, fields in json.loads(output).items()}
 
 
 def rows() -> Iterator[Row]:
     for data in (MadeUp(160_000, 800, 10), MadeUp(160_000, 800, 10, density=0.2), MadeUp(3_000_000, 30, 2)):
         yield Row("fit", f"5 epochs from a memory map: {data}", partial(mapped, data, 5))
-    for data, epochs in ((MadeUp(200_000, 500, 20), 15), (MadeUp(1_000_000, 200_000, 2, "float32", 0.0002, "CSR"), 5)):
-        yield Row("fit", f"{epochs} epochs on two ranks of one thread: {data}", partial(two_ranks, data, epochs))
+    for case, (data, epochs) in enumerate(SHARED):
+        yield Row("fit", f"{epochs} epochs on two ranks of one thread: {data}", partial(two_ranks, case))
+
+
+if __name__ == "__main__":
+    _on_a_rank(*SHARED[int(sys.argv[1])])

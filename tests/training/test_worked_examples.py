@@ -29,6 +29,8 @@ def test_one_feature(example, engine):
         (1767, -1.18483078, 0.25845489, 0.3456450344, 0),
         (62000, -1.22297297, 0.26351351, 0.3445945946, 0),
     ]:
+        if epoch == 62000:
+            engine = "fused"  # autograd would take half a minute to get there
         assert descend(model, X, y, epoch - done, engine).engine == engine
         done = epoch
         assert (model.bias.item(), model.weight.item()) == approx((b, w), abs=5e-9)

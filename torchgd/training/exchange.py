@@ -1,7 +1,7 @@
 """Local descent on each rank, with the weights averaged at an interval."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from math import ceil
 from typing import Any
@@ -18,7 +18,7 @@ from torchgd.training.snapshots import assign, tensors_of, trained_parameters
 from torchgd.training.task import Task
 
 # Rough costs in nanoseconds. They are not measured as the fit runs, or the result would depend on the clock.
-EXCHANGE_COST, EXCHANGED_NUMBER_COST = 500_000, 8
+EXCHANGE_COST, EXCHANGED_NUMBER_COST = 1_000_000, 8
 DENSE_PRODUCT_COST, SPARSE_PRODUCT_COST = 0.05, 0.25
 WORK_PER_EXCHANGE = 40  # how many times its own cost is spent training between two exchanges
 
@@ -78,9 +78,15 @@ class Exchange:
         sizes = ranks.gather(task.batch_size if task.reduction == "mean" else 1)
         self._say, self._all_say = sizes[ranks.rank] / max(sizes), sum(sizes) / max(sizes)
 
+    def _agree(self, steps: int = 0) -> Sequence[int]:
+        """Settle which state every rank has. Returns each one's `steps`."""
+        counts, entries = zip(*self._ranks.gather((steps, set(self._state()))), strict=True)
+        self.shared = sorted(set.intersection(*entries))
+        return counts
+
     def begin(self, steps: int) -> None:
         """Start an epoch that should take about this many steps here; 0 if there is no telling."""
-        counts = self._ranks.gather(steps)
+        counts = self._agree(steps)
         self._rounds_per_step = (
             Fraction(max(counts), steps * self.interval) if all(counts) else Fraction(1, self.interval)
         )
@@ -113,9 +119,8 @@ class Exchange:
 
     def _tensors(self, engine: Engine) -> list[Tensor]:
         model, state = self._task.model, self._state()
-        if not self._rounds:  # every rank has taken a step by now, and so has its state
-            everyone = self._ranks.gather(list(state))
-            self.shared = sorted(set(state).intersection(*everyone))
+        if not (self._rounds or self.shared):  # a first step has made the state, if there is any
+            self._agree()
         return [
             *trained_parameters(self._task.optimizer),
             *(() if isinstance(model, LinearModel) else model.buffers()),  # a linear model's are constants
