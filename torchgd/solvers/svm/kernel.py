@@ -37,7 +37,7 @@ SWEEPS, LEAST_WORK = 20, 1e6  # bound one solving of the pool: this many steps o
 OVERSHOOT = 1.4  # each step is this many times the best one, which saves sweeps where rows are alike
 IDLE, SETTLED = 0.05, 0.4  # in margins: how far clear a row with α = 0, or at its limit, gives up its slot
 CHEAP_COST = 128  # multiply-adds, up to which a settled row's values are quicker to compute again than to keep
-LEAP_NEAR, LEAP_ROWS = 0.2, 2048  # the rows that are solved exactly: how near a margin, and at most how many
+LEAP_NEAR, LEAP_ROWS = 0.2, 2000  # the rows that are solved exactly: how near a margin, and at most how many
 LEAP_WORK = 0.1  # the time that takes, for their number cubed, in the ascent's units
 
 
@@ -77,10 +77,8 @@ class KernelSolver:
         )
         self._pool, self._ages = Pool(space, capacity, self._block), np.zeros(rows, np.int64)
 
-        self._by_class = np.argsort(
-            signs.argmax(0), kind="stable"
-        )  # like rows in turn find more of their data in cache
-        self._most_exact = min(LEAP_ROWS, isqrt(int(0.1 * cache_bytes / 16)))
+        self._most_exact = min(LEAP_ROWS, isqrt(int(0.04 * cache_bytes / 20)))  # what the pool and its block leave
+        self._by_class = np.argsort(signs.argmax(0), kind="stable")  # like rows find more of their data in cache
 
         anchors = self._random.permutation(rows)[:CENTRE_ROWS]
         along = space.expand(
@@ -239,9 +237,9 @@ class KernelSolver:
         sums[:, inside] = self._pool.times(both[:, inside])
         for rows, sources in ((inside, support[self._ages[support] == 0]), (outside, support)):
             if len(rows) and len(sources):
-                right, coefficients = points[sources], torch.from_numpy(both[:, sources].T)
+                right, factors = points[sources], torch.from_numpy(both[:, sources].T)
                 for block in self._track(np.split(rows, range(BLOCK, len(rows), BLOCK)), "scoring all rows"):
-                    sums[:, block] += self.space.expand(points[block], right, coefficients).T.cpu().numpy()
+                    sums[:, block] += self.space.expand(points[block], right, factors).T.cpu().numpy()
         coefficients, (sums, self._sums[:]) = both[: len(alpha)], sums.reshape(2, *alpha.shape)
 
         intercepts = self._numbers["bias"] - coefficients @ self._along
