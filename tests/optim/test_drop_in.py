@@ -158,6 +158,9 @@ def test_a_copy_goes_on_alike_and_apart(name, options, duplicate):
 
 @each_rule
 def test_groups_added_later_and_parameters_that_come_and_go(name, options):
+    if name == "Adagrad" and torch.__version__ < "2.14":
+        pytest.skip("the oracle makes no state for a group added later")
+
     def program(kind):
         model = network()
         optimizer = kind(model[0].parameters(), lr=0.05, **options)

@@ -166,4 +166,5 @@ class Epoch:
         addresses = (table.ctypes.data for table in tables)
         job = Job._make([*self._job, *addresses, _stride(factors), parts, calls, len(batches.order), steps])
         run_parts(self._kernel, array("q", job).tobytes(), calls)
-        return torch.from_numpy(losses).sum(0) if parts > 1 else torch.from_numpy(losses[0])
+        with np.errstate(all="ignore"):  # the caller reports divergence
+            return torch.from_numpy(losses.sum(0) if parts > 1 else losses[0])

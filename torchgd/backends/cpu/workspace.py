@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch import Tensor
 from torchgd.backends.cpu.job import Change
 
 _GAP = 128  # bytes between buffers, which keeps them aligned and threads off each other's cache lines
-_TRANSPOSED_TOGETHER = 8192  # features, so that both layouts of them stay in cache
+# Elements. Both layouts of them stay in cache, and torch wakes no threads, which on a busy machine takes far longer.
+_TRANSPOSED_TOGETHER = 32000
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -68,8 +70,9 @@ class Workspace:
             for slot, tensor in enumerate(self._borrowed):
                 copy = self._memory[part, slot].as_strided((last - first, features), strides)
                 pair = copy, tensor.detach()[first:last].view(copy.shape)
-                if strides[1] > 1 and features > _TRANSPOSED_TOGETHER:
-                    yield from zip(*(side.split(_TRANSPOSED_TOGETHER, 1) for side in pair), strict=True)
+                if strides[1] > 1 and copy.numel() > _TRANSPOSED_TOGETHER:
+                    length = ceil(_TRANSPOSED_TOGETHER / len(copy))
+                    yield from zip(*(side.split(length, 1) for side in pair), strict=True)
                 else:
                     yield pair[0].squeeze(0), pair[1].squeeze(0)  # or torch would slowly transpose a single row
 
