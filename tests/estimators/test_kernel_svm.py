@@ -90,6 +90,13 @@ def test_the_gap_is_a_true_bound_within_the_cache_size(rng, cache_size):
     assert len(model.support_) > 500 and peak < cache_size * 1e6 + 3e6
 
 
+def test_large_coefficients_are_scored_to_three_digits(rng):
+    X, y = rng.normal(size=(1300, 2)), np.arange(1300) % 2
+    model = KernelSVMClassifier(100, random_state=0).fit(X, y)
+    expected = model.dual_coef_[0] @ rbf_kernel(model.support_vectors_, X, model.gamma_) + model.intercept_
+    assert_allclose(model.decision_function(X), expected, atol=1e-3)
+
+
 def test_a_sketch_guides_the_search_and_has_no_part_in_the_answer(rng, monkeypatch):
     monkeypatch.setattr(space, "SKETCH_ROWS", 1200)
     sketches, sketch = [], space.Space.sketch

@@ -27,6 +27,7 @@ from torchgd.solvers.svm.kernel_choice import precision_for, rounding_error, sol
 from torchgd.solvers.svm.margins import Goal, gap_of
 
 PREDICTED_ROWS = 1 << 14  # prepared at a time
+SCORE_ERROR = 2e-4  # of `rounding_error`, past which scores take float64. Rows far from the centre see several times it
 # Each model's support vectors, ready for products. They are kept apart from it, to stay out of its pickle.
 _SPACES: WeakKeyDictionary[Any, tuple[Any, tuple[Any, ...], Space]] = WeakKeyDictionary()
 
@@ -172,7 +173,7 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
         if kept is None or kept[0] is not self.support_vectors_ or kept[1] != key:
             vectors, device = as_tensor(self.support_vectors_, "X"), inputs.resolve_device(self.device)
             space = Space(self._kernel, vectors, precision_for(len(vectors), self._kernel), device)
-            if rounding_error(self.dual_coef_, float(space.diagonal(space.reference).abs().max())) > 1e-3:
+            if rounding_error(self.dual_coef_, float(space.diagonal(space.reference).abs().max())) > SCORE_ERROR:
                 space = Space(self._kernel, vectors, torch.float64, device)
             kept = _SPACES[self] = self.support_vectors_, key, space
         return kept[2]
