@@ -67,15 +67,14 @@ def _wabbit(stem: Path, test: Path, options: str) -> Result:
 def against_wabbit(folder: Path, file: Sparse, cached: bool) -> dict[str, Result]:
     folder = folder / f"{file.rows}-{file.classes}"
     stem, test, shards = folder / "train", folder / "test", folder / "shards"
-    streamed = partial(
-        _ours, stem.with_suffix(".svm"), "--test", test.with_suffix(".svm"), "--stream", "--cache", shards
-    )
+    options = "--model", "svm", "--stream", "--cache", shards
+    streamed = partial(_ours, stem.with_suffix(".svm"), "--test", test.with_suffix(".svm"), *options)
     contenders = {OURS: streamed, "Vowpal Wabbit": partial(_wabbit, stem, test, file.options)}
     if not folder.exists():
         folder.mkdir()
         for seed, (path, count) in enumerate([(stem, file.rows), (test, TEST_ROWS)]):
             _apart(write_sparse, path, sized(count), 2**file.bits, file.classes, seed)
-        _ours(test.with_suffix(".svm"), "--stream", "--cache", shards, "--epochs", "2")  # which compiles
+        _ours(test.with_suffix(".svm"), *options, "--epochs", "2")  # which compiles
         for run in contenders.values() if cached else ():
             run()
     if not cached:
