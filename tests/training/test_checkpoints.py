@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchgd import EarlyStopping, LossPlateau, WeightsSettled, fit, storage
+from torchgd import Callback, EarlyStopping, LossPlateau, WeightsSettled, fit, storage
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.optim import SGD, SGDM, Adagrad, RandomSearch
 from torchgd.report import TensorBoard
@@ -90,17 +90,31 @@ def test_a_resumed_fit_is_the_unbroken_one(blobs, file, case):
     assert_identical(run(3, checkpoint=file, resume=True, callbacks=[pytest.fail]), unbroken)
 
 
-def test_every_random_generator_goes_on(blobs, network, file):
-    def run(seed, **more):
+class Thawing(Callback):
+    def on_start(self, run):
+        torch.randn(3)
+
+    def on_epoch(self, run):
+        if run.history.epochs == 1:
+            run.model.requires_grad_(True)
+
+
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_every_random_generator_and_a_callback_s_edit_go_on(blobs, network, file, own_generator):
+    def run(seed, *more, checkpoint):
         for set_seed in (torch.manual_seed, np.random.seed, random.seed):
             set_seed(seed)
         model = type(network)()
         model.register_forward_hook(lambda _, X, scores: scores * (1 + random.random() + np.random.randn() / 10))
-        loader = DataLoader(TensorDataset(*blobs), batch_size=50, shuffle=True)
-        return model, fit(model, SGDM(model.parameters(), 0.01), loader, epochs=3, resume=True, **more)
+        generator = torch.Generator().manual_seed(seed) if own_generator else None
+        loader = DataLoader(TensorDataset(*blobs), 40, shuffle=True, drop_last=True, generator=generator)
+        callbacks = [Thawing(), *more]
+        model[0].requires_grad_(False)
+        options = {"epochs": 3, "checkpoint": checkpoint, "resume": True, "callbacks": callbacks}
+        return model, fit(model, SGDM(model.parameters(), 0.01), loader, **options)
 
     with pytest.raises(KeyboardInterrupt):
-        run(0, checkpoint=file, callbacks=[interrupt_at(2)])
+        run(0, interrupt_at(2), checkpoint=file)
     assert_identical(run(1, checkpoint=file), run(0, checkpoint=file.with_name("unbroken")))
 
 
@@ -120,11 +134,47 @@ def test_the_same_objects_resume_and_the_limit_may_be_raised(blobs, file):
     def run(model, optimizer, scheduler, epochs, **more):
         return model, fit(model, optimizer, *blobs, epochs, scheduler=scheduler, **more)
 
-    own, fresh = (
-        (*pair, schedulers.ReduceLROnPlateau(pair[1], patience=0, threshold=0.5)) for pair in (linear(), linear())
+    own, fresh, later = (
+        (*pair, schedulers.ReduceLROnPlateau(pair[1], patience=0, threshold=0.5))
+        for pair in (linear(), linear(), linear())
     )
     run(*own, 3, checkpoint=file)
-    assert_identical(run(*own, 5, checkpoint=file, resume=True), run(*fresh, 5))
+    resumed = run(*own, 5, checkpoint=file, resume=True)
+    assert_identical(resumed, run(*fresh, 5))
+    assert_identical(resumed, run(*later, 5, checkpoint=file, resume=True))
+
+
+def test_a_rule_of_the_user_s_own_is_asked_again(blobs, file):
+    def epochs(limit):
+        options = {"checkpoint": file, "resume": True}
+        return fit(*linear(), *blobs, stop=lambda run: run.history.epochs >= limit, **options).epochs
+
+    assert [epochs(2), epochs(2), epochs(4)] == [2, 2, 4]
+
+
+def test_a_fingerprint_stands_for_the_data(blobs, file):
+    class Named(list):
+        fingerprint = "v2.0.1"
+
+    fit(*linear(), Named([blobs]), epochs=1, checkpoint=file)
+    assert fit(*linear(), Named([blobs, blobs]), epochs=2, checkpoint=file, resume=True).steps == 3 + 5
+    for Named.fingerprint, message in [("v2.1", "v2.1 here and v2.0.1 there"), (lambda self: "", "must be a string")]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            fit(*linear(), Named([blobs]), epochs=3, checkpoint=file, resume=True)
+
+
+def test_an_old_copy_of_a_checkpoint_branches_the_curves(blobs, file, tmp_path):
+    def run(epochs):
+        board = TensorBoard(tmp_path / "runs")
+        fit(*linear(), *blobs, epochs, checkpoint=file, resume=True, callbacks=[board])
+        return board.folder
+
+    first, copy = run(2), file.read_bytes()
+    assert run(4) == first
+    file.write_bytes(copy)
+    for folder, steps in [(run(3), [1, 2, 3]), (first, [1, 2, 3, 4])]:
+        events = EventAccumulator(str(folder), purge_orphaned_data=False).Reload()
+        assert [event.step for event in events.Scalars("loss/train")] == steps
 
 
 @pytest.mark.parametrize(

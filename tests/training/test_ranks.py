@@ -69,6 +69,7 @@ def test_all_ranks_stop_together_and_rank_0_alone_logs(found, folder):
     [
         ("one_rank_diverges", "DivergenceError"),
         ("one_rank_has_bad_data", "Classes must be 0 to 2"),
+        ("optimizers_disagree", "optimizer is ('SGDM'"),
         ("ranks_disagree", "epochs is 2 here and 3 there"),
     ],
 )

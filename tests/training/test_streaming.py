@@ -43,6 +43,13 @@ def on_disk(tmp_path, X, mode="r"):
     return np.load(tmp_path / "X.npy", mmap_mode=mode)
 
 
+def readers_end():
+    readers = [thread for thread in threading.enumerate() if thread.name.startswith("torchgd")]
+    for reader in readers:
+        reader.join(60)
+    return not any(reader.is_alive() for reader in readers)
+
+
 class Listed(Shards):
     def __init__(self, shards):
         self.shards, self.reads = shards, []
@@ -142,6 +149,27 @@ def test_the_next_chunk_is_read_while_this_one_trains():
     assert torch.get_num_threads() == threads
 
 
+def test_an_interrupt_does_not_wait_for_a_stalled_reader():
+    stalled, released, gave_up = threading.Event(), threading.Event(), []
+
+    def chunks():
+        yield torch.ones(2, 6), torch.zeros(2)
+        stalled.set()
+        gave_up.append(not released.wait(60))
+
+    class Interrupted(Recorder):
+        def loss(self, X, y):
+            stalled.wait(60)
+            raise KeyboardInterrupt
+
+    model = Interrupted()
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, SGD(model.parameters()), chunks, batch_size=None, prefetch=True)
+    assert not gave_up
+    released.set()
+    assert readers_end()
+
+
 def test_a_sampler_is_told_the_epoch(blobs):
     dataset = TensorDataset(blobs[0], torch.arange(150))
     sampler = torch.utils.data.DistributedSampler(dataset, num_replicas=1, rank=0)
@@ -168,13 +196,14 @@ GOOD = np.ones((50, 6)), np.zeros(50, int)
         (lambda: [GOOD, GOOD, (GOOD[0] * np.nan, GOOD[1])], "In chunk 2: X holds NaN"),
         (lambda: [GOOD, (GOOD[0], GOOD[1] + 3)], "In chunk 1: Classes must be 0 to 2"),
         (lambda: Listed([GOOD, (GOOD[0][:, :5], GOOD[1])]), r"In shard 1: X must have shape \(rows, 6\)"),
+        (lambda: [GOOD, ([], []), (GOOD[0], np.ones((50, 3)))], "y is floating in chunk 2, and was integer before"),
         (lambda: Listed([]), "no rows"),
     ],
 )
 def test_bad_chunks_are_named_and_leave_no_reader_behind(data, message):
     with pytest.raises((ValueError, TypeError), match=message):
         trained(data())
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("torchgd")]
+    assert readers_end()
 
 
 def test_an_iterator_is_not_spent_on_trials(blobs):

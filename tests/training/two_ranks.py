@@ -64,7 +64,7 @@ def network_on_the_joined_batch(rank):
 
 def uneven_chunks(rank):
     chunks = list(zip(*(part[own(rank, 1)].split(70) for part in (X, Y)), strict=True))
-    return adaline(rank, chunks, epochs=2, batch_size=16, sync_every=5)
+    return adaline(rank, *(chunks[0] if rank == 0 else [chunks]), epochs=2, batch_size=16, sync_every=5)
 
 
 def one_rank_stops(rank):
@@ -82,6 +82,10 @@ def one_rank_has_bad_data(rank):
 
 def ranks_disagree(rank):
     return adaline(rank, X, Y, epochs=2 + (rank == 1))
+
+
+def optimizers_disagree(rank):
+    return adaline(rank, X, Y, rule=Adagrad if rank else SGDM)
 
 
 def digits(rank, by_class=False):
@@ -153,7 +157,8 @@ def on_two_ranks(jobs, found):
 if __name__ == "__main__":
     compared = [uneven_batch_descent, network_on_the_joined_batch, uneven_chunks, digits, digits_by_class]
     found = {job.__name__: {"alone": job(None)} for job in compared}
-    others = [one_rank_stops, one_rank_diverges, one_rank_has_bad_data, ranks_disagree, with_a_checkpoint, rank_1_dies]
+    others = [one_rank_stops, one_rank_diverges, one_rank_has_bad_data, ranks_disagree, optimizers_disagree]
+    others += [with_a_checkpoint, rank_1_dies]
     on_two_ranks(compared + others, found)
     on_two_ranks([resumed], found)
     print(json.dumps(found))

@@ -4,6 +4,7 @@ import io
 import itertools
 import os
 import re
+import shutil
 import textwrap
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,6 +33,7 @@ SAMPLE_ROWS = 2048  # a pass over all rows would cost as much as a fused epoch
 SNAPSHOTS = 10  # of the weights in a run, as many as TensorBoard keeps of an image by default
 STEP_POINTS = 200  # on the curve of the loss by step
 BINS = 48
+HEADER_BYTES = 128  # an event file no longer than this has no points yet
 LONGEST_NAME = 50  # of a class in a picture
 MOST_CLASSES = 1000  # in a confusion matrix
 
@@ -88,9 +90,16 @@ class TensorBoard(Callback):
 
     def on_resume(self, run: Run, state: Any) -> None:
         """Go on in the same folder, without what was logged after the checkpoint: it is about to be logged again."""
-        folder = self.logdir / Path(state["folder"]).name
+        folder, sizes = self.logdir / Path(state["folder"]).name, state["sizes"]
+        later = [file for file in _events(folder) if file.name not in sizes and file.suffix != ".summary"]
+        if any(file.stat().st_size > HEADER_BYTES for file in later):
+            # The run went on past this checkpoint, which must be an old copy. Its curves stay, and this one branches.
+            kept, folder = _events(folder), new_run_folder(self.logdir, self.name or type(run.model).__name__)
+            for file in kept:
+                if file.name in sizes:
+                    shutil.copy(file, folder)
         for file in _events(folder):
-            if file.stat().st_size > (size := state["sizes"].get(file.name, inf)):
+            if file.stat().st_size > (size := sizes.get(file.name, inf)):
                 os.truncate(file, size)
         self._open(run, folder if _events(folder) else None)
 

@@ -17,8 +17,8 @@ from torchgd import storage
 from torchgd.training.history import Callback, Run
 from torchgd.training.passes import Passes
 from torchgd.training.rows import Rows
-from torchgd.training.settings import by_name, differences, model_settings, training_settings
-from torchgd.training.snapshots import Average, assign, trained_parameters
+from torchgd.training.settings import by_name, differences, model_settings, optimizer_settings, rule_settings
+from torchgd.training.snapshots import Average, assign, held_parameters
 from torchgd.training.sources.base import checksums
 
 KIND = "checkpoint"
@@ -79,11 +79,12 @@ class Checkpoint:
         self._callback_names = [f"{kind} {kinds[:place].count(kind)}" for place, kind in enumerate(kinds)]
         self.reason: str | None = None
         self.callback_states: dict[int, Any] = {}
+        self._random = None
         with ranks.together():
             saved = self._read(resume) if ranks.rank == 0 else None
         with ranks.together():
             validation = run.validation and checksums([Rows(*run.validation)])
-            fixed = {"number of ranks": ranks.size, **options, **model_settings(run.model)}
+            fixed = {"number of ranks": ranks.size, **options, **model_settings(run.model), **rule_settings(callbacks)}
             self._fixed = {**fixed, "data's": passes.source.fingerprint(), "validation data's": validation}
         self._settings = self._settings_now()
         if saved := ranks.first(saved):
@@ -91,6 +92,8 @@ class Checkpoint:
                 self._resume(saved)
 
     def _read(self, resume: bool) -> Any:
+        if self._path.is_dir():
+            raise IsADirectoryError(f"{self._path} is a folder, and a checkpoint is a file")
         exists = self._path.exists()
         if exists and not resume:
             raise FileExistsError(f"{self._path} exists. Resume from it, or delete it to start afresh")
@@ -99,14 +102,28 @@ class Checkpoint:
         return storage.read(self._path, KIND) if exists else None
 
     def _settings_now(self) -> dict[str, str]:
-        return by_name(self._fixed | training_settings(self._run.optimizer, self._scheduler, self._callbacks))
+        return by_name(self._fixed | optimizer_settings(self._run.optimizer, self._scheduler))
 
     def _outside_the_model(self) -> list[Tensor]:
         own = set(self._run.model.parameters())
-        return [p.detach() for p in trained_parameters(self._run.optimizer) if p not in own]
+        return [p.detach() for p in held_parameters(self._run.optimizer) if p not in own]
+
+    def _counters(self) -> list[Tensor]:
+        """The buffers that ranks do not average."""
+        return [
+            buffer for buffer in self._run.model.buffers() if not buffer.is_floating_point() and self._passes.ranks.rank
+        ]
+
+    def _generators(self) -> list[torch.Generator]:
+        return [generator for generator in (self._passes.generator, *self._passes.source.generators()) if generator]
+
+    def begin(self) -> None:
+        """Call once the callbacks have started, since they may draw random numbers as they do."""
+        if self._random:
+            _set_random_state(self._random, self._run.X.device)
 
     def save(self, reason: str | None) -> None:
-        run, passes = self._run, self._passes
+        run, passes, held = self._run, self._passes, held_parameters(self._run.optimizer)
         optimizer, average = run.optimizer.state_dict(), passes.engine.average
         if passes.ranks.rank and passes.exchange:  # what is averaged is the same as rank 0's
             shared = set(passes.exchange.shared)
@@ -120,14 +137,18 @@ class Checkpoint:
             "optimizer": optimizer,
             "scheduler": self._scheduler and self._scheduler.state_dict(),
             "averaged": average.count if average else None,
-            "order": passes.generator and passes.generator.get_state(),
+            "counters": self._counters(),
+            "step_losses": run.step_losses[: None if reason else 0],
+            "generators": [generator.get_state() for generator in self._generators()],
             "random": _random_state(run.X.device),
             "callbacks": {name: each.state() for name, each in zip(self._callback_names, self._callbacks, strict=True)},
         }
         content = {
             "model": run.model.state_dict(),
             "other_parameters": self._outside_the_model(),
-            "average": list(average.means.values()) if average else None,
+            "average": average and [average.means.get(p) for p in held],
+            "trained": [p.requires_grad for p in held],
+            "interval": passes.exchange and passes.exchange.interval,
             "reference": passes.reference,
             "reason": reason,
             "ranks": passes.ranks.gather(own),
@@ -137,30 +158,38 @@ class Checkpoint:
                 storage.write(self._path, KIND, content)
 
     def _resume(self, saved: Any) -> None:
-        run, passes = self._run, self._passes
+        run, passes, held = self._run, self._passes, held_parameters(self._run.optimizer)
         with storage.blaming(self._path):
             own = saved["ranks"][min(passes.ranks.rank, len(saved["ranks"]) - 1)]
             # The objects of a fit that was interrupted in this process have moved on with it, and may be used again.
             differing, done = differences(self._settings, *own["settings"]), len(own["history"]["loss"])
         if differing:
-            raise ValueError(f"{self._path} is the checkpoint of another fit: {differing}")
+            raise ValueError(f"{self._path} is the checkpoint of another fit: {differing}. To start afresh, delete it")
+        if len(own["optimizer"]["param_groups"]) != len(run.optimizer.param_groups):
+            raise ValueError(f"The fit in {self._path} gained a parameter group as it ran. Add it before resuming")
         if done > run.epochs:
             raise ValueError(f"{self._path} has {done} epochs behind it, more than the {run.epochs} asked for")
         with storage.blaming(self._path):
             run.model.load_state_dict(saved["model"])
             assign(self._outside_the_model(), saved["other_parameters"])
+            assign(self._counters(), own["counters"])
+            for p, trained in zip(held, saved["trained"], strict=True):
+                p.requires_grad_(trained)  # a callback may have changed it
             first, state = saved["ranks"][0]["optimizer"]["state"], own["optimizer"]["state"]
             state = {number: first.get(number, {}) | entries for number, entries in state.items()}
             run.optimizer.load_state_dict(own["optimizer"] | {"state": state})
             if self._scheduler:
                 self._scheduler.load_state_dict(_with_counters(own["scheduler"], self._scheduler.state_dict()))
             if saved["average"] is not None:
-                average = passes.engine.average = Average(trained_parameters(run.optimizer))
+                means = {p: mean for p, mean in zip(held, saved["average"], strict=True) if mean is not None}
+                average = passes.engine.average = Average(list(means))
                 average.count = own["averaged"]
-                assign(list(average.means.values()), saved["average"])
-            if passes.generator:
-                passes.generator.set_state(own["order"])
-            _set_random_state(own["random"], run.X.device)
+                assign(list(average.means.values()), list(means.values()))
+            for generator, position in zip(self._generators(), own["generators"], strict=False):
+                generator.set_state(position)
+            if passes.exchange:
+                passes.exchange.interval = saved["interval"]
+            self._settings, self._random, run.step_losses = own["settings"][0], own["random"], own["step_losses"]
             vars(run.history).update(own["history"], engine=run.history.engine)
             passes.reference, self.reason = saved["reference"], saved["reason"]
             states = map(own["callbacks"].get, self._callback_names)

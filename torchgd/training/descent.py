@@ -1,7 +1,7 @@
 """The loop over epochs: train, check, record, report, save and stop."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from math import nan
 from time import perf_counter
 from typing import Any
@@ -17,7 +17,7 @@ from torchgd.training.passes import Passes
 from torchgd.training.rows import all_finite
 from torchgd.training.snapshots import Average, Snapshot, trained_parameters
 from torchgd.training.stopping import StoppingRule
-from torchgd.training.watching import report, watching
+from torchgd.training.watching import reason_to_stop, report, watching
 
 
 def current_lr(optimizer: Optimizer) -> float:
@@ -83,11 +83,25 @@ class Descent:
         run.step_losses = step_losses
         return True
 
+    def _shown(self) -> AbstractContextManager[None]:
+        """The weights as callbacks are to see them."""
+        average = self._passes.engine.average
+        return average.installed() if average else nullcontext()
+
+    def _take_up(self, checkpoint: Checkpoint) -> str | None:
+        """Returns the reason that still ends the saved fit, if there is one."""
+        reason = checkpoint.reason
+        if reason == StoppingRule.reason:  # the user's own, such as a limit on time, which may no longer hold
+            with self._shown():
+                own = [rule for rule in self._callbacks if getattr(rule, "reason", None) == reason]
+                reason = reason_to_stop(self._run, own, self._passes.ranks)
+        checkpoint.begin()
+        checkpoint.save(reason)  # what cannot be saved is refused now, and not after an epoch's work
+        return reason
+
     def _epochs(self) -> str:
         run, history, passes, checkpoint = self._run, self._history, self._passes, self._checkpoint
-        reason = checkpoint.reason if checkpoint else None
-        if checkpoint:
-            checkpoint.save(reason)  # what cannot be saved is refused now, and not after an epoch's work
+        reason = self._take_up(checkpoint) if checkpoint else None
         editable = any(not isinstance(callback, StoppingRule) for callback in self._callbacks)
         while not reason and history.epochs < run.epochs:
             if editable:
@@ -98,7 +112,7 @@ class Descent:
             if not self._train() or is_running_away(history, passes.reference, history.epochs == run.epochs):
                 return "diverged"
             paused = perf_counter()
-            with passes.engine.average.installed() if passes.engine.average else nullcontext():
+            with self._shown():
                 reason = report(run, self._callbacks, passes.ranks)
             if isinstance(self._scheduler, ReduceLROnPlateau):
                 self._scheduler.step(self._plateau_metric(self._scheduler))

@@ -14,7 +14,7 @@ from torchgd.nn import LinearModel
 from torchgd.training.engine import Engine
 from torchgd.training.ranks import Ranks
 from torchgd.training.rows import Steps
-from torchgd.training.snapshots import assign, tensors_of, trained_parameters
+from torchgd.training.snapshots import assign, held_parameters, tensors_of, trained_parameters
 from torchgd.training.task import Task
 
 # Rough costs in nanoseconds. They are not measured as the fit runs, or the result would depend on the clock.
@@ -109,10 +109,9 @@ class Exchange:
 
     def _state(self) -> dict[tuple[int, str], Tensor]:
         optimizer = self._task.optimizer
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
         return {
             (number, name): value
-            for number, p in enumerate(parameters)
+            for number, p in enumerate(held_parameters(optimizer))
             for name, value in optimizer.state.get(p, {}).items()
             if isinstance(value, Tensor) and (value.shape, value.layout) == (p.shape, torch.strided) and name != "step"
         }

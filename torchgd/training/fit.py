@@ -22,8 +22,8 @@ from torchgd.training.passes import Passes
 from torchgd.training.ranks import ALONE, Ranks, joined
 from torchgd.training.rates import search_rate
 from torchgd.training.rows import checked_rows
-from torchgd.training.settings import by_name, differences, model_settings
-from torchgd.training.snapshots import Snapshot
+from torchgd.training.settings import by_name, differences, model_settings, rule_settings
+from torchgd.training.snapshots import Snapshot, held_parameters, trained_parameters
 from torchgd.training.stopping import StoppingRule
 from torchgd.training.task import Task, opened_task
 from torchgd.training.watching import as_callbacks
@@ -117,8 +117,17 @@ def fit(
 
         options = {"batch_size": batch_size, "reduction": reduction, "average": int(average), "sync_every": sync_every}
         if distributed:
-            given = {"validation": validation is not None, "checkpoint": checkpoint is not None}
-            _require_agreement(ranks, {**options, **given, "epochs": epochs, **model_settings(model)})
+            given: dict[str, Any] = {
+                "epochs": epochs,
+                "validation": validation is not None,
+                "checkpoint": checkpoint is not None,
+            }
+            trained = set(trained_parameters(optimizer))
+            given["optimizer"] = (
+                type(optimizer).__name__,
+                [name for name, p in model.named_parameters() if p in trained],
+            )
+            _require_agreement(ranks, options | given | model_settings(model) | rule_settings(watchers))
         generator = _generator(seed) if shuffle and task.batch_size != source.size else None
         passes = Passes(source, chosen, engine, generator, ranks, sync_every)
         file = None
@@ -126,9 +135,8 @@ def fit(
             options |= {"shuffle": shuffle, "seed": seed, "scheduler_interval": "step" if per_step else "epoch"}
             file = Checkpoint(checkpoint, resume, passes, run, scheduler, watchers, options)
         descent = Descent(passes, run, None if per_step else scheduler, int(average), watchers, file, started)
-        for group in optimizer.param_groups:
-            for p in group["params"]:
-                p.grad = None
+        for p in held_parameters(optimizer):
+            p.grad = None
         first_lr = current_lr(optimizer)
         with in_mode(model, training=True):
             descent.run()

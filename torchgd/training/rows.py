@@ -90,6 +90,13 @@ class Rows:
         """The numbers that X stores."""
         return (self.X.values() if self.X.is_sparse_csr else self.X).numel()
 
+    @property
+    def total_weight(self) -> float:
+        return len(self) if self.weights is None else float(total(self.weights))
+
+    def with_weights_over(self, divisor: float) -> "Rows":
+        return self if self.weights is None else Rows(self.X, self.y, self.weights / divisor)
+
     def __getitem__(self, rows: Tensor | slice) -> "Rows":
         if isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1):
             return self

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchgd.training.history import Callback
-from torchgd.training.stopping import Patient, StoppingRule
+from torchgd.training.stopping import Patient
 
 PROGRESS = ("last_epoch", "_step_count", "_last_lr")  # where a scheduler has got to, which is no setting
 SHOWN = 3  # differences in a message
@@ -22,10 +22,11 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, str]]:
             yield from _leaves(f"{name} {key}".strip(), part)
     elif isinstance(value, list) and value and isinstance(value[0], Mapping):
         yield from _leaves(name, dict(enumerate(value)))
-    else:
+    elif value is not None:
         value = value.tolist() if isinstance(value, Tensor) else value
-        text = repr(float(value)) if isinstance(value, float) else str(value)
-        yield name, re.sub(r"\.0\b| at 0x\w+", "", text)  # 0 is 0.0, and an address is no setting
+        if isinstance(value, float):
+            value = repr(float(value)).removesuffix(".0")  # 0.0 is the same setting as 0
+        yield name, str(value)
 
 
 def by_name(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -34,7 +35,10 @@ def by_name(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def model_settings(model: nn.Module) -> dict[str, Any]:
-    layers = {name: f"{type(layer).__name__}({layer.extra_repr()})" for name, layer in model.named_modules()}
+    layers = {
+        name: re.sub(r" at 0x\w+", "", f"{type(layer).__name__}({layer.extra_repr()})")
+        for name, layer in model.named_modules()
+    }
     parameters = {
         name: f"{list(p.shape)} of {p.dtype}" + ", frozen" * (not p.requires_grad)
         for name, p in model.named_parameters()
@@ -46,25 +50,24 @@ def _described(instance: object, own: Mapping[str, Any]) -> dict[str, Any]:
     return {"": type(instance).__name__} | {name: value for name, value in own.items() if name not in PROGRESS}
 
 
-def training_settings(
-    optimizer: Optimizer, scheduler: LRScheduler | None, callbacks: Sequence[Callback]
-) -> dict[str, Any]:
-    """Those of the optimizer, the scheduler and the stopping rules, as they stand."""
-    groups = [
-        # A scheduler notes the rate that it began from, and `lr` is then only where it has got to.
-        {**group, "params": len(group["params"]), "lr": group.get("initial_lr", group.get("lr")), "initial_lr": None}
-        for group in optimizer.param_groups
-    ]
-    rules = [
-        _described(rule, asdict(rule) if isinstance(rule, Patient) else {})
-        for rule in callbacks
-        if isinstance(rule, StoppingRule)
-    ]
+def _group_settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A scheduler notes the values that it began from, and those in use are then only where it has got to."""
+    driven = {"momentum": None, "betas": None} if "max_momentum" in group else {}
+    rates = {"lr": group.get("initial_lr", group.get("lr")), "initial_lr": None}
+    return {**group, "params": [list(p.shape) for p in group["params"]], **rates, **driven}
+
+
+def rule_settings(callbacks: Sequence[Callback]) -> dict[str, Any]:
+    return {
+        "stopping rule": [_described(rule, asdict(rule)) for rule in callbacks if isinstance(rule, Patient)] or None
+    }
+
+
+def optimizer_settings(optimizer: Optimizer, scheduler: LRScheduler | None) -> dict[str, Any]:
     return {
         "optimizer": type(optimizer).__name__,
-        "optimizer group": groups,
+        "optimizer group": list(map(_group_settings, optimizer.param_groups)),
         "scheduler": scheduler and _described(scheduler, scheduler.state_dict()),
-        "stopping rule": rules or None,
     }
 
 

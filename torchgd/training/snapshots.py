@@ -13,8 +13,13 @@ from torchgd.backends.precision import working_dtype
 from torchgd.formulas.rules import running_mean
 
 
+def held_parameters(optimizer: Optimizer) -> list[Tensor]:
+    """In the order that its `state_dict` numbers them."""
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
 def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    return [p for p in held_parameters(optimizer) if p.requires_grad]
 
 
 def tensors_of(model: nn.Module) -> list[Tensor]:

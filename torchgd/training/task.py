@@ -54,7 +54,7 @@ def opened_task(
             raise ValueError(f"batch_size must be at least 1, or None for all the rows, not {batch_size}.")
         _check_optimizer(model, optimizer)
         source = open_source(Needs(model, batch_size and index(batch_size), **reading), X, y, sample_weight)
-    source.scale_weights(reduction, ranks)
+    _scale_weights(source, reduction, ranks)
     rows = source.sample
     passes = passes if isinstance(source, Whole) else 1
     return Task(model, optimizer, rows, source.needs.batch_of(rows), reduction, passes), source
@@ -65,6 +65,17 @@ def checked_task(*arguments: Any, **options: Any) -> Task:
     task, source = opened_task(*arguments, **options)
     source.close()
     return task
+
+
+def _scale_weights(source: Source, reduction: str, ranks: Ranks) -> None:
+    """Dividing by the whole set's mean weight, not each batch's, lets a weight count even in a batch of one."""
+    weights, sizes = zip(*ranks.gather((source.total_weight(), source.size)), strict=True)
+    if None in weights:
+        return
+    if not sum(weights):
+        raise ValueError("sample_weight must not be negative, and not all zero.")
+    if reduction == "mean":
+        source.divide_weights(sum(weights) / sum(sizes))
 
 
 def _check_optimizer(model: nn.Module, optimizer: Optimizer) -> None:

@@ -79,5 +79,9 @@ def report(run: Run, callbacks: Sequence[Callback], ranks: Ranks = ALONE) -> str
         _validate(run, Rows(*run.validation), ranks)
     for callback in callbacks:
         callback.on_epoch(run)
+    return reason_to_stop(run, callbacks, ranks)
+
+
+def reason_to_stop(run: Run, callbacks: Sequence[Callback], ranks: Ranks) -> str | None:
     reasons = [rule.reason for rule in callbacks if isinstance(rule, StoppingRule) and rule.should_stop(run)]
     return next((reason for own in ranks.gather(reasons) for reason in own), None)

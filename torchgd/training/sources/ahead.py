@@ -1,7 +1,7 @@
 """Read the next chunk while this one trains."""
 
 from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import TypeVar
 
@@ -9,6 +9,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
+PATIENCE = 0.5  # seconds that Ctrl-C or an error waits for the read in progress, which may have stalled
 
 
 @cache
@@ -24,11 +25,12 @@ def _work_alone(openmp: ThreadpoolController) -> None:
 
 def read_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
     """The same items. One other thread runs the generator from its start to its end, one item ahead."""
-    with ThreadPoolExecutor(1, "torchgd-reader", _work_alone, (_openmp(),)) as reader:
-        try:
+    reader = ThreadPoolExecutor(1, "torchgd-reader", _work_alone, (_openmp(),))
+    try:
+        coming = reader.submit(next, items, None)
+        while (item := coming.result()) is not None:
             coming = reader.submit(next, items, None)
-            while (item := coming.result()) is not None:
-                coming = reader.submit(next, items, None)
-                yield item
-        finally:
-            reader.submit(items.close)
+            yield item
+    finally:
+        closed = wait([reader.submit(items.close)], PATIENCE).done
+        reader.shutdown(wait=bool(closed))

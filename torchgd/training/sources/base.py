@@ -1,16 +1,19 @@
 """What every source of rows offers, and the simplest: arrays in memory."""
 
 import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchgd.nn.linear import total
-from torchgd.training.ranks import Ranks
+from torchgd.nn import LinearModel
 from torchgd.training.rows import Rows, Steps, checked_rows, cut
+from torchgd.training.sources.ahead import read_ahead
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Source:
     needs: Needs
     sample: Rows
     size: int | None = None
+    _kind_of_y: str | None = None
 
     def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
         """An epoch (from 0), shuffled if there is a generator. A chunk may be let go once the next is asked for."""
@@ -59,33 +63,48 @@ class Source:
         """What tells this data from any other, under names that an error can use."""
         raise NotImplementedError
 
-    def scale_weights(self, reduction: str, ranks: Ranks) -> None:
-        """Scale the rows' weights as `fit` says, where they are all known."""
+    def total_weight(self) -> float | None:
+        """Of all the rows, where they are all known."""
+
+    def divide_weights(self, divisor: float) -> None:
+        """Scale the weights that `total_weight` counts."""
+
+    def generators(self) -> list[torch.Generator]:
+        """Those of its own that it shuffles by."""
+        return []
 
     def close(self) -> None:
         """Stop any reading."""
+
+    def ahead(self, chunks: Generator[T, None, None], by_default: bool = True) -> Generator[T, None, None]:
+        return read_ahead(chunks) if (by_default if self.needs.prefetch is None else self.needs.prefetch) else chunks
 
     def checked_chunk(self, chunk: Any, name: str) -> Rows | None:
         """A user's chunk as rows; None if it has none."""
         if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
             raise TypeError(f"Each chunk must be (X, y) or (X, y, sample_weight), but {name} is {chunk!r:.60}.")
-        if all(getattr(part, "shape", ())[:1] == (0,) for part in chunk[:2]):
+        if all(np.shape(part)[:1] == (0,) for part in chunk[:2]):
             return None
         try:
-            return checked_rows(self.needs.model, *chunk)
+            rows = checked_rows(self.needs.model, *chunk)
         except (ValueError, TypeError) as error:
             raise type(error)(f"In {name}: {error}") from None
+        kind = "floating" if rows.y.is_floating_point() else "integer"
+        self._kind_of_y = self._kind_of_y or kind
+        if kind != self._kind_of_y and isinstance(self.needs.model, LinearModel):
+            raise ValueError(
+                f"y is {kind} in {name}, and was {self._kind_of_y} before. Integers are classes and floats are "
+                "targets, so give y one dtype in every chunk."
+            )
+        return rows
 
 
-def scaled(rows: Rows, reduction: str, ranks: Ranks) -> Rows:
-    """Dividing by the whole set's mean weight, not each batch's, lets a weight count even in a batch of one."""
-    weight = len(rows) if rows.weights is None else float(total(rows.weights))
-    weight, count = map(sum, zip(*ranks.gather((weight, len(rows))), strict=True))
-    if weight == 0:
-        raise ValueError("sample_weight must not be negative, and not all zero.")
-    return (
-        rows if rows.weights is None or reduction == "sum" else replace(rows, weights=rows.weights / (weight / count))
-    )
+def given_fingerprint(data: Any) -> dict[str, Any] | None:
+    """The name that the user gave the data, if any."""
+    name = getattr(data, "fingerprint", None)
+    if not isinstance(name, str | None):
+        raise TypeError(f"{type(data).__name__}.fingerprint must be a string, not a {type(name).__name__}.")
+    return None if name is None else {"fingerprint": name}
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
@@ -114,8 +133,11 @@ class Whole(Source):
         self.size = len(self.sample)
         self._batch_size = needs.batch_of(self.sample)
 
-    def scale_weights(self, reduction: str, ranks: Ranks) -> None:
-        self.sample = scaled(self.sample, reduction, ranks)
+    def total_weight(self) -> float:
+        return self.sample.total_weight
+
+    def divide_weights(self, divisor: float) -> None:
+        self.sample = self.sample.with_weights_over(divisor)
 
     def repeated(self, epochs: int, generator: torch.Generator | None) -> Chunk:
         """Several epochs as one chunk."""

@@ -2,17 +2,18 @@
 
 import zlib
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
 
 from torchgd.nn import LinearModel
 from torchgd.nn.inputs import csr_matrix
 from torchgd.training.rows import Rows, cut
-from torchgd.training.sources.ahead import read_ahead
-from torchgd.training.sources.base import Chunk, Needs, Source, bytes_of
+from torchgd.training.sources.base import Chunk, Needs, Source, bytes_of, given_fingerprint
 
 # Small chunks are joined until they have this many numbers or rows, so that compiled code has work worth a call.
 JOINED_NUMBERS, JOINED_ROWS = 1 << 20, 1 << 14
@@ -64,8 +65,15 @@ class Iterated(Source):
         self._unread: Generator[Rows, None, None] | None = self._opened(0)
         self.sample = next(self._unread)
 
+    def _owners(self) -> list[Any]:
+        return [self._data, *(getattr(self._data, name, None) for name in ("sampler", "dataset"))]
+
+    def generators(self) -> list[torch.Generator]:
+        found = (getattr(owner, "generator", None) for owner in self._owners())
+        return [generator for generator in found if isinstance(generator, torch.Generator)]
+
     def _received(self, epoch: int) -> Iterator[Rows]:
-        for owner in (self._data, *(getattr(self._data, name, None) for name in ("sampler", "dataset"))):
+        for owner in self._owners():
             if callable(set_epoch := getattr(owner, "set_epoch", None)):
                 set_epoch(epoch)
         empty = True
@@ -99,11 +107,9 @@ class Iterated(Source):
             yield _joined(waiting)
 
     def _opened(self, epoch: int) -> Generator[Rows, None, None]:
-        prefetch = self.needs.prefetch
-        if prefetch is None:
-            # A network may draw from the global random generator, as a DataLoader does, and two threads would race.
-            prefetch = isinstance(self.needs.model, LinearModel) and not getattr(self._data, "num_workers", 0)
-        return read_ahead(self._regrouped(epoch)) if prefetch else self._regrouped(epoch)
+        # A network may draw from the global random generator, as a DataLoader does, and two threads would race.
+        by_default = isinstance(self.needs.model, LinearModel) and not getattr(self._data, "num_workers", 0)
+        return self.ahead(self._regrouped(epoch), by_default)
 
     def _pieces(self, epoch: int) -> Iterator[Rows]:
         if self._unread and epoch == 0:
@@ -120,12 +126,20 @@ class Iterated(Source):
 
     def fingerprint(self) -> dict[str, Any]:
         """A sum over the rows, so that a source that shuffles them is still known."""
-        if (name := getattr(self._data, "fingerprint", None)) is not None:
-            self.close()  # the first epoch must begin after the random state is saved, as it will on resuming
-            return {"fingerprint": name}
-        count = checksum = 0
-        for rows in self._pieces(0):
-            count, checksum = count + len(rows), checksum + sum(_row_checksums(rows))
+        data, source = self._data, self
+        with closing(self):  # the first epoch must begin after the random state is saved, as it will on resuming
+            if given := given_fingerprint(data):
+                return given
+            if isinstance(data, DataLoader) and data.batch_size and not isinstance(data.dataset, IterableDataset):
+                # Its sampler and `drop_last` may pick other rows in each epoch.
+                every_row = DataLoader(
+                    data.dataset, data.batch_size, collate_fn=data.collate_fn, num_workers=data.num_workers
+                )
+                self.close()
+                source = Iterated(self.needs, every_row)
+            count = checksum = 0
+            for rows in source._pieces(0):
+                count, checksum = count + len(rows), checksum + sum(_row_checksums(rows))
         return {"number of rows": count, "checksum of the chunks (which a `fingerprint` attribute replaces)": checksum}
 
     def close(self) -> None:

@@ -10,10 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from torchgd.nn.inputs import as_tensor
-from torchgd.training.ranks import Ranks
 from torchgd.training.rows import Rows, checked_features, cut, labelled, require_finite
-from torchgd.training.sources.ahead import read_ahead
-from torchgd.training.sources.base import Chunk, Needs, Source, checksums, scaled
+from torchgd.training.sources.base import Chunk, Needs, Source, checksums
 
 BLOCK_BYTES = 1 << 20  # a disk reads this much in a row at nearly its full speed
 BLOCKS = 128  # in a window
@@ -27,9 +25,14 @@ def _map_of(X: Any) -> np.memmap | None:
     return X if isinstance(X, np.memmap) else None
 
 
+def _row_bytes(X: NDArray[Any]) -> int:
+    """What reading a row brings into memory, with any columns that the view leaves out."""
+    return max(X[:1].nbytes, abs(X.strides[0]))
+
+
 def is_large_map(X: Any) -> bool:
     """A smaller one takes no more memory whole than two windows would."""
-    return _map_of(X) is not None and X.nbytes > 2 * BLOCKS * BLOCK_BYTES
+    return _map_of(X) is not None and X.ndim > 0 and len(X) * _row_bytes(X) > 2 * BLOCKS * BLOCK_BYTES
 
 
 class Mapped(Source):
@@ -44,7 +47,9 @@ class Mapped(Source):
         self._in_place = X.flags.c_contiguous and X.flags.aligned and first.data_ptr() == X.ctypes.data
         features = as_tensor(self._X, "X") if self._in_place else first.expand(len(X), *first.shape[1:])
         self._rows = labelled(needs.model, features, y, sample_weight)
-        self._block = max(1, BLOCK_BYTES // (max(first.nbytes, X[0].nbytes) + 16))  # with the row's place in the order
+        self._block = max(
+            1, BLOCK_BYTES // (max(first.nbytes, _row_bytes(X)) + 16)
+        )  # with the row's place in the order
         self._unchecked = True
         self._take_sample()
 
@@ -52,8 +57,11 @@ class Mapped(Source):
         starts = self._windows(torch.Generator().manual_seed(0))[0]
         self.sample = self._copied(self._indices(starts, max(1, self._block // SAMPLE_SHARE)))
 
-    def scale_weights(self, reduction: str, ranks: Ranks) -> None:
-        self._rows = scaled(self._rows, reduction, ranks)
+    def total_weight(self) -> float:
+        return self._rows.total_weight
+
+    def divide_weights(self, divisor: float) -> None:
+        self._rows = self._rows.with_weights_over(divisor)
         if self._rows.weights is not None:
             self._take_sample()
 
@@ -121,8 +129,7 @@ class Mapped(Source):
         self._unchecked = False
 
     def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
-        chunks = self._chunks(generator)
-        yield from chunks if self.needs.prefetch is False else read_ahead(chunks)
+        yield from self.ahead(self._chunks(generator))
         self._release()
 
     def fingerprint(self) -> dict[str, Any]:

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from torchgd.training.rows import Rows, Steps
-from torchgd.training.sources.ahead import read_ahead
-from torchgd.training.sources.base import Chunk, Needs, Source, checksums
+from torchgd.training.sources.base import Chunk, Needs, Source, checksums, given_fingerprint
 
 
 class Shards(ABC):
@@ -53,10 +52,8 @@ class Sharded(Source):
                 yield Chunk(rows, Steps(order, bounds[:-1], np.diff(bounds)))
 
     def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
-        chunks = self._chunks(generator)
-        return chunks if self.needs.prefetch is False or len(self._shards) == 1 else read_ahead(chunks)
+        return self.ahead(self._chunks(generator), by_default=len(self._shards) > 1)
 
     def fingerprint(self) -> dict[str, Any]:
-        name = getattr(self._shards, "fingerprint", None)
-        own = checksums(chunk.rows for chunk in self.chunks(0, None)) if name is None else {"fingerprint": name}
+        own = given_fingerprint(self._shards) or checksums(chunk.rows for chunk in self.chunks(0, None))
         return {"number of shards": len(self._shards), **own}
