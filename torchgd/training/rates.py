@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchgd.nn.space import squared_lengths
 from torchgd.training.choice import choose_engine, fused_refusal
 from torchgd.training.evaluation import in_mode, loss_on
 from torchgd.training.rows import Rows, all_finite, cut
@@ -60,18 +61,12 @@ def suggest_lr(
     return rate
 
 
-def _lengths(X: Tensor) -> Tensor:
-    if X.is_sparse_csr:
-        return torch.segment_reduce(X.values().square(), "sum", offsets=X.crow_indices()).sqrt()
-    return torch.linalg.vector_norm(X.reshape(len(X), -1), dim=1)
-
-
 def _sample(rows: Rows, size: int, generator: torch.Generator) -> Rows:
     """Random rows, and last the longest: a step overshoots there first, and the trial must not recover unseen."""
     chosen = torch.randperm(len(rows), generator=generator, device="cpu")[:size].to(rows.X.device)
     if size < len(rows) and rows.X.is_floating_point():
-        lengths = _lengths(rows.X)
-        chosen[-1] = (lengths if rows.weights is None else lengths * rows.weights.sqrt()).argmax()
+        lengths = squared_lengths(rows.X if rows.X.dim() == 2 else rows.X.reshape(len(rows), -1))
+        chosen[-1] = (lengths if rows.weights is None else lengths * rows.weights).argmax()
     return rows[chosen]
 
 

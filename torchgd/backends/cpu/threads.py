@@ -31,6 +31,9 @@ def _spread(kernel: int, job: bytes, parts: int) -> None:
 @cache
 def _compiled_spread() -> Any:
     threads = torch.get_num_threads()
+    if "NUMBA_THREADING_LAYER_PRIORITY" not in os.environ:
+        # Where TBB is installed Numba prefers it, and its threads would compete with those that torch leaves spinning.
+        numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
     numba.get_num_threads()  # starts Numba's pool, which resets the OpenMP thread count that it shares with torch
     torch.set_num_threads(threads)
     spread = cached(partial(numba.njit, parallel=True, nogil=True), _spread)
