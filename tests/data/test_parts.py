@@ -1,5 +1,6 @@
 """A file that is read in parts gives the rows, the notes and the errors of one that is read whole."""
 
+import gc
 import gzip
 import io
 import random
@@ -17,6 +18,7 @@ from sklearn.datasets import load_svmlight_file
 from torchgd.data import Reading, files, piles, read_table
 from torchgd.data.reading import read_parts
 from torchgd.data.scoring import Score
+from torchgd.data.text import count_terms
 
 ROWS = [f"town {row % 7},{row * 1.25},{row}" for row in range(300)]
 
@@ -157,6 +159,15 @@ def test_piles_hold_each_row_once_and_are_small_however_wrong_the_guess(write, t
     if name == "libsvm":
         order = np.argsort(np.concatenate([table.places for table in tables]))
         assert not (sparse.vstack([table.matrix for table in tables])[order] != whole.matrix).nnz
+
+
+def test_counting_terms_leaves_nothing_for_the_collector(write):
+    """The command line seldom runs it, so what it alone can free grows with the file."""
+    cells = read_table(write(text_of())).levels("town")
+    count_terms(cells, "words")
+    gc.collect(1)
+    assert len(count_terms(cells, "words").terms) == 8
+    assert gc.collect(1) == 0
 
 
 def test_scores_add_up_to_scikit_learns():

@@ -63,20 +63,20 @@ class Counts(NamedTuple):
 
 def count_terms(cells: Levels, analyzer: str) -> Counts:
     """Arrow splits at spaces, so that Python analyses each distinct piece once and not each time it occurs."""
-    from sklearn.feature_extraction.text import CountVectorizer
+    split, analyze = pc.utf8_split_whitespace(cells.values), ANALYZERS[analyzer]
+    pieces, pieces_in_cells = _occurrences(split)
+    analysed = (analyze(piece) if piece else [] for piece in pieces.to_pylist())
+    # Not CountVectorizer: each call leaves its vocabulary in a reference cycle, and those pile up over a file's parts.
+    terms, terms_in_pieces = _occurrences(pa.array(analysed, pa.large_list(pa.large_string()), size=len(pieces)))
+    order = pc.sort_indices(terms).to_numpy().astype(np.intp)
+    return Counts(terms.take(order).cast(pa.string()), (pieces_in_cells @ terms_in_pieces[:, order])[cells.codes])
 
-    split = pc.utf8_split_whitespace(cells.values)
-    pieces = split.flatten().dictionary_encode()
-    shape = (len(split), len(pieces.dictionary))
-    ones = np.ones(len(pieces), np.float32)
-    pieces_in_cells = sparse.csr_matrix((ones, pieces.indices.to_numpy(), split.offsets.to_numpy()), shape)
-    distinct, analyze = pieces.dictionary.to_pylist(), ANALYZERS[analyzer]
-    if not any(piece and analyze(piece) for piece in distinct):
-        return Counts(pa.array([], pa.string()), sparse.csr_matrix((len(cells.codes), 0), dtype=np.float32))
-    counter = CountVectorizer(analyzer=lambda piece: analyze(piece) if piece else [], dtype=np.float32)
-    terms_in_pieces = counter.fit_transform(distinct)
-    terms = pa.array(counter.get_feature_names_out(), pa.string())
-    return Counts(terms, (pieces_in_cells @ terms_in_pieces)[cells.codes])
+
+def _occurrences(lists: pa.Array) -> tuple[pa.Array, Any]:
+    """The distinct items, and a CSR matrix with a row for each list and a 1 for each item in it."""
+    items = lists.flatten().dictionary_encode()
+    entries = np.ones(len(items), np.float32), items.indices.to_numpy(), lists.offsets.to_numpy()
+    return items.dictionary, sparse.csr_matrix(entries, (len(lists), len(items.dictionary)))
 
 
 def buckets_of(terms: pa.Array) -> NDArray[np.int32]:
