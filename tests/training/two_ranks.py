@@ -18,11 +18,11 @@ from torchgd.nn import Adaline, LinearSVM
 from torchgd.optim import SGDM, Adagrad
 from torchgd.report import TensorBoard
 
-torch.set_num_threads(1)
-torch.manual_seed(0)
 Y = torch.arange(600) % 3
-X = torch.randn(600, 6, dtype=torch.float64) + 2 * torch.eye(6, dtype=torch.float64)[Y]
-FOLDER = Path(sys.argv[1])
+X = (
+    torch.randn(600, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    + 2 * torch.eye(6, dtype=torch.float64)[Y]
+)
 
 
 def own(rank, border):
@@ -155,6 +155,8 @@ def on_two_ranks(jobs, found):
 
 
 if __name__ == "__main__":
+    FOLDER = Path(sys.argv[1])
+    torch.set_num_threads(1)
     compared = [uneven_batch_descent, network_on_the_joined_batch, uneven_chunks, digits, digits_by_class]
     found = {job.__name__: {"alone": job(None)} for job in compared}
     others = [one_rank_stops, one_rank_diverges, one_rank_has_bad_data, ranks_disagree, optimizers_disagree]
