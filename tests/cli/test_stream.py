@@ -84,6 +84,33 @@ def test_libsvm_features_may_be_of_any_size(cli, width):
     assert streamed["accuracy"] == pytest.approx(memory["accuracy"], abs=0.003)
 
 
+def hard_table(kind):
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=(2, ROWS))
+    if kind == "rare class":
+        return a, b, np.where(a + b + random.normal(0, 0.3, ROWS) > 3.7, "yes", "no")
+    if kind == "outlier":
+        return np.where(np.arange(ROWS) == 7, 1e7, a), b, (a + 3 * b).round(3)
+    return a, a + b / 500, b.round(3) if kind == "difference" else np.where(b > 0, "up", "down")
+
+
+@pytest.mark.parametrize("kind", ["difference", "sign of a difference", "rare class", "outlier"])
+def test_what_slows_descent_down_does_not_change_the_model(cli, kind):
+    write("hard.csv", [["a", "b", "y"], *zip(*hard_table(kind), strict=True)])
+    options = "--holdout 0.9" if kind == "outlier" else "--holdout 0" + " -C 1000" * (kind != "difference")
+    both_ways(cli, f"train hard.csv --target y {options}")
+    memory, streamed = (
+        np.loadtxt(
+            cli(f"predict {name} hard.csv" + " --scores" * ("-C" in options)).out.splitlines(),
+            delimiter=",",
+            skiprows=1,
+            usecols=-1,
+        )
+        for name in ("memory", "streamed")
+    )
+    np.testing.assert_allclose(streamed, memory, atol=0.02 * memory.std())
+
+
 def test_text_is_hashed_and_keeps_its_words(cli):
     draw = np.random.default_rng(0)
     notes = [" ".join([f"w{word}" for word in draw.integers(300, size=5)]) for _ in range(600)]

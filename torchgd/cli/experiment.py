@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LinearLR
 
 import torchgd
+from torchgd.cli.options import chosen_device
 from torchgd.data import ImageSet, load_mnist
 from torchgd.nn import Adaline, LinearModel, LinearSVM
 from torchgd.optim import SGD, SGDM, Adagrad
@@ -30,19 +31,11 @@ TWINS: dict[str, Callable[..., Optimizer]] = {
 }
 
 
-def chosen_device(name: str | torch.device) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda: PyTorch finds no CUDA device here. Use --device cpu")
-    return torch.device(str(name))
-
-
 def open_data(
     dataset: str,
     data_dir: Path | None,
     download: bool,
-    device: str | torch.device,
+    device: str,
     dtype: str = "float32",
     ranks: Ranks = ALONE,
 ) -> ImageSet:

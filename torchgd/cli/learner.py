@@ -116,9 +116,7 @@ class Learner:
         return estimator.fit(X, y, **({"sample_weight": compute_sample_weight("balanced", y)} if self.balanced else {}))
 
     def device_name(self) -> str:
-        import torch
-
-        return str(self.device) if self.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+        return options.chosen_device(self.device)
 
     def _settings(self, seed: int) -> dict[str, Any]:
         given = {"C": self.C, "gamma": self.gamma, "solver": self.solver, "kernel": self.kernel and str(self.kernel)}

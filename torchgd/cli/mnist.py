@@ -37,7 +37,6 @@ def command(
     import torchgd
     from torchgd.cli.experiment import (
         Recipe,
-        chosen_device,
         new_model,
         open_data,
         pairings,
@@ -53,10 +52,10 @@ def command(
     if resume and not checkpoint:
         raise ValueError("--resume needs --checkpoint, with the folder to resume from")
     records = []
-    with launched(chosen_device(device)) as ranks:
+    with launched(options.chosen_device(device)) as ranks:
         if kernel and (checkpoint or ranks.size > 1):
             raise ValueError("the kernel SVM trains in one process and keeps no checkpoint")
-        data = open_data(dataset, data_dir, download, ranks.device, ranks=ranks)
+        data = open_data(dataset, data_dir, download, str(ranks.device), ranks=ranks)
         for model in dict(pairs):
             report = torchgd.gradcheck(new_model(model, data), *data.train)
             if not report.ok:

@@ -41,6 +41,14 @@ class DtypeName(StrEnum):
     FLOAT64 = "float64"
 
 
+def chosen_device(name: str) -> str:
+    import torch
+
+    if name == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda: PyTorch finds no CUDA device here. Use --device cpu")
+    return str(name) if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def _positive(value: float | None) -> float | None:
     if value is not None and not 0 < value < math.inf:
         raise BadParameter(f"{value} is not a finite number above 0.")

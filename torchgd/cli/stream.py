@@ -137,6 +137,9 @@ class StreamedTraining:
             discard_drafts(out)
         if self.test and not self.test.exists():
             raise FileNotFoundError(f"{self.test} does not exist")
+        first, second = self.streaming.checkpoints
+        if first and second and second.exists() and not first.exists():
+            raise ValueError(f"{second} is left from a run whose {first} is gone. Delete it too, to start afresh")
         for checkpoint in filter(None, self.streaming.checkpoints):
             if checkpoint.resolve() == out.resolve():
                 raise ValueError(f"--out and --checkpoint would both write to {out}. Give each its own name")

@@ -1,11 +1,11 @@
-"""Minimise a linear estimator's objective over a converted file, by descent through `fit`.
+"""Minimise a linear estimator's objective over a converted file, by descent through `fit`, and Newton's steps.
 
 The optimizer works on centred and scaled features and targets. The penalty is still that of the true weights, which
 makes it a different weight decay for each feature.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, sqrt
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,17 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from rich.console import Console
 from scipy import sparse
 from torch.optim.lr_scheduler import LinearLR
 
 from torchgd.cli.learner import Learner
 from torchgd.data.converted import Converted, Span
+from torchgd.data.features import Indexed
 from torchgd.nn import LinearModel
+from torchgd.report.terminal import speaks
 from torchgd.solvers.decay import new_optimizer, set_decay
+from torchgd.solvers.finishing import Finishing, affordable
 from torchgd.training.fit import fit
 from torchgd.training.ranks import Ranks
 from torchgd.training.rates import suggest_lr
@@ -39,12 +43,18 @@ SAMPLE_ROWS = 5000
 
 
 class _Coordinates:
-    """x → (x − centre)/scale, where the scale is the usual size of an entry. Only LIBSVM features need it."""
+    """x → (x − centre)/scale, where the scale is the usual size of an entry.
+
+    LIBSVM features come in any size. Others are scaled already, but for what the held-out rows may hold.
+    """
 
     def __init__(self, data: Converted, dense: bool, decay: float) -> None:
         self.centre, self.scale = np.zeros(data.width), np.ones(data.width)
-        if data.sums is not None:
-            counts, sums, squares = data.sums.T
+        counts, sums, squares = data.sums.T
+        if not isinstance(data.model.features[0], Indexed):
+            sizes = np.sqrt(squares / np.maximum(counts, 1))
+            self.scale = np.where(sizes > ALIKE, sizes, 1)
+        else:
             # Moving a sparse column that some row lacks would fill in its zeros.
             centre = np.where(dense or counts == data.rows, sums / data.rows, 0)
             spread = squares - centre * sums
@@ -135,7 +145,8 @@ class StreamFit:
         sharers = ranks.size if rows >= max(FEWEST_ROWS, ranks.size) else 1  # few rows are not worth dividing
         spans = data.spans(held=with_held, rank=ranks.rank % sharers, ranks=sharers)
         sample = spans[0]._replace(stop=min(spans[0].stop, spans[0].start + SAMPLE_ROWS))
-        coordinates = _Coordinates(data, not sparse.issparse(data.read(sample)[0]), penalty / rows)
+        dense = not sparse.issparse(data.read(sample)[0])
+        coordinates = _Coordinates(data, dense, penalty / rows)
         share = _Share(data, spans, coordinates, rows / (len(sizes) * sizes) if self.learner.balanced else None)
 
         X = share.rows(sample)[0]
@@ -152,7 +163,8 @@ class StreamFit:
         model = LinearModel(loss, data.width, outputs, device=ranks.device, dtype=getattr(torch, X.dtype.name))
         method = "adagrad" if estimator.solver == "auto" else estimator.solver
         optimizer = new_optimizer(method, model.weight, model.bias, 0)
-        set_decay(optimizer, torch.from_numpy(penalty / rows / coordinates.scale.astype(float) ** 2))
+        decay = penalty / rows / coordinates.scale.astype(float) ** 2
+        set_decay(optimizer, torch.from_numpy(decay))
         # Adagrad's first steps are of the rate's size in every weight, and should move a score by about 1.
         rate = 1 / sqrt(1 + length)
         if method != "adagrad":
@@ -181,13 +193,21 @@ class StreamFit:
             resume=self.resume,
             distributed=ranks.size > 1,
         )
-        self._hand_over(model, coordinates, estimator)
+        weight, bias = (p.detach().cpu().double().numpy() for p in (model.weight, model.bias))
+        if estimator.solver == "auto" and affordable(loss, rows / sharers, data.width, outputs, entries, dense):
+            add_up = self._add_up if sharers > 1 else lambda array: None
+            with Console(stderr=True, quiet=not speaks()).status("finishing by Newton's method"):
+                weight, bias = Finishing(loss, replace(share, repeats=1), rows, decay, add_up)(weight, bias)
+        self._hand_over(weight, bias, coordinates, estimator)
         estimator.n_iter_, estimator.n_samples_seen_ = history.epochs, float(rows)
         return estimator.set_params(solver=method)
 
-    def _hand_over(self, model: LinearModel, coordinates: _Coordinates, estimator: Any) -> None:
+    def _add_up(self, array: NDArray[np.float64]) -> None:
+        self.ranks.add_up(total := torch.from_numpy(array).to(self.ranks.device))
+        array[...] = total.cpu().numpy()
+
+    def _hand_over(self, weight: Any, bias: Any, coordinates: _Coordinates, estimator: Any) -> None:
         """Give the estimator the weights of the features and targets as they are."""
-        weight, bias = (p.detach().cpu().double().numpy() for p in (model.weight, model.bias))
         weight = weight / coordinates.scale
         bias = bias - (weight * coordinates.centre).sum(1)
         estimator.n_features_in_ = self.data.width

@@ -17,7 +17,7 @@ from scipy import sparse
 from torchgd.data import files
 from torchgd.data.array_file import ArrayWriter
 from torchgd.data.examples import Examples, target_column
-from torchgd.data.features import Indexed, describe_features, width_of
+from torchgd.data.features import describe_features, width_of
 from torchgd.data.layout import Reading
 from torchgd.data.learning import UsedIndices, learn_features
 from torchgd.data.model import TableModel
@@ -143,8 +143,7 @@ class _ShardWriter:
         self._shards: list[dict[str, Any]] = []
         self._dense = False
         self._sizes, self._targets = np.zeros((2, self._classes), np.int64), Moments()
-        # Only these features come as they are, of any size.
-        self._sums = np.zeros((width_of(model.features), 3)) if isinstance(model.features[0], Indexed) else None
+        self._sums = np.zeros((width_of(model.features), 3))
 
     def add(self, X: Any, y: Any, trained: int) -> None:
         self._dense = self._dense if self._shards else not sparse.issparse(X)
@@ -154,8 +153,7 @@ class _ShardWriter:
             self._sizes += [np.bincount(part, minlength=self._classes) for part in (y[:trained], y)]
         else:
             self._targets += Moments.of(y[:trained])
-        if self._sums is not None:
-            self._add_sums(X, self._sums)
+        self._add_sums(X, self._sums)
         places = [self._writer.put(array) for array in ([X] if self._dense else [X.data, X.indices, X.indptr])]
         self._shards.append({"X": places, "y": self._writer.put(y), "rows": [trained, len(y)]})
 

@@ -31,7 +31,7 @@ class Converted:
         rows, trained_rows: the number of rows with a target, and of those that are not held out.
         sizes, trained_sizes: the same for each class.
         targets: of the numbers to predict, in the rows that are not held out.
-        sums: for LIBSVM features, each one's number of entries, their sum and that of their squares.
+        sums: each feature's number of entries, their sum and that of their squares.
     """
 
     def __init__(self, file: IO[bytes], index: dict[str, Any]) -> None:
@@ -45,7 +45,7 @@ class Converted:
         self.trained_rows, self.rows = map(sum, zip(*(shard["rows"] for shard in self._shards), strict=True))
         self.trained_sizes, self.sizes = index["sizes"]
         self.targets = Moments(**index["targets"])
-        self.sums: NDArray[np.float64] | None = index["sums"]
+        self.sums: NDArray[np.float64] = index["sums"]
 
     def spans(self, trained: bool = True, held: bool = True, rank: int = 0, ranks: int = 1) -> list[Span]:
         """One rank's even share of the rows that are trained on first, of those that are held out, or of both.

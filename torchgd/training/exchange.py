@@ -22,21 +22,24 @@ EXCHANGE_COST, EXCHANGED_NUMBER_COST = 1_000_000, 8
 DENSE_PRODUCT_COST, SPARSE_PRODUCT_COST = 0.05, 0.25
 WORK_PER_EXCHANGE = 40  # how many times its own cost is spent training between two exchanges
 
-PROBED_ROWS = 4096
-UNLIKE = 4  # how many times further apart than chance the ranks' gradients are, when their shards are unlike
+PROBED_ROWS, PARTS = 4096, 8
+UNLIKE = 12  # times the variance that chance gives the ranks' gradients, beyond which their shards are unlike
 UNLIKE_EXCHANGES = 256  # in an epoch, at least, for such shards
 
 
 def _are_alike(model: LinearModel, task: Task, ranks: Ranks) -> bool:
-    """Whether the ranks' gradients differ about as little as those of two random halves of one rank's rows."""
-    chosen = torch.randperm(len(task.rows), generator=torch.Generator().manual_seed(0), device="cpu")[:PROBED_ROWS]
-    chosen = chosen.to(task.rows.X.device).repeat(2 if len(chosen) == 1 else 1)
-    halves = (task.rows[half] for half in chosen.chunk(2))
-    one, other = (torch.cat([g.flatten() for g in model.gradient(half.X, half.y)]).double() for half in halves)
-    own = (one + other) / 2
+    """Whether the ranks' gradients differ about as little as those of random parts of one rank's rows predict."""
+    generator = torch.Generator().manual_seed(0)
+    chosen = torch.randint(
+        len(task.rows), (PARTS, ceil(min(PROBED_ROWS, len(task.rows)) / PARTS)), generator=generator, device="cpu"
+    )
+    own, squares = model.weight.new_zeros((), dtype=torch.float64), 0.0
+    for part in (task.rows[rows] for rows in chosen.to(task.rows.X.device)):
+        gradient = torch.cat([g.flatten() for g in model.gradient(part.X, part.y)]).double()
+        own, squares = own + gradient / PARTS, squares + float(gradient.square().sum()) / PARTS
     mean = own / ranks.size
     ranks.add_up(mean)
-    between, within = float((own - mean).square().sum()), float((own - one).square().sum())
+    between, within = float((own - mean).square().sum()), (squares - float(own.square().sum())) / (PARTS - 1)
     between, within = map(sum, zip(*ranks.gather((between, within)), strict=True))
     return between <= UNLIKE * within * (1 - 1 / ranks.size)
 
