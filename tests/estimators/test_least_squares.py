@@ -180,3 +180,12 @@ def test_columns_that_are_zero_in_most_blocks(rng):
 def test_stopping_short_says_so(rng, solver):
     with pytest.warns(ConvergenceWarning, match="after 2 iterations"):
         LinearRegressor(solver=solver, max_iter=2).fit(rng.normal(size=(50, 9)).cumsum(1), rng.normal(size=50))
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_many_narrow_rows_are_centred_in_compiled_code(rng, monkeypatch, intercept):
+    monkeypatch.setattr(direct, "MANY_ROWS", 100)
+    X, weights = rng.normal(5, 1, (300, 7)), rng.random(300)
+    y = X @ rng.normal(size=(7, 2)) + rng.normal(3, 1, (300, 2))
+    ours, ridge = (kind(2.0, fit_intercept=intercept).fit(X, y, weights) for kind in (LinearRegressor, Ridge))
+    assert_allclose(ours.predict(X), ridge.predict(X), rtol=1e-9)

@@ -40,6 +40,8 @@ class Probe:
         self.origin = [values.clone() for values in self._live]
         self._sizes = [values.numel() for values in self._live]
         self.size, self.rates = sum(self._sizes), np.repeat(list(rates.values()), self._sizes)
+        self._offset = np.empty(self.size)
+        self._pieces = self._views(self._offset)
 
         self._closure, self.evaluations = closure, 0
         cards = {p.device: torch.get_device_module(p.device) for p in rates if not p.is_cpu}
@@ -56,15 +58,19 @@ class Probe:
         with torch.enable_grad():  # a closure written for LBFGS calls backward
             return self._closure()
 
+    def _views(self, offset: Offset) -> list[Tensor]:
+        pieces = torch.from_numpy(offset).split_with_sizes(self._sizes)
+        return [piece.view(values.shape) for piece, values in zip(pieces, self.origin, strict=True)]
+
     def split(self, offset: Offset) -> list[Tensor]:
         """The offset as a real tensor for each parameter."""
-        pieces = torch.from_numpy(offset).split(self._sizes)
-        return [piece.view(values.shape).to(values) for piece, values in zip(pieces, self.origin, strict=True)]
+        return [piece.to(values) for piece, values in zip(self._views(offset), self.origin, strict=True)]
 
     def place(self, offset: Offset) -> None:
         """Put the parameters at the point plus the offset."""
-        for values, origin, piece in zip(self._live, self.origin, self.split(offset), strict=True):
-            values.copy_(origin + piece)
+        self._offset[:] = offset
+        torch._foreach_copy_(self._live, self._pieces)
+        torch._foreach_add_(self._live, self.origin)
 
     def at(self, offset: Offset) -> float:
         """The loss at the point plus the offset, or infinity if it is not finite."""
@@ -73,8 +79,7 @@ class Probe:
             return _comparable(self._evaluate())
         finally:
             # Subtracting the offset again would leave its rounding behind.
-            for values, origin in zip(self._live, self.origin, strict=True):
-                values.copy_(origin)
+            torch._foreach_copy_(self._live, self.origin)
 
     def axis(self, number: int) -> Offset:
         """The unit vector along one axis."""

@@ -14,16 +14,30 @@ import scipy.linalg
 import scipy.sparse
 from scipy.linalg import lapack
 
+from torchgd.solvers.compiled import entry
 from torchgd.solvers.design import require_finite
 from torchgd.solvers.matrix import Vector
 from torchgd.solvers.parallel import over_blocks
 
 BLOCK_ELEMENTS = 1 << 17
+NARROW, MANY_ROWS = 256, 1 << 17  # for such data compiled code is worth loading: NumPy starts a loop for each row
 THREADS_BYTES = 1 << 30
 FLOAT32_WORK = 1 << 31  # multiply-adds above which float32 data has float32 products, summed by blocks in float64
 # A column that the others explain but for this share of its variance is beyond what a Gram matrix resolves.
 SMALLEST_PIVOT = {4: 1e-4, 8: 1e-8}
 NULL_LENGTH = {4: 1e-5, 8: 1e-11}  # of X times a unit direction, for that direction to count as having no effect
+
+
+@entry
+def _fill(block: Any, first: float, X: Any, x_origin: Any, Y: Vector, y_origin: Vector) -> None:
+    features = X.shape[1]
+    for row in range(len(block)):
+        own, x = block[row], X[row]
+        own[0] = first
+        for j in range(features):
+            own[np.uint64(j + 1)] = block.dtype.type(x[j]) - x_origin[j]
+        for j in range(len(y_origin)):
+            own[1 + features + j] = Y[row, j] - y_origin[j]
 
 
 @dataclass
@@ -36,8 +50,8 @@ class _Problem:
 
     def __post_init__(self) -> None:
         # Any point near the mean keeps the sums from cancelling; the column of ones then gives the exact mean.
-        rows = np.arange(len(self.Y)) if self.weights is None else np.flatnonzero(self.weights)
-        rows = rows[:: max(1, len(rows) // 32)]
+        used: Any = range(len(self.Y)) if self.weights is None else np.flatnonzero(self.weights)
+        rows = np.array(used[:: max(1, len(used) // 32)])
         self.origin = [self._near_mean(_dense(data[rows])) for data in (self.X, self.Y)]
 
     def _near_mean(self, sample: Any) -> Any:
@@ -55,11 +69,23 @@ class _Problem:
     def blocks(self, slices: Iterable[slice], dtype: Any) -> Iterator[Any]:
         """Rows of √c·[1, x − origin, y − origin]. Each block overwrites the one before."""
         memory, features = np.empty((self.block_rows, self.width), dtype), self.X.shape[1]
+        in_rows = isinstance(self.X, np.ndarray) and self.X.flags.c_contiguous and self.X.dtype.char in "fd"
+        compiled = in_rows and self.width <= NARROW and len(self.Y) >= MANY_ROWS
         for taken in slices:
-            block = memory[: len(self.Y) - taken.start]
-            block[:, 0] = self.intercept
-            np.subtract(_dense(self.X[taken]), self.origin[0], out=block[:, 1 : 1 + features], dtype=dtype)
-            np.subtract(self.Y[taken], self.origin[1], out=block[:, 1 + features :], casting="same_kind")
+            block, X, Y = memory[: len(self.Y) - taken.start], _dense(self.X[taken]), self.Y[taken]
+            if compiled:
+                _fill(
+                    block,
+                    float(self.intercept),
+                    X,
+                    self.origin[0].astype(dtype),
+                    np.ascontiguousarray(Y),
+                    self.origin[1],
+                )
+            else:
+                block[:, 0] = self.intercept
+                np.subtract(X, self.origin[0], out=block[:, 1 : 1 + features], dtype=dtype)
+                np.subtract(Y, self.origin[1], out=block[:, 1 + features :], casting="same_kind")
             if self.weights is not None:
                 block *= np.sqrt(self.weights[taken, None]).astype(dtype)
             yield block
