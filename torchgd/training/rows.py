@@ -76,11 +76,16 @@ def cut(rows: int, batch_size: int, epochs: int = 1, order: Tensor | None = None
 
 @dataclass(frozen=True)
 class Rows:
-    """X and y on the model's device, with each row's factor in the loss if they differ."""
+    """X and y on the model's device, with each row's factor in the loss if they differ.
+
+    Attributes:
+        labels: a linear model's `labels(y)`, where checking y has left them at hand.
+    """
 
     X: Tensor
     y: Tensor
     weights: Tensor | None = None
+    labels: Tensor | None = None
 
     def __len__(self) -> int:
         return self.y.shape[0]
@@ -95,7 +100,7 @@ class Rows:
         return len(self) if self.weights is None else float(total(self.weights))
 
     def with_weights_over(self, divisor: float) -> "Rows":
-        return self if self.weights is None else Rows(self.X, self.y, self.weights / divisor)
+        return self if self.weights is None else Rows(self.X, self.y, self.weights / divisor, self.labels)
 
     def __getitem__(self, rows: Tensor | slice) -> "Rows":
         if isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1):
@@ -152,10 +157,11 @@ def labelled(model: nn.Module, X: Tensor, y: Any, sample_weight: Any) -> Rows:
     if len(X) == 0:
         raise ValueError("X and y have no rows.")
     require_finite(y, "y")
+    labels = None
     if isinstance(model, LinearModel) and type(model).loss is LinearModel.loss:
-        model.labels(y, len(X))
+        labels = model.labels(y, len(X))
     if sample_weight is None:
-        return Rows(X, y)
+        return Rows(X, y, None, labels)
 
     weights = as_tensor(sample_weight, "sample_weight").detach().to(parameter.device, parameter.dtype)
     if weights.shape != (len(X),):
@@ -163,7 +169,7 @@ def labelled(model: nn.Module, X: Tensor, y: Any, sample_weight: Any) -> Rows:
     require_finite(weights, "sample_weight")
     if weights.min() < 0:
         raise ValueError("sample_weight must not be negative, and not all zero.")
-    return Rows(X, y, weights)
+    return Rows(X, y, weights, labels)
 
 
 def checked_rows(model: nn.Module, X: Any, y: Any, sample_weight: Any = None) -> Rows:

@@ -31,7 +31,8 @@ class Task:
     @cached_property
     def labels(self) -> Tensor:
         """For a linear model: y as class indices or targets."""
-        return cast(LinearModel, self.model).labels(self.rows.y, len(self.rows))
+        rows = self.rows
+        return cast(LinearModel, self.model).labels(rows.y, len(rows)) if rows.labels is None else rows.labels
 
 
 def opened_task(
