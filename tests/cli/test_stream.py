@@ -17,6 +17,7 @@ from sklearn.datasets import dump_svmlight_file
 import torchgd
 from torchgd import storage
 from torchgd.data import Reading, array_file, cache, conversion, files, piles
+from torchgd.solvers import finishing
 
 ROWS = 3000
 QUICK = "train rows.csv --target kind --ignore price --stream --epochs 3"
@@ -109,6 +110,14 @@ def test_what_slows_descent_down_does_not_change_the_model(cli, kind):
         for name in ("memory", "streamed")
     )
     np.testing.assert_allclose(streamed, memory, atol=0.02 * memory.std())
+
+
+def test_a_wide_table_starts_from_the_best_model_of_its_numbers(cli, monkeypatch):
+    monkeypatch.setattr(finishing, "MOST_NUMBERS", 100)
+    shops = [f"shop {row % 30}" for row in range(ROWS)]
+    write("hard.csv", [["shop", "a", "b", "y"], *zip(shops, *hard_table("sign of a difference"), strict=True)])
+    command = "train hard.csv --target y -C 1000 --stream --out m --json"
+    assert cli(command).json()["accuracy"] > 0.97 > 0.7 > cli(f"{command} --solver adagrad").json()["accuracy"]
 
 
 def test_text_is_hashed_and_keeps_its_words(cli):

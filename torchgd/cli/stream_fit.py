@@ -6,6 +6,7 @@ makes it a different weight decay for each feature.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil, sqrt
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from torch.optim.lr_scheduler import LinearLR
 
 from torchgd.cli.learner import Learner
 from torchgd.data.converted import Converted, Span
-from torchgd.data.features import Indexed
+from torchgd.data.features import Indexed, Number
 from torchgd.nn import LinearModel
 from torchgd.report.terminal import speaks
 from torchgd.solvers.decay import new_optimizer, set_decay
@@ -107,6 +108,16 @@ class _Share(Shards):
         return self.coordinates(X), y.astype(np.int64), *(() if self.class_weights is None else [self.class_weights[y]])
 
 
+def _number_columns(data: Converted) -> NDArray[np.int64]:
+    features = data.model.features
+    return np.flatnonzero(np.repeat([isinstance(own, Number) for own in features], [own.width for own in features]))
+
+
+def _by_newton(finishing: Finishing, weight: Any, bias: Any, columns: Any = None) -> tuple[Any, Any]:
+    with Console(stderr=True, quiet=not speaks()).status("taking Newton's steps"):
+        return replace(finishing, columns=columns)(weight, bias)
+
+
 def _epochs(rows: float, features: int, work: float) -> int:
     """For a rank with this many rows, each of which takes `work` multiply-adds."""
     needed = ROW_VISITS / rows + WIDE_EPOCHS * sqrt(min(1, features / rows))
@@ -179,6 +190,22 @@ class StreamFit:
             "--epochs": epochs,
         }
 
+        add_up = self._add_up if sharers > 1 else lambda array: None
+        newton = partial(_by_newton, Finishing(loss, replace(share, repeats=1), rows, decay, add_up))
+        narrow = estimator.solver == "auto" and affordable(loss, rows / sharers, data.width, outputs, entries, dense)
+        numbers = _number_columns(data)
+        if (
+            estimator.solver == "auto"
+            and not narrow
+            and len(numbers)
+            and affordable(loss, rows / sharers, len(numbers), outputs, 0, True)
+        ):
+            # A wide table's numbers are what descent finds hard, so it starts from the best model of those alone.
+            start = newton(np.zeros((outputs, len(numbers))), np.zeros(outputs), numbers)
+            model.weight.data[:, numbers], model.bias.data[:] = (
+                torch.from_numpy(part).to(model.bias) for part in start
+            )
+
         # The rate falls to zero. Where steps are too short to set it for each, the last ones are averaged instead.
         long_steps = batch_size * entries * outputs >= LONG_STEP
         steps = sum(ceil((span.stop - span.start) * share.repeats / batch_size) for span in spans)
@@ -194,10 +221,8 @@ class StreamFit:
             distributed=ranks.size > 1,
         )
         weight, bias = (p.detach().cpu().double().numpy() for p in (model.weight, model.bias))
-        if estimator.solver == "auto" and affordable(loss, rows / sharers, data.width, outputs, entries, dense):
-            add_up = self._add_up if sharers > 1 else lambda array: None
-            with Console(stderr=True, quiet=not speaks()).status("finishing by Newton's method"):
-                weight, bias = Finishing(loss, replace(share, repeats=1), rows, decay, add_up)(weight, bias)
+        if narrow:
+            weight, bias = newton(weight, bias)
         self._hand_over(weight, bias, coordinates, estimator)
         estimator.n_iter_, estimator.n_samples_seen_ = history.epochs, float(rows)
         return estimator.set_params(solver=method)

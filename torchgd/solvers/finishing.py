@@ -66,6 +66,7 @@ class Finishing:
     Attributes:
         rows: their number over all the ranks.
         add_up: replaces an array with its sum over the ranks.
+        columns: a few features to use alone, as a dense matrix.
     """
 
     loss: Loss
@@ -73,6 +74,7 @@ class Finishing:
     rows: int
     decay: Vector
     add_up: Callable[[Vector], None]
+    columns: Any = None
 
     def _add(self, sums: _Sums, weights: Vector, outputs: Any, X: Any, y: Any, factors: Any = None) -> None:
         ones = np.ones((len(y), 1))
@@ -95,13 +97,16 @@ class Finishing:
         sums = _Sums(np.zeros(count), np.zeros((count, width)), hessians)
         for index in range(len(self.shards)):
             shard = self.shards.read(index)
+            if self.columns is not None:
+                X = shard[0][:, self.columns]
+                shard = X.toarray() if sparse.issparse(X) else X, *shard[1:]
             block = max(width, BLOCK_NUMBERS // (count + (1 if sparse.issparse(shard[0]) else width)))
             for start in range(0, len(shard[1]), block):
                 self._add(sums, weights, outputs, *(part[start : start + block] for part in shard))
         for array in sums:
             self.add_up(array)
             array /= self.rows
-        decay, own = np.append(self.decay, 0), weights[outputs]
+        decay, own = np.append(self.decay if self.columns is None else self.decay[self.columns], 0), weights[outputs]
         hessians *= self.loss.slope(0.0, 1.0) - self.loss.slope(-1.0, 1.0)
         hessians[:, range(width), range(width)] += decay
         return _Sums(sums.values + (decay * own * own).sum(1) / 2, sums.gradients + decay * own, hessians)
