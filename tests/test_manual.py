@@ -26,8 +26,9 @@ from PIL import Image
 from sklearn.datasets import dump_svmlight_file
 
 from torchgd import plot
-from torchgd.cli import lesson, main
+from torchgd.cli import main
 from torchgd.data import mnist
+from torchgd.experiments import explain as lesson
 from torchgd.report.figures import files
 
 ROOT = Path(__file__).parent.parent

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torchgd import nn, optim, plot
     from torchgd.data.model_file import load, save
-    from torchgd.solvers.grid import grid_search
-    from torchgd.solvers.surface import LossSurface
+    from torchgd.history import Callback, History, Run
+    from torchgd.optim.grid import grid_search
     from torchgd.training.divergence import DivergenceError
     from torchgd.training.fit import fit
     from torchgd.training.gradcheck import GradientReport, gradcheck
-    from torchgd.training.history import Callback, History, Run
     from torchgd.training.ranks import launched
     from torchgd.training.rates import suggest_lr
     from torchgd.training.sources import Shards
     from torchgd.training.stopping import EarlyStopping, LossPlateau, WeightsSettled
+    from torchgd.training.surface import LossSurface
 
 __all__ = [
     "Callback",
@@ -43,12 +43,12 @@ __all__ = [
 # Names load on first use, so that the command line can answer --help without importing torch.
 _MODULES = {
     "data.model_file": ("load", "save"),
-    "solvers.grid": ("grid_search",),
-    "solvers.surface": ("LossSurface",),
+    "optim.grid": ("grid_search",),
+    "training.surface": ("LossSurface",),
     "training.divergence": ("DivergenceError",),
     "training.fit": ("fit",),
     "training.gradcheck": ("GradientReport", "gradcheck"),
-    "training.history": ("Callback", "History", "Run"),
+    "history": ("Callback", "History", "Run"),
     "training.ranks": ("launched",),
     "training.rates": ("suggest_lr",),
     "training.sources": ("Shards",),

@@ -18,11 +18,11 @@ from torch.testing import assert_close
 
 from torchgd import fit
 from torchgd.backends.cpu import epoch, formats
-from torchgd.backends.cpu import threads as cpu_threads
 from torchgd.backends.operands import Batches, Course, Loan, Problem
 from torchgd.formulas import rules
 from torchgd.formulas.losses import SQUARED
 from torchgd.formulas.rules import Update
+from torchgd.jit import threads as cpu_threads
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.nn.inputs import as_tensor, csr_matrix
 from torchgd.optim import SGD, SGDM, Adagrad
@@ -234,7 +234,7 @@ def test_a_compiled_step_allocates_nothing_after_the_first():
 def test_an_edited_formula_is_never_served_stale(tmp_path, monkeypatch, capsys):
     (program := tmp_path / "program.py").write_text(
         "import sys, torch\n"
-        "from torchgd.backends.cpu.compiler import traced_kernel\n"
+        "from torchgd.jit.compiler import traced_kernel\n"
         "from torchgd.backends.cpu.updates import update_range\n"
         "from torchgd.formulas.rules import Rule, Update\n"
         "from torchgd.optim import SGD\n"

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from torchgd.cli import experiment
+from torchgd.experiments import mnist as experiment
 
 COMPARE = "compare-optimizers --epochs 1 --batch-size 256 --device cpu"
 

@@ -5,11 +5,11 @@ import pytest
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from torchgd.cli import lesson
-from torchgd.cli.contest import COORDINATE, GRADIENT, verdict
-from torchgd.cli.problem import read_problem
 from torchgd.cli.problem_options import Source
 from torchgd.data import Reading
+from torchgd.experiments import explain as lesson
+from torchgd.experiments.problem import read_problem
+from torchgd.experiments.race import COORDINATE, GRADIENT, verdict
 from torchgd.report.figures import animations
 
 PICTURES = {"surface", "contours", "slice", "activation", "rates", "rate-finder", "margin", "kernels", "path", "line"}

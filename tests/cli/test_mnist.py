@@ -5,10 +5,11 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from torchgd.cli import experiment, options
+from torchgd.cli import options
 from torchgd.data import load_mnist
 from torchgd.data.mnist import EDITIONS, FILES
 from torchgd.estimators import KernelSVMClassifier
+from torchgd.experiments import mnist as experiment
 from torchgd.nn import LinearSVM
 from torchgd.report import ProgressBar
 

@@ -16,7 +16,10 @@ from sklearn.datasets import dump_svmlight_file
 
 import torchgd
 from torchgd import storage
-from torchgd.data import Reading, array_file, cache, conversion, files, piles
+from torchgd.data import Reading
+from torchgd.data.readers import files
+from torchgd.data.shards import array_file, cache, conversion
+from torchgd.data.shards import disk_shuffle as piles
 from torchgd.solvers import finishing
 
 ROWS = 3000

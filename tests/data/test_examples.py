@@ -7,7 +7,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from torchgd.data import examples
 from torchgd.data.examples import Examples
-from torchgd.data.reading import table_from_arrow
+from torchgd.data.readers.reading import table_from_arrow
 
 N = 60
 AMOUNTS = [f"{index * 37 % 101 + 0.5}" for index in range(N)]

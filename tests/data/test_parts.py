@@ -15,10 +15,12 @@ from scipy import sparse
 from sklearn import metrics
 from sklearn.datasets import load_svmlight_file
 
-from torchgd.data import Reading, files, piles, read_table
-from torchgd.data.reading import read_parts
+from torchgd.data import Reading, read_table
+from torchgd.data.features.text import count_terms
+from torchgd.data.readers import files
+from torchgd.data.readers.reading import read_parts
 from torchgd.data.scoring import Score
-from torchgd.data.text import count_terms
+from torchgd.data.shards import disk_shuffle as piles
 
 ROWS = [f"town {row % 7},{row * 1.25},{row}" for row in range(300)]
 

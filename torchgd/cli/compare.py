@@ -8,7 +8,7 @@ from torchgd.cli import file_options, options
 from torchgd.cli.learner import Kind, Learner, TooLarge
 
 if TYPE_CHECKING:
-    from torchgd.data.layout import Reading
+    from torchgd.data.readers.layout import Reading
 
 KERNEL_ROWS = 30_000  # the kernel SVM's time grows with the square of the rows
 KERNEL_WEIGHTS = 250_000  # and with rows times classes

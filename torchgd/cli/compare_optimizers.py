@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from torchgd.cli import options
 
 if TYPE_CHECKING:
-    from torchgd.cli.experiment import Recipe
     from torchgd.data import ImageSet
+    from torchgd.experiments.mnist import Recipe
 
 # Whose optimizer, and on which engine. The first is the reference for the others.
 CONTENDERS = (("torch.optim", "autograd"), ("torchgd", "autograd"), ("torchgd", "auto"))
@@ -43,7 +43,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Train with each optimizer and its torch.optim twin on the same batches; compare weights, accuracy and time."""
-    from torchgd.cli.experiment import Recipe, open_data, pairings, say_how_to_view
+    from torchgd.experiments.mnist import Recipe, open_data, pairings, say_how_to_view
     from torchgd.report.terminal import note, print_table
 
     data = open_data(dataset, data_dir, download, device, dtype)

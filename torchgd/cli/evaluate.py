@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from torchgd.cli import file_options, options
 
 if TYPE_CHECKING:
-    from torchgd.data.layout import Reading
+    from torchgd.data.readers.layout import Reading
 
 
 @file_options.grouped(reading=file_options.reading)

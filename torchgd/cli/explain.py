@@ -10,7 +10,7 @@ from torchgd.cli import file_options, options
 from torchgd.cli.problem_options import Example, Source
 
 if TYPE_CHECKING:
-    from torchgd.data.layout import Reading
+    from torchgd.data.readers.layout import Reading
 
 MOST_ROWS = 500  # more would hide each other
 Out = Annotated[
@@ -33,8 +33,8 @@ def command(
 
     from torch.utils.tensorboard import SummaryWriter
 
-    from torchgd.cli.lesson import pictures
-    from torchgd.cli.problem import read_problem, worked_example
+    from torchgd.experiments.explain import pictures
+    from torchgd.experiments.problem import read_problem, worked_example
     from torchgd.report.figures.files import log_file, save
     from torchgd.report.tensorboard import new_run_folder
     from torchgd.report.terminal import note, printable

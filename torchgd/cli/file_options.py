@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, BadParameter, Option
 
 if TYPE_CHECKING:
-    from torchgd.data.layout import Reading
+    from torchgd.data.readers.layout import Reading
 
 
 class Mark(StrEnum):
@@ -60,7 +60,7 @@ def reading(
     quotes: Annotated[bool | None, Option(help="Whether quotation marks enclose fields.", show_default=False)] = None,
     sheet: Annotated[str | None, Option(help="A workbook's sheet.", show_default="the first with the columns")] = None,
 ) -> "Reading":
-    from torchgd.data.layout import Reading
+    from torchgd.data.readers.layout import Reading
 
     return Reading(encoding, separator, decimal and {Mark.POINT: ".", Mark.COMMA: ","}[decimal], header, quotes, sheet)
 

@@ -14,7 +14,7 @@ def command(
 ) -> None:
     """Check each model's gradient against autograd and finite differences on MNIST, and print the report."""
     import torchgd
-    from torchgd.cli.experiment import new_model, open_data
+    from torchgd.experiments.mnist import new_model, open_data
 
     data = open_data(dataset, data_dir, download, device)
     reports = [torchgd.gradcheck(new_model(model, data), *data.train) for model in models or options.ModelName]

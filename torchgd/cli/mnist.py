@@ -35,7 +35,7 @@ def command(
 ) -> None:
     """Check the gradients, then train ADALINE and a linear SVM on MNIST with each optimizer."""
     import torchgd
-    from torchgd.cli.experiment import (
+    from torchgd.experiments.mnist import (
         Recipe,
         new_model,
         open_data,

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchgd.cli.learner import Learner
+    from torchgd.data.features.roles import Role
     from torchgd.data.model import TableModel
-    from torchgd.data.roles import Role
     from torchgd.report.tensorboard import TensorBoard
 
 
@@ -90,7 +90,7 @@ def conclude(outcome: Outcome, learner: "Learner", out: Path, board: Any, told: 
 
 def _influential(model: "TableModel", X: Any) -> list[dict[str, Any]]:
     """Empty for a model without a weight for each feature."""
-    from torchgd.data.encoding import feature_name, usual_steps
+    from torchgd.data.features.encoding import feature_name, usual_steps
     from torchgd.report.scores import influential
 
     estimator = model.estimator

@@ -14,9 +14,9 @@ from typer import Option
 from torchgd.cli import file_options
 
 if TYPE_CHECKING:
-    from torchgd.data.layout import Reading
     from torchgd.data.model import TableModel
-    from torchgd.data.table import Table
+    from torchgd.data.readers.layout import Reading
+    from torchgd.data.readers.table import Table
 
 BLOCK_CELLS = 2**18
 HELD_BYTES = 2**24  # of the output in memory; the rest waits in a temporary file
@@ -55,7 +55,7 @@ def _blocks(model: "TableModel", table: "Table", scores: bool, keep: Sequence[st
     """The output's columns: their names, and then their cells for some rows at a time."""
     import numpy as np
 
-    from torchgd.data.reading import FILE
+    from torchgd.data.readers.reading import FILE
 
     names = [FILE] * (table.place_word == FILE) + [table.find(name) for name in keep]
     kept = {name: table.columns[name] for name in names}
@@ -85,7 +85,7 @@ def _cells(values: Any) -> list[Any]:
 
 def _csv(columns: Sequence[Sequence[Any]]) -> bytes:
     """Rows as UTF-8, whatever the locale. No text becomes a spreadsheet's formula or a terminal's command."""
-    from torchgd.data.spelling import NUMBER
+    from torchgd.data.readers.spelling import NUMBER
     from torchgd.report.terminal import printable
 
     def as_text(cell: str) -> str:

@@ -8,7 +8,7 @@ from torchgd.cli import file_options, options
 from torchgd.cli.problem_options import Example, Source
 
 if TYPE_CHECKING:
-    from torchgd.data.layout import Reading
+    from torchgd.data.readers.layout import Reading
 
 MOST_SECONDS = 3600
 COLUMNS = {
@@ -34,9 +34,9 @@ def command(
     if not (0 < tol <= 1 and 0 < seconds <= MOST_SECONDS):
         raise BadParameter(f"--tol must be above 0 and at most 1, and --seconds above 0 and at most {MOST_SECONDS}.")
 
-    from torchgd.cli.contest import Contest, verdict
-    from torchgd.cli.problem import read_problem, worked_example
     from torchgd.cli.trial import show
+    from torchgd.experiments.problem import read_problem, worked_example
+    from torchgd.experiments.race import Contest, verdict
     from torchgd.report.summary import Section
     from torchgd.report.terminal import note
 

@@ -16,11 +16,11 @@ from torchgd.cli.learner import Learner
 from torchgd.cli.outcome import Outcome, checked_destination, conclude, new_board
 from torchgd.cli.stream_options import Streaming
 from torchgd.cli.trial import announce, score_file, score_title, tell, telling_warnings
-from torchgd.data.cache import cache_path, open_converted
-from torchgd.data.conversion import Recipe
-from torchgd.data.converted import Converted
 from torchgd.data.model import TableModel
 from torchgd.data.scoring import Score
+from torchgd.data.shards.cache import cache_path, open_converted
+from torchgd.data.shards.conversion import Recipe
+from torchgd.data.shards.converted import Converted
 from torchgd.report.terminal import note, speaks
 
 if TYPE_CHECKING:

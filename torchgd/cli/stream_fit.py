@@ -19,8 +19,8 @@ from scipy import sparse
 from torch.optim.lr_scheduler import LinearLR
 
 from torchgd.cli.learner import Learner
-from torchgd.data.converted import Converted, Span
-from torchgd.data.features import Indexed, Number
+from torchgd.data.features.encoders import Indexed, Number
+from torchgd.data.shards.converted import Converted, Span
 from torchgd.nn import LinearModel
 from torchgd.report.terminal import speaks
 from torchgd.solvers.decay import new_optimizer, set_decay

@@ -16,8 +16,8 @@ from torchgd.cli.stream_options import Streaming, require_streamable
 if TYPE_CHECKING:
     from torchgd.cli.trial import Trial
     from torchgd.data.examples import Examples
-    from torchgd.data.layout import Reading
     from torchgd.data.model import TableModel
+    from torchgd.data.readers.layout import Reading
 
 MANY_ROWS = 100_000
 Out = Annotated[Path | None, Option(metavar="MODEL", show_default="FILE's name", help="Where to save the model.")]
@@ -43,7 +43,7 @@ def command(
     if streaming.is_on:
         require_streamable(learner)
         from torchgd.cli.stream import StreamedTraining
-        from torchgd.data.conversion import Recipe
+        from torchgd.data.shards.conversion import Recipe
 
         reading = replace(reading, names=[target] if target else [])
         recipe = Recipe(target, reading, regression, holdout=0 if test else holdout, seed=seed, **columns)

@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchgd.data.examples import Examples, take
-from torchgd.data.layout import Reading
+from torchgd.data.features.roles import FEW, Role
+from torchgd.data.features.target import Target
 from torchgd.data.model import TableModel
-from torchgd.data.reading import read_table
-from torchgd.data.roles import FEW, Role
+from torchgd.data.readers.layout import Reading
+from torchgd.data.readers.reading import read_table
+from torchgd.data.readers.table import SAMPLE_ROWS, Table
 from torchgd.data.scoring import Score
-from torchgd.data.table import SAMPLE_ROWS, Table
-from torchgd.data.target import Target
 from torchgd.report.summary import Section
 from torchgd.report.terminal import note, print_table
 

@@ -5,14 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchgd.data.idx import read_idx
-    from torchgd.data.layout import Reading
     from torchgd.data.mnist import ImageSet, load_mnist
-    from torchgd.data.reading import read_table
+    from torchgd.data.readers.layout import Reading
+    from torchgd.data.readers.reading import read_table
 
 __all__ = ["ImageSet", "Reading", "load_mnist", "read_idx", "read_table"]
 
 # Names load on first use: MNIST has no need of Arrow, and a fault in a table shows before torch has loaded.
-_HOMES = {"ImageSet": "mnist", "Reading": "layout", "load_mnist": "mnist", "read_idx": "idx", "read_table": "reading"}
+_HOMES = {
+    "ImageSet": "mnist",
+    "Reading": "readers.layout",
+    "load_mnist": "mnist",
+    "read_idx": "idx",
+    "read_table": "readers.reading",
+}
 
 
 def __getattr__(name: str) -> Any:

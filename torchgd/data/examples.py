@@ -7,15 +7,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from torchgd.data.encoding import encode
-from torchgd.data.features import Feature, width_of
-from torchgd.data.learning import learn_features
-from torchgd.data.libsvm import LABEL
+from torchgd.data.features.encoders import Feature, width_of
+from torchgd.data.features.encoding import encode
+from torchgd.data.features.learning import learn_features
+from torchgd.data.features.roles import Role, assign_roles
+from torchgd.data.features.target import Census, Target
 from torchgd.data.model import TableModel
-from torchgd.data.reading import FILE
-from torchgd.data.roles import Role, assign_roles
-from torchgd.data.table import Rows, Table, listed
-from torchgd.data.target import Census, Target
+from torchgd.data.readers.libsvm import LABEL
+from torchgd.data.readers.reading import FILE
+from torchgd.data.readers.table import Rows, Table, listed
 
 MAX_WEIGHTS = 500_000_000  # features times classes
 

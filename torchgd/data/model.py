@@ -10,13 +10,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from scipy import sparse
 
-from torchgd.data.encoding import encode
-from torchgd.data.features import Feature, Indexed
-from torchgd.data.layout import Reading
-from torchgd.data.reading import read_parts, table_from_arrow
+from torchgd.data.features.encoders import Feature, Indexed
+from torchgd.data.features.encoding import encode
+from torchgd.data.features.target import Target
+from torchgd.data.readers.layout import Reading
+from torchgd.data.readers.reading import read_parts, table_from_arrow
+from torchgd.data.readers.table import Table
 from torchgd.data.scoring import Score
-from torchgd.data.table import Table
-from torchgd.data.target import Target
 
 BLOCK_CELLS = 2**24  # scored at a time
 

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from torchgd import nn, storage
-from torchgd.training.history import History
+from torchgd.history import History
 
 KIND = "model"
 # The only classes that a file can name, and their modules.
@@ -55,7 +55,7 @@ def _describe(model: Any) -> dict[str, Any]:
         return {"type": "module", "class": name, "arguments": _arguments(model), "state": model.state_dict()}
     if name in ESTIMATORS and type(model) is getattr(import_module(ESTIMATORS[name]), name):
         return _describe_estimator(model)
-    from torchgd.data.features import describe_features
+    from torchgd.data.features.encoders import describe_features
     from torchgd.data.model import TableModel
 
     if not isinstance(model, TableModel):
@@ -148,9 +148,9 @@ def _build_estimator(content: dict[str, Any]) -> Any:
 
 
 def _build_table_model(content: dict[str, Any]) -> Any:
-    from torchgd.data.features import build_features, width_of
+    from torchgd.data.features.encoders import build_features, width_of
+    from torchgd.data.features.target import Target
     from torchgd.data.model import TableModel
-    from torchgd.data.target import Target
 
     features = build_features(content["features"])
     model = TableModel(features, Target(**content["target"]), content["width"], _build(content["estimator"]))

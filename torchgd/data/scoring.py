@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from torchgd.data.moments import Moments
+from torchgd.data.features.moments import Moments
 
 
 @dataclass(frozen=True)

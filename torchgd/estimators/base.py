@@ -15,7 +15,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from torchgd.estimators import inputs
-from torchgd.solvers.matrix import Vector
+from torchgd.matrix.compiled import Vector
 
 NON_NEGATIVE = Interval(Real, 0, None, closed="left")
 CLASS_WEIGHT = [dict, StrOptions({"balanced"}), None]

@@ -14,9 +14,9 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_array, column_or_1d, validate_data
 
+from torchgd.matrix.compiled import Vector
+from torchgd.matrix.design import require_finite
 from torchgd.nn.inputs import as_tensor
-from torchgd.solvers.design import require_finite
-from torchgd.solvers.matrix import Vector
 
 MOST_FEATURES = 1 << 31
 

@@ -17,11 +17,11 @@ from torchgd.estimators import inputs, svm
 from torchgd.estimators.base import CLASS_WEIGHT, NON_NEGATIVE, Estimator
 from torchgd.estimators.progress import progress_of
 from torchgd.formulas.kernels import KERNELS, Kernel
+from torchgd.matrix.compiled import Vector
+from torchgd.matrix.design import require_finite
 from torchgd.nn.inputs import as_tensor, take_rows
 from torchgd.nn.kernel import KernelExpansion
 from torchgd.nn.space import Space, scale_gamma
-from torchgd.solvers.design import require_finite
-from torchgd.solvers.matrix import Vector
 from torchgd.solvers.svm.kernel import KernelSolver
 from torchgd.solvers.svm.kernel_choice import precision_for, rounding_error, solve_kernel_svm
 from torchgd.solvers.svm.margins import Goal, gap_of

@@ -13,9 +13,9 @@ from torchgd.estimators import inputs
 from torchgd.estimators.base import NON_NEGATIVE
 from torchgd.estimators.linear import LinearClassifier, LinearEstimator
 from torchgd.formulas.losses import SQUARED, Loss
+from torchgd.matrix.compiled import Vector
 from torchgd.solvers import gradient
 from torchgd.solvers.least_squares import choice
-from torchgd.solvers.matrix import Vector
 
 SMALLEST = 1e-150
 _CONSTRAINTS = {"alpha": [NON_NEGATIVE], "solver": [StrOptions({"auto", *choice.METHODS, *gradient.METHODS})]}

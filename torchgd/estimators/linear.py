@@ -11,11 +11,11 @@ from torchgd.estimators import inputs
 from torchgd.estimators.base import CLASS_WEIGHT, Classifier, Estimator
 from torchgd.estimators.progress import Progress, progress_of
 from torchgd.formulas.losses import Loss
+from torchgd.matrix.compiled import Indices, Vector
+from torchgd.matrix.scores import best_outputs, linear_scores
 from torchgd.nn import LinearModel
 from torchgd.solvers import gradient
 from torchgd.solvers.iterating import Weights
-from torchgd.solvers.matrix import Indices, Vector
-from torchgd.solvers.scoring import best_outputs, linear_scores
 
 
 class LinearEstimator(Estimator):

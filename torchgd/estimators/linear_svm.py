@@ -15,11 +15,11 @@ from torchgd.estimators import svm
 from torchgd.estimators.inputs import signs_of
 from torchgd.estimators.linear import LinearClassifier
 from torchgd.formulas.losses import HINGE, SQUARED_HINGE, Loss
+from torchgd.matrix.compiled import Vector
+from torchgd.matrix.design import Design
+from torchgd.matrix.scores import linear_scores
 from torchgd.solvers import gradient
-from torchgd.solvers.design import Design
 from torchgd.solvers.iterating import Watcher, run_solvers, weights_of
-from torchgd.solvers.matrix import Vector
-from torchgd.solvers.scoring import linear_scores
 from torchgd.solvers.svm.linear import LinearSolver, prefers_newton
 from torchgd.solvers.svm.margins import Goal, gap_of
 from torchgd.solvers.svm.path import total_gap

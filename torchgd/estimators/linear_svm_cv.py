@@ -14,7 +14,7 @@ from sklearn.utils.metaestimators import available_if
 
 from torchgd.estimators import inputs
 from torchgd.estimators.linear_svm import METHODS, LinearSVMBase
-from torchgd.solvers.design import Design
+from torchgd.matrix.design import Design
 from torchgd.solvers.iterating import weights_of
 from torchgd.solvers.svm.linear import LinearSolver
 from torchgd.solvers.svm.path import cross_validate

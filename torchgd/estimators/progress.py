@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from torchgd.estimators.inputs import checked_features
-from torchgd.training.history import History, Run
+from torchgd.history import History, Run
 from torchgd.training.rows import checked_rows
 from torchgd.training.watching import as_callbacks, report, watching
 

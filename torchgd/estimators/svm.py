@@ -11,7 +11,7 @@ from sklearn.utils._param_validation import Interval
 
 from torchgd.estimators.base import Classifier
 from torchgd.estimators.inputs import signs_of
-from torchgd.solvers.matrix import Vector
+from torchgd.matrix.compiled import Vector
 from torchgd.solvers.svm.margins import Goal, find_outliers
 
 CONSTRAINTS = {

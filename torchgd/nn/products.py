@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgd.backends.cpu.compiler import traced_kernel
 from torchgd.backends.cpu.formats import pack_rows
-from torchgd.backends.cpu.lanes import Pointer, Value, Variable, lanes_of, loop, strides, when
-from torchgd.backends.cpu.threads import available_threads, run_parts
+from torchgd.jit.compiler import traced_kernel
+from torchgd.jit.simd import Pointer, Value, Variable, lanes_of, loop, strides, when
+from torchgd.jit.threads import available_threads, run_parts
 
 VECTORS = 4  # in a line
 OWN_LINES = 3  # before the features': zeros, the right side's terms, and the results of a panel that is not full

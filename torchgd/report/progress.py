@@ -6,8 +6,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, track
 
+from torchgd.history import Callback, Run
 from torchgd.report.terminal import printable, speaks
-from torchgd.training.history import Callback, Run
 
 
 class ProgressBar(Callback):

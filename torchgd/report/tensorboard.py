@@ -20,13 +20,13 @@ from rich.console import Console
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
 
+from torchgd.history import Callback, Run
 from torchgd.nn import LinearModel
 from torchgd.report.images import confusion_image, weights_image
 from torchgd.report.measures import confusion_matrix, gradient_norm
 from torchgd.report.summary import Section
 from torchgd.report.terminal import print_table, printable
 from torchgd.training.evaluation import accuracy_on, loss_on
-from torchgd.training.history import Callback, Run
 from torchgd.training.rows import Rows, checked_rows
 
 SAMPLE_ROWS = 2048  # a pass over all rows would cost as much as a fused epoch

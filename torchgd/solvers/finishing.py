@@ -17,8 +17,8 @@ import torch
 from scipy import sparse
 
 from torchgd.formulas.losses import Loss
+from torchgd.matrix.compiled import Vector
 from torchgd.nn.inputs import as_labels, targets_of
-from torchgd.solvers.matrix import Vector
 from torchgd.training.sources import Shards
 
 TOLERANCE = 1e-7  # the share of the objective that a further step may promise

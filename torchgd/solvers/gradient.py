@@ -16,11 +16,11 @@ from sklearn.utils.extmath import row_norms
 from torch.optim.lr_scheduler import LambdaLR
 
 from torchgd.formulas.losses import Loss
+from torchgd.matrix.compiled import Vector
+from torchgd.matrix.scaling import ColumnFacts, Scaling
 from torchgd.nn import LinearModel
 from torchgd.solvers.decay import new_optimizer, set_decay
 from torchgd.solvers.iterating import Weights
-from torchgd.solvers.matrix import Vector
-from torchgd.solvers.scaling import ColumnFacts, Scaling
 from torchgd.training.fit import fit
 from torchgd.training.rates import suggest_lr
 

@@ -6,9 +6,9 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from torchgd.solvers.design import Design
-from torchgd.solvers.matrix import Vector
-from torchgd.solvers.parallel import side_by_side
+from torchgd.matrix.compiled import Vector
+from torchgd.matrix.design import Design
+from torchgd.parallel import side_by_side
 
 Weights: TypeAlias = tuple[Vector, Vector]  # (outputs, features) and (outputs,), for the features as given
 

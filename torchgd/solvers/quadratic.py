@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.solvers.compiled import entry, inner
-from torchgd.solvers.matrix import Indices, Matrix, Vector, add_moments, add_row, dot, inner_product, prefetch_row
+from torchgd.jit.loops import entry, inner
+from torchgd.matrix.compiled import Indices, Matrix, Vector, add_moments, add_row, dot, inner_product, prefetch_row
 
 
 class System(NamedTuple):

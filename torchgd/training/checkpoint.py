@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchgd import storage
-from torchgd.training.history import Callback, Run
+from torchgd.history import Callback, Run
 from torchgd.training.passes import Passes
 from torchgd.training.rows import Rows
 from torchgd.training.settings import by_name, differences, model_settings, optimizer_settings, rule_settings

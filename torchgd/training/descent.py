@@ -10,9 +10,9 @@ import numpy as np
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from torchgd.history import Callback, Run
 from torchgd.training.checkpoint import Checkpoint
 from torchgd.training.divergence import ends_in_ruin, is_calm, is_running_away
-from torchgd.training.history import Callback, Run
 from torchgd.training.passes import Passes
 from torchgd.training.rows import all_finite
 from torchgd.training.snapshots import Average, Snapshot, trained_parameters

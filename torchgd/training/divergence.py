@@ -4,10 +4,10 @@ from math import isfinite
 
 import torch
 
+from torchgd.history import History
 from torchgd.nn import LinearModel
 from torchgd.nn.inputs import targets_of
 from torchgd.training.evaluation import loss_on
-from torchgd.training.history import History
 from torchgd.training.task import Task
 
 # How far above its reference the loss must climb to count. Momentum can raise it a thousandfold and still converge,

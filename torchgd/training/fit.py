@@ -12,12 +12,12 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
+from torchgd.history import Callback, History, Run
 from torchgd.training.checkpoint import Checkpoint
 from torchgd.training.choice import choose_engine
 from torchgd.training.descent import Descent, current_lr
 from torchgd.training.divergence import DivergenceError
 from torchgd.training.evaluation import in_mode
-from torchgd.training.history import Callback, History, Run
 from torchgd.training.passes import Passes
 from torchgd.training.ranks import ALONE, Ranks, joined
 from torchgd.training.rates import search_rate

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchgd.history import History
 from torchgd.training.choice import choose_engine, kept_faithful
 from torchgd.training.divergence import reference_loss
 from torchgd.training.engine import Engine
 from torchgd.training.exchange import Exchange
-from torchgd.training.history import History
 from torchgd.training.ranks import Ranks
 from torchgd.training.sources import Chunk, Source, Whole
 

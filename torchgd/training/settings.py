@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from torchgd.training.history import Callback
+from torchgd.history import Callback
 from torchgd.training.stopping import Patient
 
 PROGRESS = ("last_epoch", "_step_count", "_last_lr")  # where a scheduler has got to, which is no setting

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from torchgd.training.history import Callback, Run
+from torchgd.history import Callback, Run
 from torchgd.training.snapshots import Snapshot, assign, tensors_of, trained_parameters
 
 

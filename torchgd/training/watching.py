@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from math import isfinite, nan
 from typing import Any
 
+from torchgd.history import Callback, Run
 from torchgd.training.evaluation import accuracy_on, has_classes, loss_on
-from torchgd.training.history import Callback, Run
 from torchgd.training.ranks import ALONE, Ranks
 from torchgd.training.rows import Rows
 from torchgd.training.stopping import CustomRule, StoppingRule

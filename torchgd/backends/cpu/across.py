@@ -9,8 +9,8 @@ import torch
 
 from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.job import Part, Rows
-from torchgd.backends.cpu.lanes import LINE_BYTES, Pointer, Value, Variable, lanes_of, loop, strides, tiles, when
 from torchgd.backends.cpu.slopes import prefetch_labels
+from torchgd.jit.simd import LINE_BYTES, Pointer, Value, Variable, lanes_of, loop, strides, tiles, when
 
 BLOCK = 64
 TILE_VECTORS = 3

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from torchgd.backends.cpu.lanes import Value
+from torchgd.jit.simd import Value
 
 
 def upcoming(order_at: Value, visible: Value, left: Value, skip: Value) -> Callable[[Value], Value]:

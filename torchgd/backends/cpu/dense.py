@@ -12,8 +12,8 @@ import torch
 
 from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.job import Part, Rows
-from torchgd.backends.cpu.lanes import Value, Variable, lanes_of, loop, strides, tiles, when
 from torchgd.backends.cpu.slopes import prefetch_labels
+from torchgd.jit.simd import Value, Variable, lanes_of, loop, strides, tiles, when
 
 TILE_ROWS, TILE_OUTPUTS, TILE_VECTORS = 4, 3, 4
 MAX_BLOCK = 64

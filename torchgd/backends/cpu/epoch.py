@@ -9,18 +9,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchgd.backends.cpu.compiler import Stage, traced_kernel
 from torchgd.backends.cpu.formats import choose_format
 from torchgd.backends.cpu.job import Job, Labels, Part, Schedule
-from torchgd.backends.cpu.lanes import lanes_of
 from torchgd.backends.cpu.shrinking import shrinking_runs, without_decay
 from torchgd.backends.cpu.single import train_singly
 from torchgd.backends.cpu.steps import COUNTER_PITCH, train_part, train_shards
-from torchgd.backends.cpu.threads import available_threads, run_parts, start_threads
 from torchgd.backends.cpu.updates import update_range
 from torchgd.backends.cpu.workspace import Geometry, Shape, Workspace, buffers, round_up
 from torchgd.backends.operands import Batches, Course, Loan, Problem
 from torchgd.formulas.rules import RUNNING_MEAN, Update
+from torchgd.jit.compiler import Stage, traced_kernel
+from torchgd.jit.simd import lanes_of
+from torchgd.jit.threads import available_threads, run_parts, start_threads
 
 _NO_FACTORS = np.ones(1)
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from torchgd.backends.cpu import across, dense, grouped, packed, slopes, steps
-from torchgd.backends.cpu.compiler import Stage, traced_kernel
 from torchgd.backends.cpu.job import Rows
-from torchgd.backends.cpu.lanes import VECTOR_BYTES, lanes_of
-from torchgd.backends.cpu.threads import available_threads, run_parts
 from torchgd.backends.cpu.workspace import Shape, round_up
 from torchgd.backends.operands import Problem
 from torchgd.formulas.rules import Update
+from torchgd.jit.compiler import Stage, traced_kernel
+from torchgd.jit.simd import VECTOR_BYTES, lanes_of
+from torchgd.jit.threads import available_threads, run_parts
 
 CACHE_BYTES = 384 << 10  # what a core can count on keeping in its second-level cache
 PARALLEL_WORK = 1 << 20  # multiply-adds in a fit, below which one thread is as quick

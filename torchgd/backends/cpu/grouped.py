@@ -9,10 +9,10 @@ import torch
 from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.dense import masked_strides
 from torchgd.backends.cpu.job import Job, Labels, Part, Rows
-from torchgd.backends.cpu.lanes import Value, Variable, lane_sums, lanes_of, loop, when
 from torchgd.backends.cpu.slopes import batch_share, prefetch_labels, row_weights, targets
 from torchgd.backends.cpu.steps import share_of_batch
 from torchgd.formulas.losses import Loss
+from torchgd.jit.simd import Value, Variable, lane_sums, lanes_of, loop, when
 
 AHEAD_BYTES, MOST_AHEAD = 8192, 32  # how far on rows are prefetched
 BLOCK = 2048  # rows that are added up apart, since small terms lose their digits in a long sum

@@ -10,10 +10,10 @@ import torch
 
 from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.job import Part, Rows
-from torchgd.backends.cpu.lanes import Pointer, Value, Variable, lanes_of, loop, strides, when
 from torchgd.backends.cpu.slopes import prefetch_labels
 from torchgd.backends.cpu.updates import arrays, element_updater
 from torchgd.formulas.rules import Update
+from torchgd.jit.simd import Pointer, Value, Variable, lanes_of, loop, strides, when
 
 UNROLL = 8
 LOOK_AHEAD = 3  # rows whose entries are prefetched; their bounds are prefetched from twice as far

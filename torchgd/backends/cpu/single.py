@@ -12,11 +12,11 @@ import torch
 
 from torchgd.backends.cpu.dense import masked_strides, padded_length
 from torchgd.backends.cpu.job import Change, Job, Labels, Part, Rows, Schedule
-from torchgd.backends.cpu.lanes import Pointer, Value, Variable, lanes_of, loop, when
 from torchgd.backends.cpu.slopes import prefetch_labels, row_weights, targets
 from torchgd.backends.cpu.updates import element_updater
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.rules import RUNNING_MEAN, Update
+from torchgd.jit.simd import Pointer, Value, Variable, lanes_of, loop, when
 
 SUMS = 4  # a lone sum would wait on itself at every addition
 AHEAD_BYTES, MOST_AHEAD = 4096, 16  # how far on rows are prefetched

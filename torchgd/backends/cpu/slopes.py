@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from torchgd.backends.cpu.job import Labels, Part
-from torchgd.backends.cpu.lanes import Value, Variable, joined, lanes_of, loop, when
 from torchgd.formulas.losses import Loss
+from torchgd.jit.simd import Value, Variable, joined, lanes_of, loop, when
 
 
 def targets(part: Any, dtype: torch.dtype, rows: list[Value], output: Value, lanes: int) -> Value:

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from llvmlite import binding
 
-from torchgd.backends.cpu.compiler import array_at, call, plain_kernel, traced_kernel
-from torchgd.backends.cpu.threads import available_threads, run_parts
 from torchgd.backends.cpu.updates import update_range
 from torchgd.backends.operands import Operands
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Update
+from torchgd.jit.compiler import array_at, call, plain_kernel, traced_kernel
+from torchgd.jit.threads import available_threads, run_parts
 
 ELEMENTS_PER_THREAD = 32768  # fewer take less time than waking a thread
 

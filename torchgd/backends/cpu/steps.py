@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from torchgd.backends.cpu.compiler import call_traced
 from torchgd.backends.cpu.job import Change, Job, Part, Schedule
-from torchgd.backends.cpu.lanes import Value, Variable, lanes_of, loop, when
+from torchgd.jit.compiler import call_traced
+from torchgd.jit.simd import Value, Variable, lanes_of, loop, when
 
 COUNTER_PITCH = 16  # integers, which keeps each counter off the others' cache lines
 

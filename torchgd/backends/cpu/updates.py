@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from torchgd.backends.cpu.lanes import Pointer, Value, lanes_of, strides
 from torchgd.backends.precision import apply_with_carry, needs_carry, own_carry, working_dtype
 from torchgd.formulas.rules import Update
+from torchgd.jit.simd import Pointer, Value, lanes_of, strides
 
 
 def _load(source: Pointer, lanes: int) -> Value:

@@ -9,8 +9,8 @@ from matplotlib.ticker import MaxNLocator
 from torch import nn
 from torch.optim import Optimizer
 
+from torchgd.history import History
 from torchgd.report.figures.style import BLUE, GREY, VERMILION, add_legend, line_styles, literal, new_figure
-from torchgd.training.history import History
 from torchgd.training.rates import PER_DECADE, rate_trials, suggest_lr
 from torchgd.training.task import checked_task
 

@@ -23,7 +23,7 @@ from torchgd.report.figures.style import (
     weight_name,
 )
 from torchgd.report.figures.trace import Trace
-from torchgd.solvers.surface import LossSurface, point_of
+from torchgd.training.surface import LossSurface, point_of
 
 RESOLUTION = 121
 SHADES = ListedColormap(colormaps["Greys"](np.linspace(0.03, 0.6, 64)))  # leaves colour to the paths

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torchgd.nn import LinearModel
 from torchgd.nn.inputs import as_tensor
 from torchgd.report.figures.style import BLUE, GREY, VERMILION, Names, literal
-from torchgd.solvers.surface import point_of
 from torchgd.training.rows import checked_rows
+from torchgd.training.surface import point_of
 
 Array: TypeAlias = NDArray[np.float64]
 Scorer: TypeAlias = Callable[[Array], Array]

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from torchgd.solvers.surface import point_of
-from torchgd.training.history import Callback, History, Run
+from torchgd.history import Callback, History, Run
+from torchgd.training.surface import point_of
 
 
 class Trace(Callback):

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from torchgd.solvers.design import Design
+from torchgd.matrix.compiled import Vector
+from torchgd.matrix.design import Design
+from torchgd.matrix.row_kernels import LANES
+from torchgd.parallel import one_blas_thread
 from torchgd.solvers.iterating import Watcher, Weights, run_solvers, weights_of
 from torchgd.solvers.least_squares.direct import solve_directly
 from torchgd.solvers.least_squares.iterative import Columns, ConjugateGradients, CoordinateDescent
-from torchgd.solvers.matrix import Vector
-from torchgd.solvers.parallel import one_blas_thread
-from torchgd.solvers.rows import LANES
 
 METHODS = ("normal", "newton", "cg", "coordinate")
 LARGEST_MATRIX = 16384  # rows of the square matrix that a direct solver factorises: 2 GiB

@@ -14,10 +14,10 @@ import scipy.linalg
 import scipy.sparse
 from scipy.linalg import lapack
 
-from torchgd.solvers.compiled import entry
-from torchgd.solvers.design import require_finite
-from torchgd.solvers.matrix import Vector
-from torchgd.solvers.parallel import over_blocks
+from torchgd.jit.loops import entry
+from torchgd.matrix.compiled import Vector
+from torchgd.matrix.design import require_finite
+from torchgd.parallel import over_blocks
 
 BLOCK_ELEMENTS = 1 << 17
 NARROW, MANY_ROWS = 256, 1 << 17  # for such data compiled code is worth loading: NumPy starts a loop for each row

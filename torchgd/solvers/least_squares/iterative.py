@@ -11,12 +11,12 @@ from operator import iadd
 import numpy as np
 import scipy.linalg
 
-from torchgd.solvers.compiled import entry
-from torchgd.solvers.design import Design
-from torchgd.solvers.matrix import Indices, Matrix, Vector, add_lines, add_row, add_weighted_row, dot, dot_lines
-from torchgd.solvers.parallel import over_blocks
+from torchgd.jit.loops import entry
+from torchgd.matrix.compiled import Indices, Matrix, Vector, add_lines, add_row, add_weighted_row, dot, dot_lines
+from torchgd.matrix.design import Design
+from torchgd.matrix.row_kernels import LANES
+from torchgd.parallel import over_blocks
 from torchgd.solvers.quadratic import add_normal_product, describe, new_system
-from torchgd.solvers.rows import LANES
 
 BLOCK_ENTRIES = 1 << 16
 # Dividing by the diagonal slows conjugate gradients on text, and changes which of several solutions they reach.

@@ -11,8 +11,8 @@ import numpy as np
 
 from torchgd.formulas.duality import dual_step, row_gap
 from torchgd.formulas.losses import hinge, squared_hinge
-from torchgd.solvers.compiled import entry, inner, prefetch
-from torchgd.solvers.matrix import (
+from torchgd.jit.loops import entry, inner, prefetch
+from torchgd.matrix.compiled import (
     Indices,
     Matrix,
     Vector,

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from scipy.linalg import lapack
 
-from torchgd.solvers.matrix import Vector
+from torchgd.matrix.compiled import Vector
 
 MOST_STEPS = 50
 PRECISION = 1e-9  # of a row's distance from its bound times that bound's multiplier, both in margins

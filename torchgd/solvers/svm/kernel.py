@@ -16,9 +16,9 @@ import torch
 
 from torchgd.formulas.duality import balancing, dual_objective, hard_objective, soft_objective
 from torchgd.formulas.losses import hinge
+from torchgd.matrix.compiled import Indices, Vector
 from torchgd.nn.space import Points, Space
-from torchgd.solvers.matrix import Indices, Vector
-from torchgd.solvers.parallel import side_by_side
+from torchgd.parallel import side_by_side
 from torchgd.solvers.svm.ascent import RHO
 from torchgd.solvers.svm.interior import solve_exactly
 from torchgd.solvers.svm.linear import CALL_WORK

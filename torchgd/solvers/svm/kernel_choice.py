@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from torchgd.formulas.kernels import Kernel
+from torchgd.matrix.compiled import Vector
+from torchgd.matrix.design import Design
 from torchgd.nn.space import Space
-from torchgd.solvers.design import Design
+from torchgd.parallel import one_blas_thread
 from torchgd.solvers.iterating import run_solvers
-from torchgd.solvers.matrix import Vector
-from torchgd.solvers.parallel import one_blas_thread
 from torchgd.solvers.svm.kernel import KernelSolver
 from torchgd.solvers.svm.linear import LinearSolver
 from torchgd.solvers.svm.margins import EXACT, Goal

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchgd.solvers.design import Design
-from torchgd.solvers.matrix import Vector
+from torchgd.matrix.compiled import Vector
+from torchgd.matrix.design import Design
 from torchgd.solvers.quadratic import new_system
 from torchgd.solvers.svm.ascent import ROW_COST, ascend
 from torchgd.solvers.svm.margins import EXACT, Goal, gap_of

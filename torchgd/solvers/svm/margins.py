@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchgd.formulas.duality import relative_gap
-from torchgd.solvers.matrix import Vector
+from torchgd.matrix.compiled import Vector
 
 TOUCHING = 1e-9  # classes whose hulls are closer than this, in standard deviations, count as inseparable
 EXACT = 1e-13  # a gap that rounding alone explains

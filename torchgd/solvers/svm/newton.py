@@ -13,8 +13,8 @@ from numba import extending
 from numpy.typing import NDArray
 
 from torchgd.formulas.duality import dual_step, relative_gap
-from torchgd.solvers.compiled import entry, inner
-from torchgd.solvers.matrix import (
+from torchgd.jit.loops import entry, inner
+from torchgd.matrix.compiled import (
     Indices,
     Matrix,
     Vector,

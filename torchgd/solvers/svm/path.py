@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from torchgd.solvers.design import Design
-from torchgd.solvers.matrix import Vector
-from torchgd.solvers.parallel import side_by_side
+from torchgd.matrix.compiled import Vector
+from torchgd.matrix.design import Design
+from torchgd.parallel import side_by_side
 from torchgd.solvers.svm.linear import LinearSolver
 from torchgd.solvers.svm.margins import Goal, gap_of
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from torchgd.formulas.duality import dual_step, row_gap
 from torchgd.formulas.losses import hinge
+from torchgd.jit.loops import entry
+from torchgd.matrix.compiled import Indices, Vector
 from torchgd.nn.space import Space
-from torchgd.solvers.compiled import entry
-from torchgd.solvers.matrix import Indices, Vector
-from torchgd.solvers.parallel import side_by_side
+from torchgd.parallel import side_by_side
 from torchgd.solvers.svm.ascent import shuffle
 
 STRIP = 1024

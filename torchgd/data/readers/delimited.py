@@ -1,0 +1,225 @@
+"""CSV, TSV and their kin. Python's `csv` reads the first lines to find the layout, and Arrow reads the rest."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+from numpy.typing import NDArray
+
+from torchgd.data.readers import quoting
+from torchgd.data.readers.files import MAX_ROW_BYTES, Part, first_lines, too_long
+from torchgd.data.readers.findings import Findings
+from torchgd.data.readers.layout import (
+    Grid,
+    Reading,
+    column_names,
+    find_header,
+    note_title,
+    row_naming,
+    tidy,
+    usual_width,
+)
+from torchgd.data.readers.numbers import is_number
+from torchgd.data.readers.spelling import value_key
+from torchgd.data.readers.table import SAMPLE_ROWS, Table
+
+SEPARATORS = "\t;,|"  # on a tie the first wins: with decimal commas, a comma splits every line evenly too
+BROKEN_SHARE = 0.05  # past it, the file as a whole has been misread
+
+
+class Layout(NamedTuple):
+    """What a file's first lines show.
+
+    Attributes:
+        above: the rows above the header.
+        skipped: the number of lines before the data.
+    """
+
+    header: Sequence[str]
+    width: int
+    above: Grid
+    skipped: int
+
+
+def read_delimited(
+    source: str, parts: Iterator[Part], reading: Reading, again: Callable[[], Iterator[Part]]
+) -> Iterator[Table]:
+    """Split each part of a text into a table.
+
+    Args:
+        again: gives the parts anew, where it takes them all to know how to read the first.
+    """
+    first, findings, layout = next(parts), Findings(), None
+    separator, asked = _separator(source, first.text, reading), reading.quotes
+    if not first.last and quoting.is_optional(separator, asked):
+        for part in quoting.whole_rows(again(), separator):
+            quoting.settle(source, part, separator, asked, findings.notes)
+            if findings.notes:
+                asked = False
+                break
+    parts = map(_without_padding, chain([first], parts)) if separator == " " else chain([first], parts)
+    for number, part in enumerate(parts if asked is False else quoting.whole_rows(parts, separator)):
+        text, quotes = quoting.settle(source, part, separator, asked, findings.notes)
+        layout = layout or _layout(source, text, separator, quotes, reading)
+        skipped = max(0, layout.skipped - part.before)
+        body = pa.py_buffer(text)[sum(len(line.encode()) for line in first_lines(text, skipped)) :]
+        try:
+            cells, ragged = _parse(body, column_names(layout.header, layout.width), separator, quotes)
+        except pa.ArrowInvalid as error:
+            raise ValueError(f"{too_long(source)} ({error})") from error
+        cells, broken = _with_ragged_rows(cells, ragged, separator, quotes)
+        spans = _line_spans(cells, ragged, broken) if quotes else np.ones(len(cells), np.int64)
+        table = Table(
+            source,
+            dict(zip(cells.column_names, cells.columns, strict=True)),
+            places=part.before + skipped + 1 + np.cumsum(spans) - spans,
+            header=bool(layout.header),
+            broken=np.array(list(broken), np.intp),
+            separator=separator,
+            decimal=reading.decimal,
+            findings=findings,
+            part=number,
+            is_last=part.last,
+        )
+        note_title(table, () if number else layout.above)
+        table.note(np.flatnonzero(spans > 1), "a quoted cell runs over several lines, which make one row")
+        _judge_broken(table, f"{next(iter(broken.values()), 0)} field(s) where the table has {layout.width}")
+        yield tidy(table, layout.header)
+
+
+def _separator(source: str, text: bytearray, reading: Reading) -> str:
+    """From the start of a file, in which a line that declares it is made empty."""
+    lines = first_lines(text, SAMPLE_ROWS)
+    if "\0" in lines[0][:2] or sum(line.count("\0") for line in lines) > sum(map(len, lines)) / 4:
+        raise ValueError(f"{source} is not text, or is UTF-16 without a byte-order mark: try --encoding utf-16le")
+    if declared := re.fullmatch(r'"?sep=(.)"?\n', lines[0]):  # as Excel reads it
+        text[: len(lines[0].encode())] = b"\n"
+    return reading.separator or (declared[1] if declared else _sniff(lines, reading))
+
+
+def _without_padding(part: Part) -> Part:
+    """One space between fields, for as many as it took to line the columns up."""
+    return part._replace(text=bytearray(re.sub(rb"(?m)^ +| +$|(?<= ) +", b"", part.text)))
+
+
+def _layout(source: str, text: bytearray, separator: str, quotes: bool, reading: Reading) -> Layout:
+    rows, ends = _split(first_lines(text, SAMPLE_ROWS), separator, quotes)
+    if not usual_width(rows)[0]:
+        raise ValueError(f"{source} has no rows")
+    header, first = find_header(rows, reading)
+    width = usual_width(rows[first:])[0]
+    if header:  # which may end in separators that the rows lack
+        named = max((index for index, name in enumerate(header, 1) if name.strip()), default=1)
+        width = max(named, min(width, len(header)))
+    return Layout(header, width, rows[: first - bool(header)], ends[first - 1] if first else 0)
+
+
+def _judge_broken(table: Table, fault: str) -> None:
+    """Note the rows that could not be split, or stop if they are many. If most are, the rest need not be read."""
+    broken, rows = table.found("uneven", table.broken, text=fault), table.total("lines", len(table))
+    if broken.count > max(1, (BROKEN_SHARE if table.is_last else 0.5) * rows):
+        raise ValueError(
+            f"{broken.first.where}: {broken.first.text}, and {broken.count:,} of {rows:,} rows are uneven. Put cells "
+            f"that hold {table.separator!r} in quotation marks, or name another separator with --separator"
+        )
+    table.note(table.broken, f"malformed and not used: {fault}", topic="malformed")
+
+
+def _split(lines: Iterable[str], separator: str, quotes: bool) -> tuple[list[list[str]], list[int]]:
+    """The rows, and the line on which each ends."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
+    reader = csv.reader(lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE)
+    pairs = [(row, reader.line_num) for row in reader]
+    return [row for row, _ in pairs], [end for _, end in pairs]
+
+
+def _sniff(lines: Sequence[str], reading: Reading) -> str:
+    """The separator that brings out the expected names, and then the one that splits the lines most evenly."""
+    ranks: dict[str, tuple[bool, float]] = {}
+    for separator in SEPARATORS:
+        for quotes in (True, False):
+            rows, _ = _split((line.replace(f'{separator} "', f'{separator}"') for line in lines), separator, quotes)
+            at = row_naming(rows, reading.names)
+            width, share = usual_width(rows[at:])
+            named = at is not None and len(rows[at]) > 1
+            if named or (width > 1 and share >= 0.5 and _brings_out_labels(rows, width, reading, at)):
+                ranks[separator] = max(ranks.get(separator, (False, 0.0)), (named, share))
+    if ranks:
+        return max(ranks, key=ranks.__getitem__)
+    words = [line.split() for line in lines]
+    width, share = usual_width(words)
+    if width > 2 and share > 0.9 and 2 * sum(is_number(word) for row in words for word in row) > width * len(words):
+        return " "
+    return quoting.WHOLE_LINES
+
+
+def _brings_out_labels(rows: Grid, width: int, reading: Reading, header: int | None) -> bool:
+    if reading.labels is None or header is not None:  # in which the one column needed stands alone
+        return reading.labels is None
+    labels = {"", *map(value_key, reading.labels)}
+    columns = zip(*(row for row in rows if len(row) == width), strict=True)
+    return any(
+        2 * sum(value_key(cell) in labels or is_number(cell) for cell in cells) > len(cells) for cells in columns
+    )
+
+
+def _parse(body: pa.Buffer, names: list[str], separator: str, quotes: bool) -> tuple[pa.Table, dict[int, str]]:
+    """The rows with the right number of fields, as text; and the others, by their index among all rows."""
+    ragged: dict[int, str] = {}
+
+    def set_aside(row: Any) -> str:
+        ragged[row.number - 1] = row.text
+        return "skip"
+
+    schema = pa.schema(dict.fromkeys(names, pa.string()))
+    if not body.size:
+        return schema.empty_table(), ragged
+    cells = pyarrow.csv.read_csv(
+        pa.BufferReader(body),
+        # With threads, Arrow cannot tell which row is ragged.
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=MAX_ROW_BYTES),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator,
+            quote_char='"' if quotes else False,
+            newlines_in_values=quotes,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(column_types=schema, null_values=[""], strings_can_be_null=True, check_utf8=False),
+    )
+    return cells, ragged
+
+
+def _with_ragged_rows(
+    cells: pa.Table, ragged: dict[int, str], separator: str, quotes: bool
+) -> tuple[pa.Table, dict[int, int]]:
+    """Put the ragged rows back in place. Those that are more than blank or padded come back empty, and are listed."""
+    if not ragged:
+        return cells, {}
+    width, rows, broken = cells.num_columns, [], {}
+    for index, row in zip(ragged, _split(ragged.values(), separator, quotes)[0], strict=True):
+        padded = len(row) > width and not "".join(row[width:]).strip()
+        if not padded and "".join(row).strip():
+            broken[index] = len(row)
+        rows.append([cell or None for cell in row[:width]] if padded else [None] * width)
+    extra = pa.table(list(map(list, zip(*rows, strict=True))), schema=cells.schema)
+    order = np.insert(np.arange(len(cells)), list(ragged) - np.arange(len(rows)), len(cells) + np.arange(len(rows)))
+    wide = pa.schema(dict.fromkeys(cells.column_names, pa.large_string()))  # `take` joins a column's chunks
+    return pa.concat_tables([cells, extra]).cast(wide).take(order), broken
+
+
+def _line_spans(cells: pa.Table, ragged: dict[int, str], broken: dict[int, int]) -> NDArray[np.int64]:
+    """How many lines each row takes."""
+    spans = np.ones(len(cells), np.int64)
+    for column in cells.columns:
+        if any(b"\n" in chunk.buffers()[2].to_pybytes() for chunk in column.chunks if chunk.buffers()[2]):
+            spans += pc.count_substring(column, "\n").fill_null(0).to_numpy()
+    for index in broken:
+        spans[index] += ragged[index].count("\n")
+    return spans

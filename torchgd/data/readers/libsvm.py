@@ -1,0 +1,69 @@
+"""LIBSVM files: a label and then index:value pairs on each line."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from torchgd.data.readers.files import Part, count_of, first_lines
+from torchgd.data.readers.findings import Findings
+from torchgd.data.readers.table import SAMPLE_ROWS, Table
+
+LABEL = "label"
+MAX_INDEX = 100_000_000
+LARGEST = float(np.finfo(np.float32).max)
+_LINE = re.compile(r"\s*(?:[^\s:;]+\s+)?(?:qid:\d+\s+)?\d+:[^\s:;]+(?:\s+[^\s:]+:\S+)*\s*")
+
+
+def is_libsvm(text: bytearray) -> bool:
+    """Whether most of the first lines have index:value pairs, not counting lines that may be a label alone."""
+    lines = [line.partition("#")[0] for line in first_lines(text, SAMPLE_ROWS)]
+    matches = [bool(_LINE.fullmatch(line)) for line in lines if not re.fullmatch(r"\s*[\d.eE+-]*\s*", line)]
+    # A table's "12:30,5" looks like a pair with a decimal comma, but has no space.
+    spaced = any(len(line.split()) > 1 for line in lines) or not any("," in line for line in lines)
+    return spaced and 2 * sum(matches) > len(matches)
+
+
+def read_libsvm(source: str, parts: Iterable[Part]) -> Iterator[Table]:
+    """For each part, a table with the one column "label", empty on lines that have none, and a `matrix`."""
+    findings = Findings()
+    for number, part in enumerate(parts):
+        labels, places, matrix = _parse(source, part)
+        table = Table(source, {LABEL: labels}, places, matrix=matrix, findings=findings, part=number, is_last=part.last)
+        if (row := pc.index(pc.match_substring(labels, ","), True).as_py()) >= 0:
+            raise ValueError(f"{table.where(row)}: {table.cell(row, LABEL)} is several labels, and a row can have one")
+        yield table
+
+
+def _parse(source: str, part: Part) -> tuple[pa.ChunkedArray, np.ndarray, sparse.csr_matrix]:
+    """The labels, which stay text as in any other table; each row's line; and the features."""
+    from torchgd.data.compiled import scan_libsvm  # Numba is slow to import, and only these files need it
+
+    text, entries = np.frombuffer(part.text, np.uint8), count_of(":", part.text)
+    values, indices, letters = np.empty(entries), np.empty(entries, np.int32), np.empty(len(text), np.uint8)
+    rows = np.zeros((count_of("\n", part.text) + 1, 3), np.int64)
+    count, fault = scan_libsvm(text, MAX_INDEX, LARGEST, values, indices, letters, rows)
+    if fault >= 0:
+        line = part.before + part.text.count(b"\n", 0, fault) + 1
+        pair = bytes(part.text[fault : part.text.index(b"\n", fault)]).split()[0].decode()
+        raise ValueError(f"{source}, line {line}, at {pair[:40]!r}: {_fault_of(pair)}")
+    lines, ends, label_ends = rows[: count + 1].T.copy()
+    buffers = map(pa.py_buffer, (label_ends, letters[: label_ends[-1]].copy()))
+    labels = pa.chunked_array([pa.LargeStringArray.from_buffers(count, *buffers)])
+    values, indices = values[: ends[-1]], indices[: ends[-1]]
+    matrix = sparse.csr_matrix((values, indices, ends), (count, indices.max(initial=0) + 1))
+    return labels, part.before + lines[1:], matrix
+
+
+def _fault_of(pair: str) -> str:
+    index, _, value = pair.partition(":")
+    with suppress(ValueError):
+        if int(index) > MAX_INDEX:
+            return f"the limit for a feature index is {MAX_INDEX:,}. Number the features from 1, without gaps"
+        if not abs(float(value)) <= LARGEST:
+            return "a value must be a finite number below 3.4e38"
+    return "expected index:value pairs with rising indices"

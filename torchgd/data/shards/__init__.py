@@ -1,0 +1,1 @@
+"""A large file's features on disk: shuffled, in shards, and cached."""

@@ -1,0 +1,169 @@
+"""Turn a file of any size into shards of features, with memory that does not grow with its rows.
+
+The file is read once, and dealt into random piles. The first pile, a sample of the whole, shows what each column is.
+One pass over the piles then learns the features, and another encodes them.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from math import ceil
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from torchgd.data.examples import Examples, target_column
+from torchgd.data.features.encoders import describe_features, width_of
+from torchgd.data.features.learning import UsedIndices, learn_features
+from torchgd.data.features.moments import Moments
+from torchgd.data.features.target import Census
+from torchgd.data.model import TableModel
+from torchgd.data.readers import files
+from torchgd.data.readers.layout import Reading
+from torchgd.data.readers.reading import PARQUET, read_parts
+from torchgd.data.readers.table import Rows, Table
+from torchgd.data.shards.array_file import ArrayWriter
+from torchgd.data.shards.disk_shuffle import Piles, ahead
+
+PACKING = 4  # the usual factor by which a file is compressed
+TEXT_BYTES = 2**21  # in a shard, whose terms take twenty times as much
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that shapes a file's shards. The fields are as for `Examples.of` and `Examples.split`."""
+
+    target: str | None
+    reading: Reading
+    regression: bool | None
+    kinds: Mapping[str, str]
+    spelling: str
+    holdout: float
+    seed: int
+
+
+class Observer(Protocol):
+    """Follows a conversion.
+
+    Attributes:
+        notes: gets the file's, also if the conversion fails.
+    """
+
+    notes: list[str]
+
+    def tick(self, status: str) -> None:
+        """Called often. An exception from it ends the conversion."""
+
+    def before_text(self) -> None:
+        """Called before scikit-learn is first needed."""
+
+
+def convert(path: Path, recipe: Recipe, scratch: Path, writer: ArrayWriter, observer: Observer) -> dict[str, Any]:
+    """Write the shards, and return the index that `Converted` reads them by."""
+    census, used, seen = Census(), UsedIndices(), list[Table]()
+
+    def counted() -> Iterator[Table]:
+        for table in ahead(read_parts(path, recipe.reading)):
+            census.add(table, target_column(table, recipe.target), count=not recipe.regression)
+            if not seen:
+                seen.append(table)
+                classes = not (recipe.regression or (recipe.regression is None and census.has_over_two()))
+            if table.matrix is not None:
+                used.add(table)
+                if classes:  # whose model has no use for more digits, which would be a third more to write
+                    table.matrix.data = table.matrix.data.astype(np.float32)
+            observer.tick(f"{census.rows:,} rows read")
+            yield table
+
+    packed = path.suffix.lower() in (*files.OPENERS, *PARQUET)
+    parts = path.stat().st_size * PACKING**packed / files.PART_BYTES
+    try:
+        piles = Piles(counted(), parts, scratch, recipe.seed)
+        return _from_piles(piles, census, used, recipe, writer, observer)
+    finally:
+        pa.default_memory_pool().release_unused()  # for the training, which has no use for Arrow
+        observer.notes += seen[0].notes if seen else []
+
+
+def _from_piles(
+    piles: Piles, census: Census, used: UsedIndices, recipe: Recipe, writer: ArrayWriter, observer: Observer
+) -> dict[str, Any]:
+    choices = {"regression": recipe.regression, "kinds": recipe.kinds, "spelling": recipe.spelling}
+    sample = Examples.of(next(piles.tables()), recipe.target, census=census, **choices)  # type: ignore[arg-type]
+    texts = [sample.table.columns[name].nbytes for name, role in sample.roles.items() if role.kind == "text"]
+    if texts:
+        observer.before_text()
+
+    def parts(status: str, last_use: bool = False) -> Iterator[tuple[Examples, Rows, Rows]]:
+        before, done = np.zeros(max(1, len(sample.sizes)), np.int64), 0
+        sample.table.findings.recount()
+        for table in ahead(piles.tables(ceil(sum(texts) / TEXT_BYTES) or 1, last_use)):
+            observer.tick(f"{status}: {done / census.rows:.0%}")
+            examples, done = sample.with_part(table), done + len(table)
+            yield examples, *examples.split(recipe.holdout, [recipe.seed, table.part][: 1 + bool(table.part)], before)
+
+    if sample.table.matrix is None:
+        trained = ((part.table, rows) for part, rows, _ in parts("learning the features"))
+        model = sample.untrained(learn_features(trained, sample.roles, recipe.spelling, hashed=True))
+    else:
+        model = sample.untrained([used.feature()])
+    shards = _ShardWriter(model, writer)
+    for shard in ahead(_encoded(model, parts("writing the shards", last_use=True), recipe.seed)):
+        shards.add(*shard)
+    return {
+        "features": describe_features(model.features),
+        "target": asdict(model.target),
+        "width": model.width,
+        "roles": list(sample.roles.items()),
+        "rows_read": census.rows,
+        "notes": sample.table.notes,
+        **shards.index(),
+    }
+
+
+def _encoded(
+    model: TableModel, parts: Iterator[tuple[Examples, Rows, Rows]], seed: int
+) -> Iterator[tuple[Any, Any, int]]:
+    """Each part's X and y in a random order, but with the held-out rows last; and the number of the others."""
+    random = np.random.default_rng(seed)
+    for examples, rows, held in parts:
+        order = np.concatenate([random.permutation(rows), random.permutation(held)])
+        X = model.matrix(examples.table)  # also where no row has a target, for what it finds in the cells
+        if len(order):
+            yield X[order], examples.y[order], len(rows)
+
+
+class _ShardWriter:
+    """Stores shards, all dense or all sparse, and keeps the totals that a fit needs before it has read them."""
+
+    def __init__(self, model: TableModel, writer: ArrayWriter) -> None:
+        self._writer, self._classes = writer, len(model.target.classes or ())
+        self._shards: list[dict[str, Any]] = []
+        self._dense = False
+        self._sizes, self._targets = np.zeros((2, self._classes), np.int64), Moments()
+        self._sums = np.zeros((width_of(model.features), 3))
+
+    def add(self, X: Any, y: Any, trained: int) -> None:
+        self._dense = self._dense if self._shards else not sparse.issparse(X)
+        if self._dense == sparse.issparse(X):
+            X = X.toarray() if self._dense else sparse.csr_matrix(X)
+        if self._classes:
+            self._sizes += [np.bincount(part, minlength=self._classes) for part in (y[:trained], y)]
+        else:
+            self._targets += Moments.of(y[:trained])
+        self._add_sums(X, self._sums)
+        places = [self._writer.put(array) for array in ([X] if self._dense else [X.data, X.indices, X.indptr])]
+        self._shards.append({"X": places, "y": self._writer.put(y), "rows": [trained, len(y)]})
+
+    def _add_sums(self, X: Any, sums: Any) -> None:
+        from torchgd.data.compiled import add_column_sums
+
+        if self._dense:
+            sums += np.stack([np.count_nonzero(X, 0), X.sum(0, float), np.einsum("ij,ij->j", X, X, dtype=float)], 1)
+        else:
+            add_column_sums(X.indices, X.data, sums)
+
+    def index(self) -> dict[str, Any]:
+        return {"shards": self._shards, "sizes": self._sizes, "targets": asdict(self._targets), "sums": self._sums}

@@ -1,0 +1,1 @@
+"""The MNIST runs, the comparison of optimizers, and the demonstrations of descent."""

@@ -1,0 +1,65 @@
+"""Run the independent parts of a job on torch's number of threads."""
+
+import os
+import threading
+from functools import cache, partial
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from torchgd.jit.compiler import Kernel, cached, call
+
+# Numba's thread pools kill the process when they are entered from two threads at once, or in a child forked after
+# they ran. Whoever does not get this lock runs the parts in turn, with the same result; a child never gets it.
+_pool = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=partial(_pool.acquire, blocking=False))
+
+
+def available_threads() -> int:
+    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+
+
+def _spread(kernel: int, job: bytes, parts: int) -> None:
+    address = np.int64(np.frombuffer(job, np.uint8).ctypes.data)
+    for part in numba.prange(parts):
+        call(kernel, (address, np.int64(part)))
+
+
+@cache
+def _compiled_spread() -> Any:
+    threads = torch.get_num_threads()
+    if "NUMBA_THREADING_LAYER_PRIORITY" not in os.environ:
+        # Where TBB is installed Numba prefers it, and its threads would compete with those that torch leaves spinning.
+        numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
+    numba.get_num_threads()  # starts Numba's pool, which resets the OpenMP thread count that it shares with torch
+    torch.set_num_threads(threads)
+    spread = cached(partial(numba.njit, parallel=True, nogil=True), _spread)
+    return spread.compile((numba.int64, numba.typeof(b""), numba.int64))
+
+
+def start_threads() -> None:
+    """Do now the compiling that the first parallel `run_parts` would."""
+    if available_threads() > 1 and not _pool.locked():
+        _compiled_spread()
+
+
+def run_parts(kernel: Kernel, job: bytes, parts: int) -> None:
+    """Call `kernel(job, part)` for each part."""
+    # All of them, even for fewer parts: OpenMP would end the spare threads, and start them again for torch.
+    threads = available_threads() if parts > 1 else 1
+    if threads == 1 or not _pool.acquire(blocking=False):
+        for part in range(parts):
+            kernel.run(job, part)
+        return
+    try:
+        spread, before = _compiled_spread(), numba.get_num_threads()
+        if before != threads:
+            numba.set_num_threads(threads)
+        spread(kernel.address, job, parts)
+        if before != threads:
+            numba.set_num_threads(before)
+    finally:
+        _pool.release()

@@ -1,0 +1,1 @@
+"""The rows of a linear problem, and the passes over them."""

@@ -1,0 +1,145 @@
+"""One way for compiled loops to read a row, whether the data is dense or sparse, float32 or float64."""
+
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from torchgd.jit.compiler import call, traced_kernel
+from torchgd.jit.loops import address, bits, entry, inner, prefetch
+from torchgd.matrix.row_kernels import (
+    ADD,
+    ADD_LINES,
+    ADD_MOMENTS,
+    ADD_OUTER,
+    ADD_WEIGHTED,
+    DOT,
+    DOT_EACH,
+    DOT_LINES,
+    operate,
+)
+
+Vector: TypeAlias = NDArray[np.float64]
+Indices: TypeAlias = NDArray[np.int64]
+
+
+class Matrix(NamedTuple):
+    """Row i is the entries starts[i] up to stops[i]. The vectors that it meets must be contiguous."""
+
+    values: NDArray[np.uint8]  # their bytes
+    columns: NDArray[np.int32]
+    starts: Indices
+    stops: Indices
+    addresses: Indices  # `rows.Addresses`
+    itemsize: int
+    dense: bool  # then a row is `features` entries, and the columns and bounds are empty
+    features: int
+
+
+@cache
+def _kernel(itemsize: int, dense: bool) -> int:
+    return traced_kernel(operate, torch.float32 if itemsize == 4 else torch.float64, dense).address
+
+
+def matrix_of(values: Any, features: int, columns: Any = (), starts: Any = (), stops: Any = ()) -> Matrix:
+    """From float32 or float64 values, and for sparse rows, arrays of any integer types."""
+    arrays: list[Any] = [
+        np.ascontiguousarray(values).reshape(-1).view(np.uint8),
+        np.ascontiguousarray(columns, np.int32).view(),
+    ]
+    arrays += [np.ascontiguousarray(bounds, np.int64).view() for bounds in (starts, stops)]
+    for array in arrays:
+        array.flags.writeable = False  # Numba compiles apart for arrays that can be written
+    dense = not len(starts)
+    addresses = np.array([_kernel(values.itemsize, dense), *(array.ctypes.data for array in arrays), features])
+    return Matrix._make([*arrays, addresses, values.itemsize, dense, features])
+
+
+@inner
+def length(X: Matrix, row: int) -> int:
+    return X.features if X.dense else X.stops[row] - X.starts[row]
+
+
+@inner
+def dot(X: Matrix, row: int, w: Vector) -> float:
+    return call(X.addresses[0], (address(X.addresses), DOT, row, address(w)))
+
+
+@inner
+def add_row(X: Matrix, row: int, factor: float, w: Vector) -> None:
+    """w += factor · row"""
+    call(X.addresses[0], (address(X.addresses), ADD, row, address(w), 0, bits(factor)))
+
+
+@inner
+def add_weighted_row(X: Matrix, row: int, factor: float, weights: Vector, w: Vector) -> None:
+    """w += factor · weights · row, element by element"""
+    call(X.addresses[0], (address(X.addresses), ADD_WEIGHTED, row, address(w), address(weights), bits(factor)))
+
+
+@inner
+def add_moments(X: Matrix, row: int, factor: float, sums: Vector, squares: Vector) -> float:
+    """sums += factor · row, and squares += factor · row². Returns the row's squared length."""
+    return call(X.addresses[0], (address(X.addresses), ADD_MOMENTS, row, address(sums), address(squares), bits(factor)))
+
+
+@inner
+def add_outer_products(X: Matrix, count: int, rows: Indices, factors: Vector, gram: Vector) -> None:
+    """gram += Σ factor · row·rowᵀ over the first `count` of a list, but only its lower triangle is right."""
+    call(X.addresses[0], (address(X.addresses), ADD_OUTER, count, address(gram), address(factors), address(rows)))
+
+
+@inner
+def dot_lines(X: Matrix, row: int, lines: Vector, scores: Vector) -> None:
+    """scores = row · lines, for lines (features, outputs) with `rows.LANES` outputs or a multiple of `rows.WIDE`."""
+    call(X.addresses[0], (address(X.addresses), DOT_LINES, row, address(lines), address(scores), lines.shape[1]))
+
+
+@inner
+def add_lines(X: Matrix, row: int, factors: Vector, lines: Vector) -> None:
+    """lines += rowᵀ · factors, for `rows.LANES` outputs."""
+    call(X.addresses[0], (address(X.addresses), ADD_LINES, row, address(lines), address(factors)))
+
+
+@inner
+def prefetch_row(X: Matrix, row: int) -> None:
+    start = row * X.features if X.dense else X.starts[row]
+    stop = start + min(length(X, row), 256)  # the processor follows a longer row by itself
+    for at in range(start * X.itemsize, stop * X.itemsize + 63, 64):
+        prefetch(X.values, at)
+    for at in range(start, start if X.dense else stop + 15, 16):
+        prefetch(X.columns, at)
+
+
+@inner
+def inner_product(a: Vector, b: Vector) -> float:
+    total = 0.0
+    for j in range(len(a)):
+        total += a[j] * b[j]
+    return total
+
+
+@inner
+def assign(target: Vector, source: Vector, factor: float) -> None:
+    for j in range(len(target)):
+        target[j] = factor * source[j]
+
+
+@entry
+def column_sums(X: Matrix, sums: Vector, squares: Vector, lengths: Vector) -> None:
+    """Add up each column and its squares, and each row's squares."""
+    for row in range(len(lengths)):
+        lengths[row] = add_moments(X, row, 1.0, sums, squares)
+
+
+@entry
+def score_rows(X: Matrix, w: Vector, bias: float, scores: Vector, first: int) -> float:
+    """scores = Xw + bias, for the rows from `first` on. Returns their sum."""
+    call(X.addresses[0], (address(X.addresses), DOT_EACH, first, address(w), address(scores), len(scores)))
+    total = 0.0
+    for row in range(len(scores)):
+        scores[row] += bias
+        total += scores[row]
+    return total

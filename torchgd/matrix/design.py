@@ -1,0 +1,106 @@
+"""The features, prepared once for every problem that is solved on them."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from torchgd.backends.cpu.formats import pack_rows
+from torchgd.matrix.compiled import Matrix, Vector, column_sums, matrix_of, score_rows
+from torchgd.nn.inputs import as_tensor
+
+FAR = 4.0  # a column whose mean is this many standard deviations from zero is moved there
+PACKED_ENTRIES = 1 << 20
+
+
+def require_finite(summary: Any, values: Any, name: str = "X") -> None:
+    """Raise unless a sum over the values, or of their squares, is finite."""
+    if not np.isfinite(summary).all():
+        cause = "NaN" if np.isnan(values).any() else "infinity or a value too large to square"
+        raise ValueError(f"Input {name} contains {cause}.")
+
+
+def as_matrix(X: Any, packed: bool = False) -> Matrix:
+    if scipy.sparse.issparse(X):
+        return matrix_of(X.data, X.shape[1], X.indices, X.indptr[:-1], X.indptr[1:])
+    if packed and X.size >= PACKED_ENTRIES and (arrays := pack_rows(as_tensor(X, "X"), np.int32)):
+        values, *places = (array.numpy() for array in arrays)
+        return matrix_of(values, X.shape[1], *places)
+    return matrix_of(X, X.shape[1])
+
+
+class Design:
+    """X without its empty columns, and with those far from zero moved there.
+
+    A bias that is not penalised makes up for any such move, and sums over the moved columns keep their digits.
+
+    Args:
+        X: a float32 or float64 array, or a CSR matrix in canonical form. It is not changed.
+        intercept: whether the models have a bias. Without one, nothing moves.
+
+    Attributes:
+        X, matrix: the prepared features, for SciPy and for compiled loops.
+        mean, variance: of each column that is left.
+        lengths: each row's squared length.
+    """
+
+    def __init__(self, X: Any, intercept: bool) -> None:
+        self.intercept, (self.rows, self._all_features) = intercept, X.shape
+        self._kept: Any = slice(None)
+        sparse = scipy.sparse.issparse(X)
+        if sparse:
+            counts = np.bincount(X.indices, minlength=X.shape[1])
+            if 0 < 2 * np.count_nonzero(counts) < X.shape[1]:
+                self._kept = np.flatnonzero(counts)
+                columns, counts = (np.cumsum(counts > 0, dtype=np.int32) - 1)[X.indices], counts[self._kept]
+                X = scipy.sparse.csr_array((X.data, columns, X.indptr), (self.rows, len(counts)))
+        self._measure(X if sparse else np.ascontiguousarray(X))
+
+        far = intercept & (self.mean**2 > FAR**2 * self.variance) & (counts == self.rows if sparse else True)
+        self._offset = np.where(far, self.mean, 0).astype(X.dtype)  # subtracting a nearby number is exact
+        if far.any() and sparse:
+            self._measure(scipy.sparse.csr_array((X.data - self._offset[X.indices], X.indices, X.indptr), X.shape))
+        elif far.any():
+            self._measure(self.X - self._offset)
+
+    def _measure(self, X: Any) -> None:
+        self.X, self.matrix, self.features = X, as_matrix(X, packed=True), X.shape[1]
+        sums, squares, self.lengths = np.zeros(self.features), np.zeros(self.features), np.empty(self.rows)
+        column_sums(self.matrix, sums, squares, self.lengths)
+        require_finite(squares, X.data if scipy.sparse.issparse(X) else X)
+        self.mean = sums / self.rows
+        self.variance = np.maximum(squares / self.rows - self.mean**2, 0)
+        self.entries = X.size if self.matrix.dense else int(self.matrix.stops.sum() - self.matrix.starts.sum())
+
+    @property
+    def centre(self) -> Vector:
+        """The point that the bias lets a solver take for the origin."""
+        return self.mean * self.intercept
+
+    @cached_property
+    def spread(self) -> Vector:
+        """Each column's mean square about the centre."""
+        return self.variance + (self.mean - self.centre) ** 2
+
+    @cached_property
+    def along_centre(self) -> Vector:
+        """Each row's product with the centre."""
+        products = np.empty(self.rows)
+        score_rows(self.matrix, self.centre, 0.0, products, 0)
+        return products
+
+    def transposed(self) -> Matrix:
+        """A copy whose rows are the columns."""
+        return as_matrix(self.X.T.tocsr() if scipy.sparse.issparse(self.X) else np.ascontiguousarray(self.X.T))
+
+    def as_given(self, weights: Vector, biases: Vector) -> tuple[Vector, Vector]:
+        """A row of weights and a bias for each output, for the features as they were given."""
+        coefficients = np.zeros((self._all_features, len(weights))).T  # the order in which prediction reads them
+        coefficients[:, self._kept] = weights
+        return coefficients, biases - weights @ self._offset
+
+    def as_prepared(self, coefficients: Vector, intercepts: Vector) -> tuple[Vector, Vector]:
+        """The reverse of `as_given`."""
+        weights = np.ascontiguousarray(coefficients[:, self._kept])
+        return weights, intercepts + weights @ self._offset

@@ -1,0 +1,161 @@
+"""What is done to a row of the data, as explicit vector code. Sums are in float64.
+
+The solvers call it by address, so they are compiled once, and only this is compiled for each dtype and layout.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from torchgd.jit.simd import Pointer, Value, Variable, lanes_of, loop, strides, when
+
+DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS, ADD_OUTER, DOT_EACH, DOT_LINES, ADD_LINES = range(8)
+GROUP = 8  # rows whose outer products are added at once
+LANES = lanes_of(torch.float64)
+WIDE = 3 * LANES  # a line holds a feature's weights for LANES outputs, or for a multiple of this many
+
+
+class Addresses(NamedTuple):
+    """Row i is the entries starts[i] up to stops[i]."""
+
+    kernel: Value
+    values: Value
+    columns: Value
+    starts: Value
+    stops: Value
+    features: Value
+
+
+def _cases(value: Value, options: tuple[int, ...]) -> Iterator[int]:
+    """Emit the loop's body once for each option, to run when the value equals it."""
+    for option in options:
+        with when(value == option):
+            yield option
+
+
+def _read(array: Pointer, lanes: int) -> Value:
+    return (array.load(lanes) if lanes > 1 else array[0]).to(torch.float64)
+
+
+class _Piece(NamedTuple):
+    """One entry, or several neighbours in a dense row."""
+
+    value: Value
+    column: Value
+    chain: int  # pieces that follow each other add to different sums, as one would wait on itself
+
+    def of(self, vector: Pointer) -> Value:
+        return _read(vector + self.column, self.value.lanes)
+
+    def add_to(self, vector: Pointer, amount: Value) -> None:
+        vector[self.column] = self.of(vector) + amount
+
+
+class _Row:
+    def __init__(self, dtype: torch.dtype, dense: bool, X: Addresses, row: Value) -> None:
+        start = row * X.features if dense else X.starts.pointer(torch.int64)[row]
+        self.length = X.features if dense else X.stops.pointer(torch.int64)[row] - start
+        self.values = X.values.pointer(dtype) + start
+        self._columns = None if dense else X.columns.pointer(torch.int32) + start
+
+    def piece(self, at: Value, lanes: int = 1, chain: int = 0) -> _Piece:
+        return _Piece(_read(self.values + at, lanes), self._columns[at] if self._columns else at, chain)
+
+    def pieces(self) -> Iterator[_Piece]:
+        for at, step in strides(0, self.length, *((4,) if self._columns else (4 * LANES, LANES))):
+            lanes = 1 if self._columns else min(step, LANES)
+            for chain in range(step // lanes):
+                yield self.piece(at + chain * lanes, lanes, chain)
+
+
+class _Sum:
+    def __init__(self, anchor: Value, dense: bool) -> None:
+        kinds = [(0, 0), *((LANES * dense, chain) for chain in range(4))]
+        self._parts = {kind: Variable(anchor.zeros(torch.float64, kind[0])) for kind in kinds}
+
+    def add(self, piece: _Piece, amount: Value) -> None:
+        self._parts[amount.lanes, piece.chain].add(amount)
+
+    def total(self) -> Value:
+        *rest, a, b, c, d = (part.value for part in self._parts.values())
+        total = (a + b) + (c + d)
+        return total.sum() + rest[0] if rest else total
+
+
+def _add_outer_products(rows: list[_Row], factors: list[Value], gram: Pointer, features: Value) -> None:
+    """Of dense rows. A line is taken to the end of the vector that holds its diagonal."""
+    for i in loop(0, features):
+        own = [row.piece(i).value * factor for row, factor in zip(rows, factors, strict=True)]
+        for j, lanes in strides(0, ((i + LANES) & -LANES).at_most(features), LANES):
+            first, *rest = (row.piece(j, lanes).value * factor for row, factor in zip(rows, own, strict=True))
+            rows[0].piece(j, lanes).add_to(gram + i * features, sum(rest, first))
+
+
+def _add_sparse_outer_product(row: _Row, factor: Value, gram: Pointer, features: Value) -> None:
+    for i in loop(0, row.length):
+        own = row.piece(i)
+        for j in loop(0, i + 1):
+            (piece := row.piece(j)).add_to(gram + features * own.column, piece.value * (own.value * factor))
+
+
+def _dot_lines(row: _Row, lines: Pointer, width: Value, out: Pointer, outputs: int) -> None:
+    """Of the first `outputs` in each line."""
+    sums = [{k: Variable(width.zeros(torch.float64, LANES)) for k in range(0, outputs, LANES)} for _ in range(2)]
+    for at, step in strides(0, row.length, 2):
+        for chain in range(step):
+            piece = row.piece(at + chain)
+            for k, total in sums[chain].items():
+                total.add((lines + width * piece.column + k).load(LANES) * piece.value)
+    for k in sums[0]:
+        out[k] = sums[0][k].value + sums[1][k].value
+
+
+def operate(
+    dtype: torch.dtype, dense: bool, address: Value, operation: Value, number: Value, a: Value, b: Value, c: Value
+) -> Value:
+    """See `matrix` for each operation. `a` and `b` are arrays of float64, and a factor comes as its bits in `c`."""
+    X, total = address.read(Addresses), _Sum(address, dense)
+    first, second, factor = a.pointer(torch.float64), b.pointer(torch.float64), c.view(torch.float64)
+    row_at = partial(_Row, dtype, dense, X)
+    for case in _cases(operation, (DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS)):
+        for piece in row_at(number).pieces():
+            if case == DOT:
+                total.add(piece, piece.value * piece.of(first))
+            elif case == ADD_MOMENTS:
+                piece.add_to(first, piece.value * factor)
+                piece.add_to(second, piece.value * factor * piece.value)
+                total.add(piece, piece.value * piece.value)
+            else:
+                piece.add_to(first, piece.value * (factor if case == ADD else piece.of(second) * factor))
+
+    with when(operation == DOT_EACH):
+        for k in loop(0, c):
+            score = _Sum(address, dense)
+            for piece in row_at(number + k).pieces():
+                score.add(piece, piece.value * piece.of(first))
+            second[k] = score.total()
+
+    with when(operation == DOT_LINES):
+        with when(c == LANES):
+            _dot_lines(row_at(number), first, c.like(LANES), second, LANES)
+        for k in loop(0, c - LANES, WIDE):
+            _dot_lines(row_at(number), first + k, c, second + k, WIDE)
+
+    with when(operation == ADD_LINES):
+        row, factors = row_at(number), second.load(LANES)
+        for at in loop(0, row.length):
+            line = first + c.like(LANES) * (piece := row.piece(at)).column
+            line.store(line.load(LANES) + factors * piece.value)
+
+    with when(operation == ADD_OUTER):
+        listed = c.pointer(torch.int64)
+        for k in loop(0, number, GROUP if dense else 1):
+            if dense:  # a group that is not full repeats its last row, with a factor of 0
+                places = [(k + offset).at_most(number - 1) for offset in range(GROUP)]
+                shares = [(k + offset < number).choose(second[at], 0.0) for offset, at in enumerate(places)]
+                _add_outer_products([row_at(listed[at]) for at in places], shares, first, X.features)
+            else:
+                _add_sparse_outer_product(row_at(listed[k]), second[k], first, X.features)
+    return total.total()

@@ -1,0 +1,107 @@
+"""How many threads to use, and running independent pieces of work on them."""
+
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+Item = TypeVar("Item")
+
+PARALLEL_WORK = 1 << 19  # entries to visit, below which starting threads costs more than it saves
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+@cache
+def cpu_quota() -> float:
+    """How many cores' worth of time a container allows; infinite if it sets no limit."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups v2, then v1
+        with suppress(OSError, ValueError):  # no limit is written as "max" or as −1
+            quota, period = (int(word) for name in names for word in (CGROUP / name).read_text().split())
+            if quota > 0:
+                return quota / period
+    return math.inf
+
+
+def thread_count() -> int:
+    """torch's if it is loaded, otherwise OMP_NUM_THREADS or the cores; never more than a container's quota."""
+    if torch_threads := getattr(sys.modules.get("torch"), "get_num_threads", None):
+        wanted = torch_threads()
+    elif (asked := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()).isdecimal():
+        wanted = int(asked)
+    else:
+        wanted = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, math.ceil(min(wanted, cpu_quota())))
+
+
+def side_by_side(task: Callable[[Item, threading.Event], object], items: Sequence[Item], work: float) -> None:
+    """Run the task on each item, on `thread_count` threads. It must return soon after the event is set."""
+    threads, cancelled = min(thread_count(), len(items)), threading.Event()
+    if threads < 2 or work < PARALLEL_WORK:
+        for item in items:
+            task(item, cancelled)
+        return
+    waiting = iter(list(items))
+
+    def take_turns() -> None:
+        try:
+            for item in waiting:
+                if not cancelled.is_set():
+                    task(item, cancelled)
+        except BaseException:
+            cancelled.set()
+            raise
+
+    with ThreadPoolExecutor(threads - 1) as pool:
+        try:
+            helpers = [pool.submit(take_turns) for _ in range(threads - 1)]
+            take_turns()
+            for helper in helpers:
+                helper.result()
+        finally:
+            cancelled.set()
+
+
+@cache
+def _libraries() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+_limiting = threading.Lock()
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keep NumPy's and SciPy's products on the thread that asks. Their own threads spin, and would hold up ours."""
+    with ExitStack() as stack:
+        if _limiting.acquire(blocking=False):  # two at once would each restore what the other had set
+            stack.callback(_limiting.release)
+            stack.enter_context(_libraries().limit(limits=1, user_api="blas"))
+        yield
+
+
+def over_blocks(task: Callable[[Iterator[slice]], Any], length: int, size: int, most_threads: int = 256) -> list[Any]:
+    """Give each thread its share of a range, in slices of this size. Returns what the task made of each share.
+
+    Each thread's matrix products stay on that thread, so that copying and casting run in parallel too.
+    """
+    slices = [slice(start, start + size) for start in range(0, length, size)]
+    shares = min(thread_count(), most_threads, len(slices) // 2)
+    if shares < 2:
+        return [task(iter(slices))]
+    results: list[Any] = [None] * shares
+
+    def run(share: int, cancelled: threading.Event) -> None:
+        results[share] = task(piece for piece in slices[share::shares] if not cancelled.is_set())
+
+    with one_blas_thread():
+        side_by_side(run, range(shares), PARALLEL_WORK)
+    return results
