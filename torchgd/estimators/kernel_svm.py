@@ -1,15 +1,16 @@
 """The kernel support vector machine."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy.sparse
-import torch
 from numpy.typing import NDArray
 from sklearn.utils._param_validation import Interval, StrOptions
 
@@ -19,12 +20,13 @@ from torchgd.estimators.progress import progress_of
 from torchgd.formulas.kernels import KERNELS, Kernel
 from torchgd.matrix.compiled import Vector
 from torchgd.matrix.design import require_finite
-from torchgd.nn.inputs import as_tensor, take_rows
-from torchgd.nn.kernel import KernelExpansion
-from torchgd.nn.space import Space, scale_gamma
-from torchgd.solvers.svm.kernel import KernelSolver
-from torchgd.solvers.svm.kernel_choice import precision_for, rounding_error, solve_kernel_svm
 from torchgd.solvers.svm.margins import Goal, gap_of
+
+if TYPE_CHECKING:
+    import torch
+
+    from torchgd.nn.space import Space
+    from torchgd.solvers.svm.kernel import KernelSolver
 
 PREDICTED_ROWS = 1 << 14  # prepared at a time
 SCORE_ERROR = 2e-4  # of `rounding_error`, past which scores take float64. Rows far from the centre see several times it
@@ -117,6 +119,11 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
         record: Callable[[KernelSolver], bool],
     ) -> KernelSolver:
         """Solve for the rows that have a weight."""
+        import torch
+
+        from torchgd.nn.inputs import take_rows
+        from torchgd.solvers.svm.kernel_choice import solve_kernel_svm
+
         rows = np.flatnonzero(weights)
         X = X if len(rows) == len(X) else take_rows(X, torch.from_numpy(rows))
         signs = np.array([inputs.signs_of(labels[rows], output, self._outputs) for output in range(self._outputs)])
@@ -125,6 +132,12 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, validation: tuple[Any, Any] | None = None) -> Self:
         """Fit labels y of any type. `validation` is scored into `history_`."""
+        import torch
+
+        from torchgd.nn.inputs import as_tensor
+        from torchgd.nn.kernel import KernelExpansion
+        from torchgd.nn.space import Space, scale_gamma
+
         X = self._begin_fit(X)
         _require_finite(X)
         labels, weights = self._labels(X, y, sample_weight)
@@ -168,6 +181,12 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
         return self
 
     def _space(self) -> Space:
+        import torch
+
+        from torchgd.nn.inputs import as_tensor
+        from torchgd.nn.space import Space
+        from torchgd.solvers.svm.kernel_choice import precision_for, rounding_error
+
         key = self._kernel, self.device
         kept = _SPACES.get(self)
         if kept is None or kept[0] is not self.support_vectors_ or kept[1] != key:
@@ -179,6 +198,10 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
         return kept[2]
 
     def _scores(self, X: Any) -> Vector:
+        import torch
+
+        from torchgd.nn.inputs import as_tensor
+
         _require_finite(X)
         if not self.dual_coef_.size:
             return np.tile(self.intercept_, (X.shape[0], 1))

@@ -5,8 +5,10 @@ linear x·x′; polynomial (γx·x′ + c)ᵈ; RBF exp(−γ‖x − x′‖²);
 
 from dataclasses import dataclass
 from math import log
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 KERNELS = ("linear", "poly", "rbf", "sigmoid")
 
@@ -27,7 +29,7 @@ class Kernel:
             return 2 * self.gamma / log(2), -self.gamma / log(2), 0.0
         return self.gamma, 0.0, self.coef0
 
-    def apply(self, u: Tensor) -> Tensor:
+    def apply(self, u: "Tensor") -> "Tensor":
         """f(u), in place: a block of these is large, and u is needed once."""
         if self.name == "rbf":
             return u.clamp_(-100, 0).exp2_()  # rounding can make a distance negative, and tinier numbers are slow
