@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchgd import nn, optim, plot
-    from torchgd.data.model_file import load, save
     from torchgd.history import Callback, History, Run
     from torchgd.optim.grid import grid_search
+    from torchgd.pipeline.model_file import load, save
     from torchgd.training.divergence import DivergenceError
     from torchgd.training.fit import fit
     from torchgd.training.gradcheck import GradientReport, gradcheck
@@ -42,7 +42,7 @@ __all__ = [
 
 # Names load on first use, so that the command line can answer --help without importing torch.
 _MODULES = {
-    "data.model_file": ("load", "save"),
+    "pipeline.model_file": ("load", "save"),
     "optim.grid": ("grid_search",),
     "training.surface": ("LossSurface",),
     "training.divergence": ("DivergenceError",),

@@ -11,7 +11,7 @@ import pytest
 import torchgd
 from torchgd.cli.learner import Learner
 from torchgd.data import read_table
-from torchgd.data.examples import Examples, take
+from torchgd.pipeline.examples import Examples, take
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ import torchgd
 from torchgd import storage
 from torchgd.data import Reading
 from torchgd.data.readers import files
-from torchgd.data.shards import array_file, cache, conversion
-from torchgd.data.shards import disk_shuffle as piles
+from torchgd.pipeline.shards import array_file, cache, conversion
+from torchgd.pipeline.shards import disk_shuffle as piles
 from torchgd.solvers import finishing
 
 ROWS = 3000

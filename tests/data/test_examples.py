@@ -5,9 +5,9 @@ import pyarrow as pa
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from torchgd.data import examples
-from torchgd.data.examples import Examples
 from torchgd.data.readers.reading import table_from_arrow
+from torchgd.pipeline import examples
+from torchgd.pipeline.examples import Examples
 
 N = 60
 AMOUNTS = [f"{index * 37 % 101 + 0.5}" for index in range(N)]

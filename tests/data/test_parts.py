@@ -19,8 +19,8 @@ from torchgd.data import Reading, read_table
 from torchgd.data.features.text import count_terms
 from torchgd.data.readers import files
 from torchgd.data.readers.reading import read_parts
-from torchgd.data.scoring import Score
-from torchgd.data.shards import disk_shuffle as piles
+from torchgd.pipeline.scoring import Score
+from torchgd.pipeline.shards import disk_shuffle as piles
 
 ROWS = [f"town {row % 7},{row * 1.25},{row}" for row in range(300)]
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torchgd.cli.learner import Learner
     from torchgd.data.features.roles import Role
-    from torchgd.data.model import TableModel
+    from torchgd.pipeline.model import TableModel
     from torchgd.report.tensorboard import TensorBoard
 
 
@@ -44,7 +44,7 @@ def new_board(file: Path, learner: "Learner", classes: list[str] | None, logdir:
 def conclude(outcome: Outcome, learner: "Learner", out: Path, board: Any, told: list[str], as_json: bool) -> None:
     """Save the model, and report on it."""
     from torchgd.cli.trial import describe_columns, show
-    from torchgd.data.model_file import save
+    from torchgd.pipeline.model_file import save
     from torchgd.report import summary
     from torchgd.report.tensorboard import log_summary, new_run_folder
     from torchgd.report.terminal import note
@@ -105,7 +105,7 @@ def _influential(model: "TableModel", X: Any) -> list[dict[str, Any]]:
 def checked_destination(out: Path | None, file: Path) -> Path:
     """Fail before the training and not after it, and never replace anything but a model."""
     from torchgd import storage
-    from torchgd.data.model_file import KIND
+    from torchgd.pipeline.model_file import KIND
 
     out = out or _free_name(file)
     if out.exists() and not (out.is_file() and (out.stat().st_size == 0 or storage.holds(out, KIND))):

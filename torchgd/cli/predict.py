@@ -14,9 +14,9 @@ from typer import Option
 from torchgd.cli import file_options
 
 if TYPE_CHECKING:
-    from torchgd.data.model import TableModel
     from torchgd.data.readers.layout import Reading
     from torchgd.data.readers.table import Table
+    from torchgd.pipeline.model import TableModel
 
 BLOCK_CELLS = 2**18
 HELD_BYTES = 2**24  # of the output in memory; the rest waits in a temporary file

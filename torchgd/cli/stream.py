@@ -16,11 +16,11 @@ from torchgd.cli.learner import Learner
 from torchgd.cli.outcome import Outcome, checked_destination, conclude, new_board
 from torchgd.cli.stream_options import Streaming
 from torchgd.cli.trial import announce, score_file, score_title, tell, telling_warnings
-from torchgd.data.model import TableModel
-from torchgd.data.scoring import Score
-from torchgd.data.shards.cache import cache_path, open_converted
-from torchgd.data.shards.conversion import Recipe
-from torchgd.data.shards.converted import Converted
+from torchgd.pipeline.model import TableModel
+from torchgd.pipeline.scoring import Score
+from torchgd.pipeline.shards.cache import cache_path, open_converted
+from torchgd.pipeline.shards.conversion import Recipe
+from torchgd.pipeline.shards.converted import Converted
 from torchgd.report.terminal import note, speaks
 
 if TYPE_CHECKING:
@@ -185,7 +185,7 @@ def _try_the_start(model: TableModel, test: Path, recipe: Recipe) -> None:
 @contextmanager
 def _saved_if_it_fails(model: TableModel, out: Path) -> Iterator[None]:
     """A fault far down the test file must not cost the training."""
-    from torchgd.data.model_file import save
+    from torchgd.pipeline.model_file import save
 
     try:
         yield

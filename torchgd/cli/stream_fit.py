@@ -20,8 +20,8 @@ from torch.optim.lr_scheduler import LinearLR
 
 from torchgd.cli.learner import Learner
 from torchgd.data.features.encoders import Indexed, Number
-from torchgd.data.shards.converted import Converted, Span
 from torchgd.nn import LinearModel
+from torchgd.pipeline.shards.converted import Converted, Span
 from torchgd.report.terminal import speaks
 from torchgd.solvers.decay import new_optimizer, set_decay
 from torchgd.solvers.finishing import Finishing, affordable

@@ -15,9 +15,9 @@ from torchgd.cli.stream_options import Streaming, require_streamable
 
 if TYPE_CHECKING:
     from torchgd.cli.trial import Trial
-    from torchgd.data.examples import Examples
-    from torchgd.data.model import TableModel
     from torchgd.data.readers.layout import Reading
+    from torchgd.pipeline.examples import Examples
+    from torchgd.pipeline.model import TableModel
 
 MANY_ROWS = 100_000
 Out = Annotated[Path | None, Option(metavar="MODEL", show_default="FILE's name", help="Where to save the model.")]
@@ -43,7 +43,7 @@ def command(
     if streaming.is_on:
         require_streamable(learner)
         from torchgd.cli.stream import StreamedTraining
-        from torchgd.data.shards.conversion import Recipe
+        from torchgd.pipeline.shards.conversion import Recipe
 
         reading = replace(reading, names=[target] if target else [])
         recipe = Recipe(target, reading, regression, holdout=0 if test else holdout, seed=seed, **columns)
@@ -93,7 +93,7 @@ def _score_and_refit(
         whole: all the rows, prepared, to fit them at the same time as the trial's.
     """
     from torchgd.cli.overlap import fitting_meanwhile
-    from torchgd.data.examples import take
+    from torchgd.pipeline.examples import take
 
     def fit_all(callbacks: list[Any], label: str = "") -> tuple["TableModel", Any]:
         model, X = whole or examples.prepare(examples.rows)

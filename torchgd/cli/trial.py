@@ -12,14 +12,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from torchgd.data.examples import Examples, take
 from torchgd.data.features.roles import FEW, Role
 from torchgd.data.features.target import Target
-from torchgd.data.model import TableModel
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.reading import read_table
 from torchgd.data.readers.table import SAMPLE_ROWS, Table
-from torchgd.data.scoring import Score
+from torchgd.pipeline.examples import Examples, take
+from torchgd.pipeline.model import TableModel
+from torchgd.pipeline.scoring import Score
 from torchgd.report.summary import Section
 from torchgd.report.terminal import note, print_table
 
@@ -81,7 +81,7 @@ def announce(file: Path, target: Target, rows_read: int, rows: int, y: NDArray[A
 
 def open_model(path: Path) -> TableModel:
     """A model of the command line, or an estimator that `torchgd.save` wrote."""
-    from torchgd.data.model_file import load
+    from torchgd.pipeline.model_file import load
 
     model = load(path)
     if not isinstance(model, TableModel):

@@ -1,4 +1,4 @@
-"""Data sets, users' files, their preprocessing, and what a model file holds."""
+"""Data sets, users' files and their preprocessing."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from torchgd.cli.problem_options import Example, Source
 from torchgd.cli.trial import telling
-from torchgd.data.examples import Examples, take
 from torchgd.data.features.encoding import feature_name
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.reading import read_table
 from torchgd.data.readers.spelling import find_name
 from torchgd.data.readers.table import Rows, listed
 from torchgd.nn import Adaline
+from torchgd.pipeline.examples import Examples, take
 from torchgd.report.terminal import note
 
 START = -0.9  # of every weight, as in the worked examples

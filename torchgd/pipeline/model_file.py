@@ -56,7 +56,7 @@ def _describe(model: Any) -> dict[str, Any]:
     if name in ESTIMATORS and type(model) is getattr(import_module(ESTIMATORS[name]), name):
         return _describe_estimator(model)
     from torchgd.data.features.encoders import describe_features
-    from torchgd.data.model import TableModel
+    from torchgd.pipeline.model import TableModel
 
     if not isinstance(model, TableModel):
         raise TypeError(f"torchgd.save takes torchgd's own estimators, modules and models, and not a {name}")
@@ -150,7 +150,7 @@ def _build_estimator(content: dict[str, Any]) -> Any:
 def _build_table_model(content: dict[str, Any]) -> Any:
     from torchgd.data.features.encoders import build_features, width_of
     from torchgd.data.features.target import Target
-    from torchgd.data.model import TableModel
+    from torchgd.pipeline.model import TableModel
 
     features = build_features(content["features"])
     model = TableModel(features, Target(**content["target"]), content["width"], _build(content["estimator"]))

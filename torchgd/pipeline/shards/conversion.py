@@ -14,18 +14,18 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from torchgd.data.examples import Examples, target_column
 from torchgd.data.features.encoders import describe_features, width_of
 from torchgd.data.features.learning import UsedIndices, learn_features
 from torchgd.data.features.moments import Moments
 from torchgd.data.features.target import Census
-from torchgd.data.model import TableModel
 from torchgd.data.readers import files
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.reading import PARQUET, read_parts
 from torchgd.data.readers.table import Rows, Table
-from torchgd.data.shards.array_file import ArrayWriter
-from torchgd.data.shards.disk_shuffle import Piles, ahead
+from torchgd.pipeline.examples import Examples, target_column
+from torchgd.pipeline.model import TableModel
+from torchgd.pipeline.shards.array_file import ArrayWriter
+from torchgd.pipeline.shards.disk_shuffle import Piles, ahead
 
 PACKING = 4  # the usual factor by which a file is compressed
 TEXT_BYTES = 2**21  # in a shard, whose terms take twenty times as much

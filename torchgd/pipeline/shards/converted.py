@@ -10,8 +10,8 @@ from torchgd.data.features.encoders import build_features, width_of
 from torchgd.data.features.moments import Moments
 from torchgd.data.features.roles import Role
 from torchgd.data.features.target import Target
-from torchgd.data.model import TableModel
-from torchgd.data.shards.array_file import mapped
+from torchgd.pipeline.model import TableModel
+from torchgd.pipeline.shards.array_file import mapped
 
 
 class Span(NamedTuple):

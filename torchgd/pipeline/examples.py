@@ -12,10 +12,10 @@ from torchgd.data.features.encoding import encode
 from torchgd.data.features.learning import learn_features
 from torchgd.data.features.roles import Role, assign_roles
 from torchgd.data.features.target import Census, Target
-from torchgd.data.model import TableModel
 from torchgd.data.readers.libsvm import LABEL
 from torchgd.data.readers.reading import FILE
 from torchgd.data.readers.table import Rows, Table, listed
+from torchgd.pipeline.model import TableModel
 
 MAX_WEIGHTS = 500_000_000  # features times classes
 

@@ -16,7 +16,7 @@ from torchgd.data.features.target import Target
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.reading import read_parts, table_from_arrow
 from torchgd.data.readers.table import Table
-from torchgd.data.scoring import Score
+from torchgd.pipeline.scoring import Score
 
 BLOCK_CELLS = 2**24  # scored at a time
 

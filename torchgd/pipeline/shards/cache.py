@@ -16,10 +16,10 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from torchgd.data.readers.reading import WORKBOOKS
-from torchgd.data.shards import disk_shuffle as piles
-from torchgd.data.shards.array_file import ArrayWriter, is_array_file, read_index
-from torchgd.data.shards.conversion import Observer, Recipe, convert
-from torchgd.data.shards.converted import Converted
+from torchgd.pipeline.shards import disk_shuffle as piles
+from torchgd.pipeline.shards.array_file import ArrayWriter, is_array_file, read_index
+from torchgd.pipeline.shards.conversion import Observer, Recipe, convert
+from torchgd.pipeline.shards.converted import Converted
 
 ENDS_BYTES = 2**16
 DRAFT = "draft"
@@ -58,7 +58,10 @@ def _identity(path: Path) -> str:
 
 def _key(path: Path, recipe: Recipe) -> list[str]:
     """The file, the options, and the code that reads it."""
-    sources = (source.read_bytes() for source in sorted(Path(__file__).parent.parent.rglob("*.py")))
+    package = Path(__file__).parents[2]
+    sources = (
+        source.read_bytes() for name in ("data", "pipeline") for source in sorted((package / name).rglob("*.py"))
+    )
     return [_identity(path), json.dumps(asdict(recipe), sort_keys=True), _digest(*sources)]
 
 
