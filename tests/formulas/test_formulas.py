@@ -1,5 +1,8 @@
+import pickle
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 from torchgd.formulas import losses, rules
 from torchgd.optim import SGD, SGDM, Adagrad
@@ -47,3 +50,52 @@ def test_value_and_slope_also_on_the_kink(loss, textbook):
     for value in (textbook, loss.value):
         assert torch.equal(loss.slope(z, y), torch.autograd.grad(value(z, y).sum(), z)[0])
     assert loss.value(torch.tensor(torch.nan), torch.tensor(1.0)).isnan()
+
+
+def classes_of(y):
+    return y.argmax(1)
+
+
+NEW_LOSSES = [
+    (losses.LOGISTIC, lambda z, y: F.binary_cross_entropy_with_logits(z, (y + 1) / 2, reduction="sum")),
+    (losses.huber(0.7), lambda z, y: F.huber_loss(z, y, reduction="sum", delta=0.7)),
+    (losses.SOFTMAX, lambda z, y: F.cross_entropy(z, classes_of(y), reduction="sum")),
+    (losses.MULTICLASS_HINGE, lambda z, y: ((z + (y < 0)).max(1).values - z[y > 0]).sum()),
+]
+
+
+def scores_and_targets(scale):
+    z = torch.randn(12, 4, dtype=torch.float64) * scale
+    z[0] = 0  # where training starts: every class ties
+    return z, F.one_hot(torch.arange(12) % 4).double() * 2 - 1
+
+
+@pytest.mark.parametrize("scale", [1, 1e4])
+@pytest.mark.parametrize(("loss", "textbook"), NEW_LOSSES)
+def test_losses_agree_with_torch(loss, textbook, scale):
+    z, y = scores_and_targets(scale)
+    torch.testing.assert_close(loss.value(z, y).sum(), textbook(z, y))
+    for value in (textbook, loss.value):
+        slope = torch.autograd.grad(value(z.requires_grad_(), y).sum(), z)[0]
+        torch.testing.assert_close(loss.slope(z, y), slope)
+
+
+@pytest.mark.parametrize("loss", [losses.SQUARED, losses.SQUARED_HINGE, *(loss for loss, _ in NEW_LOSSES[:3])])
+def test_curvature_is_the_derivative_of_the_slope(loss):
+    z, y = scores_and_targets(1)
+    jacobian = torch.autograd.functional.jacobian(lambda z: loss.slope(z, y), z)
+    torch.testing.assert_close(loss.curvature(z, y).flatten(), jacobian.reshape(48, 48).diagonal())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scale", [1, 1e4])
+@pytest.mark.parametrize("loss", [losses.SQUARED, losses.HINGE, losses.SQUARED_HINGE, *dict(NEW_LOSSES)])
+def test_numpy_gives_the_same_in_the_same_dtype(loss, scale):
+    z, y = (tensor.float() for tensor in scores_and_targets(scale))
+    for formula in filter(None, (loss.value, loss.slope, loss.curvature)):
+        torch.testing.assert_close(torch.from_numpy(formula(z.numpy(), y.numpy())), formula(z, y))
+
+
+def test_a_loss_with_parameters_compares_and_pickles():
+    assert pickle.loads(pickle.dumps(losses.huber(2))) == losses.huber(2.0) != losses.huber(1)
+    assert losses.huber(None).with_parameters(2.0) == losses.huber(2)

@@ -1,22 +1,94 @@
-"""The two functions that a formula may call, for whichever kind of number a back end passes in."""
+"""The functions that a formula may call, for whichever kind of number a back end passes in.
+
+Python numbers and NumPy arrays are handled here. Any other type has a method of the same name, as tensors do. An
+overflow gives infinity without a warning on all of them, and float32 stays float32.
+"""
 
 from typing import Any, TypeAlias
 
-import torch
+import numpy as np
 
-# A tensor, a list of tensors, a SIMD vector or a block of a GPU kernel: whatever has arithmetic.
+# An array, a tensor, a list of tensors, a SIMD vector or a block of a GPU kernel: whatever has arithmetic.
 Number: TypeAlias = Any
+
+_NUMPY = (np.ndarray, np.generic)
+_SHORT_ROW = 32  # outputs. NumPy finds the maxima of shorter rows sooner a column at a time
+
+
+def _elementwise(name: str, x: Number) -> Number:
+    if not isinstance(x, (int, float, *_NUMPY)):
+        return getattr(x, name)()
+    with np.errstate(all="ignore"):
+        result = getattr(np, name)(x)
+    return result if isinstance(x, _NUMPY) else float(result)
 
 
 def sqrt(x: Number) -> Number:
     """The square root."""
-    return x**0.5 if isinstance(x, int | float) else x.sqrt()
+    return _elementwise("sqrt", x)
+
+
+def exp(x: Number) -> Number:
+    """eˣ"""
+    return _elementwise("exp", x)
+
+
+def log(x: Number) -> Number:
+    """The natural logarithm."""
+    return _elementwise("log", x)
+
+
+def log1p(x: Number) -> Number:
+    """ln(1 + x), accurate for small x."""
+    return _elementwise("log1p", x)
+
+
+def power(base: Number, exponent: Number) -> Number:
+    """`base ** exponent`, as a function because Triton has no such operator."""
+    if isinstance(base, _NUMPY) or isinstance(exponent, _NUMPY):
+        with np.errstate(all="ignore"):
+            return base**exponent
+    return base**exponent
+
+
+def positive_part(x: Number) -> Number:
+    """max(0, x). NaN stays NaN, and the derivative at 0 is 0."""
+    return np.maximum(x, 0) if isinstance(x, _NUMPY) else where(x <= 0, 0.0, x)
 
 
 def where(condition: Number, if_true: Number, if_false: Number) -> Number:
     """`if_true` where the condition holds, and `if_false` elsewhere."""
-    if isinstance(condition, bool):
+    if isinstance(condition, bool | np.bool_):
         return if_true if condition else if_false
-    if isinstance(condition, torch.Tensor):
-        return torch.where(condition, if_true, if_false)
-    return condition.choose(if_true, if_false)
+    if isinstance(condition, np.ndarray):
+        return np.where(condition, if_true, if_false)
+    if hasattr(condition, "choose"):
+        return condition.choose(if_true, if_false)
+    import torch  # the condition is a tensor, so it is loaded already
+
+    return torch.where(condition, if_true, if_false)
+
+
+def row_max(x: Number) -> Number:
+    """The largest of each row's outputs, as a column."""
+    if isinstance(x, np.ndarray):
+        return (np.asfortranarray(x) if x.shape[-1] < _SHORT_ROW else x).max(-1, keepdims=True)
+    return x.row_max() if hasattr(x, "row_max") else x.max(-1, keepdim=True).values
+
+
+def row_sum(x: Number) -> Number:
+    """The sum of each row's outputs, as a column."""
+    if isinstance(x, np.ndarray):
+        return np.einsum("...i->...", x)[..., None]  # several times quicker than `sum` on short rows
+    return x.row_sum() if hasattr(x, "row_sum") else x.sum(-1, keepdim=True)
+
+
+def one_hot_max(x: Number) -> Number:
+    """1 at the largest of each row's outputs and 0 at the others. A tie goes to the lowest index."""
+    if isinstance(x, np.ndarray):
+        result = np.zeros_like(x)
+        np.put_along_axis(result, x.argmax(-1, keepdims=True), 1, -1)
+        return result
+    if hasattr(x, "one_hot_max"):
+        return x.one_hot_max()
+    return x.new_zeros(x.shape).scatter_(-1, x.argmax(-1, keepdim=True), 1)

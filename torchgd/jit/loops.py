@@ -31,6 +31,11 @@ def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return where
 
 
+@extending.overload(operations.positive_part)
+def _positive_part(x: Any) -> Any:
+    return lambda x: 0.0 if x <= 0 else x
+
+
 for _module in (losses, duality):
     for _, _formula in inspect.getmembers(_module, inspect.isfunction):
         if _formula.__module__ == _module.__name__:

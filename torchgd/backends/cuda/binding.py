@@ -27,9 +27,16 @@ def _where(condition: tl.tensor, if_true: tl.tensor, if_false: tl.tensor) -> tl.
     return tl.where(condition, if_true, if_false)
 
 
+@triton.jit
+def _positive_part(x: tl.tensor) -> tl.tensor:
+    return tl.where(x <= 0, 0.0, x)
+
+
 @cache
 def bound(formula: Callable[..., Any]) -> Any:
     """The formula, and every function that it calls, as Triton code."""
+    if formula is operations.positive_part:
+        return _positive_part
     if formula in (operations.sqrt, operations.where):
         return _sqrt if formula is operations.sqrt else _where
     # Triton evaluates annotations, and its interpreter needs to find `tl`.
