@@ -13,7 +13,7 @@ from torchgd import storage
 
 @pytest.fixture
 def path(tmp_path):
-    storage.write(tmp_path / "file", "model", {"weights": np.arange(100.0), "name": "first"})
+    storage.write(tmp_path / "file", "model", {"weights": np.arange(100.0).reshape(2, 50), "name": "first"})
     return tmp_path / "file"
 
 
@@ -39,7 +39,7 @@ def test_a_nest_comes_back_as_it_was(path):
 def test_any_safetensors_reader_can_open_it(path):
     with safe_open(path, "np") as file:
         assert json.loads(file.metadata()["content"]) == {"weights": {"$array": "weights"}, "name": "first"}
-        assert file.get_tensor("weights")[-1] == 99
+        assert file.get_tensor("weights")[-1, -1] == 99
 
 
 def test_code_is_refused_and_the_old_file_stays(path):
@@ -66,10 +66,23 @@ def test_a_full_disk_leaves_the_old_file_whole_and_nothing_else(path, monkeypatc
         lambda data: data[:-8],
         lambda data: data[:-1] + b"\x01",
         lambda data: data.replace(b"first", b"frost"),
+        lambda data: data.replace(b'"F64"', b'"I64"'),
+        lambda data: data.replace(b'"shape":[2,50]', b'"shape":[50,2]'),
+        lambda data: data.replace(b'"version":"2"', b'"version":"1"'),
         lambda data: b"a,b\n1,2\n" * 9,
         lambda data: safetensors.numpy.save({"w": np.zeros(1)}),
     ],
-    ids=["empty", "cut short", "a weight", "the content", "a table", "another program's"],
+    ids=[
+        "empty",
+        "cut short",
+        "a weight",
+        "the content",
+        "a dtype",
+        "a shape",
+        "the version",
+        "a table",
+        "another program's",
+    ],
 )
 def test_damage_is_named(path, damage):
     path.write_bytes(damage(path.read_bytes()))
@@ -80,6 +93,6 @@ def test_damage_is_named(path, damage):
 def test_a_newer_version_and_another_kind_say_so(path):
     with pytest.raises(ValueError, match="holds a model, not a checkpoint"):
         storage.read(path, "checkpoint")
-    path.write_bytes(path.read_bytes().replace(b'"version":"1"', b'"version":"7"'))
+    path.write_bytes(path.read_bytes().replace(b'"version":"2"', b'"version":"7"'))
     with pytest.raises(ValueError, match="format version 7, newer"):
         storage.read(path, "model")

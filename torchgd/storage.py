@@ -1,27 +1,31 @@
 """Atomic, versioned safetensors files, for models and checkpoints. Reading one runs no code.
 
 A file holds one nest of plain values. Its arrays and tensors are the safetensors entries, and the rest is JSON in the
-header. docs/model-format.md is the specification.
+header. torch loads only for a file that holds tensors. docs/model-format.md is the specification.
 """
+
+from __future__ import annotations
 
 import json
 import math
 import os
 import secrets
+import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import safetensors.torch
-import torch
+import safetensors.numpy
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FORMAT = "torchgd"
-VERSION = 1
+VERSION = 2
 
 
 def write(path: str | os.PathLike[str], kind: str, content: Any) -> None:
@@ -34,11 +38,11 @@ def write(path: str | os.PathLike[str], kind: str, content: Any) -> None:
     Raises:
         TypeError: `content` holds something else.
     """
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, np.ndarray | Tensor] = {}
     text = json.dumps(_encode(content, "", tensors), separators=(",", ":"), allow_nan=False)
     header = {"format": FORMAT, "version": str(VERSION), "kind": kind, "content": text}
     try:
-        data = safetensors.torch.save(tensors, header | {"crc32": _checksum(text, tensors)})
+        data = _serialised(tensors, header | {"crc32": _checksum(header, tensors)})
     except SafetensorError as error:
         raise ValueError(f"{path} was not written: {error}") from error
     path = Path(path).resolve()  # so that a link is written through, not replaced
@@ -55,6 +59,19 @@ def write(path: str | os.PathLike[str], kind: str, content: Any) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from error  # the draft's name would mean nothing
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _serialised(tensors: dict[str, Any], header: dict[str, str]) -> bytes:
+    if not any(map(_is_tensor, tensors.values())):
+        return safetensors.numpy.save(tensors, header)
+    import torch
+    from safetensors.torch import save
+
+    return save({name: torch.as_tensor(tensor) for name, tensor in tensors.items()}, header)
 
 
 def _draft_name(path: Path, token: str) -> str:
@@ -76,10 +93,12 @@ def read(path: str | os.PathLike[str], kind: str) -> Any:
     """
     with _opened(path) as file:
         header = file.metadata()
+    with _opened(path, "pt" if '{"$tensor":' in header.get("content", "") else "np") as file:
+        header = file.metadata()
         if (version := int(header["version"])) <= VERSION and header["kind"] == kind:
-            # Cloned, since the library maps the file, and the file may change.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            if _checksum(header["content"], tensors) != header["crc32"]:
+            # Copied, since the library maps the file, and the file may change.
+            tensors = {name: _copy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
+            if _checksum(header, tensors) != header["crc32"]:
                 raise ValueError("its checksum does not match")
             return _decode(json.loads(header["content"]), tensors)
     if version > VERSION:
@@ -107,23 +126,35 @@ def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[Any]:
+def _opened(path: str | os.PathLike[str], framework: str = "np") -> Iterator[Any]:
     Path(path).open("rb").close()  # Python's errors name the file and the cause
-    with blaming(path), safe_open(path, "pt") as file:
+    with blaming(path), safe_open(path, framework) as file:
         if (file.metadata() or {}).get("format") != FORMAT:
             raise ValueError("another program wrote it")
         yield file
 
 
-def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
-    checksum = zlib.crc32(text.encode())
-    for name in sorted(tensors):
-        if tensors[name].numel():
-            checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
+def _copy(entry: Any) -> np.ndarray | Tensor:
+    """In C order, on the CPU."""
+    if isinstance(entry, np.ndarray):
+        return np.array(entry, entry.dtype.newbyteorder("="), order="C")
+    return entry.detach().cpu().clone(memory_format=sys.modules["torch"].contiguous_format)
+
+
+def _checksum(header: Mapping[str, str], tensors: Mapping[str, Any]) -> str:
+    """Version 1's covers the content and the entries' bytes. Later ones also cover their names, dtypes and shapes."""
+    checksum = zlib.crc32(header["content"].encode())
+    for name, entry in sorted(tensors.items()):
+        if header["version"] != "1":
+            dtype = str(entry.dtype).removeprefix("torch.")
+            checksum = zlib.crc32(f"{name}:{dtype}:{','.join(map(str, entry.shape))}:".encode(), checksum)
+        if math.prod(entry.shape):
+            byte = sys.modules["torch"].uint8 if _is_tensor(entry) else np.uint8
+            checksum = zlib.crc32(np.asarray(entry.reshape(-1).view(byte)).data, checksum)
     return f"{checksum:08x}"
 
 
-def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+def _encode(value: Any, name: str, tensors: dict[str, np.ndarray | Tensor]) -> Any:
     """`value` as JSON, with its arrays moved to `tensors` under their paths in the nest."""
 
     def inner(part: Any, key: object) -> Any:
@@ -138,12 +169,11 @@ def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "UO":
         tag = "$strings" if value.dtype.kind == "U" else "$objects"
         return {tag: inner(value.tolist(), "items")}
-    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+    if _is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
         while name in tensors or not name:
             name += "_"
-        tensor = value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
-        tensors[name] = tensor.clone(memory_format=torch.contiguous_format) if isinstance(value, Tensor) else tensor
-        return {"$tensor" if isinstance(value, Tensor) else "$array": name}
+        tensors[name] = _copy(value)
+        return {"$tensor" if _is_tensor(value) else "$array": name}
     if isinstance(value, list):
         return [part if type(part) is str else inner(part, index) for index, part in enumerate(value)]
     if isinstance(value, tuple):
@@ -155,7 +185,7 @@ def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     raise TypeError(f"{name} is a {type(value).__name__}, which cannot be saved as data")
 
 
-def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+def _decode(value: Any, tensors: Mapping[str, np.ndarray | Tensor]) -> Any:
     match value:
         case list():
             return [part if type(part) is str else _decode(part, tensors) for part in value]
@@ -164,7 +194,7 @@ def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
         case {"$tensor": name}:
             return tensors[name]
         case {"$array": name}:
-            return tensors[name].numpy()
+            return np.asarray(tensors[name])
         case {"$strings": items}:
             return np.array(items, str)
         case {"$objects": items}:

@@ -1,0 +1,35 @@
+from . import nn, optim, plot
+from .history import Callback, History, Run
+from .optim.grid import grid_search
+from .pipeline.model_file import load, save
+from .training.divergence import DivergenceError
+from .training.fit import fit
+from .training.gradcheck import GradientReport, gradcheck
+from .training.ranks import launched
+from .training.rates import suggest_lr
+from .training.sources import Shards
+from .training.stopping import EarlyStopping, LossPlateau, WeightsSettled
+from .training.surface import LossSurface
+
+__all__ = [
+    "Callback",
+    "DivergenceError",
+    "EarlyStopping",
+    "GradientReport",
+    "History",
+    "LossPlateau",
+    "LossSurface",
+    "Run",
+    "Shards",
+    "WeightsSettled",
+    "fit",
+    "gradcheck",
+    "grid_search",
+    "launched",
+    "load",
+    "nn",
+    "optim",
+    "plot",
+    "save",
+    "suggest_lr",
+]

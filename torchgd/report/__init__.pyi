@@ -1,0 +1,4 @@
+from .progress import ProgressBar
+from .tensorboard import TensorBoard
+
+__all__ = ["ProgressBar", "TensorBoard"]
