@@ -1,12 +1,18 @@
-"""What a fit records, and what its callbacks and stopping rules see."""
+"""What a fit records, and the callbacks and stopping rules that watch it."""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor, nn
-from torch.optim import Optimizer
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
 
 
 @dataclass
@@ -25,6 +31,10 @@ class History:
         best_epoch: the epoch (from 1) whose weights early stopping restored.
         stop_reason: "epochs", "loss_plateau", "weights_settled", "early_stopping", "custom", "diverged" or
             "interrupted", and for an estimator also "converged" or "rounding"; None while the fit runs.
+
+    Example:
+        >>> History("fused", loss=[0.9, 0.5, 0.25], seconds=[0.1, 0.2, 0.3], stop_reason="epochs")
+        History(fused, 3 epochs in 0.3 s, loss 0.9 → 0.25, stop_reason='epochs')
     """
 
     engine: str
@@ -42,12 +52,24 @@ class History:
         """The number of finished epochs."""
         return len(self.loss)
 
+    def __repr__(self) -> str:
+        """One line however long the fit was, since a notebook prints what `fit` returns."""
+        took = f" in {self.seconds[-1]:.3g} s" if self.seconds else ""
+        parts = [self.engine, f"{self.epochs:,} epoch{'' if self.epochs == 1 else 's'}{took}"]
+        for name in ("loss", "validation_loss", "validation_accuracy"):
+            if values := getattr(self, name):
+                parts.append(f"{name} {values[0]:.4g} → {values[-1]:.4g}")
+        if self.best_epoch:
+            parts.append(f"best_epoch={self.best_epoch}")
+        return f"History({', '.join(parts)}, stop_reason={self.stop_reason!r})"
 
-@dataclass
+
+@dataclass(repr=False, eq=False)
 class Run:
     """A fit in progress.
 
     Attributes:
+        optimizer: None for an estimator's solver.
         X, y: the training data as tensors on the model's device; X is dense or sparse CSR. Of streamed data they are a
             sample: rows from all over a memory map, the first shard, or the first chunks.
         validation: the validation data in the same form.
@@ -56,6 +78,7 @@ class Run:
         step_losses: the loss of each batch of the latest epoch; for streamed data, of its last million or so.
         rows: the number of this rank's training rows, or None where chunks hide it.
         rank: this process's, in a distributed fit. Only rank 0 should log.
+        seed: the one that the fit was given.
     """
 
     model: nn.Module
@@ -70,6 +93,7 @@ class Run:
     step_losses: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
     rows: int | None = None
     rank: int = 0
+    seed: int | None = None
 
 
 class Callback:
@@ -85,8 +109,84 @@ class Callback:
     def state(self) -> Any:
         """What a checkpoint should keep: numbers, strings and tensors, in lists, tuples and dicts. None for nothing."""
 
+    def on_block(self, run: Run, label: str, done: int, total: int) -> None:
+        """Called within an epoch by a solver whose epochs are long, as it works through blocks of rows."""
+
     def on_epoch(self, run: Run) -> None:
         """Called after each epoch, once the history holds it."""
 
     def on_end(self, run: Run) -> None:
         """Called once with the final weights in place, also when the fit ends in an exception."""
+
+
+class StoppingRule(Callback):
+    """A callback that is asked after each epoch whether to stop. It starts afresh with each fit."""
+
+    reason = "custom"
+
+    def should_stop(self, run: Run) -> bool:
+        raise NotImplementedError
+
+
+@dataclass
+class CustomRule(StoppingRule):
+    """A plain function as a stopping rule."""
+
+    function: Callable[[Run], object]
+
+    def should_stop(self, run: Run) -> bool:
+        return bool(self.function(run))
+
+
+@dataclass
+class _OnEpoch(Callback):
+    function: Callable[[Run], object]
+
+    def on_epoch(self, run: Run) -> None:
+        self.function(run)
+
+
+CallbackLike: TypeAlias = Callback | Callable[[Run], object]
+Callbacks: TypeAlias = CallbackLike | Iterable[CallbackLike] | None
+
+
+def _listed(given: Callbacks) -> list[Any]:
+    items = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+    for item in items:
+        if not isinstance(item, Callback) and (isinstance(item, type) or not callable(item)):
+            raise TypeError(f"A callback or stopping rule must be an instance of one, or a function, not {item!r}.")
+    return items
+
+
+def as_callbacks(callbacks: Callbacks, stop: Callbacks = None) -> list[Callback]:
+    """Stopping rules come first, so that the callbacks' on_end sees the weights that early stopping restored."""
+    return [
+        *(rule if isinstance(rule, StoppingRule) else CustomRule(rule) for rule in _listed(stop)),
+        *(callback if isinstance(callback, Callback) else _OnEpoch(callback) for callback in _listed(callbacks)),
+    ]
+
+
+@contextmanager
+def watching(run: Run, callbacks: Sequence[Callback], states: Mapping[int, Any] | None = None) -> Iterator[None]:
+    """Start the callbacks, or resume those whose place has a state, and end them however the loop ends."""
+    started = []
+    try:
+        for place, callback in enumerate(callbacks):
+            if states and place in states:
+                callback.on_resume(run, states[place])
+            else:
+                callback.on_start(run)
+            started.append(callback)
+        yield
+    except KeyboardInterrupt:
+        if started:
+            run.history.stop_reason = "interrupted"
+        raise
+    finally:
+        for callback in started:
+            callback.on_end(run)
+
+
+def reasons_to_stop(run: Run, callbacks: Sequence[Callback]) -> list[str]:
+    """Ask every stopping rule, since each counts the epochs for which its condition has held."""
+    return [rule.reason for rule in callbacks if isinstance(rule, StoppingRule) and rule.should_stop(run)]

@@ -1,25 +1,33 @@
 """Fits are logged, and the events read back with TensorBoard's own reader."""
 
+import errno
 import io
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from sklearn.metrics import confusion_matrix as sklearn_confusion_matrix
+from sklearn.metrics import precision_score, recall_score
 from tensorboard.backend.event_processing.event_accumulator import STORE_EVERYTHING_SIZE_GUIDANCE, EventAccumulator
 from tensorboard.plugins.hparams import metadata
+from tensorboard.util.tensor_util import make_ndarray
 from torch.optim.lr_scheduler import StepLR
 
 import torchgd
+from torchgd.formulas.losses import HINGE
+from torchgd.measures import Linear
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.optim import SGD, SGDM, Adagrad
+from torchgd.progress import watch
 from torchgd.report import TensorBoard
+from torchgd.report.events import new_run_folder
 from torchgd.report.images import confusion_image, weights_image
-from torchgd.report.measures import confusion_matrix
-from torchgd.report.tensorboard import SNAPSHOTS, new_run_folder
-from torchgd.training.rows import Rows
+from torchgd.report.tensorboard import SNAPSHOTS
 
 generator = torch.Generator().manual_seed(0)
 X, X_TEST = torch.randn(90, 6, generator=generator).split([60, 30])
@@ -173,7 +181,8 @@ def test_one_output_has_two_classes(tmp_path, negative):
     board, y = TensorBoard(tmp_path, image_shape=(2, 3)), torch.where(Y == 0, 1, negative)
     model, _ = fit(board, LinearSVM(6), data=(X, y))
     expected = sklearn_confusion_matrix(y > 0, model(X).flatten() >= 0)
-    np.testing.assert_array_equal(confusion_matrix(model, Rows(X, y)), expected)
+    drawn = last_picture(read(board), "images/confusion_train_sample")
+    np.testing.assert_array_equal(drawn, confusion_image(expected, ["-1", "+1"]))
     assert sorted(read(board).Tags()["images"]) == ["images/confusion_train_sample", "images/weights"]
 
 
@@ -209,3 +218,76 @@ def test_settings_that_do_not_fit_the_model_fail_before_training(tmp_path, optio
         fit(TensorBoard(tmp_path, **options), model)
     assert not model.weight.any()
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_hyperparameters_hold_the_seed_of_the_fit_and_the_users_own(tmp_path):
+    board = TensorBoard(tmp_path, hparams={"width": 32, "features": Path("pixels")})
+    fit(board, seed=1)
+    logged = hyperparameters(read(board))
+    assert (logged["seed"], logged["width"], logged["features"]) == ("1", 32, "pixels")
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_a_solver_measured_in_numpy_logs_what_its_torch_model_would(tmp_path, outputs):
+    torch.manual_seed(0)
+    model, board, seen = LinearSVM(6, outputs, "random"), TensorBoard(tmp_path), []
+    y, weights = Y if outputs > 1 else (Y > 0).long(), [p.detach().double().numpy() for p in model.parameters()]
+    data, held_out = (X.numpy(), y.numpy()), (X[:20].numpy(), y[:20].numpy())
+    with watch("newton", board, Linear(HINGE, outputs), data, 9, validation=held_out) as watcher:
+        watcher.record([1.0], lambda: weights)
+    with watch("newton", lambda run: seen.append(run.model(run.X)), Linear(HINGE, outputs), data, 9) as watcher:
+        watcher.record([1.0], lambda: weights)
+    torch.testing.assert_close(seen, [model(X)])
+    for tag, expected in {
+        "loss/validation": model.loss(X[:20], y[:20]).item(),
+        "accuracy/train_sample": model.accuracy(X, y),
+        "optimizer/gradient_norm": torch.nn.utils.get_total_norm(model.gradient(X, y)).item(),
+    }.items():
+        assert curve(read(board), tag) == pytest.approx([expected], rel=1e-5)
+
+
+def test_logging_a_solver_loads_no_heavy_library(tmp_path):
+    program = f"""
+import sys, numpy as np
+from torchgd.formulas.losses import HINGE
+from torchgd.measures import Linear
+from torchgd.progress import watch
+from torchgd.report import ProgressBar, TensorBoard
+data = np.eye(2), np.arange(2)
+with watch("newton", [TensorBoard({str(tmp_path)!r}), ProgressBar()], Linear(HINGE, 1), data, 9, validation=data) as w:
+    w.record([1.0], lambda: (np.ones((1, 2)), np.zeros(1)))
+assert not {{"torch", "numba", "sklearn", "matplotlib"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert list(tmp_path.glob("*/events.*"))
+
+
+def test_a_full_disk_costs_one_note_and_not_the_fit(tmp_path, monkeypatch, capsys):
+    def fill_disk(run):
+        def refuse(*arguments):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        monkeypatch.setattr(Path, "open", refuse)
+
+    board = TensorBoard(tmp_path)
+    assert fit(board, more=[fill_disk])[1].epochs == 3
+    board.log_summary({"accuracy": 1.0}, [])
+    monkeypatch.undo()
+    assert capsys.readouterr().err.count("No space left on device") == 1
+    assert len(curve(read(board), "loss/train")) == 1
+
+
+def test_a_folder_that_cannot_be_made_costs_a_note_and_not_the_fit(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    board = TensorBoard(tmp_path / "file" / "runs")
+    assert fit(board)[1].epochs == 3 and board.folder is None
+    assert "Going on without it" in capsys.readouterr().err
+
+
+def test_the_precision_recall_curve(tmp_path):
+    board, positive, probability = TensorBoard(tmp_path), (Y == 0).numpy(), X[:, 0].sigmoid().numpy()
+    board.log_summary({}, [], (positive, probability))
+    table = make_ndarray(read(board).Tensors("precision_recall/held_out")[0].tensor_proto)
+    expected = [score(positive, probability >= 0.5) for score in (precision_score, recall_score)]
+    assert table[4:, table.shape[1] // 2] == pytest.approx(expected)
+    assert (table[:4].sum(0) == len(Y)).all()

@@ -35,8 +35,8 @@ def command(
 
     from torchgd.experiments.explain import pictures
     from torchgd.experiments.problem import read_problem, worked_example
+    from torchgd.report.events import new_run_folder
     from torchgd.report.figures.files import log_file, save
-    from torchgd.report.tensorboard import new_run_folder
     from torchgd.report.terminal import note, printable
 
     if source.file:

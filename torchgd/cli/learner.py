@@ -104,10 +104,7 @@ class Learner:
         estimator = self._estimator(X, seed)
         if self.model == Kind.NAIVE_BAYES:
             return self._fit(estimator, X if estimator.__sklearn_tags__().input_tags.sparse else _dense(X), y)
-        # The kernel SVM's passes are long, so it has a bar of its own that moves within them.
-        own_bar = bool(label) and self.model == Kind.KERNEL_SVM
-        bars = [ProgressBar(label)] if label and not own_bar else []
-        estimator.set_params(callbacks=[*callbacks, *bars], verbose=own_bar)
+        estimator.set_params(callbacks=[*callbacks, *([ProgressBar(label)] if label else [])])
         return self._fit(estimator, X, y).set_params(callbacks=(), verbose=False)
 
     def _fit(self, estimator: Any, X: Any, y: Any) -> Any:

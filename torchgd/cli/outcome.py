@@ -46,12 +46,10 @@ def conclude(outcome: Outcome, learner: "Learner", out: Path, board: Any, told: 
     from torchgd.cli.trial import describe_columns, show
     from torchgd.pipeline.model_file import save
     from torchgd.report import summary
-    from torchgd.report.tensorboard import log_summary, new_run_folder
     from torchgd.report.terminal import note
 
     model, scores = outcome.model, dict(outcome.scores)
     save(model, out)
-    folder = board.folder if hasattr(board, "folder") else new_run_folder(board.logdir, board.name)
     if not scores:
         note("No rows are held out, so there is no score", "yellow")
 
@@ -74,7 +72,6 @@ def conclude(outcome: Outcome, learner: "Learner", out: Path, board: Any, told: 
         "train_seconds": outcome.seconds,
         "notes": told,
         "out": str(out),
-        "run_dir": str(folder),
     }
     sections = [
         summary.columns_section(record["columns"]),
@@ -83,9 +80,11 @@ def conclude(outcome: Outcome, learner: "Learner", out: Path, board: Any, told: 
     if record["influential"]:
         sections.append(summary.influence_section(record["influential"]))
     figures = {key: scores[key] for key in ("accuracy", "r2", "rmse") if scores.get(key) is not None}
-    log_summary(folder, figures, sections)
+    board.log_summary(figures, sections)
+    record["run_dir"] = board.folder and str(board.folder)
     show(record, sections, as_json)
-    note(f"\nSaved {out}, trained on all {outcome.rows:,} rows. TensorBoard's log is in {folder}")
+    logged = f" TensorBoard's log is in {board.folder}" if board.folder else ""
+    note(f"\nSaved {out}, trained on all {outcome.rows:,} rows.{logged}")
 
 
 def _influential(model: "TableModel", X: Any) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
@@ -20,6 +20,7 @@ from torchgd.estimators.progress import progress_of
 from torchgd.formulas.kernels import KERNELS, Kernel
 from torchgd.matrix.compiled import Vector
 from torchgd.matrix.design import require_finite
+from torchgd.progress import Watcher
 from torchgd.solvers.svm.margins import Goal, gap_of
 
 if TYPE_CHECKING:
@@ -103,13 +104,6 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
             raise AttributeError("coef_ is only available when using a linear kernel")
         return self.dual_coef_ @ self.support_vectors_
 
-    def _track(self, blocks: Sequence[Any], label: str) -> Iterable[Any]:
-        if not self.verbose or len(blocks) < 2:
-            return blocks
-        from torchgd.report.progress import tracked
-
-        return tracked(blocks, label)
-
     def _run(
         self,
         X: torch.Tensor,
@@ -117,6 +111,7 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
         weights: Vector,
         goal: Goal,
         record: Callable[[KernelSolver], bool],
+        watcher: Watcher,
     ) -> KernelSolver:
         """Solve for the rows that have a weight."""
         import torch
@@ -127,7 +122,7 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
         rows = np.flatnonzero(weights)
         X = X if len(rows) == len(X) else take_rows(X, torch.from_numpy(rows))
         signs = np.array([inputs.signs_of(labels[rows], output, self._outputs) for output in range(self._outputs)])
-        settings = goal, self.cache_size * 1e6, self._seed(), inputs.resolve_device(self.device), self._track
+        settings = goal, self.cache_size * 1e6, self._seed(), inputs.resolve_device(self.device), watcher.track
         return solve_kernel_svm(X, self._kernel, signs, weights[rows], *settings, record)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, validation: tuple[Any, Any] | None = None) -> Self:
@@ -156,7 +151,7 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
             return result
 
         def scores(goal: Goal, weights: Vector) -> Vector:
-            return spread_out(self._run(tensor, labels, weights, goal, lambda solver: False).scores, weights)
+            return spread_out(self._run(tensor, labels, weights, goal, lambda solver: False, Watcher()).scores, weights)
 
         def spread() -> float:
             space = Space(self._kernel, tensor, torch.float64, torch.device("cpu"))
@@ -164,7 +159,7 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
 
         weights = self._without_outliers(goal, labels, weights, spread, scores)
         module = partial(KernelExpansion, tensor, self._kernel, self._outputs)
-        with progress_of(self, "dual", module, X, labels, validation, bar=False) as progress:
+        with progress_of(self, "dual", module, X, labels, validation) as progress:
 
             def model_of(solver: KernelSolver) -> tuple[Vector, Vector]:
                 return spread_out(solver.coefficients, weights), solver.intercepts
@@ -172,7 +167,7 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
             def record(solver: KernelSolver) -> bool:
                 return progress.record([float(solver.primal.sum())], lambda: model_of(solver))
 
-            solver = self._run(tensor, labels, weights, goal, record)
+            solver = self._run(tensor, labels, weights, goal, record, progress)
         coefficients, self.intercept_ = progress.restored() or model_of(solver)
         self._set_support([(rows := np.flatnonzero(own), own[rows]) for own in coefficients], labels)
         self.support_vectors_ = X[self.support_]

@@ -9,11 +9,12 @@ import torch
 
 from torchgd.estimators import inputs
 from torchgd.estimators.base import CLASS_WEIGHT, Classifier, Estimator
-from torchgd.estimators.progress import Progress, progress_of
+from torchgd.estimators.progress import progress_of
 from torchgd.formulas.losses import Loss
 from torchgd.matrix.compiled import Indices, Vector
 from torchgd.matrix.scores import best_outputs, linear_scores
-from torchgd.nn import LinearModel
+from torchgd.measures import Linear
+from torchgd.progress import Watcher
 from torchgd.solvers import gradient
 from torchgd.solvers.iterating import Weights
 
@@ -40,18 +41,15 @@ class LinearEstimator(Estimator):
     def _set_weights(self, coefficients: Vector, intercepts: Vector) -> None:
         self.coef_, self.intercept_ = coefficients, intercepts
 
-    def _finish(self, found: Weights, progress: Progress, rows: int, weights: Vector | None) -> None:
+    def _finish(self, found: Weights, progress: Watcher, rows: int, weights: Vector | None) -> None:
         self._set_weights(*(progress.restored() or found))
         self.n_samples_seen_ = float(rows if weights is None else weights.sum())  # partial_fit goes on from there
 
     def _scores(self, X: Any) -> Vector:
         return linear_scores(X, *self._weights())
 
-    def _progress(self, solver: str, X: Any, y: Any, outputs: int, validation: Any) -> AbstractContextManager[Progress]:
-        def module() -> LinearModel:
-            return LinearModel(self._objective()[0], X.shape[1], outputs, dtype=getattr(torch, X.dtype.name))
-
-        return progress_of(self, solver, module, X, y, validation)
+    def _progress(self, solver: str, X: Any, y: Any, outputs: int, validation: Any) -> AbstractContextManager[Watcher]:
+        return progress_of(self, solver, Linear(self._objective()[0], outputs), X, y, validation)
 
     def _value(self, X: Any, y: Any, weights: Vector | None, found: Weights) -> float:
         """Σ cᵢ·loss + penalty/2·‖w‖², for class indices or targets y."""
@@ -76,7 +74,7 @@ class LinearEstimator(Estimator):
         y: Any,
         weights: Vector | None,
         outputs: int,
-        progress: Progress,
+        progress: Watcher,
         done: Callable[[], bool],
         factor: float = 1,
     ) -> Weights:

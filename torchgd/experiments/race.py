@@ -18,8 +18,8 @@ from torch.optim import Optimizer
 from torchgd import DivergenceError, LossSurface, Run, fit, grid_search, optim, suggest_lr
 from torchgd.estimators import LinearRegressor
 from torchgd.experiments.problem import Problem
+from torchgd.history import CustomRule
 from torchgd.optim.grid import GridTooLarge
-from torchgd.training.stopping import CustomRule
 from torchgd.training.surface import point_of
 
 GRADIENT, COORDINATE = "gradient descent (SGD)", "coordinate descent"

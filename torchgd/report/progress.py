@@ -1,53 +1,73 @@
-"""A progress bar for a fit."""
+"""Progress bars for fits."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from importlib.util import find_spec
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, track
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
 from torchgd.history import Callback, Run
-from torchgd.report.terminal import printable, speaks
+from torchgd.report.terminal import printable
+
+
+class Bars(Progress):
+    """A display on standard error for any number of bars. Without a terminal it is written once, at the end."""
+
+    def __init__(self, disable: bool = False) -> None:
+        super().__init__(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[status]}", markup=False),
+            # In a notebook Rich animates only with ipywidgets; without, plain text at least shows the end.
+            console=Console(stderr=True, force_jupyter=None if find_spec("ipywidgets") else False),
+            disable=disable,
+            redirect_stdout=False,  # or what other callbacks print would move to standard error
+        )
+
+    def add_bar(self, label: str, total: int, done: int = 0) -> TaskID:
+        return self.add_task(printable(label), total=total, completed=done, status="")
+
+    def stop(self) -> None:
+        if self.console.is_jupyter:  # there Rich does not draw the final state by itself
+            self.refresh()
+        if not self.disable:
+            self.live.stop()
 
 
 class ProgressBar(Callback):
     """Shows the epochs done, the loss and the training time on standard error.
 
     Where standard error is not a terminal, it writes one line as the fit ends.
+
+    Args:
+        bars: a display that is already running, to share with other fits.
     """
 
-    def __init__(self, label: str = "training") -> None:
-        self.label = label
+    def __init__(self, label: str = "training", bars: Bars | None = None) -> None:
+        self.label, self._shared = label, bars
 
     def on_start(self, run: Run) -> None:
-        self._progress = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(bar_width=20),
-            MofNCompleteColumn(),
-            TextColumn("{task.fields[status]}", markup=False),
-            console=Console(stderr=True),
-            disable=run.rank > 0,
-            redirect_stdout=False,  # or what other callbacks print would move to standard error
-        )
-        self._task = self._progress.add_task(
-            printable(self.label), total=run.epochs, completed=run.history.epochs, status=""
-        )
-        self._progress.start()
+        self._bars = self._shared or Bars(disable=run.rank > 0)
+        self._epochs = self._bars.add_bar(self.label, run.epochs, run.history.epochs)
+        self._stages: dict[str, TaskID] = {}
+        self._bars.start()
+
+    def on_block(self, run: Run, label: str, done: int, total: int) -> None:
+        if label not in self._stages:
+            self._stages[label] = self._bars.add_bar(f"  {label}", total)
+        self._bars.update(self._stages[label], completed=done, total=total)
 
     def on_epoch(self, run: Run) -> None:
         history = run.history
         status = f"loss {history.loss[-1]:<7.4g} {history.seconds[-1]:.2f} s" if history.epochs else ""
         if history.stop_reason not in (None, "epochs"):
             status += f" ({history.stop_reason})"
-        self._progress.update(self._task, completed=history.epochs, status=status)
+        self._bars.update(self._epochs, completed=history.epochs, status=status)
 
     def on_end(self, run: Run) -> None:
         if run.history.stop_reason == "converged":  # a solver's limit is no measure of what was left to do
-            self._progress.update(self._task, total=run.history.epochs)
+            self._bars.update(self._epochs, total=run.history.epochs)
         self.on_epoch(run)  # the reason for stopping is known only now
-        self._progress.stop()
-
-
-def tracked(items: Sequence[Any], label: str) -> Iterable[Any]:
-    """The items, with a bar on standard error as they are taken."""
-    return track(items, label, console=Console(stderr=True), disable=not speaks())
+        if not self._shared:
+            self._bars.stop()
+        del self._bars  # it holds a lock, and an estimator that keeps this callback must still pickle

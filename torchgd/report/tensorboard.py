@@ -1,45 +1,35 @@
 """Logging a fit to TensorBoard, in a folder of its own."""
 
+from __future__ import annotations
+
 import io
-import itertools
 import os
-import re
 import shutil
 import textwrap
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from math import ceil, inf, isfinite, prod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from PIL.Image import Image
+from numpy.typing import NDArray
 from rich.console import Console
-from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-from torch.utils.tensorboard import SummaryWriter
 
 from torchgd.history import Callback, Run
-from torchgd.nn import LinearModel
-from torchgd.report.images import confusion_image, weights_image
-from torchgd.report.measures import confusion_matrix, gradient_norm
-from torchgd.report.summary import Section
+from torchgd.progress import measures_of
+from torchgd.report.events import EventLog, event_files, new_run_folder
 from torchgd.report.terminal import print_table, printable
-from torchgd.training.evaluation import accuracy_on, loss_on
-from torchgd.training.rows import Rows, checked_rows
+
+if TYPE_CHECKING:
+    from torchgd.report.summary import Section
 
 SAMPLE_ROWS = 2048  # a pass over all rows would cost as much as a fused epoch
 SNAPSHOTS = 10  # of the weights in a run, as many as TensorBoard keeps of an image by default
 STEP_POINTS = 200  # on the curve of the loss by step
-BINS = 48
 HEADER_BYTES = 128  # an event file no longer than this has no points yet
 LONGEST_NAME = 50  # of a class in a picture
 MOST_CLASSES = 1000  # in a confusion matrix
-
-
-def _events(folder: Path) -> list[Path]:
-    return list(folder.glob("events.out.tfevents.*"))
 
 
 def _is_snapshot(run: Run) -> bool:
@@ -49,7 +39,8 @@ def _is_snapshot(run: Run) -> bool:
 class TensorBoard(Callback):
     """Logs curves, histograms, pictures and hyperparameters. Every fit gets a new folder in `logdir`.
 
-    A resumed fit goes on in its old folder. Among several ranks, only rank 0 logs.
+    A resumed fit goes on in its old folder. Among several ranks, only rank 0 logs. If the log cannot be written, a
+    note says so and the fit goes on.
 
     Args:
         logdir: the folder to give to `tensorboard --logdir`.
@@ -57,13 +48,13 @@ class TensorBoard(Callback):
         test: (X, y) to chart as the fit runs. Unlike `fit`'s validation data, no stopping rule can see it.
         image_shape: the height and width that a row of X unfolds to, to draw each class's weights.
         classes: the name of each class, for the pictures.
-        dataset, seed: for the table of hyperparameters, whose other columns are read from the fit.
+        dataset, seed: for the table of hyperparameters, whose other columns are read from the fit. So is the seed,
+            unless it is given.
+        hparams: further columns for that table, or values to show in place of those read from the fit.
 
     Attributes:
-        folder: the latest fit's folder.
+        folder: the latest fit's folder; None before a fit, or if it could not be made.
     """
-
-    folder: Path
 
     def __init__(
         self,
@@ -75,87 +66,88 @@ class TensorBoard(Callback):
         classes: Sequence[str] | None = None,
         dataset: str = "",
         seed: int | None = None,
+        hparams: Mapping[str, object] | None = None,
     ) -> None:
         self.logdir, self.name, self.test = Path(logdir).expanduser(), name, test
         self.image_shape, self.classes, self.dataset, self.seed = image_shape, classes, dataset, seed
+        self.hparams = dict(hparams or {})
+        self.folder: Path | None = None
 
     def on_start(self, run: Run) -> None:
         self._open(run, None)
 
     def state(self) -> Any:
-        if self._rank:
+        if self.folder is None:
             return None
-        self._writer.flush()
-        return {"folder": self.folder.name, "sizes": {file.name: file.stat().st_size for file in _events(self.folder)}}
+        sizes = {file.name: file.stat().st_size for file in event_files(self.folder)}
+        return {"folder": self.folder.name, "sizes": sizes}
 
     def on_resume(self, run: Run, state: Any) -> None:
         """Go on in the same folder, without what was logged after the checkpoint: it is about to be logged again."""
-        folder, sizes = self.logdir / Path(state["folder"]).name, state["sizes"]
-        later = [file for file in _events(folder) if file.name not in sizes and file.suffix != ".summary"]
+        folder = None
+        with suppress(OSError):  # the log starts afresh, and says so if it cannot be written either
+            folder = None if run.rank else self._rewound(self.logdir / Path(state["folder"]).name, state["sizes"])
+        self._open(run, folder)
+
+    def _rewound(self, folder: Path, sizes: Mapping[str, int]) -> Path | None:
+        later = [file for file in event_files(folder) if file.name not in sizes and file.suffix != ".summary"]
         if any(file.stat().st_size > HEADER_BYTES for file in later):
             # The run went on past this checkpoint, which must be an old copy. Its curves stay, and this one branches.
-            kept, folder = _events(folder), new_run_folder(self.logdir, self.name or type(run.model).__name__)
+            kept, folder = event_files(folder), new_run_folder(self.logdir, self.name or "resumed")
             for file in kept:
                 if file.name in sizes:
                     shutil.copy(file, folder)
-        for file in _events(folder):
+        for file in event_files(folder):
             if file.stat().st_size > (size := sizes.get(file.name, inf)):
                 os.truncate(file, size)
-        self._open(run, folder if _events(folder) else None)
+        return folder if event_files(folder) else None
 
-    def _open(self, run: Run, folder: Path | None) -> None:
-        (self._names, key), self._rank = self._checked_names(run.model), run.rank
+    def _open(self, run: Run, resumed: Path | None) -> None:
+        self._measures, self.folder = measures_of(run), None
+        self._names, key = self._checked_names(self._measures.shape)
         if run.rank:
             return
-        chosen = torch.randperm(len(run.y), generator=torch.Generator().manual_seed(0))[:SAMPLE_ROWS]
-        self._parts = {"train_sample": Rows(run.X, run.y)[chosen.to(run.X.device)]}
-        if self.test is not None:
-            self._parts["test"] = checked_rows(run.model, *self.test)
-        self._snapshot_epoch = run.history.epochs if folder and _is_snapshot(run) else 0
+        self._sample = self._measures.sample(SAMPLE_ROWS)
+        self._test = None if self.test is None else self._measures.checked(*self.test)
+        self._snapshot_epoch = run.history.epochs if resumed and _is_snapshot(run) else 0
+        self._first_epoch = run.history.epochs
 
         hparams = self._hyperparameters(run)
-        self.folder = folder or new_run_folder(self.logdir, self.name or f"{hparams['model']}-{hparams['optimizer']}")
-        self._writer = SummaryWriter(self.folder, flush_secs=5)
-        if folder:
-            return
-        # SummaryWriter.add_hparams would put them in a second run, apart from the curves.
-        self._writer._get_file_writer().add_summary(hparams_pb(hparams, trial_id=self.folder.name))
-        if key:
-            self._writer.add_text("classes", key, 0)
+        self._log = EventLog(self.logdir, self.name or f"{hparams['model']}-{hparams['optimizer']}", resumed)
+        self.folder = self._log.folder
+        if not resumed:
+            self._log.hyperparameters(hparams)
+            if key:
+                self._log.text("classes", key)
+        self._log.flush()
 
     def on_epoch(self, run: Run) -> None:
-        if run.rank:
+        if self.folder is None:
             return
-        history = run.history
-        for tag, value in self._scalars(run).items():
-            self._writer.add_scalar(tag, value, history.epochs)
+        self._log.scalars(self._scalars(run), run.history.epochs)
 
-        step = history.steps - len(run.step_losses)
+        step = run.history.steps - len(run.step_losses)
         points = min(len(run.step_losses), ceil(STEP_POINTS / run.epochs))  # a solver takes no steps on batches
         for losses in np.array_split(run.step_losses, points) if points else ():
             step += len(losses)
-            self._writer.add_scalar("loss/train_by_step", losses.mean(), step)
+            self._log.scalars({"loss/train_by_step": losses.mean()}, step)
 
         if _is_snapshot(run):
             self._log_weights(run)
+        self._log.flush()
 
     def on_end(self, run: Run) -> None:
-        if run.rank:
-            return
-        with self._writer:
-            history, model = run.history, run.model
-            if history.stop_reason == "diverged" or not history.epochs:
-                return
+        history = run.history
+        if self.folder and history.epochs > self._first_epoch and history.stop_reason != "diverged":
             if history.epochs != self._snapshot_epoch or history.best_epoch:
                 self._log_weights(run)
-            if isinstance(model, LinearModel) and not run.y.is_floating_point() and len(self._names) <= MOST_CLASSES:
-                parts = self._parts | ({"validation": Rows(*run.validation)} if run.validation else {})
-                part = next(part for part in ("test", "validation", "train_sample") if part in parts)
-                counts = confusion_matrix(model, parts[part])
-                self._log_image(f"confusion_{part}", confusion_image(counts, self._names), run)
+            self._log_confusion(run)
+            self._log.flush()
+        for name in ("_measures", "_sample", "_test"):  # an estimator keeps its callbacks, and must not keep its data
+            vars(self).pop(name, None)
 
     def _scalars(self, run: Run) -> dict[str, float]:
-        history = run.history
+        history, measures = run.history, self._measures
         recorded = {
             "loss/train": history.loss,
             "loss/validation": history.validation_loss,
@@ -163,38 +155,44 @@ class TensorBoard(Callback):
             "optimizer/learning_rate": history.lr,
             "time/train_seconds": history.seconds,
         }
-        scalars = {tag: values[-1] for tag, values in recorded.items() if values}
-        scalars["optimizer/gradient_norm"] = norm = gradient_norm(run.model, self._parts["train_sample"])
-        if "test" in self._parts:
-            scalars["loss/test"] = loss_on(run.model, self._parts["test"], run.batch_size, run.reduction)
-        # Scores that overflow have no accuracy, and that error would take the place of the fit's own.
-        for part, rows in self._parts.items() if isfinite(norm) else ():
-            if (accuracy := accuracy_on(run.model, rows, run.batch_size)) is not None:
-                scalars[f"accuracy/{part}"] = accuracy
-        return scalars
+        scalars: dict[str, float | None] = {tag: values[-1] for tag, values in recorded.items() if values}
+        scalars["optimizer/gradient_norm"] = measures.gradient_norm(self._sample)
+        scalars["accuracy/train_sample"] = measures.evaluate(self._sample)[1]
+        if self._test is not None:
+            scalars["loss/test"], scalars["accuracy/test"] = measures.evaluate(self._test)
+        return {tag: value for tag, value in scalars.items() if value is not None}
 
     def _log_weights(self, run: Run) -> None:
         self._snapshot_epoch = run.history.epochs
-        arrays = {name: parameter.detach().cpu().double().numpy() for name, parameter in run.model.named_parameters()}
+        arrays = self._measures.parameters()
         for name, values in arrays.items():
-            # Reaching to zero gives the bins a width even for a single value.
-            edges = np.histogram_bin_edges([0, values.min(), values.max()], BINS)
-            self._writer.add_histogram(f"parameters/{name}", values, run.history.epochs, bins=edges)
+            if values.size and isfinite(np.ptp(values)):
+                self._log.histogram(f"parameters/{name}", values, run.history.epochs)
         if self.image_shape is not None:
+            from torchgd.report.images import weights_image
+
             weights = arrays["weight"].reshape(-1, *self.image_shape)
-            # One output speaks for the second class.
-            self._log_image("weights", weights_image(weights, self._names[-len(weights) :]), run)
+            names = self._names[-len(weights) :]  # one output speaks for the second class
+            self._log.image("images/weights", weights_image(weights, names), run.history.epochs)
 
-    def _log_image(self, name: str, image: Image, run: Run) -> None:
-        self._writer.add_image(f"images/{name}", np.asarray(image), run.history.epochs, dataformats="HWC")
+    def _log_confusion(self, run: Run) -> None:
+        parts = {"test": self._test, "validation": self._measures.validation, "train_sample": self._sample}
+        name, part = next((name, part) for name, part in parts.items() if part is not None)
+        classes = len(self._names)
+        if classes <= MOST_CLASSES and (classified := self._measures.classified(part)):
+            from torchgd.report.images import confusion_image
 
-    def _checked_names(self, model: torch.nn.Module) -> tuple[list[str], str]:
+            true, predicted = classified
+            counts = np.bincount(true * classes + predicted, minlength=classes**2).reshape(classes, classes)
+            self._log.image(f"images/confusion_{name}", confusion_image(counts, self._names), run.history.epochs)
+
+    def _checked_names(self, shape: tuple[int, int] | None) -> tuple[list[str], str]:
         """The class names to draw, and a key to them. Settings that do not fit the model fail here, not later."""
-        if self.image_shape and not (isinstance(model, LinearModel) and model.in_features == prod(self.image_shape)):
+        if self.image_shape and not (shape and shape[1] == prod(self.image_shape)):
             raise ValueError(f"image_shape={self.image_shape} needs a linear model with one input for each pixel")
-        if not isinstance(model, LinearModel):
+        if shape is None:
             return [], ""
-        plain = ("-1", "+1") if model.out_features == 1 else range(model.out_features)
+        plain = ("-1", "+1") if shape[0] == 1 else range(shape[0])
         names = [str(name) for name in (plain if self.classes is None else self.classes)]
         if len(names) != len(plain):
             raise ValueError(f"classes has {len(names)} names, but the model has {len(plain)} classes")
@@ -210,41 +208,44 @@ class TensorBoard(Callback):
         if run.optimizer is not None:
             group, kind = run.optimizer.param_groups[0], type(run.optimizer)
             optimizer = ("torch." if kind.__module__.startswith("torch.") else "") + kind.__name__
+        own = {str(key): value if isinstance(value, int | float) else str(value) for key, value in self.hparams.items()}
+        seed = run.seed if self.seed is None else self.seed
         return {
             "dataset": self.dataset,
-            "model": type(run.model).__name__,
+            "model": self._measures.model_name,
             "optimizer": optimizer,
             "engine": run.history.engine,
-            "device": run.X.device.type,
+            "device": self._measures.device,
             **{key: float(group.get(key, 0)) for key in ("lr", "momentum", "weight_decay")},
             "batch_size": run.batch_size,
             "epochs": run.epochs,
             "train_rows": run.rows or 0,
-            "seed": "" if self.seed is None else str(self.seed),
+            "seed": "" if seed is None else str(seed),
+            **own,
         }
 
+    def log_summary(
+        self,
+        scores: Mapping[str, float],
+        sections: Iterable[Section],
+        precision_recall: tuple[NDArray[np.bool_], NDArray[np.floating]] | None = None,
+    ) -> None:
+        """Add a model's held-out scores and its tables to the latest fit's run, or to a new one if there was no fit.
 
-def log_summary(folder: Path, scores: Mapping[str, float], sections: Iterable[Section]) -> None:
-    """Add a model's held-out scores and its tables to a run."""
-    text = io.StringIO()
-    for section in sections:
-        if section.rows:
-            print_table(*section, Console(file=text, width=120, color_system=None))
-            text.write("\n")
-    with SummaryWriter(folder, filename_suffix=".summary") as writer:
-        for name, value in scores.items():
-            writer.add_scalar(f"{name}/held_out", value, 0)
+        Args:
+            precision_recall: for a curve, whether each held-out row is positive, and its probability or score.
+        """
+        if hasattr(self, "_log") and self._log.failed:
+            return
+        log = EventLog(self.logdir, self.name or "summary", self.folder, ".summary")
+        self.folder, text = log.folder, io.StringIO()
+        for section in sections:
+            if section.rows:
+                print_table(*section, Console(file=text, width=120, color_system=None, force_jupyter=False))
+                text.write("\n")
+        log.scalars({f"{name}/held_out": value for name, value in scores.items()}, 0)
         # Indented, it is a block of code, in which Markdown and HTML stay text.
-        writer.add_text("summary", textwrap.indent(text.getvalue(), "    "), 0)
-
-
-def new_run_folder(logdir: Path, name: str) -> Path:
-    """Create a folder that no other run has, even one starting in another process at this moment."""
-    stem = re.sub(r"[^\w.-]+", "_", name)[:60] + time.strftime("-%Y%m%d-%H%M%S")
-    logdir.mkdir(parents=True, exist_ok=True)
-    for attempt in itertools.count(1):
-        folder = logdir / (stem if attempt == 1 else f"{stem}-{attempt}")
-        with suppress(FileExistsError):
-            folder.mkdir()
-            break
-    return folder
+        log.text("summary", textwrap.indent(text.getvalue(), "    "))
+        if precision_recall:
+            log.precision_recall("precision_recall/held_out", *precision_recall)
+        log.flush()

@@ -2,24 +2,15 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from torchgd.matrix.compiled import Vector
 from torchgd.matrix.design import Design
+from torchgd.measures import Weights
 from torchgd.parallel import side_by_side
-
-Weights: TypeAlias = tuple[Vector, Vector]  # (outputs, features) and (outputs,), for the features as given
-
-
-class Watcher(Protocol):
-    """Takes a solver's progress."""
-
-    active: bool  # whether it wants to hear of each iteration as it ends, and not of all at the end
-
-    def record(self, objectives: Sequence[float], weights: Callable[[], Weights]) -> bool:
-        """Note the objective after each of some more iterations. Returns whether to stop."""
+from torchgd.progress import Watcher
 
 
 class Solver(Protocol):

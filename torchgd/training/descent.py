@@ -10,14 +10,13 @@ import numpy as np
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from torchgd.history import Callback, Run
+from torchgd.history import Callback, Run, StoppingRule, watching
 from torchgd.training.checkpoint import Checkpoint
 from torchgd.training.divergence import ends_in_ruin, is_calm, is_running_away
 from torchgd.training.passes import Passes
 from torchgd.training.rows import all_finite
 from torchgd.training.snapshots import Average, Snapshot, trained_parameters
-from torchgd.training.stopping import StoppingRule
-from torchgd.training.watching import reason_to_stop, report, watching
+from torchgd.training.watching import reason_to_stop, report
 
 
 def current_lr(optimizer: Optimizer) -> float:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
-from torchgd.history import Callback, History, Run
+from torchgd.history import Callback, History, Run, StoppingRule, as_callbacks
 from torchgd.training.checkpoint import Checkpoint
 from torchgd.training.choice import choose_engine
 from torchgd.training.descent import Descent, current_lr
@@ -24,9 +24,7 @@ from torchgd.training.rates import search_rate
 from torchgd.training.rows import checked_rows
 from torchgd.training.settings import by_name, differences, model_settings, rule_settings
 from torchgd.training.snapshots import Snapshot, held_parameters, trained_parameters
-from torchgd.training.stopping import StoppingRule
 from torchgd.training.task import Task, opened_task
-from torchgd.training.watching import as_callbacks
 
 
 def fit(
@@ -113,7 +111,7 @@ def fit(
         chosen.scheduler = scheduler if per_step else None
         history = History(chosen.name)
         run = Run(model, optimizer, task.rows.X, task.rows.y, held_out, epochs, task.batch_size, reduction, history)
-        run.rows, run.rank = source.size, ranks.rank
+        run.rows, run.rank, run.seed = source.size, ranks.rank, seed
 
         options = {"batch_size": batch_size, "reduction": reduction, "average": int(average), "sync_every": sync_every}
         if distributed:

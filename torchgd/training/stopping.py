@@ -1,6 +1,5 @@
 """Rules that end a fit before its epoch limit. Pass one, or a list of them, as `fit(stop=...)`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 from typing import Any, ClassVar
@@ -8,27 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from torchgd.history import Callback, Run
+from torchgd.history import Run, StoppingRule
 from torchgd.training.snapshots import Snapshot, assign, tensors_of, trained_parameters
-
-
-class StoppingRule(Callback):
-    """A callback that is asked after each epoch whether to stop. It starts afresh with each fit."""
-
-    reason = "custom"
-
-    def should_stop(self, run: Run) -> bool:
-        raise NotImplementedError
-
-
-@dataclass
-class CustomRule(StoppingRule):
-    """A plain function as a stopping rule."""
-
-    function: Callable[[Run], bool]
-
-    def should_stop(self, run: Run) -> bool:
-        return bool(self.function(run))
 
 
 @dataclass

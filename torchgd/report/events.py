@@ -1,0 +1,132 @@
+"""Writing TensorBoard's event files. A log that cannot be written costs a note, never the work that it describes."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.pr_curve import metadata as pr_curve
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.util.tensor_util import make_tensor_proto
+
+from torchgd.report.terminal import note
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+BINS = 48  # of a histogram
+THRESHOLDS = 201  # on a precision-recall curve, as in TensorBoard's own
+_serial = itertools.count()
+
+
+def event_files(folder: Path) -> list[Path]:
+    return list(folder.glob("events.out.tfevents.*"))
+
+
+def new_run_folder(logdir: Path, name: str) -> Path:
+    """Create a folder that no other run has, even one starting in another process at this moment."""
+    stem = re.sub(r"[^\w.-]+", "_", name)[:100] + time.strftime("-%Y%m%d-%H%M%S")
+    logdir.mkdir(parents=True, exist_ok=True)
+    for attempt in itertools.count(1):
+        folder = logdir / (stem if attempt == 1 else f"{stem}-{attempt}")
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
+class EventLog:
+    """One new event file. Events are gathered in memory, and `flush` appends them.
+
+    This is TensorBoard's `EventFileWriter` without its thread, which answers a full disk with a traceback.
+
+    Args:
+        name: how the name of a new folder in `logdir` begins.
+        folder: an existing run's, to add to that instead.
+
+    Attributes:
+        folder: the run's; None if it could not be made.
+        failed: whether writing has failed. The log then takes no more events.
+    """
+
+    def __init__(self, logdir: Path, name: str, folder: Path | None = None, suffix: str = "") -> None:
+        self.folder, self._logdir, self.failed = folder, logdir, False
+        self._name = f"events.out.tfevents.{time.time():010.0f}.{os.getpid()}.{next(_serial):06}{suffix}"
+        self._pending = io.BytesIO()
+        with self._never_fatal():
+            self.folder = folder or new_run_folder(logdir, name)
+        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+    @contextmanager
+    def _never_fatal(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failed = True
+            note(f"Cannot write TensorBoard's log in {self._logdir}: {error.strerror}. Going on without it.", "yellow")
+
+    def _write(self, event: Event) -> None:
+        if not self.failed:
+            RecordWriter(self._pending).write(event.SerializeToString())
+
+    def _add(self, summary: Summary, step: int) -> None:
+        self._write(Event(wall_time=time.time(), step=step, summary=summary))
+
+    def flush(self) -> None:
+        pending, self._pending = self._pending, io.BytesIO()
+        if self.folder and not self.failed:
+            with self._never_fatal(), (self.folder / self._name).open("ab") as file:
+                file.write(pending.getvalue())
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None:
+        self._add(Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]), step)
+
+    def text(self, tag: str, markdown: str) -> None:
+        self._add(text_pb(f"{tag}/text_summary", markdown), 0)
+
+    def hyperparameters(self, values: Mapping[str, str | float]) -> None:
+        self._add(hparams_pb(values, trial_id=self.folder.name if self.folder else None), 0)
+
+    def histogram(self, tag: str, values: NDArray[np.float64], step: int) -> None:
+        least, most = values.min(), values.max()
+        # Reaching to zero gives the bins a width even for a single value.
+        counts, edges = np.histogram(values, BINS, (min(least, 0), max(most, 0)))
+        sums = {"num": values.size, "sum": values.sum(), "sum_squares": np.square(values).sum()}
+        histogram = HistogramProto(min=least, max=most, bucket_limit=edges, bucket=[0, *counts], **sums)
+        self._add(Summary(value=[Summary.Value(tag=tag, histo=histogram)]), step)
+
+    def image(self, tag: str, image: Image, step: int) -> None:
+        png = io.BytesIO()
+        image.save(png, "PNG")
+        encoded = Summary.Image(height=image.height, width=image.width, encoded_image_string=png.getvalue())
+        self._add(Summary(value=[Summary.Value(tag=tag, image=encoded)]), step)
+
+    def precision_recall(self, tag: str, positive: NDArray[np.bool_], scores: NDArray[np.floating]) -> None:
+        """TensorBoard's thresholds run from 0 to 1, so scores that are not probabilities become ranks."""
+        if scores.min() < 0 or scores.max() > 1:
+            scores = np.searchsorted(np.sort(scores), scores) / len(scores)
+        bins = (scores * (THRESHOLDS - 1)).astype(np.intp)
+        hits, false_alarms = (
+            np.bincount(bins[rows], minlength=THRESHOLDS)[::-1].cumsum()[::-1] for rows in (positive, ~positive)
+        )
+        precision, recall = hits / np.maximum(hits + false_alarms, 1), hits / max(hits[0], 1)
+        table = np.array([hits, false_alarms, false_alarms[0] - false_alarms, hits[0] - hits, precision, recall])
+        value = Summary.Value(
+            tag=tag,
+            tensor=make_tensor_proto(table.astype(np.float32)),
+            metadata=pr_curve.create_summary_metadata(tag, "", THRESHOLDS),
+        )
+        self._add(Summary(value=[value]), 0)
