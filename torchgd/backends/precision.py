@@ -6,10 +6,16 @@ what rounding the parameter lost, so that updates too small to move it add up un
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from torchgd.formulas.operations import Number, where
 from torchgd.formulas.rules import Update
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    """The same type as the CPU's kernels know it. NumPy has no bfloat16, so uint16 stands for its bits."""
+    return np.dtype("uint16" if dtype == torch.bfloat16 else str(dtype).removeprefix("torch."))
 
 
 def needs_carry(dtype: torch.dtype) -> bool:

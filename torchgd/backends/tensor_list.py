@@ -15,6 +15,10 @@ def _each(operation: Any) -> Callable[..., Any]:
     return method
 
 
+def _all_at_once(name: str) -> Callable[["TensorList"], "TensorList"]:
+    return lambda self: TensorList(getattr(torch, f"_foreach_{name}")(self.tensors))
+
+
 def _operand(other: Any) -> Any:
     return other.tensors if isinstance(other, TensorList) else other
 
@@ -60,8 +64,13 @@ class TensorList:
     def __rtruediv__(self, other: Any) -> "TensorList":
         return TensorList(torch._foreach_reciprocal(self.tensors)) * other
 
-    def sqrt(self) -> "TensorList":
-        return TensorList(torch._foreach_sqrt(self.tensors))
+    def __pow__(self, other: Any) -> "TensorList":
+        return TensorList(torch._foreach_pow(self.tensors, _operand(other)))
+
+    def __rpow__(self, base: float | Tensor) -> "TensorList":
+        return TensorList([base**tensor for tensor in self.tensors])
+
+    sqrt, exp, log, log1p, __abs__ = map(_all_at_once, ("sqrt", "exp", "log", "log1p", "abs"))
 
     # torch has no list form of these.
     __lt__, __le__, __gt__, __ge__ = map(_each, (torch.lt, torch.le, torch.gt, torch.ge))

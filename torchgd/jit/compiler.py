@@ -1,22 +1,21 @@
-"""Compile kernels through Numba, and cache them on disk under names that change whenever their code does.
+"""Compile kernels through Numba.
 
 Kernels call each other by address. A loss, a rule and a row format are therefore compiled once each, and not once
 for each combination. All share one C signature: six integers, most of them addresses, in and a double out.
 """
 
 import ctypes
-import hashlib
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import numba
 from llvmlite import ir
 from numba import extending, types
+from numba.core.ccallback import CFunc
 
+from torchgd.jit.cache import cached, digest, source_key
 from torchgd.jit.simd import I64, Value
 
 intrinsic: Any = extending.intrinsic  # its stubs describe the typing function, not the call
@@ -26,36 +25,14 @@ _SIGNATURE = types.float64(*[types.int64] * ARGUMENTS)
 _FUNCTION_TYPE = ir.FunctionType(ir.DoubleType(), [I64] * ARGUMENTS)
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
-
-
-# Numba's cache notices an edit to a kernel's own file alone, but kernels share record layouts across this folder.
-_PACKAGE, _FOLDERS = Path(__file__).parent.parent, ("jit", "backends/cpu")
-_SOURCES = _digest(
-    b"".join(
-        path.read_bytes() for path in sorted(path for folder in _FOLDERS for path in (_PACKAGE / folder).glob("*.py"))
-    )
-)
-
-
-def cached(compiler: Callable[..., Any], function: Any, key: str = _SOURCES, **names: Any) -> Any:
-    """Compile a copy of the function that sees these global names, with a cache file of its own for each key."""
-    copy = FunctionType(function.__code__, {**function.__globals__, **names})
-    copy.__qualname__ = f"{function.__name__}_{key}"
-    try:
-        return compiler(cache=True)(copy)
-    except RuntimeError as error:
-        if "no locator available" not in str(error):
-            raise
-        return compiler()(copy)  # no folder can be written
-
-
 class Kernel:
     """Machine code that other kernels call at `address`, and Python through `run`, with the GIL released."""
 
     def __init__(self, body: Any, key: str) -> None:
-        self._code = cached(partial(numba.cfunc, _SIGNATURE, error_model="numpy"), _entry, key, _body=body)
+        signature = _SIGNATURE.args, _SIGNATURE.return_type
+        compiler = partial(CFunc, sig=signature, locals={}, options={"error_model": "numpy"})
+        self._code = cached(compiler, _entry, key, _body=body)
+        self._code.compile()
         self.address: int = self._code.address
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(self.address)
 
@@ -69,7 +46,7 @@ def _entry(a: int, b: int, c: int, d: int, e: int, f: int) -> float:
 
 @cache
 def traced_kernel(function: Callable[..., Value | None], *constants: Any) -> Kernel:
-    """Compile `function(*constants, *arguments)`, which is written with the objects in `lanes`.
+    """Compile `function(*constants, *arguments)`, which is written with the objects in `simd`.
 
     The cache's key is the generated code itself, so no edit to a formula, or to anything it calls, can go unseen.
     """
@@ -86,7 +63,7 @@ def traced_kernel(function: Callable[..., Value | None], *constants: Any) -> Ker
     trial = ir.Function(ir.Module(), _FUNCTION_TYPE, "kernel")
     builder = ir.IRBuilder(trial.append_basic_block())
     builder.ret(emit(builder, trial.args))
-    return Kernel(body, f"{function.__name__}_{_digest(str(trial).encode())}")
+    return Kernel(body, f"{function.__name__}_{digest(str(trial))}")
 
 
 class Stage(NamedTuple):
@@ -119,7 +96,7 @@ def plain_kernel(function: Callable[[int, int], None]) -> Kernel:
         inner(job, part)
         return 0.0
 
-    return Kernel(body, f"{function.__name__}_{_SOURCES}")
+    return Kernel(body, f"{function.__name__}_{source_key(function)}")
 
 
 @intrinsic

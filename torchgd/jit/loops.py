@@ -1,40 +1,35 @@
-"""Compile the solvers' loops with Numba."""
+"""Compile ordinary Python loops with Numba. They may call the formulas in `losses` and `duality`."""
 
-import hashlib
 import inspect
+import math
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
-import torch
+import numpy as np
 from numba import extending, types
 
 from torchgd.formulas import duality, losses, operations
-from torchgd.jit.compiler import cached, intrinsic
+from torchgd.jit.cache import cached, source_key
+from torchgd.jit.compiler import intrinsic
 from torchgd.jit.simd import I64, Value
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # Reference counts would have the threads fight over the data's, so these loops allocate nothing and count none.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "fastmath": {"reassoc", "contract"}}
-_FOLDERS = [Path(__file__).parent.parent / name for name in ("jit", "formulas", "matrix", "solvers")]
-_SOURCES = hashlib.sha256(b"".join(p.read_bytes() for f in _FOLDERS for p in sorted(f.rglob("*.py")))).hexdigest()[:16]
 
-
-@extending.overload(operations.where)
-def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
-    def where(condition: Any, if_true: Any, if_false: Any) -> Any:
-        return if_true if condition else if_false
-
-    return where
-
-
-@extending.overload(operations.positive_part)
-def _positive_part(x: Any) -> Any:
-    return lambda x: 0.0 if x <= 0 else x
-
+_OPERATIONS_ON_SCALARS = {
+    operations.where: lambda condition, if_true, if_false: if_true if condition else if_false,
+    operations.positive_part: lambda x: 0.0 if x <= 0 else x,
+    operations.sqrt: lambda x: math.sqrt(x),
+    operations.exp: lambda x: math.exp(x),
+    operations.log: lambda x: math.log(x),
+    operations.log1p: lambda x: math.log1p(x),
+    operations.power: lambda base, exponent: base**exponent,
+}
+for _operation, _on_scalars in _OPERATIONS_ON_SCALARS.items():
+    extending.overload(_operation, strict=False)(lambda *_, implementation=_on_scalars: implementation)
 
 for _module in (losses, duality):
     for _, _formula in inspect.getmembers(_module, inspect.isfunction):
@@ -42,14 +37,14 @@ for _module in (losses, duality):
             extending.register_jitable(error_model="numpy")(_formula)
 
 
-def inner(function: Function) -> Function:
-    """Compile a function that only other compiled functions call."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)  # type: ignore[call-overload]
+def inner(function: Function, **options: object) -> Function:
+    """Compile a function that only other compiled functions call. The options are Numba's."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS | options)(function)  # type: ignore[call-overload]
 
 
-def entry(function: Function) -> Function:
+def entry(function: Function, **options: object) -> Function:
     """Compile a function that Python calls, with the GIL released. What it calls must be defined above it."""
-    return cached(partial(numba.njit, nogil=True, **_OPTIONS), function, _SOURCES)
+    return cached(numba.njit(nogil=True, **_OPTIONS | options), function, source_key(function, inner))
 
 
 @intrinsic
@@ -74,6 +69,6 @@ def prefetch(context: Any, array: Any, index: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         data = context.make_array(array)(context, builder, values[0]).data
-        Value(builder, builder.ptrtoint(builder.gep(data, [values[1]]), values[1].type)).pointer(torch.uint8).prefetch()
+        Value(builder, builder.ptrtoint(builder.gep(data, [values[1]]), values[1].type)).pointer(np.uint8).prefetch()
 
     return types.none(array, types.int64), emit

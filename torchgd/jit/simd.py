@@ -5,29 +5,35 @@ instruction. That is how an unchanged formula becomes vector code. Python's own 
 function unroll and specialise; `loop` and `when` emit the ones that happen at run time.
 """
 
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
+from numpy.typing import DTypeLike
+
+from torchgd.jit import elementary
 
 VECTOR_BYTES, LINE_BYTES = 32, 64
 I32, I64 = ir.IntType(32), ir.IntType(64)
-FLOATS = {torch.float16: ir.HalfType(), torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
+FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}  # by size
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
-def lanes_of(dtype: torch.dtype) -> int:
+def lanes_of(dtype: DTypeLike) -> int:
     """How many elements fill a vector."""
-    return VECTOR_BYTES // dtype.itemsize
+    return VECTOR_BYTES // np.dtype(dtype).itemsize
 
 
-def _element(dtype: torch.dtype) -> ir.Type:
-    return FLOATS.get(dtype) or ir.IntType(8 * dtype.itemsize)
+def _element(dtype: DTypeLike) -> ir.Type:
+    dtype = np.dtype(dtype)
+    return FLOATS[dtype.itemsize] if dtype.kind == "f" else ir.IntType(8 * dtype.itemsize)
 
 
-def _suffix(vector: ir.VectorType) -> str:
-    return f"v{vector.count}{vector.element.intrinsic_name}"
+def _suffix(kind: ir.Type) -> str:
+    return f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
 
 
 def _arithmetic(on_floats: str, on_integers: str, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
@@ -73,6 +79,11 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("A formula cannot branch on a number: use where(condition, a, b).")
 
+    @property
+    def dtype(self) -> np.dtype:
+        """Of a float."""
+        return next(np.dtype(f"f{size}") for size, element in FLOATS.items() if element == self.element)
+
     def wrap(self, value: ir.Value) -> "Value":
         return Value(self.builder, value)
 
@@ -93,14 +104,14 @@ class Value:
             order = list(FLOATS.values())
             operation = "fpext" if order.index(element) > order.index(self.element) else "fptrunc"
         else:
-            operation = "sitofp"
+            operation = "uitofp" if self.element.width == 1 else "sitofp"
         return self.wrap(getattr(self.builder, operation)(self.ir, self._retyped(element)))
 
-    def to(self, dtype: torch.dtype) -> "Value":
+    def to(self, dtype: DTypeLike) -> "Value":
         """The same number in another type. Integers widen as unsigned."""
         return self._converted(_element(dtype))
 
-    def view(self, dtype: torch.dtype) -> "Value":
+    def view(self, dtype: DTypeLike) -> "Value":
         """The same bits as another type."""
         return self.wrap(self.builder.bitcast(self.ir, self._retyped(_element(dtype))))
 
@@ -133,9 +144,24 @@ class Value:
             return other.like(self), other
         return self, self.like(other)
 
+    def _function(self, name: str, *others: "Value") -> "Value":
+        return self._call(f"{name}.{_suffix(self.ir.type)}", self.ir.type, self.ir, *(other.ir for other in others))
+
     def sqrt(self) -> "Value":
-        suffix = _suffix(self.ir.type) if self.lanes else self.element.intrinsic_name
-        return self._call(f"sqrt.{suffix}", self.ir.type, self.ir)
+        return self._function("sqrt")
+
+    def __abs__(self) -> "Value":
+        return self._function("fabs")
+
+    exp, log, log1p = elementary.exp, elementary.log, elementary.log1p
+
+    def __pow__(self, exponent: "Value | float") -> "Value":
+        """LLVM turns a constant exponent of 2 or ½ into a product or a root. Others take a lane at a time."""
+        base, exponent = self.alike(exponent)
+        return base._function("pow", exponent)
+
+    def __rpow__(self, base: float) -> "Value":
+        return self.like(base) ** self
 
     def choose(self, if_true: Any, if_false: Any) -> "Value":
         """Select by this condition."""
@@ -156,16 +182,16 @@ class Value:
         name = f"vector.reduce.fadd.{_suffix(self.ir.type)}"
         return self._call(name, self.element, self.element(-0.0), self.ir, fastmath=("reassoc",))
 
-    def zeros(self, dtype: torch.dtype, lanes: int = 0) -> "Value":
+    def zeros(self, dtype: DTypeLike, lanes: int = 0) -> "Value":
         return self.wrap((ir.VectorType(_element(dtype), lanes) if lanes else _element(dtype))(None))
 
-    def pointer(self, dtype: torch.dtype) -> "Pointer":
+    def pointer(self, dtype: DTypeLike) -> "Pointer":
         """This address as an array."""
         return Pointer(self.wrap(self.builder.inttoptr(self.ir, _element(dtype).as_pointer())), dtype)
 
     def read(self, record: Any, index: "Value | int" = 0) -> Any:
         """A NamedTuple of integers from the array of them at this address."""
-        fields = self.pointer(torch.int64) + index * len(record._fields)
+        fields = self.pointer(np.int64) + index * len(record._fields)
         return record._make(map(fields.constant, range(len(record._fields))))
 
 
@@ -188,11 +214,11 @@ def lane_sums(vectors: list[Value]) -> Value:
 class Pointer:
     """An array in memory. Nothing checks its bounds: the code that launches a kernel does that."""
 
-    def __init__(self, start: Value, dtype: torch.dtype) -> None:
-        self.start, self.dtype, self.builder = start, dtype, start.builder
+    def __init__(self, start: Value, dtype: DTypeLike) -> None:
+        self.start, self.dtype, self.builder = start, np.dtype(dtype), start.builder
 
     def __add__(self, offset: Value | int) -> "Pointer":
-        index = offset.to(torch.int64).ir if isinstance(offset, Value) else I64(offset)
+        index = offset.to(np.int64).ir if isinstance(offset, Value) else I64(offset)
         return Pointer(self.start.wrap(self.builder.gep(self.start.ir, [index])), self.dtype)
 
     def __getitem__(self, index: Value | int) -> Value:
@@ -244,10 +270,14 @@ class Pointer:
     def wait_for(self, least: Value) -> None:
         """Spin until other threads have counted this far."""
         builder = self.builder
-        check, done = builder.append_basic_block(), builder.append_basic_block()
+        check, pause, done = (builder.append_basic_block() for _ in range(3))
         builder.branch(check)
         builder.position_at_end(check)
-        builder.cbranch((self.peek() < least).ir, check, done)
+        builder.cbranch((self.peek() < least).ir, pause, done)
+        builder.position_at_end(pause)
+        if IS_X86:  # leaves the core to its other hardware thread
+            self.start._call("x86.sse2.pause", ir.VoidType())
+        builder.branch(check)
         builder.position_at_end(done)
 
 

@@ -1,15 +1,17 @@
-"""Run the independent parts of a job on torch's number of threads."""
+"""Run the independent parts of a job on OpenMP's threads, which torch shares."""
 
 import os
+import sys
 import threading
 from functools import cache, partial
 from typing import Any
 
 import numba
 import numpy as np
-import torch
 
-from torchgd.jit.compiler import Kernel, cached, call
+from torchgd.jit.cache import cached, source_key
+from torchgd.jit.compiler import Kernel, call
+from torchgd.parallel import thread_count
 
 # Numba's thread pools kill the process when they are entered from two threads at once, or in a child forked after
 # they ran. Whoever does not get this lock runs the parts in turn, with the same result; a child never gets it.
@@ -19,7 +21,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def available_threads() -> int:
-    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+    return min(thread_count(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
 
 
 def _spread(kernel: int, job: bytes, parts: int) -> None:
@@ -30,13 +32,15 @@ def _spread(kernel: int, job: bytes, parts: int) -> None:
 
 @cache
 def _compiled_spread() -> Any:
-    threads = torch.get_num_threads()
+    torch = sys.modules.get("torch")
+    threads = torch and torch.get_num_threads()
     if "NUMBA_THREADING_LAYER_PRIORITY" not in os.environ:
         # Where TBB is installed Numba prefers it, and its threads would compete with those that torch leaves spinning.
         numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
     numba.get_num_threads()  # starts Numba's pool, which resets the OpenMP thread count that it shares with torch
-    torch.set_num_threads(threads)
-    spread = cached(partial(numba.njit, parallel=True, nogil=True), _spread)
+    if torch:
+        torch.set_num_threads(threads)
+    spread = cached(numba.njit(parallel=True, nogil=True), _spread, source_key(_spread))
     return spread.compile((numba.int64, numba.typeof(b""), numba.int64))
 
 

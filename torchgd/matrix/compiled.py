@@ -4,7 +4,6 @@ from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from torchgd.jit.compiler import call, traced_kernel
@@ -40,7 +39,7 @@ class Matrix(NamedTuple):
 
 @cache
 def _kernel(itemsize: int, dense: bool) -> int:
-    return traced_kernel(operate, torch.float32 if itemsize == 4 else torch.float64, dense).address
+    return traced_kernel(operate, np.dtype(f"f{itemsize}"), dense).address
 
 
 def matrix_of(values: Any, features: int, columns: Any = (), starts: Any = (), stops: Any = ()) -> Matrix:

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from torchgd.backends.cpu.formats import pack_rows
 from torchgd.matrix.compiled import Matrix, Vector, column_sums, matrix_of, score_rows
-from torchgd.nn.inputs import as_tensor
+from torchgd.matrix.packing import pack_rows
 
 FAR = 4.0  # a column whose mean is this many standard deviations from zero is moved there
 PACKED_ENTRIES = 1 << 20
@@ -24,8 +23,8 @@ def require_finite(summary: Any, values: Any, name: str = "X") -> None:
 def as_matrix(X: Any, packed: bool = False) -> Matrix:
     if scipy.sparse.issparse(X):
         return matrix_of(X.data, X.shape[1], X.indices, X.indptr[:-1], X.indptr[1:])
-    if packed and X.size >= PACKED_ENTRIES and (arrays := pack_rows(as_tensor(X, "X"), np.int32)):
-        values, *places = (array.numpy() for array in arrays)
+    if packed and X.size >= PACKED_ENTRIES and (arrays := pack_rows(X, np.int32)):
+        values, *places = arrays
         return matrix_of(values, X.shape[1], *places)
     return matrix_of(X, X.shape[1])
 

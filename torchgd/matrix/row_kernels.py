@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-import torch
+import numpy as np
 
 from torchgd.jit.simd import Pointer, Value, Variable, lanes_of, loop, strides, when
 
 DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS, ADD_OUTER, DOT_EACH, DOT_LINES, ADD_LINES = range(8)
 GROUP = 8  # rows whose outer products are added at once
-LANES = lanes_of(torch.float64)
+LANES = lanes_of(np.float64)
 WIDE = 3 * LANES  # a line holds a feature's weights for LANES outputs, or for a multiple of this many
 
 
@@ -36,7 +36,7 @@ def _cases(value: Value, options: tuple[int, ...]) -> Iterator[int]:
 
 
 def _read(array: Pointer, lanes: int) -> Value:
-    return (array.load(lanes) if lanes > 1 else array[0]).to(torch.float64)
+    return (array.load(lanes) if lanes > 1 else array[0]).to(np.float64)
 
 
 class _Piece(NamedTuple):
@@ -54,11 +54,11 @@ class _Piece(NamedTuple):
 
 
 class _Row:
-    def __init__(self, dtype: torch.dtype, dense: bool, X: Addresses, row: Value) -> None:
-        start = row * X.features if dense else X.starts.pointer(torch.int64)[row]
-        self.length = X.features if dense else X.stops.pointer(torch.int64)[row] - start
+    def __init__(self, dtype: np.dtype, dense: bool, X: Addresses, row: Value) -> None:
+        start = row * X.features if dense else X.starts.pointer(np.int64)[row]
+        self.length = X.features if dense else X.stops.pointer(np.int64)[row] - start
         self.values = X.values.pointer(dtype) + start
-        self._columns = None if dense else X.columns.pointer(torch.int32) + start
+        self._columns = None if dense else X.columns.pointer(np.int32) + start
 
     def piece(self, at: Value, lanes: int = 1, chain: int = 0) -> _Piece:
         return _Piece(_read(self.values + at, lanes), self._columns[at] if self._columns else at, chain)
@@ -73,7 +73,7 @@ class _Row:
 class _Sum:
     def __init__(self, anchor: Value, dense: bool) -> None:
         kinds = [(0, 0), *((LANES * dense, chain) for chain in range(4))]
-        self._parts = {kind: Variable(anchor.zeros(torch.float64, kind[0])) for kind in kinds}
+        self._parts = {kind: Variable(anchor.zeros(np.float64, kind[0])) for kind in kinds}
 
     def add(self, piece: _Piece, amount: Value) -> None:
         self._parts[amount.lanes, piece.chain].add(amount)
@@ -102,7 +102,7 @@ def _add_sparse_outer_product(row: _Row, factor: Value, gram: Pointer, features:
 
 def _dot_lines(row: _Row, lines: Pointer, width: Value, out: Pointer, outputs: int) -> None:
     """Of the first `outputs` in each line."""
-    sums = [{k: Variable(width.zeros(torch.float64, LANES)) for k in range(0, outputs, LANES)} for _ in range(2)]
+    sums = [{k: Variable(width.zeros(np.float64, LANES)) for k in range(0, outputs, LANES)} for _ in range(2)]
     for at, step in strides(0, row.length, 2):
         for chain in range(step):
             piece = row.piece(at + chain)
@@ -113,11 +113,11 @@ def _dot_lines(row: _Row, lines: Pointer, width: Value, out: Pointer, outputs: i
 
 
 def operate(
-    dtype: torch.dtype, dense: bool, address: Value, operation: Value, number: Value, a: Value, b: Value, c: Value
+    dtype: np.dtype, dense: bool, address: Value, operation: Value, number: Value, a: Value, b: Value, c: Value
 ) -> Value:
     """See `matrix` for each operation. `a` and `b` are arrays of float64, and a factor comes as its bits in `c`."""
     X, total = address.read(Addresses), _Sum(address, dense)
-    first, second, factor = a.pointer(torch.float64), b.pointer(torch.float64), c.view(torch.float64)
+    first, second, factor = a.pointer(np.float64), b.pointer(np.float64), c.view(np.float64)
     row_at = partial(_Row, dtype, dense, X)
     for case in _cases(operation, (DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS)):
         for piece in row_at(number).pieces():
@@ -150,7 +150,7 @@ def operate(
             line.store(line.load(LANES) + factors * piece.value)
 
     with when(operation == ADD_OUTER):
-        listed = c.pointer(torch.int64)
+        listed = c.pointer(np.int64)
         for k in loop(0, number, GROUP if dense else 1):
             if dense:  # a group that is not full repeats its last row, with a factor of 0
                 places = [(k + offset).at_most(number - 1) for offset in range(GROUP)]

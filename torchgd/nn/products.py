@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgd.backends.cpu.formats import pack_rows
+from torchgd.backends.precision import numpy_dtype
 from torchgd.jit.compiler import traced_kernel
 from torchgd.jit.simd import Pointer, Value, Variable, lanes_of, loop, strides, when
 from torchgd.jit.threads import available_threads, run_parts
+from torchgd.matrix.packing import pack_rows
 
 VECTORS = 4  # in a line
 OWN_LINES = 3  # before the features': zeros, the right side's terms, and the results of a panel that is not full
@@ -36,7 +37,7 @@ class Packed(NamedTuple):
 
     def multiply(self, right: "Packed", factor: float, terms: tuple[Tensor, Tensor], out: Tensor) -> None:
         """out[i, j] = factor · selfᵢ·rightⱼ + terms[0][i] + terms[1][j]. All are contiguous rows of one dtype."""
-        width, features = VECTORS * lanes_of(out.dtype), right.features
+        width, features = VECTORS * lanes_of(numpy_dtype(out.dtype)), right.features
         parts = available_threads() if out.numel() >= PARALLEL_PRODUCTS else 1
         size = width * (OWN_LINES + min(features, width * int((right.stops - right.starts).max())))
         panels, scale = out.new_empty(parts, size), out.new_full((1,), factor)
@@ -46,12 +47,12 @@ class Packed(NamedTuple):
         job += [places.ctypes.data, features, panels.data_ptr(), size]
         for side, own in zip((self, right), terms, strict=True):
             job += [*(tensor.data_ptr() for tensor in (*side[:4], own)), len(own)]
-        run_parts(traced_kernel(_multiply, out.dtype), array("q", job).tobytes(), parts)
+        run_parts(traced_kernel(_multiply, numpy_dtype(out.dtype)), array("q", job).tobytes(), parts)
 
 
 def pack(X: Tensor) -> Packed:
-    if not X.is_sparse_csr and (arrays := pack_rows(X.contiguous(), np.int32)):
-        return Packed._make((*arrays, X.shape[1]))
+    if not X.is_sparse_csr and (arrays := pack_rows(X.numpy(force=True), np.int32)):
+        return Packed._make((*map(torch.from_numpy, arrays), X.shape[1]))
     X = X.to_sparse_csr()
     bounds, columns = X.crow_indices().long().contiguous(), X.col_indices().int().contiguous()
     return Packed(X.values().contiguous(), columns, bounds[:-1], bounds[1:], X.shape[1])
@@ -79,17 +80,17 @@ class _Job(NamedTuple):
     panel_size: Value
 
 
-def _multiply(dtype: torch.dtype, address: Value, part: Value) -> None:
+def _multiply(dtype: np.dtype, address: Value, part: Value) -> None:
     job, lanes = address.read(_Job), lanes_of(dtype)
     left, right = ((address + 8 * len(_Job._fields)).read(_Side, side) for side in (0, 1))
     width, vectors, zero = VECTORS * lanes, range(0, VECTORS * lanes, lanes), part.zeros(dtype, lanes)
     panel = job.panels.pointer(dtype) + part * job.panel_size
-    places = job.places.pointer(torch.int32) + part * job.features
+    places = job.places.pointer(np.int32) + part * job.features
 
     def entries(side: _Side, row: Value, *unroll: int) -> Iterator[tuple[int, Pointer, Value]]:
-        for at, step in strides(side.starts.pointer(torch.int64)[row], side.stops.pointer(torch.int64)[row], *unroll):
+        for at, step in strides(side.starts.pointer(np.int64)[row], side.stops.pointer(np.int64)[row], *unroll):
             for u in range(step):
-                yield u, places + side.columns.pointer(torch.int32)[at + u], side.values.pointer(dtype)[at + u]
+                yield u, places + side.columns.pointer(np.int32)[at + u], side.values.pointer(dtype)[at + u]
 
     for first in loop(part * width, right.rows, job.parts * width):
         count, end = (right.rows - first).at_most(width), Variable(part.like(OWN_LINES * width))

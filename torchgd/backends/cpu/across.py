@@ -5,7 +5,7 @@ No vector's lanes are ever added up, which is where short rows lose their time i
 
 from collections.abc import Iterator
 
-import torch
+import numpy as np
 
 from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.job import Part, Rows
@@ -44,12 +44,12 @@ def _tiles(pitch: Value, length: Value, lanes: int) -> Iterator[tuple[Value, int
 
 
 def score(
-    dtype: torch.dtype, part_at: Value, order_at: Value, count: Value, visible: Value, left: Value, skip: Value
+    dtype: np.dtype, part_at: Value, order_at: Value, count: Value, visible: Value, left: Value, skip: Value
 ) -> None:
     """scores = rows · weights. The last arguments are those of `upcoming`."""
     row_at, part = upcoming(order_at, visible, left, skip), part_at.read(Part)
     rows, lanes, span = part.rows.read(Rows), lanes_of(dtype), 2 * LINE_BYTES // dtype.itemsize
-    order, X = order_at.pointer(torch.int64), rows.values.pointer(dtype)
+    order, X = order_at.pointer(np.int64), rows.values.pointer(dtype)
     for output, wide, i, tall in _tiles(part.pitch, count, lanes):
         tile, own = (
             _Tile(count.zeros(dtype, lanes), tall, wide),
@@ -69,14 +69,14 @@ def score(
             place.store(total)
 
 
-def accumulate(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value, done: Value) -> None:
+def accumulate(dtype: np.dtype, part_at: Value, order_at: Value, count: Value, done: Value) -> None:
     """gradient += rowsᵀ · slopes, starting from zero when no rows of the batch are `done`."""
     part = part_at.read(Part)
     rows, lanes = part.rows.read(Rows), lanes_of(dtype)
     for output, wide, feature, tall in _tiles(part.pitch, rows.features, lanes):
         tile = _Tile(count.zeros(dtype, lanes), tall, wide)
         for i in loop(0, count):
-            row = rows.values.pointer(dtype) + feature + order_at.pointer(torch.int64)[i] * rows.features
+            row = rows.values.pointer(dtype) + feature + order_at.pointer(np.int64)[i] * rows.features
             tile.add([row + r for r in range(tall)], part.scores.pointer(dtype) + i * part.pitch + output)
         for place, total in tile.results(
             part.weight_gradient.pointer(dtype) + feature * part.pitch + output, part.pitch

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-import torch
+import numpy as np
 
 from torchgd.jit.simd import Value
 
@@ -14,5 +14,5 @@ def upcoming(order_at: Value, visible: Value, left: Value, skip: Value) -> Calla
         visible: how many entries of the order may be read.
         left, skip: after this many rows, so many belong to other shards.
     """
-    order = order_at.pointer(torch.int64)
+    order = order_at.pointer(np.int64)
     return lambda i: order[(i < left).choose(i, i + skip).at_most(visible - 1)]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import product
 
-import torch
+import numpy as np
 
 from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.job import Part, Rows
@@ -28,7 +28,7 @@ def scratch_bytes(width: int) -> int:
 _LIST_WORDS = 8 + MAX_BLOCK * 5
 
 
-def padded_length(features: Value, dtype: torch.dtype) -> Value:
+def padded_length(features: Value, dtype: np.dtype) -> Value:
     """Elements from one output's weights to the next's."""
     return (features + lanes_of(dtype) - 1) & -lanes_of(dtype)
 
@@ -46,13 +46,13 @@ def masked_strides(start: Value, stop: Value, step: int) -> Iterator[tuple[Value
 
 
 def score(
-    dtype: torch.dtype, part_at: Value, order_at: Value, count: Value, visible: Value, left: Value, skip: Value
+    dtype: np.dtype, part_at: Value, order_at: Value, count: Value, visible: Value, left: Value, skip: Value
 ) -> None:
     """scores = rows · weightsᵀ. The last arguments are those of `upcoming`."""
     row_at = upcoming(order_at, visible, left, skip)
     part = part_at.read(Part)
     rows = part.rows.read(Rows)
-    order, X, lanes = order_at.pointer(torch.int64), rows.values.pointer(dtype), lanes_of(dtype)
+    order, X, lanes = order_at.pointer(np.int64), rows.values.pointer(dtype), lanes_of(dtype)
     padded, span = padded_length(rows.features, dtype), SCORE_SPAN // dtype.itemsize
     ahead = (rows.features < span // 4).choose(count.like(4 * TILE_ROWS), 2 * TILE_ROWS)  # short rows pass sooner
 
@@ -84,16 +84,16 @@ def score(
                         scores[c] = sums[r][c].value.sum() + (start == 0).choose(0.0, scores[c])
 
 
-def accumulate(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value, done: Value) -> None:
+def accumulate(dtype: np.dtype, part_at: Value, order_at: Value, count: Value, done: Value) -> None:
     """gradient += slopesᵀ · rows, starting from zero when no rows of the batch are `done`."""
     part = part_at.read(Part)
     rows = part.rows.read(Rows)
-    order, lanes = order_at.pointer(torch.int64), lanes_of(dtype)
+    order, lanes = order_at.pointer(np.int64), lanes_of(dtype)
     padded, span = padded_length(rows.features, dtype), GRADIENT_SPAN // dtype.itemsize
 
     def list_of(output: Value) -> tuple:
         words = part.scratch + output // TILE_OUTPUTS * (_LIST_WORDS * 8)
-        return words.pointer(torch.int64), words.pointer(torch.int64) + 8, (words + 8 * (8 + MAX_BLOCK)).pointer(dtype)
+        return words.pointer(np.int64), words.pointer(np.int64) + 8, (words + 8 * (8 + MAX_BLOCK)).pointer(dtype)
 
     # Most of a hinge's slopes are zero: list, for each tile of outputs, the rows that have any.
     for output in loop(0, part.width, TILE_OUTPUTS):
@@ -104,7 +104,7 @@ def accumulate(dtype: torch.dtype, part_at: Value, order_at: Value, count: Value
             slope = (part.scores.pointer(dtype) + i * part.pitch + output).load(4)
             offsets[listed.value] = order[i] * rows.features
             (slopes + listed.value * 4).store(slope)
-            listed.add(((slope != 0) & in_tile).any().to(torch.int64))
+            listed.add(((slope != 0) & in_tile).any().to(np.int64))
         length[0] = listed.value
 
     for start in loop(0, rows.features, span):

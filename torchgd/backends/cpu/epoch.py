@@ -17,6 +17,7 @@ from torchgd.backends.cpu.steps import COUNTER_PITCH, train_part, train_shards
 from torchgd.backends.cpu.updates import update_range
 from torchgd.backends.cpu.workspace import Geometry, Shape, Workspace, buffers, round_up
 from torchgd.backends.operands import Batches, Course, Loan, Problem
+from torchgd.backends.precision import numpy_dtype
 from torchgd.formulas.rules import RUNNING_MEAN, Update
 from torchgd.jit.compiler import Stage, traced_kernel
 from torchgd.jit.simd import lanes_of
@@ -49,13 +50,13 @@ class Epoch:
     """
 
     def __init__(self, problem: Problem, batch_size: int, passes: float, loan: Loan | None = None) -> None:
-        self._problem, self._dtype = problem, problem.X.dtype
+        self._problem, self._dtype = problem, numpy_dtype(problem.X.dtype)
         self._loan, self._settles = loan or Loan(), loan is None
         self._layout = layout = choose_format(problem, batch_size, passes)
         self._ranges = len(layout.bounds) - 1
         self._pitch = round_up(layout.width, lanes_of(self._dtype))
         self._scores = buffers(layout.shards, self._ranges, layout.block * self._pitch, self._dtype)
-        self._scratch = buffers(layout.shards, self._ranges, layout.scratch_bytes, torch.uint8)
+        self._scratch = buffers(layout.shards, self._ranges, layout.scratch_bytes, np.dtype(np.uint8))
         y = (0, problem.y.data_ptr()) if problem.y.is_floating_point() else (problem.y.data_ptr(), 0)
         weights = 0 if problem.weights is None else problem.weights.data_ptr()
         self._rows, self._labels = _table(layout.rows), _table(Labels(problem.outputs, *y, weights, problem.mean))

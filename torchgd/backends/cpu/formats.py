@@ -1,6 +1,5 @@
 """The ways to lay out a problem: which to use, and how to split it between threads."""
 
-from array import array
 from math import ceil
 from typing import NamedTuple
 
@@ -12,10 +11,12 @@ from torchgd.backends.cpu import across, dense, grouped, packed, slopes, steps
 from torchgd.backends.cpu.job import Rows
 from torchgd.backends.cpu.workspace import Shape, round_up
 from torchgd.backends.operands import Problem
+from torchgd.backends.precision import numpy_dtype
 from torchgd.formulas.rules import Update
-from torchgd.jit.compiler import Stage, traced_kernel
+from torchgd.jit.compiler import Stage
 from torchgd.jit.simd import VECTOR_BYTES, lanes_of
-from torchgd.jit.threads import available_threads, run_parts
+from torchgd.jit.threads import available_threads
+from torchgd.matrix.packing import pack_rows
 
 CACHE_BYTES = 384 << 10  # what a core can count on keeping in its second-level cache
 PARALLEL_WORK = 1 << 20  # multiply-adds in a fit, below which one thread is as quick
@@ -23,7 +24,7 @@ PARALLEL_WORK = 1 << 20  # multiply-adds in a fit, below which one thread is as 
 # its weights back, and for the threads to meet.
 FETCH, UPDATE, PASS, MEET = 4, 3, 60, 2800
 PACKING_PASSES = 4  # packing costs about as much as this many passes save
-PACKING_DENSITY, PACKING_FEATURES = 0.3, 48  # the most and the fewest at which it pays
+PACKING_FEATURES = 48  # the fewest at which it pays
 
 
 class Stages(NamedTuple):
@@ -54,7 +55,7 @@ class Format:
     single = False  # whether each step takes one row, and needs no gradient in memory
 
     def __init__(self, problem: Problem, batch_size: int, threads: int, shards: int, entries: int) -> None:
-        self._loss, self._dtype, self._features = problem.loss, problem.X.dtype, problem.X.shape[1]
+        self._loss, self._dtype, self._features = problem.loss, numpy_dtype(problem.X.dtype), problem.X.shape[1]
         self._batch_size, self._row_entries = batch_size, entries / len(problem.X)
         self.shards, self._threads = shards, threads // shards
 
@@ -86,8 +87,8 @@ class DenseFormat(Format):
         X, outputs = problem.X, problem.outputs
         super().__init__(problem, batch_size, threads, shards, X.numel())
         self.rows, self.single = Rows(self._features, X.data_ptr()), batch_size == 1
-        padded = round_up(self._features, lanes_of(X.dtype))
-        self._group = min(lanes_of(X.dtype), 1 << (batch_size - 1).bit_length())
+        padded = round_up(self._features, lanes_of(self._dtype))
+        self._group = min(lanes_of(self._dtype), 1 << (batch_size - 1).bit_length())
         row_bytes = padded * X.dtype.itemsize
 
         # Small batches go over the weights often, and gain from parts narrow enough for weights, gradient and
@@ -97,7 +98,7 @@ class DenseFormat(Format):
         self._split(outputs, parts)
         self.width = ceil(outputs / parts)
         self.shape = Shape(self._features, self.width * padded, (padded, 1))
-        self._row_cycles = self.width * (12 + 1.36 * padded / lanes_of(X.dtype))
+        self._row_cycles = self.width * (12 + 1.36 * padded / lanes_of(self._dtype))
         self.scratch_bytes = row_bytes if self.width == 1 else dense.scratch_bytes(self.width)
         # A block of rows is read twice and should stay in cache in between, but each block revisits the gradient.
         block = max(CACHE_BYTES // 3 // row_bytes, 2 * self.width)
@@ -115,7 +116,7 @@ class AcrossFormat(Format):
     block = across.BLOCK
 
     def __init__(self, problem: Problem, batch_size: int, threads: int, shards: int) -> None:
-        X, outputs, lanes = problem.X, problem.outputs, lanes_of(problem.X.dtype)
+        X, outputs, lanes = problem.X, problem.outputs, lanes_of(numpy_dtype(problem.X.dtype))
         super().__init__(problem, batch_size, threads, shards, X.numel())
         self.rows, vectors = Rows(self._features, X.data_ptr()), ceil(outputs / lanes)
         cached_vectors = max(CACHE_BYTES // (2 * VECTOR_BYTES * self._features), across.TILE_VECTORS)
@@ -136,7 +137,7 @@ class PackedFormat(Format):
     """
 
     def __init__(self, problem: Problem, batch_size: int, threads: int, shards: int, *arrays: Tensor) -> None:
-        X, outputs, lanes = problem.X, problem.outputs, lanes_of(problem.X.dtype)
+        X, outputs, lanes = problem.X, problem.outputs, lanes_of(numpy_dtype(problem.X.dtype))
         super().__init__(problem, batch_size, threads, shards, int((arrays[3] - arrays[2]).sum()))
         self._arrays = arrays
         self.rows = Rows(self._features, *(tensor.data_ptr() for tensor in arrays))
@@ -147,7 +148,7 @@ class PackedFormat(Format):
         self.width = min(round_up(widest, lanes), 1 << (widest - 1).bit_length())
         self.shape = Shape(self._features, self._features * self.width, (1, self.width))
         distant = self.shape.size * X.dtype.itemsize > CACHE_BYTES
-        self._packing = packed.Packing(X.dtype, arrays[1].dtype, self.width, distant)
+        self._packing = packed.Packing(self._dtype, numpy_dtype(arrays[1].dtype), self.width, distant)
         self._row_cycles = self._row_entries * (2 + 1.5 * ceil(self.width / lanes))
         touched = batch_size * self._row_entries * max(1, lanes / self.width)
         self.few_touched = shards == 1 and 2 * touched < self._features < packed.MOST_LISTED
@@ -164,23 +165,6 @@ class PackedFormat(Format):
         return self._in_blocks(score, Stage(packed.accumulate, (self._packing,)))
 
 
-def pack_rows(X: Tensor, column_type: type) -> tuple[Tensor, ...] | None:
-    """The values, columns, starts and stops of a dense matrix's non-zeros; None if there are too many."""
-    (rows, features), threads = X.shape, available_threads()
-    sample = X[:: max(1, rows // 64)]
-    if int(sample.count_nonzero()) > PACKING_DENSITY * sample.numel():
-        return None
-    capacity = ceil(rows / threads) * (int(1.5 * PACKING_DENSITY * features) + packed.UNROLL) + 2 * features
-    # NumPy asks for huge pages, which are quicker to fill and to read at random. Unwritten ones take no memory.
-    values = torch.from_numpy(np.empty(threads * capacity, X[:0].numpy().dtype))
-    columns = torch.from_numpy(np.empty(threads * capacity, column_type))
-    starts, stops = torch.full((2, rows), -1, device="cpu")
-    arrays = (values, columns, starts, stops)
-    job = packed.PackJob(X.data_ptr(), rows, features, threads, capacity, *(tensor.data_ptr() for tensor in arrays))
-    run_parts(traced_kernel(packed.pack, X.dtype, columns.dtype), array("q", job).tobytes(), threads)
-    return arrays if int(stops.min()) >= 0 else None
-
-
 def _non_zeros(problem: Problem, passes: float) -> tuple[Tensor, ...] | None:
     """The arrays of a `PackedFormat`, if X is sparse or is worth packing."""
     X = problem.X
@@ -189,7 +173,8 @@ def _non_zeros(problem: Problem, passes: float) -> tuple[Tensor, ...] | None:
         return X.values().contiguous(), X.col_indices().contiguous(), bounds[:-1], bounds[1:]
     large = X.numel() >= PARALLEL_WORK and X.shape[1] > PACKING_FEATURES
     if large and passes >= PACKING_PASSES and problem.outputs >= 4:  # fewer would leave most lanes empty
-        return pack_rows(X, np.uint16 if X.shape[1] <= 1 << 16 else np.uint32)
+        rows = pack_rows(X.numpy(), np.uint16 if X.shape[1] <= 1 << 16 else np.uint32)
+        return rows and tuple(map(torch.from_numpy, rows))
     return None
 
 

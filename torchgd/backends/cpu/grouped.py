@@ -4,7 +4,7 @@ A group of rows gives one vector of scores, so that the loss wastes no lanes. Th
 once, while it is still in the first level of cache.
 """
 
-import torch
+import numpy as np
 
 from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.dense import masked_strides
@@ -18,16 +18,16 @@ AHEAD_BYTES, MOST_AHEAD = 8192, 32  # how far on rows are prefetched
 BLOCK = 2048  # rows that are added up apart, since small terms lose their digits in a long sum
 
 
-def differentiate(loss: Loss, dtype: torch.dtype, group: int, job_at: Value, number: Value, step: Value) -> Value:
+def differentiate(loss: Loss, dtype: np.dtype, group: int, job_at: Value, number: Value, step: Value) -> Value:
     """As `steps.differentiate`. A group has at most as many rows as a vector has lanes."""
     job, lanes = job_at.read(Job), lanes_of(dtype)
     part = job.parts.read(Part, number)
     rows, labels = part.rows.read(Rows), part.labels.read(Labels)
     start, count, size = share_of_batch(job, part, step)
-    order, X = job.order.pointer(torch.int64) + start, rows.values.pointer(dtype)
+    order, X = job.order.pointer(np.int64) + start, rows.values.pointer(dtype)
     row_at = upcoming(job.order + 8 * start, job.order_size - start, count, size - count)
     ahead = (count.like(AHEAD_BYTES // dtype.itemsize) // rows.features).at_most(MOST_AHEAD - group) + group
-    share, total = batch_share(labels, size), Variable(count.zeros(torch.float64, group))
+    share, total = batch_share(labels, size), Variable(count.zeros(np.float64, group))
     gradient, slope_sum = part.weight_gradient.pointer(dtype), Variable(total.value)
 
     for i in loop(0, count, group):
@@ -49,8 +49,8 @@ def differentiate(loss: Loss, dtype: torch.dtype, group: int, job_at: Value, num
         z = lane_sums([own.value for own in sums]) + part.bias.pointer(dtype)[0]
         y = targets(part, dtype, indices, i.like(0), 1)
         slopes = real.choose(loss.slope(z, y) * (factors * share), 0.0)
-        total.add(real.choose(loss.value(z, y) * factors, 0.0).to(torch.float64))
-        slope_sum.add(slopes.to(torch.float64))
+        total.add(real.choose(loss.value(z, y) * factors, 0.0).to(np.float64))
+        slope_sum.add(slopes.to(np.float64))
 
         block_sum = (i < BLOCK).choose(part.weight_gradient, part.scratch).pointer(dtype)
         for at, mask in masked_strides(i.like(0), rows.features, lanes):

@@ -6,7 +6,7 @@ A part's weights lie as (features, width), so that each non-zero is one multiply
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
 from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.job import Part, Rows
@@ -14,8 +14,8 @@ from torchgd.backends.cpu.slopes import prefetch_labels
 from torchgd.backends.cpu.updates import arrays, element_updater
 from torchgd.formulas.rules import Update
 from torchgd.jit.simd import Pointer, Value, Variable, lanes_of, loop, strides, when
+from torchgd.matrix.packing import UNROLL
 
-UNROLL = 8
 LOOK_AHEAD = 3  # rows whose entries are prefetched; their bounds are prefetched from twice as far
 LIST_AHEAD = 16  # listed features whose weights are prefetched
 MOST_LISTED = 1 << 32
@@ -24,8 +24,8 @@ MOST_LISTED = 1 << 32
 class Packing(NamedTuple):
     """What the loops are compiled for."""
 
-    dtype: torch.dtype
-    column_dtype: torch.dtype
+    dtype: np.dtype
+    column_dtype: np.dtype
     width: int
     distant: bool  # whether the weights are too many for the cache
 
@@ -35,13 +35,13 @@ class _Row:
 
     def __init__(self, packing: Packing, rows_at: Value, row: Value) -> None:
         rows = rows_at.read(Rows)
-        self.bounds = [bound.pointer(torch.int64) + row for bound in (rows.starts, rows.stops)]
+        self.bounds = [bound.pointer(np.int64) + row for bound in (rows.starts, rows.stops)]
         start, self.length = self.bounds[0][0], self.bounds[1][0] - self.bounds[0][0]
         self.columns = rows.columns.pointer(packing.column_dtype) + start
         self.values = rows.values.pointer(packing.dtype) + start
 
     def feature(self, entry: Value) -> Value:
-        return self.columns[entry].to(torch.int64)
+        return self.columns[entry].to(np.int64)
 
     def prefetch(self, entry: Value) -> None:
         for array in (self.values, self.columns):
@@ -53,7 +53,7 @@ def score(
 ) -> None:
     """scores = rows · weights. The last arguments are those of `upcoming`."""
     row_at = upcoming(order_at, visible, left, skip)
-    part, order, (dtype, _, width, _) = part_at.read(Part), order_at.pointer(torch.int64), packing
+    part, order, (dtype, _, width, _) = part_at.read(Part), order_at.pointer(np.int64), packing
     for i in loop(0, count):
         row, coming, later = (_Row(packing, part.rows, row_at(i + k * LOOK_AHEAD) if k else order[i]) for k in range(3))
         for bound in later.bounds:
@@ -78,7 +78,7 @@ def _gradients(packing: Packing, part: Any, order_at: Value, count: Value) -> It
     for i in loop(0, count):
         slopes = (part.scores.pointer(packing.dtype) + i * part.pitch).load(packing.width)
         with when((slopes != 0).any()):
-            row = _Row(packing, part.rows, order_at.pointer(torch.int64)[i])
+            row = _Row(packing, part.rows, order_at.pointer(np.int64)[i])
             for entry, step in strides(0, row.length, UNROLL):
                 for u in range(step):
                     yield row.feature(entry + u), slopes * row.values[entry + u]
@@ -125,7 +125,7 @@ def update_touched(
     separate = Variable(count.like(int(update.rule.proportional)) != 0)
     if not update.rule.proportional and packing.width < lanes_of(packing.dtype):
         with when(count == 1):
-            separate.set(_is_increasing(_Row(packing, part.rows, order_at.pointer(torch.int64)[0])))
+            separate.set(_is_increasing(_Row(packing, part.rows, order_at.pointer(np.int64)[0])))
     with when(separate.value):
         for feature, term in _gradients(packing, part, order_at, count):
             update_at(feature * packing.width, term)
@@ -145,10 +145,10 @@ def _update_sums(
     """Add up the terms in a list, which stays in cache however far apart the features lie, and leave it all zero."""
     (dtype, _, width, _), features = packing, part.rows.read(Rows).features
     sums = part.scratch.pointer(dtype)
-    places = (part.scratch + features * (width * dtype.itemsize)).pointer(torch.int32)
+    places = (part.scratch + features * (width * dtype.itemsize)).pointer(np.int32)
     listed, length = places + features, Variable(features.like(0))
     for feature, term in terms:
-        known = places[feature].to(torch.int64)  # from 1; 0 for none
+        known = places[feature].to(np.int64)  # from 1; 0 for none
         new = (known - 1) >> 63  # a comparison would become a branch, which no processor could predict
         length.add(new)
         place = known + new * length.value
@@ -156,46 +156,10 @@ def _update_sums(
         total = sums + (place - 1) * width
         total.store(total.load(width) + term)
     for i in loop(0, length.value):
-        feature, total = listed[i].to(torch.int64), sums + i * width
+        feature, total = listed[i].to(np.int64), sums + i * width
         if packing.distant:
             for array in updated:
-                (array + listed[i + LIST_AHEAD].to(torch.int64) * width).prefetch(count=width)
+                (array + listed[i + LIST_AHEAD].to(np.int64) * width).prefetch(count=width)
         update_at(feature * width, total.load(width))
         total.store(i.zeros(dtype, width))
         places[feature] = i.like(0)
-
-
-def pack(dtype: torch.dtype, column_dtype: torch.dtype, job: Value, part: Value) -> None:
-    """Pack one part's rows of a dense matrix into its share of the entries. Rows that do not fit are left unset."""
-    task = job.read(PackJob)
-    values, columns = task.values.pointer(dtype), task.columns.pointer(column_dtype)
-    end = Variable(part * task.capacity)
-    for row in loop(task.rows * part // task.parts, task.rows * (part + 1) // task.parts):
-        start = end.value
-        with when(start + task.features + UNROLL <= (part + 1) * task.capacity):
-            x = task.dense.pointer(dtype) + row * task.features
-            for feature, step in strides(0, task.features, UNROLL):
-                (x + feature + 512).prefetch()
-                for u in range(step):
-                    # Writing every element and advancing past the non-zeros needs no branch.
-                    value = x[feature + u]
-                    values[end.value], columns[end.value] = value, feature + u
-                    end.add((value != 0).to(torch.int64))
-            # Zero entries fill the row to whole unrolled steps, which saves a mispredicted branch for each use.
-            (values + end.value).store(row.zeros(dtype, UNROLL))
-            (columns + end.value).store(row.zeros(column_dtype, UNROLL))
-            end.add((start - end.value) & (UNROLL - 1))
-            task.starts.pointer(torch.int64)[row] = start
-            task.stops.pointer(torch.int64)[row] = end.value
-
-
-class PackJob(NamedTuple):
-    dense: int
-    rows: int
-    features: int
-    parts: int
-    capacity: int  # entries that each part may write
-    values: int
-    columns: int
-    starts: int
-    stops: int

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import torch
+import numpy as np
 
 from torchgd.backends.cpu.dense import masked_strides, padded_length
 from torchgd.backends.cpu.job import Change, Job, Labels, Part, Rows, Schedule
@@ -41,7 +41,7 @@ def _dot(row: Pointer, weights: Pointer, features: Value, coming: Pointer) -> Va
 
 def train_singly(
     loss: Loss,
-    dtype: torch.dtype,
+    dtype: np.dtype,
     updates: tuple[Update | None, Update | None],
     averaged: tuple[bool, bool],
     job_at: Value,
@@ -50,7 +50,7 @@ def train_singly(
     """Take one range of outputs through all the job's steps. The updates are the weight's and the bias's."""
     job = job_at.read(Job)
     part = job.parts.read(Part, number)
-    rows, labels, order = part.rows.read(Rows), part.labels.read(Labels), job.order.pointer(torch.int64)
+    rows, labels, order = part.rows.read(Rows), part.labels.read(Labels), job.order.pointer(np.int64)
     X, lanes, padded = rows.values.pointer(dtype), lanes_of(dtype), padded_length(rows.features, dtype)
     ahead = (number.like(AHEAD_BYTES // dtype.itemsize) // rows.features + 1).at_most(MOST_AHEAD)
     means = [Update(RUNNING_MEAN) if own else None for own in averaged]
@@ -63,13 +63,13 @@ def train_singly(
         return update and element_updater(update, dtype, change.tensors, schedule.t + step, settings)
 
     for step in loop(0, job.steps):
-        start = job.starts.pointer(torch.int64)[step]
+        start = job.starts.pointer(np.int64)[step]
         index, coming = order[start], order[(start + ahead).at_most(job.order_size - 1)]
         row, coming_row = X + index * rows.features, X + coming * rows.features
         (coming_row + rows.features + -1).prefetch()
         prefetch_labels(part, dtype, coming)
         update_weights, average_weights, update_bias, average_bias = (updater(kind, step) for kind in range(4))
-        factor, total = row_weights(labels, dtype, [index]), Variable(step.zeros(torch.float64, 1))
+        factor, total = row_weights(labels, dtype, [index]), Variable(step.zeros(np.float64, 1))
 
         for output in loop(0, part.width):
             first, bias = output * padded, part.bias.pointer(dtype) + output
@@ -79,7 +79,7 @@ def train_singly(
                 targets(part, dtype, [index], output, 1),
             )
             slope: Any = loss.slope(z, y) * factor
-            total.add((loss.value(z, y) * factor).to(torch.float64))
+            total.add((loss.value(z, y) * factor).to(np.float64))
             if update_weights:
                 with when((slope != 0).any()) if updates[0] and updates[0].rests else nullcontext():
                     for at, mask in masked_strides(step.like(0), rows.features, lanes):
@@ -91,4 +91,4 @@ def train_singly(
                 update_bias(output, slope)
             if average_bias:
                 average_bias(output, bias.load(1))
-        (job.losses.pointer(torch.float64) + number * job.steps + step).store(total.value)
+        (job.losses.pointer(np.float64) + number * job.steps + step).store(total.value)

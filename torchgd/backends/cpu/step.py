@@ -11,6 +11,7 @@ from llvmlite import binding
 
 from torchgd.backends.cpu.updates import update_range
 from torchgd.backends.operands import Operands
+from torchgd.backends.precision import numpy_dtype
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Update
 from torchgd.jit.compiler import array_at, call, plain_kernel, traced_kernel
@@ -77,7 +78,7 @@ class Step:
         dtype, count = operands.params[0].dtype, len(operands.params)
         self._table = np.array(operands.addresses(), np.int64).T.copy()
         elements = int(self._table[:, 0].sum())
-        kernel = traced_kernel(update_range, update, dtype.to_real())
+        kernel = traced_kernel(update_range, update, numpy_dtype(dtype.to_real()))
         self._header = (kernel.address, self._table.ctypes.data, *self._table.shape, elements, operands.t)
         self._most_parts = elements // ELEMENTS_PER_THREAD
         self._pack = struct.Struct(f"{len(_Header._fields) + count}q{1 + len(update.rule.settings)}d").pack

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch
+import numpy as np
 
 from torchgd.backends.cpu.job import Change, Job, Part, Schedule
 from torchgd.jit.compiler import call_traced
@@ -22,15 +22,15 @@ def _first_row(part: Part, shard: Any, size: Value) -> Value:
 
 def share_of_batch(job: Any, part: Part, step: Value) -> tuple[Value, Value, Value]:
     """Where in the order a part's share of a batch starts, its number of rows, and the whole batch's."""
-    size = job.sizes.pointer(torch.int64)[step]
+    size = job.sizes.pointer(np.int64)[step]
     first = _first_row(part, part.shard, size)
-    return job.starts.pointer(torch.int64)[step] + first, _first_row(part, part.shard + 1, size) - first, size
+    return job.starts.pointer(np.int64)[step] + first, _first_row(part, part.shard + 1, size) - first, size
 
 
 def differentiate(job_at: Value, number: Value, step: Value) -> Value:
     """Leave the gradient of a part's share of a batch in its buffers, and return that share's loss."""
     job = job_at.read(Job)
-    part_at, loss = _part_at(job, number), Variable(step.zeros(torch.float64))
+    part_at, loss = _part_at(job, number), Variable(step.zeros(np.float64))
     start, own, size = share_of_batch(job, part_at.read(Part), step)
     for done in loop(0, own, job.block):
         rows, count = job.order + 8 * (start + done), (own - done).at_most(job.block)
@@ -43,10 +43,10 @@ def differentiate(job_at: Value, number: Value, step: Value) -> Value:
 
 def _differentiate(job_at: Value, number: Value, step: Value) -> None:
     job = job_at.read(Job)
-    job.losses.pointer(torch.float64)[number * job.steps + step] = call_traced(job.differentiate, job_at, number, step)
+    job.losses.pointer(np.float64)[number * job.steps + step] = call_traced(job.differentiate, job_at, number, step)
 
 
-def _gather_shards(dtype: torch.dtype, part_at: Value, size: Value) -> None:
+def _gather_shards(dtype: np.dtype, part_at: Value, size: Value) -> None:
     """Add the other shards' gradients to the first's. A batch of fewer rows than shards leaves some without any."""
     part, lanes = part_at.read(Part), lanes_of(dtype)
     gradients = (
@@ -63,7 +63,7 @@ def _gather_shards(dtype: torch.dtype, part_at: Value, size: Value) -> None:
 
 def _change(job: Any, number: Value, step: Value) -> None:
     """Make a range of outputs' changes."""
-    rows, size = job.order + 8 * job.starts.pointer(torch.int64)[step], job.sizes.pointer(torch.int64)[step]
+    rows, size = job.order + 8 * job.starts.pointer(np.int64)[step], job.sizes.pointer(np.int64)[step]
     for i in loop(0, job.change_count):
         change, schedule = job.changes.read(Change, number * job.change_count + i), job.schedules.read(Schedule, i)
         whole: Any = change.size != 0
@@ -82,14 +82,14 @@ def train_part(job_at: Value, number: Value) -> None:
         _change(job, number, step)
 
 
-def train_shards(dtype: torch.dtype, job_at: Value, thread: Value) -> None:
+def train_shards(dtype: np.dtype, job_at: Value, thread: Value) -> None:
     """Take the job's steps together with any other threads. The last to finish its shard makes the step's changes.
 
     A thread starts with its own parts and then takes those that nobody has begun, so it never waits for a thread that
     has not started. Meeting through counters takes a fraction of the time that the thread pool would.
     """
     job = job_at.read(Job)
-    steps_taken, parts_done = (job.counters.pointer(torch.int64) + i * COUNTER_PITCH for i in range(2))
+    steps_taken, parts_done = (job.counters.pointer(np.int64) + i * COUNTER_PITCH for i in range(2))
     own = thread * job.part_count // job.threads
     for step in loop(0, job.steps):
         steps_taken.wait_for(step)
@@ -100,6 +100,6 @@ def train_shards(dtype: torch.dtype, job_at: Value, thread: Value) -> None:
                 _differentiate(job_at, number, step)
                 with when(parts_done.count() == (step + 1) * job.part_count):
                     for first in loop(0, job.part_count // job.parts.read(Part).shards):
-                        _gather_shards(dtype, _part_at(job, first), job.sizes.pointer(torch.int64)[step])
+                        _gather_shards(dtype, _part_at(job, first), job.sizes.pointer(np.int64)[step])
                         _change(job, first, step)
                     steps_taken.count()

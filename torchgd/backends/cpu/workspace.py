@@ -21,13 +21,13 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def buffers(rows: int, count: int, size: int, dtype: torch.dtype) -> tuple[Tensor, NDArray[np.int64]]:
+def buffers(rows: int, count: int, size: int, dtype: np.dtype) -> tuple[Tensor, NDArray[np.int64]]:
     """A matrix of zeroed buffers, and their addresses."""
     pitch = round_up(size * dtype.itemsize, _GAP) + _GAP
     # NumPy asks for huge pages, which are quicker to fill and to read at random. Unwritten ones take no memory.
     raw = np.zeros(rows * count * pitch + _GAP, np.uint8)
-    memory = torch.from_numpy(raw[-raw.ctypes.data % _GAP :][: len(raw) - _GAP].reshape(rows, count, pitch))
-    return memory.view(dtype), memory.data_ptr() + np.arange(rows * count).reshape(rows, count) * pitch
+    memory = torch.from_numpy(raw[-raw.ctypes.data % _GAP :][: len(raw) - _GAP].reshape(rows, count, pitch).view(dtype))
+    return memory, memory.data_ptr() + np.arange(rows * count).reshape(rows, count) * pitch
 
 
 class Shape(NamedTuple):
@@ -42,7 +42,7 @@ class Geometry(NamedTuple):
     """All that decides where a workspace's elements lie."""
 
     shape: Shape
-    dtype: torch.dtype
+    dtype: np.dtype
     bounds: tuple[int, ...]  # of the ranges of outputs
     copies: int
     shards: int

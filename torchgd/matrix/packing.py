@@ -1,0 +1,76 @@
+"""Pack a dense matrix that is mostly zeros, such as images, to its non-zeros."""
+
+from array import array
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from torchgd.jit.compiler import traced_kernel
+from torchgd.jit.simd import Value, Variable, loop, strides, when
+from torchgd.jit.threads import available_threads, run_parts
+
+UNROLL = 8  # a packed row is filled with zero entries to a multiple of this, so that loops over it need no remainder
+MAX_DENSITY = 0.3  # measured: with more non-zeros, dense loops are as quick
+
+
+class PackedRows(NamedTuple):
+    """Row i is the entries starts[i] up to stops[i]."""
+
+    values: NDArray[np.floating]
+    columns: NDArray[np.integer]
+    starts: NDArray[np.int64]
+    stops: NDArray[np.int64]
+
+
+class _Job(NamedTuple):
+    dense: int
+    rows: int
+    features: int
+    parts: int
+    capacity: int  # entries that each part may write
+    values: int
+    columns: int
+    starts: int
+    stops: int
+
+
+def _pack(dtype: np.dtype, column_dtype: np.dtype, job: Value, part: Value) -> None:
+    """Pack one part's rows of a dense matrix into its share of the entries. Rows that do not fit are left unset."""
+    task = job.read(_Job)
+    values, columns = task.values.pointer(dtype), task.columns.pointer(column_dtype)
+    end = Variable(part * task.capacity)
+    for row in loop(task.rows * part // task.parts, task.rows * (part + 1) // task.parts):
+        start = end.value
+        with when(start + task.features + UNROLL <= (part + 1) * task.capacity):
+            x = task.dense.pointer(dtype) + row * task.features
+            for feature, step in strides(0, task.features, UNROLL):
+                (x + feature + 512).prefetch()
+                for u in range(step):
+                    # Writing every element and advancing past the non-zeros needs no branch.
+                    value = x[feature + u]
+                    values[end.value], columns[end.value] = value, feature + u
+                    end.add((value != 0).to(np.int64))
+            # Zero entries fill the row to whole unrolled steps, which saves a mispredicted branch for each use.
+            (values + end.value).store(row.zeros(dtype, UNROLL))
+            (columns + end.value).store(row.zeros(column_dtype, UNROLL))
+            end.add((start - end.value) & (UNROLL - 1))
+            task.starts.pointer(np.int64)[row] = start
+            task.stops.pointer(np.int64)[row] = end.value
+
+
+def pack_rows(X: NDArray[np.floating], column_type: DTypeLike) -> PackedRows | None:
+    """The non-zeros of a float32 or float64 matrix; None if there are too many for packing to pay."""
+    (rows, features), threads = X.shape, available_threads()
+    sample = X[:: max(1, rows // 64)]
+    if np.count_nonzero(sample) > MAX_DENSITY * sample.size:
+        return None
+    X = np.ascontiguousarray(X)
+    capacity = ceil(rows / threads) * (int(1.5 * MAX_DENSITY * features) + UNROLL) + 2 * features
+    # Pages that are never written take no memory.
+    values, columns = np.empty(threads * capacity, X.dtype), np.empty(threads * capacity, column_type)
+    packed = PackedRows(values, columns, np.full(rows, -1), np.full(rows, -1))
+    job = _Job(X.ctypes.data, rows, features, threads, capacity, *(part.ctypes.data for part in packed))
+    run_parts(traced_kernel(_pack, X.dtype, columns.dtype), array("q", job).tobytes(), threads)
+    return packed if packed.stops.min() >= 0 else None
