@@ -6,7 +6,7 @@ from torchgd.report.images import BLUE, CELL, LINE, RED, TILE, confusion_image, 
 
 def centre_of(image, colour):
     """The mean (row, column) of the pixels that have exactly this colour."""
-    return np.argwhere((np.asarray(image) == colour).all(axis=-1)).mean(axis=0)
+    return np.argwhere((np.asarray(image.convert("RGB")) == colour).all(axis=-1)).mean(axis=0)
 
 
 def test_weights_keep_their_place_and_sign():
@@ -17,7 +17,7 @@ def test_weights_keep_their_place_and_sign():
 
 
 def test_zero_weights_are_blank():
-    assert np.asarray(weights_image(np.zeros((3, 5, 5)), ["", "", ""])).min() == 255
+    assert np.asarray(weights_image(np.zeros((3, 5, 5)), ["", "", ""]).convert("RGB")).min() == 255
 
 
 def test_the_true_class_runs_down_the_confusion_matrix():
@@ -34,4 +34,4 @@ def test_long_class_names_get_room():
 def test_many_classes_give_a_picture_of_bounded_size(classes):
     image = confusion_image(np.eye(classes, dtype=int), [str(index) for index in range(classes)])
     assert max(image.size) <= 1200
-    assert image.getpixel((0, 0)) == tuple(BLUE)
+    assert image.convert("RGB").getpixel((0, 0)) == tuple(BLUE)

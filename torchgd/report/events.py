@@ -6,23 +6,23 @@ import io
 import itertools
 import os
 import re
+import struct
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
-from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary, SummaryMetadata
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.plugins.pr_curve import metadata as pr_curve
-from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
-from tensorboard.util.tensor_util import make_tensor_proto
 
-from torchgd.report.terminal import note
+from torchgd.report.terminal import note, printable
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -48,10 +48,21 @@ def new_run_folder(logdir: Path, name: str) -> Path:
     return folder
 
 
+def _with_checksum(data: bytes) -> bytes:
+    """A field of a TFRecord: the data, then its CRC-32C, rotated and offset as that format asks."""
+    crc = google_crc32c.value(data)
+    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _for_plugin(name: str, content: bytes = b"") -> SummaryMetadata:
+    return SummaryMetadata(plugin_data={"plugin_name": name, "content": content})
+
+
 class EventLog:
     """One new event file. Events are gathered in memory, and `flush` appends them.
 
-    This is TensorBoard's `EventFileWriter` without its thread, which answers a full disk with a traceback.
+    Only TensorBoard's message classes are used. Its `EventFileWriter` takes four times as long to import, computes
+    checksums in Python, and answers a full disk with a traceback from its thread.
 
     Args:
         name: how the name of a new folder in `logdir` begins.
@@ -80,10 +91,11 @@ class EventLog:
 
     def _write(self, event: Event) -> None:
         if not self.failed:
-            RecordWriter(self._pending).write(event.SerializeToString())
+            record = event.SerializeToString()
+            self._pending.write(_with_checksum(struct.pack("<Q", len(record))) + _with_checksum(record))
 
-    def _add(self, summary: Summary, step: int) -> None:
-        self._write(Event(wall_time=time.time(), step=step, summary=summary))
+    def _add(self, step: int, *values: Summary.Value) -> None:
+        self._write(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
 
     def flush(self) -> None:
         pending, self._pending = self._pending, io.BytesIO()
@@ -92,13 +104,22 @@ class EventLog:
                 file.write(pending.getvalue())
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
-        self._add(Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]), step)
+        self._add(step, *(Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()))
 
     def text(self, tag: str, markdown: str) -> None:
-        self._add(text_pb(f"{tag}/text_summary", markdown), 0)
+        tensor = TensorProto(dtype="DT_STRING", string_val=[markdown.encode(errors="backslashreplace")])
+        self._add(0, Summary.Value(tag=f"{tag}/text_summary", tensor=tensor, metadata=_for_plugin("text")))
 
     def hyperparameters(self, values: Mapping[str, str | float]) -> None:
-        self._add(hparams_pb(values, trial_id=self.folder.name if self.folder else None), 0)
+        data = HParamsPluginData()
+        session = data.session_start_info
+        session.group_name, session.start_time_secs = self.folder.name if self.folder else "", time.time()
+        for key, value in values.items():
+            kind = "string" if isinstance(value, str) else "bool" if isinstance(value, bool) else "number"
+            setattr(session.hparams[key], f"{kind}_value", printable(value) if isinstance(value, str) else value)
+        empty = TensorProto(dtype="DT_FLOAT", tensor_shape={"dim": [{"size": 0}]})
+        metadata = _for_plugin("hparams", data.SerializeToString())
+        self._add(0, Summary.Value(tag="_hparams_/session_start_info", tensor=empty, metadata=metadata))
 
     def histogram(self, tag: str, values: NDArray[np.float64], step: int) -> None:
         least, most = values.min(), values.max()
@@ -106,13 +127,15 @@ class EventLog:
         counts, edges = np.histogram(values, BINS, (min(least, 0), max(most, 0)))
         sums = {"num": values.size, "sum": values.sum(), "sum_squares": np.square(values).sum()}
         histogram = HistogramProto(min=least, max=most, bucket_limit=edges, bucket=[0, *counts], **sums)
-        self._add(Summary(value=[Summary.Value(tag=tag, histo=histogram)]), step)
+        self._add(step, Summary.Value(tag=tag, histo=histogram))
 
-    def image(self, tag: str, image: Image, step: int) -> None:
-        png = io.BytesIO()
-        image.save(png, "PNG")
-        encoded = Summary.Image(height=image.height, width=image.width, encoded_image_string=png.getvalue())
-        self._add(Summary(value=[Summary.Value(tag=tag, image=encoded)]), step)
+    def image(self, tag: str, image: Image, step: int, encoded: bytes | None = None) -> None:
+        """`encoded` is the image's PNG or GIF file, if it has one already. TensorBoard plays a GIF."""
+        if encoded is None:
+            image.save(png := io.BytesIO(), "PNG", compress_level=1)
+            encoded = png.getvalue()
+        picture = Summary.Image(height=image.height, width=image.width, encoded_image_string=encoded)
+        self._add(step, Summary.Value(tag=tag, image=picture))
 
     def precision_recall(self, tag: str, positive: NDArray[np.bool_], scores: NDArray[np.floating]) -> None:
         """TensorBoard's thresholds run from 0 to 1, so scores that are not probabilities become ranks."""
@@ -124,9 +147,7 @@ class EventLog:
         )
         precision, recall = hits / np.maximum(hits + false_alarms, 1), hits / max(hits[0], 1)
         table = np.array([hits, false_alarms, false_alarms[0] - false_alarms, hits[0] - hits, precision, recall])
-        value = Summary.Value(
-            tag=tag,
-            tensor=make_tensor_proto(table.astype(np.float32)),
-            metadata=pr_curve.create_summary_metadata(tag, "", THRESHOLDS),
-        )
-        self._add(Summary(value=[value]), 0)
+        shape = {"dim": [{"size": size} for size in table.shape]}
+        tensor = TensorProto(dtype="DT_FLOAT", float_val=table.ravel(), tensor_shape=shape)
+        metadata = pr_curve.create_summary_metadata(tag, "", THRESHOLDS)
+        self._add(0, Summary.Value(tag=tag, tensor=tensor, metadata=metadata))

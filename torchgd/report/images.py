@@ -8,6 +8,12 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 WHITE, RED, BLUE = np.array([[255, 255, 255], [178, 24, 43], [33, 102, 172]])
+# A picture with a palette is encoded several times as quickly. This one runs from blue through white to red, and then
+# from black to white, for text.
+SHADES = 223
+_levels = np.linspace(-1, 1, SHADES)[:, None]
+_heat = WHITE + np.abs(_levels) * (np.where(_levels > 0, RED, BLUE) - WHITE)
+PALETTE = np.r_[_heat, np.linspace(0, WHITE, 256 - SHADES)].round().astype(np.uint8).tobytes()
 FONT_SIZE = 16
 LINE = 22  # pixels for a line of text
 TILE = 112  # pixels for the longer side of one class's weights
@@ -22,14 +28,14 @@ def weights_image(weights: NDArray[np.floating], names: Sequence[str]) -> Image.
     size = (width * zoom, height * zoom)
     columns = min(count, math.ceil(math.sqrt(2 * count)))
     step_x, step_y = size[0] + LINE // 2, size[1] + LINE * 3 // 2
-    image = Image.new("RGB", (columns * step_x, math.ceil(count / columns) * step_y), "white")
+    image = Image.new("L", (columns * step_x, math.ceil(count / columns) * step_y), 255)
     draw, font = ImageDraw.Draw(image), ImageFont.load_default(FONT_SIZE)
     for index, (tile, name) in enumerate(zip(weights, names, strict=True)):
         row, column = divmod(index, columns)
         x, y = column * step_x + LINE // 4, row * step_y + LINE
         image.paste(_heat_map(tile / (np.abs(tile).max() or 1), size), (x, y))
-        draw.text((x + size[0] / 2, y - LINE / 2), name, "black", font, anchor="mm")
-    return image
+        draw.text((x + size[0] / 2, y - LINE / 2), name, SHADES, font, anchor="mm")
+    return _coloured(image)
 
 
 def confusion_image(counts: NDArray[np.integer], names: Sequence[str]) -> Image.Image:
@@ -40,13 +46,13 @@ def confusion_image(counts: NDArray[np.integer], names: Sequence[str]) -> Image.
     shades = np.sqrt(shares) * np.where(np.eye(classes, dtype=bool), -1, 1)
     side = classes * CELL
     if side > MAX_MATRIX:  # no room for names and counts
-        return _heat_map(shades, (max(MAX_MATRIX, classes),) * 2)
+        return _coloured(_heat_map(shades, (max(MAX_MATRIX, classes),) * 2))
 
     font = ImageFont.load_default(FONT_SIZE)
     longest = math.ceil(max(map(font.getlength, names)))
     margin = max(longest, LINE) + 3 * LINE // 2
     image = Image.new("RGB", (margin + side, side + margin), "white")
-    image.paste(_heat_map(shades, (side, side)), (margin, 0))
+    image.paste(_coloured(_heat_map(shades, (side, side))), (margin, 0))
     draw = ImageDraw.Draw(image)
     for index, name in enumerate(names):
         draw.text((margin - LINE / 4, (index + 0.5) * CELL), name, "black", font, anchor="rm")
@@ -68,7 +74,11 @@ def confusion_image(counts: NDArray[np.integer], names: Sequence[str]) -> Image.
 
 
 def _heat_map(values: NDArray[np.floating], size: tuple[int, int]) -> Image.Image:
-    """Values from −1 (blue) through white to 1 (red), enlarged to `size` without blurring."""
-    values = values[..., None]
-    colours = WHITE + np.abs(values) * (np.where(values > 0, RED, BLUE) - WHITE)
-    return Image.fromarray(colours.astype(np.uint8)).resize(size, Image.Resampling.NEAREST)
+    """Values from −1 (blue) through white to 1 (red) as places in the palette, enlarged without blurring."""
+    places = np.rint((values + 1) * (SHADES // 2)).astype(np.uint8)
+    return Image.fromarray(places).resize(size, Image.Resampling.NEAREST)
+
+
+def _coloured(places: Image.Image) -> Image.Image:
+    places.putpalette(PALETTE)
+    return places

@@ -31,7 +31,7 @@ class Bars(Progress):
         if self.console.is_jupyter:  # there Rich does not draw the final state by itself
             self.refresh()
         if not self.disable:
-            self.live.stop()
+            super().stop()
 
 
 class ProgressBar(Callback):
