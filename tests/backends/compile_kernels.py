@@ -18,7 +18,7 @@ from torchgd import optim
 from torchgd.backends import selection
 from torchgd.backends.cuda import epoch, step
 from torchgd.nn import Adaline, LinearSVM
-from torchgd.training.choice import choose_engine
+from torchgd.training.engine_choice import choose_engine
 from torchgd.training.rows import cut
 from torchgd.training.snapshots import Average
 from torchgd.training.task import checked_task

@@ -17,8 +17,8 @@ import torch
 from torch.testing import assert_close
 
 from torchgd import fit
-from torchgd.backends.cpu import epoch, formats
-from torchgd.backends.operands import Batches, Course, Loan, Problem
+from torchgd.backends.cpu import epoch, layouts
+from torchgd.backends.operands import Batches, LinearProblem, TrainedParameter, WorkspaceCache
 from torchgd.formulas import rules
 from torchgd.formulas.losses import SQUARED
 from torchgd.formulas.rules import Update
@@ -31,9 +31,9 @@ from torchgd.optim import SGD, SGDM, Adagrad
 @pytest.fixture
 def chosen(monkeypatch):
     """The formats that fits have chosen."""
-    layouts = []
-    monkeypatch.setattr(epoch, "choose_format", lambda *a: layouts.append(formats.choose_format(*a)) or layouts[-1])
-    return layouts
+    made = []
+    monkeypatch.setattr(epoch, "choose_layout", lambda *a: made.append(layouts.choose_layout(*a)) or made[-1])
+    return made
 
 
 def trained(X, y, outputs, batch_size, engine="fused", epochs=4):
@@ -45,13 +45,13 @@ def trained(X, y, outputs, batch_size, engine="fused", epochs=4):
 @pytest.mark.parametrize(
     ("shape", "density", "batch_size", "kind", "shards"),
     [
-        ((3000, 401, 10), 0.1, 64, formats.PackedFormat, 1),
-        ((3000, 401, 10), 1.0, 64, formats.DenseFormat, 1),
-        ((3000, 13, 70), 1.0, 64, formats.AcrossFormat, 1),
-        ((321, 1001, 1), 1.0, 64, formats.DenseFormat, 2),
-        ((6001, 301, 1), 1.0, 6000, formats.DenseFormat, 2),
-        ((15001, 20, 33), 1.0, 15000, formats.AcrossFormat, 2),
-        ((64, 2100, 50), 1.0, 2, formats.DenseFormat, 1),
+        ((3000, 401, 10), 0.1, 64, layouts.PackedLayout, 1),
+        ((3000, 401, 10), 1.0, 64, layouts.ByFeatureLayout, 1),
+        ((3000, 13, 70), 1.0, 64, layouts.ByOutputLayout, 1),
+        ((321, 1001, 1), 1.0, 64, layouts.ByFeatureLayout, 2),
+        ((6001, 301, 1), 1.0, 6000, layouts.ByFeatureLayout, 2),
+        ((15001, 20, 33), 1.0, 15000, layouts.ByOutputLayout, 2),
+        ((64, 2100, 50), 1.0, 2, layouts.ByFeatureLayout, 1),
     ],
 )
 def test_every_way_of_splitting_takes_the_same_steps(threads, chosen, shape, density, batch_size, kind, shards):
@@ -78,7 +78,7 @@ def test_rows_denser_than_their_sample_are_not_packed(chosen):
     X, y = torch.randn(6400, 200, dtype=torch.float64), torch.randint(5, (6400,))
     X[::100] = 0
     assert_close(trained(X, y, 5, 500), trained(X, y, 5, 500, "autograd"), rtol=1e-10, atol=1e-10)
-    assert type(chosen[0]) is formats.DenseFormat
+    assert type(chosen[0]) is layouts.ByFeatureLayout
 
 
 @pytest.mark.parametrize("index_type", [np.int32, np.int64])
@@ -122,18 +122,22 @@ def test_a_loan_carries_the_weights_from_chunk_to_chunk(update, settings, output
     dense = as_tensor(wide, "X")
     chunks, y = [dense.to_sparse_csr(), dense.flip(0).to_sparse_csr(), dense], torch.randn(60, outputs).double()
     visits = [(chunk, torch.from_numpy(rng.integers(60, size=size))) for chunk in (0, 1, 0, 2, 1) for size in (1, 119)]
-    for loan in (None, Loan()):
+    for workspaces in (None, WorkspaceCache()):
         params = torch.zeros(outputs, 9000).double(), torch.zeros(outputs).double()
         state = [[torch.zeros_like(p) for _ in update.rule.state] for p in params]
-        courses = [
-            Course(p, update, own, 1, np.array([settings]), None, 0) for p, own in zip(params, state, strict=True)
+        parameters = [
+            TrainedParameter(p, update, own, 1, np.array([settings]), None, 0)
+            for p, own in zip(params, state, strict=True)
         ]
-        epochs, losses = [epoch.Epoch(Problem(SQUARED, X, y, None, outputs, True), 2, 1, loan) for X in chunks], []
+        epochs, losses = (
+            [epoch.Epoch(LinearProblem(SQUARED, X, y, None, outputs, True), 2, 1, workspaces) for X in chunks],
+            [],
+        )
         for chunk, rows in visits:
             starts = np.arange(0, len(rows), 2)
-            losses.append(epochs[chunk].run(courses, Batches(rows, starts, np.minimum(2, len(rows) - starts))))
-        if loan:
-            loan.settle()
+            losses.append(epochs[chunk].run(parameters, Batches(rows, starts, np.minimum(2, len(rows) - starts))))
+        if workspaces:
+            workspaces.write_back()
         results.append((params, state, losses))
     assert_close(*results, rtol=1e-10, atol=1e-12)
     assert results[0][0][0].any()

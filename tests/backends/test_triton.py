@@ -16,7 +16,7 @@ from torchgd import fit, gradcheck
 from torchgd.backends import selection
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.optim import SGD, SGDM, Adagrad
-from torchgd.training.choice import choose_engine
+from torchgd.training.engine_choice import choose_engine
 from torchgd.training.rows import cut
 from torchgd.training.task import checked_task
 

@@ -32,7 +32,7 @@ class Operands(NamedTuple):
         return [sizes, counters, *([tensor.data_ptr() for tensor in row] for row in (self.params, *self.state))]
 
 
-class Problem(NamedTuple):
+class LinearProblem(NamedTuple):
     """What a linear model is trained on. Everything is checked, and has the model's dtype and device.
 
     Attributes:
@@ -58,7 +58,7 @@ class Batches(NamedTuple):
     sizes: NDArray[np.int64]
 
 
-class Course(NamedTuple):
+class TrainedParameter(NamedTuple):
     """How a linear model's weight or bias changes over a run of steps.
 
     Attributes:
@@ -82,16 +82,16 @@ class Course(NamedTuple):
         return [self.parameter, *self.state, *([] if self.average is None else [self.average])]
 
 
-class Loan:
+class WorkspaceCache:
     """Lets a back end keep the trained tensors in a layout of its own from one run to the next, on any `Epoch`.
 
-    From a run until `settle`, the parameters, their state and their averages are stale, and must be left alone.
+    From a run until `write_back`, the parameters, their state and their averages are stale, and must be left alone.
     """
 
     def __init__(self) -> None:
-        self.workspaces: dict[str, Any] = {}
+        self.by_name: dict[str, Any] = {}
 
-    def settle(self) -> None:
+    def write_back(self) -> None:
         """Bring the tensors up to date."""
-        for workspace in self.workspaces.values():
+        for workspace in self.by_name.values():
             workspace.give_back()

@@ -25,7 +25,7 @@ _SIGNATURE = types.float64(*[types.int64] * ARGUMENTS)
 _FUNCTION_TYPE = ir.FunctionType(ir.DoubleType(), [I64] * ARGUMENTS)
 
 
-class Kernel:
+class NativeFunction:
     """Machine code that other kernels call at `address`, and Python through `run`, with the GIL released."""
 
     def __init__(self, body: Any, key: str) -> None:
@@ -45,7 +45,7 @@ def _entry(a: int, b: int, c: int, d: int, e: int, f: int) -> float:
 
 
 @cache
-def traced_kernel(function: Callable[..., Value | None], *constants: Any) -> Kernel:
+def traced_kernel(function: Callable[..., Value | None], *constants: Any) -> NativeFunction:
     """Compile `function(*constants, *arguments)`, which is written with the objects in `simd`.
 
     The cache's key is the generated code itself, so no edit to a formula, or to anything it calls, can go unseen.
@@ -63,7 +63,7 @@ def traced_kernel(function: Callable[..., Value | None], *constants: Any) -> Ker
     trial = ir.Function(ir.Module(), _FUNCTION_TYPE, "kernel")
     builder = ir.IRBuilder(trial.append_basic_block())
     builder.ret(emit(builder, trial.args))
-    return Kernel(body, f"{function.__name__}_{digest(str(trial))}")
+    return NativeFunction(body, f"{function.__name__}_{digest(str(trial))}")
 
 
 class Stage(NamedTuple):
@@ -72,7 +72,7 @@ class Stage(NamedTuple):
     function: Callable[..., Any]
     constants: tuple[Any, ...]
 
-    def compiled(self) -> Kernel:
+    def compiled(self) -> NativeFunction:
         return traced_kernel(self.function, *self.constants)
 
 
@@ -87,7 +87,7 @@ def call_traced(address: Any, *arguments: Any) -> Value:
 
 
 @cache
-def plain_kernel(function: Callable[[int, int], None]) -> Kernel:
+def plain_kernel(function: Callable[[int, int], None]) -> NativeFunction:
     """Compile `function(job, part)`, which is ordinary Numba code."""
     inner = numba.njit(error_model="numpy", inline="always")(function)
 
@@ -96,7 +96,7 @@ def plain_kernel(function: Callable[[int, int], None]) -> Kernel:
         inner(job, part)
         return 0.0
 
-    return Kernel(body, f"{function.__name__}_{source_key(function)}")
+    return NativeFunction(body, f"{function.__name__}_{source_key(function)}")
 
 
 @intrinsic

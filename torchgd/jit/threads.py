@@ -10,7 +10,7 @@ import numba
 import numpy as np
 
 from torchgd.jit.cache import cached, source_key
-from torchgd.jit.compiler import Kernel, call
+from torchgd.jit.compiler import NativeFunction, call
 from torchgd.parallel import thread_count
 
 # Numba's thread pools kill the process when they are entered from two threads at once, or in a child forked after
@@ -50,7 +50,7 @@ def start_threads() -> None:
         _compiled_spread()
 
 
-def run_parts(kernel: Kernel, job: bytes, parts: int) -> None:
+def run_parts(kernel: NativeFunction, job: bytes, parts: int) -> None:
     """Call `kernel(job, part)` for each part."""
     # All of them, even for fewer parts: OpenMP would end the spare threads, and start them again for torch.
     threads = available_threads() if parts > 1 else 1

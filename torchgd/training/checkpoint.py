@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchgd import storage
 from torchgd.history import Callback, Run
 from torchgd.training.passes import Passes
-from torchgd.training.rows import Rows
+from torchgd.training.rows import TensorRows
 from torchgd.training.settings import by_name, differences, model_settings, optimizer_settings, rule_settings
 from torchgd.training.snapshots import Average, assign, held_parameters
 from torchgd.training.sources.base import checksums
@@ -83,7 +83,7 @@ class Checkpoint:
         with ranks.together():
             saved = self._read(resume) if ranks.rank == 0 else None
         with ranks.together():
-            validation = run.validation and checksums([Rows(*run.validation)])
+            validation = run.validation and checksums([TensorRows(*run.validation)])
             fixed = {"number of ranks": ranks.size, **options, **model_settings(run.model), **rule_settings(callbacks)}
             self._fixed = {**fixed, "data's": passes.source.fingerprint(), "validation data's": validation}
         self._settings = self._settings_now()

@@ -12,8 +12,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchgd.nn import LinearModel
 from torchgd.nn.inputs import targets_of
 from torchgd.nn.linear import total
-from torchgd.training.interrupts import Hold
-from torchgd.training.rows import BatchLoss, Rows, Steps
+from torchgd.training.interrupts import InterruptGuard
+from torchgd.training.rows import BatchLoss, Steps, TensorRows
 from torchgd.training.snapshots import Average
 from torchgd.training.task import Task
 
@@ -29,13 +29,13 @@ class Engine:
     name: str
 
     def __init__(self, task: Task) -> None:
-        self.task, self.hold = task, Hold()
+        self.task, self.uninterrupted = task, InterruptGuard()
         self.scheduler: LRScheduler | None = None
         self.average: Average | None = None
 
     def following(self, other: "Engine") -> Self:
         """This engine, set to go on with the other's fit."""
-        self.hold, self.scheduler, self.average = other.hold, other.scheduler, other.average
+        self.uninterrupted, self.scheduler, self.average = other.uninterrupted, other.scheduler, other.average
         return self
 
     @property
@@ -43,19 +43,19 @@ class Engine:
         """How many epochs are worth one call to `train`, when nothing must happen between them."""
         return 1
 
-    def train(self, steps: Steps, settle: bool = True) -> NDArray[np.float64]:
-        """Take the steps, and return the loss of each. Without `settle` the weights are stale until it is called."""
+    def train(self, steps: Steps, write_back: bool = True) -> NDArray[np.float64]:
+        """Take the steps, and return the loss of each. Without `write_back` the weights stay stale for now."""
         if steps.order is not None:
             steps = steps._replace(order=steps.order.to(self.task.rows.X.device))
         losses = self._steps(steps).cpu().double().numpy()
-        if settle:
-            self.settle()
+        if write_back:
+            self.write_back()
         return losses
 
-    def settle(self) -> None:
+    def write_back(self) -> None:
         """Have the back end write back the tensors that it keeps in a layout of its own."""
-        with self.hold, torch.no_grad():
-            self.task.loan.settle()
+        with self.uninterrupted, torch.no_grad():
+            self.task.workspaces.write_back()
 
     def _steps(self, steps: Steps) -> Tensor:
         raise NotImplementedError
@@ -75,7 +75,7 @@ class AutogradEngine(Engine):
         self._needs_closure = closure is not None and closure.default is closure.empty
         self._needs_gradient = getattr(task.optimizer, "needs_gradient", True)
 
-    def _differentiate(self, batch: Rows) -> Tensor:
+    def _differentiate(self, batch: TensorRows) -> Tensor:
         """Set the parameters' gradients, and return the loss."""
         self.task.optimizer.zero_grad()
         with torch.enable_grad():
@@ -83,7 +83,7 @@ class AutogradEngine(Engine):
             loss.backward()
         return loss.detach()
 
-    def _step(self, batch: Rows) -> Tensor:
+    def _step(self, batch: TensorRows) -> Tensor:
         losses = [] if self._needs_closure else [self._differentiate(batch)]
 
         def closure() -> Any:
@@ -91,7 +91,7 @@ class AutogradEngine(Engine):
                 losses.append(self._differentiate(batch) if self._needs_gradient else self._loss(batch))
             return losses[-1]
 
-        with self.hold:
+        with self.uninterrupted:
             self.task.optimizer.step(*[closure] * self._needs_closure)
             if self.scheduler:
                 self.scheduler.step()
@@ -100,7 +100,7 @@ class AutogradEngine(Engine):
         return losses[0].reshape(())
 
     def _steps(self, steps: Steps) -> Tensor:
-        self.settle()  # another chunk may have had another engine
+        self.write_back()  # another chunk may have had another engine
         # The losses stay on the device until the end, so that no step waits for it.
         return torch.stack([self._step(batch) for batch in self._rows.batches(steps)])
 
@@ -113,10 +113,10 @@ class EagerEngine(AutogradEngine):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self._model = cast(LinearModel, task.model)
-        self._rows = Rows(task.rows.X, task.labels, task.rows.weights)
+        self._rows = TensorRows(task.rows.X, task.labels, task.rows.weights)
 
     @torch.no_grad()
-    def _differentiate(self, batch: Rows) -> Tensor:
+    def _differentiate(self, batch: TensorRows) -> Tensor:
         model = self._model
         scores, targets = model(batch.X), targets_of(batch.y, model.weight)
         share: Any = 1 / len(batch) if self.task.reduction == "mean" else 1.0

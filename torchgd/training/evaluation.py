@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from torchgd.nn import LinearModel
-from torchgd.training.rows import BatchLoss, Rows
+from torchgd.training.rows import BatchLoss, TensorRows
 
 
 @contextmanager
@@ -24,14 +24,14 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
             layer.training = mode
 
 
-def _chunks(model: nn.Module, rows: Rows, batch_size: int) -> Iterator[Rows]:
+def _chunks(model: nn.Module, rows: TensorRows, batch_size: int) -> Iterator[TensorRows]:
     """Pieces small enough for a network's activations, or a linear model's scores, to fit in memory."""
     size = max(batch_size, (1 << 22) // model.out_features if isinstance(model, LinearModel) else 256)
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 @torch.no_grad()
-def loss_on(model: nn.Module, rows: Rows, batch_size: int, reduction: str) -> float:
+def loss_on(model: nn.Module, rows: TensorRows, batch_size: int, reduction: str) -> float:
     loss = BatchLoss(model, reduction, weighted=rows.weights is not None)
     with in_mode(model, training=False):
         return sum(
@@ -40,13 +40,13 @@ def loss_on(model: nn.Module, rows: Rows, batch_size: int, reduction: str) -> fl
         )
 
 
-def has_classes(model: nn.Module, rows: Rows) -> bool:
+def has_classes(model: nn.Module, rows: TensorRows) -> bool:
     """Whether the model has an accuracy and the labels are classes."""
     return hasattr(model, "accuracy") and (not rows.y.is_floating_point() or bool((rows.y.abs() == 1).all()))
 
 
 @torch.no_grad()
-def accuracy_on(model: nn.Module, rows: Rows, batch_size: int) -> float | None:
+def accuracy_on(model: nn.Module, rows: TensorRows, batch_size: int) -> float | None:
     """None without classes."""
     if not has_classes(model, rows):
         return None

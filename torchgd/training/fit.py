@@ -14,9 +14,9 @@ from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLR
 
 from torchgd.history import Callback, History, Run, StoppingRule, as_callbacks
 from torchgd.training.checkpoint import Checkpoint
-from torchgd.training.choice import choose_engine
-from torchgd.training.descent import Descent, current_lr
 from torchgd.training.divergence import DivergenceError
+from torchgd.training.engine_choice import choose_engine
+from torchgd.training.epochs import EpochLoop, current_lr
 from torchgd.training.evaluation import in_mode
 from torchgd.training.passes import Passes
 from torchgd.training.ranks import ALONE, Ranks, joined
@@ -132,7 +132,7 @@ def fit(
         if checkpoint is not None:
             options |= {"shuffle": shuffle, "seed": seed, "scheduler_interval": "step" if per_step else "epoch"}
             file = Checkpoint(checkpoint, resume, passes, run, scheduler, watchers, options)
-        descent = Descent(passes, run, None if per_step else scheduler, int(average), watchers, file, started)
+        descent = EpochLoop(passes, run, None if per_step else scheduler, int(average), watchers, file, started)
         for p in held_parameters(optimizer):
             p.grad = None
         first_lr = current_lr(optimizer)

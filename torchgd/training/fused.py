@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgd.backends.operands import Batches, Course, Problem
+from torchgd.backends.operands import Batches, LinearProblem, TrainedParameter
 from torchgd.formulas.rules import Update
 from torchgd.optim.plan import COUNTER
 from torchgd.training.engine import Engine
@@ -22,12 +22,12 @@ FIRST_CALL_WORK = 1 << 26  # multiply-adds: within that time on any machine, bef
 MOST_ROWS_PER_CALL = 1 << 16  # so that their order and their losses stay in cache
 
 
-def problem_of(task: Task) -> Problem:
+def problem_of(task: Task) -> LinearProblem:
     model: Any = task.model
     X, weights = task.rows.X, task.rows.weights
     y = task.labels.resolve_neg().contiguous()
     weights = None if weights is None else weights.resolve_neg().contiguous()
-    return Problem(model.objective, X, y, weights, model.out_features, task.reduction == "mean")
+    return LinearProblem(model.objective, X, y, weights, model.out_features, task.reduction == "mean")
 
 
 class FusedEngine(Engine):
@@ -68,7 +68,7 @@ class FusedEngine(Engine):
     def _fixed_pace(self) -> int | None:
         """Decay in a factor is rounded at the end of each call, and where that falls must not depend on the clock."""
         updates, averaged = self._preparation()
-        if not self._epoch.in_factor(updates[0], averaged[0]):
+        if not self._epoch.lazy_decay(updates[0], averaged[0]):
             return None
         return ceil(FIRST_CALL_WORK / (self._batch_entries * ceil(len(self._parameters[1]) / 16)))
 
@@ -82,8 +82,8 @@ class FusedEngine(Engine):
         pairs: list[Any] = [(None, []) if group is None else optimizer.update(group) for group in groups]
         return [update for update, _ in pairs], [list(map(float, settings)) for _, settings in pairs]
 
-    def _plan(self, most: int) -> tuple[list[Course], int]:
-        """The courses of the next steps, and their number. It advances everything but the tensors past them."""
+    def _plan(self, most: int) -> tuple[list[TrainedParameter], int]:
+        """The parameters of the next steps, and their number. It advances everything but the tensors past them."""
         optimizer: Any = self._optimizer
         groups = self._groups()
         updates, settings = self._updates(groups)
@@ -102,7 +102,7 @@ class FusedEngine(Engine):
                     break
                 table.append(settings)
 
-        courses = []
+        parameters = []
         for i, (p, update, own) in enumerate(zip(self._parameters, updates, states, strict=True)):
             t = 1 if fresh[i] else 2
             if update and optimizer.counts_steps:
@@ -110,10 +110,10 @@ class FusedEngine(Engine):
                 own[COUNTER] += count
             state = [own[name] for name in update.rule.state] if update else []
             average = (self.average.means.get(p), self.average.count) if self.average else (None, 0)
-            courses.append(Course(p, update, state, t, np.array([row[i] for row in table]), *average))
+            parameters.append(TrainedParameter(p, update, state, t, np.array([row[i] for row in table]), *average))
         if self.average:
             self.average.count += count
-        return courses, count
+        return parameters, count
 
     def _steps(self, steps: Steps) -> Tensor:
         order, starts, sizes = self._in_order if steps.order is None else steps.order, steps.starts, steps.sizes
@@ -122,11 +122,11 @@ class FusedEngine(Engine):
         fixed = self._fixed_pace()
         losses, done = [], 0
         while done < len(sizes):
-            with self.hold, torch.no_grad():
+            with self.uninterrupted, torch.no_grad():
                 start = perf_counter()
-                courses, count = self._plan(min(fixed or self._pace, len(sizes) - done))
+                parameters, count = self._plan(min(fixed or self._pace, len(sizes) - done))
                 run = slice(done, done + count)
-                losses.append(self._epoch.run(courses, Batches(order, starts[run], sizes[run])))
+                losses.append(self._epoch.run(parameters, Batches(order, starts[run], sizes[run])))
                 seconds = perf_counter() - start
             done += count
             pace = max(1, int(count * CALL_SECONDS / seconds))

@@ -14,8 +14,8 @@ from torchgd.nn import LinearModel
 from torchgd.nn.inputs import as_tensor, targets_of
 from torchgd.nn.space import squared_lengths
 from torchgd.optim import SGDM
-from torchgd.training.choice import choose_engine, fused_refusal
-from torchgd.training.rows import BatchLoss, Rows, checked_rows, cut
+from torchgd.training.engine_choice import choose_engine, fused_refusal
+from torchgd.training.rows import BatchLoss, TensorRows, checked_rows, cut
 from torchgd.training.task import Task
 
 ROWS = 128
@@ -120,12 +120,12 @@ def _random_like(p: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randn(p.shape, generator=generator, dtype=p.dtype, device="cpu").to(p.device)
 
 
-def _targets(model: LinearModel, rows: Rows) -> Tensor:
+def _targets(model: LinearModel, rows: TensorRows) -> Tensor:
     return targets_of(model.labels(rows.y, len(rows)), model.weight)
 
 
 @torch.no_grad()
-def _randomised(model: nn.Module, rows: Rows, generator: torch.Generator) -> nn.Module:
+def _randomised(model: nn.Module, rows: TensorRows, generator: torch.Generator) -> nn.Module:
     """A copy with random weights. A linear model's give scores of the targets' size, on both sides of its margin."""
     model = deepcopy(model)
     for _ in range(100):
@@ -143,11 +143,11 @@ def _randomised(model: nn.Module, rows: Rows, generator: torch.Generator) -> nn.
 
 
 @torch.enable_grad()
-def _autograd(model: nn.Module, rows: Rows) -> Sequence[Tensor]:
+def _autograd(model: nn.Module, rows: TensorRows) -> Sequence[Tensor]:
     return torch.autograd.grad(BatchLoss(model, "mean")(rows), list(model.parameters()), materialize_grads=True)
 
 
-def _gradients(model: Any, rows: Rows) -> dict[str, Sequence[Tensor]]:
+def _gradients(model: Any, rows: TensorRows) -> dict[str, Sequence[Tensor]]:
     """The gradients under test, by name."""
     gradients: dict[str, Sequence[Tensor]] = {"closed form": tuple(model.gradient(rows.X, rows.y))}
     if [g.shape for g in gradients["closed form"]] != [p.shape for p in model.parameters()]:
@@ -159,7 +159,7 @@ def _gradients(model: Any, rows: Rows) -> dict[str, Sequence[Tensor]]:
         if fused_refusal(task) or (name == "fused, packed" and not rows.X.is_cpu):
             break
         if name == "fused, packed":
-            task = replace(task, rows=Rows(as_tensor(rows.X.to_sparse(), "X"), rows.y))
+            task = replace(task, rows=TensorRows(as_tensor(rows.X.to_sparse(), "X"), rows.y))
         engine = choose_engine(task, "auto")
         if engine.name == "fused":
             engine.train(cut(len(rows), task.batch_size))
@@ -168,12 +168,12 @@ def _gradients(model: Any, rows: Rows) -> dict[str, Sequence[Tensor]]:
 
 
 @torch.no_grad()
-def _score_scale(model: LinearModel, rows: Rows) -> float:
+def _score_scale(model: LinearModel, rows: TensorRows) -> float:
     return _largest([model(rows.X), _targets(model, rows)]) or 1.0
 
 
 @torch.no_grad()
-def _smooth_rows(model: nn.Module, rows: Rows) -> tuple[Rows, str | None]:
+def _smooth_rows(model: nn.Module, rows: TensorRows) -> tuple[TensorRows, str | None]:
     """The rows that no probe moves across a kink, and a note on where the rows lie."""
     if not isinstance(model, LinearModel) or model.objective.margin is None:
         return rows, None
@@ -196,7 +196,7 @@ def _probes(p: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
 
 
 @torch.no_grad()
-def _difference_errors(model: nn.Module, rows: Rows, generator: torch.Generator) -> dict[str, list[float]]:
+def _difference_errors(model: nn.Module, rows: TensorRows, generator: torch.Generator) -> dict[str, list[float]]:
     """For each gradient and parameter, the most that a slope differs from (f(p + hξ) − f(p − hξ))/2h."""
     gradients, loss = _gradients(model, rows), BatchLoss(model, "mean")
     errors: dict[str, list[float]] = {name: [] for name in gradients}

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 
-class Hold:
+class InterruptGuard:
     """A context in which Ctrl-C waits for the end, provided that `installed` is active."""
 
     def __init__(self) -> None:

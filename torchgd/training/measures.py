@@ -11,7 +11,7 @@ from torchgd.history import Run
 from torchgd.measures import sample_of
 from torchgd.nn import LinearModel
 from torchgd.training.evaluation import accuracy_on, has_classes, in_mode, loss_on
-from torchgd.training.rows import Rows, checked_rows
+from torchgd.training.rows import TensorRows, checked_rows
 
 
 class ModuleMeasures:
@@ -19,24 +19,24 @@ class ModuleMeasures:
         self._run, self._model = run, run.model
         self.model_name, self.device = type(run.model).__name__, run.X.device.type
         self.shape = (run.model.out_features, run.model.in_features) if isinstance(run.model, LinearModel) else None
-        self.validation = Rows(*run.validation) if run.validation else None
+        self.validation = TensorRows(*run.validation) if run.validation else None
 
-    def checked(self, X: Any, y: Any) -> Rows:
+    def checked(self, X: Any, y: Any) -> TensorRows:
         return checked_rows(self._model, X, y)
 
-    def sample(self, rows: int) -> Rows:
+    def sample(self, rows: int) -> TensorRows:
         X, y = self._run.X, self._run.y
         chosen = sample_of(len(y), rows)
-        return Rows(X, y)[chosen if isinstance(chosen, slice) else torch.from_numpy(chosen).to(X.device)]
+        return TensorRows(X, y)[chosen if isinstance(chosen, slice) else torch.from_numpy(chosen).to(X.device)]
 
-    def evaluate(self, part: Rows) -> tuple[float, float | None]:
+    def evaluate(self, part: TensorRows) -> tuple[float, float | None]:
         loss = loss_on(self._model, part, self._run.batch_size, self._run.reduction)
         if not has_classes(self._model, part):
             return loss, None
         # Scores that overflow have no accuracy, and that error would take the place of the fit's own.
         return loss, accuracy_on(self._model, part, self._run.batch_size) if isfinite(loss) else nan
 
-    def gradient_norm(self, part: Rows) -> float:
+    def gradient_norm(self, part: TensorRows) -> float:
         """From the closed form if the model has one, else from autograd."""
         model: Any = self._model
         with in_mode(model, training=False):  # so as to draw no dropout masks and move no running statistics
@@ -47,7 +47,7 @@ class ModuleMeasures:
                 gradients = torch.autograd.grad(model.loss(part.X, part.y), trained, materialize_grads=True)
         return float(torch.nn.utils.get_total_norm(gradients))
 
-    def classified(self, part: Rows) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
+    def classified(self, part: TensorRows) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
         if not isinstance(self._model, LinearModel) or part.y.is_floating_point():
             return None
         # One output has the classes −1 and +1.

@@ -11,12 +11,12 @@ import torch
 from numpy.typing import NDArray
 
 from torchgd.history import History
-from torchgd.training.choice import choose_engine, kept_faithful
+from torchgd.training.averaging import RankAveraging
 from torchgd.training.divergence import reference_loss
 from torchgd.training.engine import Engine
-from torchgd.training.exchange import Exchange
+from torchgd.training.engine_choice import choose_engine, kept_faithful
 from torchgd.training.ranks import Ranks
-from torchgd.training.sources import Chunk, Source, Whole
+from torchgd.training.sources import Chunk, InMemory, Source
 
 KEPT_STEPS = 1 << 20  # a streamed epoch keeps the losses of about this many of its last steps, so memory stays flat
 
@@ -55,14 +55,14 @@ class Passes:
     ) -> None:
         self.task, self.engine, self.generator, self.ranks = engine.task, engine, generator, ranks
         self.source = source
-        self.exchange = Exchange(self.task, source.size, ranks, interval) if ranks.size > 1 else None
+        self.exchange = RankAveraging(self.task, source.size, ranks, interval) if ranks.size > 1 else None
         self.reference: float | None = None
         self._engine_name = engine_name
 
     @property
     def epochs_per_call(self) -> int:
         """How many epochs are worth one call to `take`, when nothing must happen between them."""
-        return self.engine.epochs_per_call if isinstance(self.source, Whole) and not self.exchange else 1
+        return self.engine.epochs_per_call if isinstance(self.source, InMemory) and not self.exchange else 1
 
     def keep_faithful(self) -> None:
         successor = kept_faithful(self.engine)
@@ -73,13 +73,13 @@ class Passes:
         """Have an engine for the chunk's rows. Says if it is a new one."""
         if chunk.rows is self.engine.task.rows:
             return False
-        task = replace(self.task, rows=chunk.rows, batch_size=self.source.needs.batch_of(chunk.rows))
+        task = replace(self.task, rows=chunk.rows, batch_size=self.source.options.batch_of(chunk.rows))
         self.engine = choose_engine(task, self._engine_name).following(self.engine)
         return True
 
     def _chunks(self, done: int, epochs: int) -> Generator[Chunk, None, None]:
         source = self.source
-        if isinstance(source, Whole):
+        if isinstance(source, InMemory):
             yield source.repeated(epochs, self.generator)
         else:
             yield from source.chunks(done, self.generator)
@@ -94,7 +94,7 @@ class Passes:
         try:
             return self._take(chunks, history, epochs)
         finally:
-            self.engine.settle()
+            self.engine.write_back()
             chunks.close()
 
     def _take(self, chunks: Iterable[Chunk], history: History, epochs: int) -> Tally:
@@ -107,7 +107,7 @@ class Passes:
         for chunk in chunks:
             new, sizes = self._turn_to(chunk), chunk.steps.sizes[: len(chunk.steps.sizes) // epochs]
             pieces = exchange.pieces(self.engine, chunk.steps) if exchange else [chunk.steps]
-            losses = _end_to_end([self.engine.train(piece, settle=False) for piece in pieces])
+            losses = _end_to_end([self.engine.train(piece, write_back=False) for piece in pieces])
             if not history.epochs and (new or not steps):
                 first_loss = losses[0] / (1 if mean else sizes[0]) if first_loss is None else first_loss
                 references.append(reference_loss(self.engine.task, first_loss))

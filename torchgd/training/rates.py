@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchgd.nn.space import squared_lengths
-from torchgd.training.choice import choose_engine, fused_refusal
+from torchgd.training.engine_choice import choose_engine, fused_refusal
 from torchgd.training.evaluation import in_mode, loss_on
-from torchgd.training.rows import Rows, all_finite, cut
+from torchgd.training.rows import TensorRows, all_finite, cut
 from torchgd.training.snapshots import Snapshot
 from torchgd.training.task import Task, checked_task
 
@@ -61,7 +61,7 @@ def suggest_lr(
     return rate
 
 
-def _sample(rows: Rows, size: int, generator: torch.Generator) -> Rows:
+def _sample(rows: TensorRows, size: int, generator: torch.Generator) -> TensorRows:
     """Random rows, and last the longest: a step overshoots there first, and the trial must not recover unseen."""
     chosen = torch.randperm(len(rows), generator=generator, device="cpu")[:size].to(rows.X.device)
     if size < len(rows) and rows.X.is_floating_point():

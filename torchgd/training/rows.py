@@ -75,7 +75,7 @@ def cut(rows: int, batch_size: int, epochs: int = 1, order: Tensor | None = None
 
 
 @dataclass(frozen=True)
-class Rows:
+class TensorRows:
     """X and y on the model's device, with each row's factor in the loss if they differ.
 
     Attributes:
@@ -99,16 +99,16 @@ class Rows:
     def total_weight(self) -> float:
         return len(self) if self.weights is None else float(total(self.weights))
 
-    def with_weights_over(self, divisor: float) -> "Rows":
-        return self if self.weights is None else Rows(self.X, self.y, self.weights / divisor, self.labels)
+    def with_weights_over(self, divisor: float) -> "TensorRows":
+        return self if self.weights is None else TensorRows(self.X, self.y, self.weights / divisor, self.labels)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Rows":
+    def __getitem__(self, rows: Tensor | slice) -> "TensorRows":
         if isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1):
             return self
         weights = None if self.weights is None else take_rows(self.weights, rows)
-        return Rows(take_rows(self.X, rows), take_rows(self.y, rows), weights)
+        return TensorRows(take_rows(self.X, rows), take_rows(self.y, rows), weights)
 
-    def batches(self, steps: Steps) -> Iterator["Rows"]:
+    def batches(self, steps: Steps) -> Iterator["TensorRows"]:
         """Each step's rows. No batch waits for the device."""
         order, runs = steps.order, map(slice, steps.starts.tolist(), (steps.starts + steps.sizes).tolist())
         if not self.X.is_sparse_csr:
@@ -122,7 +122,7 @@ class Rows:
             first, last = int(offsets[run.start]), int(offsets[run.stop])
             shape = (run.stop - run.start, self.X.shape[1])
             X = csr_matrix(bounds[run.start : run.stop + 1] - first, columns[first:last], values[first:last], shape)
-            yield Rows(X, rows.y[run], None if rows.weights is None else rows.weights[run])
+            yield TensorRows(X, rows.y[run], None if rows.weights is None else rows.weights[run])
 
 
 def _converted(X: Tensor, weight: Tensor) -> Tensor:
@@ -146,7 +146,7 @@ def checked_features(model: nn.Module, X: Any) -> Tensor:
     return X.detach() if X.is_sparse_csr else X.detach().resolve_neg().contiguous()
 
 
-def labelled(model: nn.Module, X: Tensor, y: Any, sample_weight: Any) -> Rows:
+def labelled(model: nn.Module, X: Tensor, y: Any, sample_weight: Any) -> TensorRows:
     """The rows of X, with the user's y and weights checked against them."""
     parameter = next(model.parameters())
     y = _like(y, "y", parameter).to_dense().detach()
@@ -161,7 +161,7 @@ def labelled(model: nn.Module, X: Tensor, y: Any, sample_weight: Any) -> Rows:
     if isinstance(model, LinearModel) and type(model).loss is LinearModel.loss:
         labels = model.labels(y, len(X))
     if sample_weight is None:
-        return Rows(X, y, None, labels)
+        return TensorRows(X, y, None, labels)
 
     weights = as_tensor(sample_weight, "sample_weight").detach().to(parameter.device, parameter.dtype)
     if weights.shape != (len(X),):
@@ -169,10 +169,10 @@ def labelled(model: nn.Module, X: Tensor, y: Any, sample_weight: Any) -> Rows:
     require_finite(weights, "sample_weight")
     if weights.min() < 0:
         raise ValueError("sample_weight must not be negative, and not all zero.")
-    return Rows(X, y, weights, labels)
+    return TensorRows(X, y, weights, labels)
 
 
-def checked_rows(model: nn.Module, X: Any, y: Any, sample_weight: Any = None) -> Rows:
+def checked_rows(model: nn.Module, X: Any, y: Any, sample_weight: Any = None) -> TensorRows:
     """The user's data, ready for the model, or an error that says what is wrong with it."""
     rows = labelled(model, checked_features(model, X), y, sample_weight)
     require_finite(rows.X, "X")
@@ -195,7 +195,7 @@ class BatchLoss:
                 raise TypeError(f"{type(model).__name__}.loss must take reduction={needed!r} for these options.")
             self._options = {}
 
-    def __call__(self, batch: Rows) -> Tensor:
+    def __call__(self, batch: TensorRows) -> Tensor:
         loss = self._loss(batch.X, batch.y, **self._options)
         if batch.weights is None:
             return loss

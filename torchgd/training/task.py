@@ -8,12 +8,12 @@ from typing import Any, cast
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchgd.backends.operands import Loan
+from torchgd.backends.operands import WorkspaceCache
 from torchgd.nn.linear import LinearModel, check_reduction
 from torchgd.training.ranks import ALONE, Ranks
-from torchgd.training.rows import BatchLoss, Rows, all_finite
+from torchgd.training.rows import BatchLoss, TensorRows, all_finite
 from torchgd.training.snapshots import trained_parameters
-from torchgd.training.sources import Needs, Source, Whole, open_source
+from torchgd.training.sources import InMemory, ReadOptions, Source, open_source
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class Task:
 
     model: nn.Module
     optimizer: Optimizer
-    rows: Rows
+    rows: TensorRows
     batch_size: int
     reduction: str
     passes: float
-    loan: Loan = field(default_factory=Loan)  # shared with the tasks on a fit's other chunks
+    workspaces: WorkspaceCache = field(default_factory=WorkspaceCache)  # shared with the tasks on a fit's other chunks
 
     @cached_property
     def labels(self) -> Tensor:
@@ -47,18 +47,18 @@ def opened_task(
     ranks: Ranks = ALONE,
     **reading: Any,
 ) -> tuple[Task, Source]:
-    """The source of the rows, and the task on its sample. `reading` holds more of the source's `Needs`."""
+    """The source of the rows, and the task on its sample. `reading` holds more of the source's `ReadOptions`."""
     with ranks.together():
         check_reduction(reduction)
         BatchLoss(model, reduction, weighted=sample_weight is not None)
         if batch_size is not None and index(batch_size) < 1:
             raise ValueError(f"batch_size must be at least 1, or None for all the rows, not {batch_size}.")
         _check_optimizer(model, optimizer)
-        source = open_source(Needs(model, batch_size and index(batch_size), **reading), X, y, sample_weight)
+        source = open_source(ReadOptions(model, batch_size and index(batch_size), **reading), X, y, sample_weight)
     _scale_weights(source, reduction, ranks)
     rows = source.sample
-    passes = passes if isinstance(source, Whole) else 1
-    return Task(model, optimizer, rows, source.needs.batch_of(rows), reduction, passes), source
+    passes = passes if isinstance(source, InMemory) else 1
+    return Task(model, optimizer, rows, source.options.batch_of(rows), reduction, passes), source
 
 
 def checked_task(*arguments: Any, **options: Any) -> Task:

@@ -9,14 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchgd.backends.cpu.formats import choose_format
-from torchgd.backends.cpu.job import Job, Labels, Part, Schedule
-from torchgd.backends.cpu.shrinking import shrinking_runs, without_decay
-from torchgd.backends.cpu.single import train_singly
-from torchgd.backends.cpu.steps import COUNTER_PITCH, train_part, train_shards
+from torchgd.backends.cpu.layouts import choose_layout
+from torchgd.backends.cpu.lazy_decay import shrinking_runs, without_decay
+from torchgd.backends.cpu.one_row import train_singly
+from torchgd.backends.cpu.records import Job, Labels, Part, Schedule
+from torchgd.backends.cpu.training_loop import COUNTER_PITCH, train_part, train_shards
 from torchgd.backends.cpu.updates import update_range
 from torchgd.backends.cpu.workspace import Geometry, Shape, Workspace, buffers, round_up
-from torchgd.backends.operands import Batches, Course, Loan, Problem
+from torchgd.backends.operands import Batches, LinearProblem, TrainedParameter, WorkspaceCache
 from torchgd.backends.precision import numpy_dtype
 from torchgd.formulas.rules import RUNNING_MEAN, Update
 from torchgd.jit.compiler import Stage, traced_kernel
@@ -26,7 +26,7 @@ from torchgd.jit.threads import available_threads, run_parts, start_threads
 _NO_FACTORS = np.ones(1)
 
 
-def suits(problem: Problem, batch_size: int) -> bool:
+def suits(problem: LinearProblem, batch_size: int) -> bool:
     """Whether these loops can be expected to beat torch's matrix products, which they do at every shape."""
     return True
 
@@ -46,13 +46,15 @@ class Epoch:
     Args:
         batch_size: the most rows that a step takes.
         passes: about how many times each row will be used.
-        loan: keeps the tensors between runs. Without one, each run copies them in and out.
+        workspaces: keeps the tensors between runs. Without one, each run copies them in and out.
     """
 
-    def __init__(self, problem: Problem, batch_size: int, passes: float, loan: Loan | None = None) -> None:
+    def __init__(
+        self, problem: LinearProblem, batch_size: int, passes: float, workspaces: WorkspaceCache | None = None
+    ) -> None:
         self._problem, self._dtype = problem, numpy_dtype(problem.X.dtype)
-        self._loan, self._settles = loan or Loan(), loan is None
-        self._layout = layout = choose_format(problem, batch_size, passes)
+        self._cache, self._settles = workspaces or WorkspaceCache(), workspaces is None
+        self._layout = layout = choose_layout(problem, batch_size, passes)
         self._ranges = len(layout.bounds) - 1
         self._pitch = round_up(layout.width, lanes_of(self._dtype))
         self._scores = buffers(layout.shards, self._ranges, layout.block * self._pitch, self._dtype)
@@ -62,30 +64,30 @@ class Epoch:
         self._rows, self._labels = _table(layout.rows), _table(Labels(problem.outputs, *y, weights, problem.mean))
         self._prepared_for: object = None
 
-    def in_factor(self, update: Update | None, averaged: bool) -> Update | None:
+    def lazy_decay(self, update: Update | None, averaged: bool) -> Update | None:
         """What runs in place of the weight's update if its decay goes into a factor. Settling then rounds once."""
         return without_decay(update, averaged) if self._layout.few_touched else None
 
     def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
         """Lay out the memory for the weight's and the bias's updates, and compile or load their kernels."""
-        self._prepare((self.in_factor(updates[0], averaged[0]) or updates[0], updates[1]), tuple(averaged))
+        self._prepare((self.lazy_decay(updates[0], averaged[0]) or updates[0], updates[1]), tuple(averaged))
 
     def _workspace(self, name: str, shape: Shape, update: Update | None, averaged: bool) -> Workspace:
-        """The loan's own, if that is laid out alike."""
+        """The workspaces's own, if that is laid out alike."""
         copies = 1 + (len(update.rule.state) if update else 0) + averaged
         geometry = Geometry(shape, self._dtype, self._layout.bounds, copies, self._layout.shards)
-        kept = self._loan.workspaces.get(name)
+        kept = self._cache.by_name.get(name)
         if kept is None or kept.geometry != geometry:
             if kept:
                 kept.give_back()
-            self._loan.workspaces[name] = Workspace(geometry)
-        return self._loan.workspaces[name]
+            self._cache.by_name[name] = Workspace(geometry)
+        return self._cache.by_name[name]
 
     def _prepare(self, updates: tuple[Update | None, ...], averaged: tuple[bool, ...]) -> None:
         layout, dtype, loss = self._layout, self._dtype, self._problem.loss
         shapes = layout.shape, Shape(1, self._pitch, (1, 1))
-        self._workspaces = list(map(self._workspace, ("weight", "bias"), shapes, updates, averaged))
-        if (updates, averaged, self._workspaces) == self._prepared_for:
+        self._spaces = list(map(self._workspace, ("weight", "bias"), shapes, updates, averaged))
+        if (updates, averaged, self._spaces) == self._prepared_for:
             return
         *gradient_stages, from_rows = layout.stages(updates[0])
 
@@ -93,9 +95,7 @@ class Epoch:
             return 0 if layout.single or stage is None else stage.compiled().address
 
         changes = []
-        for space, update, has_average, special in zip(
-            self._workspaces, updates, averaged, (from_rows, None), strict=True
-        ):
+        for space, update, has_average, special in zip(self._spaces, updates, averaged, (from_rows, None), strict=True):
             size, copies = space.geometry.shape.size, space.geometry.copies
             if update:
                 kernel = address(special or Stage(update_range, (update, dtype)))
@@ -113,10 +113,10 @@ class Epoch:
             self._kernel = traced_kernel(train_part) if layout.shards == 1 else traced_kernel(train_shards, dtype)
         if len(self._parts) > 1:
             start_threads()
-        self._prepared_for = updates, averaged, self._workspaces
+        self._prepared_for = updates, averaged, self._spaces
 
     def _all_parts(self) -> Iterator[Part]:
-        layout, spaces = self._layout, self._workspaces
+        layout, spaces = self._layout, self._spaces
         for shard, i in product(range(layout.shards), range(self._ranges)):
             first, last = layout.bounds[i : i + 2]
             tensors = [space.addresses[i, slot] for space in spaces for slot in (0, space.geometry.copies + shard)]
@@ -129,36 +129,36 @@ class Epoch:
                 ]
             )
 
-    def _borrow(self, courses: Sequence[Course]) -> Workspace:
-        """Have the courses' tensors in the workspaces, and return the weight's."""
-        updates, averaged = zip(*((course.update, course.average is not None) for course in courses), strict=True)
+    def _borrow(self, parameters: Sequence[TrainedParameter]) -> Workspace:
+        """Have the parameters' tensors in the workspaces, and return the weight's."""
+        updates, averaged = zip(*((trained.update, trained.average is not None) for trained in parameters), strict=True)
         self._prepare(updates, averaged)
-        for space, course in zip(self._workspaces, courses, strict=True):
-            space.borrow(course.tensors)
-        return self._workspaces[0]
+        for space, trained in zip(self._spaces, parameters, strict=True):
+            space.borrow(trained.tensors)
+        return self._spaces[0]
 
-    def run(self, courses: Sequence[Course], batches: Batches) -> Tensor:
+    def run(self, parameters: Sequence[TrainedParameter], batches: Batches) -> Tensor:
         """Train the weight and the bias on the batches, and return each batch's loss."""
-        weight, bias = courses
-        undecayed = self.in_factor(weight.update, weight.average is not None)
+        weight, bias = parameters
+        undecayed = self.lazy_decay(weight.update, weight.average is not None)
         space = self._borrow((weight._replace(update=undecayed or weight.update), bias))
         if undecayed:
-            losses = torch.cat([self._run(*piece) for piece in shrinking_runs(courses, batches, space)])
+            losses = torch.cat([self._run(*piece) for piece in shrinking_runs(parameters, batches, space)])
         else:
             space.multiply_out()
-            losses = self._run(courses, batches, _NO_FACTORS)
+            losses = self._run(parameters, batches, _NO_FACTORS)
         if self._settles:
-            self._loan.settle()
+            self._cache.write_back()
         return losses
 
-    def _run(self, courses: Sequence[Course], batches: Batches, factors: NDArray[np.float64]) -> Tensor:
-        self._borrow(courses)
+    def _run(self, parameters: Sequence[TrainedParameter], batches: Batches, factors: NDArray[np.float64]) -> Tensor:
+        self._borrow(parameters)
         records = []
-        for course in courses:
-            if course.update:
-                records.append(Schedule(course.t, course.settings.ctypes.data, _stride(course.settings)))
-            if course.average is not None:
-                records.append(Schedule(course.averaged + 1, course.settings.ctypes.data, 0))
+        for trained in parameters:
+            if trained.update:
+                records.append(Schedule(trained.t, trained.settings.ctypes.data, _stride(trained.settings)))
+            if trained.average is not None:
+                records.append(Schedule(trained.averaged + 1, trained.settings.ctypes.data, 0))
         steps, parts = len(batches.sizes), len(self._parts)
         losses = np.empty((parts, steps))
         indices = (np.ascontiguousarray(values, np.int64) for values in (batches.order.numpy(), *batches[1:]))

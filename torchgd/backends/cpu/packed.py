@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchgd.backends.cpu.ahead import upcoming
-from torchgd.backends.cpu.job import Part, Rows
+from torchgd.backends.cpu.records import Part, RowArrays
 from torchgd.backends.cpu.slopes import prefetch_labels
 from torchgd.backends.cpu.updates import arrays, element_updater
 from torchgd.formulas.rules import Update
@@ -34,7 +34,7 @@ class _Row:
     """One row's entries."""
 
     def __init__(self, packing: Packing, rows_at: Value, row: Value) -> None:
-        rows = rows_at.read(Rows)
+        rows = rows_at.read(RowArrays)
         self.bounds = [bound.pointer(np.int64) + row for bound in (rows.starts, rows.stops)]
         start, self.length = self.bounds[0][0], self.bounds[1][0] - self.bounds[0][0]
         self.columns = rows.columns.pointer(packing.column_dtype) + start
@@ -89,7 +89,7 @@ def accumulate(packing: Packing, part_at: Value, order_at: Value, count: Value, 
     part, width = part_at.read(Part), packing.width
     gradient = part.weight_gradient.pointer(packing.dtype)
     with when(done == 0):
-        for feature in loop(0, part.rows.read(Rows).features):
+        for feature in loop(0, part.rows.read(RowArrays).features):
             (gradient + feature * width).store(count.zeros(packing.dtype, width))
     for feature, term in _gradients(packing, part, order_at, count):
         place = gradient + feature * width
@@ -143,7 +143,7 @@ def _update_sums(
     updated: list[Pointer],
 ) -> None:
     """Add up the terms in a list, which stays in cache however far apart the features lie, and leave it all zero."""
-    (dtype, _, width, _), features = packing, part.rows.read(Rows).features
+    (dtype, _, width, _), features = packing, part.rows.read(RowArrays).features
     sums = part.scratch.pointer(dtype)
     places = (part.scratch + features * (width * dtype.itemsize)).pointer(np.int32)
     listed, length = places + features, Variable(features.like(0))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from torchgd.backends.cpu.job import Labels, Part
+from torchgd.backends.cpu.records import Labels, Part
 from torchgd.formulas.losses import Loss
 from torchgd.jit.simd import Value, Variable, joined, lanes_of, loop, when
 

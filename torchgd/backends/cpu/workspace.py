@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchgd.backends.cpu.job import Change
+from torchgd.backends.cpu.records import Change
 
 _GAP = 128  # bytes between buffers, which keeps them aligned and threads off each other's cache lines
 # Elements. Both layouts of them stay in cache, and torch wakes no threads, which on a busy machine takes far longer.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchgd.backends.cuda.binding import apply, bound, form_of
 from torchgd.backends.cuda.launch import launch
-from torchgd.backends.operands import Batches, Course, Loan, Problem
+from torchgd.backends.operands import Batches, LinearProblem, TrainedParameter, WorkspaceCache
 from torchgd.formulas import rules
 from torchgd.formulas.rules import Update
 
@@ -28,11 +28,11 @@ STEP_BYTES = 8 << 20  # that a processor reads for one step in the time that lau
 _running_mean = bound(rules.running_mean)
 
 
-def _row_bytes(problem: Problem) -> int:
+def _row_bytes(problem: LinearProblem) -> int:
     return triton.next_power_of_2(problem.X.shape[1]) * problem.X.dtype.itemsize
 
 
-def suits(problem: Problem, batch_size: int) -> bool:
+def suits(problem: LinearProblem, batch_size: int) -> bool:
     """Whether this kernel can be expected to beat matrix products."""
     if problem.X.is_sparse_csr or _row_bytes(problem) > WIDEST_BYTES:
         return False
@@ -161,13 +161,15 @@ def epoch_kernel(
 class Epoch:
     """Trains on one problem that `suits`, a run of steps at a time. It borrows nothing between runs."""
 
-    def __init__(self, problem: Problem, batch_size: int, passes: float, loan: Loan | None = None) -> None:
+    def __init__(
+        self, problem: LinearProblem, batch_size: int, passes: float, workspaces: WorkspaceCache | None = None
+    ) -> None:
         self._problem = problem
         self._wide = triton.next_power_of_2(problem.X.shape[1])
         self._tall = min(TILE_BYTES // _row_bytes(problem), triton.next_power_of_2(batch_size), 64)
         self._tiles = triton.cdiv(batch_size, self._tall)
 
-    def in_factor(self, update: Update | None, averaged: bool) -> None:
+    def lazy_decay(self, update: Update | None, averaged: bool) -> None:
         """No decay goes into a factor here."""
 
     def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
@@ -181,30 +183,30 @@ class Epoch:
         rows = batches.order[(starts + offsets).clamp_(max=len(batches.order) - 1)].masked_fill_(offsets >= sizes, -1)
         return torch.nn.functional.pad(rows.flatten(), (0, 2 * self._tall), value=-1)
 
-    def _schedules(self, courses: Sequence[Course], batches: Batches) -> tuple[Tensor, int]:
+    def _schedules(self, parameters: Sequence[TrainedParameter], batches: Batches) -> tuple[Tensor, int]:
         """For each step: each row's share of the loss, then the weight's schedule and the bias's. And their width."""
-        steps, width = np.arange(len(batches.sizes)), 2 + max(course.settings.shape[1] for course in courses)
+        steps, width = np.arange(len(batches.sizes)), 2 + max(trained.settings.shape[1] for trained in parameters)
         table = np.zeros((len(steps), 1 + 2 * width))
         table[:, 0] = 1 / batches.sizes if self._problem.mean else 1
-        for course, own in zip(courses, (table[:, 1:], table[:, 1 + width :]), strict=True):
-            own[:, 0], own[:, 1] = course.t + steps, course.averaged + 1 + steps
-            own[:, 2 : 2 + course.settings.shape[1]] = course.settings
+        for trained, own in zip(parameters, (table[:, 1:], table[:, 1 + width :]), strict=True):
+            own[:, 0], own[:, 1] = trained.t + steps, trained.averaged + 1 + steps
+            own[:, 2 : 2 + trained.settings.shape[1]] = trained.settings
         return torch.from_numpy(table).to(self._problem.X.device, self._problem.X.dtype), width
 
-    def run(self, courses: Sequence[Course], batches: Batches) -> Tensor:
+    def run(self, parameters: Sequence[TrainedParameter], batches: Batches) -> Tensor:
         """Train the weight and the bias on the batches, and return each batch's loss once they are done."""
         problem, steps = self._problem, len(batches.sizes)
-        schedules, width = self._schedules(courses, batches)
+        schedules, width = self._schedules(parameters, batches)
         losses = problem.X.new_empty((problem.outputs, steps), dtype=torch.float64)
-        copies = [tuple(tensor.detach().contiguous().clone() for tensor in course.tensors) for course in courses]
+        copies = [tuple(tensor.detach().contiguous().clone() for tensor in trained.tensors) for trained in parameters]
         constants: dict[str, Any] = {"value": bound(problem.loss.value), "slope": bound(problem.loss.slope)}
-        for name, course in zip(("weight", "bias"), courses, strict=True):
-            constants[f"{name}_formula"] = course.update and bound(course.update.rule.formula)
-            constants[f"{name}_form"] = course.update and form_of(course.update)
+        for name, trained in zip(("weight", "bias"), parameters, strict=True):
+            constants[f"{name}_formula"] = trained.update and bound(trained.update.rule.formula)
+            constants[f"{name}_form"] = trained.update and form_of(trained.update)
         tensors = problem.y, problem.weights, self._order(batches), schedules, losses, *copies
         constants |= {"tall": self._tall, "wide": self._wide}
         sizes = problem.X.shape[1], steps, self._tiles, width
         launch(epoch_kernel, problem.outputs, WARPS, problem.X, *tensors, *sizes, **constants)
-        for course, results in zip(courses, copies, strict=True):
-            torch._foreach_copy_(course.tensors, results)
+        for trained, results in zip(parameters, copies, strict=True):
+            torch._foreach_copy_(trained.tensors, results)
         return losses.sum(0).cpu()

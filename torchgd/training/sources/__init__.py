@@ -3,20 +3,20 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torchgd.training.sources.base import Chunk, Needs, Source, Whole
+from torchgd.training.sources.base import Chunk, InMemory, ReadOptions, Source
 from torchgd.training.sources.iterated import Iterated
-from torchgd.training.sources.mapped import Mapped, is_large_map
+from torchgd.training.sources.mapped import MemoryMapped, is_large_map
 from torchgd.training.sources.shards import Sharded, Shards
 
-__all__ = ["Chunk", "Needs", "Shards", "Source", "Whole", "open_source"]
+__all__ = ["Chunk", "InMemory", "ReadOptions", "Shards", "Source", "open_source"]
 
 
-def open_source(needs: Needs, X: Any, y: Any, sample_weight: Any) -> Source:
+def open_source(options: ReadOptions, X: Any, y: Any, sample_weight: Any) -> Source:
     if y is not None:
-        return (Mapped if needs.batch_size and is_large_map(X) else Whole)(needs, X, y, sample_weight)
+        return (MemoryMapped if options.batch_size and is_large_map(X) else InMemory)(options, X, y, sample_weight)
     is_array = hasattr(X, "shape") or isinstance(X, str | bytes)
     if is_array or not (isinstance(X, Shards | Iterable) or callable(X)):
         raise TypeError(f"y is missing. Without it, X must be an iterable of (X, y) chunks, not a {type(X).__name__}.")
     if sample_weight is not None:
         raise ValueError("With chunks, leave sample_weight out, and give each chunk as (X, y, sample_weight).")
-    return Sharded(needs, X) if isinstance(X, Shards) else Iterated(needs, X)
+    return Sharded(options, X) if isinstance(X, Shards) else Iterated(options, X)

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from torchgd.nn import LinearModel
-from torchgd.training.rows import Rows, Steps, checked_rows, cut
+from torchgd.training.rows import Steps, TensorRows, checked_rows, cut
 from torchgd.training.sources.ahead import read_ahead
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Needs:
+class ReadOptions:
     """What a fit asks of its source.
 
     Attributes:
@@ -31,14 +31,14 @@ class Needs:
     prefetch: bool | None = False
     single_pass: bool = False
 
-    def batch_of(self, rows: Rows) -> int:
+    def batch_of(self, rows: TensorRows) -> int:
         return min(self.batch_size or len(rows), len(rows))
 
 
 class Chunk(NamedTuple):
     """Rows that are at hand, and the steps to take on them."""
 
-    rows: Rows
+    rows: TensorRows
     steps: Steps
 
 
@@ -50,8 +50,8 @@ class Source:
         size: the number of rows in an epoch, where it is known beforehand.
     """
 
-    needs: Needs
-    sample: Rows
+    options: ReadOptions
+    sample: TensorRows
     size: int | None = None
     _kind_of_y: str | None = None
 
@@ -77,21 +77,23 @@ class Source:
         """Stop any reading."""
 
     def ahead(self, chunks: Generator[T, None, None], by_default: bool = True) -> Generator[T, None, None]:
-        return read_ahead(chunks) if (by_default if self.needs.prefetch is None else self.needs.prefetch) else chunks
+        return (
+            read_ahead(chunks) if (by_default if self.options.prefetch is None else self.options.prefetch) else chunks
+        )
 
-    def checked_chunk(self, chunk: Any, name: str) -> Rows | None:
+    def checked_chunk(self, chunk: Any, name: str) -> TensorRows | None:
         """A user's chunk as rows; None if it has none."""
         if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
             raise TypeError(f"Each chunk must be (X, y) or (X, y, sample_weight), but {name} is {chunk!r:.60}.")
         if all(np.shape(part)[:1] == (0,) for part in chunk[:2]):
             return None
         try:
-            rows = checked_rows(self.needs.model, *chunk)
+            rows = checked_rows(self.options.model, *chunk)
         except (ValueError, TypeError) as error:
             raise type(error)(f"In {name}: {error}") from None
         kind = "floating" if rows.y.is_floating_point() else "integer"
         self._kind_of_y = self._kind_of_y or kind
-        if kind != self._kind_of_y and isinstance(self.needs.model, LinearModel):
+        if kind != self._kind_of_y and isinstance(self.options.model, LinearModel):
             raise ValueError(
                 f"y is {kind} in {name}, and was {self._kind_of_y} before. Integers are classes and floats are "
                 "targets, so give y one dtype in every chunk."
@@ -111,7 +113,7 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
-def checksums(pieces: Iterable[Rows]) -> dict[str, int]:
+def checksums(pieces: Iterable[TensorRows]) -> dict[str, int]:
     """The fingerprint of rows whose order matters."""
     sums = {"number of rows": 0}
     for rows in pieces:
@@ -125,13 +127,13 @@ def checksums(pieces: Iterable[Rows]) -> dict[str, int]:
     return sums
 
 
-class Whole(Source):
+class InMemory(Source):
     """All the rows as one chunk."""
 
-    def __init__(self, needs: Needs, X: Any, y: Any, sample_weight: Any) -> None:
-        self.needs, self.sample = needs, checked_rows(needs.model, X, y, sample_weight)
+    def __init__(self, options: ReadOptions, X: Any, y: Any, sample_weight: Any) -> None:
+        self.options, self.sample = options, checked_rows(options.model, X, y, sample_weight)
         self.size = len(self.sample)
-        self._batch_size = needs.batch_of(self.sample)
+        self._batch_size = options.batch_of(self.sample)
 
     def total_weight(self) -> float:
         return self.sample.total_weight

@@ -12,18 +12,18 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from torchgd.nn import LinearModel
 from torchgd.nn.inputs import csr_matrix
-from torchgd.training.rows import Rows, cut
-from torchgd.training.sources.base import Chunk, Needs, Source, bytes_of, given_fingerprint
+from torchgd.training.rows import TensorRows, cut
+from torchgd.training.sources.base import Chunk, ReadOptions, Source, bytes_of, given_fingerprint
 
 # Small chunks are joined until they have this many numbers or rows, so that compiled code has work worth a call.
 JOINED_NUMBERS, JOINED_ROWS = 1 << 20, 1 << 14
 
 
-def _tensors(rows: Rows) -> list[Tensor]:
+def _tensors(rows: TensorRows) -> list[Tensor]:
     return [rows.X, rows.y] if rows.weights is None else [rows.X, rows.y, rows.weights]
 
 
-def _form(rows: Rows) -> list[Any]:
+def _form(rows: TensorRows) -> list[Any]:
     return [(tensor.layout, tensor.dtype, tensor.shape[1:]) for tensor in _tensors(rows)]
 
 
@@ -37,11 +37,11 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     return csr_matrix(bounds, columns, values, (len(lengths), tensors[0].shape[1]))
 
 
-def _joined(pieces: Sequence[Rows]) -> Rows:
-    return pieces[0] if len(pieces) == 1 else Rows(*map(_stacked, zip(*map(_tensors, pieces), strict=True)))
+def _joined(pieces: Sequence[TensorRows]) -> TensorRows:
+    return pieces[0] if len(pieces) == 1 else TensorRows(*map(_stacked, zip(*map(_tensors, pieces), strict=True)))
 
 
-def _row_checksums(rows: Rows) -> Iterator[int]:
+def _row_checksums(rows: TensorRows) -> Iterator[int]:
     fields = []
     for tensor in _tensors(rows):
         parts = [tensor.col_indices().long(), tensor.values()] if tensor.is_sparse_csr else [tensor]
@@ -55,14 +55,14 @@ def _row_checksums(rows: Rows) -> Iterator[int]:
 class Iterated(Source):
     """Batches run across the chunks' ends, so the result does not depend on how the rows were cut."""
 
-    def __init__(self, needs: Needs, data: Any) -> None:
-        if isinstance(data, Iterator) and not needs.single_pass:
+    def __init__(self, options: ReadOptions, data: Any) -> None:
+        if isinstance(data, Iterator) and not options.single_pass:
             raise TypeError(
                 f"A {type(data).__name__} can be read only once, and this needs its chunks again. Pass the "
                 "generator's function without calling it, a list, a DataLoader, or another object with __iter__."
             )
-        self.needs, self._data = needs, data
-        self._unread: Generator[Rows, None, None] | None = self._opened(0)
+        self.options, self._data = options, data
+        self._unread: Generator[TensorRows, None, None] | None = self._opened(0)
         self.sample = next(self._unread)
 
     def _owners(self) -> list[Any]:
@@ -72,7 +72,7 @@ class Iterated(Source):
         found = (getattr(owner, "generator", None) for owner in self._owners())
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
-    def _received(self, epoch: int) -> Iterator[Rows]:
+    def _received(self, epoch: int) -> Iterator[TensorRows]:
         for owner in self._owners():
             if callable(set_epoch := getattr(owner, "set_epoch", None)):
                 set_epoch(epoch)
@@ -81,17 +81,17 @@ class Iterated(Source):
             if rows := self.checked_chunk(chunk, f"chunk {number}"):
                 empty = False
                 # Copied, since a reader may fill the same buffer again while these rows wait or train.
-                yield Rows(*(tensor.clone() for tensor in _tensors(rows)))
+                yield TensorRows(*(tensor.clone() for tensor in _tensors(rows)))
         if empty:
             raise ValueError(f"The chunks have no rows in epoch {epoch + 1}. Each epoch iterates over them afresh.")
 
-    def _regrouped(self, epoch: int) -> Generator[Rows, None, None]:
+    def _regrouped(self, epoch: int) -> Generator[TensorRows, None, None]:
         """Whole batches, but for the last, and for one before a chunk of another shape."""
-        batch_size = self.needs.batch_size
+        batch_size = self.options.batch_size
         if batch_size is None:
             yield from self._received(epoch)
             return
-        waiting: list[Rows] = []
+        waiting: list[TensorRows] = []
         count = numbers = 0
         for rows in self._received(epoch):
             if waiting and _form(rows) != _form(waiting[0]):
@@ -106,12 +106,12 @@ class Iterated(Source):
         if waiting:
             yield _joined(waiting)
 
-    def _opened(self, epoch: int) -> Generator[Rows, None, None]:
+    def _opened(self, epoch: int) -> Generator[TensorRows, None, None]:
         # A network may draw from the global random generator, as a DataLoader does, and two threads would race.
-        by_default = isinstance(self.needs.model, LinearModel) and not getattr(self._data, "num_workers", 0)
+        by_default = isinstance(self.options.model, LinearModel) and not getattr(self._data, "num_workers", 0)
         return self.ahead(self._regrouped(epoch), by_default)
 
-    def _pieces(self, epoch: int) -> Iterator[Rows]:
+    def _pieces(self, epoch: int) -> Iterator[TensorRows]:
         if self._unread and epoch == 0:
             yield self.sample
             yield from self._unread
@@ -122,7 +122,7 @@ class Iterated(Source):
 
     def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
         for rows in self._pieces(epoch):
-            yield Chunk(rows, cut(len(rows), self.needs.batch_of(rows)))
+            yield Chunk(rows, cut(len(rows), self.options.batch_of(rows)))
 
     def fingerprint(self) -> dict[str, Any]:
         """A sum over the rows, so that a source that shuffles them is still known."""
@@ -136,7 +136,7 @@ class Iterated(Source):
                     data.dataset, data.batch_size, collate_fn=data.collate_fn, num_workers=data.num_workers
                 )
                 self.close()
-                source = Iterated(self.needs, every_row)
+                source = Iterated(self.options, every_row)
             count = checksum = 0
             for rows in source._pieces(0):
                 count, checksum = count + len(rows), checksum + sum(_row_checksums(rows))

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from torchgd.nn.inputs import as_tensor
-from torchgd.training.rows import Rows, checked_features, cut, labelled, require_finite
-from torchgd.training.sources.base import Chunk, Needs, Source, checksums
+from torchgd.training.rows import TensorRows, checked_features, cut, labelled, require_finite
+from torchgd.training.sources.base import Chunk, ReadOptions, Source, checksums
 
 BLOCK_BYTES = 1 << 20  # a disk reads this much in a row at nearly its full speed
 BLOCKS = 128  # in a window
@@ -35,18 +35,18 @@ def is_large_map(X: Any) -> bool:
     return _map_of(X) is not None and X.ndim > 0 and len(X) * _row_bytes(X) > 2 * BLOCKS * BLOCK_BYTES
 
 
-class Mapped(Source):
+class MemoryMapped(Source):
     """A window has a random block from each stretch of the file, so it is a fair sample even of a sorted one.
 
     Rows that the model can take as they lie are trained on in the map. Others are copied, a window at a time.
     """
 
-    def __init__(self, needs: Needs, X: NDArray[Any], y: Any, sample_weight: Any) -> None:
-        self.needs, self.size, self._X, self._map = needs, len(X), np.asarray(X), _map_of(X)
-        first = checked_features(needs.model, self._X[:1])
+    def __init__(self, options: ReadOptions, X: NDArray[Any], y: Any, sample_weight: Any) -> None:
+        self.options, self.size, self._X, self._map = options, len(X), np.asarray(X), _map_of(X)
+        first = checked_features(options.model, self._X[:1])
         self._in_place = X.flags.c_contiguous and X.flags.aligned and first.data_ptr() == X.ctypes.data
         features = as_tensor(self._X, "X") if self._in_place else first.expand(len(X), *first.shape[1:])
-        self._rows = labelled(needs.model, features, y, sample_weight)
+        self._rows = labelled(options.model, features, y, sample_weight)
         self._block = max(
             1, BLOCK_BYTES // (max(first.nbytes, _row_bytes(X)) + 16)
         )  # with the row's place in the order
@@ -91,12 +91,12 @@ class Mapped(Source):
         first, last = (offset + row * self._X.strides[0] for row in (start, stop))
         whole.base.madvise(mmap.MADV_DONTNEED, first - first % mmap.PAGESIZE, last - first + first % mmap.PAGESIZE)
 
-    def _copied(self, indices: NDArray[np.int64]) -> Rows:
-        X = checked_features(self.needs.model, self._X[indices])
+    def _copied(self, indices: NDArray[np.int64]) -> TensorRows:
+        X = checked_features(self.options.model, self._X[indices])
         self._release()
         require_finite(X, "X", indices)
         chosen, weights = torch.from_numpy(indices).to(X.device), self._rows.weights
-        return Rows(X, self._rows.y[chosen], None if weights is None else weights[chosen])
+        return TensorRows(X, self._rows.y[chosen], None if weights is None else weights[chosen])
 
     def _fetch(self, start: int) -> None:
         """Bring a block into memory."""
@@ -107,7 +107,7 @@ class Mapped(Source):
             block.reshape(-1)[:: mmap.PAGESIZE // block.itemsize].max()
 
     def _chunks(self, generator: torch.Generator | None) -> Generator[Chunk, None, None]:
-        batch_size, left = self.needs.batch_size or 1, np.empty(0, np.int64)
+        batch_size, left = self.options.batch_size or 1, np.empty(0, np.int64)
         held: deque[NDArray[np.int64]] = deque()
         windows = self._windows(generator)
         for starts in windows:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchgd.training.rows import Rows, Steps
-from torchgd.training.sources.base import Chunk, Needs, Source, checksums, given_fingerprint
+from torchgd.training.rows import Steps, TensorRows
+from torchgd.training.sources.base import Chunk, ReadOptions, Source, checksums, given_fingerprint
 
 
 class Shards(ABC):
@@ -29,16 +29,16 @@ class Shards(ABC):
 
 
 class Sharded(Source):
-    def __init__(self, needs: Needs, shards: Shards) -> None:
-        self.needs, self._shards = needs, shards
-        self._kept: dict[int, Rows] = {}
+    def __init__(self, options: ReadOptions, shards: Shards) -> None:
+        self.options, self._shards = options, shards
+        self._kept: dict[int, TensorRows] = {}
         for index in range(len(shards)):
             if rows := self._read(index):
                 self.sample = self._kept[index] = rows
                 return
         raise ValueError("The shards have no rows.")
 
-    def _read(self, index: int) -> Rows | None:
+    def _read(self, index: int) -> TensorRows | None:
         return self._kept.get(index) or self.checked_chunk(self._shards.read(index), f"shard {index}")
 
     def _chunks(self, generator: torch.Generator | None) -> Generator[Chunk, None, None]:
@@ -46,7 +46,7 @@ class Sharded(Source):
         for index in torch.randperm(count, generator=generator, device="cpu").tolist() if generator else range(count):
             if rows := self._read(index):
                 # Equal batches: a row left over in each shard would take a whole batch's step, many times an epoch.
-                steps = ceil(len(rows) / self.needs.batch_of(rows))
+                steps = ceil(len(rows) / self.options.batch_of(rows))
                 bounds = np.arange(steps + 1) * len(rows) // steps
                 order = torch.randperm(len(rows), generator=generator, device="cpu") if generator else None
                 yield Chunk(rows, Steps(order, bounds[:-1], np.diff(bounds)))

@@ -7,10 +7,10 @@ once, while it is still in the first level of cache.
 import numpy as np
 
 from torchgd.backends.cpu.ahead import upcoming
-from torchgd.backends.cpu.dense import masked_strides
-from torchgd.backends.cpu.job import Job, Labels, Part, Rows
+from torchgd.backends.cpu.dense_by_feature import masked_strides
+from torchgd.backends.cpu.records import Job, Labels, Part, RowArrays
 from torchgd.backends.cpu.slopes import batch_share, prefetch_labels, row_weights, targets
-from torchgd.backends.cpu.steps import share_of_batch
+from torchgd.backends.cpu.training_loop import share_of_batch
 from torchgd.formulas.losses import Loss
 from torchgd.jit.simd import Value, Variable, lane_sums, lanes_of, loop, when
 
@@ -22,7 +22,7 @@ def differentiate(loss: Loss, dtype: np.dtype, group: int, job_at: Value, number
     """As `steps.differentiate`. A group has at most as many rows as a vector has lanes."""
     job, lanes = job_at.read(Job), lanes_of(dtype)
     part = job.parts.read(Part, number)
-    rows, labels = part.rows.read(Rows), part.labels.read(Labels)
+    rows, labels = part.rows.read(RowArrays), part.labels.read(Labels)
     start, count, size = share_of_batch(job, part, step)
     order, X = job.order.pointer(np.int64) + start, rows.values.pointer(dtype)
     row_at = upcoming(job.order + 8 * start, job.order_size - start, count, size - count)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Rows(NamedTuple):
+class RowArrays(NamedTuple):
     """The training data. Dense rows need `values` alone; packed row i is entries starts[i] up to stops[i]."""
 
     features: int

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgd.backends.cpu import across, dense, grouped, packed, slopes, steps
-from torchgd.backends.cpu.job import Rows
+from torchgd.backends.cpu import dense_by_feature, dense_by_output, one_output, packed, slopes, training_loop
+from torchgd.backends.cpu.records import RowArrays
 from torchgd.backends.cpu.workspace import Shape, round_up
-from torchgd.backends.operands import Problem
+from torchgd.backends.operands import LinearProblem
 from torchgd.backends.precision import numpy_dtype
 from torchgd.formulas.rules import Update
 from torchgd.jit.compiler import Stage
@@ -37,14 +37,14 @@ class Stages(NamedTuple):
     from_rows: Stage | None = None
 
 
-class Format:
+class Layout:
     """How the rows and a part's weights lie, and the kernels for that.
 
     Outputs do not interact, so each thread takes a range of them through many steps without waiting for another.
     The threads can also split each batch by rows, into `shards`, and then meet at every step.
     """
 
-    rows: Rows
+    rows: RowArrays
     bounds: tuple[int, ...]  # of the ranges of outputs
     width: int  # the outputs that a part has room for
     shape: Shape  # of a part's weights
@@ -54,7 +54,7 @@ class Format:
     few_touched = False  # whether a batch has far fewer entries than there are features
     single = False  # whether each step takes one row, and needs no gradient in memory
 
-    def __init__(self, problem: Problem, batch_size: int, threads: int, shards: int, entries: int) -> None:
+    def __init__(self, problem: LinearProblem, batch_size: int, threads: int, shards: int, entries: int) -> None:
         self._loss, self._dtype, self._features = problem.loss, numpy_dtype(problem.X.dtype), problem.X.shape[1]
         self._batch_size, self._row_entries = batch_size, entries / len(problem.X)
         self.shards, self._threads = shards, threads // shards
@@ -74,19 +74,19 @@ class Format:
 
     def _in_blocks(self, score: Stage, accumulate: Stage | None = None, from_rows: Stage | None = None) -> Stages:
         compare = Stage(slopes.compare, (self._loss, self._dtype))
-        return Stages(Stage(steps.differentiate, ()), score, compare, accumulate, from_rows)
+        return Stages(Stage(training_loop.differentiate, ()), score, compare, accumulate, from_rows)
 
     def stages(self, update: Update | None) -> Stages:
         raise NotImplementedError
 
 
-class DenseFormat(Format):
+class ByFeatureLayout(Layout):
     """Vectors run along the features."""
 
-    def __init__(self, problem: Problem, batch_size: int, threads: int, shards: int) -> None:
+    def __init__(self, problem: LinearProblem, batch_size: int, threads: int, shards: int) -> None:
         X, outputs = problem.X, problem.outputs
         super().__init__(problem, batch_size, threads, shards, X.numel())
-        self.rows, self.single = Rows(self._features, X.data_ptr()), batch_size == 1
+        self.rows, self.single = RowArrays(self._features, X.data_ptr()), batch_size == 1
         padded = round_up(self._features, lanes_of(self._dtype))
         self._group = min(lanes_of(self._dtype), 1 << (batch_size - 1).bit_length())
         row_bytes = padded * X.dtype.itemsize
@@ -99,48 +99,52 @@ class DenseFormat(Format):
         self.width = ceil(outputs / parts)
         self.shape = Shape(self._features, self.width * padded, (padded, 1))
         self._row_cycles = self.width * (12 + 1.36 * padded / lanes_of(self._dtype))
-        self.scratch_bytes = row_bytes if self.width == 1 else dense.scratch_bytes(self.width)
+        self.scratch_bytes = row_bytes if self.width == 1 else dense_by_feature.scratch_bytes(self.width)
         # A block of rows is read twice and should stay in cache in between, but each block revisits the gradient.
         block = max(CACHE_BYTES // 3 // row_bytes, 2 * self.width)
-        self.block = min(dense.MAX_BLOCK, round_up(block, dense.TILE_ROWS))
+        self.block = min(dense_by_feature.MAX_BLOCK, round_up(block, dense_by_feature.TILE_ROWS))
 
     def stages(self, update: Update | None) -> Stages:
         if self.width == 1:
-            return Stages(Stage(grouped.differentiate, (self._loss, self._dtype, self._group)))
-        return self._in_blocks(Stage(dense.score, (self._dtype,)), Stage(dense.accumulate, (self._dtype,)))
+            return Stages(Stage(one_output.differentiate, (self._loss, self._dtype, self._group)))
+        return self._in_blocks(
+            Stage(dense_by_feature.score, (self._dtype,)), Stage(dense_by_feature.accumulate, (self._dtype,))
+        )
 
 
-class AcrossFormat(Format):
+class ByOutputLayout(Layout):
     """Vectors run across the outputs, and the rows are dense."""
 
-    block = across.BLOCK
+    block = dense_by_output.BLOCK
 
-    def __init__(self, problem: Problem, batch_size: int, threads: int, shards: int) -> None:
+    def __init__(self, problem: LinearProblem, batch_size: int, threads: int, shards: int) -> None:
         X, outputs, lanes = problem.X, problem.outputs, lanes_of(numpy_dtype(problem.X.dtype))
         super().__init__(problem, batch_size, threads, shards, X.numel())
-        self.rows, vectors = Rows(self._features, X.data_ptr()), ceil(outputs / lanes)
-        cached_vectors = max(CACHE_BYTES // (2 * VECTOR_BYTES * self._features), across.TILE_VECTORS)
+        self.rows, vectors = RowArrays(self._features, X.data_ptr()), ceil(outputs / lanes)
+        cached_vectors = max(CACHE_BYTES // (2 * VECTOR_BYTES * self._features), dense_by_output.TILE_VECTORS)
         self._split(outputs, min(vectors, round_up(ceil(vectors / cached_vectors), self._threads)))
         self.width = round_up(ceil(outputs / (len(self.bounds) - 1)), lanes)
         self.shape = Shape(self._features, self._features * self.width, (1, self.width))
         self._row_cycles = self.width / lanes * (10 + 1.45 * self._features) + self._features / 2
 
     def stages(self, update: Update | None) -> Stages:
-        return self._in_blocks(Stage(across.score, (self._dtype,)), Stage(across.accumulate, (self._dtype,)))
+        return self._in_blocks(
+            Stage(dense_by_output.score, (self._dtype,)), Stage(dense_by_output.accumulate, (self._dtype,))
+        )
 
 
-class PackedFormat(Format):
+class PackedLayout(Layout):
     """Vectors run along the outputs, and a row is a list of entries.
 
     Args:
         arrays: the entries' values and columns, and each row's start and stop.
     """
 
-    def __init__(self, problem: Problem, batch_size: int, threads: int, shards: int, *arrays: Tensor) -> None:
+    def __init__(self, problem: LinearProblem, batch_size: int, threads: int, shards: int, *arrays: Tensor) -> None:
         X, outputs, lanes = problem.X, problem.outputs, lanes_of(numpy_dtype(problem.X.dtype))
         super().__init__(problem, batch_size, threads, shards, int((arrays[3] - arrays[2]).sum()))
         self._arrays = arrays
-        self.rows = Rows(self._features, *(tensor.data_ptr() for tensor in arrays))
+        self.rows = RowArrays(self._features, *(tensor.data_ptr() for tensor in arrays))
 
         # A part is up to four vectors wide, and not split below one, which would save nothing.
         self._split(outputs, min(round_up(ceil(outputs / (4 * lanes)), self._threads), ceil(outputs / lanes)))
@@ -165,8 +169,8 @@ class PackedFormat(Format):
         return self._in_blocks(score, Stage(packed.accumulate, (self._packing,)))
 
 
-def _non_zeros(problem: Problem, passes: float) -> tuple[Tensor, ...] | None:
-    """The arrays of a `PackedFormat`, if X is sparse or is worth packing."""
+def _non_zeros(problem: LinearProblem, passes: float) -> tuple[Tensor, ...] | None:
+    """The arrays of a `PackedLayout`, if X is sparse or is worth packing."""
     X = problem.X
     if X.is_sparse_csr:
         bounds = X.crow_indices().to(torch.int64).contiguous()
@@ -178,17 +182,17 @@ def _non_zeros(problem: Problem, passes: float) -> tuple[Tensor, ...] | None:
     return None
 
 
-def choose_format(problem: Problem, batch_size: int, passes: float) -> Format:
+def choose_layout(problem: LinearProblem, batch_size: int, passes: float) -> Layout:
     """The quickest layout for about this many passes over the rows."""
     X, non_zeros = problem.X, _non_zeros(problem, passes)
     entries = X.values().numel() if X.is_sparse_csr else X.numel()
     threads = available_threads() if entries * problem.outputs * passes >= PARALLEL_WORK else 1
     splits = [(threads, shards) for shards in range(1, min(threads, batch_size) + 1)]
-    layouts: list[Format]
+    layouts: list[Layout]
     if non_zeros:
-        layouts = [PackedFormat(problem, batch_size, *split, *non_zeros) for split in splits]
+        layouts = [PackedLayout(problem, batch_size, *split, *non_zeros) for split in splits]
     else:
-        layouts = [DenseFormat(problem, batch_size, *split) for split in splits]
+        layouts = [ByFeatureLayout(problem, batch_size, *split) for split in splits]
         if problem.outputs > 1 and (batch_size > 1 or 2 * X.shape[1] <= layouts[0].width):
-            layouts += [AcrossFormat(problem, batch_size, *split) for split in splits]
-    return min(layouts, key=Format.step_cycles)
+            layouts += [ByOutputLayout(problem, batch_size, *split) for split in splits]
+    return min(layouts, key=Layout.step_cycles)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from torchgd.backends.cpu.dense import masked_strides, padded_length
-from torchgd.backends.cpu.job import Change, Job, Labels, Part, Rows, Schedule
+from torchgd.backends.cpu.dense_by_feature import masked_strides, padded_length
+from torchgd.backends.cpu.records import Change, Job, Labels, Part, RowArrays, Schedule
 from torchgd.backends.cpu.slopes import prefetch_labels, row_weights, targets
 from torchgd.backends.cpu.updates import element_updater
 from torchgd.formulas.losses import Loss
@@ -50,7 +50,7 @@ def train_singly(
     """Take one range of outputs through all the job's steps. The updates are the weight's and the bias's."""
     job = job_at.read(Job)
     part = job.parts.read(Part, number)
-    rows, labels, order = part.rows.read(Rows), part.labels.read(Labels), job.order.pointer(np.int64)
+    rows, labels, order = part.rows.read(RowArrays), part.labels.read(Labels), job.order.pointer(np.int64)
     X, lanes, padded = rows.values.pointer(dtype), lanes_of(dtype), padded_length(rows.features, dtype)
     ahead = (number.like(AHEAD_BYTES // dtype.itemsize) // rows.features + 1).at_most(MOST_AHEAD)
     means = [Update(RUNNING_MEAN) if own else None for own in averaged]

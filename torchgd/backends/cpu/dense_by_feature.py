@@ -11,7 +11,7 @@ from itertools import product
 import numpy as np
 
 from torchgd.backends.cpu.ahead import upcoming
-from torchgd.backends.cpu.job import Part, Rows
+from torchgd.backends.cpu.records import Part, RowArrays
 from torchgd.backends.cpu.slopes import prefetch_labels
 from torchgd.jit.simd import Value, Variable, lanes_of, loop, strides, tiles, when
 
@@ -51,7 +51,7 @@ def score(
     """scores = rows · weightsᵀ. The last arguments are those of `upcoming`."""
     row_at = upcoming(order_at, visible, left, skip)
     part = part_at.read(Part)
-    rows = part.rows.read(Rows)
+    rows = part.rows.read(RowArrays)
     order, X, lanes = order_at.pointer(np.int64), rows.values.pointer(dtype), lanes_of(dtype)
     padded, span = padded_length(rows.features, dtype), SCORE_SPAN // dtype.itemsize
     ahead = (rows.features < span // 4).choose(count.like(4 * TILE_ROWS), 2 * TILE_ROWS)  # short rows pass sooner
@@ -87,7 +87,7 @@ def score(
 def accumulate(dtype: np.dtype, part_at: Value, order_at: Value, count: Value, done: Value) -> None:
     """gradient += slopesᵀ · rows, starting from zero when no rows of the batch are `done`."""
     part = part_at.read(Part)
-    rows = part.rows.read(Rows)
+    rows = part.rows.read(RowArrays)
     order, lanes = order_at.pointer(np.int64), lanes_of(dtype)
     padded, span = padded_length(rows.features, dtype), GRADIENT_SPAN // dtype.itemsize
 

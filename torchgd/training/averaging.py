@@ -60,7 +60,7 @@ def default_interval(task: Task, size: int | None, ranks: Ranks) -> int:
     return ceil(min(min(intervals) / WORK_PER_EXCHANGE, max(counts) / UNLIKE_EXCHANGES))
 
 
-class Exchange:
+class RankAveraging:
     """Averages the weights and the optimizer's running sums over the ranks, in rounds.
 
     A rank that has run out of rows joins the rounds until every rank has, so shards may be of any sizes.
@@ -133,7 +133,7 @@ class Exchange:
     @torch.no_grad()
     def _round(self, engine: Engine, more: bool) -> bool:
         """Returns whether any rank has more steps to take."""
-        engine.settle()
+        engine.write_back()
         kinds: dict[Any, list[Tensor]] = defaultdict(list)
         for tensor in self._tensors(engine):
             if tensor.is_floating_point() or tensor.is_complex():
@@ -143,7 +143,7 @@ class Exchange:
             flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_full((1,), more, dtype=dtype)])
             self._ranks.add_up(flat.mul_(self._say))
             *means, flag = flat.div_(self._all_say).split([*(tensor.numel() for tensor in tensors), 1])
-            with engine.hold:
+            with engine.uninterrupted:
                 for tensor, mean in zip(tensors, means, strict=True):
                     tensor.copy_(mean.view(tensor.shape))
         return bool(flag)

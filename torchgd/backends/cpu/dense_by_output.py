@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from torchgd.backends.cpu.ahead import upcoming
-from torchgd.backends.cpu.job import Part, Rows
+from torchgd.backends.cpu.records import Part, RowArrays
 from torchgd.backends.cpu.slopes import prefetch_labels
 from torchgd.jit.simd import LINE_BYTES, Pointer, Value, Variable, lanes_of, loop, strides, tiles, when
 
@@ -48,7 +48,7 @@ def score(
 ) -> None:
     """scores = rows · weights. The last arguments are those of `upcoming`."""
     row_at, part = upcoming(order_at, visible, left, skip), part_at.read(Part)
-    rows, lanes, span = part.rows.read(Rows), lanes_of(dtype), 2 * LINE_BYTES // dtype.itemsize
+    rows, lanes, span = part.rows.read(RowArrays), lanes_of(dtype), 2 * LINE_BYTES // dtype.itemsize
     order, X = order_at.pointer(np.int64), rows.values.pointer(dtype)
     for output, wide, i, tall in _tiles(part.pitch, count, lanes):
         tile, own = (
@@ -72,7 +72,7 @@ def score(
 def accumulate(dtype: np.dtype, part_at: Value, order_at: Value, count: Value, done: Value) -> None:
     """gradient += rowsᵀ · slopes, starting from zero when no rows of the batch are `done`."""
     part = part_at.read(Part)
-    rows, lanes = part.rows.read(Rows), lanes_of(dtype)
+    rows, lanes = part.rows.read(RowArrays), lanes_of(dtype)
     for output, wide, feature, tall in _tiles(part.pitch, rows.features, lanes):
         tile = _Tile(count.zeros(dtype, lanes), tall, wide)
         for i in loop(0, count):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from torchgd.backends.cpu.job import Change, Job, Part, Schedule
+from torchgd.backends.cpu.records import Change, Job, Part, Schedule
 from torchgd.jit.compiler import call_traced
 from torchgd.jit.simd import Value, Variable, lanes_of, loop, when
 

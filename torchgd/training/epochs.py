@@ -23,7 +23,7 @@ def current_lr(optimizer: Optimizer) -> float:
     return float(optimizer.param_groups[0].get("lr", nan))
 
 
-class Descent:
+class EpochLoop:
     """One fit's epochs, from those that the history holds on. `run` leaves the reason for ending in the history.
 
     Args:
@@ -62,7 +62,7 @@ class Descent:
         losses, steps, step_losses = passes.take(history, epochs)
         finite = np.isfinite(losses).all() and all(all_finite(p.detach()) for p in trained_parameters(run.optimizer))
         if not finite or (epochs > 1 and not is_calm(losses.max(), passes.reference)):
-            with passes.engine.hold:
+            with passes.engine.uninterrupted:
                 before.restore()
             if epochs == 1:
                 return False
@@ -72,7 +72,7 @@ class Descent:
                 passes.generator.set_state(random_state)
             return self._train()
 
-        with passes.engine.hold:
+        with passes.engine.uninterrupted:
             history.loss += losses.tolist()
             history.lr += [lr] * epochs
             history.seconds += (
@@ -135,5 +135,5 @@ class Descent:
 
     def run(self) -> None:
         states = self._checkpoint.callback_states if self._checkpoint else {}
-        with watching(self._run, self._callbacks, states), self._passes.engine.hold.installed():
+        with watching(self._run, self._callbacks, states), self._passes.engine.uninterrupted.installed():
             self._history.stop_reason = self._epochs()

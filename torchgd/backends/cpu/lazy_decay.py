@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchgd.backends.cpu.workspace import Workspace
-from torchgd.backends.operands import Batches, Course
+from torchgd.backends.operands import Batches, TrainedParameter
 from torchgd.formulas.rules import Update
 
 SMALLEST_FACTOR = 1e-6  # past it the stored weights are multiplied out, before they can overflow
@@ -24,16 +24,16 @@ def without_decay(update: Update | None, averaged: bool) -> Update | None:
     return None
 
 
-def _part(course: Course, steps: slice) -> Course:
-    settings = course.settings[steps] if len(course.settings) > 1 else course.settings
-    return course._replace(t=course.t + steps.start, settings=settings, averaged=course.averaged + steps.start)
+def _part(trained: TrainedParameter, steps: slice) -> TrainedParameter:
+    settings = trained.settings[steps] if len(trained.settings) > 1 else trained.settings
+    return trained._replace(t=trained.t + steps.start, settings=settings, averaged=trained.averaged + steps.start)
 
 
 def shrinking_runs(
-    courses: Sequence[Course], batches: Batches, stored: Workspace
-) -> Iterator[tuple[Sequence[Course], Batches, NDArray[np.float64]]]:
+    parameters: Sequence[TrainedParameter], batches: Batches, stored: Workspace
+) -> Iterator[tuple[Sequence[TrainedParameter], Batches, NDArray[np.float64]]]:
     """Split a run of steps. Each piece comes with the factor before each of its steps, and moves `stored`'s on."""
-    (weight, bias), steps = courses, len(batches.sizes)
+    (weight, bias), steps = parameters, len(batches.sizes)
     assert weight.update
     (shrinks,) = weight.update.apply(1.0, 0.0, (), 1, list(weight.settings.T))  # what a step makes of a weight of 1
     shrinks = np.broadcast_to(np.where((shrinks > 0) & (shrinks <= 1), shrinks, 0.0), steps)
