@@ -78,7 +78,7 @@ def _compiled_or_eager(task: Task, fused: bool | None) -> Engine:
     """Compiled loops where the device has them and the shape suits them, and otherwise matrix products."""
     back_end, problem = compiled_back_end("epoch", task.rows.X.device, fused), problem_of(task)
     if back_end and back_end.suits(problem, task.batch_size):
-        return FusedEngine(task, back_end.Epoch(problem, task.batch_size, task.passes, task.loan))
+        return FusedEngine(task, back_end.Epoch(problem, task.batch_size, task.passes, task.workspaces))
     return EagerEngine(task)
 
 
