@@ -18,6 +18,7 @@ RULES = {
     "sgdm": ("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
     "nesterov": ("SGD", {"momentum": 0.8, "nesterov": True, "maximize": True}),
     "adagrad": ("Adagrad", {"lr_decay": 0.2, "initial_accumulator_value": 0.1, "weight_decay": 0.1, "eps": 0.01}),
+    "adamw": ("AdamW", {"betas": (0.8, 0.9), "weight_decay": 0.1, "eps": 0.01}),
 }
 # A half-precision parameter is its exact value, rounded once.
 TOLERANCES = {

@@ -19,9 +19,15 @@ from torchgd import optim
 
 settings.load_profile("quick")  # importing torch's test cases loads a profile of their own
 
-RULES = [("SGD", {}), ("SGD", {"momentum": 0.9, "dampening": 0.1}), ("Adagrad", {"lr_decay": 0.1})]
-each_rule = pytest.mark.parametrize(("name", "options"), RULES, ids=["sgd", "sgdm", "adagrad"])
-INFOS = [info for info in common.optim_db if info.name in ("SGD", "Adagrad")]
+RULES = {
+    "sgd": ("SGD", {}),
+    "sgdm": ("SGD", {"momentum": 0.9, "dampening": 0.1}),
+    "adagrad": ("Adagrad", {"lr_decay": 0.1}),
+    "adamw": ("AdamW", {"betas": (0.8, 0.9)}),
+}
+each_rule = pytest.mark.parametrize(("name", "options"), RULES.values(), ids=RULES)
+NAMES = ("SGD", "Adagrad", "Adam", "AdamW")
+INFOS = [info for info in common.optim_db if info.name in NAMES]
 
 
 def network():
@@ -44,7 +50,7 @@ def same_as_torch(name, program, **tolerances):
     assert_close(program(getattr(optim, name)), program(getattr(torch.optim, name)), **tolerances)
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad"])
+@pytest.mark.parametrize("name", NAMES)
 def test_arguments_and_groups_are_torchs(name):
     def described(library):
         kind = getattr(library, name)
@@ -78,6 +84,7 @@ def test_torchs_own_configurations(name, options, mode):
         pytest.param(info.name, case, id=f"{info.name}: {case.optimizer_error_input.desc}")
         for info in INFOS
         for case in info.optim_error_inputs_func("cpu", torch.float32)
+        if "capturable=False" not in case.error_regex  # a limit of torch's foreach mode, which works here
     ],
 )
 def test_torchs_own_error_cases(name, case):
@@ -90,10 +97,11 @@ def test_torchs_own_error_cases(name, case):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *[(name, o) for name in ("SGD", "Adagrad") for o in ({"lr": -1}, {"weight_decay": -1})],
-        *[(name, {"fused": True, flag: True}) for name in ("SGD", "Adagrad") for flag in ("foreach", "differentiable")],
+        *[(name, o) for name in NAMES for o in ({"lr": -1}, {"weight_decay": -1})],
+        *[(name, {"fused": True, flag: True}) for name in NAMES for flag in ("foreach", "differentiable")],
         ("SGD", {"nesterov": True}),
         ("Adagrad", {"eps": -1}),
+        ("Adam", {"eps": -1}),
         ("Adagrad", {"initial_accumulator_value": -1}),
     ],
 )
@@ -176,13 +184,14 @@ def test_groups_added_later_and_parameters_that_come_and_go(name, options):
 
 
 @pytest.mark.filterwarnings("error")
-def test_one_cycle_moves_the_momentum_too():
+@pytest.mark.parametrize("name", ["SGD", "Adam"])
+def test_one_cycle_moves_the_momentum_too(name):
     def program(kind):
         model = network()
         optimizer = kind(model.parameters())
         return train(model, optimizer, 10, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10).step)
 
-    same_as_torch("SGD", program)
+    same_as_torch(name, program)
 
 
 def test_closure_and_hooks():

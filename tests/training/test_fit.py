@@ -200,7 +200,7 @@ def test_a_blow_up_in_the_very_last_step_is_seen(blobs, engine, lr):
 
 def test_noise_and_passing_growth_are_not_divergence(blobs, example):
     model = LinearSVM(6, 3)
-    assert fit(model, SGD(model.parameters(), lr=1e6), *blobs, epochs=200, batch_size=8).stop_reason == "epochs"
+    assert fit(model, SGD(model.parameters(), lr=100), *blobs, epochs=200, batch_size=8).stop_reason == "epochs"
     model = Adaline(6, 3)
     assert fit(model, SGD(model.parameters(), lr=0.1, maximize=True), *blobs, epochs=10).loss[-1] > 1e6
     model, X, y = example
@@ -242,3 +242,9 @@ def test_ctrl_c_inside_a_step_waits_for_its_end(blobs):
     with pytest.raises(KeyboardInterrupt):
         fit(model, optimizer, *blobs)
     assert [state["step"] for state in optimizer.state.values()] == [1, 1]
+
+
+def test_a_hinge_that_ends_far_above_its_start_has_diverged(blobs):
+    model = LinearSVM(blobs[0].shape[1], 3)
+    with pytest.raises(DivergenceError, match="lr=1e"):
+        fit(model, SGD(model.parameters(), lr=1e6), *blobs, epochs=200, batch_size=8)

@@ -1,6 +1,8 @@
 """What the optimizers and `fit` hand to a back end."""
 
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +10,8 @@ from torch import Tensor
 
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.rules import Update
+
+T = TypeVar("T")
 
 
 class Operands(NamedTuple):
@@ -32,6 +36,20 @@ class Operands(NamedTuple):
         return [sizes, counters, *([tensor.data_ptr() for tensor in row] for row in (self.params, *self.state))]
 
 
+class Memo:
+    """Keeps what has been made from some rows, for all the fits on them. Threads may share it."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Any] = {}
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            if key not in self._made:
+                self._made[key] = make()
+            return self._made[key]
+
+
 class LinearProblem(NamedTuple):
     """What a linear model is trained on. Everything is checked, and has the model's dtype and device.
 
@@ -40,6 +58,7 @@ class LinearProblem(NamedTuple):
         y: class indices (n,) as int64, or targets (n, outputs).
         weights: a factor on each row's loss.
         mean: whether a batch's loss is divided by its number of rows.
+        memo: where a back end may keep its own forms of X for other fits.
     """
 
     loss: Loss
@@ -48,6 +67,7 @@ class LinearProblem(NamedTuple):
     weights: Tensor | None
     outputs: int
     mean: bool
+    memo: Memo | None = None
 
 
 class Batches(NamedTuple):

@@ -52,6 +52,9 @@ class TensorList:
 
     __radd__, __rmul__ = __add__, __mul__
 
+    def __bool__(self) -> bool:
+        raise TypeError("A formula cannot branch on a number: use where(condition, a, b).")
+
     def __neg__(self) -> "TensorList":
         return self * -1
 

@@ -4,6 +4,7 @@ Python numbers and NumPy arrays are handled here. Any other type has a method of
 overflow gives infinity without a warning on all of them, and float32 stays float32.
 """
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -92,3 +93,15 @@ def one_hot_max(x: Number) -> Number:
     if hasattr(x, "one_hot_max"):
         return x.one_hot_max()
     return x.new_zeros(x.shape).scatter_(-1, x.argmax(-1, keepdim=True), 1)
+
+
+def evaluate(formula: Callable[..., Number], *arguments: Number) -> Number:
+    """Call a formula on a back end's own kind of number. If it does what formulas may not, the error says so."""
+    try:
+        return formula(*arguments)
+    except (TypeError, AttributeError) as error:
+        raise TypeError(
+            f"The formula {getattr(formula, '__name__', formula)} cannot run on every back end. A formula may use only "
+            "arithmetic, comparisons, other formulas and torchgd.formulas.operations: no torch, NumPy or math "
+            f"functions, and no `if` on a number. A loss that reduces over a row needs tied=True. ({error})"
+        ) from error

@@ -20,13 +20,13 @@ def check_reduction(reduction: str, allowed: tuple[str, ...] = ("mean", "sum")) 
 
 
 class LinearModel(nn.Module):
-    """A linear model with any `Loss`. Several outputs classify one class against the rest.
+    """A linear model with any `Loss`. Unless the loss is tied, each output tells one class from the rest.
 
     In every method, X is a tensor or an array of shape (rows, in_features), dense or sparse. Integer y holds
     classes: indices for several outputs, and 0 and 1 or −1 and 1 for one. Floating y holds targets, used as given.
 
     Args:
-        objective: the loss of one output.
+        objective: the loss of the scores.
         init: "zeros", or "random" for `torch.nn.Linear`'s distribution.
     """
 
@@ -46,6 +46,8 @@ class LinearModel(nn.Module):
             )
         if init not in ("zeros", "random"):
             raise ValueError(f"init must be 'zeros' or 'random', not {init!r}.")
+        if objective.tied and out_features == 1:
+            raise ValueError(f"The {objective.name} loss needs an output for each class, and so at least two.")
         self.objective, self.in_features, self.out_features = objective, in_features, out_features
         self.weight = nn.Parameter(torch.zeros(out_features, in_features, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype))
@@ -54,11 +56,14 @@ class LinearModel(nn.Module):
                 nn.init.uniform_(parameter, -(in_features**-0.5), in_features**-0.5)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, loss={self.objective.value.__name__}"
+        return f"in_features={self.in_features}, out_features={self.out_features}, loss={self.objective.name}"
 
     def labels(self, y: Any, rows: int) -> Tensor:
         """y, checked, as class indices (rows,) or targets (rows, out_features)."""
-        return as_labels(y, rows, self.weight, signs_only=self.objective.margin is not None)
+        labels = as_labels(y, rows, self.weight, signs_only=self.objective.takes_classes)
+        if self.objective.tied and labels.is_floating_point() and ((labels > 0).sum(1) != 1).any():
+            raise ValueError(f"The {self.objective.name} loss needs exactly one class, a target of +1, in each row.")
+        return labels
 
     def features(self, X: Any) -> Tensor:
         """What the weights multiply."""
@@ -68,13 +73,17 @@ class LinearModel(nn.Module):
         """The scores, of shape (rows, out_features)."""
         return torch.addmm(self.bias, self.features(X), self.weight.T)
 
-    @torch.no_grad()
-    def predict(self, X: Any) -> Tensor:
-        """Each row's class: the output with the largest score, or for one output +1 where z ≥ 0 and −1 elsewhere."""
+    def _finite_scores(self, X: Any) -> Tensor:
         scores = self(X)
         if not scores.isfinite().all():
             row = int(scores.isfinite().all(1).int().argmin())
             raise ValueError(f"Row {row} has no finite score: X or the weights hold NaN or infinity, or overflow.")
+        return scores
+
+    @torch.no_grad()
+    def predict(self, X: Any) -> Tensor:
+        """Each row's class: the output with the largest score, or for one output +1 where z ≥ 0 and −1 elsewhere."""
+        scores = self._finite_scores(X)
         return scores.argmax(1) if self.out_features > 1 else torch.where(scores[:, 0] >= 0, 1, -1)
 
     def accuracy(self, X: Any, y: Any) -> float:
@@ -139,11 +148,11 @@ class Adaline(LinearModel):
 class LinearSVM(LinearModel):
     """A linear support vector machine. The optimizer's weight decay on `weight` is the λ of λ/2·‖w‖².
 
-    loss = max(0, 1 − yz), or its square
+    loss = max(0, 1 − yz) for each output, or its square, or maxₖ (zₖ + [k ≠ c]) − z_c for the true class c
 
     Args:
         in_features, out_features, init, device, dtype: as for `LinearModel`.
-        loss: "hinge" or "squared_hinge".
+        loss: "hinge", "squared_hinge" or "multiclass_hinge". With one output the last is the plain hinge.
 
     Example:
         >>> model = LinearSVM(1)
@@ -161,7 +170,40 @@ class LinearSVM(LinearModel):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        objectives = {"hinge": losses.HINGE, "squared_hinge": losses.SQUARED_HINGE}
+        multiclass = losses.MULTICLASS_HINGE if out_features > 1 else losses.HINGE
+        objectives = {"hinge": losses.HINGE, "squared_hinge": losses.SQUARED_HINGE, "multiclass_hinge": multiclass}
         if loss not in objectives:
-            raise ValueError(f"loss must be 'hinge' or 'squared_hinge', not {loss!r}.")
+            raise ValueError(f"loss must be 'hinge', 'squared_hinge' or 'multiclass_hinge', not {loss!r}.")
         super().__init__(objectives[loss], in_features, out_features, init, device, dtype)
+
+
+class SoftmaxRegression(LinearModel):
+    """Multinomial logistic regression; with one output, logistic regression.
+
+    loss = ln Σₖ e^(zₖ) − z_c for the true class c, or ln(1 + e^(−yz))
+
+    Args:
+        in_features, out_features, init, device, dtype: as for `LinearModel`.
+
+    Example:
+        >>> SoftmaxRegression(1, 4).predict_proba([[1.0]])
+        tensor([[0.2500, 0.2500, 0.2500, 0.2500]])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int = 1,
+        init: str = "zeros",
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        objective = losses.SOFTMAX if out_features > 1 else losses.LOGISTIC
+        super().__init__(objective, in_features, out_features, init, device, dtype)
+
+    @torch.no_grad()
+    def predict_proba(self, X: Any) -> Tensor:
+        """Each class's probability, as (rows, classes). One output gives two columns: the classes −1 and +1."""
+        scores = self._finite_scores(X)
+        return losses.probabilities(scores if self.out_features > 1 else nn.functional.pad(scores, (1, 0)))

@@ -33,8 +33,6 @@ class Adagrad(RuleOptimizer):
         tensor([0.8293])
     """
 
-    counts_steps = True
-
     def __init__(
         self,
         params: ParamsT,

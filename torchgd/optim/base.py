@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, TypeAlias
@@ -90,7 +90,7 @@ class RuleOptimizer(Optimizer):
         defaults: holds `lr` and the rule's other settings, and any of the keys in `COMMON`.
     """
 
-    # Whether the state holds a count of steps. Without one, a rule's t tells its first step (1) from the rest.
+    # Keep a count of steps in the state even if the rule needs none, as some of torch's optimizers do.
     counts_steps = False
 
     add_param_group = _sparing_dynamo(Optimizer.add_param_group)
@@ -117,19 +117,29 @@ class RuleOptimizer(Optimizer):
         """The value that the rule's state tensors start from."""
         return 0.0
 
+    def settings(self, group: Group) -> Mapping[str, Number]:
+        """The rule's settings, under the names of its arguments."""
+        return group
+
     def update(self, group: Group) -> tuple[Update, list[Number]]:
         """The group's update and its settings as they stand."""
-        rule, decay = self.rule(group), group["weight_decay"]
-        update = Update(rule, group["maximize"], isinstance(decay, Tensor) or decay != 0)
-        return update, [decay, *[group[name] for name in rule.settings]]
+        rule, decay, settings = self.rule(group), group["weight_decay"], self.settings(group)
+        update = Update(rule, group["maximize"], not rule.takes_decay and (isinstance(decay, Tensor) or decay != 0))
+        try:
+            return update, [decay, *[settings[name] for name in rule.settings]]
+        except KeyError as name:
+            raise TypeError(
+                f"The formula {rule.name} takes {name}, which is not among the optimizer's settings."
+            ) from None
 
     def prepare_state(self, p: Tensor, group: Group) -> bool:
         """Create the parameter's missing state, and bring the rest to its device and dtype. Says if any was new."""
-        names, dtype, fresh = self.rule(group).state, working_dtype(p.dtype), False
-        if not (names or self.counts_steps or needs_carry(p.dtype)):
+        rule, dtype, fresh = self.rule(group), working_dtype(p.dtype), False
+        names, counts_steps = rule.state, self.counts_steps or rule.counts_steps
+        if not (names or counts_steps or needs_carry(p.dtype)):
             return False
         state = self.state[p]
-        if self.counts_steps:
+        if counts_steps:
             state[COUNTER] = torch.as_tensor(
                 state.get(COUNTER, 0), dtype=torch.float32, device=counter_device(p, group)
             )
@@ -177,7 +187,8 @@ class RuleOptimizer(Optimizer):
             if plan is None or not plan.step(update, group, grads, self.state, settings):
                 self._require_memory(params, grads)
                 fresh = [g is not None and self.prepare_state(p, group) for p, g in zip(params, grads, strict=True)]
-                plan = Plan(update, group, grads, self.state, fresh, self.counts_steps, self.defaults["differentiable"])
+                counts_steps = self.counts_steps or update.rule.counts_steps
+                plan = Plan(update, group, grads, self.state, fresh, counts_steps, self.defaults["differentiable"])
                 plan.run(group, grads, self.state, settings)
                 if not any(fresh):
                     self._plans[index] = plan

@@ -26,7 +26,8 @@ State = Mapping[Tensor, dict[str, Any]]
 
 def counter_device(p: Tensor, group: dict[str, Any]) -> torch.device:
     """As in torch, a step count stays on the host unless fused kernels read it."""
-    return p.device if not p.is_cpu and compiled_back_end("step", p.device, group["fused"]) else torch.device("cpu")
+    on_device = not p.is_cpu and (group.get("capturable") or compiled_back_end("step", p.device, group["fused"]))
+    return p.device if on_device else torch.device("cpu")
 
 
 def _step_back_end(p: Tensor, fused: bool | None) -> Any:

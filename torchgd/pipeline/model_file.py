@@ -26,7 +26,7 @@ ESTIMATORS = {
 LOCAL = ("device", "logdir")  # parameters that mean something on one machine only
 # A linear model predicts without these. They grow with the training rows, which the command line does not keep.
 BY_ROW = ("support_", "dual_coef_", "outliers_")
-MODULES = ("Adaline", "KernelSVM", "LinearSVM")
+MODULES = ("Adaline", "KernelSVM", "LinearSVM", "SoftmaxRegression")
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:

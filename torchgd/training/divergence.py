@@ -16,6 +16,7 @@ from torchgd.training.task import Task
 LEAP = 1e15
 CLIMB, CLIMB_EPOCHS = 1e6, 2
 FINAL_CLIMB, FINAL_CLIMB_EPOCHS = 2.0, 5
+RUIN = 1e3  # a linear model that ends this far above its reference has diverged, however it got there
 
 
 class DivergenceError(RuntimeError):
@@ -50,15 +51,15 @@ def reference_loss(task: Task, per_row: float) -> float:
     return per_row if per_row > 0 else 0.0
 
 
-def ends_in_ruin(task: Task, reference: float | None) -> bool:
-    """Whether a linear model's last step, whose effect no batch's loss shows, threw it far off."""
+def ends_in_ruin(task: Task, reference: float | None, last_loss: float) -> bool:
+    """Whether a linear model's final weights, whose loss no batch has shown, are far worse than its first."""
     model = _plain_linear_model(task)
     if model is None or reference is None:
         return False
-    bounded_slope = model.objective.slope(-1e3, 1.0) == model.objective.slope(-1e6, 1.0)
-    limit = (LEAP if bounded_slope else CLIMB) * reference
-    # A few rows clear a sound model, and it takes them all to condemn one.
-    return all(not loss_on(model, task.rows[:rows], task.batch_size, task.reduction) <= limit for rows in (64, None))
+    limit = RUIN * reference
+    # A sound last epoch and a few rows clear a model, and it takes all the rows to condemn one.
+    samples = (64, None) if last_loss <= limit else (None,)
+    return all(not loss_on(model, task.rows[:rows], task.batch_size, task.reduction) <= limit for rows in samples)
 
 
 def is_calm(highest: float, reference: float | None) -> bool:

@@ -122,7 +122,7 @@ class EpochLoop:
             self._started += perf_counter() - paused
         if passes.engine.average:
             passes.engine.average.install()
-        ruined = any(passes.ranks.gather(ends_in_ruin(passes.task, passes.reference)))
+        ruined = any(passes.ranks.gather(ends_in_ruin(passes.task, passes.reference, sum(history.loss[-1:]))))
         return "diverged" if ruined else reason or "epochs"
 
     def _plateau_metric(self, scheduler: Any) -> float:

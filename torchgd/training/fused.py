@@ -27,7 +27,7 @@ def problem_of(task: Task) -> LinearProblem:
     X, weights = task.rows.X, task.rows.weights
     y = task.labels.resolve_neg().contiguous()
     weights = None if weights is None else weights.resolve_neg().contiguous()
-    return LinearProblem(model.objective, X, y, weights, model.out_features, task.reduction == "mean")
+    return LinearProblem(model.objective, X, y, weights, model.out_features, task.reduction == "mean", task.rows.memo)
 
 
 class FusedEngine(Engine):
@@ -105,7 +105,7 @@ class FusedEngine(Engine):
         parameters = []
         for i, (p, update, own) in enumerate(zip(self._parameters, updates, states, strict=True)):
             t = 1 if fresh[i] else 2
-            if update and optimizer.counts_steps:
+            if update and (optimizer.counts_steps or update.rule.counts_steps):
                 t = int(own[COUNTER]) + 1
                 own[COUNTER] += count
             state = [own[name] for name in update.rule.state] if update else []

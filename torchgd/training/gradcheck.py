@@ -39,7 +39,7 @@ class Comparison:
         return self.error <= TOLERANCES[self.reference]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class GradientReport:
     """The result of `gradcheck`. Print it to read it."""
 
@@ -53,6 +53,12 @@ class GradientReport:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def __repr__(self) -> str:
+        """One line, since a notebook shows this."""
+        worst = {name: np.max([0, *(c.error for c in self.comparisons if c.reference == name)]) for name in TOLERANCES}
+        errors = ", ".join(f"{error:.0e} against {name}" for name, error in worst.items())
+        return f"GradientReport({self.model} {'passed' if self.ok else 'FAILED'}: largest error {errors})"
 
     def __str__(self) -> str:
         lines = [f"Gradient check of {self.model}, in float64: {'passed' if self.ok else 'FAILED'}"]
@@ -175,7 +181,15 @@ def _score_scale(model: LinearModel, rows: TensorRows) -> float:
 @torch.no_grad()
 def _smooth_rows(model: nn.Module, rows: TensorRows) -> tuple[TensorRows, str | None]:
     """The rows that no probe moves across a kink, and a note on where the rows lie."""
-    if not isinstance(model, LinearModel) or model.objective.margin is None:
+    if not isinstance(model, LinearModel):
+        return rows, None
+    if model.objective.tied and not model.objective.curvature:  # its kinks are where two outputs tie
+        scores, targets, slope = model(rows.X), _targets(model, rows), model.objective.slope
+        tilt = KINK_CLEARANCE * _score_scale(model, rows) * torch.arange(model.out_features, device=scores.device)
+        clear = ((slope(scores + tilt, targets) - slope(scores - tilt, targets)).abs() < 0.5).all(1)
+        note = None if clear.all() else f"differences leave out {int((~clear).sum())} row(s) on a kink"
+        return rows[clear.nonzero()[:, 0]], note
+    if model.objective.margin is None:
         return rows, None
     beyond = _targets(model, rows) * model(rows.X) - model.objective.margin
     clear = (beyond.abs() > KINK_CLEARANCE * _score_scale(model, rows)).all(1)

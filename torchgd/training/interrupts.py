@@ -4,29 +4,47 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
+_cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
+
+
+@contextmanager
+def interrupted_by(event: threading.Event) -> Iterator[None]:
+    """Ctrl-C reaches the main thread alone. Within this, the event interrupts a fit likewise, and ends the block."""
+    token = _cancelled.set(event)
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not event.is_set():
+            raise
+    finally:
+        _cancelled.reset(token)
+
 
 class InterruptGuard:
-    """A context in which Ctrl-C waits for the end, provided that `installed` is active."""
+    """A context that defers Ctrl-C until its end, provided that `installed` is active."""
 
     def __init__(self) -> None:
-        self._holding, self._waiting = False, False
+        self._deferring, self._pending = False, False
         self._handler: Any = None
 
     def __enter__(self) -> None:
-        self._holding = True
+        self._deferring = True
 
     def __exit__(self, *exception: object) -> None:
-        self._holding = False
-        if self._waiting:
-            self._waiting = False
+        self._deferring = False
+        if self._pending:
+            self._pending = False
             self._handler(signal.SIGINT, None)
+        if (event := _cancelled.get()) and event.is_set():
+            raise KeyboardInterrupt
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        if self._holding:
-            self._waiting = True
+        if self._deferring:
+            self._pending = True
         else:
             self._handler(number, frame)
 
@@ -34,7 +52,7 @@ class InterruptGuard:
     def installed(self) -> Iterator[None]:
         self._handler = signal.getsignal(signal.SIGINT)
         if threading.current_thread() is not threading.main_thread() or not callable(self._handler):
-            yield  # no exception can arrive here
+            yield  # no signal can arrive here
             return
         signal.signal(signal.SIGINT, self._receive)
         try:

@@ -3,7 +3,7 @@
 import cmath
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from torchgd.backends.memory import is_plain
+from torchgd.backends.operands import Memo
 from torchgd.nn import LinearModel
 from torchgd.nn.inputs import as_features, as_tensor, csr_matrix, take_rows
 from torchgd.nn.linear import total
@@ -80,12 +81,14 @@ class TensorRows:
 
     Attributes:
         labels: a linear model's `labels(y)`, where checking y has left them at hand.
+        memo: shared by all the fits on the same `Prepared` rows.
     """
 
     X: Tensor
     y: Tensor
     weights: Tensor | None = None
     labels: Tensor | None = None
+    memo: Memo | None = None
 
     def __len__(self) -> int:
         return self.y.shape[0]
@@ -100,7 +103,7 @@ class TensorRows:
         return len(self) if self.weights is None else float(total(self.weights))
 
     def with_weights_over(self, divisor: float) -> "TensorRows":
-        return self if self.weights is None else TensorRows(self.X, self.y, self.weights / divisor, self.labels)
+        return self if self.weights is None else replace(self, weights=self.weights / divisor)
 
     def __getitem__(self, rows: Tensor | slice) -> "TensorRows":
         if isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1):
@@ -134,11 +137,15 @@ def _converted(X: Tensor, weight: Tensor) -> Tensor:
     return memory.view(weight.dtype).view(X.shape).copy_(X.detach())
 
 
-def checked_features(model: nn.Module, X: Any) -> Tensor:
-    """X in the form that the model takes. Its values are not looked at."""
-    plain = isinstance(model, LinearModel) and all(
+def _multiplies_rows_as_given(model: nn.Module) -> bool:
+    return isinstance(model, LinearModel) and all(
         getattr(type(model), name) is getattr(LinearModel, name) for name in ("forward", "features")
     )
+
+
+def checked_features(model: nn.Module, X: Any) -> Tensor:
+    """X in the form that the model takes. Its values are not looked at."""
+    plain = _multiplies_rows_as_given(model)
     parameter = cast(Tensor, model.weight) if plain else next(model.parameters())
     X = as_features(_converted(as_tensor(X, "X"), parameter), parameter) if plain else _like(X, "X", parameter)
     if X.is_sparse_csr:
@@ -177,6 +184,22 @@ def checked_rows(model: nn.Module, X: Any, y: Any, sample_weight: Any = None) ->
     rows = labelled(model, checked_features(model, X), y, sample_weight)
     require_finite(rows.X, "X")
     return rows
+
+
+class Prepared:
+    """Rows for several fits, which check, convert and pack them only once. Pass it to `fit` in place of X and y.
+
+    X must not change while this is in use.
+    """
+
+    def __init__(self, X: Any, y: Any) -> None:
+        self.X, self.y, self._memo = X, y, Memo()
+
+    def rows(self, model: nn.Module, sample_weight: Any) -> TensorRows:
+        parameter = next(model.parameters())
+        key = parameter.dtype, parameter.device, _multiplies_rows_as_given(model) and parameter.shape[1]
+        X, memo = self._memo.get(key, lambda: (checked_rows(model, self.X, self.y).X, Memo()))
+        return replace(labelled(model, X, self.y, sample_weight), memo=memo)
 
 
 class BatchLoss:

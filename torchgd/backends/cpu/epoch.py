@@ -28,7 +28,7 @@ _NO_FACTORS = np.ones(1)
 
 def suits(problem: LinearProblem, batch_size: int) -> bool:
     """Whether these loops can be expected to beat torch's matrix products, which they do at every shape."""
-    return True
+    return not problem.loss.tied
 
 
 def _table(records: object) -> NDArray[np.int64]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchgd.backends.cpu import dense_by_feature, dense_by_output, one_output, packed, slopes, training_loop
 from torchgd.backends.cpu.records import RowArrays
 from torchgd.backends.cpu.workspace import Shape, round_up
-from torchgd.backends.operands import LinearProblem
+from torchgd.backends.operands import LinearProblem, Memo
 from torchgd.backends.precision import numpy_dtype
 from torchgd.formulas.rules import Update
 from torchgd.jit.compiler import Stage
@@ -177,7 +177,8 @@ def _non_zeros(problem: LinearProblem, passes: float) -> tuple[Tensor, ...] | No
         return X.values().contiguous(), X.col_indices().contiguous(), bounds[:-1], bounds[1:]
     large = X.numel() >= PARALLEL_WORK and X.shape[1] > PACKING_FEATURES
     if large and passes >= PACKING_PASSES and problem.outputs >= 4:  # fewer would leave most lanes empty
-        rows = pack_rows(X.numpy(), np.uint16 if X.shape[1] <= 1 << 16 else np.uint32)
+        column_type = np.uint16 if X.shape[1] <= 1 << 16 else np.uint32
+        rows = (problem.memo or Memo()).get("packed", lambda: pack_rows(X.numpy(), column_type))
         return rows and tuple(map(torch.from_numpy, rows))
     return None
 

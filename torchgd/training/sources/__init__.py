@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from torchgd.training.rows import Prepared, checked_rows
 from torchgd.training.sources.base import Chunk, InMemory, ReadOptions, Source
 from torchgd.training.sources.iterated import Iterated
 from torchgd.training.sources.mapped import MemoryMapped, is_large_map
@@ -12,8 +13,12 @@ __all__ = ["Chunk", "InMemory", "ReadOptions", "Shards", "Source", "open_source"
 
 
 def open_source(options: ReadOptions, X: Any, y: Any, sample_weight: Any) -> Source:
+    if y is not None and options.batch_size and is_large_map(X):
+        return MemoryMapped(options, X, y, sample_weight)
     if y is not None:
-        return (MemoryMapped if options.batch_size and is_large_map(X) else InMemory)(options, X, y, sample_weight)
+        return InMemory(options, checked_rows(options.model, X, y, sample_weight))
+    if isinstance(X, Prepared):
+        return InMemory(options, X.rows(options.model, sample_weight))
     is_array = hasattr(X, "shape") or isinstance(X, str | bytes)
     if is_array or not (isinstance(X, Shards | Iterable) or callable(X)):
         raise TypeError(f"y is missing. Without it, X must be an iterable of (X, y) chunks, not a {type(X).__name__}.")

@@ -130,8 +130,8 @@ def checksums(pieces: Iterable[TensorRows]) -> dict[str, int]:
 class InMemory(Source):
     """All the rows as one chunk."""
 
-    def __init__(self, options: ReadOptions, X: Any, y: Any, sample_weight: Any) -> None:
-        self.options, self.sample = options, checked_rows(options.model, X, y, sample_weight)
+    def __init__(self, options: ReadOptions, rows: TensorRows) -> None:
+        self.options, self.sample = options, rows
         self.size = len(self.sample)
         self._batch_size = options.batch_of(self.sample)
 
