@@ -20,6 +20,9 @@ PARALLEL_WORK = 1 << 19  # entries to visit, below which starting threads costs 
 CGROUP = Path("/sys/fs/cgroup")
 
 
+_worker = threading.local()
+
+
 @cache
 def cpu_quota() -> float:
     """How many cores' worth of time a container allows; infinite if it sets no limit."""
@@ -32,7 +35,12 @@ def cpu_quota() -> float:
 
 
 def thread_count() -> int:
-    """torch's if it is loaded, otherwise OMP_NUM_THREADS or the cores; never more than a container's quota."""
+    """torch's if it is loaded, otherwise OMP_NUM_THREADS or the cores; never more than a container's quota.
+
+    Inside a task of `side_by_side` it is that task's share.
+    """
+    if share := getattr(_worker, "threads", 0):
+        return share
     if torch_threads := getattr(sys.modules.get("torch"), "get_num_threads", None):
         wanted = torch_threads()
     elif (asked := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()).isdecimal():
@@ -49,9 +57,10 @@ def side_by_side(task: Callable[[Item, threading.Event], object], items: Sequenc
         for item in items:
             task(item, cancelled)
         return
-    waiting = iter(list(items))
+    waiting, share = iter(list(items)), thread_count() // threads
 
     def take_turns() -> None:
+        before, _worker.threads = getattr(_worker, "threads", 0), share
         try:
             for item in waiting:
                 if not cancelled.is_set():
@@ -59,8 +68,10 @@ def side_by_side(task: Callable[[Item, threading.Event], object], items: Sequenc
         except BaseException:
             cancelled.set()
             raise
+        finally:
+            _worker.threads = before
 
-    with ThreadPoolExecutor(threads - 1) as pool:
+    with one_blas_thread(), ThreadPoolExecutor(threads - 1) as pool:
         try:
             helpers = [pool.submit(take_turns) for _ in range(threads - 1)]
             take_turns()
@@ -88,13 +99,18 @@ def one_blas_thread() -> Iterator[None]:
         yield
 
 
-def over_blocks(task: Callable[[Iterator[slice]], Any], length: int, size: int, most_threads: int = 256) -> list[Any]:
+def over_blocks(
+    task: Callable[[Iterator[slice]], Any], length: int, size: int, most_threads: int = 256, fewest: int = 2
+) -> list[Any]:
     """Give each thread its share of a range, in slices of this size. Returns what the task made of each share.
 
     Each thread's matrix products stay on that thread, so that copying and casting run in parallel too.
+
+    Args:
+        fewest: the number of slices that is worth a thread.
     """
     slices = [slice(start, start + size) for start in range(0, length, size)]
-    shares = min(thread_count(), most_threads, len(slices) // 2)
+    shares = min(thread_count(), most_threads, len(slices) // fewest)
     if shares < 2:
         return [task(iter(slices))]
     results: list[Any] = [None] * shares
@@ -102,6 +118,5 @@ def over_blocks(task: Callable[[Iterator[slice]], Any], length: int, size: int, 
     def run(share: int, cancelled: threading.Event) -> None:
         results[share] = task(piece for piece in slices[share::shares] if not cancelled.is_set())
 
-    with one_blas_thread():
-        side_by_side(run, range(shares), PARALLEL_WORK)
+    side_by_side(run, range(shares), PARALLEL_WORK)
     return results

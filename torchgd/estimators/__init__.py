@@ -1,9 +1,10 @@
 """Estimators with scikit-learn's interface. Each minimises a stated objective by whatever gets there first."""
 
+from torchgd.estimators.cross_validation import LinearRegressorCV, LinearSVMClassifierCV, LogisticRegressionCV
 from torchgd.estimators.kernel_svm import KernelSVMClassifier
 from torchgd.estimators.least_squares import AdalineClassifier, LinearRegressor
 from torchgd.estimators.linear_svm import CollapsedWeightsWarning, LinearSVMClassifier
-from torchgd.estimators.linear_svm_cv import LinearSVMClassifierCV
+from torchgd.estimators.logistic import LogisticRegression
 from torchgd.solvers.svm.margins import InseparableError
 
 __all__ = [
@@ -12,6 +13,9 @@ __all__ = [
     "InseparableError",
     "KernelSVMClassifier",
     "LinearRegressor",
+    "LinearRegressorCV",
     "LinearSVMClassifier",
     "LinearSVMClassifierCV",
+    "LogisticRegression",
+    "LogisticRegressionCV",
 ]

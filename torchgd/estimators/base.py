@@ -7,7 +7,6 @@ from os import PathLike
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
@@ -15,9 +14,10 @@ from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from torchgd.estimators import inputs
-from torchgd.matrix.compiled import Vector
+from torchgd.matrix.arrays import Vector
 
 NON_NEGATIVE = Interval(Real, 0, None, closed="left")
+L1_RATIO = [Interval(Real, 0, 1, closed="both")]
 CLASS_WEIGHT = [dict, StrOptions({"balanced"}), None]
 
 
@@ -26,7 +26,7 @@ class Estimator(BaseEstimator):
         "tol": [NON_NEGATIVE],
         "max_iter": [Interval(Integral, 1, None, closed="left")],
         "random_state": ["random_state"],
-        "device": [str, torch.device],
+        "device": "no_validation",  # torch checks any other than "cpu"
         "verbose": ["verbose"],
         "logdir": [str, PathLike, None],
         "callbacks": [list, tuple],
@@ -68,14 +68,17 @@ class Estimator(BaseEstimator):
         return inputs.checked_features(self, X, reset=False, training=False)
 
     def _seed(self) -> int:
-        return int(
-            self.random_state
-            if isinstance(self.random_state, Integral)
-            else check_random_state(self.random_state).randint(1 << 31)
-        )
+        """Without a `random_state` it is 0, so that the same data gives the same model."""
+        if self.random_state is None or isinstance(self.random_state, Integral):
+            return int(self.random_state or 0)
+        return int(check_random_state(self.random_state).randint(1 << 31))
 
     def _warn_short(self, shortfall: str) -> None:
-        more = "raise max_iter or tol" if self.n_iter_ >= self.max_iter else "lower C, since progress had stalled"
+        more = (
+            "raise max_iter or tol"
+            if self.n_iter_ >= self.max_iter
+            else "raise the penalty, since progress had stalled"
+        )
         message = f"{type(self).__name__} stopped after {self.n_iter_} iterations {shortfall}."
         warnings.warn(f"{message} Scale the features, or {more}.", ConvergenceWarning, stacklevel=2)
 
@@ -103,6 +106,9 @@ class Classifier(ClassifierMixin, Estimator):
     def _best_outputs(self, X: Any) -> NDArray[np.int64]:
         return self._scores(X).argmax(1)
 
+    def _class_indices(self, X: Any) -> NDArray[np.integer]:
+        return self._best_outputs(X) if self._outputs > 1 else (self._scores(X)[:, 0] > 0).view(np.uint8)
+
     def decision_function(self, X: Any) -> Vector:
         """The scores: (rows,) for two classes, where a positive one means `classes_[1]`, or (rows, classes)."""
         scores = self._scores(self._fitted_features(X))
@@ -110,5 +116,5 @@ class Classifier(ClassifierMixin, Estimator):
 
     def predict(self, X: Any) -> NDArray[Any]:
         """Each row's class."""
-        X = self._fitted_features(X)
-        return self.classes_[self._best_outputs(X) if self._outputs > 1 else (self._scores(X)[:, 0] > 0).view(np.uint8)]
+        indices = self._class_indices(self._fitted_features(X))
+        return self.classes_[indices]

@@ -4,27 +4,32 @@ Its checks take longer than a small fit, so arrays that plainly pass go round th
 any NaN or infinity there.
 """
 
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse
-import torch
 from numpy.typing import NDArray
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_array, column_or_1d, validate_data
 
-from torchgd.matrix.compiled import Vector
-from torchgd.matrix.design import require_finite
-from torchgd.nn.inputs import as_tensor
+from torchgd.matrix.arrays import Vector, require_finite
+
+if TYPE_CHECKING:
+    import torch
 
 MOST_FEATURES = 1 << 31
 
 
 def from_torch(data: Any) -> Any:
     """A tensor as an array or a SciPy matrix; anything else as it is."""
-    if not isinstance(data, torch.Tensor):
+    if not isinstance(data, getattr(sys.modules.get("torch"), "Tensor", ())):
         return data
+    import torch
+
+    from torchgd.nn.inputs import as_tensor
+
     tensor = as_tensor(data.detach(), "X").cpu()
     tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
     if tensor.is_sparse_csr:
@@ -130,12 +135,9 @@ def require_two_classes(labels: NDArray[np.intp], weights: Vector | None) -> Non
         raise ValueError(f"A classifier needs at least 2 classes, but there is only {count} class in {where}.")
 
 
-def signs_of(labels: NDArray[np.intp], output: int, outputs: int) -> Vector:
-    """One output's targets. A single output stands for the second class."""
-    return np.where(labels == (output if outputs > 1 else 1), 1.0, -1.0)
+def resolve_device(device: Any) -> "torch.device":
+    import torch
 
-
-def resolve_device(device: Any) -> torch.device:
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError("device='cuda' was asked for, but torch finds no CUDA device.")

@@ -18,8 +18,7 @@ from torchgd.estimators import inputs, svm
 from torchgd.estimators.base import CLASS_WEIGHT, NON_NEGATIVE, Estimator
 from torchgd.estimators.progress import progress_of
 from torchgd.formulas.kernels import KERNELS, Kernel
-from torchgd.matrix.compiled import Vector
-from torchgd.matrix.design import require_finite
+from torchgd.matrix.arrays import Vector, require_finite, signs_of
 from torchgd.progress import Watcher
 from torchgd.solvers.svm.margins import Goal, gap_of
 
@@ -121,7 +120,7 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
 
         rows = np.flatnonzero(weights)
         X = X if len(rows) == len(X) else take_rows(X, torch.from_numpy(rows))
-        signs = np.array([inputs.signs_of(labels[rows], output, self._outputs) for output in range(self._outputs)])
+        signs = np.array([signs_of(labels[rows], output, self._outputs) for output in range(self._outputs)])
         settings = goal, self.cache_size * 1e6, self._seed(), inputs.resolve_device(self.device), watcher.track
         return solve_kernel_svm(X, self._kernel, signs, weights[rows], *settings, record)
 

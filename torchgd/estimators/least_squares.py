@@ -1,75 +1,79 @@
-"""Linear regression and ADALINE: one objective, for numbers and for classes."""
+"""Linear regression and ADALINE: least squares and its robust kin, for numbers and for classes."""
 
 from collections.abc import Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import numpy as np
-import scipy.sparse
+from numpy.typing import ArrayLike
 from sklearn.base import MultiOutputMixin, RegressorMixin
-from sklearn.utils._param_validation import StrOptions
+from sklearn.utils._param_validation import Interval, StrOptions
 
 from torchgd.estimators import inputs
-from torchgd.estimators.base import NON_NEGATIVE
-from torchgd.estimators.linear import LinearClassifier, LinearEstimator
-from torchgd.formulas.losses import SQUARED, Loss
-from torchgd.matrix.compiled import Vector
-from torchgd.solvers import gradient
-from torchgd.solvers.least_squares import choice
+from torchgd.estimators.base import L1_RATIO, NON_NEGATIVE
+from torchgd.estimators.linear import LinearClassifier, LinearEstimator, Validation, solvers
+from torchgd.formulas.losses import SQUARED, huber
+from torchgd.formulas.objective import Objective
+from torchgd.formulas.penalties import Penalty
+from torchgd.matrix.arrays import Vector
+from torchgd.matrix.rows import MemoryRows
+from torchgd.solvers.least_squares import METHODS
+from torchgd.solvers.solution import GRADIENT_METHODS
 
-SMALLEST = 1e-150
-_CONSTRAINTS = {"alpha": [NON_NEGATIVE], "solver": [StrOptions({"auto", *choice.METHODS, *gradient.METHODS})]}
-
-
-def _require_squares(X: Any) -> None:
-    """Without a penalty, tiny features would need huge weights, and their squares vanish."""
-    values = X.data if scipy.sparse.issparse(X) else X
-    tiny = float(np.abs(values[:1]).max(initial=0)) < SMALLEST  # the first row spares most data a whole pass
-    if tiny and 0 < float(max(values.max(initial=0), -values.min(initial=0))) < SMALLEST:
-        raise ValueError(f"Input X is too small to square: all of it is below {SMALLEST:g}. Scale the features.")
+_CONSTRAINTS = {"alpha": [NON_NEGATIVE], "solver": solvers(*METHODS, *GRADIENT_METHODS)}
 
 
-class _LeastSquares(LinearEstimator):
+class RegressorBase(MultiOutputMixin, RegressorMixin, LinearEstimator):
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        **LinearEstimator._parameter_constraints,
+        "l1_ratio": L1_RATIO,
+        "loss": [StrOptions({"squared", "huber"})],
+        "delta": [Interval(Real, 0, None, closed="neither"), None],
+    }
     alpha: float
+    l1_ratio: float
+    loss: str
+    delta: float | None
 
-    def _objective(self) -> tuple[Loss, float]:
-        return SQUARED, self.alpha
+    def _objective(self, strength: float | None = None) -> Objective:
+        penalty = Penalty(self.alpha if strength is None else strength, self.l1_ratio)
+        return Objective(SQUARED if self.loss == "squared" else huber(self.delta), penalty, self.fit_intercept)
 
-    def _solve(self, X: Any, y: Any, targets: Vector, weights: Vector | None, validation: Any) -> None:
-        if not self.alpha:
-            _require_squares(X)
-        outputs, descends = targets.shape[1], self.solver in gradient.METHODS
-        method = self.solver if descends else choice.choose_method(X, outputs, self.alpha, self.solver)
-        with self._progress(method, X, y, outputs, validation) as progress:
-            if descends:
-                values = progress.history.loss
-                constant = np.zeros((outputs, X.shape[1])), np.average(targets, 0, weights) * self.fit_intercept
-                untrained = self._value(X, y, weights, constant)
+    def _encoded(self, y: ArrayLike, rows: int) -> Vector:
+        return inputs.checked_targets(self, y, rows).reshape(rows, -1)
 
-                def settled() -> bool:
-                    """Whether the later half of the epochs changed the objective by less than `tol` of it."""
-                    change = abs(values[len(values) // 2 - 1] - values[-1])
-                    return len(values) >= 4 and change <= self.tol * max(values[-1], 1e-6 * untrained)
+    def _rows(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None, chunk: bool = False) -> MemoryRows:
+        """Begin a fit, or go on with a chunk."""
+        features = self._begin_chunk(X) if chunk else self._begin_fit(X)
+        checked = inputs.checked_targets(self, y, features.shape[0])
+        targets, self._flat_ = checked.reshape(len(checked), -1), checked.ndim == 1
+        return MemoryRows(features, targets, targets.shape[1], inputs.checked_weights(sample_weight, features))
 
-                found, converged = self._descend(X, y, weights, outputs, progress, settled), settled()
-            else:
-                settings = self.alpha, self.fit_intercept, method, self.tol, self.max_iter
-                found, converged = choice.least_squares(X, targets, weights, *settings, progress)
-        self._finish(found, progress, len(y), weights)
-        if not converged and self.history_.stop_reason == "epochs":
-            self._warn_short(f"short of tol={self.tol}")
+    def _set_weights(self, coefficients: Vector, intercepts: Vector) -> None:
+        self.coef_, self.intercept_ = (
+            (coefficients[0], float(intercepts[0])) if self._flat_ else (coefficients, intercepts)
+        )
+
+    def predict(self, X: ArrayLike) -> Vector:
+        """w·x + b for each row."""
+        scores = self._scores(self._fitted_features(X))
+        return scores[:, 0] if self.coef_.ndim == 1 else scores
 
 
-class LinearRegressor(MultiOutputMixin, RegressorMixin, _LeastSquares):
-    """Least squares, in place of LinearRegression, Ridge and SGDRegressor.
+class LinearRegressor(RegressorBase):
+    """Linear regression, in place of LinearRegression, Ridge, Lasso, ElasticNet, HuberRegressor and SGDRegressor.
 
-    minimise ½ Σ (w·x + b − y)² + alpha/2·‖w‖²
+    minimise Σ loss(w·x + b − y) + alpha·(l1_ratio·‖w‖₁ + (1 − l1_ratio)/2·‖w‖²)
 
     Args:
         alpha: Ridge's. At 0, of several equally good w the shortest is taken.
+        l1_ratio: above 0, some weights are exactly zero. `Lasso(a)` is alpha = a·rows with l1_ratio = 1.
+        loss: "squared" is ½r². "huber" grows in a straight line beyond |r| = `delta`, so outliers count for less.
+        delta: by default 1.345 robust standard deviations of the residuals. The value used is kept as `delta_`.
         solver: "auto", "normal", "newton", "cg", "coordinate", "sgd", "sgdm" or "adagrad".
-        tol, max_iter: end the iterative solvers.
-        random_state, device: for the gradient solvers.
+        tol: the share of the objective that may lie above the optimum.
+        random_state: for the gradient solvers.
+        device: where the passes over the rows run.
         verbose, logdir, callbacks: a progress bar, a folder for TensorBoard, and `torchgd.Callback` objects.
 
     Example:
@@ -78,12 +82,15 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, _LeastSquares):
         (array([2.]), 1.0)
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {**LinearEstimator._parameter_constraints, **_CONSTRAINTS}
+    _parameter_constraints: ClassVar[dict[str, Any]] = {**RegressorBase._parameter_constraints, **_CONSTRAINTS}
 
     def __init__(
         self,
         alpha: float = 0.0,
         *,
+        l1_ratio: float = 0.0,
+        loss: str = "squared",
+        delta: float | None = None,
         fit_intercept: bool = True,
         solver: str = "auto",
         tol: float = 1e-4,
@@ -96,40 +103,23 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, _LeastSquares):
     ) -> None:
         self._keep(locals())
 
-    def _encoded(self, y: Any, rows: int) -> Vector:
-        return inputs.checked_targets(self, y, rows).reshape(rows, -1)
-
-    def _shape_like(self, y: Vector) -> None:
-        if y.ndim == 1:
-            self.coef_, self.intercept_ = self.coef_[0], float(self.intercept_[0])
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, validation: tuple[Any, Any] | None = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, validation: Validation = None
+    ) -> Self:
         """Fit targets y of shape (rows,) or (rows, outputs). `validation` is scored into `history_`."""
-        X = self._begin_fit(X)
-        y = inputs.checked_targets(self, y, X.shape[0])
-        targets = y.reshape(len(y), -1)
-        self._solve(X, targets, targets, inputs.checked_weights(sample_weight, X), validation)
-        self._shape_like(y)
+        self._solve(self._rows(X, y, sample_weight), validation)
         return self
 
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def partial_fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Take one pass over a chunk of rows with a gradient solver: `solver` if it is one, or else Adagrad."""
-        X = self._begin_chunk(X)
-        y = inputs.checked_targets(self, y, X.shape[0])
-        targets = y.reshape(len(y), -1)
-        if self.__sklearn_is_fitted__() and targets.shape[1] != np.size(self.intercept_):
-            raise ValueError(f"y has {targets.shape[1]} outputs, but the model has {np.size(self.intercept_)}.")
-        self._learn_chunk(X, targets, inputs.checked_weights(sample_weight, X), targets.shape[1])
-        self._shape_like(y)
+        rows = self._rows(X, y, sample_weight, chunk=True)
+        if self.__sklearn_is_fitted__() and rows.outputs != len(self._weights()[1]):
+            raise ValueError(f"y has {rows.outputs} outputs, but the model has {len(self._weights()[1])}.")
+        self._learn_chunk(rows.X, rows.y, rows.weights, rows.outputs)
         return self
 
-    def predict(self, X: Any) -> Vector:
-        """w·x + b for each row."""
-        scores = self._scores(self._fitted_features(X))
-        return scores[:, 0] if self.coef_.ndim == 1 else scores
 
-
-class AdalineClassifier(LinearClassifier, _LeastSquares):
+class AdalineClassifier(LinearClassifier):
     """ADALINE: least squares on targets of ±1, in place of RidgeClassifier.
 
     minimise ½ Σ (w·x + b − y)² + alpha/2·‖w‖², for each class against the rest
@@ -162,10 +152,5 @@ class AdalineClassifier(LinearClassifier, _LeastSquares):
     ) -> None:
         self._keep(locals())
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, validation: tuple[Any, Any] | None = None) -> Self:
-        """Fit labels y of any type. `validation` is scored into `history_`."""
-        X = self._begin_fit(X)
-        labels, weights = self._labels(X, y, sample_weight)
-        targets = np.array([inputs.signs_of(labels, output, self._outputs) for output in range(self._outputs)]).T
-        self._solve(X, labels, targets, weights, validation)
-        return self
+    def _objective(self, strength: float | None = None) -> Objective:
+        return Objective(SQUARED, Penalty(self.alpha), self.fit_intercept)

@@ -3,28 +3,25 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from math import inf
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 from sklearn.utils._param_validation import StrOptions
 
 from torchgd.estimators import svm
-from torchgd.estimators.inputs import signs_of
-from torchgd.estimators.linear import LinearClassifier
-from torchgd.formulas.losses import HINGE, SQUARED_HINGE, Loss
-from torchgd.matrix.compiled import Vector
-from torchgd.matrix.design import Design
+from torchgd.estimators.base import L1_RATIO
+from torchgd.estimators.linear import LinearClassifier, Validation, solvers
+from torchgd.formulas.losses import HINGE, SQUARED_HINGE
+from torchgd.formulas.objective import Objective
+from torchgd.formulas.penalties import Penalty
+from torchgd.matrix.arrays import Vector, Weights
+from torchgd.matrix.rows import MemoryRows
 from torchgd.matrix.scores import linear_scores
-from torchgd.solvers import gradient
-from torchgd.solvers.iterating import Watcher, run_solvers, weights_of
-from torchgd.solvers.svm.linear import LinearSolver, prefers_newton
-from torchgd.solvers.svm.margins import Goal, gap_of
-from torchgd.solvers.svm.path import total_gap
-
-METHODS = ("auto", "dual", "newton")
+from torchgd.solvers.linear import SVM_METHODS, solve
+from torchgd.solvers.solution import GRADIENT_METHODS, Solution
+from torchgd.solvers.svm.margins import Goal
 
 
 class CollapsedWeightsWarning(UserWarning):
@@ -35,12 +32,12 @@ class LinearSVMBase(LinearClassifier, svm.SupportVectorClassifier):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         **LinearClassifier._parameter_constraints,
         "loss": [StrOptions({"hinge", "squared_hinge"})],
+        "l1_ratio": L1_RATIO,
     }
+    _certifies = True
+    C: float
     loss: str
-
-    @property
-    def _C(self) -> float:
-        raise NotImplementedError
+    l1_ratio: float
 
     @property
     def margin_width_(self) -> Vector:
@@ -48,67 +45,21 @@ class LinearSVMBase(LinearClassifier, svm.SupportVectorClassifier):
         with np.errstate(divide="ignore"):
             return 2 / np.linalg.norm(self.coef_, axis=1)
 
-    def _objective(self) -> tuple[Loss, float]:
-        return HINGE if self.loss == "hinge" else SQUARED_HINGE, 1 / self._C
+    def _objective(self, strength: float | None = None) -> Objective:
+        penalty = Penalty(1 / self.C if strength is None else strength, self.l1_ratio)
+        return Objective(HINGE if self.loss == "hinge" else SQUARED_HINGE, penalty, self.fit_intercept)
 
-    def _goal(self, C: float) -> Goal:
-        return Goal(float(C), self.loss == "squared_hinge", self.tol, self.max_iter)
-
-    def _run(
-        self, design: Design, labels: Any, weights: Vector, goal: Goal, watcher: Watcher | None
-    ) -> list[LinearSolver]:
-        method, outputs, seed = self.solver if self.solver in METHODS else "auto", self._outputs, self._seed()
-
-        def make(output: int) -> LinearSolver:
-            return LinearSolver(design, signs_of(labels, output, outputs), weights, method, seed, outputs).aim(goal)
-
-        return run_solvers(make, outputs, design, watcher)
-
-    def _solve(self, X: Any, design: Design, labels: NDArray[np.intp], weights: Vector, validation: Any) -> None:
-        goal, outputs = self._goal(self._C), self._outputs
-        descends = self.solver in gradient.METHODS
-        with self._progress(self._method_name(design, goal, weights), X, labels, outputs, validation) as progress:
-            if descends:
-                # Gradient descent proves nothing of itself: the dual gives the bound that it is measured against.
-                solvers = self._run(design, labels, weights, replace(goal, tol=goal.tol / 4, max_iter=1000), None)
-                bound, values = sum(solver.numbers["dual"] for solver in solvers), progress.history.loss
-                found = self._descend(
-                    X, labels, weights, outputs, progress, lambda: gap_of(values[-1], bound) <= goal.tol, goal.C
-                )
-            else:
-                solvers = self._run(design, labels, weights, goal, progress)
-                found = weights_of(solvers, design)
-        self._finish(found, progress, len(labels), weights)
-        self._set_support([solver.support() for solver in solvers], labels)
-        if descends or progress.history.best_epoch:
-            primal = progress.history.loss[(progress.history.best_epoch or 0) - 1]
-            self._set_gap(gap_of(primal, sum(solver.numbers["dual"] for solver in solvers)))
-        else:
-            self._set_gap(total_gap(solvers))
-        if self.loss == "hinge" and self.fit_intercept:
-            self._warn_of_collapse(solvers, np.bincount(labels, weights, len(self.classes_)), goal)
-
-    def _method_name(self, design: Design, goal: Goal, weights: Vector) -> str:
-        """The method that the fit starts with."""
-        if self.solver != "auto":
-            return self.solver
-        return "newton" if prefers_newton(design, goal, weights) else "dual"
-
-    def _warn_of_collapse(self, solvers: Sequence[LinearSolver], totals: NDArray[Any], goal: Goal) -> None:
-        constant = 2 * goal.C * np.minimum(totals, totals.sum() - totals)  # the objective at w = 0 with the best b
-        names = [
-            name
-            for name, solver, value in zip(
-                self.classes_[-len(solvers) :].tolist(), solvers, constant[-len(solvers) :], strict=True
-            )
-            if 0 < value * (1 - 1e-7) <= solver.numbers["primal"] and solver.gap <= max(goal.tol, 1e-12)
-        ]
-        if names:
+    def _solve(self, rows: MemoryRows, validation: Validation, start: Weights | None = None) -> Solution:
+        solution = super()._solve(rows, validation, start)
+        if solution.support:
+            self._set_support(solution.support, rows.y)
+        if names := self.classes_[-rows.outputs :][solution.collapsed].tolist():
             message = (
                 f"The weights of class {', '.join(map(repr, names))} collapsed: under the hinge loss, none that were "
                 "found do better than zero. Use loss='squared_hinge' or class_weight='balanced', or a kernel."
             )
             warnings.warn(message, CollapsedWeightsWarning, stacklevel=2)
+        return solution
 
 
 class LinearSVMClassifier(LinearSVMBase):
@@ -119,11 +70,12 @@ class LinearSVMClassifier(LinearSVMBase):
     Args:
         C: how much the loss counts; `math.inf` asks for a hard margin.
         loss: "squared_hinge" or "hinge".
+        l1_ratio: with the squared hinge, the share of the penalty that is ‖w‖₁. Some weights are then exactly zero.
         class_weight: "balanced", or a dict of factors on the rows of each class.
         solver: "auto", "dual", "newton", "sgd", "sgdm" or "adagrad".
         tol: the relative duality gap to reach. A small problem is solved exactly anyway.
         outlier_fraction: the most rows that may be dropped for lying on the wrong side.
-        device: for the gradient solvers.
+        device: where the passes over the rows run, for the squared hinge and for the gradient solvers.
         verbose, logdir, callbacks: a progress bar, a folder for TensorBoard, and `torchgd.Callback` objects.
 
     Example:
@@ -135,7 +87,7 @@ class LinearSVMClassifier(LinearSVMBase):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         **LinearSVMBase._parameter_constraints,
         **svm.CONSTRAINTS,
-        "solver": [StrOptions({*METHODS, *gradient.METHODS})],
+        "solver": solvers(*SVM_METHODS, *GRADIENT_METHODS),
     }
 
     def __init__(
@@ -143,6 +95,7 @@ class LinearSVMClassifier(LinearSVMBase):
         C: float = 1.0,
         *,
         loss: str = "squared_hinge",
+        l1_ratio: float = 0.0,
         fit_intercept: bool = True,
         class_weight: Any = None,
         solver: str = "auto",
@@ -157,27 +110,23 @@ class LinearSVMClassifier(LinearSVMBase):
     ) -> None:
         self._keep(locals())
 
-    @property
-    def _C(self) -> float:
-        return self.C
-
-    def _new_descent(self, features: int, outputs: int) -> gradient.GradientDescent:
-        if inf == self.C:
-            raise ValueError(
-                "A gradient solver, and so partial_fit, needs a finite C. A hard margin takes solver='auto'."
-            )
-        return super()._new_descent(features, outputs)
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, validation: tuple[Any, Any] | None = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, validation: Validation = None
+    ) -> Self:
         """Fit labels y of any type. `validation` is scored into `history_`."""
-        X = self._begin_fit(X)
-        labels, weights = self._labels(X, y, sample_weight)
-        design = Design(X, self.fit_intercept)
+        rows = self._rows(X, y, sample_weight)
 
         def scores(goal: Goal, weights: Vector) -> Vector:
-            return linear_scores(X, *weights_of(self._run(design, labels, weights, goal, None), design)).T
+            settings = replace(self._settings(), method=self.solver if self.solver in SVM_METHODS else "auto")
+            return linear_scores(
+                rows.X, *solve(self._objective(1 / goal.C), rows.reweighted(weights), settings).found
+            ).T
 
-        weights = np.ones(len(labels)) if weights is None else weights
-        weights = self._without_outliers(self._goal(self.C), labels, weights, design.spread.sum, scores)
-        self._solve(X, design, labels, weights, validation)
+        def spread() -> float:
+            return float(rows.design(self.fit_intercept).spread.sum())
+
+        goal = Goal(float(self.C), self.loss == "squared_hinge", self.tol, self.max_iter)
+        weights = np.ones(len(rows.y)) if rows.weights is None else rows.weights
+        weights = self._without_outliers(goal, rows.y, weights, spread, scores)
+        self._solve(rows.reweighted(weights) if len(self.outliers_) else rows, validation)
         return self

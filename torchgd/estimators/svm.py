@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from sklearn.utils._param_validation import Interval
 
 from torchgd.estimators.base import Classifier
-from torchgd.estimators.inputs import signs_of
-from torchgd.matrix.compiled import Vector
+from torchgd.matrix.arrays import Vector, signs_of
 from torchgd.solvers.svm.margins import Goal, find_outliers
 
 CONSTRAINTS = {

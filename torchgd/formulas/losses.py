@@ -29,6 +29,11 @@ def squared_curvature(z: Number, y: Number) -> Number:
     return 0 * z + 1
 
 
+def squared_conjugate(u: Number, y: Number) -> Number:
+    """½u² + uy"""
+    return u * (0.5 * u + y)
+
+
 def hinge(z: Number, y: Number) -> Number:
     """max(0, 1 − yz)"""
     return positive_part(1 - y * z)
@@ -55,6 +60,11 @@ def squared_hinge_curvature(z: Number, y: Number) -> Number:
     return (y * z < 1) * y * y * 2
 
 
+def squared_hinge_conjugate(u: Number, y: Number) -> Number:
+    """¼u² + uy"""
+    return u * (0.25 * u + y)
+
+
 def logistic(z: Number, y: Number) -> Number:
     """ln(1 + e^(−yz)), arranged so that the exponent is never positive"""
     error = -(y * z)
@@ -74,6 +84,16 @@ def logistic_curvature(z: Number, y: Number) -> Number:
     return odds / total / total
 
 
+def p_log_p(p: Number) -> Number:
+    """p·ln p, which is 0 at p = 0"""
+    return p * log(where(p > 0, p, 1.0))
+
+
+def logistic_conjugate(u: Number, y: Number) -> Number:
+    """p·ln p + (1 − p)·ln(1 − p), where p = −uy"""
+    return p_log_p(-u * y) + p_log_p(1 + u * y)
+
+
 def huber_value(z: Number, y: Number, delta: Number) -> Number:
     """½r² where |r| ≤ δ, else δ(|r| − δ/2), for r = z − y"""
     clipped = huber_slope(z, y, delta)
@@ -89,6 +109,11 @@ def huber_slope(z: Number, y: Number, delta: Number) -> Number:
 def huber_curvature(z: Number, y: Number, delta: Number) -> Number:
     """1 where |z − y| ≤ δ, else 0"""
     return (abs(z - y) <= delta) * squared_curvature(z, y)
+
+
+def huber_conjugate(u: Number, y: Number, delta: Number) -> Number:
+    """The squared loss's, as |u| ≤ δ"""
+    return squared_conjugate(u, y)
 
 
 def probabilities(z: Number) -> Number:
@@ -112,6 +137,11 @@ def softmax_curvature(z: Number, y: Number) -> Number:
     """pₖ(1 − pₖ): the diagonal of the Hessian diag(p) − ppᵀ"""
     p = probabilities(z)
     return (1 - p) * p
+
+
+def softmax_conjugate(u: Number, y: Number) -> Number:
+    """pₖ·ln pₖ, where pₖ = uₖ + [k = c]"""
+    return p_log_p(u + positive_part(y))
 
 
 def multiclass_hinge(z: Number, y: Number) -> Number:
@@ -143,6 +173,7 @@ class Loss:
         value, slope: the loss of each output and its derivative, as formulas of (z, y).
         margin: for a loss of the margin yz, the margin at which it changes form.
         curvature: the second derivative, or None for a loss with kinks.
+        conjugate: the largest uz − loss(z, y) over z, for u between 0 and a slope. The L1 solver's gap needs it.
         tied: whether the formulas reduce over a row's outputs, as softmax does.
         takes_classes: whether the targets must be ±1. A loss that has a margin, or is tied, takes classes.
         name: for messages. By default it is the name of `value`.
@@ -153,6 +184,7 @@ class Loss:
     slope: Formula
     margin: float | None = None
     curvature: Formula | None = None
+    conjugate: Formula | None = None
     tied: bool = False
     takes_classes: bool = False
     name: str = ""
@@ -168,16 +200,20 @@ class Loss:
         def given(formula: Formula) -> Formula:
             return WithParameters(formula.formula if isinstance(formula, WithParameters) else formula, parameters)
 
-        curvature = given(self.curvature) if self.curvature else None
+        curvature, conjugate = (given(own) if own else None for own in (self.curvature, self.conjugate))
         value, slope = given(self.value), given(self.slope)
-        return replace(self, value=value, slope=slope, curvature=curvature, parameters=parameters)
+        return replace(self, value=value, slope=slope, curvature=curvature, conjugate=conjugate, parameters=parameters)
 
 
-SQUARED = Loss(squared, squared_slope, curvature=squared_curvature)
+SQUARED = Loss(squared, squared_slope, curvature=squared_curvature, conjugate=squared_conjugate)
 HINGE = Loss(hinge, hinge_slope, margin=1.0)
-SQUARED_HINGE = Loss(squared_hinge, squared_hinge_slope, margin=1.0, curvature=squared_hinge_curvature)
-LOGISTIC = Loss(logistic, logistic_slope, curvature=logistic_curvature, takes_classes=True)
-SOFTMAX = Loss(softmax, softmax_slope, curvature=softmax_curvature, tied=True)
+SQUARED_HINGE = Loss(
+    squared_hinge, squared_hinge_slope, margin=1.0, curvature=squared_hinge_curvature, conjugate=squared_hinge_conjugate
+)
+LOGISTIC = Loss(
+    logistic, logistic_slope, curvature=logistic_curvature, conjugate=logistic_conjugate, takes_classes=True
+)
+SOFTMAX = Loss(softmax, softmax_slope, curvature=softmax_curvature, conjugate=softmax_conjugate, tied=True)
 MULTICLASS_HINGE = Loss(multiclass_hinge, multiclass_hinge_slope, tied=True)
 
 
@@ -185,5 +221,5 @@ def huber(delta: float | None) -> Loss:
     """The squared loss for residuals up to δ, continued by straight lines. With None, a solver chooses δ."""
     if delta is not None and not delta > 0:
         raise ValueError(f"Huber's delta must be positive, not {delta}.")
-    loss = Loss(huber_value, huber_slope, curvature=huber_curvature, name="huber")
+    loss = Loss(huber_value, huber_slope, curvature=huber_curvature, conjugate=huber_conjugate, name="huber")
     return loss.with_parameters(None if delta is None else float(delta))

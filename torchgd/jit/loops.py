@@ -1,4 +1,4 @@
-"""Compile ordinary Python loops with Numba. They may call the formulas in `losses` and `duality`."""
+"""Compile ordinary Python loops with Numba. They may call the formulas in `losses`, `penalties` and `duality`."""
 
 import inspect
 import math
@@ -9,7 +9,7 @@ import numba
 import numpy as np
 from numba import extending, types
 
-from torchgd.formulas import duality, losses, operations
+from torchgd.formulas import duality, losses, operations, penalties
 from torchgd.jit.cache import cached, source_key
 from torchgd.jit.compiler import intrinsic
 from torchgd.jit.simd import I64, Value
@@ -31,7 +31,7 @@ _OPERATIONS_ON_SCALARS = {
 for _operation, _on_scalars in _OPERATIONS_ON_SCALARS.items():
     extending.overload(_operation, strict=False)(lambda *_, implementation=_on_scalars: implementation)
 
-for _module in (losses, duality):
+for _module in (losses, penalties, duality):
     for _, _formula in inspect.getmembers(_module, inspect.isfunction):
         if _formula.__module__ == _module.__name__:
             extending.register_jitable(error_model="numpy")(_formula)

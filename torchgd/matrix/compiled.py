@@ -1,13 +1,16 @@
 """One way for compiled loops to read a row, whether the data is dense or sparse, float32 or float64."""
 
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import NDArray
 
 from torchgd.jit.compiler import call, traced_kernel
 from torchgd.jit.loops import address, bits, entry, inner, prefetch
+from torchgd.matrix.arrays import Features, Floats, Indices, Vector
+from torchgd.matrix.packing import pack_rows
 from torchgd.matrix.row_kernels import (
     ADD,
     ADD_LINES,
@@ -20,8 +23,7 @@ from torchgd.matrix.row_kernels import (
     operate,
 )
 
-Vector: TypeAlias = NDArray[np.float64]
-Indices: TypeAlias = NDArray[np.int64]
+PACKED_ENTRIES = 1 << 20
 
 
 class Matrix(NamedTuple):
@@ -54,6 +56,16 @@ def matrix_of(values: Any, features: int, columns: Any = (), starts: Any = (), s
     dense = not len(starts)
     addresses = np.array([_kernel(values.itemsize, dense), *(array.ctypes.data for array in arrays), features])
     return Matrix._make([*arrays, addresses, values.itemsize, dense, features])
+
+
+def as_matrix(X: Features, packed: bool = False) -> Matrix:
+    """With `packed`, a large dense array that is mostly zeros is copied as a sparse one."""
+    if scipy.sparse.issparse(X):
+        return matrix_of(X.data, X.shape[1], X.indices, X.indptr[:-1], X.indptr[1:])
+    if packed and X.size >= PACKED_ENTRIES and (arrays := pack_rows(X, np.int32)):
+        values, *places = arrays
+        return matrix_of(values, X.shape[1], *places)
+    return matrix_of(X, X.shape[1])
 
 
 @inner
@@ -142,3 +154,36 @@ def score_rows(X: Matrix, w: Vector, bias: float, scores: Vector, first: int) ->
         scores[row] += bias
         total += scores[row]
     return total
+
+
+@entry
+def score_lines(
+    X: Matrix, first: int, lines: Vector, biases: Vector, line: Vector, scores: Vector, best: Indices
+) -> float:
+    """Fill in the scores, or the best outputs; the other array has no rows. Returns the scores' sum."""
+    total = 0.0
+    for row in range(len(scores) + len(best)):
+        dot_lines(X, first + row, lines, line)
+        highest, winner = -np.inf, 0
+        for output in range(len(biases)):
+            score = line[output] + biases[output]
+            winner, highest = output if score > highest else winner, score if score > highest else highest
+            total += score
+            if len(scores):
+                scores[row, output] = score
+        if len(best):
+            best[row] = winner
+    return total
+
+
+@entry
+def fill_centred(block: Floats, first: float, X: Floats, x_origin: Floats, Y: Vector, y_origin: Vector) -> None:
+    """block = [first, X − x_origin, Y − y_origin]"""
+    features = X.shape[1]
+    for row in range(len(block)):
+        own, x = block[row], X[row]
+        own[0] = first
+        for j in range(features):
+            own[np.uint64(j + 1)] = block.dtype.type(x[j]) - x_origin[j]
+        for j in range(len(y_origin)):
+            own[1 + features + j] = Y[row, j] - y_origin[j]

@@ -1,4 +1,4 @@
-"""The features, prepared once for every problem that is solved on them."""
+"""The features, prepared once for the compiled solvers, which visit single rows."""
 
 from functools import cached_property
 from typing import Any
@@ -6,27 +6,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from torchgd.matrix.compiled import Matrix, Vector, column_sums, matrix_of, score_rows
-from torchgd.matrix.packing import pack_rows
+from torchgd.matrix.arrays import Features, Vector, Weights, require_finite, rounding_of, stored_values
+from torchgd.matrix.compiled import Matrix, as_matrix, column_sums, score_rows
 
 FAR = 4.0  # a column whose mean is this many standard deviations from zero is moved there
-PACKED_ENTRIES = 1 << 20
-
-
-def require_finite(summary: Any, values: Any, name: str = "X") -> None:
-    """Raise unless a sum over the values, or of their squares, is finite."""
-    if not np.isfinite(summary).all():
-        cause = "NaN" if np.isnan(values).any() else "infinity or a value too large to square"
-        raise ValueError(f"Input {name} contains {cause}.")
-
-
-def as_matrix(X: Any, packed: bool = False) -> Matrix:
-    if scipy.sparse.issparse(X):
-        return matrix_of(X.data, X.shape[1], X.indices, X.indptr[:-1], X.indptr[1:])
-    if packed and X.size >= PACKED_ENTRIES and (arrays := pack_rows(X, np.int32)):
-        values, *places = arrays
-        return matrix_of(values, X.shape[1], *places)
-    return matrix_of(X, X.shape[1])
 
 
 class Design:
@@ -44,7 +27,7 @@ class Design:
         lengths: each row's squared length.
     """
 
-    def __init__(self, X: Any, intercept: bool) -> None:
+    def __init__(self, X: Features, intercept: bool) -> None:
         self.intercept, (self.rows, self._all_features) = intercept, X.shape
         self._kept: Any = slice(None)
         sparse = scipy.sparse.issparse(X)
@@ -62,12 +45,17 @@ class Design:
             self._measure(scipy.sparse.csr_array((X.data - self._offset[X.indices], X.indices, X.indptr), X.shape))
         elif far.any():
             self._measure(self.X - self._offset)
+        # A column whose values differ by rounding alone is constant, and the bias stands for it.
+        constant = far & (self.variance > 0) & (self.variance <= np.square(rounding_of(X.dtype) * self._offset))
+        if constant.any():
+            stored_values(self.X)[constant[self.X.indices] if sparse else np.s_[:, constant]] = 0
+            self._measure(self.X)
 
-    def _measure(self, X: Any) -> None:
+    def _measure(self, X: Features) -> None:
         self.X, self.matrix, self.features = X, as_matrix(X, packed=True), X.shape[1]
         sums, squares, self.lengths = np.zeros(self.features), np.zeros(self.features), np.empty(self.rows)
         column_sums(self.matrix, sums, squares, self.lengths)
-        require_finite(squares, X.data if scipy.sparse.issparse(X) else X)
+        require_finite(squares, stored_values(X))
         self.mean = sums / self.rows
         self.variance = np.maximum(squares / self.rows - self.mean**2, 0)
         self.entries = X.size if self.matrix.dense else int(self.matrix.stops.sum() - self.matrix.starts.sum())
@@ -93,13 +81,8 @@ class Design:
         """A copy whose rows are the columns."""
         return as_matrix(self.X.T.tocsr() if scipy.sparse.issparse(self.X) else np.ascontiguousarray(self.X.T))
 
-    def as_given(self, weights: Vector, biases: Vector) -> tuple[Vector, Vector]:
+    def as_given(self, weights: Vector, biases: Vector) -> Weights:
         """A row of weights and a bias for each output, for the features as they were given."""
         coefficients = np.zeros((self._all_features, len(weights))).T  # the order in which prediction reads them
         coefficients[:, self._kept] = weights
         return coefficients, biases - weights @ self._offset
-
-    def as_prepared(self, coefficients: Vector, intercepts: Vector) -> tuple[Vector, Vector]:
-        """The reverse of `as_given`."""
-        weights = np.ascontiguousarray(coefficients[:, self._kept])
-        return weights, intercepts + weights @ self._offset

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from torchgd.matrix.compiled import Vector
-from torchgd.matrix.design import require_finite
+from torchgd.matrix.arrays import Features, Vector, require_finite, stored_values
 
 LARGEST_ENTRY = 8.0  # after scaling: dividing a rare feature by its deviation alone would make a few rows very long
 BLOCK_ELEMENTS = 1 << 18
@@ -20,9 +19,9 @@ class ColumnFacts:
         self.mean, self._squares = np.zeros((2, features))
         self._lowest, self._highest = np.full(features, np.inf), np.full(features, -np.inf)
 
-    def add(self, X: Any) -> None:
+    def add(self, X: Features) -> None:
         sparse = scipy.sparse.issparse(X)
-        require_finite(np.square((X.data if sparse else X).sum(dtype=float)), X.data if sparse else X)
+        require_finite(np.square(stored_values(X).sum(dtype=float)), stored_values(X))
         blocks: Any = [X] if sparse else np.array_split(X, min(len(X), 1 + X.size // BLOCK_ELEMENTS))
         for block in blocks:
             rows, features = block.shape
@@ -69,7 +68,7 @@ class Scaling:
         too_far = facts.reach(self.centre) > 2 * LARGEST_ENTRY * self.scale
         return facts.rows >= 2 * self._rows or bool(too_far.any() or self.centre[~facts.centred].any())
 
-    def __call__(self, X: Any) -> Any:
+    def __call__(self, X: Features) -> Features:
         if scipy.sparse.issparse(X):
             values = (X.data - self.centre[X.indices]) / self.scale[X.indices]
             return scipy.sparse.csr_array((values, X.indices, X.indptr), X.shape)

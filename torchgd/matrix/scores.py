@@ -1,43 +1,21 @@
 """A linear model's scores, in float64 so that a large offset cancels cleanly, with no float64 copy of the rows."""
 
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from torchgd.jit.loops import entry
-from torchgd.matrix.compiled import Indices, Matrix, Vector, dot_lines, score_rows
-from torchgd.matrix.design import as_matrix, require_finite
-from torchgd.matrix.row_kernels import LANES, WIDE
+from torchgd.matrix.arrays import Features, Indices, Vector, require_finite, stored_values
 from torchgd.parallel import over_blocks
 
 BLOCK_ENTRIES = 1 << 17
-COMPILED_ENTRIES = 1 << 19  # fewer are not worth loading compiled code for
-FEW_OUTPUTS = 2 * WIDE  # up to here a matrix product gains less than widening the rows for it costs
+COMPILED_ENTRIES = 1 << 19  # fewer are not worth calling compiled code for
+LOADING_ENTRIES = 1 << 28  # and fewer than this are not worth loading Numba for
+FEW_OUTPUTS = 24  # up to here a matrix product gains less than widening the rows for it costs
 
 
-@entry
-def _score_lines(
-    X: Matrix, first: int, lines: Vector, biases: Vector, line: Vector, scores: Vector, best: Indices
-) -> float:
-    """Fill in the scores, or the best outputs; the other array has no rows. Returns the scores' sum."""
-    total = 0.0
-    for row in range(len(scores) + len(best)):
-        dot_lines(X, first + row, lines, line)
-        highest, winner = -np.inf, 0
-        for output in range(len(biases)):
-            score = line[output] + biases[output]
-            winner, highest = output if score > highest else winner, score if score > highest else highest
-            total += score
-            if len(scores):
-                scores[row, output] = score
-        if len(best):
-            best[row] = winner
-    return total
-
-
-def _over_rows(X: Any, entries: int, score: Callable[[slice], float]) -> None:
+def _over_rows(X: Features, entries: int, score: Callable[[slice], float]) -> None:
     """`score` returns the sum of a block's scores, which shows any NaN or infinity in its rows."""
 
     @np.errstate(invalid="ignore", over="ignore")
@@ -45,26 +23,30 @@ def _over_rows(X: Any, entries: int, score: Callable[[slice], float]) -> None:
         return sum(map(score, slices))
 
     sums = over_blocks(share, X.shape[0], max(256, entries * X.shape[0] // X.size))
-    require_finite(sums, X.data if scipy.sparse.issparse(X) else X)
+    require_finite(sums, stored_values(X))
 
 
-def _is_compiled(X: Any, outputs: int) -> bool:
+def _is_compiled(X: Features, outputs: int) -> bool:
     suits = outputs == 1 if scipy.sparse.issparse(X) else X.flags.c_contiguous and outputs <= FEW_OUTPUTS
-    return bool(suits and X.size >= COMPILED_ENTRIES and X.shape[0] > FEW_OUTPUTS)
+    least = COMPILED_ENTRIES if "numba" in sys.modules else LOADING_ENTRIES
+    return bool(suits and X.size >= least and X.shape[0] > FEW_OUTPUTS)
 
 
-def _by_lines(X: Any, coefficients: Vector, intercepts: Vector, scores: Vector, best: Indices) -> None:
+def _by_lines(X: Features, coefficients: Vector, intercepts: Vector, scores: Vector, best: Indices) -> None:
+    from torchgd.matrix.compiled import as_matrix, score_lines
+    from torchgd.matrix.row_kernels import LANES, WIDE
+
     outputs, matrix, biases = len(coefficients), as_matrix(X), np.array(intercepts, float)
     lines = np.zeros((X.shape[1], LANES if outputs <= LANES else -(-outputs // WIDE) * WIDE))
     lines[:, :outputs] = coefficients.T
 
     def score(taken: slice) -> float:
-        return _score_lines(matrix, taken.start, lines, biases, np.empty(FEW_OUTPUTS), scores[taken], best[taken])
+        return score_lines(matrix, taken.start, lines, biases, np.empty(lines.shape[1]), scores[taken], best[taken])
 
     _over_rows(X, COMPILED_ENTRIES, score)
 
 
-def linear_scores(X: Any, coefficients: Vector, intercepts: Vector) -> Vector:
+def linear_scores(X: Features, coefficients: Vector, intercepts: Vector) -> Vector:
     """X·wᵀ + b, as (rows, outputs)."""
     outputs, compiled = len(coefficients), _is_compiled(X, len(coefficients))
     if scipy.sparse.issparse(X) and not compiled:
@@ -82,12 +64,14 @@ def linear_scores(X: Any, coefficients: Vector, intercepts: Vector) -> Vector:
     elif outputs > 1:
         _by_lines(X, coefficients, intercepts, scores, np.empty(0, np.int64))
     else:
+        from torchgd.matrix.compiled import as_matrix, score_rows
+
         matrix, w, bias = as_matrix(X), np.array(coefficients[0], float), float(intercepts[0])
         _over_rows(X, COMPILED_ENTRIES, lambda taken: score_rows(matrix, w, bias, scores[taken, 0], taken.start))
     return scores
 
 
-def best_outputs(X: Any, coefficients: Vector, intercepts: Vector) -> Indices:
+def best_outputs(X: Features, coefficients: Vector, intercepts: Vector) -> Indices:
     """For each row, which of several outputs scores highest."""
     if not _is_compiled(X, len(coefficients)):
         return linear_scores(X, coefficients, intercepts).argmax(1)

@@ -3,6 +3,7 @@
 The rows are read in blocks, so no copy of X is made. Where many weights fit equally well, the shortest is returned.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
@@ -14,35 +15,27 @@ import scipy.linalg
 import scipy.sparse
 from scipy.linalg import lapack
 
-from torchgd.jit.loops import entry
-from torchgd.matrix.compiled import Vector
-from torchgd.matrix.design import require_finite
+from torchgd.matrix.arrays import Features, Vector, as_dense, require_finite, rounding_of
 from torchgd.parallel import over_blocks
 
 BLOCK_ELEMENTS = 1 << 17
-NARROW, MANY_ROWS = 256, 1 << 17  # for such data compiled code is worth loading: NumPy starts a loop for each row
+NARROW, MANY_ROWS = (
+    256,
+    1 << 17,
+)  # for such data compiled code is quicker: NumPy starts a loop for each row
 THREADS_BYTES = 1 << 30
 FLOAT32_WORK = 1 << 31  # multiply-adds above which float32 data has float32 products, summed by blocks in float64
 # A column that the others explain but for this share of its variance is beyond what a Gram matrix resolves.
 SMALLEST_PIVOT = {4: 1e-4, 8: 1e-8}
+FAINT = 1e-5  # of a column's spread: only a direction with less may be taken for the data's rounding
 NULL_LENGTH = {4: 1e-5, 8: 1e-11}  # of X times a unit direction, for that direction to count as having no effect
 
 
-@entry
-def _fill(block: Any, first: float, X: Any, x_origin: Any, Y: Vector, y_origin: Vector) -> None:
-    features = X.shape[1]
-    for row in range(len(block)):
-        own, x = block[row], X[row]
-        own[0] = first
-        for j in range(features):
-            own[np.uint64(j + 1)] = block.dtype.type(x[j]) - x_origin[j]
-        for j in range(len(y_origin)):
-            own[1 + features + j] = Y[row, j] - y_origin[j]
-
-
 @dataclass
-class _Problem:
-    X: Any
+class _Centred:
+    """The problem, with its rows in blocks that are measured from a point near their mean."""
+
+    X: Features
     Y: Vector
     weights: Vector | None
     alpha: float
@@ -52,7 +45,7 @@ class _Problem:
         # Any point near the mean keeps the sums from cancelling; the column of ones then gives the exact mean.
         used: Any = range(len(self.Y)) if self.weights is None else np.flatnonzero(self.weights)
         rows = np.array(used[:: max(1, len(used) // 32)])
-        self.origin = [self._near_mean(_dense(data[rows])) for data in (self.X, self.Y)]
+        self.origin = [self._near_mean(as_dense(data[rows])) for data in (self.X, self.Y)]
 
     def _near_mean(self, sample: Any) -> Any:
         """For a constant column, exactly its value."""
@@ -70,11 +63,13 @@ class _Problem:
         """Rows of √c·[1, x − origin, y − origin]. Each block overwrites the one before."""
         memory, features = np.empty((self.block_rows, self.width), dtype), self.X.shape[1]
         in_rows = isinstance(self.X, np.ndarray) and self.X.flags.c_contiguous and self.X.dtype.char in "fd"
-        compiled = in_rows and self.width <= NARROW and len(self.Y) >= MANY_ROWS
+        compiled = in_rows and self.width <= NARROW and len(self.Y) >= MANY_ROWS and "numba" in sys.modules
+        if compiled:
+            from torchgd.matrix.compiled import fill_centred
         for taken in slices:
-            block, X, Y = memory[: len(self.Y) - taken.start], _dense(self.X[taken]), self.Y[taken]
+            block, X, Y = memory[: len(self.Y) - taken.start], as_dense(self.X[taken]), self.Y[taken]
             if compiled:
-                _fill(
+                fill_centred(
                     block,
                     float(self.intercept),
                     X,
@@ -93,13 +88,22 @@ class _Problem:
     def over_rows(self, task: Callable[[Iterator[Any]], Any], dtype: Any, most_threads: int) -> list[Any]:
         return over_blocks(lambda slices: task(self.blocks(slices, dtype)), len(self.Y), self.block_rows, most_threads)
 
+    def is_constant(self, squares: Vector, total: float) -> Any:
+        """For each column, from its sum of squares about its mean: whether its values differ by rounding alone."""
+        return np.sqrt(np.abs(squares) / (total or 1.0)) <= rounding_of(self.X.dtype) * np.abs(self.origin[0])
+
+    def last_digits(self) -> Vector:
+        """For each column, the unit of the last decimal that it is written with; 0 for whole or unrounded numbers."""
+        sample = as_dense(self.X[:: max(1, len(self.Y) // 100)])
+        units = np.zeros(sample.shape[1])
+        for decimals in range(12, -1, -1):
+            error = np.abs(sample.astype(float).round(decimals) - sample)
+            units[(error <= np.spacing(np.abs(sample))).all(0)] = 10.0**-decimals * (decimals > 0)
+        return units
+
     def with_bias(self, w: Vector, means: Vector) -> tuple[Vector, Vector]:
         """From weights (features, outputs), and the means of x − origin and y − origin."""
         return w.T, (self.origin[1] + means[len(w) :]) - (self.origin[0] + means[: len(w)]) @ w
-
-
-def _dense(block: Any) -> Any:
-    return block.toarray() if scipy.sparse.issparse(block) else block
 
 
 @np.errstate(over="ignore", invalid="ignore")  # the caller looks for both in the result
@@ -142,7 +146,7 @@ def _pivoted_solve(gram: Vector, right: Vector, precision: int) -> tuple[Vector,
     return solution, null, scale
 
 
-def _by_normal_equations(problem: _Problem, dtype: Any) -> tuple[Vector, Vector, float] | None:
+def _by_normal_equations(problem: _Centred, dtype: Any) -> tuple[Vector, Vector, float] | None:
     d = problem.X.shape[1]
     threads = _most_threads(problem.width)
     sums = reduce(iadd, problem.over_rows(_sum_of_products, dtype, threads))
@@ -151,6 +155,8 @@ def _by_normal_equations(problem: _Problem, dtype: Any) -> tuple[Vector, Vector,
     means = sums[0, 1:] / (sums[0, 0] or 1.0)
     centred = sums[1:, 1:] - sums[0, 1:, None] * means
     gram, right = centred[:d, :d], centred[:d, d:]
+    constant = problem.is_constant(gram.diagonal(), sums[0, 0])
+    gram[constant], gram[:, constant], right[constant] = 0, 0, 0
     gram[np.diag_indices(d)] += problem.alpha
     w, null, scale = _pivoted_solve(gram, right, np.dtype(dtype).itemsize)
     if null.size:
@@ -165,7 +171,7 @@ def _by_normal_equations(problem: _Problem, dtype: Any) -> tuple[Vector, Vector,
     return *problem.with_bias(w, means), max(0.0, 0.5 * float(centred[d:, d:].trace() - (w * right).sum()))
 
 
-def _by_row_products(problem: _Problem, dtype: Any) -> tuple[Vector, Vector, float] | None:
+def _by_row_products(problem: _Centred, dtype: Any) -> tuple[Vector, Vector, float] | None:
     """For more features than rows: w = Xᵀa, with (XXᵀ + alpha·I)a = y."""
     X, (n, d) = problem.X, problem.X.shape
     roots = np.ones(n) if problem.weights is None else np.sqrt(problem.weights)
@@ -173,7 +179,7 @@ def _by_row_products(problem: _Problem, dtype: Any) -> tuple[Vector, Vector, flo
     shares, width = roots**2 / (roots @ roots) * problem.intercept, max(BLOCK_ELEMENTS // n, n)
 
     def columns(taken: slice) -> Any:
-        return np.subtract(_dense(X[:, taken]), problem.origin[0][taken], dtype=dtype).T
+        return np.subtract(as_dense(X[:, taken]), problem.origin[0][taken], dtype=dtype).T
 
     products = reduce(
         iadd, over_blocks(lambda slices: _sum_of_products(map(columns, slices)), d, width, _most_threads(n))
@@ -201,22 +207,29 @@ def _by_row_products(problem: _Problem, dtype: Any) -> tuple[Vector, Vector, flo
     return *problem.with_bias(sums[:, :-1], means), 0.5 * problem.alpha * float((a * right).sum())
 
 
-def _by_qr(problem: _Problem) -> tuple[Vector, Vector, float]:
+def _by_qr(problem: _Centred) -> tuple[Vector, Vector, float]:
     """Reduce the rows to a triangle R, find the directions in which it has an effect, and solve within those."""
     d, first = problem.X.shape[1], 0 if problem.intercept else 1
     R, size = np.empty((0, problem.width - first)), problem.block_rows
     for block in problem.blocks((slice(start, start + size) for start in range(0, len(problem.Y), size)), np.float64):
         require_finite(np.square(block).sum(), block)
         R = np.asarray(np.linalg.qr(np.vstack([R, block[:, first:]]), mode="r"))
+    total = R[0, 0] ** 2 if problem.intercept else float(len(problem.Y))
     means, R = (R[0, 1:] / R[0, 0], R[1:, 1:]) if problem.intercept else (np.zeros(R.shape[1]), R)
-    A, right, scale = R[:, :d], R[:, d:], np.linalg.norm(R[:, :d], axis=0)
+    A, right = R[:, :d], R[:, d:]
+    A[:, problem.is_constant(np.square(A).sum(0), total)] = 0
+    scale = np.linalg.norm(A, axis=0)
 
     _, sizes, directions = np.linalg.svd(A / np.where(scale, scale, 1), full_matrices=False)
-    rank = int(np.count_nonzero(sizes > max(4 * np.finfo(problem.X.dtype).eps, 1e-13) * sizes.max(initial=0)))
+    # Columns that repeat each other, and were then rounded, differ by that rounding. A fit to it would be wild.
+    errors = np.linalg.norm(directions * problem.last_digits() / np.where(scale, scale, 1), axis=1) * np.sqrt(total)
+    noise = np.maximum(np.minimum(errors, FAINT), max(4 * np.finfo(problem.X.dtype).eps, 1e-13) * sizes.max(initial=0))
+    directions = directions[sizes > noise]
+    rank = len(directions)
     basis = np.eye(d) if rank == d else np.empty((d, rank))
     if rank < d:
         order = np.argsort(-scale)  # with the large rows first, the small ones keep their digits
-        basis[order] = scipy.linalg.qr((directions[:rank] * scale).T[order], mode="economic", pivoting=True)[0]
+        basis[order] = scipy.linalg.qr((directions * scale).T[order], mode="economic", pivoting=True)[0]
     stacked = np.vstack([A @ basis, np.sqrt(problem.alpha) * np.eye(rank)])
     lengths = np.linalg.norm(stacked, axis=0)
     within = np.linalg.lstsq(stacked / lengths, np.pad(right, ((0, rank), (0, 0))), rcond=0)[0]
@@ -225,11 +238,11 @@ def _by_qr(problem: _Problem) -> tuple[Vector, Vector, float]:
 
 
 def solve_directly(
-    X: Any, Y: Vector, weights: Vector | None, alpha: float, intercept: bool
+    X: Features, Y: Vector, weights: Vector | None, alpha: float, intercept: bool
 ) -> tuple[Vector, Vector, float]:
     """The weights (outputs, features), the biases, and the objective's value."""
     with np.errstate(over="ignore", invalid="ignore"):
-        problem, (rows, features) = _Problem(X, Y, weights, alpha, intercept), X.shape
+        problem, (rows, features) = _Centred(X, Y, weights, alpha, intercept), X.shape
         quick = _by_normal_equations if features <= rows else _by_row_products
         large = rows * features * min(rows, features) > FLOAT32_WORK
         result = quick(problem, X.dtype) if large and X.dtype == np.float32 else None

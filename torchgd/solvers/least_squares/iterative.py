@@ -12,11 +12,16 @@ import numpy as np
 import scipy.linalg
 
 from torchgd.jit.loops import entry
-from torchgd.matrix.compiled import Indices, Matrix, Vector, add_lines, add_row, add_weighted_row, dot, dot_lines
+from torchgd.matrix.arrays import Indices, Vector
+from torchgd.matrix.compiled import Matrix, add_lines, add_row, dot_lines
 from torchgd.matrix.design import Design
 from torchgd.matrix.row_kernels import LANES
-from torchgd.parallel import over_blocks
-from torchgd.solvers.quadratic import add_normal_product, describe, new_system
+from torchgd.matrix.rows import MemoryRows
+from torchgd.parallel import one_blas_thread, over_blocks
+from torchgd.solvers.coordinates import Quadratic, sweep
+from torchgd.solvers.outputs import run_solvers, weights_of
+from torchgd.solvers.solution import EXACT, PERFECT_FIT, Solution, Task, recent_gain
+from torchgd.solvers.svm.quadratic import add_normal_product, describe, new_system
 
 BLOCK_ENTRIES = 1 << 16
 # Dividing by the diagonal slows conjugate gradients on text, and changes which of several solutions they reach.
@@ -42,26 +47,6 @@ def _add_normal_lines(
 def _add_rows(X: Matrix, factors: Vector, result: Vector) -> None:
     for row in range(len(factors)):
         add_row(X, row, factors[row], result)
-
-
-@entry
-def _sweep(
-    columns: Matrix, weights: Vector, alpha: float, mean: Vector, diagonal: Vector, w: Vector, errors: Vector
-) -> float:
-    """Jump to the minimum along each axis in turn. Returns the sum of slope²/curvature, twice the gain.
-
-    Args:
-        errors: cᵢ(xᵢ·w − yᵢ), which is kept up to date.
-    """
-    total, weight, gain = errors.sum(), weights.sum(), 0.0
-    for j in range(len(w)):
-        if diagonal[j] + alpha > 0:
-            slope = dot(columns, j, errors) - mean[j] * total + alpha * w[j]
-            step = -slope / (diagonal[j] + alpha)
-            w[j], gain = w[j] + step, gain - slope * step
-            add_weighted_row(columns, j, step, weights, errors)
-            total += step * mean[j] * weight
-    return gain
 
 
 class Columns:
@@ -108,10 +93,14 @@ class Columns:
 
 
 class _Outputs:
-    """Iterates on targets (rows, outputs) until the gradient has shrunk by the factor `tol`."""
+    """Iterates on targets (rows, outputs) until the objective is within `tol` of the optimum.
+
+    The weights need more than that, so it also goes on until the gradient has shrunk by the factor `tol`.
+    """
 
     def __init__(self, shared: Columns, Y: Vector) -> None:
-        self._shared, self.finished, self.converged = shared, False, False
+        self._shared, self.finished, self.gap = shared, False, 1.0
+        self._shrunk = self._at_rest = False
         self._y_means = shared.weights @ Y / shared.weights.sum() * shared.design.intercept
         errors = np.ascontiguousarray((self._y_means - Y).T)
         # Targets of length 1 keep every square within range, whatever their size and the features'.
@@ -119,16 +108,20 @@ class _Outputs:
         self._errors = shared.weights * (errors / np.where(self._lengths, self._lengths, 1)[:, None])
         self._w, self._gains = np.zeros((len(errors), shared.design.features)), np.zeros(len(errors))
         self.trace: list[float] = []
+        self._left: list[Vector] = []  # each output's share of its first objective, after each iteration
 
     def _iterate(self) -> None:
-        """Set `converged`, and add twice the objective's fall to `_gains`."""
+        """Add twice the objective's fall to `_gains`, and say whether the gradient has shrunk, or is just rounding."""
         raise NotImplementedError
 
     def run(self, iterations: int, cancelled: threading.Event) -> None:
         while not self.finished and len(self.trace) < iterations and not cancelled.is_set():
             self._iterate()
-            self.trace.append(0.5 * float((1 - self._gains).clip(0) @ self._lengths**2))
-            self.finished = self.converged or len(self.trace) >= self._shared.max_iter
+            self._left.append(left := (1 - self._gains).clip(0))
+            self.trace.append(0.5 * float(left @ self._lengths**2))
+            distance = np.minimum(recent_gain(self._left), left)
+            self.gap = 0.0 if self._at_rest else float((distance / np.maximum(left, PERFECT_FIT)).max())
+            self.finished = (self._shrunk and self.gap <= self._shared.tol) or len(self.trace) >= self._shared.max_iter
 
     def weights(self) -> tuple[Vector, Vector]:
         w = self._w * self._lengths[:, None]
@@ -146,19 +139,20 @@ class ConjugateGradients(_Outputs):
             _add_rows(shared.design.matrix, -errors, residual)
         self._direction = self._residual / shared.divisors
         self._norms = _products(self._residual, self._direction)
-        self._targets = max(shared.tol, 1e-15) ** 2 * self._norms
+        self._first = self._norms
 
     def _iterate(self) -> None:
         product = self._shared.times(self._direction)
         curvatures, before = _products(self._direction, product), self._norms
-        going = (before > self._targets) & (curvatures > 0)  # without curvature, only rounding is left
+        going = (before > 1e-30 * self._first) & (curvatures > 0)  # without curvature, only rounding is left
         steps = going * before / np.where(going, curvatures, 1)
         self._w += steps[:, None] * self._direction
         self._residual -= steps[:, None] * product
         divided = self._residual / self._shared.divisors
         self._norms, self._gains = going * _products(self._residual, divided), self._gains + steps * before
         self._direction = divided + (self._norms / np.where(going, before, 1))[:, None] * self._direction
-        self.converged = bool((self._norms <= self._targets).all())
+        self._shrunk = bool((self._norms <= self._shared.tol**2 * self._first).all())
+        self._at_rest = bool((self._norms <= 1e-30 * self._first).all())
 
     def release(self) -> None:
         self._errors = self._residual = self._direction = np.empty(0)
@@ -169,6 +163,22 @@ class CoordinateDescent(_Outputs):
 
     def _iterate(self) -> None:
         shared, (w,), (errors,) = self._shared, self._w, self._errors
-        gain = _sweep(shared.transposed, shared.weights, shared.alpha, shared.mean, shared.diagonal, w, errors)
+        model = Quadratic(shared.transposed, shared.weights, shared.mean, shared.diagonal, np.zeros(len(w)))
+        gain = 2 * sweep(model, 0.0, shared.alpha, w, errors, 1, 0.0)
         self._gains += gain
-        self.converged = bool(gain <= shared.tol**2 * self._gains[0])
+        self._shrunk = bool(gain <= shared.tol**2 * self._gains[0])
+        self._at_rest = gain <= 0
+
+
+def solve_iteratively(task: Task, Y: Vector, method: str) -> Solution:
+    (_, penalty, intercept), rows = task.objective, task.rows
+    assert isinstance(rows, MemoryRows)
+    design, kind = rows.design(intercept), ConjugateGradients if method == "cg" else CoordinateDescent
+    size = LANES if method == "cg" and rows.outputs > 2 else 1
+    groups = [Y[:, start : start + size] for start in range(0, rows.outputs, size)]
+    weights = np.ones(len(Y)) if rows.weights is None else rows.weights
+    shared = Columns(design, weights, float(penalty.l2), task.tol, task.limit, len(groups))
+    with one_blas_thread():
+        solvers, history = run_solvers(lambda group: kind(shared, groups[group]), len(groups), design, task.watcher)
+    gap = max(solver.gap for solver in solvers)
+    return Solution(*weights_of(solvers, design), gap, gap <= max(task.tol, EXACT), method, history)

@@ -14,7 +14,7 @@ from torchgd.matrix.compiled import Vector
 from torchgd.matrix.design import Design
 from torchgd.nn.space import Space
 from torchgd.parallel import one_blas_thread
-from torchgd.solvers.iterating import run_solvers
+from torchgd.solvers.outputs import run_solvers
 from torchgd.solvers.svm.kernel import KernelSolver
 from torchgd.solvers.svm.linear import LinearSolver
 from torchgd.solvers.svm.margins import EXACT, Goal
@@ -70,7 +70,7 @@ def _by_newton(solver: KernelSolver, factor: Vector, goal: Goal, seed: int) -> N
         return LinearSolver(design, solver.signs[output], solver.weights, "newton", seed, outputs).aim(exact)
 
     coefficients, intercepts = np.zeros_like(solver.signs), np.zeros(outputs)
-    for output, linear in enumerate(run_solvers(make, outputs, design, None)):
+    for output, linear in enumerate(run_solvers(make, outputs, design, None)[0]):
         (rows, own), (w, bias) = linear.support(), linear.weights()
         coefficients[output, rows], intercepts[output] = own, design.as_given(w[None], np.array([bias]))[1][0]
     solver.start_from(coefficients, intercepts)

@@ -1,18 +1,25 @@
 """Drive one two-class linear SVM to its goal, by dual ascent, by Newton's method, or by one and then the other."""
 
 import threading
+from collections.abc import Callable, Sequence
 from math import inf, log
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torchgd.matrix.compiled import Vector
+from torchgd.formulas.losses import SQUARED_HINGE
+from torchgd.formulas.objective import Objective
+from torchgd.matrix.arrays import Vector, Weights, signs_of
 from torchgd.matrix.design import Design
-from torchgd.solvers.quadratic import new_system
+from torchgd.matrix.rows import MemoryRows
+from torchgd.parallel import side_by_side
+from torchgd.solvers.outputs import run_solvers, weights_of
+from torchgd.solvers.solution import Settings, Solution, Task
 from torchgd.solvers.svm.ascent import ROW_COST, ascend
 from torchgd.solvers.svm.margins import EXACT, Goal, gap_of
 from torchgd.solvers.svm.newton import IDLE_STAGES, Newton, factoring_work, newton_steps
+from torchgd.solvers.svm.quadratic import new_system
 from torchgd.solvers.svm.state import NUMBERS, State
 
 CHEAP_WORK = 1 << 25  # entries visited in a fit, some hundredths of a second: until then it aims for the exact optimum
@@ -22,6 +29,10 @@ ROUND_PASSES = 4  # the work of a round of ascent, in passes over all the rows
 STALLED_PASSES = 150  # if ascent looks like needing this many more, Newton takes over
 STIFF = 100  # C times a row's squared length; the passes that ascent needs grow with it
 MOST_DIRECT_FEATURES = 4096
+
+
+def _goal(objective: Objective, tol: float, max_iter: int) -> Goal:
+    return Goal(objective.scale if objective.penalty.l2 else inf, objective.loss is SQUARED_HINGE, tol, max_iter)
 
 
 def prefers_newton(design: Design, goal: Goal, weights: Vector) -> bool:
@@ -39,6 +50,7 @@ class LinearSolver:
         weights: a factor on each row's C; 0 leaves the row out, though it is still scored.
         method: "dual", "newton" or "auto".
         siblings: the number of solvers in the fit, this one included.
+        certify: whether to keep the support vectors once it is released.
 
     Attributes:
         state, numbers: hold the best weights, bias, scores and α, and the bounds that they give.
@@ -46,7 +58,14 @@ class LinearSolver:
     """
 
     def __init__(
-        self, design: Design, signs: Vector, weights: Vector, method: str, seed: int, siblings: int = 1
+        self,
+        design: Design,
+        signs: Vector,
+        weights: Vector,
+        method: str,
+        seed: int,
+        siblings: int = 1,
+        certify: bool = True,
     ) -> None:
         self._design, self._method, self._cheap_work = design, method, CHEAP_WORK / siblings
         by_row, by_feature = np.zeros((4, design.rows)), np.zeros((4, design.features))
@@ -55,7 +74,7 @@ class LinearSolver:
         self.numbers["intercept"], self.numbers["seed"] = design.intercept, seed
         self._pass_work = float(design.entries + ROW_COST * design.rows + design.features)
         self._newton: Newton | None = None
-        self._support: tuple[NDArray[np.intp], Vector] | None = None
+        self._support: tuple[NDArray[np.intp], Vector] | None = None if certify else (np.empty(0, int), np.empty(0))
 
     def aim(self, goal: Goal) -> "LinearSolver":
         """C may only grow from one goal to the next."""
@@ -155,3 +174,73 @@ class LinearSolver:
             self.finished = exhausted or self.gap <= goal.target(cheap=self._aims_exactly)
             if not (self.finished or self._newton) and self._method == "auto" and self._has_stalled():
                 self._start_newton()
+
+
+def _row_weights(rows: MemoryRows) -> Vector:
+    return np.ones(len(rows.y)) if rows.weights is None else rows.weights
+
+
+def _total_gap(solvers: Sequence[LinearSolver]) -> float:
+    """The relative gap of the sum of the solvers' objectives."""
+    return gap_of(*(sum(solver.numbers[bound] for solver in solvers) for bound in ("primal", "dual")))
+
+
+def first_method(objective: Objective, rows: MemoryRows, settings: Settings) -> str:
+    if settings.method != "auto":
+        return settings.method
+    newton = prefers_newton(rows.design(objective.intercept), _goal(objective, 0, 0), _row_weights(rows))
+    return "newton" if newton else "dual"
+
+
+def _collapsed(solvers: Sequence[LinearSolver], rows: MemoryRows, goal: Goal) -> list[int]:
+    """The outputs that are solved, and have the hinge's objective at w = 0 with the best bias."""
+    totals = np.bincount(rows.y, rows.weights, max(2, rows.outputs))
+    constant = 2 * goal.C * np.minimum(totals, totals.sum() - totals)[-rows.outputs :]
+    return [
+        output
+        for output, (solver, value) in enumerate(zip(solvers, constant, strict=True))
+        if 0 < value * (1 - 1e-7) <= solver.numbers["primal"] and solver.gap <= max(goal.tol, 1e-12)
+    ]
+
+
+def solve_svm(task: Task) -> Solution:
+    """Each class against the rest."""
+    objective, rows, settings = task.objective, task.rows, task.settings
+    assert isinstance(rows, MemoryRows)
+    design, goal, weights = rows.design(objective.intercept), _goal(objective, task.tol, task.limit), _row_weights(rows)
+
+    def make(output: int) -> LinearSolver:
+        signs, options = signs_of(rows.y, output, rows.outputs), (settings.seed, rows.outputs, settings.certify)
+        return LinearSolver(design, signs, weights, settings.method, *options).aim(goal)
+
+    solvers, history = run_solvers(make, rows.outputs, design, task.watcher)
+    gap, method = _total_gap(solvers), first_method(objective, rows, settings)
+    collapsed = _collapsed(solvers, rows, goal) if objective.intercept and not goal.squared else []
+    support = [solver.support() for solver in solvers]
+    return Solution(*weights_of(solvers, design), gap, gap <= max(goal.tol, 1e-12), method, history, support, collapsed)
+
+
+def dual_path(
+    folds: Sequence[MemoryRows], intercept: bool, settings: Settings
+) -> Callable[[Objective, bool], list[tuple[Weights, float]]]:
+    """For `paths.cross_validate`: each solver goes on from its α at the last value of C."""
+    design, outputs = folds[0].design(intercept), folds[0].outputs
+    signs = [signs_of(folds[0].y, output, outputs) for output in range(outputs)]
+    groups = [
+        [LinearSolver(design, own, _row_weights(fold), settings.method, settings.seed, outputs) for own in signs]
+        for fold in folds
+    ]
+    solvers, aimed = [solver for group in groups for solver in group], set()
+
+    def finish(solver: LinearSolver, cancelled: threading.Event) -> None:
+        solver.run(settings.max_iter, cancelled)
+
+    def advance(objective: Objective, hurried: bool) -> list[tuple[Weights, float]]:
+        goal = _goal(objective, settings.tol or 0.0, settings.max_iter)
+        for solver in solvers if goal not in aimed else ():
+            solver.aim(goal)
+        aimed.add(goal)
+        side_by_side(LinearSolver.hurry if hurried else finish, solvers, 10 * len(solvers) * design.entries)
+        return [(weights_of(group, design), _total_gap(group)) for group in groups]
+
+    return advance

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchgd.formulas.duality import relative_gap
-from torchgd.matrix.compiled import Vector
+from torchgd.matrix.arrays import Vector
+from torchgd.solvers.solution import EXACT
 
 TOUCHING = 1e-9  # classes whose hulls are closer than this, in standard deviations, count as inseparable
-EXACT = 1e-13  # a gap that rounding alone explains
 FILTER_ROUNDS = 10
 
 

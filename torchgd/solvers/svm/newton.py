@@ -24,8 +24,8 @@ from torchgd.matrix.compiled import (
     length,
     score_rows,
 )
-from torchgd.solvers.quadratic import System, conjugate_gradients, describe, solve_directly
 from torchgd.solvers.svm.margins import TOUCHING
+from torchgd.solvers.svm.quadratic import System, conjugate_gradients, describe, solve_directly
 from torchgd.solvers.svm.state import State, combine, evaluate
 
 SHRINK = 0.2

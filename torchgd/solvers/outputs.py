@@ -6,9 +6,8 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from torchgd.matrix.compiled import Vector
+from torchgd.matrix.arrays import Vector, Weights
 from torchgd.matrix.design import Design
-from torchgd.measures import Weights
 from torchgd.parallel import side_by_side
 from torchgd.progress import Watcher
 
@@ -39,8 +38,11 @@ def weights_of(solvers: Sequence[Solver], design: Design) -> Weights:
 
 def run_solvers(
     make: Callable[[int], AnySolver], outputs: int, design: Design, watcher: Watcher | None
-) -> list[AnySolver]:
-    """Unwatched, each solver runs to its end in turn, so that few hold their working memory at once."""
+) -> tuple[list[AnySolver], list[float]]:
+    """The solvers at their end, and the sum of their objectives after each iteration.
+
+    Unwatched, each solver runs to its end in turn, so that few hold their working memory at once.
+    """
     solvers: dict[int, AnySolver] = {}
 
     def advance(iterations: int) -> list[AnySolver]:
@@ -53,7 +55,7 @@ def run_solvers(
         side_by_side(task, range(outputs), 10 * outputs * design.entries)
         return [solvers[output] for output in range(outputs)]
 
-    done = 0
+    done, history = 0, []
     while True:
         running = advance(done + 1 if watcher and watcher.active else np.iinfo(int).max)
         before, done = done, max(len(solver.trace) for solver in running)
@@ -61,6 +63,7 @@ def run_solvers(
         for solver in running:
             news = solver.trace[before:]
             objectives += news + solver.trace[-1:] * (len(objectives) - len(news))
+        history += objectives.tolist()
         stop = watcher and watcher.record(objectives.tolist(), lambda: weights_of(running, design))  # noqa: B023
         if stop or all(solver.finished for solver in running):
-            return running
+            return running, history

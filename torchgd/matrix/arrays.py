@@ -1,0 +1,65 @@
+"""The arrays that hold rows and weights, and small operations that take dense and sparse rows alike."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+Vector: TypeAlias = NDArray[np.float64]
+Floats: TypeAlias = NDArray[np.floating]
+Indices: TypeAlias = NDArray[np.int64]
+Features: TypeAlias = Any  # (rows, features) of float32 or float64: a NumPy array, or SciPy's CSR matrix
+Targets: TypeAlias = NDArray[Any]  # class indices (rows,), or numbers (rows, outputs)
+Weights: TypeAlias = tuple[Vector, Vector]  # a linear model's w (outputs, features) and b (outputs,)
+
+
+def stored_values(X: Features) -> Floats:
+    return X.data if scipy.sparse.issparse(X) else X
+
+
+def as_dense(X: Features) -> Floats:
+    return X.toarray() if scipy.sparse.issparse(X) else X
+
+
+def require_finite(summary: Any, values: Floats, name: str = "X") -> None:
+    """Raise unless a sum over the values, or of their squares, is finite."""
+    if not np.isfinite(summary).all():
+        cause = "NaN" if np.isnan(values).any() else "infinity or a value too large to square"
+        raise ValueError(f"Input {name} contains {cause}.")
+
+
+def sparse_view(kind: type, shape: tuple[int, int], values: Floats, indices: Any, bounds: Any) -> Features:
+    """A CSR or CSC matrix of these very arrays. SciPy's constructor would copy a small part of a large one."""
+    X = kind(shape, dtype=values.dtype)
+    X.data, X.indices, X.indptr = values, indices, bounds
+    return X
+
+
+def row_view(X: Features, start: int, stop: int) -> Features:
+    """X[start:stop], without a copy."""
+    if not scipy.sparse.issparse(X):
+        return X[start:stop]
+    bounds = X.indptr[start : stop + 1]
+    entries, shape = slice(bounds[0], bounds[-1]), (len(bounds) - 1, X.shape[1])
+    return sparse_view(scipy.sparse.csr_array, shape, X.data[entries], X.indices[entries], bounds - bounds[0])
+
+
+def moved(X: Features, offset: Floats) -> Features:
+    """X − offset. Of a sparse matrix, the columns whose offset is zero stay sparse."""
+    if not offset.any():
+        return X
+    if not scipy.sparse.issparse(X):
+        return X - offset.astype(X.dtype)
+    ones = scipy.sparse.csr_array(np.ones((X.shape[0], 1), X.dtype))
+    return scipy.sparse.csr_array(X) - ones @ scipy.sparse.csr_array(offset[None].astype(X.dtype))
+
+
+def rounding_of(dtype: Any) -> float:
+    """The share of a number's size within which differences are rounding, after a few operations."""
+    return max(2 * float(np.finfo(dtype).eps), 1e-14)
+
+
+def signs_of(labels: Targets, output: Any, outputs: int) -> Vector:
+    """The ±1 targets of one output, or of an array of them. A single output stands for the second class."""
+    return (labels == (output if outputs > 1 else 1)) * 2.0 - 1.0

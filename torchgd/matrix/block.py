@@ -1,0 +1,88 @@
+"""A block of rows that one thread takes at a time, and the products with it that every pass is made of."""
+
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse
+
+from torchgd.formulas.operations import Number
+from torchgd.matrix.arrays import Features, Floats, Targets, Vector, signs_of, sparse_view
+
+FEW_OUTPUTS = 32  # up to here each output's scores lie together, as NumPy is slow to sum along a short axis
+
+
+class Block:
+    """Rows in NumPy or SciPy. `DeviceBlock` does the same on a torch device.
+
+    Scores and whatever is computed from them stay where the block is, until `fetch` brings them back.
+
+    Attributes:
+        weights: each row's factor in the loss, or None for 1.
+        dtype: of the products.
+    """
+
+    def __init__(self, X: Features, y: Targets, weights: Vector | None, outputs: int, dtype: np.dtype) -> None:
+        self.X, self.y, self.weights, self.outputs, self.dtype = X, y, weights, outputs, dtype
+        self._order = "F" if outputs <= FEW_OUTPUTS else "C"
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def send(self, array: Floats) -> Number:
+        return array
+
+    def fetch(self, array: Number) -> Floats:
+        return array
+
+    def targets(self) -> Number:
+        """(rows, outputs); for classes, ±1."""
+        return self._kept_targets if self.outputs <= FEW_OUTPUTS else self._make_targets()
+
+    @cached_property
+    def _kept_targets(self) -> Number:
+        return self._make_targets()
+
+    def _make_targets(self) -> Number:
+        if self.y.dtype.kind == "f":
+            return np.asarray(self.y.reshape(len(self), -1), self.dtype, order=self._order)
+        if self.outputs == 1:
+            return signs_of(self.y, 0, 1).astype(self.dtype)[:, None]
+        signs = np.full((len(self), self.outputs), -1, self.dtype, order=self._order)
+        signs[np.arange(len(self)), self.y] = 1
+        return signs
+
+    def weighted(self, values: Number) -> Number:
+        """Each row of `values` times that row's weight."""
+        return values if self.weights is None else values * self.send(self.weights.astype(self.dtype))[:, None]
+
+    def scores(self, weights: Floats, bias: Floats) -> Number:
+        """X·weights + bias, for weights (features, outputs)."""
+        if self._order == "F" and not scipy.sparse.issparse(self.X):
+            scores = (weights.T @ self.X.T).T
+        else:
+            scores = np.asarray(self.X @ weights, order=self._order)
+        scores += bias
+        return scores
+
+    def column_sums(self, factors: Number) -> Floats:
+        """Xᵀ·factors, for factors (rows, outputs)."""
+        return self._transposed @ factors
+
+    def column_squares(self, factors: Number) -> Floats:
+        """The same for the squares of X's entries."""
+        X = self._transposed
+        if not scipy.sparse.issparse(X):
+            return np.square(X, dtype=self.dtype) @ factors
+        squares = np.square(X.data, dtype=self.dtype)
+        return sparse_view(scipy.sparse.csc_array, X.shape, squares, X.indices, X.indptr) @ factors
+
+    def total(self, values: Number) -> Vector:
+        """The sum over the rows, in float64."""
+        return values.sum(0, dtype=float)
+
+    @cached_property
+    def _transposed(self) -> Features:
+        X = self.X
+        if not scipy.sparse.issparse(X):
+            return X.T
+        return sparse_view(scipy.sparse.csc_array, X.shape[::-1], X.data, X.indices, X.indptr)

@@ -1,0 +1,220 @@
+"""The rows of a linear problem, wherever they lie: in memory, in shards on disk, across processes or on a device.
+
+A solver sees them through `Rows.sum` alone, which adds something up over all their blocks. So a solver that works by
+such passes gives the same answer for each source.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias
+
+import numpy as np
+import scipy.sparse
+
+from torchgd.formulas.losses import Loss
+from torchgd.formulas.objective import Objective
+from torchgd.matrix.arrays import Features, Targets, Vector, Weights, moved, row_view, stored_values
+from torchgd.matrix.block import Block
+from torchgd.parallel import over_blocks
+
+if TYPE_CHECKING:
+    from torchgd.matrix.design import Design
+
+Shard: TypeAlias = tuple[Features, Targets, Vector | None]  # X, y and the rows' weights
+Sums: TypeAlias = Sequence[Any]  # arrays, or whatever else has +=
+
+BLOCK_ENTRIES = 1 << 19  # so that a block's second product finds it in cache
+BLOCK_SCORES = 1 << 17
+DEVICE_FACTOR = 256  # a device's blocks are this much larger
+SAMPLE_ENTRIES = 1 << 18
+
+
+class Group(Protocol):
+    """The processes that share a fit: `torchgd.training.ranks.Ranks`."""
+
+    @property
+    def size(self) -> int: ...
+
+    def gather(self, value: Any) -> list[Any]: ...
+
+
+class Outline(NamedTuple):
+    """What a glance at some of the rows suggests about all of them. It guides a solver, and decides no result."""
+
+    rows: float
+    entries: float  # stored in each row
+    dense: bool
+    single_precision: bool
+    filled: Vector  # for each feature, the share of the rows that store it
+    mean: Vector
+    variance: Vector
+    target_mean: Vector  # of numbers; zero for classes
+    target_variance: float  # summed over the outputs
+    blocks: float
+
+
+def _add_up(parts: Iterable[Sums]) -> Sums:
+    totals: list[Any] = []
+    for part in parts:
+        if not totals:
+            totals = list(part)
+            continue
+        for total, array in zip(totals, part, strict=False):
+            total += array
+    return totals
+
+
+class Rows:
+    """Rows with their targets and weights, read a shard at a time. `MemoryRows` holds them all at once.
+
+    Args:
+        read: gives the shard with this index, of this process's `shards`.
+        ranks: the processes that hold the other shards, if there are any.
+    """
+
+    def __init__(
+        self, read: Callable[[int], Shard], shards: int, features: int, outputs: int, ranks: Group | None = None
+    ) -> None:
+        self.read, self.shards, self.features, self.outputs, self.ranks = read, shards, features, outputs, ranks
+        self.offset, self.dtype, self.device = np.zeros(0), np.dtype(float), "cpu"
+
+    def prepared(self, offset: Vector, dtype: np.dtype, device: str) -> Self:
+        """The same rows less an offset, with products in this precision on this device."""
+        rows = copy(self)
+        rows.offset, rows.dtype, rows.device = offset, dtype, device
+        return rows
+
+    def _block_rows(self, entries: float) -> float:
+        """For rows with this many entries. A block gives a sum for each weight, which must cost less than its rows."""
+        entries = max(entries, 1)
+        return max(min(BLOCK_ENTRIES / entries, BLOCK_SCORES / self.outputs), 64, 4 * self.features / entries)
+
+    def _blocks(self, index: int) -> list[Block]:
+        X, y, weights = self.read(index)
+        X = moved(X, self.offset)
+        make: Callable[..., Block] = Block
+        size = self._block_rows(stored_values(X).size / max(1, len(y)))
+        if self.device != "cpu":
+            from torchgd.matrix.device import DeviceBlock
+
+            make, size = partial(DeviceBlock, device=self.device), size * DEVICE_FACTOR
+        count = int(np.ceil(len(y) / size))
+        bounds = np.linspace(0, len(y), 1 + (count + count % 2 if count > 1 else count)).astype(int).tolist()
+        return [
+            make(row_view(X, a, b), y[a:b], None if weights is None else weights[a:b], self.outputs, self.dtype)
+            for a, b in pairwise(bounds)
+        ]
+
+    def sum(self, task: Callable[[Block], Sums]) -> Sums:
+        """One pass: the sums of what the task makes of each block, which must be arrays of its own."""
+
+        def of_shard(index: int) -> Sums:
+            blocks = self._blocks(index)
+
+            @np.errstate(over="ignore", invalid="ignore")  # a solver looks for both in the sums
+            def share(slices: Iterator[slice]) -> Sums:
+                return _add_up(task(blocks[taken.start]) for taken in slices)
+
+            threads = 256 if self.device == "cpu" else 1
+            return _add_up(over_blocks(share, len(blocks), 1, most_threads=threads, fewest=1))
+
+        return self._over_ranks(_add_up(map(of_shard, range(self.shards))))
+
+    def _over_ranks(self, sums: Sums) -> Sums:
+        """Every rank adds the same parts in the same order, and so takes the very same steps."""
+        return _add_up(self.ranks.gather(sums)) if self.ranks and self.ranks.size > 1 else sums
+
+    def sample(self, rows: int) -> Shard:
+        """At most this many rows, spread evenly over this process's first shard."""
+        X, y, weights = self.read(0)
+        usable = np.arange(len(y)) if weights is None else np.flatnonzero(weights)
+        if len(usable) == len(y) <= rows:
+            return X, y, weights
+        taken = usable[np.linspace(0, len(usable) - 1, min(rows, len(usable))).astype(int)]
+        return X[taken], y[taken], None if weights is None else weights[taken]
+
+    @cached_property
+    def outline(self) -> Outline:
+        totals, *sums = self._over_ranks(self._glance() if self.shards else [])
+        rows, entries, dense, single, sampled = totals.tolist()
+        filled, mean, squares, target_mean, target_squares = (own / max(sampled, 1) for own in sums)
+        with np.errstate(over="ignore", invalid="ignore"):
+            variance, target_variance = (squares - mean**2).clip(0), (target_squares - target_mean**2).clip(0).sum()
+        blocks = rows / self._block_rows(entries / rows)
+        facts = filled, mean, variance, target_mean, target_variance, blocks
+        return Outline(rows, entries / rows, dense > 0, single > 0, *facts)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _glance(self) -> Sums:
+        X, y, _ = self.read(0)
+        rows, entries, dense = len(y), stored_values(X).size, not scipy.sparse.issparse(X)
+        X, y, _ = self.sample(max(64, SAMPLE_ENTRIES * rows // max(1, entries)))
+        values = stored_values(X).astype(float)
+        if dense:
+            columns = [np.full(self.features, float(len(X))), values.sum(0), np.einsum("ij,ij->j", values, values)]
+        else:
+            columns = [np.bincount(X.indices, own, self.features).astype(float) for own in (None, values, values**2)]
+        numbers = y.reshape(len(y), -1).astype(float) if y.dtype.kind == "f" else np.zeros((1, self.outputs))
+        totals = np.array([rows * self.shards, entries * self.shards, dense, X.dtype == np.float32, len(y)], float)
+        return [totals, *columns, numbers.sum(0), np.square(numbers).sum(0)]
+
+    def loss(self, loss: Loss, found: Weights) -> Vector:
+        """Σ cᵢ·loss for each output."""
+        weights = np.ascontiguousarray(found[0].T)
+
+        def of_block(block: Block) -> Sums:
+            return [block.total(block.weighted(loss.value(block.scores(weights, found[1]), block.targets())))]
+
+        return self.sum(of_block)[0]
+
+    def objective(self, objective: Objective, found: Weights) -> float:
+        return objective.scale * float(self.loss(objective.loss, found).sum() + objective.penalty.value(found[0]).sum())
+
+
+class MemoryRows(Rows):
+    """Rows in one array or CSR matrix.
+
+    Args:
+        y: class indices, or numbers (rows,) or (rows, outputs) as floats.
+        weights: each row's factor in the loss, or None for 1.
+    """
+
+    def __init__(self, X: Features, y: Targets, outputs: int, weights: Vector | None = None) -> None:
+        super().__init__(lambda index: (X, y, weights), 1, X.shape[1], outputs)
+        self.X, self.y, self.weights = X, y, weights
+        self._kept: list[Block] = []
+        self._designs: dict[bool, Design] = {}
+
+    def reweighted(self, weights: Vector | None) -> "MemoryRows":
+        """The same rows with other weights. They share what has been prepared of X."""
+        rows = MemoryRows(self.X, self.y, self.outputs, weights)
+        rows._designs = self._designs
+        return rows
+
+    def design(self, intercept: bool) -> "Design":
+        """X, prepared for compiled loops. This loads Numba."""
+        from torchgd.matrix.design import Design
+
+        if intercept not in self._designs:
+            self._designs[intercept] = Design(self.X, intercept)
+        return self._designs[intercept]
+
+    def whole(self) -> Block:
+        """All the rows as one block, on the CPU."""
+        return Block(moved(self.X, self.offset), self.y, self.weights, self.outputs, self.dtype)
+
+    def column_sums(self, factors: Vector) -> Vector:
+        """Xᵀ·factors, for factors (rows, outputs)."""
+        starts = dict(zip(self._blocks(0), np.cumsum([0, *map(len, self._blocks(0))]), strict=False))
+        return self.sum(lambda block: [block.column_sums(factors[starts[block] :][: len(block)])])[0]
+
+    def _blocks(self, index: int) -> list[Block]:
+        self._kept = self._kept or super()._blocks(index)
+        return self._kept
+
+    def prepared(self, offset: Vector, dtype: np.dtype, device: str) -> Self:
+        rows = super().prepared(offset, dtype, device)
+        rows._kept = []
+        return rows

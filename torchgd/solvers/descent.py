@@ -1,0 +1,230 @@
+"""Minimise Σ cᵢ·loss(zᵢ, yᵢ) + penalty/2·‖w‖² with one of our optimizers, through `fit`.
+
+The optimizer works on v = w·scale, for features divided by their scale. The penalty is still that of w, which makes
+it a different weight decay for each feature.
+"""
+
+from dataclasses import dataclass, replace
+from math import ceil
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch.optim.lr_scheduler import LambdaLR
+
+from torchgd.formulas.objective import Objective
+from torchgd.history import Run
+from torchgd.matrix.arrays import Features, Targets, Vector, Weights
+from torchgd.matrix.rows import Rows, Shard
+from torchgd.matrix.scaling import ColumnFacts, Scaling
+from torchgd.nn import LinearModel
+from torchgd.solvers.decay import new_optimizer, set_decay
+from torchgd.solvers.solution import PERFECT_FIT, Solution, Task
+from torchgd.training.fit import fit
+from torchgd.training.rates import suggest_lr
+from torchgd.training.sources import Shards
+
+BATCH_SIZE, LARGE_BATCH = 16, 256
+FEWEST_STEPS, ENOUGH_STEPS = 100, 10_000  # in an epoch. Beyond the latter, batches grow
+UNAVERAGED_STEPS = 1000  # the way in from zero, which would weigh on the average for long
+TRUSTED_ROWS = 50
+FULL_RATE_STEPS = 100  # of a stream, after which SGD's rate falls
+
+
+def _weighted_rows(X: Features, y: Targets, weights: Vector | None) -> Shard:
+    """Without the rows of weight 0, which must have no say in the scales."""
+    y = y.reshape(len(y), -1) if y.dtype.kind == "f" else y.astype(np.int64, copy=False)
+    if weights is None or weights.all():
+        return X, y, weights
+    rows = np.flatnonzero(weights)
+    return X[rows], y[rows], weights[rows]
+
+
+@dataclass
+class GradientDescent:
+    """A linear model in scaled coordinates, and its optimizer.
+
+    Args:
+        start: the weights to go on from, and
+        seen: the total weight of the rows that they were trained on.
+        solved: whether they are those rows' optimum. They then count as that many iterates of an average, so that the
+            noise of a few more steps cannot spoil them.
+    """
+
+    objective: Objective
+    method: str
+    device: str
+    start: Weights
+    seen: float = 0.0
+    solved: bool = False
+
+    def __post_init__(self) -> None:
+        (outputs, features), (self.loss, penalty, self.intercept) = self.start[0].shape, self.objective
+        if penalty.l1:
+            raise ValueError("A gradient solver, and so partial_fit, takes no L1 penalty. Set l1_ratio=0, or use fit.")
+        if self.loss.margin and not penalty.l2:
+            raise ValueError("A gradient solver, and so partial_fit, needs a finite C. A hard margin takes 'auto'.")
+        self._x_facts, self._y_facts = ColumnFacts(features, self.intercept), ColumnFacts(outputs, self.intercept)
+        self.penalty, self._solved_rows = penalty.l2, self.seen * self.solved
+        self._model: Any = None
+
+    def weights(self) -> Weights:
+        if not self._solved_rows:
+            return self._iterate()
+        share, (weights, bias) = self._solved_rows / self.seen, self._iterate()
+        return weights + share * (self.start[0] - weights), bias + share * (self.start[1] - bias)
+
+    def _iterate(self) -> Weights:
+        if self._model is None:
+            return self.start
+        v, c = (p.detach().cpu().double().numpy() * self._y_scale[:, None] for p in self._parameters())
+        coefficients = np.asfortranarray(v / self._x.scale)
+        return coefficients, c[:, 0] + self._y_centre - coefficients @ self._x.centre
+
+    def _parameters(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._model.weight, self._model.bias[:, None]
+
+    def _rescale(self, dtype: Any, history: float) -> None:
+        """Move the present weights into coordinates that suit the rows so far, with a new optimizer.
+
+        Args:
+            history: about what Adagrad's sums would have reached by now.
+        """
+        coefficients, intercepts = self._iterate()
+        self._x = Scaling(self._x_facts, self.penalty / self.seen, dtype)
+        self._y = Scaling(self._y_facts, 0, float) if self._y_facts.rows else None
+        self._y_centre = self._y.centre if self._y else np.zeros(len(intercepts))
+        self._y_scale = self._y.scale if self._y else np.ones(len(intercepts))
+        shape, options = coefficients.shape[::-1], {"device": self.device, "dtype": getattr(torch, dtype.name)}
+        # A loss's parameters, as Huber's δ, are in the targets' units.
+        scaled = [own / float(self._y_scale.mean()) for own in self.loss.parameters if own]
+        if scaled and self._y:
+            self._y_scale = np.full_like(self._y_scale, self._y_scale.mean())
+            self._y.scale = self._y_scale
+        self._model = LinearModel(self.loss.with_parameters(*scaled) if scaled else self.loss, *shape, **options)
+        self._model.bias.requires_grad = self.intercept
+        values = coefficients * self._x.scale, (intercepts + coefficients @ self._x.centre - self._y_centre)[:, None]
+        for p, value in zip(self._parameters(), values, strict=True):
+            p.detach().copy_(torch.from_numpy(value / self._y_scale[:, None]))
+        self._optimizer = new_optimizer(self.method, self._model.weight, self._model.bias, history)
+
+    def _observe(self, X: Features, y: Targets, weights: Vector | None) -> None:
+        self._x_facts.add(X)
+        if y.dtype.kind == "f":
+            self._y_facts.add(y)
+        self.seen += len(y) if weights is None else float(weights.sum())
+
+    def _prepare(self, X: Features, rows: float, before: float) -> int:
+        """Scale to the rows observed. Returns a batch size: small, but with as many entries as a step decays weights.
+
+        Args:
+            X, rows: some of the rows that are to come, and the number of them all.
+            before: the weight of the rows that were trained on already.
+        """
+        decaying = X.shape[0] * X.shape[1] // max(X.size, 1) * (self.penalty > 0)
+        usual = min(max(BATCH_SIZE, rows // ENOUGH_STEPS), LARGE_BATCH)
+        batch_size = int(min(max(usual, decaying), max(1, rows // FEWEST_STEPS)))
+        if not self._model or self._x.is_outgrown(self._x_facts) or (self._y and self._y.is_outgrown(self._y_facts)):
+            self._rescale(X.dtype, history=0.3 * before / batch_size**2)
+        set_decay(self._optimizer, torch.from_numpy(self.penalty / self.seen / self._x.scale.astype(float) ** 2))
+        return batch_size
+
+    def scaled(self, X: Features, y: Targets, weights: Vector | None) -> Shard:
+        return self._x(X), self._y(y) if self._y else y, weights
+
+    def _steady_rate(self, X: Features, weights: Vector | None, batch_size: int) -> float:
+        """A rate from the curvature: a step overshoots on neither the usual row nor the longest."""
+        usual = 1 + float((self._x_facts.mean_squares(self._x.centre) / self._x.scale.astype(float) ** 2).sum())
+        if self.method == "adagrad":
+            return usual**-0.5
+        lengths = X.multiply(X).sum(1) if scipy.sparse.issparse(X) else np.einsum("ij,ij->i", X, X)
+        longest = ((1 + lengths) * (1 if weights is None else weights / weights.mean())).max()
+        return min(1 / usual, batch_size / float(longest)) / (20 if self.method == "sgdm" else 2)
+
+    def _set_rate(self, rate: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+
+    def converge(self, rows: Rows, epochs: int, seed: int, **options: Any) -> None:
+        """Average the iterates after the first few, with the rate falling as 1/√epoch. The options are `fit`'s."""
+        for index in range(rows.shards):
+            self._observe(*_weighted_rows(*rows.read(index)))
+        shared = rows.ranks.gather if rows.ranks else lambda value: [value]
+        facts = shared((self._x_facts, self._y_facts, self.seen))  # every rank takes the first one's scales
+        (self._x_facts, self._y_facts, _), self.seen = facts[0], sum(own[2] for own in facts)
+        X, y, weights = _weighted_rows(*rows.read(0))
+        batch_size = shared(self._prepare(X, self._x_facts.rows, before=0))[0]
+        X, y, weights = self.scaled(X, y, weights)
+
+        # Trials judge the last iterate, whose noise averaging removes: a rate below the steady one would only be slow.
+        tried = suggest_lr(self._model, self._optimizer, X, y, batch_size, sample_weight=weights, seed=seed)
+        self._set_rate(shared(max(tried, self._steady_rate(X, weights, batch_size)))[0])
+        if self.method != "adagrad":
+            options["scheduler"] = LambdaLR(self._optimizer, lambda epoch: (1 + epoch) ** -0.5)
+        options["average"] = min(epochs, 1 + ceil(UNAVERAGED_STEPS * batch_size / self._x_facts.rows))
+        if rows.shards > 1:
+            X, y, weights = _Scaled(self, rows), None, None  # type: ignore[assignment]
+        options |= {"sample_weight": weights, "seed": seed, "distributed": len(facts) > 1}
+        fit(self._model, self._optimizer, X, y, epochs, batch_size, **options)
+
+    def one_pass(self, X: Features, y: Targets, weights: Vector | None, seed: int) -> None:
+        """Train once on each row of a chunk, which may be too small for trials of the rate."""
+        (X, y, weights), before = _weighted_rows(X, y, weights), self.seen
+        if not len(y):
+            return
+        self._observe(X, y, weights)
+        batch_size = self._prepare(X, len(y), before)
+        X, y, weights = self.scaled(X, y, weights)
+        falling = (batch_size / (1 + self.seen / batch_size / FULL_RATE_STEPS)) ** 0.5
+        # Scales from a handful of rows are guesses, which must not undo what many more rows have taught.
+        trust = min(1.0, self._x_facts.rows / min(self.seen, TRUSTED_ROWS)) ** 2
+        self._set_rate(
+            trust * self._steady_rate(X, weights, batch_size) * (1 if self.method == "adagrad" else min(1, falling))
+        )
+        fit(self._model, self._optimizer, X, y, 1, batch_size, sample_weight=weights, seed=seed)
+
+
+@dataclass
+class _Scaled(Shards):
+    descent: GradientDescent
+    rows: Rows
+
+    def __len__(self) -> int:
+        return self.rows.shards
+
+    def read(self, index: int) -> tuple[Any, ...]:
+        shard = self.descent.scaled(*_weighted_rows(*self.rows.read(index)))
+        return shard[:2] if shard[2] is None else shard
+
+
+def descend(task: Task, reference: Solution) -> Solution:
+    """Descend from zero until the objective is within the tolerance of the reference's bound."""
+    objective, rows, settings, checkpoint = task.objective, task.rows, task.settings, task.checkpoint
+    zero = np.zeros((rows.outputs, rows.features)), np.zeros(rows.outputs)
+    descent = GradientDescent(objective, settings.method, settings.device, zero)
+    history: list[float] = list(checkpoint.state) if checkpoint and checkpoint.state else []
+    # No noisy method ends exactly on a perfect fit.
+    floor = PERFECT_FIT**0.5 * rows.outline.rows * rows.outline.target_variance
+
+    def gap() -> float:
+        return max(0.0, history[-1] - reference.bound) / max(history[-1], floor, np.finfo(float).tiny)
+
+    def stop(run: Run) -> bool:
+        found, new = descent.weights(), run.history.epochs > len(history)  # a resumed fit may repeat its last epoch
+        history[run.history.epochs - 1 :] = [rows.objective(objective, found)]
+        stopped = new and task.watcher.record(history[-1:], lambda: found)
+        if checkpoint:
+            checkpoint.save(history)
+        return stopped or (gap() <= task.tol and not settings.passes)
+
+    options: dict[str, Any] = {"stop": stop}
+    if checkpoint:
+        path = checkpoint.path.with_name(f"{checkpoint.path.name}.descent")
+        if not history:
+            path.unlink(missing_ok=True)
+        options |= {"checkpoint": path, "resume": True}
+    descent.converge(rows, task.limit, settings.seed, **options)
+    weights, bias = descent.weights()
+    results = {"gap": gap(), "converged": gap() <= task.tol, "method": settings.method, "history": history}
+    return replace(reference, weights=weights, bias=bias, **results)  # type: ignore[arg-type]

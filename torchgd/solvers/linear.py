@@ -1,0 +1,136 @@
+"""One way in to every linear solver: choose the method that suits the objective and the rows, and run it.
+
+| Method | Takes | Rows |
+|---|---|---|
+| newton, lbfgs (`smooth`) | any smooth loss, with an L2 penalty | anywhere |
+| sgd, sgdm, adagrad (`descent`) | whatever another method takes, to measure it against; no L1 | anywhere |
+| normal, cg, coordinate (`least_squares`) | the squared loss, with an L2 penalty | in memory |
+| dual, newton (`svm`) | the hinge and the squared hinge, with an L2 penalty or a hard margin | in memory |
+| proximal | any smooth loss, with an L1 or elastic-net penalty | in memory |
+
+The modules that need Numba or torch are imported only when they are chosen.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
+
+from torchgd.formulas.losses import HINGE, SQUARED, SQUARED_HINGE
+from torchgd.formulas.objective import Objective
+from torchgd.matrix.arrays import Weights
+from torchgd.matrix.rows import MemoryRows, Rows
+from torchgd.progress import Watcher
+from torchgd.solvers import least_squares
+from torchgd.solvers.curvature import pass_work, plan_for
+from torchgd.solvers.robust import with_threshold
+from torchgd.solvers.smooth import solve_smooth
+from torchgd.solvers.solution import GRADIENT_METHODS, Checkpoint, Settings, Solution, Task
+from torchgd.solvers.svm.certificate import solve_certified
+
+Solver: TypeAlias = Callable[[Task], Solution]
+
+SVM_METHODS = ("dual", "newton")
+COMPILED_WORK = 2e9  # of a pass: below this, an SVM is solved in less time than compiled code takes to load
+TALL = 1 << 23  # entries. Dual ascent visits rows at random, which is slow once they are far beyond the cache
+
+
+class Choice(NamedTuple):
+    name: str
+    solver: Solver
+
+
+def _refusal(objective: Objective, method: str, where: str = "") -> ValueError:
+    penalty = " with an L1 penalty" if objective.penalty.l1 else ""
+    solver = "no solver takes" if method == "auto" else f"the solver {method!r} does not take"
+    return ValueError(f"{solver} the {objective.loss.name.replace('_', ' ')} loss{penalty}{where}")
+
+
+def require_streamable(objective: Objective, settings: Settings) -> None:
+    """Raise unless passes over the rows are enough."""
+    by_passes = settings.method in ("auto", "newton", *GRADIENT_METHODS)
+    if not (by_passes and objective.loss.curvature and not objective.penalty.l1):
+        raise _refusal(objective, settings.method, " on streamed rows")
+
+
+def takes_compiled_svm(objective: Objective, rows: MemoryRows, settings: Settings) -> bool:
+    """Whether a problem in memory goes to the SVM's own solvers, rather than to the smooth one."""
+    if objective.loss not in (HINGE, SQUARED_HINGE) or objective.penalty.l1:
+        return False
+    if settings.method != "auto":
+        return settings.method in SVM_METHODS
+    if not (objective.loss.curvature and objective.penalty.l2):
+        return True
+    if settings.device != "cpu" or (rows.outputs == 1 and rows.X.size >= TALL and rows.features > 256):
+        return False
+    return settings.certify or pass_work(rows.outline, rows.outputs) > COMPILED_WORK
+
+
+def choose(objective: Objective, rows: Rows, settings: Settings) -> Choice:
+    """The method that a fit starts with."""
+    (loss, penalty, _), method = objective, settings.method
+    if not isinstance(rows, MemoryRows):
+        require_streamable(objective, settings)
+    if penalty.l1:
+        if method not in ("auto", "coordinate") or not loss.curvature:
+            raise _refusal(objective, method)
+        from torchgd.solvers.proximal import solve_proximal
+
+        return Choice("proximal", solve_proximal)
+    if method in GRADIENT_METHODS:
+        return Choice(method, _descend)
+    if isinstance(rows, MemoryRows):
+        if loss is SQUARED and method in ("auto" if settings.device == "cpu" else "", *least_squares.METHODS):
+            return Choice(least_squares.choose_method(objective, rows, method), least_squares.solve)
+        if takes_compiled_svm(objective, rows, settings):
+            from torchgd.solvers.svm import linear
+
+            return Choice(linear.first_method(objective, rows, settings), linear.solve_svm)
+    if method not in ("auto", "newton") or not loss.curvature:
+        raise _refusal(objective, method)
+    name = "newton" if plan_for(objective, rows).is_exact(objective, rows) else "lbfgs"
+    return Choice(name, solve_certified if settings.certify else solve_smooth)
+
+
+def _descend(task: Task) -> Solution:
+    """Gradient descent proves nothing of itself, so it is measured against a bound from the quickest method."""
+    from torchgd.solvers.descent import descend
+
+    settings = replace(task.settings, method="auto", tol=task.tol / 4, max_iter=1000, passes=None, device="cpu")
+    return descend(task, solve(task.objective, task.rows, settings))
+
+
+def settled(objective: Objective, rows: Rows, settings: Settings) -> tuple[Objective, Weights | None]:
+    """The objective with any parameter that is left to the data filled in, and weights to start from if that fits."""
+    if None not in objective.loss.parameters:
+        return objective, None
+    rough = Settings(tol=1e-3, seed=settings.seed, device=settings.device)
+    return with_threshold(objective, rows, lambda own, start: solve(own, rows, rough, start).found)
+
+
+def solve(
+    objective: Objective,
+    rows: Rows,
+    settings: Settings | None = None,
+    start: Weights | None = None,
+    watcher: Watcher | None = None,
+    checkpoint: Checkpoint | None = None,
+) -> Solution:
+    """Minimise the objective over the rows.
+
+    Args:
+        start: weights near the optimum, for the methods that can use them.
+        checkpoint: for the methods that stream. A fit that resumes from it ends exactly as it would have.
+
+    Example:
+        >>> import numpy as np
+        >>> from torchgd.formulas.losses import LOGISTIC
+        >>> from torchgd.formulas.penalties import Penalty
+        >>> rows = MemoryRows(np.array([[0.0], [1], [3], [4]]), np.array([0, 0, 1, 1]), outputs=1)
+        >>> solution = solve(Objective(LOGISTIC, Penalty(1.0)), rows)
+        >>> solution.converged, (-solution.bias / solution.weights).round(6).item()
+        (True, 2.0)
+    """
+    settings = settings or Settings()
+    objective, near = settled(objective, rows, settings)
+    task = Task(objective, rows, settings, start or near, watcher or Watcher(), checkpoint)
+    return choose(objective, rows, settings).solver(task)

@@ -1,0 +1,80 @@
+"""Choose a ridge penalty from the training rows, without holding any out.
+
+Ridge regression is the posterior mean when the noise and the weights are normal, with alpha the ratio of their
+variances. The alpha under which the targets are likeliest (the marginal likelihood, or evidence; MacKay, 1992) is far
+steadier than cross-validation's where rows are few, and it does not depend on their number. So wide data can use a
+sample of its rows.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+from scipy.linalg import lapack
+
+from torchgd.matrix.arrays import Vector, as_dense, moved, require_finite, stored_values
+from torchgd.matrix.block import Block
+from torchgd.matrix.rows import Rows, Sums
+
+LARGEST = 1500  # side of the matrix that is factorised
+MOST_WORK = 1e10  # multiply-adds in it
+STEP, LOWEST, HIGHEST = 10**0.5, -18, 14  # the values tried are powers of the step
+DOUBT = 0.5  # the weight of a prior against the two extremes, which decides where the rows are too few to
+
+
+def _by_columns(rows: Rows) -> tuple[Vector, Vector, Vector, float]:
+    """XᵀX, XᵀY, each target's sum of squares, all about their means; and the number of rows."""
+    outline, features = rows.outline, rows.features
+    near = outline.mean * (outline.filled > 0.5)  # measured from here, sums keep their digits
+
+    def of_block(block: Block) -> Sums:
+        X, Y = moved(block.X.astype(float, copy=False), near), block.targets() - outline.target_mean
+        ends = np.column_stack([Y, np.ones(len(block))])
+        return [as_dense(X.T @ X), X.T @ ends, ends.sum(0), np.square(Y).sum(0)]
+
+    gram, mixed, sums, squares = rows.sum(of_block)
+    count, means = sums[-1], mixed[:features, -1] / sums[-1]
+    gram -= count * np.outer(means, means)
+    return gram, mixed[:, :-1] - np.outer(means, sums[:-1]), squares - sums[:-1] ** 2 / count, count
+
+
+def _by_rows(rows: Rows) -> tuple[Vector, Vector]:
+    """XXᵀ and Y for a sample, about its means."""
+    X, y, _ = rows.sample(LARGEST)
+    X = moved(X.astype(float), rows.outline.mean * (rows.outline.filled > 0.5))
+    products, Y = as_dense(X @ X.T), Block(X, y, None, rows.outputs, np.dtype(float)).targets()
+    means = products.mean(0)
+    return products - means - means[:, None] + means.mean(), Y - Y.mean(0)
+
+
+def _surprise(rows: Rows) -> Callable[[float], float]:
+    """−2·log of the evidence, but for a constant, as a function of alpha."""
+    outline = rows.outline
+    tall = rows.features <= min(LARGEST, outline.rows) and outline.rows * outline.entries**2 <= MOST_WORK
+    if tall or rows.features <= LARGEST // 10:
+        matrix, right, squares, count = _by_columns(rows)
+    else:
+        (matrix, right), squares = _by_rows(rows), None
+        count = len(matrix)
+    require_finite(matrix.trace(), stored_values(rows.read(0)[0]))
+
+    def surprise(alpha: float) -> float:
+        factor, failed = lapack.dpotrf((matrix / alpha + np.eye(len(matrix))).T, lower=True, overwrite_a=True)
+        if failed:
+            return np.inf
+        explained = np.square(lapack.dtrtrs(factor, right, lower=True)[0]).sum()
+        left = explained if squares is None else max(squares.sum() - explained / alpha, 1e-15 * squares.sum())
+        fit = (count - 1) * np.log(left + np.finfo(float).tiny) + 2 * np.log(factor.diagonal()).sum()
+        return float(fit + DOUBT * np.log(alpha + 1 / alpha))
+
+    return surprise
+
+
+def choose_ridge(rows: Rows) -> float:
+    """The nearest local optimum to alpha = 1, which suits features of about unit size."""
+    surprise, power = cache(_surprise(rows)), 0
+    for direction in (1, -1):
+        while LOWEST <= power + direction <= HIGHEST and surprise(STEP ** (power + direction)) < surprise(STEP**power):
+            power += direction
+    chosen = np.array(float(f"{STEP**power:.2g}"))
+    return float(rows.ranks.gather([chosen])[0][0] if rows.ranks else chosen)  # a sample differs between ranks

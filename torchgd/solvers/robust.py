@@ -1,0 +1,48 @@
+"""Huber's threshold, from the residuals' own robust scale (Huber, 1964; Holland and Welsch, 1977)."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from torchgd.formulas.objective import Objective
+from torchgd.matrix.arrays import Weights
+from torchgd.matrix.block import Block
+from torchgd.matrix.rows import Rows, Sums
+
+# δ is 1.345 standard deviations, at which normal noise is fitted 95% as efficiently as by least squares. The median
+# size of such noise is 0.6745 of them.
+MEDIANS = 1.345 / 0.6745
+BINS_PER_OCTAVE, OCTAVES = 64, 2100  # the range of float64
+SETTLED = 0.02  # δ stays once a fit changes it by less than this share
+MOST_ROUNDS = 20
+
+
+def _usual_residual(rows: Rows, found: Weights) -> float:
+    """The median size of those that are not zero, from a histogram, which adds up over shards and ranks."""
+    weights = np.ascontiguousarray(found[0].T)
+
+    def histogram(block: Block) -> Sums:
+        sizes = np.abs(block.scores(weights, found[1]) - block.targets())
+        counted = block.weighted(1.0 * ((sizes > 0) & np.isfinite(sizes)))
+        bins = (np.log2(np.where(counted, sizes, 1)) + OCTAVES / 2 + 25) * BINS_PER_OCTAVE
+        return [np.bincount(bins.astype(int).ravel(), counted.ravel(), OCTAVES * BINS_PER_OCTAVE + 1)]
+
+    below = rows.sum(histogram)[0].cumsum()
+    if not below[-1]:
+        return 1.0
+    return float(2 ** ((np.searchsorted(below, below[-1] / 2) + 0.5) / BINS_PER_OCTAVE - OCTAVES / 2 - 25))
+
+
+def with_threshold(
+    objective: Objective, rows: Rows, fit: Callable[[Objective, Weights], Weights]
+) -> tuple[Objective, Weights]:
+    """Fit, measure the residuals, and fit again, until δ settles. Returns the objective with it, and the last fit."""
+    found = np.zeros((rows.outputs, rows.features)), rows.outline.target_mean * objective.intercept
+    first = delta = MEDIANS * _usual_residual(rows, found)
+    for _ in range(MOST_ROUNDS):
+        found = fit(objective._replace(loss=objective.loss.with_parameters(delta)), found)
+        # Where most rows can be fitted exactly, δ would shrink for ever.
+        before, delta = delta, max(MEDIANS * _usual_residual(rows, found), 1e-6 * first)
+        if abs(delta - before) <= SETTLED * before:
+            break
+    return objective._replace(loss=objective.loss.with_parameters(delta)), found

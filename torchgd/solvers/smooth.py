@@ -1,0 +1,258 @@
+"""Minimise a smooth loss with an L2 penalty, by passes over the rows alone.
+
+The method is L-BFGS, preconditioned by the approximate Hessian in `curvature`. Where that is exact, it is Newton's
+method. Each pass gives the objective and its gradient at one trial point, so nothing is kept for each row, and the
+rows may lie anywhere. Outputs that the loss does not tie are separate problems, which share the passes.
+"""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from torchgd.formulas.losses import SQUARED
+from torchgd.formulas.objective import Objective
+from torchgd.matrix.arrays import Floats, Vector, Weights, require_finite, rounding_of, stored_values
+from torchgd.matrix.block import Block
+from torchgd.matrix.rows import Rows, Sums
+from torchgd.parallel import one_blas_thread
+from torchgd.solvers.curvature import FREE_WORK, Preconditioner, bounded_curvature, measure, pass_work, plan_for
+from torchgd.solvers.lbfgs import Memory, dots
+from torchgd.solvers.solution import EXACT, PERFECT_FIT, Solution, Task, recent_gain
+
+AnyRows = TypeVar("AnyRows", bound=Rows)
+
+FAR = 30  # a column whose mean is this many standard deviations from zero is moved there
+ARMIJO = 1e-4  # the share of the promised decrease that a step must bring
+CHEAP_PASSES = 50
+PATIENCE = 12  # passes without progress, after which only rounding is left
+SINGLE_PRECISION_TOL = 1e-5  # float32 resolves no smaller gap
+
+
+@dataclass
+class State:
+    """All that changes from one pass to the next. Vectors are (problems, size), and numbers (problems,).
+
+    Attributes:
+        point, value, gradient: the best so far.
+        direction, length: the next trial point is point + length·direction.
+        distance: how far the value is above the optimum.
+        values: after each pass.
+        idle: the number of passes since the value fell.
+        measured: the number of passes when the curvature was last measured.
+    """
+
+    point: Floats
+    value: Vector
+    gradient: Floats
+    direction: Floats
+    length: Vector
+    distance: Vector
+    values: list[Vector]
+    idle: Vector
+    measured: int = 0
+
+
+def _shorter(rise: Vector, before: Vector, after: Vector) -> Vector:
+    """The share of a step that went too far at which to try again, from its rise and the slopes at its two ends.
+
+    The objective is taken to be straight at first and then a parabola, as when rows cross a margin.
+    """
+    curved = np.minimum(1, 2 * (rise - before) / (after - before))  # the share of the step that is the parabola
+    share = 1 - curved - before * curved**2 / (2 * (rise - before))
+    return np.where(np.isfinite(share), share.clip(1e-4, 0.7), 1e-2)
+
+
+def centred(objective: Objective, rows: AnyRows, dtype: np.dtype, device: str) -> AnyRows:
+    """The rows with the columns that are far from zero moved there, so that sums over them keep their digits."""
+    outline = rows.outline
+    far = objective.intercept & (outline.mean**2 > FAR**2 * outline.variance)
+    offset = np.where(far, outline.mean, 0).astype(np.float32 if outline.single_precision else float)
+    return rows.prepared(offset.astype(float), dtype, device)
+
+
+class SmoothSolver:
+    """One fit. Inside it a model is an array (features + 1, outputs), with the bias last, for the moved columns."""
+
+    def __init__(self, task: Task) -> None:
+        objective, rows, outline = task.objective, task.rows, task.rows.outline
+        self._task, self._objective, self._plan = task, objective, plan_for(objective, rows)
+        self._earlier: list[float] = []  # the history before a change of precision
+        self._tied, self._is_newton = objective.loss.tied, self._plan.is_exact(objective, rows)
+        self._small = pass_work(outline, rows.outputs) <= FREE_WORK
+        single = outline.single_precision and objective.loss.takes_classes and task.tol >= SINGLE_PRECISION_TOL
+        dtype = np.dtype(np.float32 if single and not self._small else float)
+        self._rows = centred(objective, rows, dtype, task.settings.device)
+        self._floor = 0.0 if objective.loss.takes_classes else PERFECT_FIT * outline.rows * outline.target_variance
+        self._start(task.start)
+        if task.checkpoint and task.checkpoint.state:
+            self._restore(task.checkpoint.state)
+
+    def _flat(self, models: Floats) -> Floats:
+        """From (..., features + 1, outputs) to (..., problems, size)."""
+        return models.reshape(*models.shape[:-2], 1, -1) if self._tied else np.ascontiguousarray(models.mT)
+
+    def _shaped(self, vectors: Floats) -> Floats:
+        shape = *vectors.shape[:-2], -1, self._rows.outputs
+        return vectors.reshape(shape) if self._tied else np.ascontiguousarray(vectors.mT)
+
+    def _start(self, weights: Weights | None) -> None:
+        rows, intercept = self._rows, self._objective.intercept
+        model = np.zeros((rows.features + 1, rows.outputs), rows.dtype)
+        model[-1] = intercept * (rows.outline.target_mean if weights is None else weights[1] + weights[0] @ rows.offset)
+        if weights is not None:
+            model[:-1] = weights[0].T
+        point = self._flat(model)
+        unknown, nothing = np.full(len(point), np.inf), np.zeros(len(point))
+        self.state = State(point, unknown, np.zeros_like(point), np.zeros_like(point), nothing, unknown, [], nothing)
+        self._memory = Memory.like(point)
+
+    def weights(self) -> Weights:
+        model = self._shaped(self.state.point).astype(float)
+        return model[:-1].T, model[-1] - self._rows.offset @ model[:-1]
+
+    def _evaluate(self, point: Floats, with_curvature: bool) -> tuple[Vector, Floats, Sums]:
+        """One pass: the objective, its gradient, and the sums for a preconditioner if they are wanted."""
+        (loss, penalty, intercept), rows, model = self._objective, self._rows, self._shaped(point)
+        weights, bias, centre = model[:-1], model[-1], (rows.outline.mean - rows.offset) * intercept
+
+        def of_block(block: Block) -> Sums:
+            z, y = block.scores(weights, bias), block.targets()
+            values, slopes = loss.value(z, y), loss.slope(z, y)
+            factors = block.weighted(slopes)
+            sums = [block.total(block.weighted(values)), block.column_sums(factors), block.total(factors)]
+            if with_curvature:
+                sums += measure(block, block.weighted(bounded_curvature(loss, z, y)), self._plan, centre)
+            return sums
+
+        values, by_weight, by_bias, *curvature_sums = rows.sum(of_block)
+        gradient = model * penalty.l2
+        gradient[:-1] += by_weight
+        gradient[-1] = by_bias * intercept
+        norms = np.vdot(weights, weights) if self._tied else np.einsum("jk,jk->k", weights, weights)
+        values = values.sum(keepdims=True) if self._tied else values
+        return values + 0.5 * penalty.l2 * norms, self._flat(gradient), curvature_sums
+
+    def _precondition(self, vectors: Floats) -> Floats:
+        steps = self._preconditioner(self._shaped(vectors))
+        if self._tied:  # adding the same to every class changes no probability, and the penalty is least without it
+            steps -= (steps @ np.full(steps.shape[-1], 1 / steps.shape[-1], steps.dtype))[..., None]
+        return self._flat(steps)
+
+    def _wants_curvature(self) -> bool:
+        """Curvature changes most at first. It is measured at growing intervals, the less often the more it costs."""
+        done = len(self.state.values)
+        if not done or self._objective.loss is SQUARED:
+            return not done
+        return self._is_newton or done - self.state.measured >= min(self._plan.cost, 1 + done) + done // 8
+
+    @np.errstate(over="ignore", invalid="ignore", divide="ignore")  # a step may go too far, and is then cut back
+    def step(self, target: float) -> None:
+        """Take one pass. Each problem that is not yet within the target moves to its trial point, or shortens it."""
+        state, first = self.state, not self.state.values
+        length = np.where(self._gaps() > target, state.length, 0)
+        step = state.direction * length.astype(state.point.dtype)[:, None]
+        trial = state.point + step
+        value, gradient, sums = self._evaluate(trial, self._wants_curvature())
+        if first and not (np.isfinite(value).all() and np.isfinite(sums[2]).all()):
+            self._refuse_or_widen()
+            return
+
+        before, after, rise = dots(state.gradient, step), dots(gradient, step), value - state.value
+        noise = rounding_of(trial.dtype) * np.abs(value)
+        # The objective is convex, so it has fallen if it is still falling, even where rounding hides that.
+        accepted = (rise < ARMIJO * before) | (after <= 0) | ((np.abs(rise) <= noise) & (after <= -0.5 * before))
+        accepted &= np.isfinite(value) & np.isfinite(after)
+        state.idle = np.where((rise < -noise) | (length == 0), 0, state.idle + 1)
+        if not (first or self._is_newton):
+            self._memory.add(step, gradient - state.gradient, accepted)
+        if sums and accepted.any() and np.isfinite(sums[2]).all():
+            self._preconditioner, state.measured = (
+                Preconditioner(self._objective, self._rows, self._plan, sums),
+                len(state.values),
+            )
+
+        if accepted.all():
+            state.point, state.gradient = trial, gradient
+        else:
+            state.point[accepted], state.gradient[accepted] = trial[accepted], gradient[accepted]
+        state.value = np.where(accepted, value, state.value)
+        state.values.append(state.value)
+        state.length = np.where(accepted, 1.0, length * _shorter(rise, before, after))
+        if accepted.any():
+            direction = self._memory.solve(state.gradient, self._precondition)
+            np.negative(direction, out=state.direction, where=accepted[:, None])
+            state.distance = np.where(accepted & (first | (length > 0)), self._distance(), state.distance)
+
+    def _refuse_or_widen(self) -> None:
+        if self._rows.dtype == np.float32:
+            self._widen()
+            return
+        for index in range(self._rows.shards):
+            values = stored_values(self._rows.read(index)[0])
+            require_finite(np.square(values, dtype=float).sum(), values)
+        raise ValueError("The objective overflows. Scale the features and the targets.")
+
+    def _widen(self) -> None:
+        """Go on in float64."""
+        weights, history = self.weights(), self._history()
+        self._rows = self._rows.prepared(self._rows.offset, np.dtype(float), self._rows.device)
+        self._start(weights)
+        self._earlier = history
+
+    def _distance(self) -> Vector:
+        """How far each problem is above its optimum: a bound where that is small enough, and otherwise an estimate."""
+        state, l2 = self.state, self._objective.penalty.l2
+        decrement = np.abs(dots(state.gradient, state.direction))  # Newton's: twice what a quadratic would have left
+        if self._is_newton:  # the last step's gain shows whether the objective is behaving like a quadratic yet
+            gain = state.values[-2] - state.value if len(state.values) > 1 else state.value
+            estimate = np.maximum(decrement, np.sqrt(decrement * gain.clip(0)))
+        else:
+            estimate = np.maximum(decrement, recent_gain(state.values))
+        # The penalty alone curves the objective by l2 in every direction, which gives the duality gap.
+        bound = dots(state.gradient, state.gradient) / (2 * l2) + decrement if l2 else np.inf
+        return np.minimum(np.minimum(estimate, bound), state.value)
+
+    def _gaps(self) -> Vector:
+        state = self.state
+        scale = np.maximum(state.value, self._floor) if state.values else 1.0
+        return np.divide(state.distance, scale, out=np.zeros(len(state.value)), where=state.distance > 0)
+
+    def _history(self) -> list[float]:
+        return self._earlier + (self._objective.scale * np.sum(self.state.values or np.empty((0, 0)), axis=1)).tolist()
+
+    def _saved(self) -> dict[str, Any]:
+        parts = {"state": vars(self.state), "memory": vars(self._memory), "curvature": self._preconditioner.sums}
+        return {**parts, "earlier": self._earlier}
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        self.state, self._memory, self._earlier = State(**saved["state"]), Memory(**saved["memory"]), saved["earlier"]
+        self._rows = self._rows.prepared(self._rows.offset, self.state.point.dtype, self._rows.device)
+        self._preconditioner = Preconditioner(self._objective, self._rows, self._plan, saved["curvature"])
+
+    @one_blas_thread()
+    def run(self, tol: float) -> Solution:
+        """Go on until the gap is within `tol`. A later call may ask for less."""
+        settings, checkpoint = self._task.settings, self._task.checkpoint
+        limit, stopped = self._task.limit, False
+        while not stopped and (done := len(self._earlier) + len(self.state.values)) < limit:
+            # While it costs next to nothing, or the passes are paid for, the aim is the optimum itself.
+            exact = settings.passes or (self._small and done < CHEAP_PASSES)
+            target = min(tol, EXACT**1.5) if exact else tol
+            going = (self._gaps() > target) & (self.state.idle < PATIENCE)
+            if not going.any():
+                if self._gaps().max() <= tol or self._rows.dtype != np.float32:
+                    break
+                self._widen()
+            self.step(target)
+            if self.state.values:
+                stopped = self._task.watcher.record(self._history()[-1:], self.weights)
+                if checkpoint:
+                    checkpoint.save(self._saved())
+        state, method = self.state, "newton" if self._is_newton else "lbfgs"
+        gap = float(state.distance.sum() / max(state.value.sum(), self._floor, np.finfo(float).tiny))
+        return Solution(*self.weights(), gap, gap <= max(tol, EXACT), method, self._history())
+
+
+def solve_smooth(task: Task) -> Solution:
+    return SmoothSolver(task).run(task.tol)

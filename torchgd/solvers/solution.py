@@ -1,0 +1,119 @@
+"""What every linear solver is told, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from torchgd.formulas.objective import Objective
+from torchgd.matrix.arrays import Indices, Vector, Weights
+from torchgd.matrix.rows import Rows
+from torchgd.progress import Watcher
+
+GRADIENT_METHODS = ("sgd", "sgdm", "adagrad")
+EXACT = 1e-13  # a relative gap that rounding alone explains
+PERFECT_FIT = 1e-11  # of a constant model's objective: near an optimum of zero, the gap is measured against this
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to solve.
+
+    Attributes:
+        method: "auto", or a solver's name.
+        tol: the relative distance from the optimum to reach; None for the loss's default.
+        max_iter: the most iterations.
+        passes: a fixed budget of passes over the rows, in place of `max_iter`.
+        certify: whether an SVM must come with dual coefficients, and a gap that they prove.
+    """
+
+    method: str = "auto"
+    tol: float | None = None
+    max_iter: int = 1000
+    passes: int | None = None
+    seed: int = 0
+    device: str = "cpu"
+    certify: bool = False
+
+
+@dataclass
+class Solution:
+    """A solver's result.
+
+    Attributes:
+        weights, bias: (outputs, features) and (outputs,).
+        gap: the share of the objective that lies above the optimum: a duality gap, or a cautious estimate.
+        converged: whether that is within the tolerance.
+        history: the objective after each iteration.
+        support: for each output of a certified SVM, the rows with α > 0, and their αy.
+        collapsed: the outputs of an SVM for which no weights do better than zero.
+    """
+
+    weights: Vector
+    bias: Vector
+    gap: float
+    converged: bool
+    method: str
+    history: list[float]
+    support: list[tuple[Indices, Vector]] = field(default_factory=list)
+    collapsed: list[int] = field(default_factory=list)
+
+    @property
+    def found(self) -> Weights:
+        return self.weights, self.bias
+
+    @property
+    def bound(self) -> float:
+        """The lowest that the optimum can be."""
+        return self.history[-1] * (1 - self.gap)
+
+    @property
+    def passes(self) -> int:
+        return len(self.history)
+
+
+class Checkpoint(Protocol):
+    """Keeps a solver's state between passes."""
+
+    state: Any  # what was last saved, or None
+    path: Path  # a gradient solver keeps the checkpoint of `fit` beside it
+
+    def save(self, state: Any) -> None:
+        """Keep a nest of numbers and arrays."""
+
+
+def default_tol(objective: Objective) -> float:
+    """An SVM's classes settle long before its objective does. Probabilities need more, and predicted numbers most."""
+    return 1e-2 if objective.loss.margin else 1e-3 if objective.loss.takes_classes else 1e-4
+
+
+class Task(NamedTuple):
+    """The arguments of `linear.solve`, as each solver gets them."""
+
+    objective: Objective
+    rows: Rows
+    settings: Settings
+    start: Weights | None
+    watcher: Watcher
+    checkpoint: Checkpoint | None
+
+    @property
+    def tol(self) -> float:
+        return default_tol(self.objective) if self.settings.tol is None else self.settings.tol
+
+    @property
+    def limit(self) -> int:
+        """The most iterations."""
+        return self.settings.passes or self.settings.max_iter
+
+
+def recent_gain(history: Sequence[Any]) -> Any:
+    """How far the objective fell over the last quarter of the iterations, and at least the last three.
+
+    It is the distance that was left then, less what is left now. So it exceeds the present distance if that has at
+    least halved since, as it does many times over under the linear convergence of conjugate gradients and L-BFGS.
+    """
+    window = max(3, len(history) // 4)
+    return history[-1 - window] - history[-1] if len(history) > window else np.inf
