@@ -25,7 +25,7 @@ def test_each_optimizer_matches_its_twin_on_both_engines(cli):
 
 
 def test_a_twin_that_differs_is_shown_to_differ(cli, monkeypatch):
-    monkeypatch.setitem(experiment.TWINS, "sgdm", torch.optim.SGD)
+    monkeypatch.setitem(experiment.TWINS, "sgdm", lambda groups, lr, **_: torch.optim.SGD(groups, lr))
     records = cli(COMPARE, "--model", "adaline", "--optimizer", "sgdm", "--json").json()
     assert [record["max_weight_difference"] > 1e-3 for record in records] == [False, True, True]
 
@@ -35,3 +35,17 @@ def test_the_optimizers_and_the_engine_get_a_table_each(cli):
     assert status == 0
     row = r"svm +adagrad +\d\.\de[-+]\d\d +[\d.]+% +[\d.]+% +[\d.]+s +[\d.]+s +[\d.]+x"
     assert re.search(f"The optimizers alone.*{row}.*fused engine.*{row}", out, re.DOTALL)
+
+
+def test_each_optimizer_gets_the_epochs_that_it_needs_to_a_common_objective(cli):
+    choice = "--model logistic --optimizer sgd --optimizer adamw --weight-decay 0.001 --seed 4 --seed 7 --json"
+    records = [record for record in cli(f"{COMPARE} {choice}").json() if "to_objective" in record]
+    assert all(record["max_weight_difference"] < 1e-3 for record in records)
+    sgd, adamw = (record["to_objective"] for record in records)
+    assert sgd["goal"] == adamw["goal"] and sgd["seeds"] == [4, 7]
+
+    data = experiment.open_data("mnist", None, False, "cpu")
+    for seed, epochs, lr, seconds in zip(*(sgd[key] for key in ("seeds", "epochs", "lr", "seconds")), strict=True):
+        model, _ = experiment.Recipe("logistic", None, "sgd", epochs, 256, lr, None, 0.001, seed).fit(data)
+        assert model.loss(*data.train) + 0.0005 * model.weight.square().sum() <= sgd["goal"] + 1e-5
+        assert epochs > 1 and seconds > 0

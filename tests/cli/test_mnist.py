@@ -1,15 +1,19 @@
+import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata
 
-from torchgd.cli import options
+from torchgd.cli import mnist_options as options
 from torchgd.data import load_mnist
 from torchgd.data.mnist import EDITIONS, FILES
 from torchgd.estimators import KernelSVMClassifier
 from torchgd.experiments import mnist as experiment
+from torchgd.experiments import sweep
 from torchgd.nn import LinearSVM
 from torchgd.report import ProgressBar
 
@@ -89,14 +93,16 @@ def test_a_seed_repeats_a_run_in_a_new_folder(cli):
         ("--data-dir cut", 1, "train-images-idx3-ubyte is truncated"),
         ("--dataset fashion-mnist", 1, "no fashion-mnist files.*--download"),
         ("--device cuda", 1, "no CUDA device"),
-        ("--model adaline --optimizer sgd --lr 10", 1, "diverged"),
-        (f"--lr 0.1 --logdir cut/{FILES[0]}/runs", 1, "Not a directory"),
+        ("--lr 0.1 --lr -1", 2, "--lr.*above 0"),
+        ("--momentum 1", 2, "--momentum.*below 1"),
+        ("--optimizer sgd --momentum 0.5", 2, "--momentum applies only to --optimizer sgdm"),
+        ("--model adaline --loss hinge", 2, "--loss applies only to --model svm"),
         ("--lr nan", 2, "--lr.*finite"),
         ("--lr 0", 2, "--lr.*above 0"),
         ("--weight-decay -1", 2, "--weight-decay"),
         ("--epochs 0", 2, "--epochs"),
         ("--batch-size 0", 2, "--batch-size"),
-        ("--optimizer adam", 2, "adagrad"),
+        ("--optimizer lion", 2, "adagrad"),
     ],
 )
 def test_bad_input_gets_a_message_and_no_output(cli, monkeypatch, arguments, status, message):
@@ -112,11 +118,12 @@ def test_bad_input_gets_a_message_and_no_output(cli, monkeypatch, arguments, sta
 def test_ctrl_c_ends_quietly(cli, monkeypatch):
     class Interrupted(ProgressBar):
         def on_epoch(self, run):
-            if run.history.stop_reason is None:
+            if run.history.stop_reason is None and run.seed == 0:
                 raise KeyboardInterrupt
 
-    monkeypatch.setattr(experiment, "ProgressBar", Interrupted)
+    monkeypatch.setattr(sweep, "ProgressBar", Interrupted)
     assert cli(ONE_RUN, "--json")[:2] == (130, "")
+    assert cli(ONE_RUN, "--json", "--seed", 0, "--seed", 1, "--epochs", 10**6)[:2] == (130, "")
 
 
 def test_a_wrong_gradient_fails_both_commands_that_check_it(cli, monkeypatch):
@@ -132,6 +139,55 @@ def test_a_wrong_gradient_fails_both_commands_that_check_it(cli, monkeypatch):
 
 
 def test_the_choices_offered_are_those_that_exist():
-    assert list(options.ModelName) == list(experiment.MODELS)
+    assert list(options.LinearName) == list(experiment.MODELS)
     assert list(options.OptimizerName) == list(experiment.OPTIMIZERS) == list(experiment.TWINS)
     assert list(options.DatasetName) == list(EDITIONS)
+
+
+def hyperparameters(record):
+    content = EventAccumulator(record["run_dir"]).Reload().PluginTagToContent("hparams")
+    values = metadata.parse_session_start_info_plugin_data(content[metadata.SESSION_START_INFO_TAG]).hparams
+    return {key: getattr(value, value.WhichOneof("kind")) for key, value in values.items()}
+
+
+def test_repeated_options_run_the_grid_and_each_run_is_what_it_would_be_alone(cli):
+    grid = f"{ONE_RUN} --lr 0.01 --lr 0.1 --seed 0 --seed 1"
+    records = cli(grid, "--json").json()
+    assert [(record["lr"], record["seed"]) for record in records] == [(0.01, 0), (0.01, 1), (0.1, 0), (0.1, 1)]
+    for record in records:
+        assert f"svm-sgd-lr={record['lr']}-seed={record['seed']}-" in record["run_dir"]
+        logged = hyperparameters(record)
+        assert (logged["lr"], logged["seed"], logged["loss"]) == (record["lr"], str(record["seed"]), "hinge")
+    (alone,) = cli(ONE_RUN, "--lr", 0.1, "--seed", 1, "--json").json()
+    assert alone["train_loss"] == pytest.approx(records[3]["train_loss"], rel=1e-4)
+
+    accuracies = 100 * np.array([record["test_accuracy"] for record in records[2:]])
+    table = cli(grid).out
+    assert table.count("svm") == 2 and "over 2 seeds" in table
+    assert f"{accuracies.mean():.2f}% ± {accuracies.std(ddof=1):.2f}" in table
+
+
+def test_a_setting_multiplies_only_the_runs_that_it_applies_to():
+    grid = options.Grid(["hinge", "multiclass-hinge"], ["sgd", "adam"], momentum=[0.5, 0.9], seed=[3, 3])
+    recipes = grid.recipes(["adaline", "svm", "kernel-svm"], [1])
+    assert [" ".join(name.split()) for name in sweep.names(recipes)] == [
+        *("adaline sgd", "adaline adam momentum=0.5", "adaline adam momentum=0.9"),
+        *("svm sgd loss=hinge", "svm sgd loss=multiclass-hinge"),
+        *(f"svm adam loss={loss} momentum={momentum}" for loss in grid.loss for momentum in (0.5, 0.9)),
+        "kernel-svm",
+    ]
+
+
+def test_a_run_that_diverges_gets_a_row_and_the_others_run(cli):
+    status, out, err = cli("mnist --model adaline --lr 0.1 --epochs 2 --device cpu")
+    assert status == 1
+    assert re.search(r"adaline +sgd +0.1 +diverged", out) and re.search(r"adaline +adagrad .*\d%", out)
+    assert re.search(r"Error: adaline sgd: the loss diverged.*Try --lr 0\.0", err)
+    (record,) = json.loads(cli("mnist --model adaline --optimizer sgd --lr 10 --json").out)
+    assert record["test_accuracy"] is None and "diverged" in record
+
+
+def test_softmax_and_the_multiclass_hinge_reach_the_stated_accuracy_on_full_mnist(full_mnist, cli):
+    records = cli("mnist --model logistic --model svm --loss multiclass-hinge --json --data-dir", full_mnist).json()
+    assert max(record["test_accuracy"] for record in records[:3]) >= 0.923
+    assert max(record["test_accuracy"] for record in records[3:]) >= 0.926

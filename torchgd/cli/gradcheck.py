@@ -3,21 +3,19 @@
 import typer
 
 from torchgd.cli import options
+from torchgd.cli.file_options import grouped
+from torchgd.cli.mnist_options import Data, Grid, LinearModels, Losses
 
 
-def command(
-    models: options.Models = None,
-    device: options.Device = options.DeviceName.AUTO,
-    dataset: options.Dataset = options.DatasetName.MNIST,
-    data_dir: options.DataDir = None,
-    download: options.Download = False,
-) -> None:
+@grouped(source=Data)
+def command(source: Data, models: LinearModels = None, losses: Losses = None) -> None:
     """Check each model's gradient against autograd and finite differences on MNIST, and print the report."""
-    import torchgd
-    from torchgd.experiments.mnist import new_model, open_data
+    from torchgd.experiments.mnist import open_data
+    from torchgd.experiments.sweep import gradient_reports
 
-    data = open_data(dataset, data_dir, download, device)
-    reports = [torchgd.gradcheck(new_model(model, data), *data.train) for model in models or options.ModelName]
+    recipes = Grid(losses).recipes(models, [1])
+    data = open_data(source.dataset, source.data_dir, source.download, options.chosen_device(source.device))
+    reports = gradient_reports(recipes, data).values()
     print(*reports, sep="\n\n")
     if not all(report.ok for report in reports):
         raise typer.Exit(1)

@@ -1,52 +1,80 @@
-"""What the MNIST commands have in common: opening the data, and the recipe for training one model on it."""
+"""What the MNIST commands have in common: opening the data, and the recipes for training one model on it."""
 
-import itertools
-import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LinearLR
 
 import torchgd
-from torchgd.cli.options import chosen_device
+from torchgd import optim
 from torchgd.data import ImageSet, load_mnist
-from torchgd.history import History
-from torchgd.nn import Adaline, LinearModel, LinearSVM
-from torchgd.optim import SGD, SGDM, Adagrad
-from torchgd.report import ProgressBar, TensorBoard
+from torchgd.history import Callback, History
+from torchgd.nn import Adaline, LinearModel, LinearSVM, SoftmaxRegression
+from torchgd.report import TensorBoard
 from torchgd.report.terminal import note
 from torchgd.training.ranks import ALONE, Ranks
+from torchgd.training.sweeps import Prepared
 
-MODELS: dict[str, type[Adaline | LinearSVM]] = {"adaline": Adaline, "svm": LinearSVM}
-OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"sgd": SGD, "sgdm": SGDM, "adagrad": Adagrad}
+if TYPE_CHECKING:
+    from torchgd.estimators import KernelSVMClassifier
+
+Record: TypeAlias = dict[str, Any]  # one run, as --json prints it
+
+MODELS: dict[str, Callable[..., LinearModel]] = {"adaline": Adaline, "svm": LinearSVM, "logistic": SoftmaxRegression}
+OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
+    "sgd": optim.SGD,
+    "sgdm": optim.SGDM,
+    "adagrad": optim.Adagrad,
+    "adam": optim.Adam,
+    "adamw": optim.AdamW,
+}
 TWINS: dict[str, Callable[..., Optimizer]] = {
     "sgd": torch.optim.SGD,
-    "sgdm": lambda groups, lr: torch.optim.SGD(groups, lr=lr, momentum=0.9),
+    "sgdm": torch.optim.SGD,
     "adagrad": torch.optim.Adagrad,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
 }
+WITH_MOMENTUM = ("sgdm", "adam", "adamw")  # Adam's is its β₁
+ADAM_BETA_2 = 0.999  # torch's default
+
+
+@dataclass(frozen=True)
+class Images(ImageSet):
+    """This rank's part of a data set, for any number of fits."""
+
+    ranks: Ranks = ALONE
+
+    @cached_property
+    def prepared(self) -> Prepared:
+        """The training rows, checked and packed once."""
+        return Prepared(*self.train)
+
+    def mean_over_ranks(self, value: float, rows: int) -> float:
+        return fmean(*zip(*self.ranks.gather((value, rows)), strict=True))
+
+    @cached_property
+    def train_rows(self) -> int:
+        return sum(self.ranks.gather(len(self.train[1])))
 
 
 def open_data(
-    dataset: str,
-    data_dir: Path | None,
-    download: bool,
-    device: str,
-    dtype: str = "float32",
-    ranks: Ranks = ALONE,
-) -> ImageSet:
+    dataset: str, data_dir: Path | None, download: bool, device: str, dtype: str = "float32", ranks: Ranks = ALONE
+) -> Images:
     """Load this rank's part of the data onto the device, and say what was loaded."""
-    options: dict[str, Any] = {"dtype": getattr(torch, dtype), "device": chosen_device(device)}
+    load = partial(load_mnist, str(dataset), data_dir, download=download, dtype=getattr(torch, dtype), device=device)
     # Ranks that may download take turns, so that one on each machine does.
     for turn in range(ranks.size) if download else [ranks.rank]:
         with ranks.together():
             if turn == ranks.rank:
-                data = load_mnist(str(dataset), data_dir, download=download, shard=(turn, ranks.size), **options)
-    size = f"{sum(ranks.gather(len(data.train[1]))):,} training and {len(data.test[1]):,} test images"
+                data = Images(**vars(load(shard=(turn, ranks.size))), ranks=ranks)
+    size = f"{data.train_rows:,} training and {len(data.test[1]):,} test images"
     if data.is_sample:
         note(
             f"MNIST is not on disk, so this uses the sample in the package: {size}.\n"
@@ -58,107 +86,129 @@ def open_data(
     return data
 
 
-def new_model(name: str, data: ImageSet) -> LinearModel:
-    X, _ = data.train
-    return MODELS[name](X.shape[1], len(data.classes), device=X.device, dtype=X.dtype)
-
-
-def pairings(models: Sequence[str] | None, optimizers: Sequence[str] | None) -> list[tuple[str, str]]:
-    """Each model with each optimizer, once; none chosen means all."""
-    pairs = itertools.product(map(str, models or MODELS), map(str, optimizers or OPTIMIZERS))
-    return list(dict.fromkeys(pairs))
-
-
-def say_how_to_view(logdir: Path) -> None:
-    command = f"tensorboard --logdir {shlex.quote(str(logdir))} --host localhost"
-    make = "  (or: make tensorboard)" if logdir == Path("runs") else ""
-    note(f"\nTo see the curves and pictures, run: {command}{make}\nThen open http://localhost:6006")
-
-
-def _board(data: ImageSet, logdir: Path, label: str, seed: int, **options: Any) -> TensorBoard:
-    name = "-".join([data.name, *label.split()])
-    return TensorBoard(logdir, name, classes=data.classes, dataset=data.name, seed=seed, **options)
-
-
-def run_kernel_svm(data: ImageSet, C: float, seed: int, logdir: Path) -> dict[str, Any]:
-    """Fit an RBF kernel SVM with progress bars and TensorBoard. Returns the record that --json prints."""
-    from torchgd.estimators import KernelSVMClassifier
-
-    (X, y), board = data.train, _board(data, logdir, "kernel-svm", seed, test=data.test)
-    model = KernelSVMClassifier(C, random_state=seed, device=X.device, verbose=True, callbacks=[board]).fit(X, y)
-    return {
-        "dataset": data.name,
-        "model": "kernel-svm",
-        "optimizer": "dual",
-        **{"epochs": model.n_iter_, "lr": None, "C": C, "seed": seed, "device": X.device.type},
-        **{"train_rows": len(y), "test_rows": len(data.test[1])},
-        "train_loss": model.history_.loss[-1] / (C * len(y)),
-        "train_accuracy": model.score(X, y.cpu()),
-        "test_accuracy": model.score(data.test[0], data.test[1].cpu()),
-        "train_seconds": model.history_.seconds[-1],
-        "duality_gap": model.duality_gap_,
-        "support_vectors": len(model.support_),
-        "run_dir": str(board.folder),
-    }
+def new_model(name: str, loss: str | None, data: ImageSet) -> LinearModel:
+    X, options = data.train[0], {"loss": loss.replace("-", "_")} if loss else {}
+    return MODELS[name](X.shape[1], len(data.classes), device=X.device, dtype=X.dtype, **options)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train one model: from zero weights, with a rate that falls linearly, and no decay on the bias."""
+    """How to train one linear model: from zero weights, with a rate that falls linearly, and no decay on the bias.
+
+    Attributes:
+        loss: the SVM's; None for the models that have no choice.
+        lr: the first epoch's; None until `with_rate` finds one.
+        momentum: None for the optimizers that have none.
+    """
 
     model: str
+    loss: str | None
     optimizer: str
     epochs: int
     batch_size: int
     lr: float | None
+    momentum: float | None
     weight_decay: float
     seed: int
 
-    def with_rate(self, data: ImageSet, ranks: Ranks = ALONE) -> Self:
+    def with_rate(self, data: Images) -> Self:
         """This recipe, with the rate that trials on the training set suggest if it has none."""
         if self.lr is not None:
             return self
         model, optimizer = replace(self, lr=1.0).build(data)  # the trials replace the rate
-        rate = torchgd.suggest_lr(model, optimizer, *data.train, batch_size=self.batch_size)
-        return replace(self, lr=min(ranks.gather(rate)))
+        rate = torchgd.suggest_lr(model, optimizer, data.prepared, batch_size=self.batch_size)
+        return replace(self, lr=min(data.ranks.gather(rate)))
 
     def build(self, data: ImageSet, twin: bool = False) -> tuple[LinearModel, Optimizer]:
         """A new model and its optimizer: ours, or its twin from torch.optim."""
-        model = new_model(self.model, data)
+        model = new_model(self.model, self.loss, data)
         groups = [{"params": [model.weight], "weight_decay": self.weight_decay}, {"params": [model.bias]}]
-        return model, (TWINS if twin else OPTIMIZERS)[self.optimizer](groups, lr=self.lr)
+        options: dict[str, object] = {"lr": self.lr, "weight_decay": 0.0}
+        if self.optimizer == "sgdm":
+            options["momentum"] = self.momentum
+        elif self.momentum is not None:
+            options["betas"] = (self.momentum, ADAM_BETA_2)
+        return model, (TWINS if twin else OPTIMIZERS)[self.optimizer](groups, **options)
 
-    def fit(self, data: ImageSet, *, twin: bool = False, **options: Any) -> tuple[LinearModel, History]:
+    def fit(self, data: Images, *, twin: bool = False, **options: Any) -> tuple[LinearModel, History]:
+        """`options` go to `torchgd.fit`."""
         model, optimizer = self.build(data, twin)
         history = torchgd.fit(
             model,
             optimizer,
-            *data.train,
+            data.prepared,
             epochs=self.epochs,
             batch_size=self.batch_size,
             seed=self.seed,
             scheduler=LinearLR(optimizer, start_factor=1.0, end_factor=0.0, total_iters=self.epochs),
+            distributed=data.ranks.size > 1,
             **options,
         )
         return model, history
 
-    def run(
-        self, data: ImageSet, logdir: Path, label: str, ranks: Ranks = ALONE, **options: Any
-    ) -> tuple[LinearModel, dict[str, Any]]:
-        """Fit with a progress bar and TensorBoard. Returns the model and the record that --json prints."""
-        board = _board(data, logdir, label, self.seed, test=data.test, image_shape=data.image_shape)
-        model, history = self.fit(data, callbacks=[board, ProgressBar(label)], distributed=ranks.size > 1, **options)
-        rows, accuracies = zip(*ranks.gather((len(data.train[1]), model.accuracy(*data.train))), strict=True)
-        return model, {
-            "dataset": data.name,
-            **asdict(self),
-            "engine": history.engine,
-            "device": model.weight.device.type,
-            "train_rows": sum(rows),
-            "test_rows": len(data.test[1]),
-            "train_loss": history.loss[-1],
-            "train_accuracy": fmean(accuracies, rows),
-            "test_accuracy": model.accuracy(*data.test),
-            "train_seconds": history.seconds[-1],
-            "run_dir": None if ranks.rank else str(board.folder),
-        }
+    def board(self, data: Images, logdir: Path, name: str) -> TensorBoard:
+        own = {"loss": self.loss or "", "momentum": self.momentum or 0.0}
+        return _board(data, logdir, name, image_shape=data.image_shape, hparams=own)
+
+    def describe(self, model: LinearModel, history: History) -> Record:
+        return {"engine": history.engine}
+
+
+@dataclass(frozen=True)
+class KernelRecipe:
+    """How to train an RBF kernel SVM, which takes no optimizer, rate or epochs."""
+
+    C: float
+    seed: int
+    model: str = "kernel-svm"
+    optimizer: str = "dual"
+    lr: None = None
+
+    def fit(self, data: Images, callbacks: Iterable[Callback] = ()) -> tuple["KernelSVMClassifier", History]:
+        from torchgd.estimators import KernelSVMClassifier
+
+        X, y = data.train
+        model = KernelSVMClassifier(self.C, random_state=self.seed, device=X.device, callbacks=callbacks).fit(X, y)
+        return model, model.history_
+
+    def board(self, data: Images, logdir: Path, name: str) -> TensorBoard:
+        return _board(data, logdir, name, seed=self.seed, hparams={"loss": "hinge", "C": self.C})
+
+    def describe(self, model: "KernelSVMClassifier", history: History) -> Record:
+        return {"epochs": history.epochs, "duality_gap": model.duality_gap_, "support_vectors": len(model.support_)}
+
+
+AnyRecipe: TypeAlias = Recipe | KernelRecipe
+Trained: TypeAlias = "LinearModel | KernelSVMClassifier"
+
+
+def _board(data: ImageSet, logdir: Path, name: str, **options: Any) -> TensorBoard:
+    name = "-".join([data.name, *name.split()])
+    return TensorBoard(logdir, name, test=data.test, classes=data.classes, dataset=data.name, **options)
+
+
+def accuracy(model: Trained, X: torch.Tensor, y: torch.Tensor) -> float:
+    return model.accuracy(X, y) if isinstance(model, LinearModel) else float(model.score(X, y.cpu()))
+
+
+def run(
+    recipe: AnyRecipe, data: Images, board: TensorBoard, callbacks: Sequence[Callback], **options: Any
+) -> tuple["Trained | None", Record]:
+    """Fit, log and score one model. If it diverges there is no model, and the record says why under "diverged"."""
+    X, y = data.train
+    record: Record = {"dataset": data.name, **asdict(recipe), "device": X.device.type}
+    record |= {"train_rows": data.train_rows, "test_rows": len(data.test[1])}
+    model: Any = None
+    try:
+        model, history = recipe.fit(data, callbacks=[board, *callbacks], **options)
+    except torchgd.DivergenceError as error:
+        record |= dict.fromkeys(["train_loss", "train_accuracy", "test_accuracy", "train_seconds"])
+        advice = f"Try --lr {error.suggested_lr:g}" if error.suggested_lr else "Try a lower --lr"
+        record["diverged"] = f"the loss diverged at a rate of {recipe.lr:g}. {advice}"
+    else:
+        # The kernel SVM's history holds its objective, C·Σ loss + ½‖w‖².
+        record["train_loss"] = history.loss[-1] / (recipe.C * len(y) if isinstance(recipe, KernelRecipe) else 1)
+        record["train_accuracy"] = data.mean_over_ranks(accuracy(model, X, y), len(y))
+        record["test_accuracy"] = accuracy(model, *data.test)
+        record |= {"train_seconds": history.seconds[-1], **recipe.describe(model, history)}
+    return model, record | {"run_dir": board.folder and str(board.folder)}

@@ -38,7 +38,7 @@ def event_files(folder: Path) -> list[Path]:
 
 def new_run_folder(logdir: Path, name: str) -> Path:
     """Create a folder that no other run has, even one starting in another process at this moment."""
-    stem = re.sub(r"[^\w.-]+", "_", name)[:100] + time.strftime("-%Y%m%d-%H%M%S")
+    stem = re.sub(r"[^\w.=-]+", "_", name)[:100] + time.strftime("-%Y%m%d-%H%M%S")
     logdir.mkdir(parents=True, exist_ok=True)
     for attempt in itertools.count(1):
         folder = logdir / (stem if attempt == 1 else f"{stem}-{attempt}")

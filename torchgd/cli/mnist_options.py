@@ -1,0 +1,128 @@
+"""The options of the commands that train on MNIST."""
+
+import math
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import BadParameter, Option
+
+from torchgd.cli import options
+
+if TYPE_CHECKING:
+    from torchgd.experiments.mnist import AnyRecipe
+    from torchgd.report.summary import Section
+
+LinearName = StrEnum("LinearName", ["adaline", "svm", "logistic"])
+ModelName = StrEnum("ModelName", [*map(str, LinearName), "kernel-svm"])  # type: ignore[misc]
+LossName = StrEnum("LossName", ["hinge", "squared-hinge", "multiclass-hinge"])
+OptimizerName = StrEnum("OptimizerName", ["sgd", "sgdm", "adagrad", "adam", "adamw"])
+DatasetName = StrEnum("DatasetName", ["mnist", "fashion-mnist"])
+DtypeName = StrEnum("DtypeName", ["float32", "float64"])
+
+DEFAULT_MODELS, DEFAULT_OPTIMIZERS = ("adaline", "svm"), ("sgd", "sgdm", "adagrad")
+DEFAULTS = {"loss": "hinge", "C": 10.0, "batch_size": 64, "lr": None, "momentum": 0.9, "weight_decay": 1e-4, "seed": 0}
+
+
+def _each(allowed: Callable[[float], bool], wording: str) -> Callable[[list[float] | None], list[float] | None]:
+    def check(values: list[float] | None) -> list[float] | None:
+        for value in values or ():
+            if not allowed(value):
+                raise BadParameter(f"{value} is not {wording}.")
+        return values
+
+    return check
+
+
+_positive = _each(lambda value: 0 < value < math.inf, "a finite number above 0")
+_not_negative = _each(lambda value: 0 <= value < math.inf, "a finite number of 0 or more")
+_share = _each(lambda value: 0 <= value < 1, "at least 0 and below 1")
+
+
+def _repeated(name: str, default: object, text: str, **more: Any) -> Any:
+    return Option(name, show_default=str(default), help=f"{text} Repeatable.", case_sensitive=False, **more)
+
+
+Models = Annotated[list[ModelName] | None, _repeated("--model", "adaline and svm", "The model.")]
+LinearModels = Annotated[list[LinearName] | None, _repeated("--model", "adaline and svm", "The model.")]
+Losses = Annotated[list[LossName] | None, _repeated("--loss", "hinge", "The linear SVM's loss.")]
+Cs = Annotated[list[float] | None, _repeated("-C", 10, "The kernel SVM's C.", callback=_positive)]
+Dtype = Annotated[DtypeName, Option(case_sensitive=False, help="The precision of the data and the weights.")]
+
+
+def epochs_option(default: int) -> Any:
+    return _repeated("--epochs", default, "Passes over the training set.", min=1)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The settings to combine. The fields are options."""
+
+    loss: Losses = None
+    optimizer: Annotated[
+        list[OptimizerName] | None, _repeated("--optimizer", "sgd, sgdm and adagrad", "The optimizer.")
+    ] = None
+    batch_size: Annotated[
+        list[int] | None,
+        _repeated("--batch-size", 64, "Rows per step: 1 is stochastic descent, all rows is batch descent.", min=1),
+    ] = None
+    lr: Annotated[
+        list[float] | None,
+        _repeated("--lr", "found by short trials", "The first epoch's rate; it falls linearly.", callback=_positive),
+    ] = None
+    momentum: Annotated[
+        list[float] | None, _repeated("--momentum", 0.9, "SGDM's momentum, and Adam's beta 1.", callback=_share)
+    ] = None
+    weight_decay: Annotated[
+        list[float] | None,
+        _repeated("--weight-decay", 1e-4, "L2 penalty on the weights, never on the bias.", callback=_not_negative),
+    ] = None
+    seed: Annotated[
+        list[int] | None, _repeated("--seed", 0, "Decides the order of the rows.", min=0, max=2**32 - 1)
+    ] = None
+
+    def recipes(
+        self, models: Sequence[str] | None, epochs: Sequence[int], C: Sequence[float] | None = None
+    ) -> list["AnyRecipe"]:
+        from torchgd.experiments.sweep import grid
+
+        given = vars(self) | {"C": C}
+        values = {name: given[name] or [default] for name, default in DEFAULTS.items()} | {"epochs": epochs}
+        recipes = grid(models or DEFAULT_MODELS, self.optimizer or DEFAULT_OPTIMIZERS, values)
+        for name, owner in (("loss", "--model svm"), ("momentum", "--optimizer sgdm, adam or adamw")):
+            if given[name] and all(getattr(recipe, name, None) is None for recipe in recipes):
+                raise BadParameter(f"--{name} applies only to {owner}.")
+        return recipes
+
+
+@dataclass(frozen=True)
+class Data:
+    """Which images, and where to put them. The fields are options."""
+
+    device: options.Device = options.DeviceName.AUTO
+    dataset: Annotated[DatasetName, Option(case_sensitive=False, help="The data set.")] = DatasetName.mnist
+    data_dir: Annotated[
+        Path | None, Option(show_default="$TORCHGD_DATA, then the cache", help="The folder with the four IDX files.")
+    ] = None
+    download: Annotated[bool, Option("--download", help="Fetch the data set if it is not on disk.")] = False
+
+
+def show_table(table: "Section") -> None:
+    from rich.console import Console
+
+    from torchgd.report.terminal import note, print_table
+
+    note("")
+    print_table(*table, None if sys.stdout.isatty() else Console(width=200))  # in a file, a row stays on one line
+
+
+def say_how_to_view(logdir: Path) -> None:
+    from torchgd.report.terminal import note
+
+    command = f"tensorboard --logdir {shlex.quote(str(logdir))} --host localhost"
+    make = "  (or: make tensorboard)" if logdir == options.DEFAULT_LOGDIR else ""
+    note(f"\nTo see the curves and pictures, run: {command}{make}\nThen open http://localhost:6006")

@@ -1,0 +1,137 @@
+"""Optimizers compared: each with its twin from torch.optim, and with one another on the way to a common objective."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from math import inf
+from pathlib import Path
+from typing import cast
+
+import torch
+from torch.nn.utils import parameters_to_vector
+
+from torchgd import DivergenceError
+from torchgd.experiments.mnist import AnyRecipe, Images, Recipe, Record, run
+from torchgd.experiments.sweep import names, run_all, with_rates
+from torchgd.report import ProgressBar
+from torchgd.report.terminal import note
+
+# Whose optimizer, and on which engine. The first is the reference for the others.
+CONTENDERS = (("torch.optim", "autograd"), ("torchgd", "autograd"), ("torchgd", "auto"))
+BUDGETS = (1, 2, 3, 4, 6, 8, 10, 15, 20, 30)  # of epochs
+GOAL_EPOCHS, GOAL_SLACK = 10, 0.02  # the goal is this share above the least objective of any optimizer in that many
+SEEDS = 3  # in a row, when only one is given
+RATE_FACTOR = 10**0.25  # between the rates that are tried, as in `suggest_lr`
+
+
+def compare(recipes: Sequence[AnyRecipe], data: Images, logdir: Path) -> list[list[Record]]:
+    """The records of each recipe's contenders.
+
+    The last of them gains "to_objective", unless an earlier recipe differs only in its epochs, rate or seed.
+    """
+    rated = cast(list[Recipe], with_rates(recipes, data))
+    contests = [_beside_twin(recipe, name, data, logdir) for recipe, name in zip(rated, names(recipes), strict=True)]
+
+    seeds = list(dict.fromkeys(recipe.seed for recipe in rated))
+    seeds = seeds if len(seeds) > 1 else [seeds[0] + i for i in range(SEEDS)]
+    rivals: dict[AnyRecipe, Record] = {}
+    for recipe, contest in zip(rated, contests, strict=True):
+        rivals.setdefault(replace(recipe, epochs=GOAL_EPOCHS, lr=None, seed=seeds[0]), contest[-1])
+    note("Finding each optimizer's best rate, and the epochs that it needs to reach a common objective")
+    found = _to_common_objective(cast(list[Recipe], with_rates(list(rivals), data)), seeds, data)
+    for record, needs in zip(rivals.values(), found, strict=True):
+        record["to_objective"] = needs
+    return contests
+
+
+def _beside_twin(recipe: Recipe, name: str, data: Images, logdir: Path) -> list[Record]:
+    """Run every contender, and add to each one's record how it stands against the reference."""
+    weights, records = [], []
+    for library, engine in CONTENDERS:
+        twin = library == "torch.optim"
+        # An untimed start on a few batches, so that no contender is charged for loading or compiling code.
+        X, y = (tensor[: 16 * recipe.batch_size] for tensor in data.train)
+        _, start = replace(recipe, lr=0.0).fit(replace(data, train=(X, y)), twin=twin, engine=engine)
+
+        label = f"{name} {library:<11} {start.engine:<8}"
+        board = recipe.board(data, logdir, label)
+        model, record = run(recipe, data, board, [ProgressBar(label)], twin=twin, engine=engine)
+        record |= {"library": library, "engine": start.engine, "max_weight_difference": None, "speedup": None}
+        records.append(record)
+        weights.append(
+            parameters_to_vector(model.parameters()).detach() if isinstance(model, torch.nn.Module) else None
+        )
+        if weights[0] is not None and weights[-1] is not None:
+            record["max_weight_difference"] = float((weights[-1] - weights[0]).abs().max())
+            record["speedup"] = records[0]["train_seconds"] / record["train_seconds"]
+    return records
+
+
+class _Tuner:
+    """One optimizer's fits to a model, at any budget of epochs and rate. The rate falls to zero over the budget."""
+
+    def __init__(self, recipe: Recipe, data: Images) -> None:
+        self._recipe, self._data = recipe, data
+        self._objectives: dict[Recipe, float] = {}
+        self._best_steps: dict[int, int] = {}  # by budget: the power of RATE_FACTOR that gives the best rate
+        self._latest_step = 0
+
+    @torch.no_grad()
+    def objective(self, recipe: Recipe) -> float:
+        """The mean loss on the training set plus weight_decay/2·‖w‖², at the end of a fit."""
+        if recipe not in self._objectives:
+            try:
+                model, _ = recipe.fit(self._data)
+                value = float(model.loss(*self._data.train) + recipe.weight_decay / 2 * model.weight.square().sum())
+            except DivergenceError:
+                value = inf
+            self._objectives[recipe] = value
+        return self._objectives[recipe]
+
+    def tuned(self, epochs: int) -> Recipe:
+        """The recipe for this budget at its best rate, found by walking downhill from the last budget's."""
+
+        def at(step: int) -> Recipe:
+            return replace(self._recipe, epochs=epochs, lr=float(f"{self._recipe.lr * RATE_FACTOR**step:.2g}"))  # type: ignore[operator]
+
+        if epochs not in self._best_steps:
+            step = self._latest_step
+            for direction in (-1, 1):
+                while self.objective(at(step + direction)) < self.objective(at(step)):
+                    step += direction
+            self._best_steps[epochs] = self._latest_step = step
+        return at(self._best_steps[epochs])
+
+    def least(self) -> float:
+        return self.objective(self.tuned(GOAL_EPOCHS))
+
+    def shortest(self, goal: float, seeds: Sequence[int]) -> list[Recipe | None]:
+        """For each seed, the tuned recipe with the fewest epochs that ends at the goal or below."""
+        fits = ((replace(self.tuned(epochs), seed=seed) for epochs in BUDGETS) for seed in seeds)
+        return [next((recipe for recipe in own if self.objective(recipe) <= goal), None) for own in fits]
+
+
+def _to_common_objective(recipes: Sequence[Recipe], seeds: Sequence[int], data: Images) -> list[Record]:
+    """What each recipe's optimizer needs to reach a goal that it shares with the others for the same objective.
+
+    Args:
+        recipes: with the rates to start the search from. The rates are tuned with their own seed.
+
+    Returns:
+        For each recipe the "goal" and the "seeds", and for each seed the "epochs", "lr" and "seconds", or None.
+    """
+    tuners = [_Tuner(recipe, data) for recipe in recipes]
+    problems = [(recipe.model, recipe.loss, recipe.weight_decay) for recipe in recipes]
+    least = list(zip(problems, run_all([tuner.least for tuner in tuners], recipes, data), strict=True))
+    goals = [(1 + GOAL_SLACK) * min(value for other, value in least if other == problem) for problem in problems]
+    jobs = [partial(tuner.shortest, goal, seeds) for tuner, goal in zip(tuners, goals, strict=True)]
+    return [
+        {
+            "goal": goal,
+            "seeds": list(seeds),
+            "epochs": [fit and fit.epochs for fit in fits],
+            "lr": [fit and fit.lr for fit in fits],
+            "seconds": [fit and fit.fit(data)[1].seconds[-1] for fit in fits],  # timed afresh, one at a time
+        }
+        for goal, fits in zip(goals, run_all(jobs, recipes, data), strict=True)
+    ]
