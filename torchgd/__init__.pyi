@@ -1,6 +1,8 @@
 from . import nn, optim, plot
 from .history import Callback, History, Run
 from .optim.grid import grid_search
+from .pipeline.api import train
+from .pipeline.model import TableModel
 from .pipeline.model_file import load, save
 from .training.divergence import DivergenceError
 from .training.fit import fit
@@ -21,6 +23,7 @@ __all__ = [
     "LossSurface",
     "Run",
     "Shards",
+    "TableModel",
     "WeightsSettled",
     "fit",
     "gradcheck",
@@ -32,4 +35,5 @@ __all__ = [
     "plot",
     "save",
     "suggest_lr",
+    "train",
 ]

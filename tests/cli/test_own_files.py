@@ -1,10 +1,11 @@
 """`train`, `predict`, `evaluate` and `compare`, on small files made here."""
 
 import csv
+import errno
 import io
 import random
 import sys
-import time
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import torchgd
-from torchgd.cli import compare, overlap, train
-from torchgd.cli.learner import Learner
+from torchgd import storage
+from torchgd.pipeline import comparison, fitting
+from torchgd.solvers.solution import Settings
 
 TOWNS = {"north": 0, "south": 30, "west": -20}
 
@@ -63,6 +65,8 @@ def test_regression_is_exact_on_an_exact_rule(cli, houses):
         "svm --cv --solver adagrad",
         "svm --cv",
         "svm --balanced",
+        "svm -C inf",
+        "logistic",
         "adaline",
         "kernel-svm",
         "kernel-svm --cv",
@@ -191,40 +195,55 @@ def test_compare_scores_three_models_and_leaves_out_a_slow_one(cli, houses, monk
     records = cli("compare houses.csv --target kind --json").json()
     assert [record["model"] for record in records] == ["naive-bayes", "svm", "kernel-svm"]
     assert all(record["accuracy"] > 0.9 and record["train_seconds"] > 0 for record in records)
-    monkeypatch.setattr(compare, "KERNEL_ROWS", 10)
+    monkeypatch.setattr(comparison, "KERNEL_ROWS", 10)
     result = cli("compare houses.csv --target kind")
     assert "kernel-svm is left out" in result.err
     assert "always " in result.out
 
 
-def test_a_large_file_trains_alike_with_work_on_a_second_thread(cli, houses, monkeypatch):
-    first = cli("train houses.csv --target kind --json").json()
-    monkeypatch.setattr(overlap, "LARGE_BYTES", 0)
-    monkeypatch.setattr(train, "MANY_ROWS", 0)
-    second = cli("train houses.csv --target kind --json").json()
-    assert first["influential"] == second["influential"]
+def test_the_same_command_gives_the_same_file_under_a_new_name(cli, houses):
+    first, second = (cli("train houses.csv --target kind --json").json() for _ in range(2))
     assert (first["out"], second["out"]) == ("houses.safetensors", "houses-2.safetensors")
-
-
-def test_an_interrupt_ends_the_fit_on_the_second_thread():
-    iterations = []
-
-    def fit(callbacks):
-        while len(iterations) < 10_000:
-            iterations.append(callbacks[0](None))
-            time.sleep(0.001)
-
-    with pytest.raises(KeyboardInterrupt), overlap.fitting_meanwhile(fit):
-        raise KeyboardInterrupt
-    assert len(iterations) < 10_000
+    np.testing.assert_equal(*(storage.read(record["out"], "model") for record in (first, second)))
 
 
 def test_a_fit_that_stops_short_says_so(cli, houses, monkeypatch):
-    settings = Learner._settings
-    monkeypatch.setattr(Learner, "_settings", lambda *arguments: settings(*arguments) | {"max_iter": 1, "tol": 0})
+    assert cli("train houses.csv --target kind --json").json()["converged"]
+    monkeypatch.setattr(fitting, "settings_of", lambda *arguments: Settings(max_iter=2))
     result = cli("train houses.csv --target kind --json")
-    assert "Warning: LinearSVMClassifier stopped after 1" in result.err
-    assert result.json()["notes"][0].startswith("Warning")
+    assert "Warning: the fit stopped after 2 passes" in result.err
+    assert "converged" not in result.err
+    assert (result.json()["converged"], result.json()["notes"][0][:7]) == (False, "Warning")
+
+
+@pytest.mark.parametrize("model", ["kernel-svm", "svm", "logistic", "naive-bayes"])
+def test_a_classifier_stops_at_a_continuous_target(cli, model):
+    prices = np.random.default_rng(0).geometric(0.01, 600) * 100
+    result = cli(f"train --target price --model {model}", write("a.csv", [["x", "price"], *enumerate(prices)]))
+    assert (result.status, "looks continuous" in result.err, "--model regression" in result.err) == (1, True, True)
+
+
+def test_many_numeric_codes_are_still_classes(cli):
+    rows = [[f"k{code}", 10_007 * code] for code in range(1, 40)] * 3
+    assert cli("train --target y --model svm --json", write("a.csv", [["x", "y"], *rows])).json()["accuracy"] == 1
+
+
+def test_a_trained_model_is_saved_whatever_else_fails(cli, houses, monkeypatch):
+    Path("file").touch()
+    result = cli("train houses.csv --target kind --out m --logdir file/runs --json")
+    assert (result.json()["run_dir"], result.err.count("Cannot write TensorBoard's log")) == (None, 1)
+    assert torchgd.load("m").target.column == "kind"
+
+    def full_here(path, kind, content, write=storage.write):
+        if path == Path("m"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, kind, content)
+
+    monkeypatch.setattr(storage, "write", full_here)
+    monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
+    result = cli("train houses.csv --target price --out m")
+    assert result.status == 1
+    assert torchgd.load(result.err.split("saved as ")[1].split(" instead")[0]).target.column == "price"
 
 
 @pytest.mark.parametrize(
@@ -233,7 +252,12 @@ def test_a_fit_that_stops_short_says_so(cli, houses, monkeypatch):
         ("train houses.csv", "--target. houses.csv has 'id', 'size', 'town', 'price', 'kind'"),
         ("train houses.csv --target cost", "no column 'cost'. Its columns are 'id', 'size'"),
         ("train houses.csv --target kind --model regression", "line 2, column 'kind': 'cheap' is not a number"),
-        ("train houses.csv --target price --cv", "--cv is for --model svm or kernel-svm"),
+        ("train houses.csv --target price -C 2", "--C is for --model svm or logistic or kernel-svm"),
+        ("train houses.csv --target kind --loss huber", "'cheap' is not a number"),
+        ("train houses.csv --target kind --l1-ratio 2", "--l1-ratio must be from 0 to 1"),
+        ("train houses.csv --target kind --group id --time size", "give one or the other"),
+        ("train houses.csv --target kind --time town", "--time needs a column of dates or numbers"),
+        ("train houses.csv --target kind --group kind", "is the target"),
         ("train houses.csv --target kind --out houses.csv", "is not a torchgd model, so it is left alone"),
         ("train houses.csv --target kind --out absent/m", "absent is not a folder"),
         ("train absent.csv --target kind", "absent.csv does not exist"),

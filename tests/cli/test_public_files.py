@@ -9,9 +9,6 @@ import numpy as np
 import pytest
 
 import torchgd
-from torchgd.cli.learner import Learner
-from torchgd.data import read_table
-from torchgd.pipeline.examples import Examples, take
 
 
 @pytest.fixture
@@ -53,13 +50,11 @@ def test_every_message_is_accounted_for(data, cli):
 )
 def test_the_saved_model_agrees_with_the_one_in_memory(data, cli, name, target):
     file = data / f"tables/{name}.csv"
-    examples = Examples.of(read_table(file), target)
-    model, X = examples.prepare(examples.rows)
-    learner = Learner().for_target(examples.target.classes is None)
-    model.estimator = learner.fit(take(X, examples.rows), examples.y[examples.rows], seed=0)
-    expected = model.predict(file)
-
+    expected = torchgd.train(file, target).predict(file)
     assert cli(f"train --target {target} --out m", file).status == 0
     np.testing.assert_array_equal(torchgd.load("m").predict(file), expected)
     written = [row["prediction"] for row in csv.DictReader(io.StringIO(cli("predict m", file).out))]
-    assert written == [value if examples.target.classes else str(float(f"{value:.15g}")) for value in expected]
+    if name == "winequality-red":
+        np.testing.assert_allclose(np.array(written, float), expected, rtol=1e-14)
+    else:
+        assert written == expected.tolist()

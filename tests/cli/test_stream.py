@@ -4,6 +4,7 @@ import csv
 import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +19,10 @@ import torchgd
 from torchgd import storage
 from torchgd.data import Reading
 from torchgd.data.readers import files
+from torchgd.pipeline import memory
+from torchgd.pipeline.options import Split
 from torchgd.pipeline.shards import array_file, cache, conversion
 from torchgd.pipeline.shards import disk_shuffle as piles
-from torchgd.solvers import finishing
 
 ROWS = 3000
 QUICK = "train rows.csv --target kind --ignore price --stream --epochs 3"
@@ -115,12 +117,12 @@ def test_what_slows_descent_down_does_not_change_the_model(cli, kind):
     np.testing.assert_allclose(streamed, memory, atol=0.02 * memory.std())
 
 
-def test_a_wide_table_starts_from_the_best_model_of_its_numbers(cli, monkeypatch):
-    monkeypatch.setattr(finishing, "MOST_NUMBERS", 100)
-    shops = [f"shop {row % 30}" for row in range(ROWS)]
+def test_a_wide_table_is_as_good_as_its_numbers(cli):
+    shops = [f"shop {row % 600}" for row in range(ROWS)]
     write("hard.csv", [["shop", "a", "b", "y"], *zip(shops, *hard_table("sign of a difference"), strict=True)])
-    command = "train hard.csv --target y -C 1000 --stream --out m --json"
-    assert cli(command).json()["accuracy"] > 0.97 > 0.7 > cli(f"{command} --solver adagrad").json()["accuracy"]
+    memory, streamed = both_ways(cli, "train hard.csv --target y -C 1000 --category shop --holdout 0 --test hard.csv")
+    assert streamed["accuracy"] == pytest.approx(memory["accuracy"], abs=0.002)
+    assert streamed["accuracy"] > 0.97
 
 
 def test_text_is_hashed_and_keeps_its_words(cli):
@@ -181,6 +183,10 @@ def test_the_cache_is_used_until_the_file_or_an_option_changes(cli, table):
     os.utime("rows.csv", ns=(facts.st_atime_ns, facts.st_mtime_ns))
     assert converts("--ignore town")
     (shards,) = Path("cache/shards").glob("*.shards")
+    with shards.open("r+b") as file:
+        file.seek(2000)
+        file.write(bytes(512))
+    assert (converts("--ignore town"), converts("--ignore town")) == (True, False)
     os.truncate(shards, 5000)
     assert converts("--ignore town")
 
@@ -209,7 +215,7 @@ class Observer:
 
 
 def opened(tick=lambda status: None):
-    recipe = conversion.Recipe("kind", Reading(), None, {}, "auto", 0.2, 0)
+    recipe = conversion.Recipe("kind", Reading(), None, {}, "auto", Split())
     return cache.open_converted(Path("rows.csv"), recipe, Path("rows.shards"), Observer(tick))
 
 
@@ -270,7 +276,8 @@ def test_a_run_that_is_cut_short_at_each_save_resumes_to_the_same_bits(cli, tabl
         ("rows.csv --stream --model kernel-svm", "cannot go with --stream"),
         ("rows.csv --stream --cv", "--cv cannot go with"),
         ("rows.csv --stream -C inf", "finite --C"),
-        ("rows.csv --checkpoint c --solver newton", "Use adagrad"),
+        ("rows.csv --checkpoint c --solver dual", "Use adagrad"),
+        ("rows.csv --stream --l1-ratio 1", "--l1-ratio cannot go with"),
         ("rows.csv --resume", "needs the --checkpoint"),
         ("rows.csv --epochs 2", "is for --stream"),
         ("rows.csv --checkpoint m --out m", "both write to"),
@@ -282,6 +289,72 @@ def test_what_cannot_be_streamed_is_refused(cli, table, options, message):
     result = cli(f"train --target kind {options}")
     assert result.status
     assert message in " ".join(result.err.split())
+
+
+def test_a_fixed_budget_says_how_far_off_it_ended(cli, table):
+    short, long = (cli(f"{QUICK} --epochs {epochs} --holdout 0 --json") for epochs in (2, 30))
+    assert (short.json()["passes"], short.json()["converged"], long.json()["converged"]) == (2, False, True)
+    assert "The fit ended after 2 passes, with its objective" in short.err
+    assert "converged" not in short.err
+
+
+def test_a_gradient_solver_streams(cli, table):
+    records = [
+        cli(f"{QUICK} --epochs 20 --holdout 0 --test rows.csv --json {own}").json() for own in ("", "--solver sgdm")
+    ]
+    assert records[1]["accuracy"] == pytest.approx(records[0]["accuracy"], abs=0.01)
+
+
+def test_a_file_too_large_for_the_memory_streams_unasked(cli, table, monkeypatch):
+    command = "train rows.csv --target kind --out m"
+    assert "Converting" not in cli(command).err
+    monkeypatch.setattr(memory, "SMALL_FILE", 0)
+    monkeypatch.setattr(memory, "memory_left", lambda: memory.RESERVE + 200_000)
+    result = cli(f"{command} --model naive-bayes")
+    assert "--model naive-bayes cannot go with streaming, and rows.csv is too large" in result.err
+    assert not Path("cache").exists()
+    assert "so it is streamed" in cli(f"{command} --json").json()["notes"][0]
+    assert torchgd.load("m").training["stream"]
+
+
+def test_running_out_of_memory_after_all_streams_too(cli, table, monkeypatch):
+    def no_room(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr("torchgd.pipeline.training.read_table", no_room)
+    assert "so it is streamed" in cli("train rows.csv --target kind --json").json()["notes"][0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
+@pytest.mark.parametrize(
+    ("line", "file"), [("0::/a/b", "a/memory.max"), ("4:memory:/elsewhere", "memory/memory.limit_in_bytes")]
+)
+def test_a_containers_limit_counts(tmp_path, monkeypatch, line, file):
+    for name, text in {
+        "cgroup": f"1:cpu:/\n{line}\n",
+        "status": "VmRSS: 1 kB",
+        "a/b/memory.max": "max",
+        file: "5024",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(memory, "PROC", tmp_path)
+    monkeypatch.setattr(memory, "CGROUP", tmp_path)
+    assert memory.memory_left() == 4000
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("table", "rows.csv --target price"), ("libsvm", "rows.svm --holdout 0")],
+    ids=["table", "libsvm"],
+)
+def test_a_checkpoint_of_version_1_goes_on_from_its_weights(cli, name, words):
+    shutil.copytree(Path(__file__).with_name("version-1"), ".", dirs_exist_ok=True)
+    command = f"train {words} --checkpoint {name}.checkpoint --resume --out m"
+    assert "checkpoint of another fit" in cli(f"{command} {'-C 3' if name == 'libsvm' else '--target size'}").err
+    # A single pass only measures the weights that the fit starts from.
+    assert cli(f"{command} --epochs 1").status == 0
+    np.testing.assert_allclose(weights("m"), weights(f"{name}.safetensors"), rtol=0.05, atol=0.3)
 
 
 def test_two_ranks_share_one_conversion_and_print_once(cli, table):

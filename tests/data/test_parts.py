@@ -3,7 +3,6 @@
 import gc
 import gzip
 import io
-import random
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
-from sklearn import metrics
 from sklearn.datasets import load_svmlight_file
 
 from torchgd.data import Reading, read_table
 from torchgd.data.features.text import count_terms
 from torchgd.data.readers import files
 from torchgd.data.readers.reading import read_parts
-from torchgd.pipeline.scoring import Score
 from torchgd.pipeline.shards import disk_shuffle as piles
 
 ROWS = [f"town {row % 7},{row * 1.25},{row}" for row in range(300)]
@@ -170,19 +167,3 @@ def test_counting_terms_leaves_nothing_for_the_collector(write):
     gc.collect(1)
     assert len(count_terms(cells, "words").terms) == 8
     assert gc.collect(1) == 0
-
-
-def test_scores_add_up_to_scikit_learns():
-    draw = random.Random(0)
-    y, predicted = (np.array([draw.randrange(low, 3) for _ in range(90)]) for low in (-1, 0))
-    parts = [slice(0, 7), slice(7, 90)]
-    figures = sum((Score.of("abcd", y[part], predicted[part]) for part in parts), Score("abcd")).figures()
-    expected = metrics.precision_recall_fscore_support(y, predicted, labels=range(4), zero_division=0)
-    found = [[row[key] for row in figures["classes"]] for key in ("precision", "recall", "f1", "rows")]
-    np.testing.assert_allclose(found, expected)
-    assert figures["accuracy"] == metrics.accuracy_score(y, predicted)
-
-    y, predicted = y + 1e9, predicted + 1e9
-    figures = sum((Score.of(None, y[part], predicted[part]) for part in parts), Score(None)).figures()
-    assert figures["r2"] == pytest.approx(metrics.r2_score(y, predicted))
-    assert figures["rmse"] == pytest.approx(metrics.root_mean_squared_error(y, predicted))

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from torchgd.cli import compare, compare_optimizers, evaluate, explain, gradcheck, mnist, predict, race, train
+from torchgd.cli import compare, compare_optimizers, evaluate, explain, gradcheck, inspect, mnist, predict, race, train
+from torchgd.pipeline.options import OptionError
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.command,
     "predict": predict.command,
     "evaluate": evaluate.command,
+    "inspect": inspect.command,
     "compare": compare.command,
     "mnist": mnist.command,
     "compare-optimizers": compare_optimizers.command,
@@ -55,4 +57,4 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
         from torchgd.report.terminal import note
 
         note(f"Error: {str(error) or type(error).__name__}", "red", every_rank=True)
-        raise SystemExit(1) from error
+        raise SystemExit(2 if isinstance(error, OptionError) else 1) from error

@@ -13,10 +13,13 @@ def command(
     model_file: file_options.ModelFile, file: file_options.File, reading: "Reading", as_json: options.Json = False
 ) -> None:
     """Score a saved model on a file that has the target."""
-    from torchgd.cli.trial import open_model, score_file, show
-    from torchgd.report.summary import score_sections
+    from torchgd.pipeline.evaluation import LabelledFile, figures, open_model
+    from torchgd.pipeline.notes import Notes
+    from torchgd.report.summary import score_sections, show
 
-    told: list[str] = []
-    score, rows = score_file(open_model(model_file), file, reading, told)
-    record = {"model": model_file.name, "rows_read": rows, **score.figures(), "notes": told}
+    model, notes = open_model(model_file), Notes()
+    rows = LabelledFile(model, file, reading, notes)
+    score = model.score(rows)
+    record = {"model": model_file.name, "rows_read": rows.rows_read, "rows": score.rows, **figures(model, score)}
+    record["notes"] = notes.told
     show(record, score_sections(f"Score on {score.rows:,} rows of {file.name}", record), as_json)

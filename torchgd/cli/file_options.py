@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+from torchgd.pipeline.options import column_kinds
+
 if TYPE_CHECKING:
     from torchgd.data.readers.layout import Reading
 
@@ -24,12 +26,6 @@ class Spelling(StrEnum):
     EXACT = "exact"
 
 
-def _share(value: float) -> float:
-    if not 0 <= value < 1:
-        raise BadParameter(f"{value} is not a share from 0 to below 1.")
-    return value
-
-
 def _separator(value: str | None) -> str | None:
     value = {"tab": "\t", "\\t": "\t", "space": " "}.get(value or "", value)
     if value is not None and (len(value) != 1 or not value.isascii() or value in '"\n\r\0'):
@@ -37,7 +33,6 @@ def _separator(value: str | None) -> str | None:
     return value
 
 
-DEFAULT_HOLDOUT = 0.2
 File = Annotated[
     Path,
     Argument(
@@ -47,8 +42,8 @@ File = Annotated[
 ]
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file from torchgd train.")]
 Target = Annotated[str | None, Option(metavar="COLUMN", help="The column to predict. Without a header: 1, 2, ...")]
-Test = Annotated[Path | None, Option(metavar="FILE", help="Score on this file, and hold out no rows.")]
-Holdout = Annotated[float, Option(callback=_share, help="The share of the rows to hold out for the score.")]
+Test = Annotated[Path | None, Option(metavar="FILE", help="Score on this file, and not on held-out rows.")]
+Holdout = Annotated[float, Option(help="The share of the rows to hold out for the score.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides which rows are held out, and the solver's order.")]
 
 
@@ -76,11 +71,7 @@ def columns(
     ] = Spelling.AUTO,
 ) -> dict[str, Any]:
     """Arguments for `Examples.of`."""
-    kinds: dict[str, str] = {}
-    for kind, names in {"number": number, "category": category, "text": text, "ignore": ignore}.items():
-        for name in names or ():
-            if kinds.setdefault(name, kind) != kind:
-                raise BadParameter(f"{name!r} is given to both --{kinds[name]} and --{kind}.")
+    kinds = column_kinds(number=number, category=category, text=text, ignore=ignore)
     return {"kinds": kinds, "spelling": str(spelling)}
 
 

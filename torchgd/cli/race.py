@@ -34,10 +34,9 @@ def command(
     if not (0 < tol <= 1 and 0 < seconds <= MOST_SECONDS):
         raise BadParameter(f"--tol must be above 0 and at most 1, and --seconds above 0 and at most {MOST_SECONDS}.")
 
-    from torchgd.cli.trial import show
     from torchgd.experiments.problem import read_problem, worked_example
     from torchgd.experiments.race import Contest, verdict
-    from torchgd.report.summary import Section
+    from torchgd.report.summary import Section, show
     from torchgd.report.terminal import note
 
     example = source.example or Example.ONE_FEATURE

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from torch.optim import Optimizer
 
 from torchgd import DivergenceError, History, estimators, fit, plot
-from torchgd.cli.learner import Kernel
 from torchgd.experiments.problem import START, Problem
 from torchgd.nn import Adaline
 from torchgd.optim import SGD, SGDM, Adagrad
+from torchgd.pipeline.options import Kernel
 from torchgd.training.surface import point_of
 
 PATH_EPOCHS, CURVE_EPOCHS, SLICE_EPOCHS = 1000, 60, 12

@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 
 from torchgd.cli.problem_options import Example, Source
-from torchgd.cli.trial import telling
 from torchgd.data.features.encoding import feature_name
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.reading import read_table
@@ -18,6 +17,7 @@ from torchgd.data.readers.spelling import find_name
 from torchgd.data.readers.table import Rows, listed
 from torchgd.nn import Adaline
 from torchgd.pipeline.examples import Examples, take
+from torchgd.pipeline.notes import Notes
 from torchgd.report.terminal import note
 
 START = -0.9  # of every weight, as in the worked examples
@@ -88,7 +88,7 @@ def read_problem(source: Source, reading: Reading, columns: dict[str, Any], most
     """
     assert source.file
     reading = replace(reading, names=[source.target] if source.target else [])
-    with telling(read_table(source.file, reading), []) as table:
+    with Notes().on(read_table(source.file, reading)) as table:
         examples = Examples.of(table, source.target, regression=False if source.positive else None, **columns)
         _keep_features(examples, source.feature)
         rows = _rows_to_draw(examples, most_drawn) if most_drawn else examples.rows

@@ -1,5 +1,6 @@
 """A table made ready for training: its target, what its other columns are, and a split of its rows."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torchgd.data.features.encoders import Feature, width_of
 from torchgd.data.features.encoding import encode
 from torchgd.data.features.learning import learn_features
-from torchgd.data.features.roles import Role, assign_roles
+from torchgd.data.features.roles import FEW, Role, assign_roles
 from torchgd.data.features.target import Census, Target
 from torchgd.data.readers.libsvm import LABEL
 from torchgd.data.readers.reading import FILE
@@ -18,6 +19,8 @@ from torchgd.data.readers.table import Rows, Table, listed
 from torchgd.pipeline.model import TableModel
 
 MAX_WEIGHTS = 500_000_000  # features times classes
+MANY_CODES, LONE_SHARE = 1000, 0.05  # numbers as classes are suspect beyond so many, or if this share occur once
+PLAIN_NUMBER = re.compile(r"[+-]?(0|[1-9]\d*)(\.\d*)?([eE][+-]?\d+)?", re.ASCII)  # with no padding of zeros
 
 
 @dataclass
@@ -67,6 +70,7 @@ class Examples:
         if learned.classes:
             sizes = learned.sizes(census) if census else np.bincount(y[rows])
         examples = cls(table, learned, {}, y, rows, spelling, sizes)
+        examples._refuse_continuous_classes()
         examples._note_lone_rows()
         examples.roles = assign_roles(table, learned.column, kinds, census.rows if census else len(table))
         return examples
@@ -78,6 +82,20 @@ class Examples:
         examples = replace(self, table=table, y=y, rows=rows)
         examples._note_lone_rows()
         return examples
+
+    def _refuse_continuous_classes(self) -> None:
+        """Codes are few, or are numbered in a run, or each have several rows. Measurements are none of those."""
+        classes = self.target.classes or []
+        repeated = len(classes) <= MANY_CODES and np.count_nonzero(self.sizes == 1) <= LONE_SHARE * len(classes)
+        if len(classes) <= FEW or repeated or not all(map(PLAIN_NUMBER.fullmatch, classes)):
+            return
+        values = np.array(classes, float)
+        if (values % 1).any() or np.ptp(values) > 2 * len(values):
+            raise ValueError(
+                f"{self.table.source}: the target {self.target.column!r} looks continuous, with {len(classes):,} "
+                f"different numbers from {values.min():g} to {values.max():g}, and this model predicts classes. Use "
+                "--model regression, or if they are classes, name the target with --category too"
+            )
 
     def _note_lone_rows(self) -> None:
         if (self.sizes == 1).any():
@@ -116,7 +134,7 @@ class Examples:
                 f"{self.table.source}: {width:,} features for each of {outputs:,} classes are more than the limit of "
                 f"{MAX_WEIGHTS:,} weights"
             )
-        return TableModel(features, self.target, None if self.table.header else self.table.filled_width(), None)
+        return TableModel(features, self.target, None if self.table.header else self.table.filled_width())
 
 
 def target_column(table: Table, target: str | None) -> str:

@@ -1,40 +1,76 @@
 """The model that the command line trains: an estimator, with what it needs to read a user's file."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from scipy import sparse
 
-from torchgd.data.features.encoders import Feature, Indexed
+from torchgd.data.features.encoders import Feature, Indexed, width_of
 from torchgd.data.features.encoding import encode
 from torchgd.data.features.target import Target
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.reading import read_parts, table_from_arrow
 from torchgd.data.readers.table import Table
-from torchgd.pipeline.scoring import Score
+from torchgd.matrix.arrays import Features, Floats, Targets, Vector, row_view
+from torchgd.pipeline.calibration import Calibration, in_turns
+from torchgd.pipeline.notes import speaking_python
+from torchgd.pipeline.predictor import Predictor
+from torchgd.pipeline.scoring import ClassScore, RegressionScore, Score
 
-BLOCK_CELLS = 2**24  # scored at a time
+BLOCK_CELLS = 2**20  # scored at a time
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TableModel:
-    """Predicts from a file's or a data frame's columns as they are.
+    """Predicts from a user's columns as they are. Several threads may call it at once.
+
+    Its methods take a record (a dict), a list of records, a dict of columns, a pandas, polars or Arrow table, or a
+    file's path with any of `Reading`'s options. They warn of cells that they cannot use.
 
     Attributes:
         features: how the columns become the estimator's input, in order.
         width: None if the training file named its columns; or else how many it had, as they then go by position.
-        estimator: fitted to numbers, or to indices into the target's classes.
+        predictor: fitted to numbers, or to indices into the target's classes.
+        calibration: turns a classifier's scores into probabilities.
+        means: of the estimator's inputs in the training rows.
+        training: the settings that it was trained with.
+        report: what `train --json` prints. It is not saved.
     """
 
     features: list[Feature]
     target: Target
     width: int | None
-    estimator: Any
+    predictor: Predictor | None = None
+    calibration: Calibration | None = None
+    means: Floats | None = None
+    training: dict[str, Any] = field(default_factory=dict)
+    report: dict[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        kind = self.predictor.name if self.predictor else "not fitted"
+        return f"TableModel({kind}, target={self.target.column!r}, {width_of(self.features):,} features)"
+
+    @property
+    def fitted(self) -> Predictor:
+        assert self.predictor
+        return self.predictor
+
+    @property
+    def estimator(self) -> Any:
+        """The estimator itself, which takes the encoded rows of `matrix`."""
+        return self.fitted.estimator
+
+    @cached_property
+    def classes_(self) -> NDArray[Any]:
+        """The labels, in the order of the columns of `predict_proba` and `decision_function`."""
+        if self.target.classes is None:
+            raise AttributeError("a model that predicts a number has no classes_")
+        return np.array(self.target.classes, object)
 
     @property
     def dtype(self) -> type[np.floating]:
@@ -76,45 +112,98 @@ class TableModel:
             )
         return _renamed(table, names)
 
-    def predict(self, data: Any) -> NDArray[Any]:
-        """Each row's label or number; None or NaN for a row that is malformed.
+    def predict(self, data: Any, **reading: Any) -> NDArray[Any]:
+        """Each row's label or number; None or NaN for a row that is malformed."""
+        scores = self._scores_of(data, reading)
+        if self.target.classes is None:
+            return scores[:, 0]
+        labels, malformed = self.classes_[scores.argmax(1)], np.isnan(scores[:, 0])
+        return np.where(malformed, None, labels) if malformed.any() else labels
 
-        Args:
-            data: a file's path, a `Table`, a data frame or a dict of columns.
-        """
-        if isinstance(data, str | os.PathLike):
-            data = self.read(data)
-        table = data if isinstance(data, Table) else table_from_arrow("the data", pa.table(data))
-        return self.spell(self.apply("predict", self.matrix(table)), table)
+    def decision_function(self, data: Any, **reading: Any) -> Vector:
+        """The scores (rows, classes), of which the largest wins. For two classes (rows,): above 0 is `classes_[1]`."""
+        self.require_classes("decision_function")
+        scores = self._scores_of(data, reading)
+        return (scores[:, 1] - scores[:, 0]) / 2 if scores.shape[1] == 2 else scores
 
-    def matrix(self, table: Table) -> Any:
+    def predict_proba(self, data: Any, **reading: Any) -> Vector:
+        """Each class's probability, as (rows, classes)."""
+        with speaking_python():
+            calibration = self.require_calibration("predict_proba")
+        return np.exp(calibration.log_probabilities(self._scores_of(data, reading)))
+
+    def require_classes(self, asked: str) -> None:
+        if self.target.classes is None:
+            raise ValueError(f"{asked} is for classes, and this model predicts a number")
+
+    def require_calibration(self, asked: str) -> Calibration:
+        self.require_classes(asked)
+        if self.calibration is None:
+            cause = "was trained with no rows held out" if self.training else "was saved by torchgd 0.1"
+            raise ValueError(
+                f"this model has no calibration, and so no probabilities: it {cause}. Train it again with some rows "
+                "held out, or with --model logistic"
+            )
+        return self.calibration
+
+    def _scores_of(self, data: Any, reading: dict[str, Any]) -> Vector:
+        with speaking_python(stacklevel=4) as notes:
+            table = self.read(data, Reading(**reading)) if isinstance(data, str | os.PathLike) else as_table(data)
+            if not len(table):
+                return np.empty((0, len(self.target.classes or "1")))
+            with notes.on(table):
+                scores = self.scores(self.matrix(table))
+        scores[table.broken] = np.nan
+        return scores
+
+    def matrix(self, table: Table) -> Features:
         return encode(self.features, table, self.dtype)
 
-    def apply(self, method: str, X: Any) -> NDArray[Any]:
-        """One of the estimator's methods on the matrix, in blocks that fit in memory."""
-        dense_only = sparse.issparse(X) and not self.estimator.__sklearn_tags__().input_tags.sparse
-        step = max(1, BLOCK_CELLS // max(len(self.target.classes or "1"), X.shape[1] if dense_only else 1))
-        blocks = (X if step >= X.shape[0] else X[start : start + step] for start in range(0, X.shape[0], step))
-        return np.concatenate([getattr(self.estimator, method)(X.toarray() if dense_only else X) for X in blocks])
+    def blocks(self, X: Features) -> Iterator[tuple[slice, Vector]]:
+        """The scores of some rows at a time, so that many classes take little memory."""
+        columns = max(len(self.target.classes or "1"), X.shape[1] * self.fitted.needs_dense)
+        step = max(1, BLOCK_CELLS // columns)
+        for start in range(0, X.shape[0], step):
+            stop = min(start + step, X.shape[0])
+            yield slice(start, stop), self._by_class(self.fitted.scores(row_view(X, start, stop)))
 
-    def scores(self, X: Any) -> NDArray[np.floating]:
-        """A column for each class, of which the largest wins: decision values, or naive Bayes' log-probabilities."""
-        scores = self.apply(
-            "decision_function" if hasattr(self.estimator, "decision_function") else "predict_log_proba", X
-        )
-        return np.stack([-scores, scores], axis=1) if scores.ndim == 1 else scores
+    def _by_class(self, scores: Vector) -> Vector:
+        if self.target.classes is None:
+            return scores
+        if scores.shape[1] == 1:
+            scores = np.array([-scores[:, 0], scores[:, 0]]).T
+        if scores.shape[1] == len(self.target.classes):
+            return scores
+        # A split by group or time left some classes without a row to train on. They come last.
+        filled = np.repeat(scores.min(1, keepdims=True) - 1, len(self.target.classes), axis=1)
+        filled[:, self.fitted.attributes["classes_"]] = scores
+        return filled
 
-    def score(self, X: Any, y: NDArray[Any]) -> Score:
-        """How well it predicts these numbers or class indices."""
+    def scores(self, X: Features) -> Vector:
+        """A column for each class, of which the largest wins; or one with the predicted number."""
+        blocks = [scores for _, scores in self.blocks(X)]
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    def score(self, shards: Iterable[tuple[Features, Targets]], calibrations: Sequence[Calibration] = ()) -> Score:
+        """How well it predicts the numbers or class indices of these (X, y).
+
+        Args:
+            calibrations: to use for each shard's rows in turn, in place of its own.
+        """
         classes = self.target.classes
-        return Score.of(classes, y, self.apply("predict", X)) if len(y) else Score(classes)
+        calibrations = calibrations or ([self.calibration] if self.calibration else [])
+        total: Any = ClassScore(classes) if classes else RegressionScore()
+        for X, y in shards:
+            for rows, scores in self.blocks(X):
+                if classes:
+                    total += ClassScore.of(classes, y[rows], scores, in_turns(calibrations, scores, rows.start))
+                else:
+                    total += RegressionScore.of(y[rows], scores[:, 0])
+        return total
 
-    def spell(self, predicted: NDArray[Any], table: Table) -> NDArray[Any]:
-        """The estimator's predictions for a table, as `predict` gives them."""
-        classes = self.target.classes
-        values = predicted.astype(np.float64) if classes is None else np.array(classes, object)[predicted]
-        values[table.broken] = None
-        return values
+
+def as_table(data: Any) -> Table:
+    return data if isinstance(data, Table) else table_from_arrow("the data", pa.table(data))
 
 
 def _renamed(table: Table, names: Sequence[str]) -> Table:

@@ -1,39 +1,23 @@
-"""What a model file holds. docs/model-format.md is the specification, and files of version 1 must load for ever."""
+"""What a model file holds. docs/model-format.md is the specification, and files of every version must load for ever."""
 
-import inspect
 import os
-from dataclasses import asdict, fields
-from importlib import import_module
+from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-from scipy import sparse
-
-from torchgd import nn, storage
-from torchgd.history import History
+import torchgd
+from torchgd import storage
+from torchgd.pipeline.calibration import Calibration
+from torchgd.pipeline.predictor import Predictor, build_estimator, describe_estimator, is_estimator
 
 KIND = "model"
-# The only classes that a file can name, and their modules.
-ESTIMATORS = {
-    "AdalineClassifier": "torchgd.estimators",
-    "KernelSVMClassifier": "torchgd.estimators",
-    "LinearRegressor": "torchgd.estimators",
-    "LinearSVMClassifier": "torchgd.estimators",
-    "LinearSVMClassifierCV": "torchgd.estimators",
-    "GaussianNB": "sklearn.naive_bayes",
-    "MultinomialNB": "sklearn.naive_bayes",
-}
-LOCAL = ("device", "logdir")  # parameters that mean something on one machine only
-# A linear model predicts without these. They grow with the training rows, which the command line does not keep.
-BY_ROW = ("support_", "dual_coef_", "outliers_")
-MODULES = ("Adaline", "KernelSVM", "LinearSVM", "SoftmaxRegression")
+MODULES = ("Adaline", "KernelSVM", "LinearSVM", "SoftmaxRegression")  # the only ones that a file can name
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write a model to one safetensors file, whole or not at all.
 
     Args:
-        model: a fitted estimator from `torchgd.estimators`, a module from `torchgd.nn`, or a model of the command line.
+        model: a fitted estimator from `torchgd.estimators`, a module from `torchgd.nn`, or a model from `train`.
     """
     storage.write(path, KIND, _describe(model))
 
@@ -51,24 +35,24 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def _describe(model: Any) -> dict[str, Any]:
     name = type(model).__name__
-    if name in MODULES and type(model) is getattr(nn, name):
+    if name in MODULES and type(model) is getattr(torchgd.nn, name):
         return {"type": "module", "class": name, "arguments": _arguments(model), "state": model.state_dict()}
-    if name in ESTIMATORS and type(model) is getattr(import_module(ESTIMATORS[name]), name):
-        return _describe_estimator(model)
+    if is_estimator(model):
+        return describe_estimator(model)
     from torchgd.data.features.encoders import describe_features
     from torchgd.pipeline.model import TableModel
 
     if not isinstance(model, TableModel):
         raise TypeError(f"torchgd.save takes torchgd's own estimators, modules and models, and not a {name}")
-    estimator = _describe(model.estimator)
-    for name in BY_ROW if "coef_" in estimator["attributes"] else ():
-        estimator["attributes"].pop(name, None)
     return {
         "type": "table",
         "features": describe_features(model.features),
         "target": asdict(model.target),
         "width": model.width,
-        "estimator": estimator,
+        "estimator": model.fitted.content,
+        "calibration": model.calibration and asdict(model.calibration),
+        "means": model.means,
+        "training": model.training,
     }
 
 
@@ -76,75 +60,25 @@ def _build(content: dict[str, Any]) -> Any:
     if content["type"] == "module" and content["class"] in MODULES:
         state = content["state"]
         data = [state["centres"]] if "centres" in state else []
-        module = getattr(nn, content["class"])(*data, **content["arguments"], dtype=state["weight"].dtype)
+        module = getattr(torchgd.nn, content["class"])(*data, **content["arguments"], dtype=state["weight"].dtype)
         module.load_state_dict(state)
         return module
-    if content["type"] == "estimator" and content["class"] in ESTIMATORS:
-        return _build_estimator(content)
+    if content["type"] == "estimator":
+        return build_estimator(content)
     if content["type"] == "table":
         return _build_table_model(content)
     raise ValueError(f"this torchgd knows no model of the kind {content.get('class', content['type'])!r}")
 
 
 def _arguments(module: Any) -> dict[str, Any]:
-    if isinstance(module, nn.KernelSVM):
+    if isinstance(module, torchgd.nn.KernelSVM):
         kernel = module.kernel
         settings = {"kernel": kernel.name, "gamma": kernel.gamma, "degree": kernel.degree, "coef0": kernel.coef0}
         return {"out_features": module.out_features, **settings, "C": module.C}
     arguments: dict[str, Any] = {"in_features": module.in_features, "out_features": module.out_features}
-    if isinstance(module, nn.LinearSVM):
-        arguments["loss"] = module.objective.value.__name__
+    if isinstance(module, torchgd.nn.LinearSVM):
+        arguments["loss"] = module.objective.name
     return arguments
-
-
-def _is_data(value: Any) -> bool:
-    if isinstance(value, dict):
-        return _is_data(list(value.items()))
-    if isinstance(value, list | tuple):
-        return all(map(_is_data, value))
-    return value is None or isinstance(value, bool | int | float | str | np.generic | np.ndarray)
-
-
-def _describe_estimator(estimator: Any) -> dict[str, Any]:
-    fitted = {name: value for name, value in vars(estimator).items() if _is_fitted_name(name)}
-    if "n_features_in_" not in fitted:
-        raise ValueError(f"this {type(estimator).__name__} is not fitted, so there is nothing to save")
-    history = fitted.pop("history_", None)
-    matrices = {name: fitted.pop(name).tocsr() for name in list(fitted) if sparse.issparse(fitted[name])}
-    # Callbacks, splitters and generators are code. They load as their defaults.
-    parameters = {
-        name: value for name, value in estimator.get_params().items() if _is_data(value) and name not in LOCAL
-    }
-    return {
-        "type": "estimator",
-        "class": type(estimator).__name__,
-        "parameters": parameters,
-        "attributes": fitted,
-        "sparse": {
-            name: {"data": matrix.data, "indices": matrix.indices, "indptr": matrix.indptr, "shape": list(matrix.shape)}
-            for name, matrix in matrices.items()
-        },
-        "history": history and asdict(history),
-    }
-
-
-def _is_fitted_name(name: str) -> bool:
-    return name.endswith("_") and not name.startswith("_")
-
-
-def _build_estimator(content: dict[str, Any]) -> Any:
-    kind = getattr(import_module(ESTIMATORS[content["class"]]), content["class"])
-    accepted = inspect.signature(kind).parameters
-    estimator = kind(**{name: value for name, value in content["parameters"].items() if name in accepted})
-    attributes = dict(content["attributes"])
-    for name, parts in content["sparse"].items():
-        attributes[name] = sparse.csr_matrix((parts["data"], parts["indices"], parts["indptr"]), tuple(parts["shape"]))
-        attributes[name].check_format(full_check=True)  # compiled code trusts the indices
-    if history := content["history"]:
-        known = [field.name for field in fields(History) if field.name in history]
-        attributes["history_"] = History(**{name: history[name] for name in known})
-    vars(estimator).update({name: value for name, value in attributes.items() if _is_fitted_name(name)})
-    return estimator
 
 
 def _build_table_model(content: dict[str, Any]) -> Any:
@@ -152,8 +86,12 @@ def _build_table_model(content: dict[str, Any]) -> Any:
     from torchgd.data.features.target import Target
     from torchgd.pipeline.model import TableModel
 
-    features = build_features(content["features"])
-    model = TableModel(features, Target(**content["target"]), content["width"], _build(content["estimator"]))
-    if width_of(features) != model.estimator.n_features_in_:
+    features, predictor = build_features(content["features"]), Predictor(content["estimator"])
+    if width_of(features) != predictor.attributes["n_features_in_"]:
         raise ValueError("its features do not fit its weights")
+    model = TableModel(features, Target(**content["target"]), content["width"], predictor)
+    # Version 1 has none of these.
+    saved = content.get("calibration")
+    model.calibration = Calibration(**saved) if saved else predictor.own_calibration()
+    model.means, model.training = content.get("means"), content.get("training", {})
     return model

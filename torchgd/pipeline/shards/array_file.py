@@ -14,14 +14,15 @@ from numpy.typing import NDArray
 MAGIC = b"torchgd shards\n"
 ALIGNMENT = 64
 FLUSH_BYTES = 2**26
+READ_BYTES = 2**20
 Place = dict[str, Any]  # of an array in the file
 
 
 class ArrayWriter:
-    """Keeps a `checksum` of the arrays so far."""
+    """Keeps a `checksum` of all that it has written."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.checksum = file, 0
+        self._file, self.checksum = file, zlib.crc32(MAGIC)
         self._flusher, self._flushed = ThreadPoolExecutor(1), 0
         self._flushes: list[Future[None]] = []
         file.write(MAGIC)
@@ -29,11 +30,14 @@ class ArrayWriter:
     def close(self) -> None:
         self._flusher.shutdown(cancel_futures=True)
 
-    def put(self, array: NDArray[Any]) -> Place:
-        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
-        start, content = self._file.tell(), np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    def _write(self, content: bytes | memoryview) -> None:
         self._file.write(content)
         self.checksum = zlib.crc32(content, self.checksum)
+
+    def put(self, array: NDArray[Any]) -> Place:
+        self._write(bytes(-self._file.tell() % ALIGNMENT))
+        start, content = self._file.tell(), np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        self._write(content)
         if start - self._flushed > FLUSH_BYTES:  # so that the disk works meanwhile, and not all at the end
             self._flushed = start
             self._flushes.append(self._flusher.submit(os.fsync, self._file.fileno()))
@@ -42,7 +46,8 @@ class ArrayWriter:
     def finish(self, index: Any) -> None:
         """End the file with an index. Its arrays are stored too, and come back as arrays."""
         text = json.dumps(index, default=lambda array: {"$array": self.put(array)}).encode()
-        self._file.write(text + len(text).to_bytes(8, "little") + zlib.crc32(text).to_bytes(4, "little"))
+        self._write(text + len(text).to_bytes(8, "little"))
+        self._file.write(self.checksum.to_bytes(4, "little"))
         self._file.flush()
         os.fsync(self._file.fileno())
         for flush in self._flushes:
@@ -55,16 +60,21 @@ def is_array_file(file: IO[bytes]) -> bool:
     return MAGIC.startswith(file.read(len(MAGIC)))
 
 
+def is_intact(file: IO[bytes]) -> bool:
+    """Whether the checksum at its end is that of all the rest."""
+    end, checksum = file.seek(0, os.SEEK_END) - 4, 0
+    file.seek(0)
+    for start in range(0, end, READ_BYTES):
+        checksum = zlib.crc32(file.read(min(READ_BYTES, end - start)), checksum)
+    return file.read() == checksum.to_bytes(4, "little")
+
+
 def read_index(file: IO[bytes]) -> Any:
-    """None if the file is not whole."""
-    end = file.seek(0, os.SEEK_END) - 12
-    file.seek(max(0, end))
-    size, checksum = int.from_bytes(file.read(8), "little"), int.from_bytes(file.read(4), "little")
-    if not 0 < size < end:
-        return None
+    """That of an intact file."""
+    end = file.seek(-12, os.SEEK_END)
+    size = int.from_bytes(file.read(8), "little")
     file.seek(end - size)
-    if zlib.crc32(text := file.read(size)) != checksum:
-        return None
+    text = file.read(size)
     return json.loads(text, object_hook=lambda value: mapped(file, value["$array"]) if "$array" in value else value)
 
 

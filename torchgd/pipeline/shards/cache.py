@@ -17,7 +17,7 @@ from platformdirs import user_cache_path
 
 from torchgd.data.readers.reading import WORKBOOKS
 from torchgd.pipeline.shards import disk_shuffle as piles
-from torchgd.pipeline.shards.array_file import ArrayWriter, is_array_file, read_index
+from torchgd.pipeline.shards.array_file import ArrayWriter, is_array_file, is_intact, read_index
 from torchgd.pipeline.shards.conversion import Observer, Recipe, convert
 from torchgd.pipeline.shards.converted import Converted
 
@@ -30,11 +30,15 @@ def _digest(*parts: bytes) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
 
+def can_stream(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() not in WORKBOOKS
+
+
 def cache_path(path: Path, folder: Path | None) -> Path:
     """The cache file of a data file. Raises unless that is one that can be streamed."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
-    if not path.is_file() or path.suffix.lower() in WORKBOOKS:
+    if not can_stream(path):
         kind = "a workbook" if path.is_file() else "a folder" if path.is_dir() else "a pipe or a device"
         raise ValueError(
             f"{path} is {kind}, and only a CSV, TSV, LIBSVM or Parquet file can be streamed. Save it as one, or train "
@@ -67,15 +71,17 @@ def _key(path: Path, recipe: Recipe) -> list[str]:
 
 def open_converted(path: Path, recipe: Recipe, cache: Path, observer: Observer) -> Converted:
     """The file's shards, made first if need be. Of several processes, one does that and the rest wait."""
+    seen = _version(cache)
     if found := _open_if_fresh(cache, _key(path, recipe)):
         return found
     try:
         cache.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with _locked(cache.with_suffix(".lock"), observer):
-            if found := _open_if_fresh(cache, key := _key(path, recipe)):
+            key = _key(path, recipe)
+            if _version(cache) != seen and (found := _open_if_fresh(cache, key)):
                 return found
             _write(path, recipe, cache, key, observer)
-            found = _open_if_fresh(cache, key)
+            return Converted(file := cache.open("rb"), read_index(file))
     except OSError as error:
         if error.filename == str(path) or not error.errno:
             raise
@@ -83,8 +89,11 @@ def open_converted(path: Path, recipe: Recipe, cache: Path, observer: Observer) 
         raise OSError(
             f"the shards cannot be written to {cache.parent}: {cause}. --cache names another folder"
         ) from error
-    assert found
-    return found
+
+
+def _version(cache: Path) -> tuple[int, int] | None:
+    """Tells whether another process has replaced the file, without reading all of it again."""
+    return ((facts := cache.stat()).st_ino, facts.st_mtime_ns) if cache.is_file() else None
 
 
 def _open_if_fresh(cache: Path, key: list[str]) -> Converted | None:
@@ -94,7 +103,7 @@ def _open_if_fresh(cache: Path, key: list[str]) -> Converted | None:
             raise ValueError(
                 f"{cache} does not hold torchgd's shards, so it is left alone. --cache names another folder"
             )
-        if (index := read_index(file)) and index["key"] == key:
+        if is_intact(file) and (index := read_index(file))["key"] == key:
             stack.pop_all()
             return Converted(file, index)
     return None

@@ -5,7 +5,7 @@ One pass over the piles then learns the features, and another encodes them.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from math import ceil
 from pathlib import Path
 from typing import Any, Protocol
@@ -24,8 +24,10 @@ from torchgd.data.readers.reading import PARQUET, read_parts
 from torchgd.data.readers.table import Rows, Table
 from torchgd.pipeline.examples import Examples, target_column
 from torchgd.pipeline.model import TableModel
+from torchgd.pipeline.options import Split
 from torchgd.pipeline.shards.array_file import ArrayWriter
 from torchgd.pipeline.shards.disk_shuffle import Piles, ahead
+from torchgd.pipeline.splits import Splitter
 
 PACKING = 4  # the usual factor by which a file is compressed
 TEXT_BYTES = 2**21  # in a shard, whose terms take twenty times as much
@@ -33,15 +35,17 @@ TEXT_BYTES = 2**21  # in a shard, whose terms take twenty times as much
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that shapes a file's shards. The fields are as for `Examples.of` and `Examples.split`."""
+    """All that shapes a file's features and shards. The fields are as for `Examples.of`."""
 
     target: str | None
     reading: Reading
     regression: bool | None
     kinds: Mapping[str, str]
     spelling: str
-    holdout: float
-    seed: int
+    split: Split
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reading", replace(self.reading, names=[self.target] if self.target else []))
 
 
 class Observer(Protocol):
@@ -55,9 +59,6 @@ class Observer(Protocol):
 
     def tick(self, status: str) -> None:
         """Called often. An exception from it ends the conversion."""
-
-    def before_text(self) -> None:
-        """Called before scikit-learn is first needed."""
 
 
 def convert(path: Path, recipe: Recipe, scratch: Path, writer: ArrayWriter, observer: Observer) -> dict[str, Any]:
@@ -80,7 +81,7 @@ def convert(path: Path, recipe: Recipe, scratch: Path, writer: ArrayWriter, obse
     packed = path.suffix.lower() in (*files.OPENERS, *PARQUET)
     parts = path.stat().st_size * PACKING**packed / files.PART_BYTES
     try:
-        piles = Piles(counted(), parts, scratch, recipe.seed)
+        piles = Piles(counted(), parts, scratch, recipe.split.seed)
         return _from_piles(piles, census, used, recipe, writer, observer)
     finally:
         pa.default_memory_pool().release_unused()  # for the training, which has no use for Arrow
@@ -92,25 +93,26 @@ def _from_piles(
 ) -> dict[str, Any]:
     choices = {"regression": recipe.regression, "kinds": recipe.kinds, "spelling": recipe.spelling}
     sample = Examples.of(next(piles.tables()), recipe.target, census=census, **choices)  # type: ignore[arg-type]
+    splitter = Splitter(recipe.split, sample, census.rows)
     texts = [sample.table.columns[name].nbytes for name, role in sample.roles.items() if role.kind == "text"]
-    if texts:
-        observer.before_text()
 
     def parts(status: str, last_use: bool = False) -> Iterator[tuple[Examples, Rows, Rows]]:
-        before, done = np.zeros(max(1, len(sample.sizes)), np.int64), 0
+        done = 0
+        splitter.restart()
         sample.table.findings.recount()
         for table in ahead(piles.tables(ceil(sum(texts) / TEXT_BYTES) or 1, last_use)):
             observer.tick(f"{status}: {done / census.rows:.0%}")
             examples, done = sample.with_part(table), done + len(table)
-            yield examples, *examples.split(recipe.holdout, [recipe.seed, table.part][: 1 + bool(table.part)], before)
+            yield examples, *splitter(examples)
 
     if sample.table.matrix is None:
-        trained = ((part.table, rows) for part, rows, _ in parts("learning the features"))
+        everything = recipe.split.calibration_only
+        trained = ((part.table, part.rows if everything else rows) for part, rows, _ in parts("learning the features"))
         model = sample.untrained(learn_features(trained, sample.roles, recipe.spelling, hashed=True))
     else:
         model = sample.untrained([used.feature()])
     shards = _ShardWriter(model, writer)
-    for shard in ahead(_encoded(model, parts("writing the shards", last_use=True), recipe.seed)):
+    for shard in ahead(_encoded(model, parts("writing the shards", last_use=True), recipe.split.seed)):
         shards.add(*shard)
     return {
         "features": describe_features(model.features),

@@ -36,7 +36,7 @@ class Converted:
 
     def __init__(self, file: IO[bytes], index: dict[str, Any]) -> None:
         self._file, self._shards = file, index["shards"]
-        self.model = TableModel(build_features(index["features"]), Target(**index["target"]), index["width"], None)
+        self.model = TableModel(build_features(index["features"]), Target(**index["target"]), index["width"])
         self.width = width_of(self.model.features)
         self.roles = {name: Role(*role) for name, role in index["roles"]}
         self.rows_read: int = index["rows_read"]

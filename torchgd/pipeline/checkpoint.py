@@ -1,0 +1,105 @@
+"""Keeping a streamed fit's state in a file after each pass, and going on from it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchgd import storage
+from torchgd.data.features.encoders import Indexed
+from torchgd.matrix.arrays import Vector, Weights
+from torchgd.pipeline.shards.converted import Converted
+from torchgd.pipeline.sources import Processes
+from torchgd.progress import Watcher
+
+KIND = "checkpoint"
+
+
+class FitCheckpoint:
+    """The solvers' `Checkpoint`. Every rank has the same state, and the first alone touches the file.
+
+    Args:
+        settings: what a resumed fit must agree on, by the names that an error should use.
+
+    Attributes:
+        state, watched: the solver's and the watcher's, if the file had them.
+        start: the weights in a file of version 1, whose solver is gone.
+        watcher: the fit's, once it has one.
+    """
+
+    def __init__(self, path: Path, settings: Mapping[str, object], data: Converted, ranks: Processes) -> None:
+        self.path, self._ranks = path, ranks
+        self._settings = {**settings, "the number of ranks": ranks.size, "the data's fingerprint": data.fingerprint}
+        self.state: Any = None
+        self.watched: dict[str, Any] | None = None
+        self.start: Weights | None = None
+        self.watcher = Watcher()
+        with ranks.together():
+            found = self._read(data) if ranks.rank == 0 else None
+        self.state, self.watched, self.start = ranks.first(found) or (None, None, None)
+
+    def _read(self, data: Converted) -> tuple[Any, Any, Weights | None] | None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        storage.discard_drafts(self.path)
+        if not self.path.exists():
+            return None
+        saved = storage.read(self.path, KIND)
+        with storage.blaming(self.path):
+            current = "solver" in saved
+            theirs = saved["settings"] if current else _version_1_settings(saved)
+        differing = [
+            f"{name} is {_shown(self._settings[name])} here and {_shown(value)} there"
+            for name, value in theirs.items()
+            if self._settings.get(name, value) != value
+        ]
+        if differing:
+            raise ValueError(
+                f"{self.path} is the checkpoint of another fit: {'; '.join(differing)}. To start afresh, delete it"
+            )
+        with storage.blaming(self.path):
+            return (saved["solver"], saved["watcher"], None) if current else (None, None, _version_1_start(saved, data))
+
+    def save(self, state: Any) -> None:
+        with self._ranks.together():
+            if self._ranks.rank == 0:
+                storage.write(
+                    self.path, KIND, {"settings": self._settings, "solver": state, "watcher": self.watcher.state()}
+                )
+
+
+def _shown(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else "not given" if value is None else str(value)
+
+
+def _version_1_settings(saved: Any) -> dict[str, Any]:
+    """Those that the command kept in its optimizer. Its fingerprint of the data cannot be made again."""
+    group = saved["ranks"][0]["optimizer"]["param_groups"][0]
+    return {"--target": group["--target"], "--balanced": group["--balanced"], "--C": group["--C"]}
+
+
+def _version_1_start(saved: Any, data: Converted) -> Weights | None:
+    """Its weights, which were for centred and scaled features and targets. None if the features have changed since."""
+    weights, bias = (saved["model"][name].double().numpy() for name in ("weight", "bias"))
+    if weights.shape[1] != data.width:
+        return None
+    group = saved["ranks"][0]["optimizer"]["param_groups"][0]
+    centre, scale = _version_1_coordinates(data, (1 / group["--C"] if group["--C"] else group["--alpha"]) / data.rows)
+    weights = weights / scale
+    offset, factor = (0.0, 1.0) if data.model.target.classes else data.targets.centre_and_scale()
+    return weights * factor, (bias - weights @ centre) * factor + offset
+
+
+def _version_1_coordinates(data: Converted, decay: float) -> tuple[Vector, Vector]:
+    """The centre and scale that version 1 gave each feature. It left alone those within a factor of 4 of size 1."""
+    (counts, sums, squares), unmoved = data.sums.T, np.zeros(data.width)
+    if not isinstance(data.model.features[0], Indexed):
+        sizes = np.sqrt(squares / np.maximum(counts, 1))
+        return unmoved, np.where(sizes > 4, sizes, 1)
+    dense = isinstance(data.read(data.spans()[0])[0], np.ndarray)
+    centre = np.where(dense or counts == data.rows, sums / data.rows, 0)
+    varies = squares - centre * sums > 1e-12 * squares
+    scale = np.sqrt((squares - varies * centre * sums) / np.maximum(counts, 1) + decay)
+    scale[scale == 0] = 1
+    needed = dense or np.any(np.abs(np.log(scale[varies])) > np.log(4)) or np.any(np.abs(centre) > 4 * scale)
+    return (centre, scale) if needed else (unmoved, unmoved + 1)

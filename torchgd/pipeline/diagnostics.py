@@ -1,0 +1,70 @@
+"""Signs in the training rows that a score is not to be trusted."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from torchgd.data.features.encoders import Category, Number
+from torchgd.matrix.arrays import Features, Targets, Vector, as_dense
+from torchgd.pipeline.model import TableModel
+
+SAMPLE_ROWS, SAMPLE_CELLS = 20_000, 2_000_000
+FEWEST_ROWS = 20
+LEAK = 0.05  # of the disagreement between random rows, left between a column's neighbouring rows
+EXTREME = 0.01  # the share of the rows that count as a few
+
+
+def leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str]:
+    """Notes on the numbers and categories that each alone predict the target almost perfectly.
+
+    The rows are sorted by the column. If it settles the target, then neighbours agree on that, whatever the shape of
+    the relation. Unlike a fit to the same rows, this is not fooled by a column with many rare values.
+    """
+    if len(model.inputs) < 2 or len(y) < FEWEST_ROWS:
+        return
+    count = min(len(y), SAMPLE_ROWS, max(FEWEST_ROWS, SAMPLE_CELLS // len(model.inputs)))
+    rows = np.random.default_rng(0).choice(len(y), count, replace=False)  # in a random order, which settles ties
+    X, y = X[rows], y[rows]
+    X = X if isinstance(X, np.ndarray) else X.tocsc()
+    if model.target.classes:
+        by_chance = 1 - np.square(np.bincount(y) / count).sum()
+    else:
+        y = np.searchsorted(np.sort(y), y)  # ranks, so that a few large targets do not decide
+        by_chance = 2 * y.var()
+    start, found = 0, {}
+    for feature in model.features:
+        block, start = X[:, start : start + feature.width], start + feature.width
+        if isinstance(feature, Number | Category):
+            steps = np.diff(y[np.argsort(_sort_key(feature, block), kind="stable")])
+            if np.mean(steps != 0 if model.target.classes else np.square(steps, dtype=float)) < LEAK * by_chance:
+                found[feature.column] = None
+    for column in found:
+        yield (
+            f"The column {column!r} alone predicts {model.target.column!r} almost perfectly. If it is a leak, which "
+            "will not be known when you predict, leave it out with --ignore"
+        )
+
+
+def _sort_key(feature: Number | Category, block: Features) -> Vector:
+    if isinstance(feature, Category):
+        return block @ np.arange(1.0, 1 + feature.width)
+    block = as_dense(block)
+    return np.where(block[:, 1], np.inf, block[:, 0]) if feature.flags_missing else block[:, 0]
+
+
+def extreme_targets(model: TableModel, shards: Iterable[Targets]) -> Iterator[str]:
+    """A note if a few rows have most of the target's variance. Each shard must be a fair sample of the rows."""
+    rows, extreme_rows, farthest, middle, spread = 0, 0, 0.0, None, np.zeros(2)
+    for y in shards:
+        middle = float(np.median(y)) if middle is None else middle
+        squares, few = np.square(y - middle), max(1, int(EXTREME * len(y)))
+        spread += np.partition(squares, -few)[-few:].sum(), squares.sum()
+        rows, extreme_rows = rows + len(y), extreme_rows + few
+        farthest = max(farthest, y[squares.argmax()] - middle, key=abs)
+    if rows >= FEWEST_ROWS and spread[0] > spread[1] / 2:
+        way_out = "" if model.training.get("loss") == "huber" else ", or fit with --loss huber"
+        yield (
+            f"A few extreme targets dominate the squared error: {extreme_rows:,} of the {rows:,} rows have "
+            f"{spread[0] / spread[1]:.0%} of the variance of {model.target.column!r}, which reaches "
+            f"{middle + farthest:g} from a median of {middle:g}. Judge by the MAE, and check those rows{way_out}"
+        )

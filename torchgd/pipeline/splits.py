@@ -1,0 +1,118 @@
+"""Choosing the rows to hold out, and the folds of cross-validation: at random, by group or by time.
+
+For the last two each row has a key: its time, or a hash of its group. Rows are cut apart only between different keys,
+so the held-out rows are all later than the others, or share no group with them.
+"""
+
+import zlib
+from dataclasses import replace
+from itertools import pairwise
+from typing import cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from torchgd.data.features.encoders import Number
+from torchgd.data.features.learning import learn_features
+from torchgd.data.features.roles import Role, assign_roles
+from torchgd.data.readers.table import Rows, Table
+from torchgd.matrix.arrays import Vector
+from torchgd.pipeline.examples import Examples
+from torchgd.pipeline.options import Split
+
+FOLDS = 5
+CALIBRATION_ROWS = 10_000  # ample for two parameters, even with a class of 1%
+
+
+class Splitter:
+    """Splits a table, or each part of a file in the same way.
+
+    Args:
+        sample: all the rows, or a random sample of them. A column of groups is left out of its roles.
+        rows: how many there are in all.
+    """
+
+    def __init__(self, split: Split, sample: Examples, rows: int) -> None:
+        self._split, self._share, self._cut = split, split.holdout, np.inf
+        self._classes = max(1, len(sample.sizes))
+        if split.calibration_only:
+            self._share = min(split.holdout, CALIBRATION_ROWS / rows) if sample.target.classes else 0
+        self.column = sample.table.find(name) if (name := split.group or split.time) else ""
+        if self.column and self.column == sample.target.column:
+            raise ValueError(f"{self.column!r} is the target, so it cannot also be --group or --time")
+        if split.group and sample.roles[self.column].reason != "as asked":  # no new row will have these values
+            sample.roles[self.column] = Role("ignore", "it groups the rows")
+        if split.time:
+            self._time = _time_reader(sample, self.column)
+        if self.column and self._share:
+            (self._cut,) = self._cuts(self._keys(sample.table)[sample.rows], [1 - self._share])
+        self.restart()
+
+    def restart(self) -> None:
+        """Begin a pass over the file's parts."""
+        self._seen = np.zeros(self._classes, np.int64)
+
+    def __call__(self, examples: Examples) -> tuple[Rows, Rows]:
+        """The rows to train on, and those to hold out."""
+        if not self._share:
+            return examples.rows, examples.rows[:0]
+        if not self.column:
+            part = examples.table.part
+            return examples.split(self._share, [self._split.seed, part] if part else [self._split.seed], self._seen)
+        held = self._keys(examples.table)[examples.rows] > self._cut
+        return examples.rows[~held], examples.rows[held]
+
+    def folds(self, examples: Examples, rows: Rows) -> list[tuple[Rows, Rows]]:
+        """Pairs of places in `rows` to train on and to score. By time, each fold trains on all that came before it."""
+        if self.column:
+            keys, pieces = self._keys(examples.table)[rows], FOLDS + bool(self._split.time)
+            edges = [-np.inf, *np.unique(self._cuts(keys, np.arange(1, pieces) / pieces)), np.inf]
+        else:
+            order = np.random.default_rng(self._split.seed).permutation(len(rows))
+            if examples.target.classes:  # dealt class by class, so that each fold has its share of each
+                order = order[np.argsort(examples.y[rows][order], kind="stable")]
+            keys, edges = np.empty(len(rows)), list(range(-1, FOLDS))
+            keys[order] = np.arange(len(rows)) % FOLDS
+        folds = []
+        for low, high in pairwise(edges[bool(self._split.time) :]):
+            scored = (low < keys) & (keys <= high)
+            folds.append((np.flatnonzero(keys <= low if self._split.time else ~scored), np.flatnonzero(scored)))
+        return folds
+
+    def _cuts(self, keys: Vector, shares: list[float] | Vector) -> Vector:
+        """For each share, the key that leaves most nearly that share of the rows at or below it, and some above."""
+        values, counts = np.unique(keys, return_counts=True)
+        if np.count_nonzero(np.isfinite(values)) < 2:
+            raise ValueError(f"the rows cannot be split by {self.column!r}, which has only one value")
+        below = counts.cumsum()[:-1] / len(keys)
+        return values[[np.abs(below - share).argmin() for share in shares]]
+
+    def _keys(self, table: Table) -> Vector:
+        if self._split.time:
+            times = self._time.read(table).values
+            table.note(np.flatnonzero(np.isnan(times)), "no time, so the row is never held out", self.column)
+            return np.nan_to_num(times, nan=-np.inf)
+        names, codes = table.levels(self.column)
+        spellings = pc.utf8_lower(names).cast(pa.binary()).to_pylist()
+        hashes = np.fromiter(map(zlib.crc32, spellings), np.uint64, len(spellings))
+        return _scrambled(hashes + np.uint64(self._split.seed << 32))[codes]
+
+
+def _time_reader(sample: Examples, column: str) -> Number:
+    """The feature that reads the column as dates or numbers, whether or not the model uses it."""
+    role = sample.roles[column]
+    if role.kind not in ("number", "date"):
+        alone = replace(sample.table, columns={column: sample.table.columns[column]})
+        role = assign_roles(alone, "", None, len(alone))[column]
+    if role.kind not in ("number", "date"):
+        cell = sample.table.cell(sample.rows[0], column)
+        raise ValueError(f"--time needs a column of dates or numbers, and {column!r} holds {cell}")
+    return cast(Number, learn_features([(sample.table, sample.rows)], {column: role})[0])
+
+
+def _scrambled(numbers: np.ndarray) -> Vector:
+    """SplitMix64's mixing function, after which similar names and seeds give unrelated keys."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        numbers = (numbers ^ (numbers >> np.uint64(shift))) * np.uint64(factor)
+    return (numbers >> np.uint64(11)).astype(float)
