@@ -1,11 +1,13 @@
 """What columns are taken for, and the features that they become."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from torchgd.data.readers.reading import table_from_arrow
+from torchgd.data.readers.frames import table_from_arrow
 from torchgd.pipeline import examples
 from torchgd.pipeline.examples import Examples
 
@@ -14,7 +16,8 @@ AMOUNTS = [f"{index * 37 % 101 + 0.5}" for index in range(N)]
 
 
 def table_of(**columns):
-    return table_from_arrow("file", pa.table(columns))
+    """As if from a CSV file, whose text may hold numbers."""
+    return replace(table_from_arrow("file", pa.table(columns)), not_numbers=(), has_nulls=False)
 
 
 def examples_of(y=("a", "b") * (N // 2), kinds=None, spelling="auto", **columns):
@@ -40,7 +43,8 @@ def examples_of(y=("a", "b") * (N // 2), kinds=None, spelling="auto", **columns)
         ("x", [str(N - index) for index in range(N)], "ignore"),
         ("CustomerID", [str(1000 + 7 * index) for index in range(N)], "ignore"),
         ("x", [f"f81d-4fae-{index:04x}" for index in range(N)], "ignore"),
-        ("x", [f"{index % 12 + 1}/{index // 12 + 1}/2024" for index in range(N)], "ignore"),
+        ("x", [f"{index % 12 + 1}/{index // 3 + 1}/2024" for index in range(N)], "date"),
+        ("x", [f"{index * 37 % 30:05}" for index in range(N)], "category"),
         ("x", ["", "NA"] * 30, "ignore"),
     ],
 )

@@ -140,7 +140,7 @@ def test_libsvm_values_are_scikit_learns(tmp_path_factory, rows):
     np.testing.assert_allclose(ours.data, theirs.data, rtol=1e-15, atol=1e-290)
 
 
-@pytest.mark.parametrize("pair", ["3", "3:", ":1", "-3:1", "3:1e", "3:.", "3:1:1", "3:1,5", "2:1", "3:--1", "3:1e99"])
+@pytest.mark.parametrize("pair", ["3", "3:", ":1", "-3:1", "3:1e", "3:.", "3:1:1", "3:1,5", "3:--1", "3:1e99"])
 def test_a_faulty_libsvm_pair_is_named(write, pair):
     with pytest.raises(ValueError, match=f"line 3, at '{pair}'"):
         read_table(write(f"1 1:1\n1 1:1\n1 2:1 {pair} 9:1\n"))

@@ -38,7 +38,7 @@ def cells(table, name):
 def assert_clean(table):
     assert cells(table, "town") == ["Zürich", "Bern", "Bern", "Basel"]
     np.testing.assert_array_equal(table.numbers("size").values, [12.5, np.nan, 7.25, -3])
-    np.testing.assert_array_equal(table.numbers("price", table.unit("price")).values, [1200, 950, 30000, 41])
+    np.testing.assert_array_equal(table.numbers("price", "$").values, [1200, 950, 30000, 41])
     assert len(table.columns) == 3
     assert not len(table.broken)
 
@@ -111,7 +111,7 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, content, messa
         ("a.parquet", CLEAN, "not a Parquet file"),
         ("a.xlsx", CLEAN, "not a workbook"),
         ("a", "1 1:2\n# note\n1 1:2 2:x 3:1\n1 1:1\n", "line 3, at '2:x'"),
-        ("a", "1 1:2\n1 2:1 1:2\n", "line 2, at '1:2'.*rising"),
+        ("a", "1 1:2\n1 2:1 1:2 2:3\n", "line 2: has the same index twice"),
         ("a", "1 1:2\n1 1:nan\n", "line 2.*finite"),
         ("a", "1 1:2\n-1 3000000000:1\n", "line 2.*limit for a feature index is 100,000,000"),
         ("a", "1 1:2\n-1 2000000000:1\n", "line 2.*limit for a feature index"),
@@ -206,10 +206,10 @@ def test_dates_are_read_where_they_can_mean_one_day_only(read):
         "1 March 2024",
         '"Mar 1, 2024"',
         "2024-03-01 10:30:00",
-        "01/03/2024",
+        "01/03",
     ]
-    values, strays = read("day,n\n" + "".join(f"{day},1\n" for day in written)).dates("day")
-    assert set(values[:-1]) == {(datetime.date(2024, 3, 1) - datetime.date(1970, 1, 1)).days}
+    values, strays, _ = read("day,n\n" + "".join(f"{day},1\n" for day in written)).dates("day")
+    assert set(values[:-1] // 1) == {(datetime.date(2024, 3, 1) - datetime.date(1970, 1, 1)).days}
     assert strays.tolist() == [6]
 
 

@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
 from torchgd.pipeline.options import column_kinds
 
@@ -20,17 +20,16 @@ class Mark(StrEnum):
     COMMA = "comma"
 
 
+class DateOrder(StrEnum):
+    DMY = "dmy"
+    MDY = "mdy"
+    YMD = "ymd"
+
+
 class Spelling(StrEnum):
     AUTO = "auto"
     MERGE = "merge"
     EXACT = "exact"
-
-
-def _separator(value: str | None) -> str | None:
-    value = {"tab": "\t", "\\t": "\t", "space": " "}.get(value or "", value)
-    if value is not None and (len(value) != 1 or not value.isascii() or value in '"\n\r\0'):
-        raise BadParameter("give one ASCII character, tab or space.")
-    return value
 
 
 File = Annotated[
@@ -49,15 +48,16 @@ Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides which rows are 
 
 def reading(
     encoding: Annotated[str, Option(help="Of a text file without a byte-order mark, as windows-1252.")] = "utf-8",
-    separator: Annotated[str | None, Option(callback=_separator, help="Between fields: a character, or tab.")] = None,
+    separator: Annotated[str | None, Option(help="Between fields: a character, or tab.")] = None,
     decimal: Annotated[Mark | None, Option(case_sensitive=False, help="The decimal mark.")] = None,
+    dates: Annotated[DateOrder | None, Option(case_sensitive=False, help="The order in dates like 01/02/03.")] = None,
     header: Annotated[bool | None, Option(help="Whether a row names the columns.", show_default=False)] = None,
     quotes: Annotated[bool | None, Option(help="Whether quotation marks enclose fields.", show_default=False)] = None,
     sheet: Annotated[str | None, Option(help="A workbook's sheet.", show_default="the first with the columns")] = None,
 ) -> "Reading":
     from torchgd.data.readers.layout import Reading
 
-    return Reading(encoding, separator, decimal and {Mark.POINT: ".", Mark.COMMA: ","}[decimal], header, quotes, sheet)
+    return Reading(encoding, separator, decimal, header, quotes, sheet, dates=dates and dates.value)
 
 
 def columns(

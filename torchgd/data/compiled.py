@@ -1,28 +1,24 @@
-"""Loops over every character or entry of a large sparse file. They need no torch, so they run while it loads."""
+"""Compiled loops over every character or entry of a large LIBSVM file."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numba
 import numpy as np
+from numpy.typing import NDArray
 
+from torchgd.jit.loops import entry, inner
+
+Bytes = NDArray[np.uint8]
 _POWERS = np.array([float(f"1e{power}") for power in range(309)])
 _NEWLINE, _SPACE, _HASH, _PLUS, _MINUS, _POINT, _ZERO, _COLON, _E = b"\n #+-.0:e"
 _Q, _I, _D = b"qid"
 _ROOM = 10**17  # below which a whole number takes another digit
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}  # they allocate nothing, so count no references
-_inner: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)  # type: ignore[call-overload]
-
-
-def _compiled(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # no folder can be written
-        return numba.njit(nogil=True, **_OPTIONS)(function)
+_inner = partial(inner, forceinline=True, fastmath=False)
+_compiled = partial(entry, fastmath=False)
 
 
 @_inner
-def _at(text: Any, at: int) -> int:
+def _at(text: Bytes, at: int) -> int:
     return numba.int64(text[np.uint64(at)])  # unsigned, which saves the test for an index below 0
 
 
@@ -42,7 +38,7 @@ def _is_sign(char: int) -> bool:
 
 
 @_inner
-def _digits(text: Any, at: int, number: int) -> tuple[int, int, int]:
+def _digits(text: Bytes, at: int, number: int) -> tuple[int, int, int]:
     """Where the digits end, the number with them appended, and how many of them it had no room for."""
     start, before, dropped = at, number, 0
     while _is_digit(_at(text, at)):
@@ -58,7 +54,7 @@ def _digits(text: Any, at: int, number: int) -> tuple[int, int, int]:
 
 
 @_inner
-def _number(text: Any, at: int) -> tuple[int, float]:
+def _number(text: Bytes, at: int) -> tuple[int, float]:
     """Where a decimal number ends, and its value: exact up to 15 digits, and NaN if there is none."""
     sign = _at(text, at)
     start = at + _is_sign(sign)
@@ -80,7 +76,13 @@ def _number(text: Any, at: int) -> tuple[int, float]:
 
 @_compiled
 def scan_libsvm(
-    text: Any, highest: int, largest: float, values: Any, indices: Any, labels: Any, rows: Any
+    text: Bytes,
+    highest: int,
+    largest: float,
+    values: NDArray[np.float64],
+    indices: NDArray[np.int32],
+    labels: Bytes,
+    rows: NDArray[np.int64],
 ) -> tuple[int, int]:
     """Parse lines of LIBSVM text, of which the last is ended too.
 
@@ -93,7 +95,7 @@ def scan_libsvm(
     """
     at = count = line = entries = letters = 0
     while at < len(text):
-        line, words, pairs, previous = line + 1, 0, 0, -1
+        line, words, pairs = line + 1, 0, 0
         while _at(text, at) != _NEWLINE:
             char = _at(text, at)
             if char == _HASH:
@@ -115,13 +117,13 @@ def scan_libsvm(
                 if colon == start + 3 and char == _Q and _at(text, start + 1) == _I and _at(text, start + 2) == _D:
                     continue
             at, index, _ = _digits(text, start, 0)
-            if at == start or _at(text, at) != _COLON or not previous < index <= highest:
+            if at == start or _at(text, at) != _COLON or index > highest:
                 return count, start
             at, value = _number(text, at + 1)
             if not (abs(value) <= largest and _ends_word(_at(text, at))):
                 return count, start
             values[np.uint64(entries)], indices[np.uint64(entries)] = value, index
-            entries, pairs, previous = entries + 1, pairs + 1, index
+            entries, pairs = entries + 1, pairs + 1
             at += _at(text, at) == _SPACE
         at += 1
         if words:
@@ -131,16 +133,10 @@ def scan_libsvm(
 
 
 @_compiled
-def mark_used(indices: Any, used: Any) -> None:
-    for entry in range(len(indices)):
-        used[np.uint32(indices[entry])] = True
-
-
-@_compiled
-def add_column_sums(indices: Any, values: Any, sums: Any) -> None:
+def add_column_sums(indices: NDArray[np.int32], values: NDArray[np.floating], sums: NDArray[np.float64]) -> None:
     """Add each entry's 1, value and square to its column's row of `sums`."""
-    for entry in range(len(indices)):
-        column, value = np.uint32(indices[entry]), np.float64(values[entry])
+    for at in range(len(indices)):
+        column, value = np.uint32(indices[at]), np.float64(values[at])
         sums[column, 0] += 1
         sums[column, 1] += value
         sums[column, 2] += value * value

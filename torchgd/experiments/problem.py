@@ -140,7 +140,9 @@ def _rows_to_draw(examples: Examples, most: int) -> Rows:
         choice = f"Choose with --feature among {listed(numeric)}" if numeric else "--number takes a column for numbers"
         raise ValueError(f"a picture needs one or two columns of numbers, not {listed([*used])}. {choice}")
     for name, role in used.items():
-        values = (table.dates(name) if role.kind == "date" else table.numbers(name, role.unit)).values
+        values = (
+            table.dates(name) if role.kind == "date" else table.numbers(name, role.unit, None, role.scaled)
+        ).values
         missing = np.isnan(values[examples.rows])
         table.note(examples.rows[missing], "no number to draw, so the row is left out", name)
         examples.rows = examples.rows[~missing]

@@ -5,9 +5,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from torchgd.data.readers.frames import table_of
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.table import Table
-from torchgd.pipeline.model import TableModel, as_table
+from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.notes import speaking_python
 from torchgd.pipeline.options import Learner, Split, Streaming, column_kinds
 from torchgd.pipeline.shards.conversion import Recipe
@@ -48,9 +49,13 @@ def train(
         places = {name: options.pop(name, None) for name in ("out", "logdir")}
         if options:
             raise TypeError(f"train() got an unexpected keyword argument {next(iter(options))!r}")
-        scored = None if test is None else _file_or_table(test)
-        return Training(_file_or_table(data), recipe, learner, streaming, notes, test=scored, **places).run().model
+        scored = None if test is None else _file_or_table(test, recipe.reading)
+        return (
+            Training(_file_or_table(data, recipe.reading), recipe, learner, streaming, notes, test=scored, **places)
+            .run()
+            .model
+        )
 
 
-def _file_or_table(data: Any) -> Path | Table:
-    return Path(data) if isinstance(data, str | os.PathLike) else as_table(data)
+def _file_or_table(data: Any, reading: Reading) -> Path | Table:
+    return Path(data) if isinstance(data, str | os.PathLike) else table_of(data, reading)

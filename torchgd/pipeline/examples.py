@@ -62,7 +62,11 @@ class Examples:
             census: of the file, if the table is a random sample of it.
         """
         table.is_training = True
-        learned = Target.learn(table, target_column(table, target), regression, spelling, census)
+        column = target_column(table, target)
+        asked = {table.find(name): kind for name, kind in (kinds or {}).items()}.get(column)
+        if asked and regression is None:
+            regression = asked == "number"
+        learned = Target.learn(table, column, regression, spelling, census)
         y, rows = learned.read(table)
         if len(rows) < 2 and table.is_whole:
             raise ValueError(f"{table.source} has one row to learn from, and at least two are needed")
@@ -70,7 +74,8 @@ class Examples:
         if learned.classes:
             sizes = learned.sizes(census) if census else np.bincount(y[rows])
         examples = cls(table, learned, {}, y, rows, spelling, sizes)
-        examples._refuse_continuous_classes()
+        if asked != "category":
+            examples._refuse_continuous_classes()
         examples._note_lone_rows()
         examples.roles = assign_roles(table, learned.column, kinds, census.rows if census else len(table))
         return examples

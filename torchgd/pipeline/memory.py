@@ -12,7 +12,8 @@ from torchgd.data.features.encoding import encode
 from torchgd.data.features.learning import learn_features
 from torchgd.data.features.roles import assign_roles
 from torchgd.data.readers import files
-from torchgd.data.readers.reading import LIBSVM_PARTS, PARQUET, read_parts
+from torchgd.data.readers.parquet import is_parquet
+from torchgd.data.readers.reading import LIBSVM_PARTS, read_parts
 from torchgd.matrix.arrays import stored_values
 from torchgd.pipeline.examples import target_column
 from torchgd.pipeline.shards.conversion import Recipe
@@ -68,7 +69,7 @@ def _text_bytes(path: Path) -> float:
 
 def exceeds_memory(path: Path, recipe: Recipe) -> bool:
     """Judged by what the file's first part takes as a table and as features."""
-    left, parquet = memory_left() - RESERVE, path.suffix.lower() in PARQUET
+    left, parquet = memory_left() - RESERVE, is_parquet(path)
     with suppress(ValueError, OSError, EOFError):  # a fault in the file is for its real reading to report
         if not parquet and _text_bytes(path) < max(SMALL_FILE, left / TERMS):
             return False

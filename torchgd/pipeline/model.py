@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from torchgd.data.features.encoders import Feature, Indexed, width_of
 from torchgd.data.features.encoding import encode
 from torchgd.data.features.target import Target
+from torchgd.data.readers.frames import table_of
 from torchgd.data.readers.layout import Reading
-from torchgd.data.readers.reading import read_parts, table_from_arrow
+from torchgd.data.readers.reading import read_parts
 from torchgd.data.readers.table import Table
 from torchgd.matrix.arrays import Features, Floats, Targets, Vector, row_view
 from torchgd.pipeline.calibration import Calibration, in_turns
@@ -70,7 +70,7 @@ class TableModel:
         """The labels, in the order of the columns of `predict_proba` and `decision_function`."""
         if self.target.classes is None:
             raise AttributeError("a model that predicts a number has no classes_")
-        return np.array(self.target.classes, object)
+        return self.target.labels
 
     @property
     def dtype(self) -> type[np.floating]:
@@ -93,16 +93,18 @@ class TableModel:
         """The same, a part at a time."""
         inputs = self.inputs
         labels = (self.target.classes or []) if len(inputs) == 1 else None
-        reading = replace(reading or Reading(), names=[*inputs, self.target.column], labels=labels)
+        reading = replace(reading or Reading(), names=[*inputs, self.target.column], labels=labels, every_record=True)
         return map(self._with_known_names, read_parts(path, reading, whole))
 
     def _with_known_names(self, table: Table) -> Table:
         inputs = self.inputs
         if len(inputs) == len(table.columns) == 1 and not table.header:
             return _renamed(table, inputs)
-        if self.width is None or table.matrix is not None:
+        if self.width is None or table.matrix is not None or not len(table):
             return table
         names = [str(place) for place in range(1, self.width + 1)]
+        if table.header and table.columns.keys() <= set(names):  # a record or a frame that has the model's own names
+            return table
         if len(table.columns) == self.width - 1:
             return _renamed(table, [name for name in names if name != self.target.column])
         if not table.filled_width() <= self.width <= len(table.columns):
@@ -148,7 +150,9 @@ class TableModel:
 
     def _scores_of(self, data: Any, reading: dict[str, Any]) -> Vector:
         with speaking_python(stacklevel=4) as notes:
-            table = self.read(data, Reading(**reading)) if isinstance(data, str | os.PathLike) else as_table(data)
+            options = Reading(**reading) if reading else None
+            is_path = isinstance(data, str | os.PathLike)
+            table = self.read(data, options) if is_path else self._with_known_names(table_of(data, options))
             if not len(table):
                 return np.empty((0, len(self.target.classes or "1")))
             with notes.on(table):
@@ -200,10 +204,6 @@ class TableModel:
                 else:
                     total += RegressionScore.of(y[rows], scores[:, 0])
         return total
-
-
-def as_table(data: Any) -> Table:
-    return data if isinstance(data, Table) else table_from_arrow("the data", pa.table(data))
 
 
 def _renamed(table: Table, names: Sequence[str]) -> Table:

@@ -10,7 +10,7 @@ from torchgd.data.readers.table import Table
 
 OPTION = re.compile(r"(?<![^ (])--(no-)?([a-zA-Z][a-z0-9-]*)(?: (\S*[\w)]))?")
 SWITCHES = ("header", "quotes", "stream", "resume", "cv", "balanced")
-VALUES = re.compile(r"[\d.]+|windows-1252|point|comma|exact|merge|svm|logistic|regression|huber|cpu|cuda")
+VALUES = re.compile(r"[\d.]+|windows-1252|point|comma|dmy|mdy|ymd|exact|merge|svm|logistic|regression|huber|cpu|cuda")
 
 
 class Notes:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchgd.data.readers.reading import FILE
-from torchgd.data.readers.table import Table, is_text
+from torchgd.data.readers.table import Table
 from torchgd.matrix.arrays import Floats, Vector
 from torchgd.pipeline.model import TableModel
 
@@ -48,7 +48,10 @@ def predictions_csv(model: TableModel, tables: Iterable[Table], wanted: Wanted) 
 
     for number, table in enumerate(tables):
         names = list(dict.fromkeys([FILE] * (table.place_word == FILE) + [table.find(name) for name in wanted.keep]))
-        X, kept = model.matrix(table), [_kept(table.columns[name]) for name in names]
+        X, kept = (
+            model.matrix(table),
+            [_as_text(table.text(name).cast(pa.large_string()).combine_chunks()) for name in names],
+        )
         if not number:
             header = chain((f"input_{name}" if name in made else name for name in names), made)
             yield _lines([_as_text(pa.array([name], pa.large_string())) for name in header])
@@ -84,11 +87,6 @@ def _rounded(values: Vector) -> Vector:
 
 def _numbers(values: Floats) -> pa.Array:
     return pa.array(np.ascontiguousarray(values)).cast(pa.large_string())
-
-
-def _kept(column: pa.ChunkedArray) -> pa.Array:
-    cells = column.cast(pa.large_string()).combine_chunks()
-    return _as_text(cells) if is_text(column) or pa.types.is_dictionary(column.type) else cells
 
 
 def _as_text(cells: pa.Array) -> pa.Array:

@@ -1,32 +1,40 @@
 """Turning columns into features. Each kind is plain data, which `learning` finds."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, fields
+from functools import cached_property
+from itertools import repeat
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from scipy import sparse
 
-from torchgd.data.features.text import Counts, buckets_of, count_terms, in_buckets
-from torchgd.data.readers.spelling import MISSING, places_in, value_key
-from torchgd.data.readers.table import Numbers, Rows, Table
+from torchgd.data.features.text import Counts, count_terms
+from torchgd.data.readers.column import Numbers, Rows
+from torchgd.data.readers.numbers import MULTIPLES
+from torchgd.data.readers.spelling import MISSING, Vocabulary, is_whole_number, value_key
+from torchgd.data.readers.table import Table
 
 FARTHEST = 1e18  # standard deviations from the mean, whose square float32 still holds
+UNKNOWN, ABSENT = -1, -2  # the index of a label that the model does not know, and of a missing cell
+Matrix = NDArray[np.floating] | sparse.csr_matrix
 
 
 class Slots(NamedTuple):
     """A block of features with at most one entry in each row: its value, at its index within the block."""
 
     indices: NDArray[np.int32] | int
-    values: NDArray[Any]
+    values: NDArray[np.floating] | NDArray[np.bool_]
 
 
 @dataclass
 class Number:
-    """(x − mean) / scale. A missing cell takes the mean, and sets a second feature if `flags_missing`."""
+    """(x − mean) / scale. A missing cell takes the mean, and sets a second feature if `flags_missing`.
+
+    Attributes:
+        unit, convention, scaled: how the training file wrote the column, as for `Table.numbers`.
+    """
 
     kind: ClassVar = "number"
     column: str
@@ -34,6 +42,8 @@ class Number:
     mean: float
     scale: float
     flags_missing: bool
+    convention: str | None = None
+    scaled: bool = False
 
     @property
     def width(self) -> int:
@@ -43,10 +53,18 @@ class Number:
         return f"{self.column} is missing" if index else self.column
 
     def read(self, table: Table) -> Numbers:
-        return table.numbers(self.column, self.unit)
+        return table.numbers(self.column, self.unit, self.convention, self.scaled)
 
-    def encode(self, table: Table) -> Any:
-        values, strays = self.read(table)
+    def encode_cell(self, cell: object) -> tuple[int, float] | None:
+        """The index and value of a Python cell's one entry; None unless the cell is plain, with nothing to note."""
+        if cell is None:
+            return self.width - 1, self.flags_missing
+        if isinstance(cell, int | float) and self.kind == "number" and MULTIPLES.get(self.unit, 1) == 1:
+            return (0, value) if abs(value := (cell - self.mean) / self.scale) <= FARTHEST else None
+        return None
+
+    def encode(self, table: Table) -> Slots:
+        values, strays, _ = self.read(table)
         missing = np.isnan(values)
         words = table.found("words", strays, self.column)
         numbers = table.total(("numbers", self.column), len(values) - np.count_nonzero(missing))
@@ -70,13 +88,15 @@ class Number:
         return Slots(missing.astype(np.int32), values)
 
 
+@dataclass
 class Date(Number):
-    """The days since 1970 of a date, as a number."""
+    """A date as days since 1970: `with_time`, or else whole days. `convention` is the order of its fields."""
 
     kind: ClassVar = "date"
+    with_time: bool = False
 
     def read(self, table: Table) -> Numbers:
-        return table.dates(self.column)
+        return table.dates(self.column, self.convention, self.with_time)
 
 
 @dataclass
@@ -94,20 +114,47 @@ class Category:
     def name(self, index: int) -> str:
         return f"{self.column} = {self.values[index]}" if self.values[index] else f"{self.column} is missing"
 
-    def encode(self, table: Table) -> Any:
-        cells, codes = table.levels(self.column)
-        spellings = cells.to_pylist()
-        places = places_in(self.values, spellings)
-        missing = [index for index in np.flatnonzero(places < 0) if value_key(spellings[index]) in MISSING]
-        unseen = places < 0
-        unseen[missing] = False
-        if "" in self.values:
-            places[missing] = self.values.index("")
-        if unseen.any() and not table.is_training:
-            rows = np.flatnonzero(unseen[codes])
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.values)
+
+    def encode_cell(self, cell: object) -> tuple[int, float] | None:
+        index = self._vocabulary.places.get("" if cell is None else str(cell))
+        return None if index is None else (index, 1)
+
+    def encode(self, table: Table) -> Slots:
+        places = match_labels(table, self.column, self._vocabulary)
+        places[places == ABSENT] = self._vocabulary.places.get("", ABSENT)
+        codes = table.levels(self.column).codes
+        if (places == UNKNOWN).any() and not table.is_training:
+            rows = np.flatnonzero((places == UNKNOWN)[codes])
             cell = table.cell(rows[0], self.column)
             table.note(rows, f"the model does not know {cell}, so it counts for no category", self.column, "unseen")
         return Slots(np.maximum(places, 0)[codes], (places >= 0)[codes])
+
+
+def match_labels(table: Table, column: str, vocabulary: Vocabulary) -> NDArray[np.int32]:
+    """Each distinct cell's index in the vocabulary, or UNKNOWN or ABSENT. Other spellings get a note."""
+    levels, known = table.levels(column), vocabulary.known
+    cells = levels.values.to_pylist()
+    places, respelled = vocabulary.find(cells), np.zeros(len(cells), bool)
+    for index, cell in enumerate(cells):
+        if cell in vocabulary.places:
+            continue
+        if places[index] == UNKNOWN:
+            places[index] = ABSENT if value_key(cell) in MISSING else UNKNOWN
+        else:  # formats differ in how they write whole numbers and booleans, which is no news
+            same = cell.lower() in ("true", "false") or (
+                is_whole_number(cell) and is_whole_number(known[places[index]])
+            )
+            respelled[index] = not same
+    if respelled.any():
+        rows = np.flatnonzero(respelled[levels.codes])
+        message = f"{table.cell(rows[0], column)} is read as {known[places[levels.codes[rows[0]]]]!r}"
+        table.note(
+            rows, message + "; --spelling exact keeps such labels apart" * table.is_training, column, "respelled"
+        )
+    return places
 
 
 @dataclass
@@ -129,18 +176,24 @@ class Text:
         term = self.terms[index]
         return f'"{term}"' if self.analyzer == "words" else f'"*{term}*"'.replace("* ", "").replace(" *", "")
 
-    def encode(self, table: Table) -> Any:
-        from sklearn.feature_extraction.text import TfidfTransformer
+    def encode(self, table: Table) -> sparse.csr_matrix:
+        counts = term_counts(table, self.column, self.analyzer, isinstance(self, HashedText))
+        matrix = _moved(counts.matrix, self._places(counts).take(counts.matrix.indices), self.width)
+        values = np.log(matrix.data)
+        values += 1
+        values *= self.idf.take(matrix.indices)
+        sizes = np.diff(matrix.indptr)
+        lengths = np.sqrt(np.add.reduceat(np.square(values), matrix.indptr[:-1][sizes > 0]))
+        values /= np.repeat(lengths, sizes[sizes > 0])
+        matrix.data = values
+        return matrix
 
-        if not self.terms:
-            return sparse.csr_matrix((len(table), 0), dtype=np.float32)
-        terms, counts = term_counts(table, self.column, self.analyzer)
-        weighting = TfidfTransformer(sublinear_tf=True)
-        weighting.idf_ = self.idf
-        return weighting.transform(in_buckets(counts, self._places(terms), self.width).sorted_indices(), copy=False)
+    @cached_property
+    def _indices(self) -> dict[str, int]:
+        return dict(zip(self.terms, range(self.width), strict=True))
 
-    def _places(self, terms: pa.Array) -> NDArray[np.int32]:
-        return pc.index_in(terms, pa.array(self.terms, pa.string())).fill_null(-1).to_numpy()
+    def _places(self, counts: Counts) -> NDArray[np.int32]:
+        return np.fromiter(map(self._indices.get, counts.terms.to_pylist(), repeat(-1)), np.int32)
 
 
 @dataclass
@@ -153,8 +206,18 @@ class HashedText(Text):
     def name(self, index: int) -> str:
         return super().name(index) if self.terms[index] else f"a rare term of {self.column}"
 
-    def _places(self, terms: pa.Array) -> NDArray[np.int32]:
-        return pc.index_in(buckets_of(terms), pa.array(self.buckets)).fill_null(-1).to_numpy()
+    def _places(self, counts: Counts) -> NDArray[np.int32]:
+        places = np.searchsorted(self.buckets, counts.buckets).astype(np.int32)
+        return np.where(np.append(self.buckets, -1)[places] == counts.buckets, places, np.int32(-1))
+
+
+def _moved(matrix: sparse.csr_matrix, indices: NDArray[np.int32], width: int) -> sparse.csr_matrix:
+    """The matrix with each entry moved to the column in `indices`, or dropped where that is −1."""
+    values, ends = matrix.data, matrix.indptr
+    if len(dropped := np.flatnonzero(indices < 0)):
+        kept = indices >= 0
+        indices, values, ends = indices[kept], values[kept], ends - np.searchsorted(dropped, ends).astype(ends.dtype)
+    return sparse.csr_matrix((values, indices, ends), (matrix.shape[0], width))
 
 
 @dataclass
@@ -171,19 +234,18 @@ class Indexed:
     def name(self, index: int) -> str:
         return f"feature {self.indices[index]}"
 
-    def encode(self, table: Table) -> Any:
-        matrix, first, last = table.matrix, int(self.indices[0]), int(self.indices[-1])
+    def encode(self, table: Table) -> sparse.csr_matrix:
+        matrix, first, last = cast(sparse.csr_matrix, table.matrix), int(self.indices[0]), int(self.indices[-1])
 
         def rows_with(entries: NDArray[np.bool_]) -> Rows:
             return np.unique(np.searchsorted(matrix.indptr, np.flatnonzero(entries), side="right") - 1)
 
         lowest = matrix.indices.min(initial=last + 1)
-        has_zero = not lowest
-        if first and has_zero:
+        if first and not lowest:
             where = table.where(rows_with(matrix.indices == 0)[0])
             raise ValueError(f"{where}: has index 0, but the training file counted its features from 1")
-        # It does if its indices run from 1 at the lowest to just past the training file's.
-        against = table.total("from 0", has_zero or matrix.shape[1] > last + 2)
+        # A file counts from 1, unlike the training file, if it never uses 0 and ends one past the last known index.
+        against = table.total("from 0", not lowest or matrix.shape[1] > last + 2)
         shifted = table.total("from 1", matrix.shape[1] == last + 2)
         if not first and table.is_last and shifted and not against and (table.part or len(table) > 1):
             raise ValueError(f"{table.source} seems to count its features from 1, but the training file did from 0")
@@ -193,13 +255,9 @@ class Indexed:
             places = np.zeros(max(last + 1, matrix.shape[1]), np.int32)  # pages that stay zero take no memory
             places[self.indices] = np.arange(1, self.width + 1)
             places = places.take(matrix.indices) - 1
-        values, shape = matrix.data, (len(table), self.width)
-        if places.min(initial=0) >= 0 and values.all():
-            return sparse.csr_matrix((values, places, matrix.indptr), shape)
-        table.note(rows_with(places < 0), "indices that the training file never had are not used")
-        known = sparse.csr_matrix((values * (places >= 0), np.maximum(places, 0), matrix.indptr.copy()), shape)
-        known.eliminate_zeros()
-        return known
+        if places.min(initial=0) < 0:
+            table.note(rows_with(places < 0), "indices that the training file never had are not used")
+        return _moved(matrix, places if matrix.data.all() else np.where(matrix.data != 0, places, -1), self.width)
 
 
 Feature = Number | Category | Text | Indexed
@@ -211,12 +269,17 @@ def width_of(features: Iterable[Feature]) -> int:
 
 
 def describe_features(features: Iterable[Feature]) -> list[dict[str, Any]]:
-    return [{"kind": feature.kind, **vars(feature)} for feature in features]
+    return [
+        {"kind": feature.kind} | {field.name: getattr(feature, field.name) for field in fields(feature)}
+        for feature in features
+    ]
 
 
 def build_features(described: Iterable[dict[str, Any]]) -> list[Feature]:
-    return [KINDS[fields.pop("kind")](**fields) for fields in described]
+    return [KINDS[values.pop("kind")](**values) for values in described]
 
 
-def term_counts(table: Table, column: str, analyzer: str) -> Counts:
-    return table.cached(("terms", column, analyzer), lambda: count_terms(table.levels(column), analyzer))
+def term_counts(table: Table, column: str, analyzer: str, hashed: bool) -> Counts:
+    return table.cached(
+        ("terms", column, analyzer, hashed), lambda: count_terms(table.levels(column), analyzer, hashed)
+    )

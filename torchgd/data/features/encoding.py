@@ -1,13 +1,13 @@
 """From a table to a matrix: every column's features, side by side."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 
-from torchgd.data.features.encoders import Feature, Indexed, Slots, Text
+from torchgd.data.features.encoders import Category, Feature, Indexed, Matrix, Number, Slots, Text, width_of
+from torchgd.data.readers.frames import Record
 from torchgd.data.readers.table import Table
 
 SPARSE_BELOW = 0.2  # share of entries that are not zero
@@ -24,7 +24,7 @@ def feature_name(features: Sequence[Feature], index: int) -> str:
     return feature.name(index)
 
 
-def usual_steps(features: Sequence[Feature], X: Any) -> NDArray[np.float64]:
+def usual_steps(features: Sequence[Feature], X: Matrix) -> NDArray[np.float64]:
     """How far each of the matrix's columns usually moves: its standard deviation, or for text a term's mean value."""
     sample = sparse.csr_matrix(X[:: max(1, X.shape[0] // STEP_ROWS)], dtype=np.float64)
     steps = np.sqrt(np.maximum(np.ravel(sample.power(2).mean(0)) - np.ravel(sample.mean(0)) ** 2, 0))
@@ -37,11 +37,16 @@ def usual_steps(features: Sequence[Feature], X: Any) -> NDArray[np.float64]:
     return steps
 
 
-def encode(features: Sequence[Feature], table: Table, dtype: DTypeLike) -> Any:
+def encode(features: Sequence[Feature], table: Table, dtype: DTypeLike) -> Matrix:
     """A row for each of the table's: an array, or a CSR matrix where most entries are zero."""
+    if isinstance(table.columns, Record) and (row := _encode_record(features, table.columns.cells, dtype)) is not None:
+        return row
+    if not len(table):
+        return np.zeros((0, width_of(features)), dtype)
     if isinstance(features[0], Indexed) != (table.matrix is not None):
         trained = "a LIBSVM file" if table.matrix is None else "a table"
         raise ValueError(f"the model was trained on {trained}, and {table.source} is not one")
+    table.findings.trained_marks = {table.find(f.column): f.convention for f in features if isinstance(f, Number)}
     slots, matrices, start = [], [], 0
     for feature in features:
         block = feature.encode(table)
@@ -65,7 +70,20 @@ def encode(features: Sequence[Feature], table: Table, dtype: DTypeLike) -> Any:
     return matrix.toarray() if filled else matrix
 
 
-def _dense(slots: Sequence[Slots], shape: tuple[int, int], dtype: DTypeLike) -> NDArray[Any]:
+def _encode_record(features: Sequence[Feature], cells: Mapping[str, object], dtype: DTypeLike) -> Matrix | None:
+    """The quick way, for one record of plain numbers and known categories. None for any other."""
+    row, start = np.zeros(width_of(features), dtype), 0
+    for feature in features:
+        if not isinstance(feature, Number | Category) or feature.column not in cells:
+            return None
+        if (entry := feature.encode_cell(cells[feature.column])) is None:
+            return None
+        row[start + entry[0]] = entry[1]
+        start += feature.width
+    return row[None]
+
+
+def _dense(slots: Sequence[Slots], shape: tuple[int, int], dtype: DTypeLike) -> NDArray[np.floating]:
     matrix = np.zeros(shape, dtype)
     step = max(1024, BLOCK_CELLS // shape[1])
     for start in range(0, len(matrix), step):
@@ -80,7 +98,7 @@ def _dense(slots: Sequence[Slots], shape: tuple[int, int], dtype: DTypeLike) -> 
     return matrix
 
 
-def _sparse(slots: Sequence[Slots], shape: tuple[int, int]) -> Any:
+def _sparse(slots: Sequence[Slots], shape: tuple[int, int]) -> sparse.csr_matrix:
     indices = np.stack([np.broadcast_to(np.int32(slot.indices), shape[0]) for slot in slots], axis=1)
     values = np.stack([slot.values for slot in slots], axis=1)
     matrix = sparse.csr_matrix((values.ravel(), indices.ravel(), np.arange(shape[0] + 1) * len(slots)), shape)

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Protocol, cast
 
 import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+from scipy import sparse
 
 from torchgd.data.features.encoders import (
     Category,
@@ -21,15 +23,22 @@ from torchgd.data.features.encoders import (
 )
 from torchgd.data.features.moments import Moments
 from torchgd.data.features.roles import Role
-from torchgd.data.features.text import BUCKETS, buckets_of, in_buckets
+from torchgd.data.features.text import BUCKETS
+from torchgd.data.readers.column import Rows
 from torchgd.data.readers.libsvm import MAX_INDEX
-from torchgd.data.readers.spelling import MISSING, distinct_values, value_key
-from torchgd.data.readers.table import Rows, Table
+from torchgd.data.readers.spelling import MISSING, distinct_values, na_among_codes, value_key
+from torchgd.data.readers.table import Table
 
-MAX_CATEGORIES = 10_000  # the commonest are kept
-MAX_TERMS = 500_000
-COUNTED = 10 * MAX_CATEGORIES  # spellings whose counts are carried from part to part
+MAX_VALUES = 500_000  # categories of a column, or terms of a text. The commonest are kept
 SHORT_TEXT = 300  # characters on average, below which words alone are too few and runs of characters help
+
+
+class Learner(Protocol):
+    """Learns one block of features from the parts of a file."""
+
+    def add(self, table: Table, rows: Rows) -> None: ...
+
+    def feature(self) -> Feature: ...
 
 
 def learn_features(
@@ -40,7 +49,7 @@ def learn_features(
     Args:
         hashed: count a text's terms in buckets. That is needed for more than one part.
     """
-    learners: list[Any] | None = None
+    learners: list[Learner] | None = None
     for table, rows in parts:
         learners = _learners(table, rows, roles, spelling, hashed) if learners is None else learners
         for learner in learners:
@@ -50,14 +59,21 @@ def learn_features(
         left_out = "".join(f"; {name!r} is left out ({role.reason})" for name, role in list(roles.items())[:10])
         way_out = "--number, --category or --text takes one in" if roles else "Is --separator needed?"
         raise ValueError(f"{table.source} has no column to learn from{left_out}. {way_out}")
+    for feature in features:
+        if isinstance(feature, Category | Text) and feature.width >= MAX_VALUES:
+            kept = "categories" if isinstance(feature, Category) else "terms"
+            message = f"{table.source}: column {feature.column!r} keeps only its {MAX_VALUES:,} commonest {kept}"
+            table.notes.extend([message] * (message not in table.notes))
     return features
 
 
-def _learners(table: Table, rows: Rows, roles: Mapping[str, Role], spelling: str, hashed: bool) -> list[Any]:
-    learners: list[Any] = [] if table.matrix is None else [UsedIndices()]
+def _learners(table: Table, rows: Rows, roles: Mapping[str, Role], spelling: str, hashed: bool) -> list[Learner]:
+    learners: list[Learner] = [] if table.matrix is None else [UsedIndices()]
     for name, role in roles.items():
-        if role.kind in ("number", "date"):
-            learners.append(_Numbers(Number if role.kind == "number" else Date, name, role.unit))
+        if role.kind == "number":
+            learners.append(_Numbers(Number(name, role.unit, 0, 1, False, scaled=role.scaled)))
+        elif role.kind == "date":
+            learners.append(_Numbers(Date(name, "", 0, 1, False, with_time=True)))
         elif role.kind == "category":
             learners.append(_Categories(name, spelling))
         elif role.kind == "text":
@@ -69,19 +85,21 @@ def _learners(table: Table, rows: Rows, roles: Mapping[str, Role], spelling: str
 
 
 class _Numbers:
-    def __init__(self, kind: type[Number], column: str, unit: str) -> None:
-        self._plain, self._moments, self._rows = kind(column, unit, 0, 1, False), Moments(), 0
+    def __init__(self, unscaled: Number) -> None:
+        self._unscaled, self._moments, self._rows = unscaled, Moments(), 0
+        self._convention: str | None = None
 
     def add(self, table: Table, rows: Rows) -> None:
-        values = self._plain.read(table).values
+        values, _, convention = self._unscaled.read(table)
+        self._convention = convention or self._convention
         values = values if len(rows) == len(values) else values[rows]
         missing = np.isnan(values)
         self._moments += Moments.of(values[~missing] if missing.any() else values)
         self._rows += len(rows)
 
     def feature(self) -> Number:
-        plain, moments = self._plain, self._moments
-        return type(plain)(plain.column, plain.unit, *moments.centre_and_scale(), 0 < moments.count < self._rows)
+        (mean, scale), gaps = self._moments.centre_and_scale(), 0 < self._moments.count < self._rows
+        return replace(self._unscaled, mean=mean, scale=scale, flags_missing=gaps, convention=self._convention)
 
 
 class _Categories:
@@ -89,24 +107,31 @@ class _Categories:
         self._column, self._spelling, self._counts = column, spelling, Counter[str]()
 
     def add(self, table: Table, rows: Rows) -> None:
-        if len(self._counts) > 2 * COUNTED:  # what is common in the file is not rare in a fair sample of it
-            self._counts = Counter(dict(self._counts.most_common(COUNTED)))
+        if len(self._counts) > 2 * MAX_VALUES:  # what is common in the file is not rare in a fair sample of it
+            self._counts = Counter(dict(self._counts.most_common(MAX_VALUES)))
         self._counts.update(table.levels(self._column).counts(rows))
 
     def feature(self) -> Category:
-        counts = self._counts
-        values = distinct_values(counts, self._spelling)
-        if len(values) > MAX_CATEGORIES:
-            values = sorted(values, key=counts.__getitem__, reverse=True)[:MAX_CATEGORIES]
-        missing = any(count and value_key(cell) in MISSING for cell, count in counts.items())
+        counts = +self._counts
+        values = distinct_values(counts, self._spelling, na_among_codes(counts) if self._spelling == "auto" else ())
+        if len(values) > MAX_VALUES:
+            values = sorted(values, key=counts.__getitem__, reverse=True)[:MAX_VALUES]
+        missing = any(value_key(cell) in MISSING for cell in counts.keys() - values)
         return Category(self._column, [*values, ""] if missing or not values else values)
 
 
-def _commonest(rows_with: NDArray[Any], rows: int) -> tuple[Rows, NDArray[np.float32]]:
+def _commonest(rows_with: NDArray[np.integer], rows: int) -> tuple[Rows, NDArray[np.float32]]:
     """The terms to keep, from the number of rows that have each; and their smoothed inverse document frequency."""
-    seen = np.flatnonzero(rows_with)
-    kept = np.sort(seen[np.argsort(-rows_with[seen], kind="stable")[:MAX_TERMS]])
+    kept = np.flatnonzero(rows_with)
+    if len(kept) > MAX_VALUES:
+        kept = np.sort(kept[np.argsort(-rows_with[kept], kind="stable")[:MAX_VALUES]])
     return kept, (np.log((1 + rows) / (1 + rows_with[kept])) + 1).astype(np.float32)
+
+
+def _rows_with_each_term(counts: sparse.csr_matrix, rows: Rows) -> NDArray[np.int64]:
+    chosen = np.zeros(counts.shape[0], bool)
+    chosen[rows] = True
+    return np.bincount(counts.indices[np.repeat(chosen, np.diff(counts.indptr))], minlength=counts.shape[1])
 
 
 class _Terms:
@@ -114,8 +139,8 @@ class _Terms:
         self._source = column, analyzer
 
     def add(self, table: Table, rows: Rows) -> None:
-        terms, counts = term_counts(table, *self._source)
-        kept, idf = _commonest(np.bincount(counts[rows].indices, minlength=len(terms)), len(rows))
+        terms, counts, _ = term_counts(table, *self._source, hashed=False)
+        kept, idf = _commonest(_rows_with_each_term(counts, rows), len(rows))
         self._feature = Text(*self._source, terms.take(kept).to_pylist(), idf)
 
     def feature(self) -> Text:
@@ -128,13 +153,10 @@ class _Buckets:
         self._names: dict[int, str] = {}
 
     def add(self, table: Table, rows: Rows) -> None:
-        terms, counts = term_counts(table, *self._source)
-        buckets, counts = buckets_of(terms), counts[rows]
-        if not self._rows:  # each bucket is named after its commonest term in the first part
-            rows_with = np.bincount(counts.indices, minlength=len(terms))
-            order = np.argsort(rows_with, kind="stable")[np.count_nonzero(rows_with == 0) :]
-            self._names = dict(zip(buckets[order].tolist(), terms.take(order).to_pylist(), strict=True))
-        np.add.at(self._rows_with, in_buckets(counts, buckets, BUCKETS).indices, 1)
+        terms, counts, buckets = term_counts(table, *self._source, hashed=True)
+        if not self._rows:  # the first part's terms name the buckets
+            self._names = dict(zip(buckets.tolist(), terms.to_pylist(), strict=True))
+        self._rows_with[buckets] += _rows_with_each_term(counts, rows)
         self._rows += len(rows)
 
     def feature(self) -> HashedText:
@@ -150,10 +172,9 @@ class UsedIndices:
         self._used, self._width = np.zeros(MAX_INDEX + 1, bool), 0  # pages that stay zero take no memory
 
     def add(self, table: Table, rows: Rows | None = None) -> None:
-        from torchgd.data.compiled import mark_used
-
-        mark_used(table.matrix.indices, self._used)
-        self._width = max(self._width, table.matrix.shape[1])
+        matrix = cast(sparse.csr_matrix, table.matrix)
+        self._used[matrix.indices] = True
+        self._width = max(self._width, matrix.shape[1])
 
     def feature(self) -> Indexed:
         return Indexed(np.flatnonzero(self._used[: self._width]).astype(np.int32))

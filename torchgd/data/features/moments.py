@@ -7,6 +7,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+ROUNDING = 4 * float(np.finfo(np.float64).eps)  # what a few operations leave of a constant, relative to it
+
 
 @dataclass(frozen=True)
 class Moments:
@@ -48,6 +50,7 @@ class Moments:
         return hypot(self.deviation, self.mean - point)
 
     def centre_and_scale(self) -> tuple[float, float]:
-        if self.low == self.high:  # where rounding would leave a tiny scale
+        """For standardising. Numbers that differ only by rounding are a constant, whose scale must not be tiny."""
+        if self.high - self.low <= ROUNDING * max(-self.low, self.high) and self.count:
             return self.low, abs(self.low) or 1.0
         return self.mean, self.deviation or 1.0

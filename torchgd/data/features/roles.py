@@ -9,23 +9,29 @@ import numpy as np
 import pyarrow as pa
 
 from torchgd.data.features.text import length_in_words
-from torchgd.data.readers.numbers import parse_dates
+from torchgd.data.readers.column import SAMPLE_ROWS, Column, Floats, Numbers
+from torchgd.data.readers.numbers import MULTIPLES
 from torchgd.data.readers.reading import FILE, TEXT
 from torchgd.data.readers.spelling import MISSING
-from torchgd.data.readers.table import SAMPLE_ROWS, Table
+from torchgd.data.readers.table import Table
 
-STRAY_SHARE = 0.05  # of a number column's cells may be words
+STRAY_SHARE = 0.05  # of the cells of a column of numbers or dates may be other words
 FEW = 20  # distinct values: no more than a plain category has
 IDENTIFIER_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$|^id[\W_]|^(index|row[\W_]?(number|no)?)$)|[a-z](Id|ID)$")
-OTHER_DATE = re.compile(r"\d{1,4}[./-](\d{1,2}|[A-Za-z]{3})[./-]\d{2,4}\b.{0,15}")
 
 
 class Role(NamedTuple):
-    """What a column is taken for ("number", "category", "date", "text" or "ignore"), and why if that is not plain."""
+    """What a column is taken for, and why if that is not plain.
+
+    Attributes:
+        kind: "number", "category", "date", "text" or "ignore".
+        unit, scaled: a number's, as for `Table.numbers`.
+    """
 
     kind: str
     reason: str = ""
     unit: str = ""
+    scaled: bool = False
 
 
 def assign_roles(table: Table, target: str, overrides: Mapping[str, str] | None, rows: int) -> dict[str, Role]:
@@ -36,96 +42,147 @@ def assign_roles(table: Table, target: str, overrides: Mapping[str, str] | None,
         rows: in the file, of which the table may be a random sample.
     """
     chosen = {table.find(name): kind for name, kind in (overrides or {}).items()}
-    if target in chosen:
-        raise ValueError(f"{target!r} is the target: --model decides whether it holds classes or numbers")
+    if chosen.get(target) in ("text", "ignore"):
+        raise ValueError(f"{target!r} is the target, so it cannot be given to --{chosen[target]}")
     names = [name for name in table.columns if name != target]
+    inputs = [name for name in names if name not in table.index and chosen.get(name) != "ignore"]
     roles = {}
     for name in names:
-        if name in chosen:
-            roles[name] = Role(chosen[name], "as asked", table.unit(name) if chosen[name] == "number" else "")
+        if chosen.get(name) == "number":
+            column = table.column(name)
+            roles[name] = (Role("date") if _is_dates(column) else number_role(column))._replace(reason="as asked")
+        elif name in chosen:
+            roles[name] = Role(chosen[name], "as asked")
         elif table.place_word == FILE:
             roles[name] = Role("text") if name == TEXT else Role("ignore", "not the content")
+        elif name in table.index and inputs:
+            roles[name] = Role("ignore", "a data frame's index")
         else:
-            roles[name] = _role(table, name, rows, alone=len(names) == 1)
+            roles[name] = _role(table, name, rows, alone=len(inputs) <= 1)
     return roles
+
+
+def number_role(column: Column) -> Role:
+    """The role that the column has if it holds numbers, with the unit that most of them have."""
+    units = column.units
+    unit = max(units.keys() - {""}, key=lambda unit: (units[unit], unit), default="")
+    currency = re.sub(r"(k|K|M|B|bn)$", "", unit)
+    endings = {written.removeprefix(currency) for written in units} & MULTIPLES.keys() - {"", "%"}
+    # k means a thousand. K, M or B may be a unit or a code, unless the column has two of them.
+    if "k" in endings or len(endings) > 1 or (currency and endings) or column.stores_percentages:
+        currency = currency.removesuffix("%")
+        return Role("number", f"in {currency}" if currency else "", currency, scaled=True)
+    # A unit of letters that few numbers have makes those strays: "3rd" among counts, or "2kg" among grams.
+    if unit.isalpha() and units[unit] < units[""]:
+        unit = ""
+    return Role("number", f"in {unit}" if unit else "", unit)
 
 
 def as_number(table: Table, name: str) -> Role | None:
     """The role of a column of numbers, perhaps with a unit or a few stray words; None for any other column."""
-    for unit in dict.fromkeys(["", table.unit(name)]) if table.has_numbers(name) else ():
-        values, strays = table.numbers(name, unit)
-        found = len(values) - np.count_nonzero(np.isnan(values))
-        if not found:
-            continue
-        # "1A" and "2A" are codes, where "1 kg" and "2 kg" are amounts.
-        if len(unit) == 1 and unit.isupper() and _distinct(values) <= FEW:
-            continue
-        few = found > len(strays) and len(strays) <= max(1, STRAY_SHARE * (found + len(strays)))
-        # Many cells with the same few words, such as "unknown", among many different numbers.
-        if few or (len(np.unique(table.levels(name).codes[strays])) <= 3 and _distinct(values) > FEW / 2):
-            return Role("number", f"in {unit}" if unit else "", unit)
-    return None
+    return None if name in table.not_numbers else _as_number(table.column(name))
 
 
-def _distinct(values: np.ndarray) -> int:
+def _as_number(column: Column) -> Role | None:
+    if not column.units or pa.types.is_boolean(column.cells.type):
+        return None
+    role = number_role(column)
+    values, strays, _ = _numbers(column, role)
+    found = len(values) - np.count_nonzero(np.isnan(values))
+    if not found or (_is_whole(values) and column.is_zero_padded):
+        return None
+    # "1A" and "2A" are codes, where "1 kg" and "2 kg" are amounts.
+    if len(role.unit) == 1 and role.unit.isupper() and _distinct(values) <= FEW:
+        return None
+    few = found > len(strays) and len(strays) <= max(1, STRAY_SHARE * (found + len(strays)))
+    # Many cells with the same few words, such as "unknown", among many different numbers.
+    same_words = not few and len(np.unique(column.levels.codes[strays])) <= 3 and _distinct(values) > FEW / 2
+    return role if few or same_words else None
+
+
+def _numbers(column: Column, role: Role) -> Numbers:
+    """Before the decimal mark is settled, which only a column of numbers needs."""
+    return column.numbers(role.unit, None, role.scaled)
+
+
+def _distinct(values: Floats) -> int:
     return len(np.unique(values[~np.isnan(values)]))
+
+
+def _is_whole(values: Floats) -> bool:
+    return not any((part > np.floor(part)).any() for part in (values[:SAMPLE_ROWS], values))
+
+
+def _is_dates(column: Column) -> bool:
+    if np.isnan(Column(column.text.drop_null()[:SAMPLE_ROWS]).dates().values).all():  # to spare parsing all of it
+        return False
+    values, strays, _ = column.dates()
+    found = np.count_nonzero(~np.isnan(values))
+    return bool(found > len(strays) and len(strays) <= max(1, STRAY_SHARE * (found + len(strays))))
 
 
 def _role(table: Table, name: str, rows: int, alone: bool) -> Role:
     """A table's only input is never left out as an identifier."""
-    named_as_id = bool(IDENTIFIER_NAME.search(name)) and not alone
+    column, named_as_id = table.column(name), bool(IDENTIFIER_NAME.search(name)) and not alone
     if number := as_number(table, name):
-        values = table.numbers(name, number.unit).values
+        values = table.numbers(name, number.unit, None, number.scaled).values
         if not alone and _counts_rows(values, rows):
             return Role("ignore", "an identifier: it numbers the rows")
-        if not (named_as_id and np.all(np.nan_to_num(values) % 1 == 0)):
+        if not (named_as_id and _is_whole(values)):
             return number
+    elif not named_as_id and _is_dates(column):
+        return Role("date")
 
-    counts = {cell: count for cell, count in table.levels(name).counts().items() if cell.lower() not in MISSING}
+    counts = {cell: count for cell, count in column.levels.counts().items() if cell.lower() not in MISSING}
     filled = sum(counts.values())
     if not filled:
         return Role("ignore", "empty")
-    unique = len(counts) > 0.9 * filled and filled >= FEW / 2
+    # In a sample of the file, a value's other rows are seen only as often as the sample's share of the rows.
+    unique = filled - len(counts) < 0.1 * filled * len(table) / rows and filled >= FEW / 2
     if named_as_id:
         return Role("ignore", "an identifier") if unique else Role("category", "named as an identifier, but repeats")
     sample = list(counts)[:: max(1, len(counts) // SAMPLE_ROWS)]
-    some_dates = not np.isnan(parse_dates(pa.array(sample))).all()
-    if some_dates and np.count_nonzero(~np.isnan(table.dates(name).values)) >= (1 - STRAY_SHARE) * filled:
-        return Role("date")
-    if len(counts) > FEW and all(map(OTHER_DATE.fullmatch, sample)):
-        return Role("ignore", "dates whose day and month could be swapped: write them as 2024-12-31")
-    if len(counts) > FEW and table.has_numbers(name):
-        strays = table.numbers(name, table.unit(name)).strays
-        if filled > 2 * len(strays) > 0:
-            return _mixed(table, name, int(strays[0]), len(strays), filled)
+    if column.is_mostly_numbers() and len(counts) > FEW:
+        return _codes_or_numbers(table, name, unique and not alone)
     length = fmean(map(length_in_words, sample))
     varied = len(counts) > filled / 2
     if (length >= 2 and varied and (filled >= FEW / 2 or length >= 3)) or (length >= 3 and len(counts) > 5 * FEW):
         return Role("text")
-    if alone and (varied or length >= 4):
+    if alone and (varied or length >= 4) and not column.is_mostly_numbers():
         return Role("text")
-    if unique:
+    if unique and not alone:
         return Role("ignore", f"an identifier: nearly every row differs, as {sample[0][:FEW]!r}")
     return Role("category", f"{len(counts):,} values, as {sample[0][:FEW]!r}" if len(counts) > 3 * FEW else "")
 
 
-def _mixed(table: Table, name: str, row: int, words: int, filled: int) -> Role:
-    """Mostly numbers, but with too many different words to pass over: codes, as a rule."""
-    if np.any(np.nan_to_num(table.numbers(name, table.unit(name)).values) % 1) or table.unit(name):
+def _codes_or_numbers(table: Table, name: str, unique: bool) -> Role:
+    """Many different numbers, but stored as text, padded with zeros, or among too many other words to pass over."""
+    column = table.column(name)
+    role = number_role(column)
+    values, strays, _ = _numbers(column, role)
+    if name in table.not_numbers:
+        reason = "numbers stored as text or as categories"
+    elif column.is_zero_padded and _is_whole(values):
+        reason = "codes with leading zeros"
+    elif not len(strays):
+        reason = "codes"
+    elif role.unit or not _is_whole(values):
         raise ValueError(
-            f"{table.where(row, name)}: {table.cell(row, name)} is not a number like most of the column, and nor are "
-            f"{words - 1:,} more of its {filled:,} cells. Mend them, or say what the column is with --number (which "
+            f"{table.where(strays[0], name)}: {table.cell(strays[0], name)} is not a number like most of the column, "
+            f"and nor are {len(strays) - 1:,} more cells. Mend them, or say what the column is with --number (which "
             "takes them as missing), --category or --ignore"
         )
-    example = f"{table.cell(row, name)} ({table.place_word} {table.places[row]})"
-    return Role("category", f"whole numbers among {words:,} cells like {example}; see --number")
+    else:
+        example = f"{table.cell(strays[0], name)} ({table.place_word} {table.places[strays[0]]})"
+        reason = f"whole numbers among {len(strays):,} cells like {example}"
+    return Role("ignore" if unique else "category", f"{reason}; see --number")
 
 
-def _counts_rows(values: np.ndarray, rows: int) -> bool:
+def _counts_rows(values: Floats, rows: int) -> bool:
     """Whether the values are those of 0, 1, 2, ... or 1, 2, 3, ... up to the number of rows, in any order."""
     low, high = np.fmin.reduce(values), np.fmax.reduce(values)
     missed = FEW * (rows / len(values) - 1)  # how many of the first a sample may well lack
     if len(values) < FEW / 2 or not 0 <= low <= 1 + missed or not rows * 0.95 <= high - low + 1 <= rows * 1.05:
         return False
     values = values[~np.isnan(values)]
-    return bool(np.all(values % 1 == 0)) and _distinct(values) == len(values)
+    return _is_whole(values) and _distinct(values) == len(values)

@@ -1,18 +1,35 @@
 """The column to predict: its classes or numbers, and the rows that have one."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Self
+from functools import cached_property
+from typing import Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from torchgd.data.features.roles import FEW, as_number
-from torchgd.data.readers.spelling import MISSING, NUMBER, distinct_values, places_in, value_key
-from torchgd.data.readers.table import SAMPLE_ROWS, Rows, Table, listed
+from torchgd.data.features.encoders import ABSENT, UNKNOWN, match_labels
+from torchgd.data.features.roles import FEW, as_number, number_role
+from torchgd.data.readers.column import SAMPLE_ROWS, Floats, Rows, is_text
+from torchgd.data.readers.libsvm import LABEL_WEIGHTS
+from torchgd.data.readers.reading import FILE
+from torchgd.data.readers.spelling import (
+    MISSING,
+    NUMBER,
+    ZERO_PADDED,
+    Vocabulary,
+    distinct_values,
+    is_whole_number,
+    na_among_codes,
+    value_key,
+)
+from torchgd.data.readers.table import Table, listed
 
 MAX_CLASSES = 10_000
-UNKNOWN = -1  # the code of a label that is none of the classes
+LIBSVM_CLASSES = 100  # the most whole-numbered labels that are taken for classes in a LIBSVM file
+KEEP_NA = "; in training, --spelling exact makes it a class"
 LARGEST = 1e150  # of a number to predict, whose square must be finite
 
 
@@ -37,14 +54,36 @@ class Census:
         """Whether there are more than two different numbers."""
         return self.counts is None or sum(bool(NUMBER.fullmatch(key)) for key in set(map(value_key, self.counts))) > 2
 
+    def has_few_whole_numbers(self) -> bool:
+        labels = [label for label in self.counts or () if value_key(label) not in MISSING]
+        return 0 < len(set(map(value_key, labels))) <= LIBSVM_CLASSES and all(map(is_whole_number, labels))
+
 
 @dataclass
 class Target:
-    """A column of `classes`, which a model knows by their indices; or, if that is None, of numbers in `unit`."""
+    """A column of `classes`, which a model knows by their indices; or, if that is None, of numbers.
+
+    Attributes:
+        unit, convention, scaled: how the training file wrote the numbers, as for `Table.numbers`.
+        label_type: what the classes are in Python: "text", "integer", "float" or "boolean".
+    """
 
     column: str
     classes: list[str] | None
     unit: str = ""
+    convention: str | None = None
+    scaled: bool = False
+    label_type: str = "text"
+
+    @cached_property
+    def labels(self) -> NDArray[np.generic]:
+        """The classes in their own type."""
+        classes = self.classes or []
+        if self.label_type == "boolean":
+            return np.array([value_key(name) == "true" for name in classes])
+        if self.label_type == "text":
+            return np.array(classes, object)
+        return np.array([(int if self.label_type == "integer" else float)(value_key(name)) for name in classes])
 
     @classmethod
     def learn(
@@ -52,38 +91,34 @@ class Target:
     ) -> Self:
         """Unless `regression` says, numbers with more than two values are for regression and all else is classes.
 
+        So are codes such as 01, and a LIBSVM file's labels if they are a few whole numbers.
+
         Args:
             census: of the file, if the table is a random sample of it.
         """
-        number = None if regression is False else as_number(table, column)
-        values = table.numbers(column, number.unit).values if number else None
-        if regression or (values is not None and (_over_two_values(values) or (census and census.has_over_two()))):
-            return cls(column, None, number.unit if number else "")
 
-        if census is None:
-            (census := Census()).add(table, column)
-        classes = None if census.counts is None else distinct_values(census.counts, spelling)
-        if classes is None or len(classes) > min(MAX_CLASSES, max(FEW, census.rows / 2)):
-            count = f"over {4 * MAX_CLASSES:,}" if classes is None else f"{len(classes):,}"
-            raise ValueError(
-                f"{table.source}: the target {column!r} has {count} different values in {census.rows:,} rows. The "
-                f"limit is {MAX_CLASSES:,} classes, with two rows each on average. For numbers, use "
-                "train --model regression"
-            )
-        if len(classes) < 2:
-            found = f"only {classes[0]!r}" if classes else "no values"
-            raise ValueError(f"{table.source}: the target {column!r} has {found}, and two classes are needed")
-        if len({value_key(name) for name in classes}) < len(classes) and spelling == "auto":
-            table.notes.append(f"{table.source}: classes that differ only in case stay apart; see --spelling merge")
-        return cls(column, classes)
+        def count() -> Census:
+            if census is None:
+                (own := Census()).add(table, column)
+            return census or own
+
+        if regression is None and (role := as_number(table, column)):
+            values = table.numbers(column, role.unit, None, role.scaled).values
+            regression = _over_two_values(values) or bool(census and census.has_over_two())
+            regression = regression and not (table.matrix is not None and count().has_few_whole_numbers())
+        if regression:
+            _, _, unit, scaled = number_role(table.column(column))
+            return cls(column, None, unit, table.numbers(column, unit, None, scaled).convention, scaled)
+        classes = _classes(table, column, spelling, count())
+        return cls(column, classes, label_type=_label_type(table, column, classes))
 
     def sizes(self, census: Census) -> NDArray[np.int64]:
         """How many of the file's rows each class has."""
         counts = census.counts or Counter()
-        places = places_in(self.classes or (), list(counts))
+        places = Vocabulary(self.classes or ()).find(list(counts))
         return np.bincount(places + 1, list(counts.values()), len(self.classes or ()) + 1)[1:].astype(np.int64)
 
-    def read(self, table: Table) -> tuple[NDArray[Any], Rows]:
+    def read(self, table: Table) -> tuple[Floats | NDArray[np.int32], Rows]:
         """Every row's number or class index, and the rows that have one."""
         values, missing = self._numbers(table) if self.classes is None else self._codes(table, self.classes)
         rows = np.flatnonzero(~missing)
@@ -91,12 +126,17 @@ class Target:
             raise ValueError(f"{table.source} has no row with a value for {self.column!r}")
         missing[table.broken] = False  # they have their own note
         if self.classes is None:
-            missing[table.numbers(self.column, self.unit).strays] = False
-        table.note(np.flatnonzero(missing), f"no value for {self.column!r}, so the row is left out")
+            missing[table.numbers(self.column, self.unit, self.convention, self.scaled).strays] = False
+        if missing.any():
+            first = table.cell(int(missing.argmax()), self.column)
+            word = "" if first == "''" else f" ({first} means missing{'' if self.classes is None else KEEP_NA})"
+            table.note(
+                np.flatnonzero(missing), f"no value for {self.column!r}{word}, so the row is left out", topic="gap"
+            )
         return values, rows
 
-    def _numbers(self, table: Table) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-        values, strays = table.numbers(self.column, self.unit)
+    def _numbers(self, table: Table) -> tuple[Floats, NDArray[np.bool_]]:
+        values, strays, _ = table.numbers(self.column, self.unit, self.convention, self.scaled)
         missing = np.isnan(values)
         words = table.found("words", strays, self.column)
         if words.count > table.total("target numbers", np.count_nonzero(~missing)) and table.is_last:
@@ -109,31 +149,61 @@ class Target:
         return values, missing
 
     def _codes(self, table: Table, classes: list[str]) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-        cells, codes = table.levels(self.column)
-        spellings = cells.to_pylist()
-        places = places_in(classes, spellings)
-        missing = (places == UNKNOWN) & np.array([value_key(cell) in MISSING for cell in spellings])
-        respelled = [
-            index
-            for index, (cell, place) in enumerate(zip(spellings, places, strict=True))
-            if place != UNKNOWN and cell != classes[place] and not NUMBER.fullmatch(cell)
-        ]
-        if respelled:
-            rows = np.flatnonzero(np.isin(codes, respelled))
-            same = f"{table.cell(rows[0], self.column)} is read as {classes[places[codes[rows[0]]]]!r}"
-            table.note(
-                rows, f"{same}; --spelling exact, in training, keeps such labels apart", self.column, "respelled"
-            )
-        unknown, fault = np.flatnonzero(((places == UNKNOWN) & ~missing)[codes]), "is none of the model's classes"
+        places = match_labels(table, self.column, Vocabulary(classes))[table.levels(self.column).codes]
+        unknown, missing, fault = np.flatnonzero(places == UNKNOWN), places == ABSENT, "is none of the model's classes"
         others = table.found("other labels", unknown, self.column)
-        if 2 * others.count > table.total("labels", np.count_nonzero(~missing[codes])) and table.is_last:
+        if 2 * others.count > table.total("labels", np.count_nonzero(~missing)) and table.is_last:
             _, where, cell = others.first
             raise ValueError(f"{where}: {cell} {fault}, and nor are most labels. The classes are {listed(classes)}")
         if len(unknown):
             cell = table.cell(unknown[0], self.column)
             table.note(unknown, f"{cell} {fault}, and counts as an error", self.column, "unknown")
-        return places[codes], missing[codes]
+        return np.maximum(places, UNKNOWN), missing
 
 
-def _over_two_values(values: NDArray[np.float64]) -> bool:
+def _classes(table: Table, column: str, spelling: str, census: Census) -> list[str]:
+    counts, source = census.counts or Counter[str](), f"{table.source}: the target {column!r}"
+    # A typed file has nulls for what is missing, so its text is all labels.
+    kept = counts if column in table.not_numbers and table.has_nulls else ()
+    if spelling == "auto" and not kept and (doubtful := na_among_codes(counts)):
+        row = (table.levels(column).values.take(table.levels(column).codes)).index(doubtful[0]).as_py()
+        raise ValueError(
+            f"{table.where(row, column) if row >= 0 else source}: {doubtful[0]!r} may be a class like the others, or "
+            "mean a missing value. --spelling exact makes it a class, and --spelling merge leaves its rows out"
+        )
+    classes = distinct_values(counts, spelling, kept if spelling == "auto" else ())
+    if table.place_word == FILE and (not classes or len(classes) == len(table)):
+        raise ValueError(
+            f"{table.source} seems to have one file for each class, or tables. A folder needs a folder for each class, "
+            "with a file for each text. Or join the files into one table, with a column for the class"
+        )
+    if census.counts is None or len(classes) > min(MAX_CLASSES, max(FEW, census.rows / 2)):
+        count = f"over {4 * MAX_CLASSES:,}" if census.counts is None else f"{len(classes):,}"
+        raise ValueError(
+            f"{source} has {count} different values in {census.rows:,} rows. The limit is {MAX_CLASSES:,} classes, "
+            "with two rows each on average. For numbers, use train --model regression"
+        )
+    if len(classes) < 2:
+        found = f"only {classes[0]!r}" if classes else "no values"
+        hint = f". {LABEL_WEIGHTS}" if table.matrix is not None and not classes else ""
+        raise ValueError(f"{source} has {found}, and two classes are needed{hint}")
+    if len({value_key(name) for name in classes}) < len(classes) and spelling == "auto":
+        table.notes.append(f"{source} has classes that differ only in case or notation; --spelling merge joins them")
+    return classes
+
+
+def _label_type(table: Table, column: str, classes: list[str]) -> str:
+    """As the file stores the labels, or as pandas would read them from text."""
+    cells, keys = table.column(column).cells, set(map(value_key, classes))
+    if (column in table.not_numbers and is_text(cells)) or table.place_word == FILE or len(keys) < len(classes):
+        return "text"
+    if keys == {"true", "false"}:
+        return "boolean"
+    if not all(map(NUMBER.fullmatch, classes)) or any(re.match(ZERO_PADDED, name) for name in classes):
+        return "text"
+    whole = not pa.types.is_floating(cells.type) and all(name.lstrip("+-").isdigit() for name in classes)
+    return "integer" if whole else "float"
+
+
+def _over_two_values(values: Floats) -> bool:
     return any(len(np.unique(part[~np.isnan(part)])) > 2 for part in (values[:SAMPLE_ROWS], values))

@@ -2,8 +2,8 @@
 
 import unicodedata
 import zlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +12,12 @@ import regex
 from numpy.typing import NDArray
 from scipy import sparse
 
-from torchgd.data.readers.table import Levels
+from torchgd.data.readers.column import Levels, as_mask
 
 # Scripts that put no spaces between words, and Korean, which joins its endings on.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 BUCKETS = 2**22
+RUN_SIZES = range(2, 5)  # characters
 LONGEST = 40  # characters of a word that count
 # Unlike the standard library's, this \w takes in the vowel signs of Hindi and Thai.
 _PIECES = regex.compile(rf"(?V1)([{UNSPACED}ー]+)|([\w--[{UNSPACED}]]+|[\p{{So}}\p{{Sc}}])")
@@ -26,7 +27,7 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
-def _runs(units: Any, sizes: range) -> list[str]:
+def _runs(units: Sequence[str], sizes: range) -> list[str]:
     return ["".join(units[start : start + size]) for size in sizes for start in range(len(units) - size + 1)]
 
 
@@ -48,35 +49,79 @@ def characters(text: str) -> list[str]:
     >>> characters("Hi")
     [' h', 'hi', 'i ', ' hi', 'hi ', ' hi ']
     """
-    return _runs(f" {_folded(text)} ", range(2, 5))
+    return _runs(f" {_folded(text)} ", RUN_SIZES)
 
 
-ANALYZERS: dict[str, Callable[[str], list[str]]] = {"words": words, "characters": characters}
+def _ascii_words(pieces: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
+    """The `words` of many pieces of lower-case ASCII, and the piece that each is from."""
+    lists = pc.ascii_split_whitespace(pc.replace_substring_regex(pieces, r"(\$)|\W", r" \1 "))
+    filled = as_mask(pc.not_equal(terms := lists.flatten(), ""))
+    return pc.list_parent_indices(lists).to_numpy()[filled], pc.utf8_slice_codeunits(terms.filter(filled), 0, LONGEST)
+
+
+def _ascii_characters(pieces: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
+    """The same, for `characters`."""
+    letters = np.frombuffer(f" {'  '.join(pieces.to_pylist())} ".encode(), np.uint8)
+    piece_at = np.repeat(np.arange(len(pieces)), pc.binary_length(pieces).to_numpy() + 2)
+    owners, terms = [], []
+    for size in RUN_SIZES:
+        starts = np.flatnonzero(piece_at[: 1 - size] == piece_at[size - 1 :])
+        runs = pa.py_buffer(letters[starts[:, None] + np.arange(size)].ravel())
+        terms.append(
+            pa.LargeStringArray.from_buffers(len(starts), pa.py_buffer(np.arange(len(starts) + 1) * size), runs)
+        )
+        owners.append(piece_at[starts])
+    return np.concatenate(owners), pa.concat_arrays(terms)
+
+
+ANALYZERS = {"words": (words, _ascii_words), "characters": (characters, _ascii_characters)}
 
 
 class Counts(NamedTuple):
-    """Sorted terms, and a CSR matrix of how often each row has each."""
+    """How often each row has each term.
+
+    Attributes:
+        terms: sorted; or if they are hashed, an example for each of `buckets`, which are sorted.
+        matrix: rows by terms, with sorted indices.
+    """
 
     terms: pa.Array
-    matrix: Any
+    matrix: sparse.csr_matrix
+    buckets: NDArray[np.int32]
 
 
-def count_terms(cells: Levels, analyzer: str) -> Counts:
-    """Arrow splits at spaces, so that Python analyses each distinct piece once and not each time it occurs."""
-    split, analyze = pc.utf8_split_whitespace(cells.values), ANALYZERS[analyzer]
-    pieces, pieces_in_cells = _occurrences(split)
-    analysed = (analyze(piece) if piece else [] for piece in pieces.to_pylist())
-    # Not CountVectorizer: each call leaves its vocabulary in a reference cycle, and those pile up over a file's parts.
-    terms, terms_in_pieces = _occurrences(pa.array(analysed, pa.large_list(pa.large_string()), size=len(pieces)))
-    order = pc.sort_indices(terms).to_numpy().astype(np.intp)
-    return Counts(terms.take(order).cast(pa.string()), (pieces_in_cells @ terms_in_pieces[:, order])[cells.codes])
+def count_terms(cells: Levels, analyzer: str, hashed: bool = False) -> Counts:
+    """Arrow splits the text at spaces, so that each distinct piece is analysed once and not each time it occurs."""
+    split = pc.utf8_split_whitespace(cells.values)
+    pieces = split.flatten().dictionary_encode()
+    owners, terms = _terms_of(pieces.dictionary, analyzer)
+    names, buckets = terms.dictionary, np.empty(0, np.int32)
+    if hashed:  # the first of a bucket's terms to occur is likely its commonest
+        buckets, examples, columns = np.unique(buckets_of(names), return_index=True, return_inverse=True)
+    else:
+        examples = pc.sort_indices(names).to_numpy()
+        columns = np.argsort(examples)
+    ones = np.ones(max(len(pieces), len(terms)), np.float32)
+    pieces_in_cells = sparse.csr_matrix(
+        (ones[: len(pieces)], pieces.indices.to_numpy(), split.offsets.to_numpy()), (len(split), len(pieces.dictionary))
+    )
+    terms_in_pieces = sparse.csc_matrix(
+        (ones[: len(terms)], (owners, columns[terms.indices.to_numpy()])), (len(pieces.dictionary), len(examples))
+    )
+    # The product by columns, turned into rows, has sorted indices at less cost than sorting them.
+    matrix = (pieces_in_cells[cells.codes].tocsc() @ terms_in_pieces).tocsr()
+    return Counts(names.take(examples).cast(pa.string()), matrix, buckets)
 
 
-def _occurrences(lists: pa.Array) -> tuple[pa.Array, Any]:
-    """The distinct items, and a CSR matrix with a row for each list and a 1 for each item in it."""
-    items = lists.flatten().dictionary_encode()
-    entries = np.ones(len(items), np.float32), items.indices.to_numpy(), lists.offsets.to_numpy()
-    return items.dictionary, sparse.csr_matrix(entries, (len(lists), len(items.dictionary)))
+def _terms_of(pieces: pa.Array, analyzer: str) -> tuple[NDArray[np.intp], pa.DictionaryArray]:
+    """Every term of every piece, and the piece that each is from. ASCII pieces are cut all at once."""
+    is_ascii, filled = as_mask(pc.string_is_ascii(pieces)), as_mask(pc.not_equal(pieces, ""))
+    simple, other = np.flatnonzero(is_ascii & filled), np.flatnonzero(~is_ascii)
+    analyze, analyze_ascii = ANALYZERS[analyzer]
+    owners, terms = analyze_ascii(pc.ascii_lower(pieces.take(simple)))
+    lists = pa.array(map(analyze, pieces.take(other).to_pylist()), pa.list_(pa.large_string()), size=len(other))
+    owners = np.concatenate([simple[owners], other[pc.list_parent_indices(lists).to_numpy()]])
+    return owners, pa.concat_arrays([terms, lists.flatten()]).dictionary_encode()
 
 
 def buckets_of(terms: pa.Array) -> NDArray[np.int32]:
@@ -85,17 +130,10 @@ def buckets_of(terms: pa.Array) -> NDArray[np.int32]:
     >>> buckets_of(pa.array(["spam", "猫"])).tolist()
     [1769277, 2011664]
     """
-    hashes = np.fromiter(map(zlib.crc32, terms.cast(pa.binary()).to_pylist()), np.uint32, len(terms))
+    hashes = np.fromiter(map(zlib.crc32, terms.cast(pa.binary()).to_numpy(zero_copy_only=False)), np.uint32, len(terms))
     return (hashes % BUCKETS).astype(np.int32)
-
-
-def in_buckets(counts: Any, places: NDArray[np.int32], width: int) -> Any:
-    """A CSR matrix with each term's count added to the column in `places`, or dropped where that is −1."""
-    kept = places >= 0
-    ends = np.append(0, np.cumsum(kept))
-    return counts @ sparse.csr_matrix((np.ones(ends[-1], counts.dtype), places[kept], ends), (len(places), width))
 
 
 def length_in_words(text: str) -> float:
     """Roughly: two characters of a script without spaces make a word."""
-    return len(text.split()) + len(regex.findall(f"[{UNSPACED}]", text)) / 2
+    return len(text.split()) + (0 if text.isascii() else len(regex.findall(f"[{UNSPACED}]", text)) / 2)

@@ -3,8 +3,9 @@
 import csv
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import chain, takewhile
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from torchgd.data.readers import quoting
+from torchgd.data.readers.column import SAMPLE_ROWS, Rows, contains
 from torchgd.data.readers.files import MAX_ROW_BYTES, Part, first_lines, too_long
 from torchgd.data.readers.findings import Findings
 from torchgd.data.readers.layout import (
@@ -20,6 +22,7 @@ from torchgd.data.readers.layout import (
     Reading,
     column_names,
     find_header,
+    looks_like_names,
     note_title,
     row_naming,
     tidy,
@@ -27,7 +30,7 @@ from torchgd.data.readers.layout import (
 )
 from torchgd.data.readers.numbers import is_number
 from torchgd.data.readers.spelling import value_key
-from torchgd.data.readers.table import SAMPLE_ROWS, Table
+from torchgd.data.readers.table import Table
 
 SEPARATORS = "\t;,|"  # on a tie the first wins: with decimal commas, a comma splits every line evenly too
 BROKEN_SHARE = 0.05  # past it, the file as a whole has been misread
@@ -83,6 +86,7 @@ def read_delimited(
             broken=np.array(list(broken), np.intp),
             separator=separator,
             decimal=reading.decimal,
+            date_order=reading.dates,
             findings=findings,
             part=number,
             is_last=part.last,
@@ -90,7 +94,9 @@ def read_delimited(
         note_title(table, () if number else layout.above)
         table.note(np.flatnonzero(spans > 1), "a quoted cell runs over several lines, which make one row")
         _judge_broken(table, f"{next(iter(broken.values()), 0)} field(s) where the table has {layout.width}")
-        yield tidy(table, layout.header)
+        yield tidy(
+            table, layout.header, partial(_is_written, table, text, part.before) if reading.every_record else None
+        )
 
 
 def _separator(source: str, text: bytearray, reading: Reading) -> str:
@@ -104,20 +110,44 @@ def _separator(source: str, text: bytearray, reading: Reading) -> str:
 
 
 def _without_padding(part: Part) -> Part:
-    """One space between fields, for as many as it took to line the columns up."""
-    return part._replace(text=bytearray(re.sub(rb"(?m)^ +| +$|(?<= ) +", b"", part.text)))
+    """One space between fields, for all the spaces and tabs that it took to line the columns up."""
+    text = re.sub(rb'("[^"\n]*")|[ \t]{2,}|\t', lambda match: match[1] or b" ", part.text)
+    return part._replace(text=bytearray(text.replace(b" \n", b"\n").replace(b"\n ", b"\n").strip(b" ")))
+
+
+def _is_written(table: Table, text: bytearray, before: int, rows: Rows) -> NDArray[np.bool_]:
+    """Whether each of these rows has separators or quotation marks, and so is more than a blank line."""
+    lines = text.split(b"\n")
+    return np.array([bool(lines[place - before - 1].strip(b" ")) for place in table.places[rows]])
+
+
+def _comment_lines(lines: Sequence[str]) -> int:
+    """How many lines at the top begin with #. If they all do, they are data."""
+    count = len(list(takewhile(lambda line: line.startswith("#") or line.isspace(), lines)))
+    return count if count < len(lines) else 0
 
 
 def _layout(source: str, text: bytearray, separator: str, quotes: bool, reading: Reading) -> Layout:
-    rows, ends = _split(first_lines(text, SAMPLE_ROWS), separator, quotes)
-    if not usual_width(rows)[0]:
+    lines = first_lines(text, SAMPLE_ROWS)
+    top = _comment_lines(lines)
+    rows, ends = _split(lines[top:], separator, quotes)
+    if not (width := usual_width(rows)[0]):
         raise ValueError(f"{source} has no rows")
+    # A line that begins with # and is as wide as the table is its header, as NumPy writes it, or else a row of it.
+    while top and len(row := _split([lines[top - 1].removeprefix("# ")], separator, quotes)[0][0]) == width:
+        is_names = row_naming([row], reading.names) == 0 if reading.names else looks_like_names(row, rows, reading)
+        if lines[top - 1].startswith("# ") and ((find_header(rows, reading)[0] and width > 1) or not is_names):
+            break
+        top, rows, ends = top - 1, [row, *rows], [1, *(end + 1 for end in ends)]
     header, first = find_header(rows, reading)
     width = usual_width(rows[first:])[0]
-    if header:  # which may end in separators that the rows lack
+    if header and width == len(header) + 1 and all(row[-1].strip() for row in rows[first:] if len(row) == width):
+        header = ["", *header]  # R writes no name over its row names
+    elif header:  # which may end in separators that the rows lack
         named = max((index for index, name in enumerate(header, 1) if name.strip()), default=1)
         width = max(named, min(width, len(header)))
-    return Layout(header, width, rows[: first - bool(header)], ends[first - 1] if first else 0)
+    above = [*([line] for line in lines[:top]), *rows[: first - bool(header)]]
+    return Layout(header, width, above, top + (ends[first - 1] if first else 0))
 
 
 def _judge_broken(table: Table, fault: str) -> None:
@@ -141,6 +171,7 @@ def _split(lines: Iterable[str], separator: str, quotes: bool) -> tuple[list[lis
 
 def _sniff(lines: Sequence[str], reading: Reading) -> str:
     """The separator that brings out the expected names, and then the one that splits the lines most evenly."""
+    lines = [line.removeprefix("# ").replace('\\"', "") for line in lines[max(0, _comment_lines(lines) - 1) :]]
     ranks: dict[str, tuple[bool, float]] = {}
     for separator in SEPARATORS:
         for quotes in (True, False):
@@ -150,13 +181,17 @@ def _sniff(lines: Sequence[str], reading: Reading) -> str:
             named = at is not None and len(rows[at]) > 1
             if named or (width > 1 and share >= 0.5 and _brings_out_labels(rows, width, reading, at)):
                 ranks[separator] = max(ranks.get(separator, (False, 0.0)), (named, share))
-    if ranks:
-        return max(ranks, key=ranks.__getitem__)
-    words = [line.split() for line in lines]
-    width, share = usual_width(words)
-    if width > 2 and share > 0.9 and 2 * sum(is_number(word) for row in words for word in row) > width * len(words):
-        return " "
-    return quoting.WHOLE_LINES
+    best = max(ranks, key=ranks.__getitem__, default=quoting.WHOLE_LINES)
+    # Words have spaces between them too, so spaces separate only if they split nearly every line alike.
+    padded = 2 * sum(bool(re.search(r"\S  +\S", line)) for line in lines) > len(lines)
+    if not ranks or (best == "\t" and padded and not ranks[best][0]):
+        rows = [re.findall(r'"[^"]*"|\S+', line) for line in lines]
+        at = row_naming(rows, reading.names)
+        width, share = usual_width(rows[1:] or rows)
+        named = at is not None and len(rows[at]) > 1
+        if width > 1 and share > 0.9 and (named or _brings_out_labels(rows, width, reading, at)):
+            return " "
+    return best
 
 
 def _brings_out_labels(rows: Grid, width: int, reading: Reading, header: int | None) -> bool:
@@ -173,7 +208,7 @@ def _parse(body: pa.Buffer, names: list[str], separator: str, quotes: bool) -> t
     """The rows with the right number of fields, as text; and the others, by their index among all rows."""
     ragged: dict[int, str] = {}
 
-    def set_aside(row: Any) -> str:
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
         ragged[row.number - 1] = row.text
         return "skip"
 
@@ -218,7 +253,7 @@ def _line_spans(cells: pa.Table, ragged: dict[int, str], broken: dict[int, int])
     """How many lines each row takes."""
     spans = np.ones(len(cells), np.int64)
     for column in cells.columns:
-        if any(b"\n" in chunk.buffers()[2].to_pybytes() for chunk in column.chunks if chunk.buffers()[2]):
+        if contains(column, "\n"):
             spans += pc.count_substring(column, "\n").fill_null(0).to_numpy()
     for index in broken:
         spans[index] += ragged[index].count("\n")

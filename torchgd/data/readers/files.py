@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import webencodings
@@ -19,7 +19,11 @@ BLOCK_BYTES = 2**20
 PART_BYTES = 2**22
 MAX_ROW_BYTES = 2**24
 COUNTED_BYTES = 2**23  # at a time
-OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+OPENERS: dict[str, Callable[[Path, str], IO[bytes] | io.BufferedIOBase]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
 
 
 class Part(NamedTuple):
@@ -41,12 +45,15 @@ def text_blocks(path: Path, encoding: str) -> Iterator[bytes]:
     """The text, piece by piece. A byte-order mark overrules `encoding`."""
     if webencodings.lookup(encoding) is None:
         raise ValueError(f"--encoding {encoding} is unknown. Some names: windows-1252, utf-16le, shift_jis, gbk")
-    newlines, lines, ended = io.IncrementalNewlineDecoder(None, translate=True), 0, False
+    newlines, lines, line_bytes, ended = io.IncrementalNewlineDecoder(None, translate=True), 0, 0, False
     try:
         with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
             blocks, _ = webencodings.iter_decode(iter(partial(file.read, BLOCK_BYTES), b""), encoding, errors="strict")
             for block in blocks:
                 if text := newlines.decode(block).encode():
+                    if line_bytes + len(text.partition(b"\n")[0]) > MAX_ROW_BYTES:
+                        raise ValueError(too_long(f"{path}, line {lines + 1},"))
+                    line_bytes = len(text) - 1 - text.rfind(b"\n") if b"\n" in text else line_bytes + len(text)
                     lines, ended = lines + count_of("\n", text), text.endswith(b"\n")
                     yield text
     except UnicodeDecodeError as error:
@@ -82,8 +89,6 @@ def text_parts(path: Path, encoding: str) -> Iterator[Part]:
         ends = list(accumulate(map(len, blocks)))
         # A part ends in the first block past its size that has a line end, once enough follows.
         at = next((at for at, end in enumerate(ends) if end >= PART_BYTES and b"\n" in blocks[at]), None)
-        if at is None and ends[-1] > PART_BYTES + MAX_ROW_BYTES:
-            raise ValueError(too_long(str(path)))
         if at is not None and ends[-1] - ends[at] >= PART_BYTES / 2:
             head, newline, tail = blocks[at].rpartition(b"\n")
             text, blocks = bytearray().join([*blocks[:at], head, newline]), [tail, *blocks[at + 1 :]]

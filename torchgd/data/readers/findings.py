@@ -35,13 +35,17 @@ class Findings:
 
     Attributes:
         notes: what the user should be told about how the file was read.
-        marks: the decimal marks that each column was read with.
-        top_mark: the decimal mark that the file's first rows show, in a list that is empty until they are looked at.
+        against: for each column, the decimal marks or date orders that are ruled out, each with a cell that shows it.
+        assumed: for each column, the conventions that ambiguous cells were read in, each with the first such cell.
+        top_marks: the decimal marks that the file's first rows prove, once those are looked at.
+        trained_marks: the decimal marks that the model's columns had in training.
     """
 
     notes: list[str] = field(default_factory=list)
-    marks: dict[str, set[str]] = field(default_factory=dict)
-    top_mark: list[str | None] = field(default_factory=list)
+    against: dict[str, dict[str, Example]] = field(default_factory=dict)
+    assumed: dict[str, dict[str | None, Example]] = field(default_factory=dict)
+    top_marks: dict[str, str] | None = None
+    trained_marks: dict[str, str | None] = field(default_factory=dict)
     _found: dict[Hashable, Finding] = field(default_factory=dict)
     _noted: dict[Hashable, int] = field(default_factory=dict)
 

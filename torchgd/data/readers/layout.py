@@ -2,20 +2,26 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from torchgd.data.readers.numbers import is_number
+from torchgd.data.readers.column import SAMPLE_ROWS, Rows, as_mask, is_blank
+from torchgd.data.readers.dates import ORDERS
+from torchgd.data.readers.numbers import MARKS, as_floats, is_number
 from torchgd.data.readers.spelling import MISSING, name_key, value_key
-from torchgd.data.readers.table import SAMPLE_ROWS, Rows, Table, is_blank
+from torchgd.data.readers.table import Table
 
 TITLE_ROWS = 30  # the most that may stand above the header
 MAX_COLUMNS = 100_000
 TOTAL = re.compile(r"(grand )?totals?|sum|summe|gesamt|totale|totaal|suma|итого|всего|合计|合計|总计|합계")
+SPELLED_OUT = {"tab": "\t", "\\t": "\t", "space": " ", "point": ".", "comma": ","}
+INDEX_NAME = re.compile(r"|Unnamed: [\d.]+|level_\d|__index_level_\d+__|\.\.\.1")  # as pandas and R name row labels
 
 Grid = Sequence[Sequence[str]]
 
@@ -26,14 +32,16 @@ class Reading:
 
     Attributes:
         encoding: of a text file without a byte-order mark.
-        separator: between a CSV file's fields.
-        decimal: "." or ",".
+        separator: between a CSV file's fields: a character, "tab" or "space".
+        decimal: "." or ",", or "point" or "comma".
         header: whether a row names the columns.
         quotes: whether quotation marks enclose a CSV file's fields.
         sheet: a workbook's.
         names: columns that the caller will ask for. The row that holds them is the header.
         labels: None, unless one column is all that the caller needs. Then the file is split at a separator only if
             that brings out one of `names`, one of these classes or a column of numbers.
+        dates: "dmy", "mdy" or "ymd", for dates such as 01/02/03.
+        every_record: keep a record whose cells are all empty, so that it gets a prediction too.
     """
 
     encoding: str = "utf-8"
@@ -44,6 +52,16 @@ class Reading:
     sheet: str | None = None
     names: Sequence[str] = ()
     labels: Sequence[str] | None = None
+    dates: str | None = None
+    every_record: bool = False
+
+    def __post_init__(self) -> None:
+        for option in ("separator", "decimal"):
+            object.__setattr__(self, option, SPELLED_OUT.get(value := getattr(self, option), value))
+        if (mark := self.separator) is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\n\r\0'):
+            raise ValueError(f"--separator takes one ASCII character, tab or space, and not {mark!r}")
+        if self.decimal not in (None, *MARKS) or self.dates not in (None, *ORDERS):
+            raise ValueError("--decimal takes point or comma, and --dates takes dmy, mdy or ymd")
 
 
 def usual_width(rows: Grid) -> tuple[int, float]:
@@ -70,7 +88,7 @@ def find_header(rows: Grid, reading: Reading) -> tuple[Sequence[str], int]:
     width, usual = min(usual_width(rows)[0], max(filled)), np.median(filled)
     wide = (index for index, row in enumerate(rows) if len(row) >= width and _filled(row) > usual / 2)
     first = next(wide, 0)
-    if reading.header or (reading.header is None and _looks_like_names(rows[first], rows[first + 1 :], reading)):
+    if reading.header or (reading.header is None and looks_like_names(rows[first], rows[first + 1 :], reading)):
         return rows[first], first + 1
     # Without a header, a thin row is a title only if an empty row sets it apart. Else it is data, and is reported.
     return [], first if first and not _filled(rows[first - 1]) else 0
@@ -101,7 +119,7 @@ def _is_word(cell: str) -> bool:
     return not is_number(cell) and cell.strip().lower() not in MISSING
 
 
-def _looks_like_names(row: Sequence[str], below: Grid, reading: Reading) -> bool:
+def looks_like_names(row: Sequence[str], below: Grid, reading: Reading) -> bool:
     cells = [cell.strip() for cell in row]
     if len(cells) > 3 and cells == [str(index) for index in range(len(cells))]:  # pandas' names for an array's columns
         return True
@@ -127,8 +145,18 @@ def column_names(header: Sequence[str], width: int) -> list[str]:
     return list(names)
 
 
-def tidy(table: Table, header: Sequence[str]) -> Table:
-    """The table without empty rows, rows of units or totals, repeats of its header, and unnamed empty columns."""
+def index_columns(header: Sequence[str], names: Iterable[str]) -> list[str]:
+    """Those of the `column_names` that hold a data frame's row labels: the first, if the header leaves them unnamed."""
+    leading = takewhile(lambda pair: INDEX_NAME.fullmatch(pair[0].strip()), zip(header, names, strict=False))
+    return [name for _, name in leading]
+
+
+def tidy(table: Table, header: Sequence[str], is_record: Callable[[Rows], NDArray[np.bool_]] | None) -> Table:
+    """The table without empty rows, rows of units or totals, repeats of its header, and unnamed empty columns.
+
+    Args:
+        is_record: says which of some empty rows are records, and stay. None keeps no empty row.
+    """
     named = [bool(cell.strip()) for cell in [*header, *[""] * len(table.columns)]]
     columns = {
         name: column
@@ -138,15 +166,17 @@ def tidy(table: Table, header: Sequence[str]) -> Table:
     for name, cell in zip(table.columns, header, strict=False):
         if not table.part and cell.strip() and name != " ".join(cell.split()):
             table.notes.append(f"{table.source}: the header repeats {cell.strip()!r}, so that column is named {name!r}")
+    table.index = index_columns(header, table.columns)
     keep = np.ones(len(table), bool)
-    empty = np.setdiff1d(_rows_equal_to(table, [""] * len(table.columns)), table.broken)
+    empty = np.setdiff1d(_empty_rows(table), table.broken)
     keep[empty] = False
     end = np.flatnonzero(keep).max(initial=0) if table.is_last else len(table)
-    table.note(empty[empty < end], "an empty row, skipped")
-    if len(header) > 1:
-        repeats = _rows_equal_to(table, header)
-        table.note(repeats, "the header again, skipped")
-        keep[repeats] = False
+    if is_record and len(empty):  # but spreadsheets leave rows of separators below their last
+        keep[empty] = is_record(empty) & ((empty < end) | (len(table.columns) == 1))
+    table.note(empty[(empty < end) & ~keep[empty]], "an empty row, skipped")
+    repeats = _repeated_headers(table, header)
+    table.note(repeats, "the header again, skipped")
+    keep[repeats] = False
     rows = np.flatnonzero(keep)
     if len(rows) > 3 and (table.is_last or not table.part):
         sample = [_row(table, row) for row in rows[: min(len(rows) - 1, SAMPLE_ROWS // 10)]]
@@ -168,14 +198,38 @@ def _row(table: Table, row: int) -> list[str]:
     return [(column[row].as_py() or "").strip() for column in table.columns.values()]
 
 
-def _rows_equal_to(table: Table, cells: Sequence[str]) -> Rows:
+def _empty_rows(table: Table) -> Rows:
     rows = np.ones(len(table), bool)
-    for column, cell in zip(table.columns.values(), cells, strict=False):
-        trimmed = pc.utf8_trim_whitespace(column.filter(rows))  # few rows are left after the first column
-        rows[np.flatnonzero(rows)] = pc.equal(trimmed, cell.strip()).fill_null(not cell.strip()).to_numpy()
+    for column in table.columns.values():
+        trimmed = pc.utf8_trim_whitespace(column if rows.all() else column.filter(rows))
+        rows[np.flatnonzero(rows)] = ~as_mask(pc.not_equal(trimmed, ""))
         if not rows.any():
             break
     return np.flatnonzero(rows)
+
+
+def _repeated_headers(table: Table, header: Sequence[str]) -> Rows:
+    """Where another export was appended. If its columns are not the same ones in the same order, that is an error."""
+    names = {cell.strip().lower() for cell in header if _is_word(cell)}
+    if len(names) < 2:
+        return np.empty(0, np.intp)
+    named = np.zeros(len(table), bool)
+    for column in list(table.columns.values())[:2]:
+        named |= as_mask(pc.is_in(pc.utf8_lower(pc.utf8_trim(column, ' "\ufeff')), pa.array(names, column.type)))
+    if not len(rows := np.flatnonzero(named)):
+        return rows
+    columns = [pc.utf8_lower(pc.utf8_trim(column.filter(named), ' "\ufeff')) for column in table.columns.values()]
+    # A header has many different names, where a row of data may hold the same word as its column's name.
+    found = [np.nan_to_num(as_floats(pc.index_in(cells, pa.array(names, cells.type))), nan=-1) for cells in columns]
+    distinct = np.count_nonzero(np.diff(np.sort(found, axis=0), axis=0, prepend=-1), axis=0)
+    rows = rows[2 * distinct > len(names)]
+    for row in rows:
+        if any(name_key(a.strip('"\ufeff')) != name_key(b) for a, b in zip(_row(table, row), header, strict=False)):
+            raise ValueError(
+                f"{table.where(row)}: a second header, whose columns differ from the first's or are in another order. "
+                "Give both parts of the file the same columns"
+            )
+    return rows
 
 
 def _is_units(row: Sequence[str], numeric: Sequence[bool]) -> bool:

@@ -7,25 +7,28 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 from scipy import sparse
 
+from torchgd.data.readers.column import SAMPLE_ROWS
 from torchgd.data.readers.files import Part, count_of, first_lines
 from torchgd.data.readers.findings import Findings
-from torchgd.data.readers.table import SAMPLE_ROWS, Table
+from torchgd.data.readers.table import Table
 
 LABEL = "label"
 MAX_INDEX = 100_000_000
 LARGEST = float(np.finfo(np.float32).max)
-_LINE = re.compile(r"\s*(?:[^\s:;]+\s+)?(?:qid:\d+\s+)?\d+:[^\s:;]+(?:\s+[^\s:]+:\S+)*\s*")
+LABEL_WEIGHTS = "If the lines begin with label:weight, remove the weights, which torchgd does not read"
+_LINE = re.compile(r"\s*(?:[^\s:;]+\s+)?(?:qid:\d+\s+)?-?\d+:[^\s:;,]+(?:\s+[^\s:]+:\S+)*\s*")
+_ENDS_IN_A_TIME = re.compile(r"(?:[^\s:]+\t|[^\s:]*[^\s\d:.+-][^\s:]* |\S+-\S+ |)\d\d?:[0-5]\d(?:\.\d+)?\s*")
 
 
 def is_libsvm(text: bytearray) -> bool:
-    """Whether most of the first lines have index:value pairs, not counting lines that may be a label alone."""
+    """Whether the first line and most others have index:value pairs, not counting lines that may be a label alone."""
     lines = [line.partition("#")[0] for line in first_lines(text, SAMPLE_ROWS)]
-    matches = [bool(_LINE.fullmatch(line)) for line in lines if not re.fullmatch(r"\s*[\d.eE+-]*\s*", line)]
-    # A table's "12:30,5" looks like a pair with a decimal comma, but has no space.
-    spaced = any(len(line.split()) > 1 for line in lines) or not any("," in line for line in lines)
-    return spaced and 2 * sum(matches) > len(matches)
+    lines = [line for line in lines if not re.fullmatch(r"\s*[\d.eE+-]*\s*", line)]
+    matches = [bool(_LINE.fullmatch(line)) for line in lines]
+    return 2 * sum(matches) > len(matches) and ":" in lines[0] and not all(map(_ENDS_IN_A_TIME.fullmatch, lines))
 
 
 def read_libsvm(source: str, parts: Iterable[Part]) -> Iterator[Table]:
@@ -39,7 +42,7 @@ def read_libsvm(source: str, parts: Iterable[Part]) -> Iterator[Table]:
         yield table
 
 
-def _parse(source: str, part: Part) -> tuple[pa.ChunkedArray, np.ndarray, sparse.csr_matrix]:
+def _parse(source: str, part: Part) -> tuple[pa.ChunkedArray, NDArray[np.int64], sparse.csr_matrix]:
     """The labels, which stay text as in any other table; each row's line; and the features."""
     from torchgd.data.compiled import scan_libsvm  # Numba is slow to import, and only these files need it
 
@@ -56,7 +59,12 @@ def _parse(source: str, part: Part) -> tuple[pa.ChunkedArray, np.ndarray, sparse
     labels = pa.chunked_array([pa.LargeStringArray.from_buffers(count, *buffers)])
     values, indices = values[: ends[-1]], indices[: ends[-1]]
     matrix = sparse.csr_matrix((values, indices, ends), (count, indices.max(initial=0) + 1))
-    return labels, part.before + lines[1:], matrix
+    places = part.before + lines[1:]
+    if not matrix.has_canonical_format:  # some line's indices do not rise
+        matrix.sum_duplicates()
+        if len(shorter := np.flatnonzero(matrix.indptr[1:] < rows[1 : count + 1, 1])):
+            raise ValueError(f"{source}, line {places[shorter[0]]}: has the same index twice. {LABEL_WEIGHTS}")
+    return labels, places, matrix
 
 
 def _fault_of(pair: str) -> str:
@@ -66,4 +74,6 @@ def _fault_of(pair: str) -> str:
             return f"the limit for a feature index is {MAX_INDEX:,}. Number the features from 1, without gaps"
         if not abs(float(value)) <= LARGEST:
             return "a value must be a finite number below 3.4e38"
-    return "expected index:value pairs with rising indices"
+        if int(index) < 0:
+            return f"an index cannot be negative. {LABEL_WEIGHTS}"
+    return "expected index:value pairs"

@@ -3,14 +3,16 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>"})  # as `value_key` spells them
+MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"})  # as `value_key` spells them
 NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,3})?")
+ZERO_PADDED = r"^0\d+$"
 SHORT = 2  # letters in a code such as "a" or "Aa", whose case may carry meaning
 RARE = 0.1  # of the commonest spelling's count: a slip, and not a code of its own
 
@@ -21,7 +23,7 @@ def name_key(name: str) -> str:
     >>> name_key(" Bill Length (mm)") == name_key("bill_length_mm")
     True
     """
-    return re.sub(r"[\s_.()-]+", "", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"^\s*#|[\s_.()\ufeff-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def value_key(value: str) -> str:
@@ -47,35 +49,66 @@ def find_name(name: str, names: Iterable[str]) -> str | None:
     return matches[0] if len(matches) == 1 else None
 
 
-def distinct_values(counts: Mapping[str, int], spelling: str = "auto") -> list[str]:
+def is_whole_number(value: str) -> bool:
+    """Whether it is a whole number in any notation, such as +1 or 1.0, and no code such as 01 or 1.10."""
+    return bool(NUMBER.fullmatch(value)) and float(value).is_integer() and not re.match(ZERO_PADDED, value)
+
+
+def na_among_codes(values: Collection[str]) -> list[str]:
+    """The spellings of NA that look like most other values, and so may well not mean "missing".
+
+    >>> na_among_codes(["EU", "NA", "APAC"]), na_among_codes(["yes", "no", "NA"])
+    (['NA'], [])
+    """
+
+    def is_alike(value: str, na: str) -> bool:
+        return 2 <= len(value) <= 5 and (value.isupper(), value.istitle()) == (na.isupper(), na.istitle())
+
+    found = [value for value in values if value.lower() == "na"]
+    others = [value for value in values if found and value.lower() not in MISSING]
+    return [na for na in found if 2 * sum(value.isalpha() and is_alike(value, na) for value in others) > len(others)]
+
+
+def distinct_values(counts: Mapping[str, int], spelling: str = "auto", kept: Collection[str] = ()) -> list[str]:
     """One spelling, the commonest, for each value that is not missing.
 
     Args:
-        spelling: "exact" keeps every spelling apart, "NA" too; "merge" joins all with one `value_key`; "auto" joins
-            them too, but for short codes that are common in both cases.
+        spelling: "exact" keeps every spelling apart, "NA" too. "merge" joins all with one `value_key`. So does "auto",
+            but for short codes that are common in both cases, and for numbers unless the column has only whole ones.
+        kept: words for "missing" that are values here.
 
-    >>> distinct_values({"Spam": 9, "spam.": 9, "NA": 3, "a": 5, "A": 5})
-    ['A', 'a', 'Spam']
+    >>> distinct_values({"Spam": 9, "spam.": 9, "NA": 3, "a": 5, "A": 5, "3.1": 1, "3.10": 1})
+    ['3.1', '3.10', 'A', 'a', 'Spam']
     """
     groups: dict[str, Counter[str]] = defaultdict(Counter)
     for value, count in sorted(counts.items()):
-        if count and value:
-            groups[value_key(value)][value] = count
+        if count and value and ((key := value_key(value)) not in MISSING or value in kept or spelling == "exact"):
+            groups[key][value] = count
+    has_codes = spelling == "auto" and not all(is_whole_number(value) for group in groups.values() for value in group)
     values = []
     for key in sorted(groups, key=lambda key: (float(key) if NUMBER.fullmatch(key) else np.inf, key)):
         (commonest, most), *others = groups[key].most_common()
-        if spelling == "exact":
+        if spelling == "exact" or (has_codes and NUMBER.fullmatch(key)):
             values += sorted(groups[key])
-        elif key not in MISSING:
+        else:
             code = spelling == "auto" and len(key) <= SHORT and key.isalpha()
             values += sorted([commonest, *(value for value, count in others if code and count > RARE * most)])
     return values
 
 
-def places_in(known: Sequence[str], values: Sequence[str]) -> NDArray[np.int32]:
-    """Each value's index in `known`: of the same spelling, or else of the same key, or else −1."""
-    exact = {value: index for index, value in enumerate(known)}
-    if all(value in exact for value in values):
-        return np.array([exact[value] for value in values], np.int32)
-    keys = {value_key(value): index for value, index in reversed(exact.items())}
-    return np.array([exact[value] if value in exact else keys.get(value_key(value), -1) for value in values], np.int32)
+class Vocabulary:
+    """The classes or categories that a model knows. A cell matches one of the same spelling, or else of its key."""
+
+    def __init__(self, known: Sequence[str]) -> None:
+        self.known = known
+        self.places = {value: index for index, value in enumerate(known)}
+
+    @cached_property
+    def _by_key(self) -> dict[str, int]:
+        return {value_key(value): index for value, index in reversed(self.places.items())}
+
+    def find(self, cells: Sequence[str]) -> NDArray[np.int32]:
+        """Each cell's index among the known values, or −1."""
+        exact = self.places
+        places = [exact[cell] if cell in exact else self._by_key.get(value_key(cell), -1) for cell in cells]
+        return np.array(places, np.int32)

@@ -1,43 +1,28 @@
-"""The rows of a user's file, each with its place in the file, and the ways to read a column of them."""
+"""The rows of a user's file, each with its place in the file, and the conventions that its columns are read in."""
 
-import re
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, SupportsInt, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsInt, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from torchgd.data.readers import numbers
+from torchgd.data.readers.column import SAMPLE_ROWS, Column, Evidence, Levels, Numbers, Rows, as_mask, is_blank, is_text
+from torchgd.data.readers.dates import ORDERS
 from torchgd.data.readers.findings import Example, Finding, Findings
-from torchgd.data.readers.spelling import MISSING, find_name
+from torchgd.data.readers.numbers import MARKS, MULTIPLES
+from torchgd.data.readers.spelling import find_name
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_matrix
 
 T = TypeVar("T")
-Rows = NDArray[np.intp]
-SAMPLE_ROWS = 200
 LISTED = 40  # names in a message
-_MISSING = pa.array(sorted(MISSING))
-
-
-class Levels(NamedTuple):
-    """A column as its distinct cells, trimmed, and each row's index among them. An empty cell is ""."""
-
-    values: pa.Array
-    codes: NDArray[np.int32]
-
-    def counts(self, rows: Rows | slice = slice(None)) -> dict[str, int]:
-        counts = np.bincount(self.codes[rows], minlength=len(self.values))
-        return dict(zip(self.values.to_pylist(), counts.tolist(), strict=True))
-
-
-class Numbers(NamedTuple):
-    """A column as finite numbers or NaN, and the rows whose cell is neither a number nor missing."""
-
-    values: NDArray[np.float64]
-    strays: Rows
+# The option that names each convention.
+DECIMAL_OPTIONS = {mark: f"--decimal {name}" for mark, name in MARKS.items()}
+DATE_OPTIONS = {order: f"--dates {order}" for order in ORDERS}
 
 
 @dataclass(eq=False)
@@ -46,28 +31,35 @@ class Table:
 
     Attributes:
         source: the file's name, for messages.
-        columns: text as it was written, or a Parquet file's numbers.
+        columns: text as it was written, or typed cells.
         places: each row's line or row number from 1, or its file in a folder.
         place_word: what `places` counts.
         header: whether the file named its columns. If not, they are "1", "2", ...
         broken: the rows that could not be split into the columns. Their cells are empty.
         matrix: a LIBSVM file's features, as a SciPy CSR matrix with a column for each index from 0.
         separator: a CSV file's.
-        decimal: the decimal mark, if the user named it.
+        decimal, date_order: the conventions that the user named.
+        not_numbers: the columns that a typed file stores as text or as categories.
+        has_nulls: whether the format marks missing cells itself, as Parquet and data frames do.
+        index: the columns that hold a data frame's row labels.
         findings: about the whole file, from the parts that were read so far.
         part, is_last: this part's number, and whether none follows. What depends on every row is judged at the last.
         is_training: whether a model learns from it. Values that only its held-out rows have are then no news.
     """
 
     source: str
-    columns: dict[str, pa.ChunkedArray]
+    columns: Mapping[str, pa.ChunkedArray]
     places: NDArray[Any]
     place_word: str = "line"
     header: bool = True
     broken: Rows = field(default_factory=lambda: np.empty(0, np.intp))
-    matrix: Any = None
+    matrix: "csr_matrix | None" = None
     separator: str | None = None
     decimal: str | None = None
+    date_order: str | None = None
+    not_numbers: Collection[str] = ()
+    has_nulls: bool = False
+    index: Collection[str] = ()
     findings: Findings = field(default_factory=Findings)
     part: int = 0
     is_last: bool = True
@@ -133,152 +125,135 @@ class Table:
 
     def cell(self, row: int, name: str) -> str:
         """A cell, shortened and quoted for a message."""
-        value = self.columns[self.find(name)][row].as_py()
-        text = "" if value is None else str(value).strip()
+        text = (Column(self.columns[self.find(name)][row : row + 1]).text[0].as_py() or "").strip()
         return repr(text if len(text) <= LISTED else text[:LISTED] + "…")
 
-    def levels(self, name: str) -> Levels:
+    def column(self, name: str) -> Column:
         name = self.find(name)
-        return self.cached(("levels", name), lambda: _levels(self.columns[name]))
+        return self.cached(("column", name), lambda: Column(self.columns[name]))
 
-    def numbers(self, name: str, unit: str = "") -> Numbers:
-        """The column as numbers, which may have `unit` beside them.
+    def text(self, name: str) -> pa.ChunkedArray:
+        return self.column(name).text
+
+    def levels(self, name: str) -> Levels:
+        return self.column(name).levels
+
+    def numbers(self, name: str, unit: str = "", decimal: str | None = None, scaled: bool = False) -> Numbers:
+        """The column as numbers.
+
+        Args:
+            unit: what may stand beside them.
+            decimal: the mark that the model was trained with.
+            scaled: multiply out endings such as % and k.
 
         Raises:
-            ValueError: nothing in the file shows whether 1.234 or 1,234 is over a thousand.
+            ValueError: the column mixes decimal marks, or nothing shows whether 1.234 or 1,234 is over a thousand.
         """
-        name = self.find(name)
-        if (plain := self._plain_numbers(name)) is not None:
-            return plain
-        return self.cached(("numbers", name, unit), lambda: self._written_numbers(name, unit))
+        name, column = self.find(name), self.column(name)
 
-    def dates(self, name: str) -> Numbers:
-        """The column as days since 1970."""
-        cells, codes = self.levels(name)
-        return self.cached(("dates", name), lambda: _by_row(numbers.parse_dates(cells), cells, codes))
+        def compute() -> Numbers:
+            evidence = column.mark_evidence
+            mark = self.decimal or self._settle(
+                name, DECIMAL_OPTIONS, evidence, decimal, lambda: self._likely_mark(name, evidence, decimal)
+            )
+            if not scaled and MULTIPLES.get(unit, 1) != 1:
+                self._require_unit(name, unit, mark)
+            return column.numbers(unit, mark, scaled)._replace(convention=mark)
 
-    def has_numbers(self, name: str) -> bool:
-        """False if no cell looks like a number, which the distinct cells show with no pass over the rows."""
-        name = self.find(name)
-        return self._plain_numbers(name) is not None or len(self._split(name)[0].drop_null()) > 0
+        return self.cached(("numbers", name, unit, decimal, scaled), compute)
 
-    def unit(self, name: str) -> str:
-        """The currency sign or unit that most of the column's numbers have, or ""."""
-        name = self.find(name)
-        if self._plain_numbers(name) is not None:
-            return ""
-        units = self._split(name)[1].drop_null().value_counts()
-        return units[int(np.argmax(units.field("counts")))]["values"].as_py() if len(units) else ""
+    def _require_unit(self, name: str, unit: str, mark: str | None) -> None:
+        """Among percentages 0.25 may mean 25%, and among millions 500 may be no million."""
+        column = self.column(name)
+        bare = np.abs(np.where(as_mask(pc.match_substring(column.text, unit)), 0, column.numbers("", mark).values))
+        if (bare > 0).any() and (unit != "%" or (unit not in column.units and np.nanmax(bare) <= 1)):
+            row = int((bare > 0).argmax())
+            raise ValueError(
+                f"{self.where(row, name)}: {self.cell(row, name)} has no {unit} like the column's other numbers, so "
+                f"its size is unclear. Write all of them with {unit}, or train on a file with none"
+            )
 
-    def _plain_numbers(self, name: str) -> Numbers | None:
-        """The quick way, for a column of numbers as programs write them."""
+    def dates(self, name: str, order: str | None = None, with_time: bool = True) -> Numbers:
+        """The column as days since 1970. `order` is the one that the model was trained with.
 
-        def compute() -> Numbers | None:
-            column = self.columns[name]
-            if not is_text(column):
-                return _finite(numbers.as_floats(column))
-            usual = self.top_mark() or ("," if self.separator == ";" else ".")
-            if usual == "." and "," not in self.findings.marks.get(name, ()):
-                for prepare in (lambda cells: cells, _without_missing):
-                    with suppress(pa.ArrowInvalid):
-                        numbers.as_floats(prepare(column[:SAMPLE_ROWS]))  # a cast is slow to fail
-                        values = numbers.as_floats(prepare(column))
-                        if not self.is_whole and (fractions := values > np.floor(values)).any():
-                            row = np.flatnonzero(fractions)[:1]  # if the points group thousands, any cell shows it
-                            doubtful = re.match(numbers.EITHER_WAY, column[row[0]].as_py().strip())
-                            self._hold_to(name, ".", row if doubtful else row[:0])
-                        return _finite(values)
-            return None
+        Raises:
+            ValueError: the column mixes orders, or nothing shows which day 01/02/2024 is.
+        """
+        name, column = self.find(name), self.column(name)
 
-        return self.cached(("plain", name), compute)
+        def compute() -> Numbers:
+            found = self.date_order or self._settle(name, DATE_OPTIONS, column.order_evidence, order, lambda: order)
+            return column.dates(found, with_time)._replace(convention=found)
 
-    def _split(self, name: str) -> tuple[pa.Array, pa.Array]:
-        return self.cached(("split", name), lambda: numbers.split_units(self.levels(name).values.cast(pa.string())))
+        return self.cached(("dates", name, order, with_time), compute)
 
-    def _written_numbers(self, name: str, unit: str) -> Numbers:
-        cells, codes = self.levels(name)
-        digits, units = self._split(name)
-        digits = pc.if_else(pc.is_in(units, pa.array(["", unit])), digits, None)
-        evident = self.decimal or numbers.evident_mark(digits)
-        earlier = min(self.findings.marks.get(name, ()), default=None)
-        mark = evident or earlier or self.top_mark() or self._usual_mark(name, digits)
-        if not self.is_whole:
-            doubtful = pc.match_substring_regex(digits, numbers.EITHER_WAY).fill_null(False)
-            rows = np.flatnonzero(doubtful.to_numpy(zero_copy_only=False)[codes])
-            if evident or len(rows):
-                self._hold_to(name, mark, rows)
-        values = numbers.parse(digits, mark)
-        if not self.decimal and np.isnan(values).any():  # 12,5 typed among 12.5s can mean one thing only
-            values = np.where(np.isnan(values), numbers.parse(digits, numbers.OTHER_MARK[mark]), values)
-        return _by_row(values, cells, codes)
+    def _settle(
+        self,
+        name: str,
+        options: Mapping[str, str],
+        evidence: Evidence,
+        saved: str | None,
+        likely: Callable[[], str | None],
+    ) -> str | None:
+        """The convention to read a column in: the one that its cells prove, or else the `likely` one.
 
-    def top_mark(self) -> str | None:
-        """The decimal mark that the user named, or that the file's first rows show."""
-        if not self.findings.top_mark:
-            texts = [column[:SAMPLE_ROWS] for column in self.columns.values() if is_text(column)]
-            cells = pa.chunked_array([chunk.cast(pa.string()) for text in texts for chunk in text.chunks], pa.string())
-            self.findings.top_mark.append(self.decimal or numbers.evident_mark(numbers.split_units(cells.unique())[0]))
-        return self.findings.top_mark[0]
+        It is None if nothing settles it and no cell depends on it. The file's earlier parts count as evidence too.
+        """
+        against, assumed = self.findings.against.setdefault(name, {}), self.findings.assumed.setdefault(name, {})
+        for convention, row in evidence.against.items():
+            against.setdefault(convention, self._example(row, name))
+        left = [convention for convention in options if convention not in against]
+        if not left:
+            first, *_, last = sorted(against[convention] for convention in options)
+            fault = f"is not written like {first.text} ({self.place_word} {first.place}). Write them alike, or choose"
+            raise ValueError(f"{last.where}: {last.text} {fault} with {' or '.join(options.values())}")
+        chosen = left[0] if len(left) == 1 else likely()
+        if chosen not in left:
+            chosen = None
+        if evidence.doubtful is not None:
+            assumed.setdefault(chosen, self._example(evidence.doubtful, name))
+        for convention, (_, where, cell) in assumed.items():
+            if convention not in left:
+                reason = "the parts of the file do not agree" if convention else "nothing in the file shows which"
+                ways = " or ".join(options[way] for way in options if convention or way in left)
+                raise ValueError(f"{where}: {cell} can be read in several ways, and {reason}. Add {ways}")
+        if saved and chosen and chosen != saved and (evidence.against or evidence.doubtful is not None):
+            row = evidence.against.get(saved, evidence.doubtful or 0)
+            message = f"written differently from the training file, so the column is read as with {options[chosen]}"
+            self.note(np.array([row]), message, name)
+        return chosen
 
-    def _hold_to(self, name: str, mark: str, rows: Rows) -> None:
-        """Stop if the file's parts differ in a column's mark, and it has cells that read either way, as `rows` do."""
-        doubt = self.found("either way", rows, name)
-        (marks := self.findings.marks.setdefault(name, set())).add(mark)
-        if len(marks) > 1 and doubt.count:
-            raise _ambiguity(doubt.first.where, doubt.first.text, "the parts of the file do not agree")
+    def _example(self, row: int, name: str) -> Example:
+        return Example(self.places[row], self.where(row, name), self.cell(row, name))
 
-    def _usual_mark(self, name: str, digits: pa.Array) -> str:
-        """The point, unless files with this separator could well mean a cell the other way."""
-        doubtful = pc.match_substring_regex(digits, numbers.EITHER_WAY)
-        if self.separator != ";":
-            doubtful = pc.and_(doubtful, pc.match_substring(digits, ","))
-        # A few such cells among words are no reason to stop.
-        mostly_numbers = 2 * digits.null_count <= len(digits) + 1
-        if self.separator != "," and mostly_numbers and pc.any(doubtful).as_py():
-            row = int(np.argmax(self.levels(name).codes == pc.index(doubtful, True).as_py()))
-            raise _ambiguity(self.where(row, name), self.cell(row, name), "nothing in the file shows which")
-        return "."
+    def _likely_mark(self, name: str, evidence: Evidence, saved: str | None) -> str | None:
+        """The decimal mark of a column whose own cells prove none."""
+        if saved and evidence.doubtful is None:
+            return saved
+        # Where training settled the mark, only columns that had the same one then can show that it has changed.
+        trained = self.findings.trained_marks
+        shown = {mark for other, mark in self.top_marks().items() if not saved or trained.get(other) == saved}
+        if shown:
+            return shown.pop() if len(shown) == 1 else None
+        if saved or evidence.doubtful is None:
+            return saved
+        # Files with decimal commas have semicolons or tabs between their fields.
+        has_comma = "," in self.cell(evidence.doubtful, name)
+        return "." if self.separator == "," or (self.separator != ";" and not has_comma) else None
 
-
-def _ambiguity(where: str, cell: str, reason: str) -> ValueError:
-    return ValueError(
-        f"{where}: {cell} may have decimals or thousands, and {reason}. Name the decimal mark: --decimal point or "
-        "--decimal comma"
-    )
-
-
-def is_text(column: pa.ChunkedArray) -> bool:
-    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
-
-
-def is_blank(column: pa.ChunkedArray) -> bool:
-    return is_text(column) and not pc.any(pc.not_equal(pc.utf8_trim_whitespace(column), "")).as_py()
+    def top_marks(self) -> dict[str, str]:
+        """The decimal mark of each column of numbers that proves one in the file's first rows."""
+        if self.findings.top_marks is None:
+            tops = {name: Column(cells[:SAMPLE_ROWS]) for name, cells in self.columns.items() if is_text(cells)}
+            self.findings.top_marks = {
+                name: mark
+                for name, top in tops.items()
+                for mark in MARKS
+                if top.mark_evidence.against.keys() == MARKS.keys() - {mark} and top.is_mostly_numbers()
+            }
+        return self.findings.top_marks
 
 
 def listed(names: Sequence[str], limit: int = LISTED) -> str:
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(repr(name[:LISTED]) for name in names[:limit]) + more
-
-
-def _levels(column: pa.ChunkedArray) -> Levels:
-    raw = column.cast(pa.large_string()).dictionary_encode(null_encoding="encode").combine_chunks()
-    # Trimming after the first pass touches each distinct cell once, and not each row.
-    trimmed = pc.utf8_trim_whitespace(raw.dictionary.fill_null(""))
-    clean = pc.utf8_normalize(trimmed, "NFC").dictionary_encode()
-    return Levels(clean.dictionary, clean.indices.to_numpy()[raw.indices.to_numpy()])
-
-
-def _without_missing(cells: Any) -> Any:
-    cells = pc.utf8_trim_whitespace(cells)
-    return pc.if_else(pc.is_in(pc.ascii_lower(cells), _MISSING), None, cells)
-
-
-def _by_row(values: NDArray[np.float64], cells: pa.Array, codes: NDArray[np.int32]) -> Numbers:
-    """From the value of each distinct cell."""
-    stray = ~np.isfinite(values) & _without_missing(cells).is_valid().to_numpy(zero_copy_only=False)
-    return Numbers(np.where(stray, np.nan, values)[codes], np.flatnonzero(stray[codes]))
-
-
-def _finite(values: NDArray[np.float64]) -> Numbers:
-    infinite = np.isinf(values)
-    return Numbers(np.where(infinite, np.nan, values) if infinite.any() else values, np.flatnonzero(infinite))

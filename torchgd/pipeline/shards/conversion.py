@@ -20,7 +20,8 @@ from torchgd.data.features.moments import Moments
 from torchgd.data.features.target import Census
 from torchgd.data.readers import files
 from torchgd.data.readers.layout import Reading
-from torchgd.data.readers.reading import PARQUET, read_parts
+from torchgd.data.readers.parquet import is_parquet
+from torchgd.data.readers.reading import read_parts
 from torchgd.data.readers.table import Rows, Table
 from torchgd.pipeline.examples import Examples, target_column
 from torchgd.pipeline.model import TableModel
@@ -78,7 +79,7 @@ def convert(path: Path, recipe: Recipe, scratch: Path, writer: ArrayWriter, obse
             observer.tick(f"{census.rows:,} rows read")
             yield table
 
-    packed = path.suffix.lower() in (*files.OPENERS, *PARQUET)
+    packed = path.suffix.lower() in files.OPENERS or is_parquet(path)
     parts = path.stat().st_size * PACKING**packed / files.PART_BYTES
     try:
         piles = Piles(counted(), parts, scratch, recipe.split.seed)

@@ -1,0 +1,153 @@
+"""Tables whose cells have types: Arrow's, pandas' and polars', and Python's records and columns."""
+
+import datetime
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from numbers import Real
+
+import numpy as np
+import pyarrow as pa
+
+from torchgd.data.readers.column import MIXED, is_text
+from torchgd.data.readers.layout import Reading, column_names, index_columns
+from torchgd.data.readers.table import Table
+
+SOURCE = "the data"
+
+
+class Record(Mapping[str, pa.ChunkedArray]):
+    """The columns of a table of one row. They become Arrow's only if asked for, since `cells` are far quicker."""
+
+    def __init__(self, cells: Mapping[str, object]) -> None:
+        self.cells = cells
+
+    def __getitem__(self, name: str) -> pa.ChunkedArray:
+        return _plain_type(column_of([self.cells[name]]))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.cells)
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+
+def table_of(data: object, reading: Reading | None = None) -> Table:
+    """A table of data in memory, with its rows counted from 0.
+
+    Args:
+        data: a record (a dict of cells), a list of records, a dict of columns, or a pandas, polars or Arrow table.
+            A list of rows, an array or a list of cells has columns without names, like a file without a header.
+
+    >>> len(table_of({"text": "hello"})), len(table_of([{"age": 28}, {"age": None}])), len(table_of({"age": [1, 2]}))
+    (1, 2, 2)
+    """
+    if isinstance(data, Table):
+        return data
+    pandas, index, header = sys.modules.get("pandas"), [], True
+    if pandas and isinstance(data, pandas.Series):  # a frame's row, or its column
+        is_row = data.index.inferred_type == "string"
+        data = data.to_dict() if is_row else data.to_list() if data.name is None else data.to_frame()
+    if isinstance(data, list) and len(data) == 1 and isinstance(data[0], Mapping):
+        data = data[0]
+    if isinstance(data, Mapping):
+        if not any(map(_is_column, data.values())):
+            return Table(SOURCE, Record({str(name): cell for name, cell in data.items()}), np.zeros(1, int), "row")
+        columns = list(data.items())
+    elif pandas and isinstance(data, pandas.DataFrame):
+        columns = list(data.items())
+        index = [name for name in data.index.names if name is not None and name not in data.columns]
+        columns += [(name, data.index.get_level_values(name)) for name in index]
+    elif hasattr(data, "__arrow_c_stream__"):
+        return table_from_arrow(SOURCE, pa.table(data), reading, first=0)
+    elif isinstance(data, Collection) and _is_column(data):
+        if all(isinstance(row, Mapping) for row in data):
+            names = dict.fromkeys(name for record in data for name in record)
+            columns = [(name, [record.get(name) for record in data]) for name in names]
+        else:
+            header, rows = False, [row if _is_column(row) else [row] for row in data]
+            if len(set(map(len, rows))) > 1:
+                raise ValueError(f"the rows of {SOURCE} differ in length")
+            columns = list(enumerate(zip(*rows, strict=True), 1))
+    else:
+        raise TypeError(f"expected a path, a record, a list of records, columns or a table, not {type(data).__name__}")
+    if len({len(cells) if _is_column(cells) else None for _, cells in columns}) > 1:
+        raise ValueError(f"{SOURCE} must have a single value under every name, or columns of the same length")
+    cells = pa.Table.from_arrays([column_of(cells) for _, cells in columns], [str(name) for name, _ in columns])
+    table = table_from_arrow(SOURCE, cells, reading, first=0)
+    table.header, table.index = header, [*table.index, *map(str, index)]
+    return table
+
+
+def table_from_arrow(source: str, cells: pa.Table, reading: Reading | None = None, first: int = 1) -> Table:
+    """Every column keeps its type. `first` is the first row's number."""
+    reading, names = reading or Reading(), column_names(cells.column_names, cells.num_columns)
+    stored_index = (cells.schema.pandas_metadata or {}).get("index_columns", ())
+    columns, not_numbers, notes = {}, [], []
+    for name, column in zip(names, cells.columns, strict=True):
+        try:
+            columns[name] = _plain_type(column)
+        except pa.ArrowException:
+            notes.append(f"{source}: column {name!r} holds {column.type}, not numbers or text, and is left out")
+            continue
+        if is_text(columns[name]) or pa.types.is_dictionary(column.type):
+            not_numbers.append(name)
+    table = Table(
+        source,
+        columns,
+        np.arange(first, first + len(cells)),
+        "row",
+        decimal=reading.decimal,
+        date_order=reading.dates,
+        not_numbers=not_numbers,
+        has_nulls=True,
+        index=[*index_columns(cells.column_names, names), *(name for name in names if name in stored_index)],
+    )
+    table.notes.extend(notes)
+    return table
+
+
+def column_of(cells: Collection[object]) -> pa.ChunkedArray:
+    """An Arrow column of Python's values, which may be of several types."""
+    if isinstance(cells, pa.ChunkedArray):
+        return cells
+    if hasattr(cells, "dtype") or isinstance(cells, pa.Array):
+        with suppress(pa.ArrowException, OverflowError):
+            if getattr(cells, "dtype", None) != np.dtype(object):
+                return pa.chunked_array([pa.array(cells, from_pandas=True)])
+    values = [None if _is_absent(cell) else cell.item() if isinstance(cell, np.number) else cell for cell in cells]
+    types = set(map(type, values)) - {type(None)}
+    with suppress(pa.ArrowException, OverflowError):
+        if len(types) < 2 or types == {int, float}:
+            return pa.chunked_array([pa.array(values)])
+    if any(issubclass(kind, Real) and kind is not bool for kind in types):
+        return mixed_column(values, [None if cell is None else str(cell) for cell in values])
+    return pa.chunked_array([[None if cell is None else str(cell) for cell in values]], pa.large_string())
+
+
+def mixed_column(values: Sequence[object], shown: Sequence[str | None]) -> pa.ChunkedArray:
+    numbers = [float(cell) if isinstance(cell, Real) and not isinstance(cell, bool) else None for cell in values]
+    fields = [pa.array(shown, pa.large_string()), pa.array(numbers, pa.float64())]
+    return pa.chunked_array([pa.StructArray.from_arrays(fields, fields=list(MIXED))])
+
+
+def _plain_type(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Numbers, booleans and times as they are, and all else as text. Lists and the like raise an ArrowException."""
+    if pa.types.is_dictionary(cells.type):
+        if pa.types.is_struct(cells.type.value_type):  # pandas' intervals
+            raise pa.ArrowNotImplementedError
+        values = [_plain_type(pa.chunked_array([chunk.dictionary])).take(chunk.indices) for chunk in cells.chunks]
+        return pa.chunked_array([chunk for part in values for chunk in part.chunks] or [pa.array([], pa.string())])
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean, pa.types.is_temporal)
+    return cells if cells.type == MIXED or any(kind(cells.type) for kind in kinds) else cells.cast(pa.large_string())
+
+
+def _is_column(value: object) -> bool:
+    return (
+        not isinstance(value, str | bytes | int | float) and hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
+    )
+
+
+def _is_absent(cell: object) -> bool:
+    """None, NaN, and pandas' NA and NaT."""
+    return cell is None or type(cell).__name__ == "NAType" or (isinstance(cell, Real | datetime.date) and cell != cell)

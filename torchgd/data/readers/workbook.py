@@ -1,0 +1,123 @@
+"""A sheet of a workbook. Its layout is found as a CSV file's is, and its cells keep their types."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from torchgd.data.readers.column import SAMPLE_ROWS, is_text
+from torchgd.data.readers.frames import column_of, mixed_column
+from torchgd.data.readers.layout import (
+    TITLE_ROWS,
+    Reading,
+    column_names,
+    find_header,
+    note_title,
+    row_naming,
+    tidy,
+    usual_width,
+)
+from torchgd.data.readers.spelling import find_name
+from torchgd.data.readers.table import Table, listed
+
+if TYPE_CHECKING:
+    from python_calamine import CalamineSheet
+
+
+def read_workbook(path: Path, reading: Reading) -> Table:
+    sheet, names = _choose_sheet(path, reading)
+    (top, left), cells = sheet.start or (0, 0), _cells(sheet)
+    if not usual_width(top_rows := _shown(cells[:SAMPLE_ROWS]))[0]:
+        raise ValueError(f"{path} has no rows of data")
+    header, first = find_header(top_rows, reading)
+    # Only the first of merged cells holds their value, which is meant for each row that they span.
+    for (start, column), (end, _) in sheet.merged_cell_ranges if _has_merges(path) else ():
+        if start - top >= first and 0 <= column - left < len(cells[0]):
+            for row in cells[start - top : end - top + 1]:
+                row[column - left] = cells[start - top][column - left]
+    columns, shown = column_names(header, len(cells[0])), _shown(cells[first:])
+    texts = {name: pa.chunked_array([[row[at] for row in shown]], pa.string()) for at, name in enumerate(columns)}
+    places = top + 1 + np.arange(first, len(cells))
+    table = Table(str(path), texts, places, "row", bool(header), decimal=reading.decimal, date_order=reading.dates)
+    if len(names) > 1 and not reading.sheet:
+        table.notes.append(f"{path}: read the sheet {sheet.name!r}. --sheet chooses among {listed(names)}")
+    note_title(table, top_rows[: first - bool(header)])
+    table = tidy(table, header, (lambda rows: np.ones(len(rows), bool)) if reading.every_record else None)
+
+    rows, percent = [cells[place - top - 1] for place in table.places], _percent_columns(path, sheet.name, top + first)
+    typed = {
+        name: _typed([row[at] for row in rows], left + at in percent)
+        for at, name in enumerate(columns)
+        if name in table.columns
+    }
+    return replace(table, columns=typed, not_numbers=[name for name, column in typed.items() if is_text(column)])
+
+
+def _choose_sheet(path: Path, reading: Reading) -> tuple["CalamineSheet", list[str]]:
+    """The sheet that was asked for, or else the first visible one with the columns; and the names of all."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+    try:
+        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+            names = book.sheet_names
+            visible = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+            chosen = [find_name(reading.sheet, names)] if reading.sheet else visible
+            sheets = [book.get_sheet_by_name(name, load_merged_cells=_has_merges(path)) for name in chosen if name]
+    except CalamineError as error:
+        raise ValueError(f"{path} is damaged, or is not a workbook: {error}") from error
+    if not (sheets := [sheet for sheet in sheets if sheet.start]):
+        raise ValueError(
+            f"{path} has no rows in {reading.sheet or 'any visible sheet'}. Its sheets are {listed(names)}"
+        )
+    naming = (sheet for sheet in sheets if row_naming(_shown(_cells(sheet, TITLE_ROWS)), reading.names) is not None)
+    return next(naming, sheets[0]), names
+
+
+def _has_merges(path: Path) -> bool:
+    """Whether calamine can list the format's merged cells."""
+    return path.suffix.lower() != ".ods"
+
+
+def _cells(sheet: "CalamineSheet", rows: int | None = None) -> list[list[object]]:
+    """A workbook stores whole numbers as floats too."""
+    return [
+        [int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53 else cell for cell in row]
+        for row in sheet.to_python(nrows=rows, empty_as_none=True)
+    ]
+
+
+def _shown(rows: Sequence[Sequence[object]]) -> list[list[str]]:
+    return [["" if cell is None else str(cell) for cell in row] for row in rows]
+
+
+def _typed(cells: list[object], percent: bool) -> pa.ChunkedArray:
+    if percent:
+        shown = [f"{100 * cell:.15g}%" if isinstance(cell, int | float) else cell and str(cell) for cell in cells]
+        return mixed_column(cells, shown)  # type: ignore[arg-type]
+    column = column_of(cells)
+    return column.cast(pa.string()) if pa.types.is_null(column.type) else column
+
+
+def _percent_columns(path: Path, sheet: str, skipped: int) -> set[int]:
+    """The columns of an xlsx sheet whose first numbers are shown as percentages. Calamine gives no formats."""
+    if not zipfile.is_zipfile(path):
+        return set()
+    with zipfile.ZipFile(path) as archive:
+        styles = archive.read("xl/styles.xml") if "xl/styles.xml" in archive.namelist() else b""
+    if not re.search(rb'numFmtId="(9|10)"|formatCode="[^"]*%', styles):  # to spare loading openpyxl
+        return set()
+    import openpyxl
+
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # about features that it does not keep
+        rows = openpyxl.load_workbook(file, read_only=True, data_only=True)[sheet].iter_rows(
+            skipped + 1, skipped + SAMPLE_ROWS
+        )
+        numbers = (cell for row in rows for cell in row if isinstance(cell.value, int | float))
+        # A sign in quotation marks is only shown, and does not multiply by 100.
+        return {cell.column - 1 for cell in numbers if "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format)}
