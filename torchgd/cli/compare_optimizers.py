@@ -33,6 +33,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Compare each optimizer with its torch.optim twin on the same batches, and the optimizers with one another."""
+    read = source.start_reading(dtype)
     from torchgd.experiments.comparison import compare
     from torchgd.experiments.mnist import open_data
     from torchgd.experiments.sweep import varied
@@ -40,7 +41,7 @@ def command(
     from torchgd.report.terminal import note
 
     recipes = grid.recipes(models, epochs or [EPOCHS])
-    data = open_data(source.dataset, source.data_dir, source.download, options.chosen_device(source.device), dtype)
+    data = open_data(read, options.chosen_device(source.device))
     contests = compare(recipes, data, logdir)
     records = [record for contest in contests for record in contest]
 

@@ -4,8 +4,10 @@ import math
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +16,7 @@ from typer import BadParameter, Option
 from torchgd.cli import options
 
 if TYPE_CHECKING:
+    from torchgd.data.mnist import ImageArrays
     from torchgd.experiments.mnist import AnyRecipe
     from torchgd.report.summary import Section
 
@@ -109,6 +112,18 @@ class Data:
         Path | None, Option(show_default="$TORCHGD_DATA, then the cache", help="The folder with the four IDX files.")
     ] = None
     download: Annotated[bool, Option("--download", help="Fetch the data set if it is not on disk.")] = False
+
+    def start_reading(self, dtype: str = "float32") -> Callable[[], "ImageArrays"]:
+        """A function that gives the images. Unless they may need fetching, a thread unpacks them while torch loads."""
+        from torchgd.data.mnist import read_mnist
+
+        read = partial(read_mnist, str(self.dataset), self.data_dir, download=self.download, dtype=str(dtype))
+        if self.download:
+            return read
+        pool = ThreadPoolExecutor(1)
+        reading = pool.submit(read)
+        pool.shutdown(wait=False)
+        return reading.result
 
 
 def show_table(table: "Section") -> None:

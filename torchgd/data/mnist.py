@@ -1,17 +1,22 @@
 """MNIST and Fashion-MNIST: where their files are, and the tensors they hold."""
 
+from __future__ import annotations
+
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from platformdirs import user_cache_path
-from torch import Tensor
 
 from torchgd.data.download import download_idx_files
 from torchgd.data.idx import read_idx
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 SAMPLE = Path(__file__).with_name("mnist-sample.npz")
 FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
@@ -63,12 +68,38 @@ class ImageSet:
         return self.source == SAMPLE
 
 
+class ImageArrays(NamedTuple):
+    """An `ImageSet` in NumPy arrays."""
+
+    name: str
+    source: Path
+    train: tuple[NDArray[np.floating], NDArray[np.int64]]
+    test: tuple[NDArray[np.floating], NDArray[np.int64]]
+    image_shape: tuple[int, int]
+    classes: tuple[str, ...]
+
+    def as_tensors(
+        self, device: str | torch.device, shard: tuple[int, int] = (0, 1), dtype: torch.dtype | None = None
+    ) -> ImageSet:
+        """Arguments as for `load_mnist`."""
+        import torch
+
+        X, y = self.train
+        if shard[1] > 1:
+            own = np.sort(np.random.default_rng(0).permutation(len(y))[shard[0] :: shard[1]])
+            X, y = X[own], y[own]
+        train, test = (
+            (torch.from_numpy(X).to(device, dtype), torch.from_numpy(y).to(device)) for X, y in ((X, y), self.test)
+        )
+        return ImageSet(self.name, self.source, train, test, self.image_shape, self.classes)
+
+
 def load_mnist(
     dataset: str = "mnist",
     data_dir: str | Path | None = None,
     *,
     download: bool = False,
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype | None = None,
     device: str | torch.device = "cpu",
     shard: tuple[int, int] = (0, 1),
 ) -> ImageSet:
@@ -80,6 +111,7 @@ def load_mnist(
             and for MNIST last the 10,000-digit sample in the package.
         download: fetch the files if they are not found, into `data_dir` or else the cache. Nothing else uses the
             network.
+        dtype: of X; float32 by default.
         shard: (i, n) keeps the i-th of n random, equal parts of the training rows, for one rank among n.
 
     Raises:
@@ -91,6 +123,14 @@ def load_mnist(
         >>> X.shape[1], X.max().item(), y.max().item()
         (784, 1.0, 9)
     """
+    import torch
+
+    precision = np.float64 if dtype == torch.float64 else np.float32
+    return read_mnist(dataset, data_dir, download=download, dtype=precision).as_tensors(device, shard, dtype)
+
+
+def read_mnist(dataset: str, data_dir: str | Path | None, *, download: bool, dtype: DTypeLike) -> ImageArrays:
+    """`load_mnist` without torch."""
     if dataset not in EDITIONS:
         raise ValueError(f"dataset must be one of {', '.join(EDITIONS)}, not {dataset!r}")
     edition = EDITIONS[dataset]
@@ -116,15 +156,12 @@ def load_mnist(
             f"{', '.join(FILES)} (gzipped or not), directly or in {dataset}/ or {edition.torchvision_name}/raw/"
         )
 
-    def tensors(images: NDArray[np.uint8], labels: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
-        X = torch.tensor(images, dtype=dtype, device=device).flatten(1).div_(255)
-        return X, torch.tensor(labels, dtype=torch.int64, device=device)
-
-    if shard[1] > 1:
-        own = np.sort(np.random.default_rng(0).permutation(len(train[1]))[shard[0] :: shard[1]])
-        train = train[0][own], train[1][own]
     _, height, width = train[0].shape
-    return ImageSet(name, source, tensors(*train), tensors(*test), (height, width), edition.classes)
+    train_rows, test_rows = (
+        (np.divide(images.reshape(len(images), -1), 255, dtype=dtype), labels.astype(np.int64))
+        for images, labels in (train, test)
+    )
+    return ImageArrays(name, source, train_rows, test_rows, (height, width), edition.classes)
 
 
 def _find(dataset: str, roots: list[Path]) -> list[Path]:

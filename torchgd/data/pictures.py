@@ -23,7 +23,7 @@ class Framing(NamedTuple):
 
     Attributes:
         box: the pixels that a subject's longer side spans.
-        strokes: whether they are handwriting, which is centred by its mass. Other subjects are centred by their outline.
+        strokes: whether they are handwriting, which is centred by its mass, and not by its outline.
     """
 
     height: int
@@ -35,7 +35,10 @@ class Framing(NamedTuple):
 def read_picture(path: str | Path) -> Image.Image:
     """The picture in a file, turned upright if a camera noted how it was held."""
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning), Image.open(path) as file:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(path) as file,
+        ):
             file.draft("L", (WORKING_SIDE, WORKING_SIDE))
             return ImageOps.exif_transpose(file)
     except UnidentifiedImageError:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LinearLR
 
 import torchgd
 from torchgd import optim
-from torchgd.data import ImageSet, load_mnist
+from torchgd.data.mnist import ImageArrays, ImageSet
 from torchgd.history import Callback, History
 from torchgd.nn import Adaline, LinearModel, LinearSVM, SoftmaxRegression
 from torchgd.report import TensorBoard
@@ -64,16 +64,16 @@ class Images(ImageSet):
         return sum(self.ranks.gather(len(self.train[1])))
 
 
-def open_data(
-    dataset: str, data_dir: Path | None, download: bool, device: str, dtype: str = "float32", ranks: Ranks = ALONE
-) -> Images:
-    """Load this rank's part of the data onto the device, and say what was loaded."""
-    load = partial(load_mnist, str(dataset), data_dir, download=download, dtype=getattr(torch, dtype), device=device)
-    # Ranks that may download take turns, so that one on each machine does.
-    for turn in range(ranks.size) if download else [ranks.rank]:
+def open_data(read: Callable[[], ImageArrays], device: str, ranks: Ranks = ALONE, in_turns: bool = False) -> Images:
+    """Put this rank's part of the data on the device, and say what was read.
+
+    Args:
+        in_turns: have the ranks read one after another, so that only one on each machine downloads.
+    """
+    for turn in range(ranks.size) if in_turns else [ranks.rank]:
         with ranks.together():
             if turn == ranks.rank:
-                data = Images(**vars(load(shard=(turn, ranks.size))), ranks=ranks)
+                data = Images(**vars(read().as_tensors(device, (turn, ranks.size))), ranks=ranks)
     size = f"{data.train_rows:,} training and {len(data.test[1]):,} test images"
     if data.is_sample:
         note(

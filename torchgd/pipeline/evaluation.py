@@ -22,9 +22,11 @@ from torchgd.pipeline.splits import FOLDS
 CALIBRATION_ROWS, CALIBRATION_SCORES = 50_000, 2**21  # more of either would only take longer
 
 
-def open_model(path: Path) -> TableModel:
-    """A model that `train` wrote."""
+def open_model(path: Path, pictures: bool = False) -> TableModel:
+    """A model that `train` wrote, or with `pictures` also one that `mnist` did."""
     model = load(path)
+    if hasattr(model, "framing") and not pictures:
+        raise ValueError(f"{path} classifies pictures, and has no columns. Use it with torchgd predict {path} PICTURE")
     if not isinstance(model, TableModel):
         raise ValueError(
             f"{path} holds a {type(model).__name__} saved from Python, which does not know how to read a file's "

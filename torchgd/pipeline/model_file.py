@@ -44,7 +44,7 @@ def _describe(model: Any) -> dict[str, Any]:
 
     if not isinstance(model, TableModel):
         raise TypeError(f"torchgd.save takes torchgd's own estimators, modules and models, and not a {name}")
-    return {
+    content = {
         "type": "table",
         "features": describe_features(model.features),
         "target": asdict(model.target),
@@ -54,6 +54,8 @@ def _describe(model: Any) -> dict[str, Any]:
         "means": model.means,
         "training": model.training,
     }
+    framing = getattr(model, "framing", None)
+    return content | {"type": "pictures", "framing": framing._asdict()} if framing else content
 
 
 def _build(content: dict[str, Any]) -> Any:
@@ -65,7 +67,7 @@ def _build(content: dict[str, Any]) -> Any:
         return module
     if content["type"] == "estimator":
         return build_estimator(content)
-    if content["type"] == "table":
+    if content["type"] in ("table", "pictures"):
         return _build_table_model(content)
     raise ValueError(f"this torchgd knows no model of the kind {content.get('class', content['type'])!r}")
 
@@ -87,9 +89,17 @@ def _build_table_model(content: dict[str, Any]) -> Any:
     from torchgd.pipeline.model import TableModel
 
     features, predictor = build_features(content["features"]), Predictor(content["estimator"])
-    if width_of(features) != predictor.attributes["n_features_in_"]:
+    parts = features, Target(**content["target"]), content["width"], predictor
+    if content["type"] == "pictures":
+        from torchgd.data.pictures import Framing
+        from torchgd.pipeline.pictures import PictureModel
+
+        framing = Framing(**content["framing"])
+        model, inputs = PictureModel(*parts, framing=framing), framing.height * framing.width
+    else:
+        model, inputs = TableModel(*parts), width_of(features)  # type: ignore[assignment]
+    if inputs != predictor.attributes["n_features_in_"]:
         raise ValueError("its features do not fit its weights")
-    model = TableModel(features, Target(**content["target"]), content["width"], predictor)
     # Version 1 has none of these.
     saved = content.get("calibration")
     model.calibration = Calibration(**saved) if saved else predictor.own_calibration()

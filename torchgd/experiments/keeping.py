@@ -1,0 +1,37 @@
+"""A model from an MNIST run as the `PictureModel` that `--out` saves."""
+
+from dataclasses import asdict
+
+import numpy as np
+
+from torchgd.data import ImageSet
+from torchgd.data.features.target import Target
+from torchgd.data.pictures import Framing
+from torchgd.experiments.sweep import Result
+from torchgd.nn import LinearModel
+from torchgd.pipeline.pictures import PictureModel
+from torchgd.pipeline.predictor import Predictor, describe_estimator, described
+
+ESTIMATOR_OF = {"adaline": "AdalineClassifier", "svm": "LinearSVMClassifier", "logistic": "LogisticRegression"}
+DIGIT_SHARE = 20 / 28  # of an MNIST image's side. Fashion-MNIST's articles span all of it
+
+
+def picture_model(result: Result, data: ImageSet) -> PictureModel:
+    """A linear model's weights are kept as an estimator's, so that predicting needs no torch."""
+    if isinstance(result.model, LinearModel):
+        weights, bias = (parameter.detach().cpu().double().numpy() for parameter in result.model.parameters())
+        fitted = {"coef_": weights, "intercept_": bias, "classes_": np.arange(len(bias))}
+        content = described(ESTIMATOR_OF[result.recipe.model], {}, fitted | {"n_features_in_": weights.shape[1]})
+    else:
+        content = describe_estimator(result.model)
+    predictor, strokes = Predictor(content), data.name != "fashion-mnist"
+    box = max(1, round(min(data.image_shape) * (DIGIT_SHARE if strokes else 1)))
+    return PictureModel(
+        features=[],
+        target=Target(column="label", classes=list(data.classes)),
+        width=None,
+        predictor=predictor,
+        calibration=predictor.own_calibration(),
+        training={"dataset": data.name, **asdict(result.recipe)},
+        framing=Framing(*data.image_shape, box, strokes),
+    )
