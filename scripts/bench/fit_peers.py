@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchgd import fit, optim
-from torchgd.nn import Adaline, LinearModel, LinearSVM
+from torchgd.nn import Adaline, LinearModel, LinearSVM, SoftmaxRegression
 
 DECAY = 1e-4
 
@@ -30,10 +30,10 @@ class Case:
         self.final: dict[str, tuple[Tensor, Tensor]] = {}
         self.dtype = self.X.dtype if self.X.is_floating_point() else torch.float32
         signs = self.y[:, None] == (torch.arange(self.outputs, device=self.y.device) if self.outputs > 1 else 1)
-        self.targets = signs.to(self.dtype) * 2 - 1
+        self.targets = self.y if self.loss == "softmax" else signs.to(self.dtype) * 2 - 1
 
     def model(self) -> LinearModel:
-        kind = LinearSVM if self.loss == "hinge" else Adaline
+        kind = {"hinge": LinearSVM, "squared": Adaline, "softmax": SoftmaxRegression}[self.loss]
         return kind(self.X.shape[1], self.outputs, dtype=self.dtype, device=self.X.device)
 
     @staticmethod
@@ -51,12 +51,14 @@ class Case:
             return float(model.loss(self.X, self.y) + DECAY / 2 * model.weight.square().sum())
 
     def torch_optimizer(self, model: LinearModel, **options: Any) -> torch.optim.Optimizer:
-        if self.rule == "Adagrad":
-            return torch.optim.Adagrad(self.groups(model), self.lr, **options)
+        if self.rule in ("Adagrad", "Adam"):
+            return getattr(torch.optim, self.rule)(self.groups(model), self.lr, **options)
         return torch.optim.SGD(self.groups(model), self.lr, momentum=0.9 * (self.rule == "SGDM"), **options)
 
     def torch_loss(self, model: LinearModel, X: Tensor, targets: Tensor) -> Tensor:
         scores = torch.nn.functional.linear(X.to(self.dtype), model.weight, model.bias)
+        if self.loss == "softmax":
+            return torch.nn.functional.cross_entropy(scores, targets)
         if self.loss == "hinge":
             return (1 - targets * scores).relu().sum() / len(X)
         return torch.nn.functional.mse_loss(scores, targets, reduction="sum") / (2 * len(X))
@@ -102,12 +104,15 @@ def jax_scan(case: Case, transposed: bool, name: str = "JAX") -> Callable[[], Ca
         "SGD": optax.sgd(case.lr),
         "SGDM": optax.sgd(case.lr, momentum=0.9),
         "Adagrad": optax.adagrad(case.lr, initial_accumulator_value=0.0, eps=1e-20),
+        "Adam": optax.adam(case.lr),
     }[case.rule]
     optimizer = optax.chain(optax.add_decayed_weights(DECAY, mask=(True, False)), rule)
     data = jnp.asarray(case.X.cpu().numpy()), jnp.asarray(case.targets.cpu().numpy())
 
     def loss(params: Any, X: Any, targets: Any) -> Any:
-        scores = X.astype(targets.dtype) @ (params[0] if transposed else params[0].T) + params[1]
+        scores = X.astype(params[1].dtype) @ (params[0] if transposed else params[0].T) + params[1]
+        if case.loss == "softmax":
+            return optax.softmax_cross_entropy_with_integer_labels(scores, targets).mean()
         values = jax.nn.relu(1 - targets * scores) if case.loss == "hinge" else 0.5 * (scores - targets) ** 2
         return values.sum() / len(X)
 

@@ -40,6 +40,10 @@ def _public(name: str) -> tuple[Any, Any, Any, Any]:
     if name.startswith("MNIST"):
         data, rows = load_mnist(), 10_000 if "10,000" in name else None
         return data.train[0][:rows].numpy(), data.train[1][:rows].numpy(), data.test[0].numpy(), data.test[1].numpy()
+    if name == "Banking77 embeddings":
+        with np.load(root / "text/banking77-minilm.npz") as file:
+            X, test_X = (file[f"X_{part}"].astype(np.float32) for part in ("train", "test"))
+            return X, file["y_train"].astype(np.int64), test_X, file["y_test"].astype(np.int64)
     if name in TEXTS:
         file, separator = TEXTS[name]
         train, test = (

@@ -32,7 +32,13 @@ from torchgd.optim import SGD, SGDM, Adagrad
 def chosen(monkeypatch):
     """The formats that fits have chosen."""
     made = []
-    monkeypatch.setattr(epoch, "choose_layout", lambda *a: made.append(layouts.choose_layout(*a)) or made[-1])
+
+    def choose(*arguments):
+        layout, rows = layouts.choose_layout(*arguments)
+        made.append(layout)
+        return layout, rows
+
+    monkeypatch.setattr(epoch, "choose_layout", choose)
     return made
 
 
@@ -43,29 +49,40 @@ def trained(X, y, outputs, batch_size, engine="fused", epochs=4):
 
 
 @pytest.mark.parametrize(
-    ("shape", "density", "batch_size", "kind", "shards"),
+    ("loss", "outputs", "batch_size", "density"),
     [
-        ((3000, 401, 10), 0.1, 64, layouts.PackedLayout, 1),
-        ((3000, 401, 10), 1.0, 64, layouts.ByFeatureLayout, 1),
-        ((3000, 13, 70), 1.0, 64, layouts.ByOutputLayout, 1),
-        ((321, 1001, 1), 1.0, 64, layouts.ByFeatureLayout, 2),
-        ((6001, 301, 1), 1.0, 6000, layouts.ByFeatureLayout, 2),
-        ((15001, 20, 33), 1.0, 15000, layouts.ByOutputLayout, 2),
-        ((64, 2100, 50), 1.0, 2, layouts.ByFeatureLayout, 1),
+        ("squared_hinge", 1, 100, 0.1),
+        ("squared_hinge", 3, 1, 0.1),
+        ("squared_hinge", 70, 100, 0.1),
+        ("multiclass_hinge", 70, 100, 0.1),
+        ("multiclass_hinge", 70, 2, 0.01),
     ],
 )
-def test_every_way_of_splitting_takes_the_same_steps(threads, chosen, shape, density, batch_size, kind, shards):
-    if (os.cpu_count() or 1) < 2:
-        pytest.skip("needs two cores")
-    rows, features, outputs = shape
-    X = torch.randn(rows, features, dtype=torch.float64) * (torch.rand(rows, features) < density) / 4
-    y = torch.randint(max(outputs, 2), (rows,))
-    expected = trained(X, y, outputs, batch_size, "autograd")
-    for count in (1, 2):
-        threads(count)
-        assert_close(trained(X, y, outputs, batch_size), expected, rtol=1e-10, atol=1e-10)
-    assert (type(chosen[-1]), chosen[-1].shards) == (kind, shards)
-    assert (len(chosen[-1].bounds) - 1) * shards > 1
+def test_every_layout_and_split_takes_the_same_steps(threads, monkeypatch, loss, outputs, batch_size, density):
+    """Three threads' parts are run on two threads, which have to take over each other's, and on one."""
+    X = torch.randn(230, 203, dtype=torch.float64) * (torch.rand(230, 203) < density)
+    y, seen = torch.randint(max(outputs, 2), (230,)), set()
+
+    def result(engine):
+        model = LinearSVM(203, outputs, loss=loss, dtype=torch.float64)
+        torch.nn.init.normal_(model.weight, generator=torch.Generator().manual_seed(0))
+        optimizer = Adagrad(model.parameters(), lr=0.1, initial_accumulator_value=0.1)
+        history = fit(model, optimizer, X, y, 2, batch_size, engine=engine)
+        return model.state_dict(), optimizer.state_dict()["state"], history.loss
+
+    monkeypatch.setattr(layouts, "PARALLEL_WORK", 0)
+    monkeypatch.setattr(layouts, "available_threads", lambda: 3)
+    expected, candidates = result("autograd"), layouts.candidates
+    monkeypatch.setattr(layouts, "candidates", lambda *a: waiting.extend(candidates(*a)) or waiting)
+    waiting = []
+    result("fused")
+    for number, layout in enumerate(waiting):
+        monkeypatch.setattr(layouts, "candidates", lambda *a, number=number: [candidates(*a)[number]])
+        seen.add((type(layout), layout.split.shards > 1, layout.split.slices > 1))
+        for count in (1, 2):
+            threads(count)
+            assert_close(result("fused"), expected, rtol=1e-10, atol=1e-10)
+    assert len(seen) == (3 if outputs > 1 else 2) * (3 if batch_size > 1 else 2)
 
 
 def test_a_huge_batch_keeps_its_digits_in_float32():
@@ -78,7 +95,7 @@ def test_rows_denser_than_their_sample_are_not_packed(chosen):
     X, y = torch.randn(6400, 200, dtype=torch.float64), torch.randint(5, (6400,))
     X[::100] = 0
     assert_close(trained(X, y, 5, 500), trained(X, y, 5, 500, "autograd"), rtol=1e-10, atol=1e-10)
-    assert type(chosen[0]) is layouts.ByFeatureLayout
+    assert type(chosen[0]) is not layouts.PackedLayout
 
 
 @pytest.mark.parametrize("index_type", [np.int32, np.int64])
@@ -114,7 +131,7 @@ def test_sgds_decay_on_sparse_rows_is_exact(chosen, lr, decay, per_step):
     ids=["sgd", "adagrad"],
 )
 @pytest.mark.parametrize("outputs", [1, 17])
-def test_a_loan_carries_the_weights_from_chunk_to_chunk(update, settings, outputs):
+def test_the_workspaces_carry_the_weights_from_chunk_to_chunk(update, settings, outputs):
     """The chunks are read-only, change format, and are visited in any order, in part, and with repeats."""
     rng, results = np.random.default_rng(0), []
     wide = scipy.sparse.random_array((60, 9000), density=0.002, format="csr", rng=rng).toarray()
@@ -122,7 +139,8 @@ def test_a_loan_carries_the_weights_from_chunk_to_chunk(update, settings, output
     dense = as_tensor(wide, "X")
     chunks, y = [dense.to_sparse_csr(), dense.flip(0).to_sparse_csr(), dense], torch.randn(60, outputs).double()
     visits = [(chunk, torch.from_numpy(rng.integers(60, size=size))) for chunk in (0, 1, 0, 2, 1) for size in (1, 119)]
-    for workspaces in (None, WorkspaceCache()):
+    for cached in (False, True):
+        workspaces = WorkspaceCache()
         params = torch.zeros(outputs, 9000).double(), torch.zeros(outputs).double()
         state = [[torch.zeros_like(p) for _ in update.rule.state] for p in params]
         parameters = [
@@ -136,8 +154,9 @@ def test_a_loan_carries_the_weights_from_chunk_to_chunk(update, settings, output
         for chunk, rows in visits:
             starts = np.arange(0, len(rows), 2)
             losses.append(epochs[chunk].run(parameters, Batches(rows, starts, np.minimum(2, len(rows) - starts))))
-        if workspaces:
-            workspaces.write_back()
+            if not cached:
+                workspaces.write_back()
+        workspaces.write_back()
         results.append((params, state, losses))
     assert_close(*results, rtol=1e-10, atol=1e-12)
     assert results[0][0][0].any()

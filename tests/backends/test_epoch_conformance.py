@@ -8,15 +8,21 @@ import torch
 from torch.testing import assert_close
 
 from torchgd import fit, optim
-from torchgd.nn import Adaline, LinearSVM
+from torchgd.formulas.losses import huber
+from torchgd.nn import Adaline, LinearModel, LinearSVM, SoftmaxRegression
 
 MODELS = {"squared": Adaline, "hinge": LinearSVM, "squared hinge": partial(LinearSVM, loss="squared_hinge")}
+CLASSIC = list(MODELS)
+MODELS |= {"softmax": SoftmaxRegression, "multiclass hinge": partial(LinearSVM, loss="multiclass_hinge")}
+MODELS["huber"] = partial(LinearModel, huber(0.5))
 RULES = {
     "sgd": ("SGD", {}),
     "sgdm": ("SGD", {"momentum": 0.9, "dampening": 0.2, "weight_decay": 0.01}),
     "nesterov": ("SGD", {"momentum": 0.9, "nesterov": True, "maximize": True}),
     "adagrad": ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.1}),
     "adagrad without eps": ("Adagrad", {"eps": 0}),
+    "adam": ("Adam", {"weight_decay": 0.01}),
+    "adamw": ("AdamW", {"amsgrad": True, "weight_decay": 0.1}),
 }
 
 
@@ -40,7 +46,7 @@ def data(rows, features, outputs, dtype=torch.float64):
 
 
 @pytest.mark.parametrize("rule", list(RULES)[:4])
-@pytest.mark.parametrize("loss", MODELS)
+@pytest.mark.parametrize("loss", CLASSIC)
 def test_each_loss_with_each_rule(back_end, loss, rule):
     engine = compare_with_autograd(back_end, loss, rule, *data(11, 5, 2), 2, 4)
     assert engine == ("fused" if back_end.fused else "eager")
@@ -93,3 +99,18 @@ def test_sparse_rows(back_end, rule, outputs, batch_size):
     X = X * (torch.rand(20, 400) < 0.03) * 5
     X[3] = 0
     compare_with_autograd(back_end, "hinge", rule, X.to_sparse(), y, outputs, batch_size)
+
+
+@pytest.mark.parametrize(
+    ("loss", "rule", "outputs", "batch_size"),
+    [
+        ("softmax", "adam", 1, 4),
+        ("softmax", "adam", 3, 1),
+        ("softmax", "adamw", 19, 4),
+        ("multiclass hinge", "adamw", 3, 4),
+        ("multiclass hinge", "sgd", 19, 4),
+        ("huber", "adam", 2, 4),
+    ],
+)
+def test_exponentials_ties_and_parameters(back_end, loss, rule, outputs, batch_size):
+    compare_with_autograd(back_end, loss, rule, *data(11, 5, outputs), outputs, batch_size)

@@ -59,6 +59,7 @@ class LinearProblem(NamedTuple):
         weights: a factor on each row's loss.
         mean: whether a batch's loss is divided by its number of rows.
         memo: where a back end may keep its own forms of X for other fits.
+        state_tensors: how many the rule keeps for each weight, as a guide to the cost of an update.
     """
 
     loss: Loss
@@ -68,6 +69,7 @@ class LinearProblem(NamedTuple):
     outputs: int
     mean: bool
     memo: Memo | None = None
+    state_tensors: int = 0
 
 
 class Batches(NamedTuple):
@@ -114,4 +116,4 @@ class WorkspaceCache:
     def write_back(self) -> None:
         """Bring the tensors up to date."""
         for workspace in self.by_name.values():
-            workspace.give_back()
+            workspace.write_back()

@@ -7,24 +7,36 @@ function unroll and specialise; `loop` and `when` emit the ones that happen at r
 
 import platform
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
 from numpy.typing import DTypeLike
 
 from torchgd.jit import elementary
 
 VECTOR_BYTES, LINE_BYTES = 32, 64
+CPU_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")  # type: ignore[attr-defined]
+# Loops that keep tiles of sums in registers gain from AVX-512, which has twice as many of them and twice as wide.
+HAS_AVX512 = "+avx512vl" in CPU_FEATURES
+REGISTER_BYTES, REGISTERS = (64, 32) if HAS_AVX512 else (VECTOR_BYTES, 16)
 I32, I64 = ir.IntType(32), ir.IntType(64)
 FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}  # by size
+FLUSH_TO_ZERO = 1 << 15  # in the register MXCSR
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
 def lanes_of(dtype: DTypeLike) -> int:
     """How many elements fill a vector."""
     return VECTOR_BYTES // np.dtype(dtype).itemsize
+
+
+def register_lanes(dtype: DTypeLike) -> int:
+    """How many elements fill this processor's widest vector."""
+    return REGISTER_BYTES // np.dtype(dtype).itemsize
 
 
 def _element(dtype: DTypeLike) -> ir.Type:
@@ -175,6 +187,24 @@ class Value:
     def at_most(self, limit: Any) -> "Value":
         return (self < limit).choose(self, limit)
 
+    def maximum(self, other: "Value") -> "Value":
+        return (other > self).choose(other, self)
+
+    def max(self) -> "Value":
+        """The largest lane, of a power of two of them."""
+        while self.lanes > 1:
+            low, high = (self.shuffled(self, range(at, at + self.lanes // 2)) for at in (0, self.lanes // 2))
+            self = low.maximum(high)
+        return self.lane(0)
+
+    def compressed(self, mask: "Value") -> "Value":
+        """The lanes that the mask selects, moved to the front, and then zeros. It needs AVX-512."""
+        name = f"x86.avx512.mask.compress.{_suffix(self.ir.type)}"
+        return self._call(name, self.ir.type, self.ir, self.ir.type(None), mask.ir)
+
+    def count_true(self) -> "Value":
+        return self.wrap(self.builder.ctpop(self.builder.bitcast(self.ir, ir.IntType(self.lanes)))).to(np.int64)
+
     def any(self) -> "Value":
         return self._call(f"vector.reduce.or.{_suffix(self.ir.type)}", self.element, self.ir)
 
@@ -267,14 +297,16 @@ class Pointer:
         """What other threads have counted to by now."""
         return self.start.wrap(self.builder.load_atomic(self.start.ir, "acquire", self.dtype.itemsize))
 
-    def wait_for(self, least: Value) -> None:
-        """Spin until other threads have counted this far."""
-        builder = self.builder
+    def wait_for(self, least: Value, patience: Value | None = None) -> None:
+        """Spin until other threads have counted this far, or at most so many times."""
+        builder, spins = self.builder, Variable(least.like(0))
         check, pause, done = (builder.append_basic_block() for _ in range(3))
         builder.branch(check)
         builder.position_at_end(check)
-        builder.cbranch((self.peek() < least).ir, pause, done)
+        waiting = self.peek() < least
+        builder.cbranch((waiting if patience is None else waiting & (spins.value < patience)).ir, pause, done)
         builder.position_at_end(pause)
+        spins.add(1)
         if IS_X86:  # leaves the core to its other hardware thread
             self.start._call("x86.sse2.pause", ir.VoidType())
         builder.branch(check)
@@ -309,6 +341,23 @@ def loop(start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Val
 def when(condition: Value) -> Any:
     """`if` at run time, as a context manager."""
     return condition.builder.if_then(condition.ir)
+
+
+@contextmanager
+def subnormals_flushed(anchor: Value) -> Iterator[None]:
+    """Have x86 round results too small for a normal float to 0. It takes many times longer over such numbers."""
+    if not IS_X86:
+        yield
+        return
+    slot = Pointer(anchor.wrap(cgutils.alloca_once(anchor.builder, I32)), np.int32)
+    address = anchor.builder.bitcast(slot.start.ir, cgutils.voidptr_t)
+    anchor._call("x86.sse.stmxcsr", ir.VoidType(), address)
+    before = slot[0]
+    slot[0] = before | FLUSH_TO_ZERO
+    anchor._call("x86.sse.ldmxcsr", ir.VoidType(), address)
+    yield
+    slot[0] = before
+    anchor._call("x86.sse.ldmxcsr", ir.VoidType(), address)
 
 
 def tiles(length: Value, most: int) -> Iterator[tuple[Value, int]]:

@@ -24,10 +24,14 @@ MOST_ROWS_PER_CALL = 1 << 16  # so that their order and their losses stay in cac
 
 def problem_of(task: Task) -> LinearProblem:
     model: Any = task.model
+    optimizer: Any = task.optimizer
     X, weights = task.rows.X, task.rows.weights
     y = task.labels.resolve_neg().contiguous()
     weights = None if weights is None else weights.resolve_neg().contiguous()
-    return LinearProblem(model.objective, X, y, weights, model.out_features, task.reduction == "mean", task.rows.memo)
+    state = max(len(optimizer.rule(group).state) for group in optimizer.param_groups)
+    return LinearProblem(
+        model.objective, X, y, weights, model.out_features, task.reduction == "mean", task.rows.memo, state
+    )
 
 
 class FusedEngine(Engine):

@@ -10,10 +10,9 @@ from itertools import product
 
 import numpy as np
 
-from torchgd.backends.cpu.ahead import upcoming
-from torchgd.backends.cpu.records import Part, RowArrays
-from torchgd.backends.cpu.slopes import prefetch_labels
-from torchgd.jit.simd import Value, Variable, lanes_of, loop, strides, tiles, when
+from torchgd.backends.cpu.labels import prefetch_labels
+from torchgd.backends.cpu.records import Part, RowArrays, upcoming
+from torchgd.jit.simd import Value, Variable, loop, register_lanes, strides, tiles, when
 
 TILE_ROWS, TILE_OUTPUTS, TILE_VECTORS = 4, 3, 4
 MAX_BLOCK = 64
@@ -26,11 +25,6 @@ def scratch_bytes(width: int) -> int:
 
 
 _LIST_WORDS = 8 + MAX_BLOCK * 5
-
-
-def padded_length(features: Value, dtype: np.dtype) -> Value:
-    """Elements from one output's weights to the next's."""
-    return (features + lanes_of(dtype) - 1) & -lanes_of(dtype)
 
 
 def masked_strides(start: Value, stop: Value, step: int) -> Iterator[tuple[Value, Value | None]]:
@@ -52,19 +46,19 @@ def score(
     row_at = upcoming(order_at, visible, left, skip)
     part = part_at.read(Part)
     rows = part.rows.read(RowArrays)
-    order, X, lanes = order_at.pointer(np.int64), rows.values.pointer(dtype), lanes_of(dtype)
-    padded, span = padded_length(rows.features, dtype), SCORE_SPAN // dtype.itemsize
+    order, X, lanes = order_at.pointer(np.int64), rows.values.pointer(dtype), register_lanes(dtype)
+    padded, span = part.output_stride, SCORE_SPAN // dtype.itemsize
     ahead = (rows.features < span // 4).choose(count.like(4 * TILE_ROWS), 2 * TILE_ROWS)  # short rows pass sooner
 
     for start in loop(0, rows.features, span):
         stop = (start + span).at_most(rows.features)
         for i, tall in strides(0, count, TILE_ROWS):
-            tile = [X + order[i + r] * rows.features for r in range(tall)]
-            coming = [X + row_at(i + r + ahead) * rows.features for r in range(tall)]
+            tile = [X + order[i + r] * rows.stride for r in range(tall)]
+            coming = [X + row_at(i + r + ahead) * rows.stride for r in range(tall)]
             for r in range(tall):
                 prefetch_labels(part, dtype, order[i + r])
                 # Further on, a first line alone, to have its page's address translated.
-                (X + row_at(i + r + 3 * ahead) * rows.features + start).prefetch(level=2)
+                (X + row_at(i + r + 3 * ahead) * rows.stride + start).prefetch(level=2)
             for output, wide in tiles(part.width, TILE_OUTPUTS):
                 weights = [part.weight.pointer(dtype) + (output + c) * padded for c in range(wide)]
                 # A lone sum would wait on itself at every addition, so it takes wider vectors.
@@ -88,8 +82,8 @@ def accumulate(dtype: np.dtype, part_at: Value, order_at: Value, count: Value, d
     """gradient += slopesᵀ · rows, starting from zero when no rows of the batch are `done`."""
     part = part_at.read(Part)
     rows = part.rows.read(RowArrays)
-    order, lanes = order_at.pointer(np.int64), lanes_of(dtype)
-    padded, span = padded_length(rows.features, dtype), GRADIENT_SPAN // dtype.itemsize
+    order, lanes = order_at.pointer(np.int64), register_lanes(dtype)
+    padded, span = part.output_stride, GRADIENT_SPAN // dtype.itemsize
 
     def list_of(output: Value) -> tuple:
         words = part.scratch + output // TILE_OUTPUTS * (_LIST_WORDS * 8)
@@ -102,7 +96,7 @@ def accumulate(dtype: np.dtype, part_at: Value, order_at: Value, count: Value, d
         listed = Variable(count.like(0))
         for i in loop(0, count):
             slope = (part.scores.pointer(dtype) + i * part.pitch + output).load(4)
-            offsets[listed.value] = order[i] * rows.features
+            offsets[listed.value] = order[i] * rows.stride
             (slopes + listed.value * 4).store(slope)
             listed.add(((slope != 0) & in_tile).any().to(np.int64))
         length[0] = listed.value

@@ -1,16 +1,15 @@
-"""Traced loops over dense rows, with vectors across the outputs. A part's weights lie as (features, pitch).
+"""Traced loops over dense rows, with vectors along the outputs. A part's weights lie as (features, pitch).
 
-No vector's lanes are ever added up, which is where short rows lose their time in `dense`.
+No vector's lanes are ever added up, which is where short rows lose their time in `dense_by_feature`.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from torchgd.backends.cpu.ahead import upcoming
-from torchgd.backends.cpu.records import Part, RowArrays
-from torchgd.backends.cpu.slopes import prefetch_labels
-from torchgd.jit.simd import LINE_BYTES, Pointer, Value, Variable, lanes_of, loop, strides, tiles, when
+from torchgd.backends.cpu.labels import prefetch_labels
+from torchgd.backends.cpu.records import Part, RowArrays, upcoming
+from torchgd.jit.simd import LINE_BYTES, REGISTERS, Pointer, Value, Variable, loop, register_lanes, strides, tiles, when
 
 BLOCK = 64
 TILE_VECTORS = 3
@@ -39,7 +38,7 @@ class _Tile:
 def _tiles(pitch: Value, length: Value, lanes: int) -> Iterator[tuple[Value, int, Value, int]]:
     """The first output and number of vectors of each tile, and its start and height along the length."""
     for vector, wide in tiles(pitch // lanes, TILE_VECTORS):
-        for at, tall in strides(0, length, 8 if wide == 1 else 4):
+        for at, tall in strides(0, length, 8 if 8 * wide < REGISTERS - wide else 4):
             yield vector * lanes, wide, at, tall
 
 
@@ -48,12 +47,12 @@ def score(
 ) -> None:
     """scores = rows · weights. The last arguments are those of `upcoming`."""
     row_at, part = upcoming(order_at, visible, left, skip), part_at.read(Part)
-    rows, lanes, span = part.rows.read(RowArrays), lanes_of(dtype), 2 * LINE_BYTES // dtype.itemsize
+    rows, lanes, span = part.rows.read(RowArrays), register_lanes(dtype), 2 * LINE_BYTES // dtype.itemsize
     order, X = order_at.pointer(np.int64), rows.values.pointer(dtype)
     for output, wide, i, tall in _tiles(part.pitch, count, lanes):
         tile, own = (
             _Tile(count.zeros(dtype, lanes), tall, wide),
-            [X + order[i + r] * rows.features for r in range(tall)],
+            [X + order[i + r] * rows.stride for r in range(tall)],
         )
         for start in loop(0, rows.features, span):
             stop = (start + span).at_most(rows.features)
@@ -61,7 +60,7 @@ def score(
                 for r in loop(i, i + tall):
                     row = row_at(r + ROWS_AHEAD)
                     for at in (start, (start + stop) >> 1, stop - 1):
-                        (X + row * rows.features + at).prefetch(level=2)
+                        (X + row * rows.stride + at).prefetch(level=2)
                     prefetch_labels(part, dtype, row)
             for feature in loop(start, stop):
                 tile.add([row + feature for row in own], part.weight.pointer(dtype) + feature * part.pitch + output)
@@ -72,11 +71,11 @@ def score(
 def accumulate(dtype: np.dtype, part_at: Value, order_at: Value, count: Value, done: Value) -> None:
     """gradient += rowsᵀ · slopes, starting from zero when no rows of the batch are `done`."""
     part = part_at.read(Part)
-    rows, lanes = part.rows.read(RowArrays), lanes_of(dtype)
+    rows, lanes = part.rows.read(RowArrays), register_lanes(dtype)
     for output, wide, feature, tall in _tiles(part.pitch, rows.features, lanes):
         tile = _Tile(count.zeros(dtype, lanes), tall, wide)
         for i in loop(0, count):
-            row = rows.values.pointer(dtype) + feature + order_at.pointer(np.int64)[i] * rows.features
+            row = rows.values.pointer(dtype) + feature + order_at.pointer(np.int64)[i] * rows.stride
             tile.add([row + r for r in range(tall)], part.scores.pointer(dtype) + i * part.pitch + output)
         for place, total in tile.results(
             part.weight_gradient.pointer(dtype) + feature * part.pitch + output, part.pitch

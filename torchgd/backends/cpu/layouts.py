@@ -1,30 +1,41 @@
-"""The ways to lay out a problem: which to use, and how to split it between threads."""
+"""The ways to lay out a problem's rows and weights and to split it between threads, and which is quickest."""
 
+from itertools import pairwise, product
 from math import ceil
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from torchgd.backends.cpu import dense_by_feature, dense_by_output, one_output, packed, slopes, training_loop
+from torchgd.backends.cpu import dense_by_feature, dense_by_output, losses, one_output, packed, training_loop
 from torchgd.backends.cpu.records import RowArrays
-from torchgd.backends.cpu.workspace import Shape, round_up
+from torchgd.backends.cpu.workspace import Shape, WeightBlock, round_up
 from torchgd.backends.operands import LinearProblem, Memo
 from torchgd.backends.precision import numpy_dtype
 from torchgd.formulas.rules import Update
 from torchgd.jit.compiler import Stage
-from torchgd.jit.simd import VECTOR_BYTES, lanes_of
+from torchgd.jit.simd import register_lanes
 from torchgd.jit.threads import available_threads
-from torchgd.matrix.packing import pack_rows
+from torchgd.matrix.packing import MAX_DENSITY, PackedRows, pack_rows, sampled_density
 
 CACHE_BYTES = 384 << 10  # what a core can count on keeping in its second-level cache
-PARALLEL_WORK = 1 << 20  # multiply-adds in a fit, below which one thread is as quick
-# Measured cycles: to fetch a vector of a row, to update one of weights, to pass one of a gradient to another thread and
-# its weights back, and for the threads to meet.
-FETCH, UPDATE, PASS, MEET = 4, 3, 60, 2800
-PACKING_PASSES = 4  # packing costs about as much as this many passes save
-PACKING_FEATURES = 48  # the fewest at which it pays
+PARALLEL_WORK = 1 << 20  # multiply-adds in a fit, below which one thread is as quick, and packing does not pay
+
+# Measured cycles, for comparing layouts:
+FETCH_LINE = 16  # to fetch 64 bytes of a row from memory
+LOSS_VECTOR = 20  # to apply a loss to a vector of scores
+UPDATE_VECTOR, STATE_VECTOR = 3, 4  # to update a vector of weights, and more for each state tensor of the rule
+PASS_LINE = 30  # to pass 64 bytes to another thread
+MEETING = 800  # for the threads to wait for each other
+PACK_ELEMENT = 1.5  # to pack an element of a dense row
+
+
+class Split(NamedTuple):
+    """Into how many pieces the threads cut the outputs (at least), each batch's rows, and the features."""
+
+    ranges: int = 1
+    shards: int = 1
+    slices: int = 1
 
 
 class Stages(NamedTuple):
@@ -37,43 +48,65 @@ class Stages(NamedTuple):
     from_rows: Stage | None = None
 
 
+def _spans(length: int, pieces: int, multiple: int = 1) -> list[tuple[int, int]]:
+    """About equal pieces of a range, which start on multiples."""
+    units = ceil(length / multiple)
+    return list(pairwise(min(length, units * piece // pieces * multiple) for piece in range(pieces + 1)))
+
+
 class Layout:
-    """How the rows and a part's weights lie, and the kernels for that.
+    """How the rows and a part's weights lie in memory, and the kernels for that."""
 
-    Outputs do not interact, so each thread takes a range of them through many steps without waiting for another.
-    The threads can also split each batch by rows, into `shards`, and then meet at every step.
-    """
-
-    rows: RowArrays
-    bounds: tuple[int, ...]  # of the ranges of outputs
+    blocks: tuple[WeightBlock, ...]
     width: int  # the outputs that a part has room for
     shape: Shape  # of a part's weights
-    block: int
-    _row_cycles: float  # of a part's arithmetic on one row, as measured
+    block: int  # rows that are worked on together
+    _row_cycles: float  # of a part's work on one row
     scratch_bytes = 0
     few_touched = False  # whether a batch has far fewer entries than there are features
-    single = False  # whether each step takes one row, and needs no gradient in memory
+    one_row = False  # whether each step takes one row, and needs no gradient in memory
 
-    def __init__(self, problem: LinearProblem, batch_size: int, threads: int, shards: int, entries: int) -> None:
-        self._loss, self._dtype, self._features = problem.loss, numpy_dtype(problem.X.dtype), problem.X.shape[1]
-        self._batch_size, self._row_entries = batch_size, entries / len(problem.X)
-        self.shards, self._threads = shards, threads // shards
+    def __init__(self, problem: LinearProblem, batch_size: int, split: Split) -> None:
+        self._problem, self._batch_size, self.split = problem, batch_size, split
+        self.dtype = numpy_dtype(problem.X.dtype)
+        self._lanes = register_lanes(self.dtype)
+        self._slices = _spans(problem.X.shape[1], split.slices, self._lanes)
+        self._features = max(last - first for first, last in self._slices)
+
+    def _cut_outputs(self, wanted: int, most: int) -> int:
+        """Make the blocks, with about as many ranges of outputs as wanted. Returns the outputs in the widest."""
+        whole = self._problem.loss.tied or self.split.slices > 1
+        ranges = 1 if whole else min(round_up(wanted, self.split.ranges), most)
+        self.blocks = tuple(
+            WeightBlock(*spans) for spans in product(_spans(self._problem.outputs, ranges), self._slices)
+        )
+        return ceil(self._problem.outputs / ranges)
+
+    @property
+    def pitch(self) -> int:
+        return round_up(self.width, self._lanes)
 
     def step_cycles(self) -> float:
         """An estimate, good enough to compare layouts by."""
-        lanes, ranges = lanes_of(self._dtype), len(self.bounds) - 1
-        row = 30 + self._row_cycles + FETCH * self._row_entries / lanes
-        turns, vectors = ceil(ranges / self._threads), self.shape.size / lanes
-        if self.shards == 1:
-            return turns * (self._batch_size * row + UPDATE * vectors)
-        meeting = MEET + ranges * vectors * (UPDATE + PASS * (self.shards - 1))
-        return turns * ceil(self._batch_size / self.shards) * row + meeting
+        (ranges, shards, slices), lines = self.split, self.dtype.itemsize / 64
+        turns = ceil(len(self.blocks) / (ranges * slices))
+        rows = ceil(self._batch_size / shards) * (self._row_cycles + LOSS_VECTOR * self.pitch / self._lanes)
+        update = self.shape.size / self._lanes * (UPDATE_VECTOR + STATE_VECTOR * self._problem.state_tensors)
+        exchange = 0.0
+        if shards > 1:  # a gradient goes one way and the weights the other
+            exchange = 2 * (MEETING + PASS_LINE * turns * (shards - 1) * self.shape.size * lines)
+        if slices > 1:
+            exchange = MEETING * ceil(self._batch_size / self.block)
+            exchange += PASS_LINE * (slices - 1) * self._batch_size * self.pitch * lines
+        return turns * (rows + update) + exchange
 
-    def _split(self, outputs: int, parts: int) -> None:
-        self.bounds = tuple(outputs * part // parts for part in range(parts + 1))
+    def rows(self) -> list[RowArrays] | None:
+        """Each block's; None if the rows turn out not to suit this layout."""
+        X, slices = self._problem.X, (block.features for block in self.blocks)
+        return [RowArrays(last - first, X.shape[1], X.data_ptr() + first * X.itemsize) for first, last in slices]
 
     def _in_blocks(self, score: Stage, accumulate: Stage | None = None, from_rows: Stage | None = None) -> Stages:
-        compare = Stage(slopes.compare, (self._loss, self._dtype))
+        compare = Stage(losses.compare, (self._problem.loss, self.dtype, self.width <= self._lanes))
         return Stages(Stage(training_loop.differentiate, ()), score, compare, accumulate, from_rows)
 
     def stages(self, update: Update | None) -> Stages:
@@ -81,84 +114,103 @@ class Layout:
 
 
 class ByFeatureLayout(Layout):
-    """Vectors run along the features."""
+    """Dense rows, with vectors along the features."""
 
-    def __init__(self, problem: LinearProblem, batch_size: int, threads: int, shards: int) -> None:
-        X, outputs = problem.X, problem.outputs
-        super().__init__(problem, batch_size, threads, shards, X.numel())
-        self.rows, self.single = RowArrays(self._features, X.data_ptr()), batch_size == 1
-        padded = round_up(self._features, lanes_of(self._dtype))
-        self._group = min(lanes_of(self._dtype), 1 << (batch_size - 1).bit_length())
-        row_bytes = padded * X.dtype.itemsize
+    def __init__(self, problem: LinearProblem, batch_size: int, split: Split) -> None:
+        super().__init__(problem, batch_size, split)
+        self.one_row = batch_size == 1 and split.slices == 1 and not problem.loss.tied
+        padded = round_up(self._features, self._lanes)
+        row_bytes = padded * self.dtype.itemsize
 
         # Small batches go over the weights often, and gain from parts narrow enough for weights, gradient and
         # state to stay in cache. Each part reads the rows again, though, which costs more as the batch grows.
         cached_width = max(CACHE_BYTES // (3 * row_bytes), 4 * batch_size)
-        parts = min(outputs, round_up(ceil(outputs / cached_width), self._threads))
-        self._split(outputs, parts)
-        self.width = ceil(outputs / parts)
-        self.shape = Shape(self._features, self.width * padded, (padded, 1))
-        self._row_cycles = self.width * (12 + 1.36 * padded / lanes_of(self._dtype))
-        self.scratch_bytes = row_bytes if self.width == 1 else dense_by_feature.scratch_bytes(self.width)
+        self.width = self._cut_outputs(ceil(problem.outputs / cached_width), problem.outputs)
+        self.shape = Shape(self.width * padded, (padded, 1))
+        self._row_cycles = self.width * (12 + 1.36 * padded / self._lanes) + FETCH_LINE * row_bytes / 64
+        self.scratch_bytes = max(row_bytes, dense_by_feature.scratch_bytes(self.width))
         # A block of rows is read twice and should stay in cache in between, but each block revisits the gradient.
         block = max(CACHE_BYTES // 3 // row_bytes, 2 * self.width)
         self.block = min(dense_by_feature.MAX_BLOCK, round_up(block, dense_by_feature.TILE_ROWS))
 
     def stages(self, update: Update | None) -> Stages:
-        if self.width == 1:
-            return Stages(Stage(one_output.differentiate, (self._loss, self._dtype, self._group)))
-        return self._in_blocks(
-            Stage(dense_by_feature.score, (self._dtype,)), Stage(dense_by_feature.accumulate, (self._dtype,))
-        )
+        if self.width == 1 and self.split.slices == 1:
+            group = min(self._lanes, one_output.MAX_GROUP, 1 << (self._batch_size - 1).bit_length())
+            return Stages(Stage(one_output.differentiate, (self._problem.loss, self.dtype, group)))
+        loops = dense_by_feature.score, dense_by_feature.accumulate
+        return self._in_blocks(*(Stage(function, (self.dtype,)) for function in loops))
 
 
 class ByOutputLayout(Layout):
-    """Vectors run across the outputs, and the rows are dense."""
+    """Dense rows, with vectors along the outputs."""
 
     block = dense_by_output.BLOCK
 
-    def __init__(self, problem: LinearProblem, batch_size: int, threads: int, shards: int) -> None:
-        X, outputs, lanes = problem.X, problem.outputs, lanes_of(numpy_dtype(problem.X.dtype))
-        super().__init__(problem, batch_size, threads, shards, X.numel())
-        self.rows, vectors = RowArrays(self._features, X.data_ptr()), ceil(outputs / lanes)
-        cached_vectors = max(CACHE_BYTES // (2 * VECTOR_BYTES * self._features), dense_by_output.TILE_VECTORS)
-        self._split(outputs, min(vectors, round_up(ceil(vectors / cached_vectors), self._threads)))
-        self.width = round_up(ceil(outputs / (len(self.bounds) - 1)), lanes)
-        self.shape = Shape(self._features, self._features * self.width, (1, self.width))
-        self._row_cycles = self.width / lanes * (10 + 1.45 * self._features) + self._features / 2
+    def __init__(self, problem: LinearProblem, batch_size: int, split: Split) -> None:
+        super().__init__(problem, batch_size, split)
+        vectors, row_bytes = ceil(problem.outputs / self._lanes), self._features * self.dtype.itemsize
+        cached_vectors = max(CACHE_BYTES // (2 * self._lanes * row_bytes), dense_by_output.TILE_VECTORS)
+        self.width = round_up(self._cut_outputs(ceil(vectors / cached_vectors), vectors), self._lanes)
+        self.shape = Shape(self._features * self.width, (1, self.width))
+        self._row_cycles = self._features * (0.5 + 1.2 * self.width / self._lanes) + FETCH_LINE * row_bytes / 64
 
     def stages(self, update: Update | None) -> Stages:
-        return self._in_blocks(
-            Stage(dense_by_output.score, (self._dtype,)), Stage(dense_by_output.accumulate, (self._dtype,))
-        )
+        loops = dense_by_output.score, dense_by_output.accumulate
+        return self._in_blocks(*(Stage(function, (self.dtype,)) for function in loops))
+
+
+def _sparse_rows(X: Tensor) -> PackedRows:
+    bounds = X.crow_indices().long().contiguous().numpy()
+    return PackedRows(X.values().contiguous().numpy(), X.col_indices().contiguous().numpy(), bounds[:-1], bounds[1:])
 
 
 class PackedLayout(Layout):
-    """Vectors run along the outputs, and a row is a list of entries.
+    """Each row is a list of its non-zeros, and vectors run along the outputs.
 
     Args:
-        arrays: the entries' values and columns, and each row's start and stop.
+        density: the share of X that is not zero.
+        passes: over the rows, which share the cost of packing dense ones.
     """
 
-    def __init__(self, problem: LinearProblem, batch_size: int, threads: int, shards: int, *arrays: Tensor) -> None:
-        X, outputs, lanes = problem.X, problem.outputs, lanes_of(numpy_dtype(problem.X.dtype))
-        super().__init__(problem, batch_size, threads, shards, int((arrays[3] - arrays[2]).sum()))
-        self._arrays = arrays
-        self.rows = RowArrays(self._features, *(tensor.data_ptr() for tensor in arrays))
-
-        # A part is up to four vectors wide, and not split below one, which would save nothing.
-        self._split(outputs, min(round_up(ceil(outputs / (4 * lanes)), self._threads), ceil(outputs / lanes)))
-        widest = ceil(outputs / (len(self.bounds) - 1))
-        self.width = min(round_up(widest, lanes), 1 << (widest - 1).bit_length())
-        self.shape = Shape(self._features, self._features * self.width, (1, self.width))
-        distant = self.shape.size * X.dtype.itemsize > CACHE_BYTES
-        self._packing = packed.Packing(self._dtype, numpy_dtype(arrays[1].dtype), self.width, distant)
-        self._row_cycles = self._row_entries * (2 + 1.5 * ceil(self.width / lanes))
-        touched = batch_size * self._row_entries * max(1, lanes / self.width)
-        self.few_touched = shards == 1 and 2 * touched < self._features < packed.MOST_LISTED
+    def __init__(self, problem: LinearProblem, batch_size: int, split: Split, density: float, passes: float) -> None:
+        super().__init__(problem, batch_size, split)
+        X, lanes, entries = problem.X, self._lanes, density * self._features
+        # A part is not split below one vector, which would save nothing.
+        vectors = ceil(problem.outputs / lanes)
+        widest = self._cut_outputs(ceil(vectors / packed.TILE_VECTORS), vectors)
+        tiles = ceil(widest / (lanes * packed.TILE_VECTORS))
+        tile = min(round_up(ceil(widest / tiles), lanes), 1 << (widest - 1).bit_length())
+        self.width = tiles * tile
+        self.shape = Shape(self._features * self.width, (1, self.width))
+        small = np.dtype(np.uint16 if X.shape[1] <= 1 << 16 else np.uint32)
+        column_dtype = numpy_dtype(X.col_indices().dtype) if X.is_sparse_csr else small
+        distant = self.shape.size * self.dtype.itemsize > CACHE_BYTES
+        self._packing = packed.Packing(self.dtype, column_dtype, tile, tiles, distant)
+        self._row_cycles = 40 + entries * (2 + 1.5 * ceil(self.width / lanes))
+        self._row_cycles += 0 if X.is_sparse_csr else PACK_ELEMENT * X.shape[1] / available_threads() / passes
+        touched = batch_size * entries * max(1, lanes / self.width)
+        self.few_touched = (
+            split.shards == split.slices == 1 and 2 * touched < self._features < packed.MOST_LISTED // tiles
+        )
         # An update from the rows needs all the batch's slopes.
-        self.block = batch_size if self.few_touched else 16
+        self.block = batch_size if self.few_touched else 16 if split.slices == 1 else 64
         self.scratch_bytes = packed.scratch_bytes(self._packing, self._features) * self.few_touched
+
+    def _packed(self, features: tuple[int, int]) -> PackedRows | None:
+        X = self._problem.X
+        if X.is_sparse_csr:
+            return _sparse_rows(X)
+        columns = X.numpy()[:, slice(*features)]
+        return (self._problem.memo or Memo()).get(features, lambda: pack_rows(columns, self._packing.column_dtype))
+
+    def rows(self) -> list[RowArrays] | None:
+        self._arrays = {features: self._packed(features) for features in self._slices}  # kept while kernels read them
+        records = []
+        for _, (first, last) in self.blocks:
+            if (arrays := self._arrays[first, last]) is None:
+                return None
+            records.append(RowArrays(last - first, 0, *(array.ctypes.data for array in arrays)))
+        return records
 
     def stages(self, update: Update | None) -> Stages:
         score = Stage(packed.score, (self._packing,))
@@ -169,31 +221,31 @@ class PackedLayout(Layout):
         return self._in_blocks(score, Stage(packed.accumulate, (self._packing,)))
 
 
-def _non_zeros(problem: LinearProblem, passes: float) -> tuple[Tensor, ...] | None:
-    """The arrays of a `PackedLayout`, if X is sparse or is worth packing."""
+def _splits(problem: LinearProblem, batch_size: int, threads: int) -> list[Split]:
+    X, counts = problem.X, range(2, threads + 1)
+    splits = [Split(1 if problem.loss.tied else threads // shards, shards) for shards in (1, *counts[: batch_size - 1])]
+    # A slice of a dense row is a few cache lines at least. Sparse rows would have to be copied.
+    return splits + [Split(slices=slices) for slices in counts if not X.is_sparse_csr and X.shape[1] >= 64 * slices]
+
+
+def candidates(problem: LinearProblem, batch_size: int, passes: float) -> list[Layout]:
+    """The layouts that could take the problem, quickest first, for about this many passes over the rows."""
     X = problem.X
-    if X.is_sparse_csr:
-        bounds = X.crow_indices().to(torch.int64).contiguous()
-        return X.values().contiguous(), X.col_indices().contiguous(), bounds[:-1], bounds[1:]
-    large = X.numel() >= PARALLEL_WORK and X.shape[1] > PACKING_FEATURES
-    if large and passes >= PACKING_PASSES and problem.outputs >= 4:  # fewer would leave most lanes empty
-        column_type = np.uint16 if X.shape[1] <= 1 << 16 else np.uint32
-        rows = (problem.memo or Memo()).get("packed", lambda: pack_rows(X.numpy(), column_type))
-        return rows and tuple(map(torch.from_numpy, rows))
-    return None
-
-
-def choose_layout(problem: LinearProblem, batch_size: int, passes: float) -> Layout:
-    """The quickest layout for about this many passes over the rows."""
-    X, non_zeros = problem.X, _non_zeros(problem, passes)
     entries = X.values().numel() if X.is_sparse_csr else X.numel()
-    threads = available_threads() if entries * problem.outputs * passes >= PARALLEL_WORK else 1
-    splits = [(threads, shards) for shards in range(1, min(threads, batch_size) + 1)]
-    layouts: list[Layout]
-    if non_zeros:
-        layouts = [PackedLayout(problem, batch_size, *split, *non_zeros) for split in splits]
+    splits = _splits(
+        problem, batch_size, available_threads() if entries * problem.outputs * passes >= PARALLEL_WORK else 1
+    )
+    layouts: list[Layout] = []
+    if X.is_sparse_csr:
+        layouts += [PackedLayout(problem, batch_size, split, entries / X.numel(), passes) for split in splits]
     else:
-        layouts = [ByFeatureLayout(problem, batch_size, *split) for split in splits]
-        if problem.outputs > 1 and (batch_size > 1 or 2 * X.shape[1] <= layouts[0].width):
-            layouts += [ByOutputLayout(problem, batch_size, *split) for split in splits]
-    return min(layouts, key=Layout.step_cycles)
+        kinds = [ByFeatureLayout, ByOutputLayout] if problem.outputs > 1 else [ByFeatureLayout]
+        layouts += [kind(problem, batch_size, split) for kind, split in product(kinds, splits)]
+        if entries >= PARALLEL_WORK and passes > 1 and (density := sampled_density(X.numpy())) <= MAX_DENSITY:
+            layouts += [PackedLayout(problem, batch_size, split, density, passes) for split in splits]
+    return sorted(layouts, key=Layout.step_cycles)
+
+
+def choose_layout(problem: LinearProblem, batch_size: int, passes: float) -> tuple[Layout, list[RowArrays]]:
+    """The quickest layout that the rows suit, and the rows in it."""
+    return next((layout, rows) for layout in candidates(problem, batch_size, passes) if (rows := layout.rows()))

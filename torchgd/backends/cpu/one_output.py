@@ -1,4 +1,4 @@
-"""The traced gradient of a single output on dense rows, in the layout of `dense`.
+"""The traced gradient of a single output on dense rows, in the layout of `dense_by_feature`.
 
 A group of rows gives one vector of scores, so that the loss wastes no lanes. The group then adds to the gradient at
 once, while it is still in the first level of cache.
@@ -6,21 +6,22 @@ once, while it is still in the first level of cache.
 
 import numpy as np
 
-from torchgd.backends.cpu.ahead import upcoming
 from torchgd.backends.cpu.dense_by_feature import masked_strides
-from torchgd.backends.cpu.records import Job, Labels, Part, RowArrays
-from torchgd.backends.cpu.slopes import batch_share, prefetch_labels, row_weights, targets
+from torchgd.backends.cpu.labels import batch_share, prefetch_labels, row_weights, targets
+from torchgd.backends.cpu.records import Job, Labels, Part, RowArrays, upcoming
 from torchgd.backends.cpu.training_loop import share_of_batch
 from torchgd.formulas.losses import Loss
-from torchgd.jit.simd import Value, Variable, lane_sums, lanes_of, loop, when
+from torchgd.formulas.operations import evaluate
+from torchgd.jit.simd import Value, Variable, lane_sums, loop, register_lanes, when
 
+MAX_GROUP = 8  # rows; each needs a register for its address
 AHEAD_BYTES, MOST_AHEAD = 8192, 32  # how far on rows are prefetched
 BLOCK = 2048  # rows that are added up apart, since small terms lose their digits in a long sum
 
 
 def differentiate(loss: Loss, dtype: np.dtype, group: int, job_at: Value, number: Value, step: Value) -> Value:
-    """As `steps.differentiate`. A group has at most as many rows as a vector has lanes."""
-    job, lanes = job_at.read(Job), lanes_of(dtype)
+    """As `training_loop.differentiate`. A group has at most as many rows as a vector has lanes."""
+    job, lanes = job_at.read(Job), register_lanes(dtype)
     part = job.parts.read(Part, number)
     rows, labels = part.rows.read(RowArrays), part.labels.read(Labels)
     start, count, size = share_of_batch(job, part, step)
@@ -48,8 +49,8 @@ def differentiate(loss: Loss, dtype: np.dtype, group: int, job_at: Value, number
                 (row + at).prefetch(level=2)
         z = lane_sums([own.value for own in sums]) + part.bias.pointer(dtype)[0]
         y = targets(part, dtype, indices, i.like(0), 1)
-        slopes = real.choose(loss.slope(z, y) * (factors * share), 0.0)
-        total.add(real.choose(loss.value(z, y) * factors, 0.0).to(np.float64))
+        slopes = real.choose(evaluate(loss.slope, z, y) * (factors * share), 0.0)
+        total.add(real.choose(evaluate(loss.value, z, y) * factors, 0.0).to(np.float64))
         slope_sum.add(slopes.to(np.float64))
 
         block_sum = (i < BLOCK).choose(part.weight_gradient, part.scratch).pointer(dtype)

@@ -10,20 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from torchgd.backends.cpu.dense_by_feature import masked_strides, padded_length
-from torchgd.backends.cpu.records import Change, Job, Labels, Part, RowArrays, Schedule
-from torchgd.backends.cpu.slopes import prefetch_labels, row_weights, targets
+from torchgd.backends.cpu.dense_by_feature import masked_strides
+from torchgd.backends.cpu.labels import prefetch_labels, row_weights, targets
+from torchgd.backends.cpu.records import Job, Labels, Part, RowArrays, Schedule, UpdateCall
 from torchgd.backends.cpu.updates import element_updater
 from torchgd.formulas.losses import Loss
+from torchgd.formulas.operations import evaluate
 from torchgd.formulas.rules import RUNNING_MEAN, Update
-from torchgd.jit.simd import Pointer, Value, Variable, lanes_of, loop, when
+from torchgd.jit.simd import Pointer, Value, Variable, loop, register_lanes, when
 
 SUMS = 4  # a lone sum would wait on itself at every addition
 AHEAD_BYTES, MOST_AHEAD = 4096, 16  # how far on rows are prefetched
 
 
 def _dot(row: Pointer, weights: Pointer, features: Value, coming: Pointer) -> Value:
-    lanes = lanes_of(row.dtype)
+    lanes = register_lanes(row.dtype)
     whole, total = features & -(SUMS * lanes), Variable(features.zeros(row.dtype, lanes))
     with when(whole > 0):
         sums = [Variable(total.value) for _ in range(SUMS)]
@@ -39,7 +40,7 @@ def _dot(row: Pointer, weights: Pointer, features: Value, coming: Pointer) -> Va
     return total.value.sum().spread(1)
 
 
-def train_singly(
+def train_row_by_row(
     loss: Loss,
     dtype: np.dtype,
     updates: tuple[Update | None, Update | None],
@@ -51,16 +52,16 @@ def train_singly(
     job = job_at.read(Job)
     part = job.parts.read(Part, number)
     rows, labels, order = part.rows.read(RowArrays), part.labels.read(Labels), job.order.pointer(np.int64)
-    X, lanes, padded = rows.values.pointer(dtype), lanes_of(dtype), padded_length(rows.features, dtype)
+    X, lanes, padded = rows.values.pointer(dtype), register_lanes(dtype), part.output_stride
     ahead = (number.like(AHEAD_BYTES // dtype.itemsize) // rows.features + 1).at_most(MOST_AHEAD)
     means = [Update(RUNNING_MEAN) if own else None for own in averaged]
-    changes = updates[0], means[0], updates[1], means[1]
+    kinds = updates[0], means[0], updates[1], means[1]
 
     def updater(kind: int, step: Value) -> Callable[[Value, Value], None] | None:
-        update, i = changes[kind], sum(map(bool, changes[:kind]))
-        change, schedule = job.changes.read(Change, number * job.change_count + i), job.schedules.read(Schedule, i)
+        update, i = kinds[kind], sum(map(bool, kinds[:kind]))
+        call, schedule = job.updates.read(UpdateCall, number * job.update_count + i), job.schedules.read(Schedule, i)
         settings = schedule.settings + step * schedule.stride
-        return update and element_updater(update, dtype, change.tensors, schedule.t + step, settings)
+        return update and element_updater(update, dtype, call.tensors, schedule.t + step, settings)
 
     for step in loop(0, job.steps):
         start = job.starts.pointer(np.int64)[step]
@@ -78,8 +79,8 @@ def train_singly(
                 _dot(row, weights, rows.features, coming_row) + bias.load(1),
                 targets(part, dtype, [index], output, 1),
             )
-            slope: Any = loss.slope(z, y) * factor
-            total.add((loss.value(z, y) * factor).to(np.float64))
+            slope: Any = evaluate(loss.slope, z, y) * factor
+            total.add((evaluate(loss.value, z, y) * factor).to(np.float64))
             if update_weights:
                 with when((slope != 0).any()) if updates[0] and updates[0].rests else nullcontext():
                     for at, mask in masked_strides(step.like(0), rows.features, lanes):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from llvmlite import binding
 
 from torchgd.backends.cpu.updates import update_range
 from torchgd.backends.operands import Operands
@@ -15,6 +14,7 @@ from torchgd.backends.precision import numpy_dtype
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Update
 from torchgd.jit.compiler import array_at, call, plain_kernel, traced_kernel
+from torchgd.jit.simd import CPU_FEATURES
 from torchgd.jit.threads import available_threads, run_parts
 
 ELEMENTS_PER_THREAD = 32768  # fewer take less time than waking a thread
@@ -24,8 +24,7 @@ ELEMENTS_PER_THREAD = 32768  # fewer take less time than waking a thread
 def supports(dtype: torch.dtype) -> bool:
     if dtype == torch.float16:
         # Without an instruction for the conversion, LLVM would call a library that is not there.
-        features = binding.get_host_cpu_features()
-        return bool(features.get("f16c") or features.get("fp-armv8"))
+        return "+f16c" in CPU_FEATURES or "+fp-armv8" in CPU_FEATURES
     return dtype in (torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.complex128)
 
 

@@ -1,14 +1,19 @@
-"""The traced loop over training steps: score a block of rows, compare, accumulate the gradient, and update."""
+"""The traced loops over training steps: score a block of rows, compare, accumulate the gradient, and update.
 
+There is one loop for each way to split the work between threads: by outputs, by rows, or by features.
+"""
+
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from torchgd.backends.cpu.records import Change, Job, Part, Schedule
+from torchgd.backends.cpu.records import Job, Part, Schedule, UpdateCall
 from torchgd.jit.compiler import call_traced
-from torchgd.jit.simd import Value, Variable, lanes_of, loop, when
+from torchgd.jit.simd import Value, Variable, loop, register_lanes, subnormals_flushed, when
 
 COUNTER_PITCH = 16  # integers, which keeps each counter off the others' cache lines
+PATIENCE = 256  # spins, a few microseconds, after which a thread offers to do another's part
 
 
 def _part_at(job: Job, number: Value) -> Value:
@@ -27,17 +32,35 @@ def share_of_batch(job: Any, part: Part, step: Value) -> tuple[Value, Value, Val
     return job.starts.pointer(np.int64)[step] + first, _first_row(part, part.shard + 1, size) - first, size
 
 
+class _Block:
+    """The rows of a part's share of a batch that follow the first `done`, as many as are worked on together."""
+
+    def __init__(self, job: Any, number: Value, step: Value, done: Value, share: tuple[Value, Value, Value]) -> None:
+        self._job, self._part_at, self._step, self._done = job, _part_at(job, number), step, done
+        start, own, self._batch_size = share
+        self._rows, self.count = job.order + 8 * (start + done), (own - done).at_most(job.block)
+        self._upcoming = job.order_size - start - done, own - done, self._batch_size - own
+
+    def score(self) -> None:
+        call_traced(self._job.score, self._part_at, self._rows, self.count, *self._upcoming)
+
+    def differentiate(self) -> Value:
+        """From the scores, add to the gradient. Returns the block's share of the loss."""
+        job, rows = self._job, (self._part_at, self._rows, self.count, self._done)
+        loss = call_traced(job.compare, *rows, self._batch_size, job.scales + job.scale_stride * self._step)
+        with when(job.accumulate != 0):
+            call_traced(job.accumulate, *rows)
+        return loss
+
+
 def differentiate(job_at: Value, number: Value, step: Value) -> Value:
     """Leave the gradient of a part's share of a batch in its buffers, and return that share's loss."""
-    job = job_at.read(Job)
-    part_at, loss = _part_at(job, number), Variable(step.zeros(np.float64))
-    start, own, size = share_of_batch(job, part_at.read(Part), step)
-    for done in loop(0, own, job.block):
-        rows, count = job.order + 8 * (start + done), (own - done).at_most(job.block)
-        call_traced(job.score, part_at, rows, count, job.order_size - start - done, own - done, size - own)
-        loss.add(call_traced(job.compare, part_at, rows, count, done, size, job.factors + job.factor_stride * step))
-        with when(job.accumulate != 0):
-            call_traced(job.accumulate, part_at, rows, count, done)
+    job, loss = job_at.read(Job), Variable(step.zeros(np.float64))
+    share = share_of_batch(job, job.parts.read(Part, number), step)
+    for done in loop(0, share[1], job.block):
+        block = _Block(job, number, step, done, share)
+        block.score()
+        loss.add(block.differentiate())
     return loss.value
 
 
@@ -46,9 +69,64 @@ def _differentiate(job_at: Value, number: Value, step: Value) -> None:
     job.losses.pointer(np.float64)[number * job.steps + step] = call_traced(job.differentiate, job_at, number, step)
 
 
-def _gather_shards(dtype: np.dtype, part_at: Value, size: Value) -> None:
+def _update(job: Any, number: Value, step: Value) -> None:
+    """Update a part's weights and bias, and their averages."""
+    rows, size = job.order + 8 * job.starts.pointer(np.int64)[step], job.sizes.pointer(np.int64)[step]
+    for i in loop(0, job.update_count):
+        call, schedule = job.updates.read(UpdateCall, number * job.update_count + i), job.schedules.read(Schedule, i)
+        whole = call.size != 0
+        call_traced(
+            *(call.kernel, call.tensors, whole.choose(call.gradient, _part_at(job, number))),
+            *(schedule.t + step, schedule.settings + step * schedule.stride),
+            *(whole.choose(0, rows), whole.choose(call.size, size)),
+        )
+
+
+class _Rounds:
+    """Has the threads do every part once in each round, and finish one round before they start the next.
+
+    A thread does its own parts and then any that nobody has begun, so it never waits for a thread that has not
+    started, or that has lost its core. Meeting through counters takes a fraction of the time that a pool would.
+    """
+
+    def __init__(self, job: Any, thread: Value) -> None:
+        self._parts, self._finished = job.part_count, job.counters.pointer(np.int64)
+        self._first, self._last = ((thread + i) * job.part_count // job.threads for i in (0, 1))
+        self._patience = Variable(thread.like(PATIENCE))
+
+    def parts(self, round_: Value) -> Iterator[Value]:
+        """The numbers of the parts that fall to this thread."""
+        all_done = (round_ + 1) * self._parts
+        for turn in loop(self._first, self._first + self._parts):
+            number = (turn < self._parts).choose(turn, turn - self._parts)
+            with when(turn == self._last):
+                self._finished.wait_for(all_done, self._patience.value)
+                self._patience.set(turn.like(PATIENCE))
+            begun = self._finished + (1 + number) * COUNTER_PITCH
+            with when(self._finished.peek() < all_done), when(begun.claim(round_, round_ + 1)):
+                yield number
+                self._finished.count()
+                self._patience.set((turn < self._last).choose(self._patience.value, 0))
+        self._finished.wait_for(all_done)
+
+
+def train(steps: Callable[..., None], constants: tuple[object, ...], job_at: Value, thread: Value) -> None:
+    """The entry to a training loop. Momentum decays into subnormal numbers wherever the gradient stays 0."""
+    with subnormals_flushed(job_at):
+        steps(*constants, job_at, thread)
+
+
+def train_by_outputs(job_at: Value, number: Value) -> None:
+    """Take one range of outputs through all the job's steps. No thread waits for another."""
+    job = job_at.read(Job)
+    for step in loop(0, job.steps):
+        _differentiate(job_at, number, step)
+        _update(job, number, step)
+
+
+def _add_up_shards(dtype: np.dtype, part: Any, size: Value) -> None:
     """Add the other shards' gradients to the first's. A batch of fewer rows than shards leaves some without any."""
-    part, lanes = part_at.read(Part), lanes_of(dtype)
+    lanes = register_lanes(dtype)
     gradients = (
         (part.weight_gradient, part.weight_size, part.weight_stride),
         (part.bias_gradient, part.pitch, part.bias_stride),
@@ -61,45 +139,60 @@ def _gather_shards(dtype: np.dtype, part_at: Value, size: Value) -> None:
                     total.store(total.load(lanes) + (total + shard * stride).load(lanes))
 
 
-def _change(job: Any, number: Value, step: Value) -> None:
-    """Make a range of outputs' changes."""
-    rows, size = job.order + 8 * job.starts.pointer(np.int64)[step], job.sizes.pointer(np.int64)[step]
-    for i in loop(0, job.change_count):
-        change, schedule = job.changes.read(Change, number * job.change_count + i), job.schedules.read(Schedule, i)
-        whole: Any = change.size != 0
-        call_traced(
-            *(change.kernel, change.tensors, whole.choose(change.gradient, _part_at(job, number))),
-            *(schedule.t + step, schedule.settings + step * schedule.stride),
-            *(whole.choose(0, rows), whole.choose(change.size, size)),
-        )
-
-
-def train_part(job_at: Value, number: Value) -> None:
-    """Take one range of outputs through all the job's steps."""
+def train_by_rows(dtype: np.dtype, job_at: Value, thread: Value) -> None:
+    """Each part takes a shard of every batch. In a second round the first shard's adds up the gradients and updates."""
     job = job_at.read(Job)
-    for step in loop(0, job.steps):
-        _differentiate(job_at, number, step)
-        _change(job, number, step)
-
-
-def train_shards(dtype: np.dtype, job_at: Value, thread: Value) -> None:
-    """Take the job's steps together with any other threads. The last to finish its shard makes the step's changes.
-
-    A thread starts with its own parts and then takes those that nobody has begun, so it never waits for a thread that
-    has not started. Meeting through counters takes a fraction of the time that the thread pool would.
-    """
-    job = job_at.read(Job)
-    steps_taken, parts_done = (job.counters.pointer(np.int64) + i * COUNTER_PITCH for i in range(2))
-    own = thread * job.part_count // job.threads
-    for step in loop(0, job.steps):
-        steps_taken.wait_for(step)
-        for turn in loop(own, own + job.part_count):
-            number = (turn < job.part_count).choose(turn, turn - job.part_count)
-            begun = parts_done + (1 + number) * COUNTER_PITCH
-            with when(steps_taken.peek() == step), when(begun.claim(step, step + 1)):
+    rounds = _Rounds(job, thread)
+    for round_ in loop(0, 2 * job.steps):
+        for number in rounds.parts(round_):
+            step, part = round_ >> 1, job.parts.read(Part, number)
+            with when(round_ & 1 == 0):
                 _differentiate(job_at, number, step)
-                with when(parts_done.count() == (step + 1) * job.part_count):
-                    for first in loop(0, job.part_count // job.parts.read(Part).shards):
-                        _gather_shards(dtype, _part_at(job, first), job.sizes.pointer(np.int64)[step])
-                        _change(job, first, step)
-                    steps_taken.count()
+            with when((round_ & 1 == 1) & (part.shard == 0)):
+                _add_up_shards(dtype, part, job.sizes.pointer(np.int64)[step])
+                _update(job, number, step)
+
+
+def train_by_features(dtype: np.dtype, job_at: Value, thread: Value) -> None:
+    """Each part has the weights of some features, for all the outputs, and a copy of the bias.
+
+    The parts exchange only their partial scores. In each round a part adds up those of the last block of rows,
+    finishes that block, and scores the next. Rounds use two buffers in turn, so that none is read as it is written.
+    """
+    job, lanes = job_at.read(Job), register_lanes(dtype)
+    rounds = _Rounds(job, thread)
+    step, done, last_step, last_done = (Variable(thread.like(0)) for _ in range(4))
+
+    def block(number: Value, step: Value, done: Value) -> _Block:
+        size = job.sizes.pointer(np.int64)[step]
+        return _Block(job, number, step, done, (job.starts.pointer(np.int64)[step], size, size))
+
+    def partial_scores(number: Value, round_: Value) -> Any:
+        part = job.parts.read(Part, number)
+        return part.partial_scores.pointer(dtype) + (round_ & 1) * job.block * part.pitch
+
+    for round_ in loop(0, job.blocks + 1):
+        for number in rounds.parts(round_):
+            part = job.parts.read(Part, number)
+            scores = part.scores.pointer(dtype)
+            with when(round_ > 0):
+                last = block(number, last_step.value, last_done.value)
+                for other in loop(0, job.part_count):  # in one order, so that all get the same sums
+                    for at in loop(0, last.count * part.pitch, lanes):
+                        before = (other == 0).choose(0.0, (scores + at).load(lanes))
+                        (scores + at).store(before + (partial_scores(other, round_ - 1) + at).load(lanes))
+                loss = job.losses.pointer(np.float64) + number * job.steps + last_step.value
+                loss[0] = last.differentiate() + (last_done.value == 0).choose(0.0, loss[0])
+                with when(done.value == 0):
+                    _update(job, number, last_step.value)
+            with when(round_ < job.blocks):
+                following = block(number, step.value, done.value)
+                following.score()
+                for at in loop(0, following.count * part.pitch, lanes):
+                    (partial_scores(number, round_) + at).store((scores + at).load(lanes))
+        with when(round_ < job.blocks):
+            last_step.set(step.value)
+            last_done.set(done.value)
+            more = done.value + job.block < job.sizes.pointer(np.int64)[step.value]
+            done.set(more.choose(done.value + job.block, 0))
+            step.set(more.choose(step.value, step.value + 1))

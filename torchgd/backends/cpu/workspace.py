@@ -1,7 +1,6 @@
-"""The kernels' copies of a parameter, in the layout that their format wants."""
+"""The kernels' copies of a parameter, cut into blocks and laid out as their loops want."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 from math import ceil
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchgd.backends.cpu.records import Change
+from torchgd.backends.cpu.records import UpdateCall
 
 _GAP = 128  # bytes between buffers, which keeps them aligned and threads off each other's cache lines
 # Elements. Both layouts of them stay in cache, and torch wakes no threads, which on a busy machine takes far longer.
@@ -30,10 +29,16 @@ def buffers(rows: int, count: int, size: int, dtype: np.dtype) -> tuple[Tensor, 
     return memory, memory.data_ptr() + np.arange(rows * count).reshape(rows, count) * pitch
 
 
-class Shape(NamedTuple):
-    """How one part's copy of a parameter lies. A bias is a weight with one feature."""
+class WeightBlock(NamedTuple):
+    """The weights of a range of outputs for a range of features. A bias is a weight with one feature."""
 
-    features: int
+    outputs: tuple[int, int]
+    features: tuple[int, int]
+
+
+class Shape(NamedTuple):
+    """How the copy of one block lies."""
+
     size: int
     strides: tuple[int, int]  # from one output to the next, and from one feature to the next
 
@@ -43,61 +48,61 @@ class Geometry(NamedTuple):
 
     shape: Shape
     dtype: np.dtype
-    bounds: tuple[int, ...]  # of the ranges of outputs
+    blocks: tuple[WeightBlock, ...]
     copies: int
     shards: int
 
 
 class Workspace:
-    """For each range of outputs: copies of a parameter, its state and its average, then each shard's gradient.
+    """For each block: copies of a parameter, its state and its average, and then each shard's gradient.
 
     Attributes:
-        factor: the parameter is its copy times this.
+        scale: the parameter is its copy times this (see lazy_decay).
     """
 
     def __init__(self, geometry: Geometry) -> None:
-        self.geometry, self.factor = geometry, 1.0
+        self.geometry, self.scale = geometry, 1.0
         slots = geometry.copies + geometry.shards
-        self._memory, self.addresses = buffers(len(geometry.bounds) - 1, slots, geometry.shape.size, geometry.dtype)
+        self._memory, self.addresses = buffers(len(geometry.blocks), slots, geometry.shape.size, geometry.dtype)
         self.stride = self._memory.stride(1)
-        self._borrowed: list[Tensor] = []
+        self._tensors: list[Tensor] = []
         self._pairs: list[tuple[Tensor, Tensor]] = []
 
     def _pieces(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each piece of a copy beside the piece that it stands for."""
-        features, _, strides = self.geometry.shape
-        for part, (first, last) in enumerate(pairwise(self.geometry.bounds)):
-            for slot, tensor in enumerate(self._borrowed):
-                copy = self._memory[part, slot].as_strided((last - first, features), strides)
-                pair = copy, tensor.detach()[first:last].view(copy.shape)
+        strides = self.geometry.shape.strides
+        for number, (outputs, features) in enumerate(self.geometry.blocks):
+            for slot, tensor in enumerate(self._tensors):
+                original = tensor.detach().view(len(tensor), -1)[slice(*outputs), slice(*features)]
+                copy = self._memory[number, slot].as_strided(original.shape, strides)
                 if strides[1] > 1 and copy.numel() > _TRANSPOSED_TOGETHER:
                     length = ceil(_TRANSPOSED_TOGETHER / len(copy))
-                    yield from zip(*(side.split(length, 1) for side in pair), strict=True)
+                    yield from zip(copy.split(length, 1), original.split(length, 1), strict=True)
                 else:
-                    yield pair[0].squeeze(0), pair[1].squeeze(0)  # or torch would slowly transpose a single row
+                    yield copy.squeeze(0), original.squeeze(0)  # or torch would slowly transpose a single row
 
-    def borrow(self, tensors: list[Tensor]) -> None:
+    def load(self, tensors: list[Tensor]) -> None:
         """Copy the tensors in, unless they are here already."""
-        if list(map(id, tensors)) != list(map(id, self._borrowed)):
-            self.give_back()
-            self._borrowed = tensors
+        if list(map(id, tensors)) != list(map(id, self._tensors)):
+            self.write_back()
+            self._tensors = tensors
             self._pairs = list(self._pieces())
             copies, originals = zip(*self._pairs, strict=True)
             torch._foreach_copy_(copies, originals)
 
-    def multiply_out(self) -> None:
-        """Make the factor 1."""
-        if self.factor != 1:
-            self._memory[:, 0].mul_(self.factor)
-            self.factor = 1.0
+    def apply_scale(self) -> None:
+        """Multiply the copy by the scale, which is then 1."""
+        if self.scale != 1:
+            self._memory[:, 0].mul_(self.scale)
+            self.scale = 1.0
 
-    def give_back(self) -> None:
-        if self._borrowed:
-            self.multiply_out()
+    def write_back(self) -> None:
+        if self._tensors:
+            self.apply_scale()
             copies, originals = zip(*self._pairs, strict=True)
             torch._foreach_copy_(originals, copies)
-            self._borrowed, self._pairs = [], []
+            self._tensors, self._pairs = [], []
 
-    def changes(self, kernel: int, size: int, slot: int, gradient_slot: int) -> list[Change]:
-        """For each range of outputs, a call on the buffers from `slot` on."""
-        return [Change(kernel, row[slot:].ctypes.data, row[gradient_slot], size) for row in self.addresses]
+    def calls(self, kernel: int, size: int, slot: int, gradient_slot: int) -> list[UpdateCall]:
+        """For each block, a call on the buffers from `slot` on."""
+        return [UpdateCall(kernel, row[slot:].ctypes.data, row[gradient_slot], size) for row in self.addresses]
