@@ -1,23 +1,24 @@
+import os
 import pickle
 import subprocess
 import sys
 import tracemalloc
+from itertools import combinations
 from math import inf, isnan
+from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
 from pytest import approx
+from sklearn.datasets import load_svmlight_files
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics.pairwise import rbf_kernel
-from sklearn.multiclass import OneVsRestClassifier
 from sklearn.svm import SVC
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from torchgd.estimators import InseparableError, KernelSVMClassifier, LinearSVMClassifier
-from torchgd.nn import space
-from torchgd.solvers.svm import kernel_choice
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 
@@ -28,14 +29,18 @@ def test_scikit_learns_checks(estimator, check):
 
 
 def bounds(model, X, y):
-    """The dual and the primal value of an RBF model, from scikit-learn's kernel in float64."""
-    signs = np.where(y == model.classes_[-len(model.intercept_) :, None], 1.0, -1.0)
-    alpha = model.dual_coef_ * signs[:, model.support_]
-    assert alpha.min() >= 0 and alpha.max() <= model.C * (1 + 1e-9)
-    assert np.abs(model.dual_coef_.sum(1)).max() <= 1e-10 * alpha.sum()
-    sums = model.dual_coef_ @ rbf_kernel(model.support_vectors_.astype(float), X.astype(float), model.gamma_)
-    norm = (sums[:, model.support_] * model.dual_coef_).sum()
-    return alpha.sum() - norm / 2, norm / 2 + model.C * (1 - signs * (sums + model.intercept_[:, None])).clip(0).sum()
+    """The dual and the primal value of an RBF model, summed over its pairs, from scikit-learn's kernel in float64."""
+    dual = primal = 0
+    labels, classes = np.searchsorted(model.classes_, y), len(model.classes_)
+    own, K = labels[model.support_], rbf_kernel(model.support_vectors_.astype(float), X.astype(float), model.gamma_)
+    for (a, b), intercept in zip(combinations(range(classes), 2), model.intercept_, strict=True):
+        signs = ((labels == a) * 1.0 - (labels == b)) * (1 if classes > 2 else -1)
+        beta = model.dual_coef_[b - 1] * (own == a) + model.dual_coef_[a] * (own == b)
+        alpha, sums = beta * signs[model.support_], beta @ K
+        assert alpha.min() >= 0 and alpha.max() <= model.C * (1 + 1e-9) and abs(beta.sum()) <= 1e-10 * alpha.sum()
+        norm, loss = sums[model.support_] @ beta, (1 - signs * (sums + intercept)).clip(0)[signs != 0].sum()
+        dual, primal = dual + alpha.sum() - norm / 2, primal + norm / 2 + model.C * loss
+    return dual, primal
 
 
 def rings(rng, rows):
@@ -70,14 +75,51 @@ def test_it_agrees_with_svc(heart, options):
         assert_allclose(getattr(model, name), getattr(svc, name), atol=1e-3)
 
 
-def test_several_classes_are_one_against_the_rest(rng):
+@pytest.mark.parametrize("kernel", ["rbf", "poly", "linear"])
+@pytest.mark.parametrize("sizes", [(30, 50, 20, 40, 2), (700, 30, 900, 40)], ids=["small classes", "mixed"])
+def test_several_classes_are_svcs_pairs(rng, kernel, sizes):
+    y = rng.permutation(np.repeat(range(len(sizes)), sizes))
+    X, other = rng.normal(size=(len(y), 6)) + 2 * np.eye(6)[y], 1.5 * rng.normal(size=(200, 6))
+    svc = SVC(C=3, kernel=kernel, tol=1e-9).fit(X, y)
+    model = pickle.loads(pickle.dumps(KernelSVMClassifier(3, kernel=kernel, tol=1e-8).fit(X, y)))
+    assert_allclose(model.decision_function(other), svc.decision_function(other), atol=2e-3)
+    for name in ("support_", "n_support_", "intercept_", "coef_" if kernel == "linear" else "dual_coef_"):
+        assert_allclose(getattr(model, name), getattr(svc, name), atol=5e-3)
+
+
+def test_a_class_between_two_others_is_kept(rng):
+    """No line parts it from the rest, so one machine for each class would hardly ever predict it."""
+    y = np.repeat([0, 1, 2], [500, 200, 500])
+    X = rng.normal(size=(1200, 4)) + 3 * y[:, None] * np.eye(4)[0]
+    assert (KernelSVMClassifier(kernel="linear").fit(X, y).predict(X[y == 1]) == 1).mean() > 0.7
+
+
+@pytest.mark.parametrize(("kernel", "recall"), [("poly", 0.62), ("linear", 0.44)])
+def test_satimage_scores_as_with_svc(kernel, recall):
+    root = Path(os.environ.get("TORCHGD_DATA") or pytest.skip("TORCHGD_DATA does not name the folder of public data"))
+    X, y, test_X, test_y = load_svmlight_files([root / "libsvm/satimage.scale", root / "libsvm/satimage.scale.t"])
+    predicted = KernelSVMClassifier(kernel=kernel).fit(X, y).predict(test_X)
+    assert (
+        predicted != SVC(kernel=kernel, break_ties=True).fit(X.toarray(), y).predict(test_X.toarray())
+    ).mean() < 0.005
+    assert (predicted[test_y == 4] == 4).mean() >= recall - 0.02
+
+
+def test_overlapping_classes_are_predicted_as_by_svc_and_alike_each_time(rng):
+    X = rng.normal(size=(6000, 6))
+    y = X[:, 0] * X[:, 1] + X[:, 2] + 2 * rng.normal(size=6000) > 0
+    first, again, svc = (kind().fit(X[:3000], y[:3000]) for kind in (KernelSVMClassifier, KernelSVMClassifier, SVC))
+    assert (first.predict(X[3000:]) != svc.predict(X[3000:])).mean() < 0.005
+    assert np.array_equal(first.dual_coef_, again.dual_coef_)
+
+
+def test_a_class_without_weight_is_never_predicted(rng):
     X, y = rings(rng, 150)
-    expected = OneVsRestClassifier(SVC(C=3, tol=1e-8)).fit(X, y).decision_function(X)
-    model = KernelSVMClassifier(3).fit(X, y)
-    assert_allclose(pickle.loads(pickle.dumps(model)).decision_function(X), expected, atol=1e-4)
+    model = KernelSVMClassifier(gamma=0.3, class_weight={1: 0}).fit(X, y)
+    assert (model.predict(X) == KernelSVMClassifier(gamma=0.3).fit(X[y != 1], y[y != 1]).predict(X)).all()
 
 
-@pytest.mark.parametrize("cache_size", [2000, 1], ids=["all in the pool", "support vectors outside it"])
+@pytest.mark.parametrize("cache_size", [2000, 1], ids=["large working sets", "small ones"])
 def test_the_gap_is_a_true_bound_within_the_cache_size(rng, cache_size):
     X, y = rings(rng, 2500)
     KernelSVMClassifier().fit(X[:1100], y[:1100])  # compiles
@@ -95,17 +137,6 @@ def test_large_coefficients_are_scored_to_three_digits(rng):
     model = KernelSVMClassifier(100, random_state=0).fit(X, y)
     expected = model.dual_coef_[0] @ rbf_kernel(model.support_vectors_, X, model.gamma_) + model.intercept_
     assert_allclose(model.decision_function(X), expected, atol=1e-3)
-
-
-def test_a_sketch_guides_the_search_and_has_no_part_in_the_answer(rng, monkeypatch):
-    monkeypatch.setattr(space, "SKETCH_ROWS", 1200)
-    sketches, sketch = [], space.Space.sketch
-    monkeypatch.setattr(space.Space, "sketch", lambda *args: sketches.append(sketch(*args)) or sketches[-1])
-    X, y = rings(rng, 1500)
-    X = X @ rng.normal(size=(3, 300)) + 0.35 * rng.normal(size=(1500, 300))
-    model = KernelSVMClassifier(tol=2e-3, random_state=0).fit(X, y)
-    low, high = bounds(model, X, y)
-    assert sketches[0].rows.shape[1] < 20 and 1 - low / high <= 2e-3
 
 
 def test_wide_sparse_rows_give_the_dense_model(rng):
@@ -156,8 +187,7 @@ def test_a_hard_margin_is_the_limit_of_a_huge_c(heart):
 
 
 @pytest.mark.parametrize("C", [1e4, 1e8])
-def test_a_large_c_at_a_high_rank_takes_few_iterations(rng, monkeypatch, C):
-    monkeypatch.setattr(kernel_choice, "_factor", lambda space, most: None)
+def test_a_large_c_at_a_high_rank_takes_few_iterations(rng, C):
     X, y = rng.normal(size=(500, 4)), np.arange(500) % 2
     low, high = bounds(KernelSVMClassifier(C, tol=0.01, max_iter=10, random_state=0).fit(X, y), X, y)
     assert low / high > 0.99
@@ -191,9 +221,9 @@ def test_an_unbounded_sigmoid_problem_is_refused(three_classes, C, message):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_a_sparse_fit_is_silent_and_a_forked_child_predicts():
+def test_a_sparse_fit_is_silent_loads_no_torch_and_a_forked_child_predicts():
     code = """
-import os, signal, warnings, numpy as np, scipy.sparse
+import os, signal, sys, warnings, numpy as np, scipy.sparse
 from torchgd.estimators import KernelSVMClassifier
 warnings.simplefilter("error", UserWarning)
 X = np.random.default_rng(0).normal(size=(900, 30))
@@ -201,7 +231,7 @@ model = KernelSVMClassifier().fit(scipy.sparse.csr_array(X), X[:, 0] > 0)
 if not os.fork():
     signal.alarm(30)
     os._exit(model.score(X, X[:, 0] > 0) < 0.9)
-assert os.wait()[1] == 0
+assert os.wait()[1] == 0 and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -219,14 +249,31 @@ def test_overflow_and_nan_are_named(three_classes):
 
 def test_stopping_short_says_so(rng):
     with pytest.warns(ConvergenceWarning, match="duality gap"):
-        KernelSVMClassifier(1e4, max_iter=1, tol=1e-9).fit(*rings(rng, 600))
+        KernelSVMClassifier(1e4, max_iter=1, cache_size=0.01).fit(*rings(rng, 600))
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_callbacks_see_the_fitted_model_with_its_loss_and_gradient(rng, classes):
+    (X, y), runs = rings(rng, 120), []
+    y = y % classes
+    model, module = KernelSVMClassifier(callbacks=[runs.append]).fit(X, y), runs[-1].model
+    assert_allclose(module(X).squeeze(), model.decision_function(X), atol=1e-9)
+    dual, primal = bounds(model, X, y)
+    half_norm = np.abs(model.dual_coef_).sum() - dual
+    assert module.loss(X, y, "sum").item() == approx(primal - half_norm)
+
+    X, y = rings(rng, 50)  # none of these lies on a margin, where the loss has a kink
+    for parameter, gradient in zip(module.parameters(), module.gradient(X, y % classes), strict=True):
+        before, step = module.loss(X, y % classes).item(), 1e-7 * rng.normal(size=parameter.shape)
+        parameter.detach().numpy()[:] += step
+        assert module.loss(X, y % classes).item() - before == approx((gradient.numpy() * step).sum(), rel=1e-4)
 
 
 def test_progress_validation_and_tensorboard(rng, tmp_path, capsys):
     X, y = rings(rng, 1400)
     model = KernelSVMClassifier(verbose=True, logdir=tmp_path).fit(X[:1200], y[:1200], validation=(X[1200:], y[1200:]))
     assert model.history_.validation_accuracy[-1] == approx(model.score(X[1200:], y[1200:]))
-    assert "first pass" in capsys.readouterr().err and list(tmp_path.glob("*/events.*"))
+    assert "KernelSVMClassifier" in capsys.readouterr().err and list(tmp_path.glob("*/events.*"))
 
 
 @pytest.mark.cuda

@@ -8,9 +8,7 @@ from sklearn.metrics.pairwise import pairwise_kernels
 from torch.testing import assert_close
 
 from torchgd import fit, gradcheck, suggest_lr
-from torchgd.formulas.kernels import Kernel
 from torchgd.nn import KernelSVM
-from torchgd.nn.space import Space
 from torchgd.optim import SGD, SGDM, Adagrad
 
 each_kernel = pytest.mark.parametrize("kernel", ["linear", "poly", "rbf", "sigmoid"])
@@ -35,22 +33,6 @@ def test_scores_and_loss_follow_the_formulas(kernel):
     assert_close(model.loss(X, y, "sum"), objective)
     assert_close(model.loss(X[:5], y[:5], "sum") + model.loss(X[5:], y[5:], "none").sum(), objective)
     assert_close(model.loss(X, y), objective / 20)
-
-
-@each_kernel
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-12)], ids=str)
-@pytest.mark.parametrize("form", ["dense", "sparse", "shifted"])
-def test_rows_that_are_mostly_one_value_have_the_same_kernel_values(kernel, dtype, tolerance, form):
-    X = torch.randn(1001, 300, dtype=dtype) * (torch.rand(1001, 300) < 0.1) + 0.25 * (form == "shifted")
-    X[5], other = 0, torch.cat([X[:90], torch.randn(3, 300, dtype=dtype)])
-    given = torch.Tensor.to_sparse_csr if form == "sparse" else torch.clone
-    space = Space(Kernel(kernel, 0.01, 2, 0.5), given(X), dtype, torch.device("cpu"))
-    assert (space.cost < 100) == (form != "shifted" or kernel == "rbf")
-    for rows in (other, other[90:]):
-        options = {"gamma": 0.01, "degree": 2, "coef0": 0.5, "filter_params": True}
-        expected = torch.from_numpy(pairwise_kernels(rows.double(), X.double(), kernel, **options))
-        found = space.matrix(space.points(given(rows)), space.reference)
-        assert_close(found.double(), expected, rtol=tolerance, atol=tolerance * float(expected.max()))
 
 
 @each_kernel
@@ -88,3 +70,13 @@ def test_loading_other_centres_takes_effect():
 def test_bad_arguments_are_named(options):
     with pytest.raises(ValueError, match="must be"):
         KernelSVM(**{"centres": [[1.0]], **options})
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("density", [0.02, 1])
+def test_on_a_card_the_scores_are_the_same(density):
+    X = torch.randn(310, 1000) * (torch.rand(310, 1000) < density)
+    here, there = KernelSVM(X[:300], init="random"), KernelSVM(X[:300], device="cuda")
+    there.load_state_dict(here.state_dict())
+    for rows in (X[:300], X[300:], X[300:].to_sparse_csr()):
+        assert_close(there(rows.cuda()).cpu(), here(rows), rtol=1e-3, atol=1e-4)

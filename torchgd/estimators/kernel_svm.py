@@ -1,47 +1,58 @@
 """The kernel support vector machine."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import scipy.sparse
-from numpy.typing import NDArray
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from torchgd.estimators import inputs, svm
 from torchgd.estimators.base import CLASS_WEIGHT, NON_NEGATIVE, Estimator
 from torchgd.estimators.progress import progress_of
 from torchgd.formulas.kernels import KERNELS, Kernel
-from torchgd.matrix.arrays import Vector, require_finite, signs_of
+from torchgd.matrix.arrays import Features, Vector, require_finite, stored_values
+from torchgd.matrix.kernel_values import KernelSpace, gamma_value
+from torchgd.matrix.one_vs_one import Pairs
 from torchgd.progress import Watcher
+from torchgd.solvers.kernel_svm.solver import KernelSolver, Settings
 from torchgd.solvers.svm.margins import Goal, gap_of
 
 if TYPE_CHECKING:
     import torch
 
-    from torchgd.nn.space import Space
-    from torchgd.solvers.svm.kernel import KernelSolver
-
-PREDICTED_ROWS = 1 << 14  # prepared at a time
-SCORE_ERROR = 2e-4  # of `rounding_error`, past which scores take float64. Rows far from the centre see several times it
-# Each model's support vectors, ready for products. They are kept apart from it, to stay out of its pickle.
-_SPACES: WeakKeyDictionary[Any, tuple[Any, tuple[Any, ...], Space]] = WeakKeyDictionary()
+SCORE_ERROR = 1e-4  # the rounding error past which scores take float64. Unusual rows see several times as much
 
 
-def _require_finite(X: Any) -> None:
-    values = X.data if scipy.sparse.issparse(X) else X
+class _Prepared(NamedTuple):
+    """A model's support vectors, ready for products, and what they were made from."""
+
+    vectors: Features
+    settings: tuple[Kernel, object]
+    space: KernelSpace
+    pairs: Pairs
+
+
+_PREPARED: WeakKeyDictionary[object, _Prepared] = WeakKeyDictionary()  # apart from the models, to stay out of pickles
+
+
+def _require_finite(X: Features) -> None:
+    values = stored_values(X)
     with np.errstate(over="ignore", invalid="ignore"):
         require_finite(np.square([values.min(initial=0), values.max(initial=0)], dtype=float), values)
 
 
+def _as_module(X: Features, labels: Any, kernel: Kernel, device: "torch.device | None") -> "torch.nn.Module":
+    from torchgd.nn.kernel import KernelExpansion
+
+    return KernelExpansion(X, labels, kernel, device)
+
+
 class KernelSVMClassifier(svm.SupportVectorClassifier):
-    """A kernel support vector machine, in place of SVC. Several classes are fitted one against the rest.
+    """A kernel support vector machine, in place of SVC. Each pair of classes gets a machine, and they vote.
 
     minimise ½ Σ βᵢβⱼK(xᵢ, xⱼ) + C Σ max(0, 1 − yz), where z = Σ βᵢK(xᵢ, x) + b
 
@@ -98,110 +109,60 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
 
     @property
     def coef_(self) -> Vector:
-        """w for each output, which only the linear kernel has."""
+        """w for each machine, which only the linear kernel has."""
         if self.kernel != "linear":
             raise AttributeError("coef_ is only available when using a linear kernel")
-        return self.dual_coef_ @ self.support_vectors_
+        beta, vectors, whole = self.dual_coef_, self.support_vectors_, len(self.dual_coef_) == len(self.intercept_)
+        return Pairs(self.n_support_).combine(lambda groups: [beta[:, rows] @ vectors[rows] for rows in groups], whole)
 
-    def _run(
-        self,
-        X: torch.Tensor,
-        labels: NDArray[np.intp],
-        weights: Vector,
-        goal: Goal,
-        record: Callable[[KernelSolver], bool],
-        watcher: Watcher,
-    ) -> KernelSolver:
-        """Solve for the rows that have a weight."""
-        import torch
-
-        from torchgd.nn.inputs import take_rows
-        from torchgd.solvers.svm.kernel_choice import solve_kernel_svm
-
-        rows = np.flatnonzero(weights)
-        X = X if len(rows) == len(X) else take_rows(X, torch.from_numpy(rows))
-        signs = np.array([signs_of(labels[rows], output, self._outputs) for output in range(self._outputs)])
-        settings = goal, self.cache_size * 1e6, self._seed(), inputs.resolve_device(self.device), watcher.track
-        return solve_kernel_svm(X, self._kernel, signs, weights[rows], *settings, record)
+    def _device(self) -> "torch.device | None":
+        """None for the CPU, where NumPy computes."""
+        device = None if self.device == "cpu" else inputs.resolve_device(self.device)
+        return device if device and device.type != "cpu" else None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, validation: tuple[Any, Any] | None = None) -> Self:
         """Fit labels y of any type. `validation` is scored into `history_`."""
-        import torch
-
-        from torchgd.nn.inputs import as_tensor
-        from torchgd.nn.kernel import KernelExpansion
-        from torchgd.nn.space import Space, scale_gamma
-
         X = self._begin_fit(X)
         _require_finite(X)
         labels, weights = self._labels(X, y, sample_weight)
-        tensor, own = as_tensor(X, "X"), inputs.checked_weights(sample_weight, X)
-        scale = self.gamma == "scale" and scale_gamma(tensor, None if own is None else torch.from_numpy(own))
-        self.gamma_ = float(scale or (1 / X.shape[1] if self.gamma == "auto" else self.gamma))
-        goal, weights = (
-            Goal(float(self.C), False, self.tol, self.max_iter),
-            np.ones(len(labels)) if weights is None else weights,
-        )
+        weights = np.ones(len(labels)) if weights is None else weights
+        self.gamma_ = gamma_value(self.gamma, X, inputs.checked_weights(sample_weight, X))
+        kernel, goal = self._kernel, Goal(float(self.C), False, self.tol, self.max_iter)
+        settings = Settings(kernel, self.cache_size * 1e6, self._seed(), self._device())
 
-        def spread_out(values: Vector, weights: Vector) -> Vector:
-            """From the rows with a weight to all of them."""
-            result = np.zeros((len(values), len(weights)))
-            result[:, weights > 0] = values
-            return result
-
-        def scores(goal: Goal, weights: Vector) -> Vector:
-            return spread_out(self._run(tensor, labels, weights, goal, lambda solver: False, Watcher()).scores, weights)
+        def margins(goal: Goal, weights: Vector) -> Vector:
+            return KernelSolver(X, labels, weights, goal, settings).run(Watcher()).margins()
 
         def spread() -> float:
-            space = Space(self._kernel, tensor, torch.float64, torch.device("cpu"))
-            return float(space.diagonal(space.reference).abs().mean())
+            lengths = KernelSpace(kernel, X, precise=True).points.lengths
+            return float(np.abs(kernel(lengths, lengths, lengths)).mean())
 
-        weights = self._without_outliers(goal, labels, weights, spread, scores)
-        module = partial(KernelExpansion, tensor, self._kernel, self._outputs)
-        with progress_of(self, "dual", module, X, labels, validation) as progress:
-
-            def model_of(solver: KernelSolver) -> tuple[Vector, Vector]:
-                return spread_out(solver.coefficients, weights), solver.intercepts
-
-            def record(solver: KernelSolver) -> bool:
-                return progress.record([float(solver.primal.sum())], lambda: model_of(solver))
-
-            solver = self._run(tensor, labels, weights, goal, record, progress)
-        coefficients, self.intercept_ = progress.restored() or model_of(solver)
+        weights = self._without_outliers(goal, labels, weights, spread, margins)
+        module = partial(_as_module, X, labels, kernel, settings.device)
+        with progress_of(self, "dual", module, X, labels, validation) as watcher:
+            solver = KernelSolver(X, labels, weights, goal, settings).run(watcher)
+        coefficients, self.intercept_ = watcher.restored() or solver.model()
         self._set_support([(rows := np.flatnonzero(own), own[rows]) for own in coefficients], labels)
         self.support_vectors_ = X[self.support_]
-        primal = self.history_.loss[(self.history_.best_epoch or 0) - 1]
-        self._set_gap(gap_of(primal, solver.dual.sum()), self._kernel.is_positive)
+        objective = self.history_.loss[(self.history_.best_epoch or 0) - 1]
+        self._set_gap(gap_of(objective, solver.bounds()[1]), kernel.is_positive)
         return self
 
-    def _space(self) -> Space:
-        import torch
+    def _prepared(self) -> _Prepared:
+        vectors, settings, kept = self.support_vectors_, (self._kernel, self.device), _PREPARED.get(self)
+        if kept is None or kept.vectors is not vectors or kept.settings != settings:
+            space = KernelSpace(self._kernel, vectors, False, self._device())
+            if space.dtype == np.float32 and space.rounding_error(self.dual_coef_) > SCORE_ERROR:
+                space = KernelSpace(self._kernel, vectors, True, self._device())
+            kept = _PREPARED[self] = _Prepared(vectors, settings, space, Pairs(self.n_support_))
+        return kept
 
-        from torchgd.nn.inputs import as_tensor
-        from torchgd.nn.space import Space
-        from torchgd.solvers.svm.kernel_choice import precision_for, rounding_error
-
-        key = self._kernel, self.device
-        kept = _SPACES.get(self)
-        if kept is None or kept[0] is not self.support_vectors_ or kept[1] != key:
-            vectors, device = as_tensor(self.support_vectors_, "X"), inputs.resolve_device(self.device)
-            space = Space(self._kernel, vectors, precision_for(len(vectors), self._kernel), device)
-            if rounding_error(self.dual_coef_, float(space.diagonal(space.reference).abs().max())) > SCORE_ERROR:
-                space = Space(self._kernel, vectors, torch.float64, device)
-            kept = _SPACES[self] = self.support_vectors_, key, space
-        return kept[2]
-
-    def _scores(self, X: Any) -> Vector:
-        import torch
-
-        from torchgd.nn.inputs import as_tensor
-
+    def _scores(self, X: Features) -> Vector:
         _require_finite(X)
         if not self.dual_coef_.size:
             return np.tile(self.intercept_, (X.shape[0], 1))
-        space, coefficients = self._space(), torch.tensor(self.dual_coef_.T)
-        chunks = (as_tensor(X[start : start + PREDICTED_ROWS], "X") for start in range(0, X.shape[0], PREDICTED_ROWS))
-        scores = torch.cat([space.expand(space.points(chunk), space.reference, coefficients) for chunk in chunks])
-        if not scores.isfinite().all():
+        _, _, space, pairs = self._prepared()
+        scores = pairs.class_scores(space, space.points, self.dual_coef_, self.intercept_, X)
+        if not np.isfinite(scores).all():
             raise ValueError("The kernel's values overflow for these rows.")
-        return scores.cpu().numpy() + self.intercept_
+        return scores

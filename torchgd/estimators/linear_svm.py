@@ -16,7 +16,7 @@ from torchgd.estimators.linear import LinearClassifier, Validation, solvers
 from torchgd.formulas.losses import HINGE, SQUARED_HINGE
 from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
-from torchgd.matrix.arrays import Vector, Weights
+from torchgd.matrix.arrays import Vector, Weights, signs_of
 from torchgd.matrix.rows import MemoryRows
 from torchgd.matrix.scores import linear_scores
 from torchgd.solvers.linear import SVM_METHODS, solve
@@ -116,17 +116,17 @@ class LinearSVMClassifier(LinearSVMBase):
         """Fit labels y of any type. `validation` is scored into `history_`."""
         rows = self._rows(X, y, sample_weight)
 
-        def scores(goal: Goal, weights: Vector) -> Vector:
+        def margins(goal: Goal, weights: Vector) -> Vector:
             settings = replace(self._settings(), method=self.solver if self.solver in SVM_METHODS else "auto")
-            return linear_scores(
-                rows.X, *solve(self._objective(1 / goal.C), rows.reweighted(weights), settings).found
-            ).T
+            found = solve(self._objective(1 / goal.C), rows.reweighted(weights), settings).found
+            signs = signs_of(rows.y[:, None], np.arange(self._outputs), self._outputs)
+            return (signs * linear_scores(rows.X, *found)).min(1)
 
         def spread() -> float:
             return float(rows.design(self.fit_intercept).spread.sum())
 
         goal = Goal(float(self.C), self.loss == "squared_hinge", self.tol, self.max_iter)
         weights = np.ones(len(rows.y)) if rows.weights is None else rows.weights
-        weights = self._without_outliers(goal, rows.y, weights, spread, scores)
+        weights = self._without_outliers(goal, rows.y, weights, spread, margins)
         self._solve(rows.reweighted(weights) if len(self.outliers_) else rows, validation)
         return self

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import inf, nan
 from numbers import Real
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from sklearn.utils._param_validation import Interval
 
 from torchgd.estimators.base import Classifier
-from torchgd.matrix.arrays import Vector, signs_of
+from torchgd.matrix.arrays import Vector
 from torchgd.solvers.svm.margins import Goal, find_outliers
 
 CONSTRAINTS = {
@@ -29,24 +30,19 @@ class SupportVectorClassifier(Classifier):
         labels: NDArray[np.intp],
         weights: Vector,
         spread: Callable[[], float],
-        scores: Callable[[Goal, Vector], Vector],
+        margins: Callable[[Goal, Vector], Vector],
     ) -> Vector:
         """Set `outliers_`, and return the weights with theirs at zero.
 
         Args:
             spread: gives the rows' mean squared length.
-            scores: fits, and returns the training rows' scores as (outputs, rows).
+            margins: fits, and returns each training row's lowest margin yz.
         """
         if not self.outlier_fraction:
             self.outliers_ = np.empty(0, np.intp)
             return weights
         soft = goal if inf > goal.C else replace(goal, C=FILTER_HARDNESS / (spread() or 1.0))
-
-        def margins(weights: Vector) -> Vector:
-            found = scores(soft, weights)
-            return np.min([own * signs_of(labels, output, len(found)) for output, own in enumerate(found)], axis=0)
-
-        self.outliers_ = find_outliers(margins, weights, labels, self.outlier_fraction)
+        self.outliers_ = find_outliers(partial(margins, soft), weights, labels, self.outlier_fraction)
         weights[self.outliers_] = 0
         return weights
 

@@ -1,41 +1,42 @@
-"""Kernel functions. Each is K(x, x′) = f(u), where u = a·x·x′ + b·(‖x‖² + ‖x′‖²) + c.
+"""Kernel functions, from the product x·x′ of two rows and their squared lengths.
 
 linear x·x′; polynomial (γx·x′ + c)ᵈ; RBF exp(−γ‖x − x′‖²); sigmoid tanh(γx·x′ + c)
 """
 
 from dataclasses import dataclass
-from math import log
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from torchgd.formulas.operations import Number, exp, positive_part, tanh, where
 
 KERNELS = ("linear", "poly", "rbf", "sigmoid")
+LARGEST_EXPONENT = 69.0  # e⁻⁶⁹ is 1e-30. Smaller values lead to subnormal numbers, which processors handle slowly
+
+
+def _whole_power(x: Number, degree: int) -> Number:
+    """By repeated squaring, which is many times quicker than a general power."""
+    if degree < 2:
+        return x if degree else 0 * x + 1
+    even = _whole_power(x * x, degree // 2)
+    return even * x if degree % 2 else even
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """One of `KERNELS`, with the parameters γ, d and c under scikit-learn's names."""
+
     name: str
-    gamma: float
+    gamma: Number
     degree: int
-    coef0: float
+    coef0: Number
 
-    @property
-    def terms(self) -> tuple[float, float, float]:
-        """a, b and c."""
+    def __call__(self, product: Number, length: Number, other_length: Number) -> Number:
+        """K(x, x′), given x·x′, ‖x‖² and ‖x′‖²."""
         if self.name == "linear":
-            return 1.0, 0.0, 0.0
-        if self.name == "rbf":  # as a power of 2, which takes half the time of one of e
-            return 2 * self.gamma / log(2), -self.gamma / log(2), 0.0
-        return self.gamma, 0.0, self.coef0
-
-    def apply(self, u: "Tensor") -> "Tensor":
-        """f(u), in place: a block of these is large, and u is needed once."""
+            return product
         if self.name == "rbf":
-            return u.clamp_(-100, 0).exp2_()  # rounding can make a distance negative, and tinier numbers are slow
-        if self.name == "poly":
-            return u.pow_(self.degree)
-        return u.tanh_() if self.name == "sigmoid" else u
+            exponent = self.gamma * positive_part(length + other_length - 2 * product)  # rounding can go below 0
+            return exp(-where(exponent > LARGEST_EXPONENT, LARGEST_EXPONENT, exponent))
+        argument = self.gamma * product + self.coef0
+        return tanh(argument) if self.name == "sigmoid" else _whole_power(argument, self.degree)
 
     @property
     def is_positive(self) -> bool:

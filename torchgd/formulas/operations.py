@@ -44,6 +44,11 @@ def log1p(x: Number) -> Number:
     return _elementwise("log1p", x)
 
 
+def tanh(x: Number) -> Number:
+    """The hyperbolic tangent, of arrays and tensors. Compiled code has none."""
+    return _elementwise("tanh", x)
+
+
 def power(base: Number, exponent: Number) -> Number:
     """`base ** exponent`, as a function because Triton has no such operator."""
     if isinstance(base, _NUMPY) or isinstance(exponent, _NUMPY):

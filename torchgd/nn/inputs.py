@@ -34,6 +34,14 @@ def take_rows(tensor: Tensor, rows: Tensor | slice) -> Tensor:
     return csr_matrix(new_bounds, tensor.col_indices()[entries], tensor.values()[entries], shape)
 
 
+def squared_lengths(X: Tensor) -> Tensor:
+    """Of the rows of a dense tensor or a CSR matrix."""
+    if not X.is_sparse_csr:
+        return torch.linalg.vector_norm(X, dim=1).square()
+    squares = csr_matrix(X.crow_indices(), X.col_indices(), X.values().square(), X.shape)
+    return squares @ squares.values().new_ones(X.shape[1])
+
+
 def as_tensor(data: Any, name: str) -> Tensor:
     """A tensor that shares the data's memory where it can. Sparse data becomes CSR."""
     if isinstance(data, Tensor):

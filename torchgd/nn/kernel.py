@@ -1,79 +1,102 @@
 """Kernel models: scores z = Σ βᵢK(xᵢ, x) + b over some centres xᵢ, which is a linear model on those kernel values."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import scipy.sparse
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchgd.formulas.kernels import KERNELS, Kernel
 from torchgd.formulas.losses import HINGE
-from torchgd.nn.inputs import as_features, as_tensor, targets_of
+from torchgd.matrix.arrays import Features, Indices, Vector
+from torchgd.matrix.kernel_values import KernelSpace, Points, gamma_value
+from torchgd.matrix.one_vs_one import Pairs
+from torchgd.nn.inputs import as_features, as_labels, as_tensor
 from torchgd.nn.linear import LinearModel, check_reduction
-from torchgd.nn.space import Points, Space, scale_gamma
 
 SMALLEST_EIGENVALUE = 1e-10  # of the largest: directions below it are rounding, or for the sigmoid not convex
 MOST_CENTRES = 16384  # of a KernelSVM, whose matrices then take 2 GiB each
 
 
-class _OnCentres(LinearModel):
-    centres: Tensor
-    _precision: torch.dtype | None = None  # of the kernel's values, if not the centres' own
-
-    def __init__(self, centres: Tensor, kernel: Kernel, out_features: int, init: str = "zeros") -> None:
-        super().__init__(HINGE, len(centres), out_features, init, centres.device, centres.dtype)
-        self.kernel = kernel
-        self.register_buffer("centres", centres)
-        self._prepared: tuple[object, Space, dict[str, Tensor]] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_prepared": None}
-
-    def extra_repr(self) -> str:
-        return f"centres={tuple(self.centres.shape)}, out_features={self.out_features}, {self.kernel}"
-
-    def _space(self) -> tuple[Space, dict[str, Tensor]]:
-        """The space of the centres as they now are, and a place for results that last as long."""
-        centres = self.centres
-        key = id(centres), centres._version, centres.dtype, centres.device, self.kernel
-        if self._prepared is None or self._prepared[0] != key:
-            space = Space(self.kernel, centres, self._precision or centres.dtype, centres.device)
-            self._prepared = key, space, {"centres": centres}
-        return self._prepared[1:]
-
-    def _points(self, X: Any) -> Points:
-        X = as_features(X, self.weight.new_empty(0, self.centres.shape[1]))
-        return self._space()[0].points(X.detach())
-
-    def _kernel_values(self, X: Any) -> Tensor:
-        """K(x, xᵢ) for each row and centre."""
-        space = self._space()[0]
-        return space.matrix(self._points(X), space.reference)
+def _on_host(X: Any, centres: Tensor) -> Features:
+    """X, checked against the centres, as a NumPy array or a SciPy matrix."""
+    dtype = torch.promote_types(centres.dtype, torch.float32)
+    X = as_features(X, torch.empty(0, centres.shape[1], dtype=dtype, device="cpu")).detach()
+    if not X.is_sparse_csr:
+        return X.numpy()
+    return scipy.sparse.csr_array((X.values().numpy(), X.col_indices().numpy(), X.crow_indices().numpy()), X.shape)
 
 
-class KernelExpansion(_OnCentres):
-    """What the estimator shows its callbacks: scores and their hinge loss. `weight` holds β, which is mostly zero."""
+class KernelExpansion(LinearModel):
+    """The model that `KernelSVMClassifier` shows its callbacks. It scores rows, and cannot be trained.
 
-    def features(self, X: Any) -> Tensor:
-        return self._kernel_values(X).to(self.weight.dtype)
+    `weight` holds β as (classes − 1, training rows), and `bias` a number for each pair of classes. A row's loss is the
+    sum of its hinge losses in the pairs that its class is part of.
+    """
+
+    def __init__(self, X: Features, labels: Indices, kernel: Kernel, device: torch.device | None) -> None:
+        self._pairs, centres = Pairs(np.bincount(labels)), as_tensor(X, "X")
+        classes = len(self._pairs.sizes)
+        super().__init__(HINGE, len(labels), classes if classes > 2 else 1, device="cpu", dtype=torch.float64)
+        self.weight = nn.Parameter(self.weight.new_zeros(classes - 1, len(labels)))
+        self.bias = nn.Parameter(self.bias.new_zeros(len(self._pairs)))
+        self.centres, self.kernel, self._labels = centres, kernel, labels
+        self._space, self._by_class = KernelSpace(kernel, X, False, device), np.argsort(labels, kind="stable")
+
+    def _support(self) -> tuple[Pairs, tuple[KernelSpace, Points, Vector, Vector]]:
+        """The pairs over the support vectors alone, and the arguments that their scores take."""
+        beta, bias = self.weight.numpy(force=True), self.bias.numpy(force=True)
+        rows = self._by_class[beta[:, self._by_class].any(0)]
+        pairs = Pairs(np.bincount(self._labels[rows], minlength=len(self._pairs.sizes)))
+        return pairs, (self._space, self._space.points[rows], beta[:, rows], bias)
+
+    def labels(self, y: Any, rows: int) -> Tensor:
+        return as_labels(y, rows, self.weight.new_empty(self.out_features, 0), signs_only=True)
+
+    def accuracy(self, X: Any, y: Any) -> float:
+        predicted = self.predict(X)
+        return float((predicted == self.labels(y, len(predicted)).flatten()).double().mean())
 
     def forward(self, X: Any) -> Tensor:
-        if torch.is_grad_enabled():
-            return super().forward(X)
-        space, used = self._space()[0], self.weight.any(0).nonzero()[:, 0]
-        scores = space.expand(self._points(X), space.reference[used], self.weight[:, used].T)
-        return (scores + self.bias).to(self.weight.dtype)
+        pairs, model = self._support()
+        return torch.from_numpy(pairs.class_scores(*model, _on_host(X, self.centres)))
 
-    @torch.no_grad()
+    def _scores_and_targets(self, X: Features, y: Any) -> tuple[Vector, Vector]:
+        """As (pairs, rows). The target is 0 where the row's class is not in the pair."""
+        (pairs, model), rows = self._support(), X.shape[0]
+        labels, targets = self.labels(y, rows).flatten().long().clamp(min=0).numpy(), np.zeros((len(pairs), rows))
+        targets[pairs.numbers[:, labels], np.arange(rows)] = pairs.signs[:, labels]
+        return pairs.scores(*model, X), targets
+
+    def loss(self, X: Any, y: Any, reduction: str = "mean") -> Tensor:
+        check_reduction(reduction, ("mean", "sum", "none"))
+        scores, targets = self._scores_and_targets(_on_host(X, self.centres), y)
+        losses = torch.from_numpy((self.objective.value(scores, targets) * np.abs(targets)).sum(0))
+        return losses if reduction == "none" else getattr(losses, reduction)()
+
     def gradient(self, X: Any, y: Any, reduction: str = "mean") -> tuple[Tensor, Tensor]:
         check_reduction(reduction)
-        space, scores = self._space()[0], self(X)
-        slopes = self.objective.slope(scores, targets_of(self.labels(y, len(scores)), self.weight))
-        slopes /= len(scores) if reduction == "mean" else 1
-        rows = slopes.any(1).nonzero()[:, 0]
-        return space.expand(space.reference, self._points(X)[rows], slopes[rows]).T.to(slopes.dtype), slopes.sum(0)
+        X, space, pairs = _on_host(X, self.centres), self._space, self._pairs
+        slopes = self.objective.slope(*self._scores_and_targets(X, y)) / (X.shape[0] if reduction == "mean" else 1)
+        points, weight = space.prepare(X), np.empty(self.weight.shape)
+        for numbers, rows in zip(pairs.numbers.T, pairs.rows_of, strict=True):
+            centres, short = self._by_class[rows], np.flatnonzero(slopes[numbers].any(0))
+            weight[:, centres] = space.sums(slopes[numbers][:, short], points[short], space.points[centres])[0]
+        return torch.from_numpy(weight), torch.from_numpy(slopes.sum(1))
 
 
-class KernelSVM(_OnCentres):
+class _Basis(NamedTuple):
+    """What a `KernelSVM` computes once from its centres."""
+
+    key: object
+    centres: Tensor  # kept, so that no other tensor takes their id
+    space: KernelSpace
+    root: Tensor  # K^½, which is the centres' own features
+    inverse_root: Tensor
+
+
+class KernelSVM(LinearModel):
     """A kernel support vector machine for gradient descent. It holds the centres' kernel matrix, so they must be few.
 
     loss = ½βᵀKβ + C Σ max(0, 1 − yz), over all the centres with `reduction="sum"`. Each row bears an equal share of
@@ -96,7 +119,7 @@ class KernelSVM(_OnCentres):
         1.0
     """
 
-    _precision = torch.float64
+    centres: Tensor
 
     def __init__(
         self,
@@ -121,41 +144,52 @@ class KernelSVM(_OnCentres):
             )
         if len(centres) > MOST_CENTRES:
             raise ValueError(f"KernelSVM takes at most {MOST_CENTRES:,} centres. KernelSVMClassifier takes any number.")
-        value: Any = scale_gamma(centres) if gamma == "scale" else 1 / centres.shape[1] if gamma == "auto" else gamma
-        if kernel not in KERNELS or isinstance(value, str) or not (value >= 0 and 0 < C < torch.inf and degree >= 0):
+        valid_gamma = gamma in ("scale", "auto") if isinstance(gamma, str) else gamma >= 0
+        if not (kernel in KERNELS and valid_gamma and 0 < C < torch.inf and degree >= 0):
             raise ValueError(
                 f"kernel must be one of {KERNELS}, gamma 'scale', 'auto' or at least 0, degree at least 0, and C "
                 f"finite and above 0, but they are {kernel!r}, {gamma!r}, {degree} and {C}."
             )
-        super().__init__(centres, Kernel(kernel, float(value), degree, coef0), out_features, init)
-        self.C = C
+        super().__init__(HINGE, len(centres), out_features, init, centres.device, centres.dtype)
+        self.kernel, self.C = Kernel(kernel, gamma_value(gamma, _on_host(centres, centres)), degree, coef0), C
+        self.register_buffer("centres", centres)
+        self._kept: _Basis | None = None
 
-    def _roots(self) -> dict[str, Tensor]:
-        """K^½, which is the centres' own features, and K^−½."""
-        kept = self._space()[1]
-        if "root" not in kept:
-            gram = self._kernel_values(self.centres)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_kept": None}
+
+    def extra_repr(self) -> str:
+        return f"centres={tuple(self.centres.shape)}, out_features={self.out_features}, {self.kernel}"
+
+    def _basis(self) -> _Basis:
+        """Made again whenever the centres have changed or moved."""
+        centres = self.centres
+        key = id(centres), centres._version, centres.dtype, centres.device, self.kernel
+        if self._kept is None or self._kept.key != key:
+            space = KernelSpace(
+                self.kernel, _on_host(centres, centres), True, centres.device if centres.is_cuda else None
+            )
+            gram = torch.from_numpy(space.gram(space.points)).to(centres.device)
             if not gram.isfinite().all():
                 raise ValueError("The kernel's values overflow. Scale the features, or lower gamma or degree.")
             values, vectors = torch.linalg.eigh(gram)
             used = values > SMALLEST_EIGENVALUE * values.abs().max()
             roots, vectors = values[used].sqrt(), vectors[:, used]
-            kept["inverse"], kept["root"] = (
-                vectors / roots @ vectors.T,
-                (vectors * roots @ vectors.T).to(self.weight.dtype),
-            )
-        return kept
+            root = (vectors * roots @ vectors.T).to(self.weight.dtype)
+            self._kept = _Basis(key, centres, space, root, vectors / roots @ vectors.T)
+        return self._kept
 
     @property
     def beta(self) -> Tensor:
         """The expansion's coefficients, as (outputs, centres) in float64."""
-        return self.weight.double() @ self._roots()["inverse"]
+        return self.weight.double() @ self._basis().inverse_root
 
     def features(self, X: Any) -> Tensor:
-        X = as_tensor(X, "X")
-        if X.layout == torch.strided and X.device == self.centres.device and torch.equal(X, self.centres):
-            return self._roots()["root"]
-        return (self._kernel_values(X) @ self._roots()["inverse"]).to(self.weight.dtype)
+        X, centres, (_, _, space, root, inverse_root) = as_tensor(X, "X"), self.centres, self._basis()
+        if X.layout == torch.strided and X.device == centres.device and torch.equal(X, centres):
+            return root
+        values = torch.from_numpy(space.matrix(space.prepare(_on_host(X, centres)), space.points))
+        return (values.to(centres.device) @ inverse_root).to(self.weight.dtype)
 
     def _share(self, X: Any, reduction: str) -> float:
         """Of the penalty."""

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchgd.nn import LinearModel
-from torchgd.nn.inputs import as_tensor, targets_of
-from torchgd.nn.space import squared_lengths
+from torchgd.nn.inputs import as_tensor, squared_lengths, targets_of
 from torchgd.optim import SGDM
 from torchgd.training.engine_choice import choose_engine, fused_refusal
 from torchgd.training.rows import BatchLoss, TensorRows, checked_rows, cut

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchgd.nn.space import squared_lengths
+from torchgd.nn.inputs import squared_lengths
 from torchgd.training.engine_choice import choose_engine, fused_refusal
 from torchgd.training.evaluation import in_mode, loss_on
 from torchgd.training.rows import TensorRows, all_finite, cut

@@ -1,0 +1,255 @@
+"""Kernel values between sets of rows: a matrix product, then the kernel's formula.
+
+The same code runs on NumPy arrays and, given a device, on torch's tensors. Rows that are mostly zeros are multiplied
+by a compiled loop on the CPU instead. Arguments and results are NumPy arrays either way.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import scipy.sparse
+
+from torchgd.formulas.kernels import Kernel
+from torchgd.formulas.operations import Number
+from torchgd.matrix import kernel_loops
+from torchgd.matrix.arrays import Features, Floats, Indices, Vector, as_dense, moved, row_view
+from torchgd.matrix.packing import PackedRows, pack_rows
+from torchgd.parallel import side_by_side
+
+if TYPE_CHECKING:
+    import torch
+
+BLOCK_VALUES = 1 << 18  # numbers that are worked on at a time: 1 MiB of float32, which stays in cache
+BLOCK_COLUMNS = 256  # the fewest rows on the right with which a matrix product runs at full speed
+DEVICE_SCALE = 16  # a device's blocks are this many times as wide and as high
+CPU_DENSITY, DEVICE_DENSITY = 0.25, 0.05  # the share of non-zeros below which the sparse loop is quicker
+FLOAT32_ROWS = 1000  # fewer take no time in float64
+FLOAT32_EXPONENT = 44  # the largest γ‖x‖² whose rounding in float32 leaves a kernel value five digits
+
+
+def _slices(length: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+def _row_blocks(X: Features) -> list[slice]:
+    return _slices(X.shape[0], max(1, BLOCK_VALUES // X.shape[1]))
+
+
+def _squared_lengths(X: Features) -> Floats:
+    return np.asarray(X.power(2).sum(1)).ravel() if scipy.sparse.issparse(X) else np.vecdot(X, X)
+
+
+def gamma_value(gamma: float | str, X: Features, weights: Vector | None = None) -> float:
+    """γ as a number. As in scikit-learn, "auto" is 1/features, and "scale" divides that by X's variance."""
+    rows, features = X.shape
+    if gamma != "scale":
+        return 1 / features if gamma == "auto" else float(gamma)
+    moments = np.empty((2, rows))
+    if scipy.sparse.issparse(X) and X.nnz < rows * features:
+        X = X.astype(float)
+        moments[:] = X @ np.ones(features), _squared_lengths(X)
+    else:
+        origin = as_dense(X[:1]).mean(dtype=float)  # taken off, so that the squares do not cancel
+        for block in _row_blocks(X):
+            centred = np.subtract(as_dense(X[block]), origin, dtype=float)
+            moments[:, block] = np.einsum("ij->i", centred), _squared_lengths(centred)
+    mean, mean_square = np.average(moments, 1, weights) / features
+    return float(1 / (features * variance)) if (variance := mean_square - mean**2) > 0 else 1.0
+
+
+def _sample(X: Features, rows: int) -> Features:
+    return X[:: max(1, X.shape[0] // rows)]
+
+
+def _sparse_origin(X: Features, movable: bool) -> tuple[Floats, float]:
+    """A point among the rows that leaves most entries zero when it is subtracted, and the share that it does not."""
+    rows, features = X.shape
+    if scipy.sparse.issparse(X):
+        full = (np.bincount(X.indices, minlength=features) == rows) & movable
+        return X[:1].toarray()[0] * full, X.nnz / (rows * features)
+    sample = _sample(X, 64)
+    usual = np.sort(sample, 0)[len(sample) // 2]  # the median is the commonest value, where one fills half a column
+    usual = usual * (((sample == usual).sum(0) > (sample == 0).sum(0)) & movable)
+    return usual, float((sample != usual).mean())
+
+
+@dataclass(frozen=True)
+class Points:
+    """Rows that a `KernelSpace` has prepared, and their squared lengths. Indexing takes some of the rows."""
+
+    rows: Number  # an array, a tensor or `PackedRows`
+    lengths: Number
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, taken: slice | Indices) -> Points:
+        rows = self.rows
+        if isinstance(rows, PackedRows):
+            return Points(rows._replace(starts=rows.starts[taken], stops=rows.stops[taken]), self.lengths[taken])
+        return Points(rows[taken], self.lengths[taken])
+
+
+class KernelSpace:
+    """A kernel, set up for products with the rows of X.
+
+    Distances stay the same when all rows move together. So for the RBF kernel the origin is moved among the rows
+    before any cast to float32, which would otherwise lose their differences.
+
+    Args:
+        precise: compute in float64, even where float32 would keep five digits.
+        device: a torch device to compute on, or None for NumPy.
+
+    Attributes:
+        points: the rows of X, prepared.
+        dtype: of the kernel's values.
+        largest: the largest |K(x, x)| among those rows.
+    """
+
+    def __init__(self, kernel: Kernel, X: Features, precise: bool, device: torch.device | None = None) -> None:
+        self.kernel, (rows, self._features) = kernel, X.shape
+        movable, density = kernel.name == "rbf", 1.0
+        if rows * self._features >= BLOCK_VALUES:
+            self._origin, density = _sparse_origin(X, movable)
+        self._sparse = density < (DEVICE_DENSITY if device else CPU_DENSITY)
+        self.device = None if self._sparse else device
+        if not self._sparse:
+            sample = as_dense(_sample(X, 1024))
+            self._origin = (sample[0] + (sample - sample[0]).mean(0)) * movable  # exact for a constant column
+
+        precise = precise or rows <= FLOAT32_ROWS or kernel.name == "linear" or self._allows_tf32()
+        self.dtype: np.dtype = np.dtype(np.float64 if precise else np.float32)
+        self.points = self.prepare(X)
+        if not precise and not kernel.gamma * float(self.points.lengths.max()) <= FLOAT32_EXPONENT:
+            self.dtype = np.dtype(np.float64)
+            self.points = self.prepare(X)
+        lengths = self._fetch(self.points.lengths).astype(float)
+        with np.errstate(over="ignore", invalid="ignore"):
+            self.largest = float(np.abs(kernel(lengths, lengths, lengths)).max())
+        self._rounded = self.largest * max(1.0, movable * kernel.gamma * lengths.max() / FLOAT32_EXPONENT)
+
+    def _allows_tf32(self) -> bool:
+        """A card's TF32 products keep three digits, too few for a duality gap. Products in float64 never use it."""
+        if not self.device:
+            return False
+        import torch
+
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+    def _put(self, array: Floats) -> Number:
+        """To where the values are computed."""
+        if not self.device:
+            return array
+        import torch
+
+        return torch.tensor(array, device=self.device)
+
+    def _fetch(self, array: Number) -> Floats:
+        return array.cpu().numpy() if self.device else array
+
+    def _moved(self, X: Features) -> Features:
+        widest = np.result_type(X.dtype, self._origin.dtype, self.dtype)
+        return moved(X.astype(widest, copy=False), self._origin).astype(self.dtype, copy=False)
+
+    @np.errstate(over="ignore", invalid="ignore")  # the callers look for infinite results
+    def prepare(self, X: Features) -> Points:
+        """Other rows, ready for products with `points`."""
+        if not self._sparse:
+            rows = np.empty(X.shape, self.dtype)
+            for block in _row_blocks(X):
+                rows[block] = self._moved(as_dense(row_view(X, block.start, block.stop)))
+            return Points(self._put(rows), self._put(_squared_lengths(rows)))
+        X = self._moved(X)
+        if scipy.sparse.issparse(X) or not (packed := pack_rows(X, np.int32)):
+            X = scipy.sparse.csr_array(X, copy=True)
+            X.sum_duplicates()
+            bounds = X.indptr.astype(np.int64)
+            packed = PackedRows(X.data, X.indices.astype(np.int32, copy=False), bounds[:-1], bounds[1:])
+        return Points(packed, _squared_lengths(X))
+
+    def rounding_error(self, coefficients: Vector) -> float:
+        """About how far the rounding of kernel values can move a sum of them with one row of these coefficients."""
+        return float(np.finfo(self.dtype).eps * self._rounded * np.linalg.norm(coefficients, axis=-1).max())
+
+    def _values(self, left: Points, right: Points, out: Floats | None = None) -> Number:
+        """K(x, x′) for x on the left and x′ on the right. On the CPU the result is in `out`, if that is given."""
+        if self.device:
+            return self.kernel(left.rows @ right.rows.T, left.lengths[:, None], right.lengths)
+        out = np.empty((len(left), len(right)), self.dtype) if out is None else out
+        for rows in _slices(len(left), 4 * BLOCK_COLUMNS):
+            own, block = left[rows], out[rows]
+            if self._sparse:
+                kernel_loops.sparse_products(own.rows, right.rows, self._features, block)
+            else:
+                np.matmul(own.rows, right.rows.T, out=block)
+            if self.kernel.name == "sigmoid":  # compiled code has no tanh
+                block[:] = self.kernel(block, own.lengths[:, None], right.lengths)
+            else:
+                kernel_loops.apply_kernel(self.kernel, block, own.lengths, right.lengths)
+        return out
+
+    def _side_by_side(self, task: Callable[[slice], None], columns: int, width: int, values: int) -> None:
+        """Run the task on slices of the columns: on the CPU's threads, or in wider slices for a device."""
+
+        @np.errstate(over="ignore", invalid="ignore")
+        def run(block: slice, cancelled: threading.Event) -> None:
+            task(block)
+
+        blocks = _slices(columns, width * DEVICE_SCALE if self.device else width)
+        side_by_side(run, blocks, 0 if self.device else values)
+
+    def _in_blocks(self, task: Callable[[slice], None], left: Points, right: Points) -> None:
+        if len(left):
+            width = BLOCK_COLUMNS * max(1, BLOCK_VALUES // (BLOCK_COLUMNS * len(left)))
+            self._side_by_side(task, len(right), width, len(left) * len(right))
+
+    def matrix(self, left: Points, right: Points, out: Floats | None = None) -> Floats:
+        """K(x, x′), with a row for each x on the left and a column for each x′ on the right."""
+        result = np.empty((len(left), len(right)), self.dtype) if out is None else out
+
+        def fill(columns: slice) -> None:
+            values = self._values(left, right[columns], result[:, columns])
+            if self.device:
+                result[:, columns] = self._fetch(values)
+
+        self._in_blocks(fill, left, right)
+        return result
+
+    def gram(self, points: Points) -> Floats:
+        """`matrix(points, points)`, of which only half is computed."""
+        result = np.empty((len(points), len(points)), self.dtype)
+
+        def fill(columns: slice) -> None:
+            self.matrix(points[columns.start :], points[columns], result[columns.start :, columns])
+            kernel_loops.transpose(result[columns.stop :, columns], result[columns, columns.stop :])
+
+        self._side_by_side(fill, len(points), BLOCK_COLUMNS, len(points) ** 2)
+        return result
+
+    def sums(
+        self, coefficients: Vector, left: Points, right: Points, groups: Sequence[slice] = (slice(None),)
+    ) -> Vector:
+        """`coefficients @ matrix(left, right)`, without holding that matrix.
+
+        Args:
+            coefficients: (outputs, left).
+            groups: parts of the left side, to be summed separately.
+
+        Returns:
+            (groups, outputs, right).
+        """
+        result = np.zeros((len(groups), len(coefficients), len(right)))
+        factors = self._put(coefficients.astype(self.dtype))
+
+        def add_up(columns: slice) -> None:
+            values = self._values(left, right[columns])
+            for own, group in zip(result, groups, strict=True):
+                own[:, columns] = self._fetch(factors[:, group] @ values[group])
+
+        self._in_blocks(add_up, left, right)
+        return result

@@ -1,0 +1,81 @@
+"""Models with one two-class machine for each pair of classes, laid out as in scikit-learn's SVC.
+
+Rows are sorted by class, and each has one coefficient against every other class. So coefficients have the shape
+(classes − 1, rows): a row of class a keeps the one against class b in *slot* b if b < a, and in slot b − 1 otherwise.
+Pairs are numbered (0, 1), (0, 2), … (1, 2), …
+"""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from torchgd.matrix.arrays import Features, Indices, Vector, row_view
+from torchgd.matrix.kernel_values import KernelSpace, Points
+
+MOST_ROWS, MOST_SCORES = 1 << 14, 1 << 22  # that are predicted at a time, to bound the memory
+
+
+class Pairs:
+    """The pairs of some classes, given each class's number of rows.
+
+    Attributes:
+        first, second: each pair's two classes.
+        rows_of: each class's rows.
+        numbers: the pair that each (slot, class) belongs to.
+        signs: the target of each (slot, class). As in SVC, +1 is a pair's first class, but with two classes the second.
+    """
+
+    def __init__(self, sizes: Indices) -> None:
+        classes, self.sizes = len(sizes), sizes
+        self.rows_of = [slice(*ends) for ends in pairwise([0, *np.cumsum(sizes).tolist()])]
+        self.first, self.second = np.nonzero(~np.tri(classes, dtype=bool))
+        self._ends = (self.second - 1, self.first), (self.first, self.second)
+        self.numbers, self.signs = np.empty((classes - 1, classes), np.int64), np.empty((classes - 1, classes))
+        for end, sign in zip(self._ends, (1, -1) if classes > 2 else (-1, 1), strict=True):
+            self.numbers[end], self.signs[end] = np.arange(len(self)), sign
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def by_row(self, values: NDArray) -> NDArray:
+        """Each pair's value at all of its rows, as (slots, rows)."""
+        return np.repeat(values[self.numbers], self.sizes, 1)
+
+    def reduce(self, operation: np.ufunc, values: NDArray) -> Vector:
+        """From (slots, rows) to each pair's sum, say, or maximum. Every class must have a row."""
+        by_class = operation.reduceat(values, [rows.start for rows in self.rows_of], 1, float)
+        return operation(*(by_class[end] for end in self._ends))
+
+    def combine(self, sums: Callable[[list[slice]], ArrayLike], whole: bool) -> Vector:
+        """Each machine's sum over its rows.
+
+        Args:
+            sums: given groups of rows, returns each group's sum for each slot, as (groups, slots, …).
+            whole: each slot is a whole machine. That is so with two classes, and with one class against the rest.
+        """
+        by_group = np.asarray(sums([slice(None)] if whole else self.rows_of))
+        return by_group[0] if whole else by_group[self._ends[0][::-1]] + by_group[self._ends[1][::-1]]
+
+    def scores(self, space: KernelSpace, vectors: Points, beta: Vector, bias: Vector, X: Features) -> Vector:
+        """Each machine's Σ βᵢK(xᵢ, x) + b, as (machines, rows of X)."""
+        return (
+            self.combine(partial(space.sums, beta, vectors, space.prepare(X)), len(beta) == len(bias)) + bias[:, None]
+        )
+
+    def _votes(self, scores: Vector) -> Vector:
+        """SVC's scores for the classes: the number of pairs won, and under a third more or less to break ties."""
+        margins = scores[self.numbers] * self.signs[:, :, None]
+        confidence = margins.sum(0)
+        return (margins > 0).sum(0) + confidence / (3 * (np.abs(confidence) + 1))
+
+    @np.errstate(invalid="ignore")  # the callers look for scores that are not finite
+    def class_scores(self, space: KernelSpace, vectors: Points, beta: Vector, bias: Vector, X: Features) -> Vector:
+        """(rows of X, classes), or one column for two classes."""
+        size, parts = min(MOST_ROWS, MOST_SCORES // len(bias) + 1), []
+        for start in range(0, X.shape[0], size):
+            scores = self.scores(space, vectors, beta, bias, row_view(X, start, start + size))
+            parts.append((scores if len(beta) == len(bias) else self._votes(scores)).T)
+        return np.concatenate(parts)

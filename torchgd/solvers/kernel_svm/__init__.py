@@ -1,0 +1,1 @@
+"""The kernel SVM's solver. Start at `solver`."""

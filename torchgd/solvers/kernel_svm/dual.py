@@ -1,0 +1,110 @@
+"""The kernel SVM's dual variables for all pairs of classes, and how far they are from the optimum."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchgd.formulas.duality import dual_objective, hard_objective, soft_objective
+from torchgd.formulas.operations import positive_part, where
+from torchgd.matrix.arrays import Indices, Vector
+from torchgd.matrix.kernel_values import KernelSpace
+from torchgd.matrix.one_vs_one import Pairs
+
+Mask = NDArray[np.bool_]
+
+
+class Assessment(NamedTuple):
+    """What the coefficients amount to. Each field has a number for each pair, but for the last two."""
+
+    bias: Vector
+    factor: Vector  # on β and the bias: not 1 where scaling the model until it has no loss lowers the objective
+    primal: Vector
+    dual: Vector
+    norm: Vector  # ‖w‖² = βᵀKβ
+    total: Vector  # Σα
+    violation: Vector  # the largest violation of the optimality conditions, in margins
+    urgency: Vector  # (slots, rows): each coefficient's own violation, or if negative how far it is from having one
+    free: Mask  # (slots, rows): whether it is strictly between its bounds, which puts its row on the margin
+
+
+class Dual:
+    """Arrays of shape (slots, rows), laid out as `one_vs_one` describes, with the names that `smo.Subproblem` explains.
+
+    Args:
+        rows: which of the training rows take part, sorted by class.
+        labels, weights: their classes, and the factors on their C.
+    """
+
+    def __init__(self, rows: Indices, labels: Indices, weights: Vector, C: float) -> None:
+        self.rows, self.labels, self.weights, self.C = rows, labels, weights, C
+        self.pairs = Pairs(np.bincount(labels))
+        self.signs = self.pairs.signs[:, labels].copy()
+        limits = self.signs * (np.where(weights > 0, C, 0.0) * weights)
+        self.lower, self.upper = np.minimum(limits, 0), np.maximum(limits, 0)
+        self.beta, self.residuals = np.zeros_like(self.signs), self.signs.copy()
+        # What the rows that `shrunk` left out add to each pair's Σα and Σα(1 − yz).
+        self._other_total, self._other_slack = np.zeros((2, len(self.pairs)))
+
+    def shrunk(self, kept: Mask, bias: Vector) -> Dual:
+        """The same problem over fewer rows. The others must be at a bound, and are taken to stay as they are."""
+        smaller, pairs = Dual(self.rows[kept], self.labels[kept], self.weights[kept], self.C), self.pairs
+        smaller.beta[:], smaller.residuals[:] = self.beta[:, kept], self.residuals[:, kept]
+        others = self.beta * ~kept
+        smaller._other_total = self._other_total + pairs.reduce(np.add, np.abs(others))
+        smaller._other_slack = self._other_slack + pairs.reduce(np.add, others * (self.residuals - pairs.by_row(bias)))
+        return smaller
+
+    def subtract_scores(self, space: KernelSpace, change: Vector, wanted: Mask) -> None:
+        """Bring the wanted rows' residuals up to date with a change in β. Each kernel value is computed once."""
+        changed, slots = change != 0, np.arange(len(change))[:, None]
+        for label in np.flatnonzero(np.bincount(self.labels[wanted])).tolist():
+            own = self.pairs.rows_of[label]
+            rows = own.start + np.flatnonzero(wanted[own])
+            # This class's rows count in all its pairs. Another row counts in one, by its slot against this class.
+            counts = np.zeros(len(self.rows), bool)
+            counts[: own.start], counts[own] = changed[label - 1, : own.start], changed[:, own].any(0)
+            counts[own.stop :] = changed[min(label, len(change) - 1), own.stop :]
+            sources = np.flatnonzero(counts)
+            theirs = self.labels[sources]
+            against = change[np.minimum(label - (theirs < label), len(change) - 1), sources]
+            coefficients = np.where(theirs == label, change[:, sources], against * (slots == theirs - (theirs > label)))
+            left, right = space.points[self.rows[sources]], space.points[self.rows[rows]]
+            self.residuals[:, rows] -= space.sums(coefficients, left, right)[0]
+
+    @np.errstate(all="ignore")  # a pair may have no free rows, and the solver looks for overflow
+    def assess(self) -> Assessment:
+        pairs, beta, residuals = self.pairs, self.beta, self.residuals
+        can_rise, can_fall = beta < self.upper, beta > self.lower
+        rising, falling = np.where(can_rise, residuals, -np.inf), np.where(can_fall, residuals, np.inf)
+        highest, lowest, free = pairs.reduce(np.maximum, rising), pairs.reduce(np.minimum, falling), can_rise & can_fall
+
+        # At the optimum, the bias equals every free row's residual. With no free row, it lies between these two ends.
+        ends, count = np.array([highest, lowest]), pairs.reduce(np.add, free)
+        middle = ends.sum(0, where=np.isfinite(ends)) / np.maximum(np.isfinite(ends).sum(0), 1)
+        bias = np.where(count > 0, pairs.reduce(np.add, residuals * free) / count, middle)
+        biases = pairs.by_row(bias)
+
+        shortfalls, alpha = self.signs * (residuals - biases), np.abs(beta)  # a shortfall is 1 − yz
+        total = pairs.reduce(np.add, alpha) + self._other_total
+        loss = pairs.reduce(np.add, positive_part(shortfalls) * self.weights) + self._other_slack / self.C
+        norm = total - pairs.reduce(np.add, alpha * shortfalls) - self._other_slack
+        # A hair less, or rounding could leave a margin just under 1 after scaling, which a huge C would magnify.
+        margin = (1 - pairs.reduce(np.maximum, shortfalls)) * (1 - 1e-14)
+        soft, hard = soft_objective(norm, loss, self.C), hard_objective(norm, margin)
+        scaled = (hard < soft) & (self._other_slack == 0)
+        if scaled.any():  # no α may be scaled past its limit
+            scaled &= pairs.reduce(np.fmax, alpha / (self.upper - self.lower)) <= margin
+        return Assessment(
+            bias=bias,
+            factor=np.where(scaled, 1 / margin, 1.0),
+            primal=where(scaled, hard, soft),
+            dual=dual_objective(total, norm, 0, 0),
+            norm=norm,
+            total=total,
+            violation=positive_part(highest - lowest),
+            urgency=np.maximum(rising - biases, biases - falling),
+            free=free,
+        )
