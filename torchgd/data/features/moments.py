@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-ROUNDING = 4 * float(np.finfo(np.float64).eps)  # what a few operations leave of a constant, relative to it
+from torchgd.matrix.arrays import rounding_of
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Moments:
         return hypot(self.deviation, self.mean - point)
 
     def centre_and_scale(self) -> tuple[float, float]:
-        """For standardising. Numbers that differ only by rounding are a constant, whose scale must not be tiny."""
-        if self.high - self.low <= ROUNDING * max(-self.low, self.high) and self.count:
-            return self.low, abs(self.low) or 1.0
+        """For standardising. Numbers that differ only by rounding are a constant, whose infinite scale makes it 0."""
+        if self.count and self.high - self.low <= rounding_of(np.dtype(np.float64)) * max(-self.low, self.high):
+            return self.low, inf
         return self.mean, self.deviation or 1.0

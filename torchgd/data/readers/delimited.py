@@ -140,14 +140,23 @@ def _layout(source: str, text: bytearray, separator: str, quotes: bool, reading:
             break
         top, rows, ends = top - 1, [row, *rows], [1, *(end + 1 for end in ends)]
     header, first = find_header(rows, reading)
+    if first <= 1 and _lacks_first_name(rows, reading) and (header or width > 2) and len(header) != width:
+        header, first = ["", *rows[0]], 1
     width = usual_width(rows[first:])[0]
-    if header and width == len(header) + 1 and all(row[-1].strip() for row in rows[first:] if len(row) == width):
-        header = ["", *header]  # R writes no name over its row names
-    elif header:  # which may end in separators that the rows lack
+    if header:  # which may end in separators that the rows lack
         named = max((index for index, name in enumerate(header, 1) if name.strip()), default=1)
         width = max(named, min(width, len(header)))
     above = [*([line] for line in lines[:top]), *rows[: first - bool(header)]]
     return Layout(header, width, above, top + (ends[first - 1] if first else 0))
+
+
+def _lacks_first_name(rows: Grid, reading: Reading) -> bool:
+    """R writes no name over its row names, which all differ, so that its header is one field short."""
+    first, *below = filter(None, rows)
+    if reading.header is False or not below or usual_width(below)[0] != len(first) + 1:
+        return False
+    is_names = row_naming([first], reading.names) == 0 or looks_like_names(["", *first], below, reading)
+    return is_names and len({row[0] for row in below}) == len(below) and any(row[-1].strip() for row in below)
 
 
 def _judge_broken(table: Table, fault: str) -> None:

@@ -1,5 +1,6 @@
 """Parquet: one file, or a folder of them as Spark and pandas write."""
 
+import base64
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -32,10 +33,12 @@ def read_parquet(path: Path, reading: Reading, whole: bool) -> Iterator[Table]:
     findings, before = Findings(), 0
     try:
         rows, columns, parts = _open(path, whole)
+        categorical = _categorical_columns(next(_members(path)) if path.is_dir() else path)
         if whole and (size := rows * columns) > MAX_CELLS:
             raise ValueError(f"{path} has {size:,} cells, and the limit is {MAX_CELLS:,}. train --stream has none")
         for part, cells in enumerate([pa.concat_tables(parts)] if whole else parts):
             table = table_from_arrow(str(path), cells, reading, first=before + 1)
+            table.not_numbers = [*table.not_numbers, *categorical]
             findings.notes += [] if part else table.notes
             before += len(table)
             yield replace(table, findings=findings, part=part, is_last=before == rows)
@@ -47,6 +50,15 @@ def _members(folder: Path) -> Iterator[Path]:
     """Spark's own files, such as _SUCCESS, are not data."""
     inside = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
     return (folder / file for file in inside if not any(name.startswith((".", "_")) for name in file.parts))
+
+
+def _categorical_columns(path: Path) -> list[str]:
+    """Arrow reads categories of numbers back as plain numbers, but the file keeps the schema that it was given."""
+    import pyarrow.parquet
+
+    stored = (pyarrow.parquet.read_metadata(path).metadata or {}).get(b"ARROW:schema")
+    schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored))) if stored else ()
+    return [field.name for field in schema if pa.types.is_dictionary(field.type)]
 
 
 def _open(path: Path, whole: bool) -> tuple[int, int, Iterator[pa.Table]]:
