@@ -26,6 +26,14 @@ COMMANDS: dict[str, Callable[..., None]] = {
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
 
 
+class _WithoutPandas:
+    """Arrow imports pandas wherever it is installed, which takes longer than a small command. No command needs it."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("the command line does not use pandas", name=name)
+
+
 def main(args: Sequence[str] | None = None, *, command: str | None = None) -> None:
     """Run the command line, and exit with its status.
 
@@ -38,6 +46,7 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
         # collector would spend over a second looking through them as they load and again at exit.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+        sys.meta_path.insert(0, _WithoutPandas())
         if isinstance(sys.stdout, io.TextIOWrapper):  # a label that the locale lacks must not end the command
             sys.stdout.reconfigure(errors="backslashreplace")
     app = typer.Typer(

@@ -99,6 +99,8 @@ class _Numbers:
 
     def feature(self) -> Number:
         (mean, scale), gaps = self._moments.centre_and_scale(), 0 < self._moments.count < self._rows
+        if self._moments.is_constant:
+            scale = np.inf  # which makes the feature 0, so that no solver scales its rounding errors up
         return replace(self._unscaled, mean=mean, scale=scale, flags_missing=gaps, convention=self._convention)
 
 

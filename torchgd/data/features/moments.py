@@ -49,8 +49,10 @@ class Moments:
         """The root of the numbers' mean squared distance from a point."""
         return hypot(self.deviation, self.mean - point)
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether the numbers differ by no more than rounding."""
+        return self.count > 0 and self.high - self.low <= rounding_of(np.float64) * max(-self.low, self.high)
+
     def centre_and_scale(self) -> tuple[float, float]:
-        """For standardising. Numbers that differ only by rounding are a constant, whose infinite scale makes it 0."""
-        if self.count and self.high - self.low <= rounding_of(np.dtype(np.float64)) * max(-self.low, self.high):
-            return self.low, inf
-        return self.mean, self.deviation or 1.0
+        return (self.low, abs(self.low) or 1.0) if self.is_constant else (self.mean, self.deviation or 1.0)
