@@ -1,17 +1,19 @@
 """Signs in the training rows that a score is not to be trusted."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from torchgd.data.features.encoders import Category, Number
 from torchgd.matrix.arrays import Features, Targets, Vector, as_dense
 from torchgd.pipeline.model import TableModel
+from torchgd.pipeline.sources import EncodedRows
 
 SAMPLE_ROWS, SAMPLE_CELLS = 20_000, 2_000_000
 FEWEST_ROWS = 20
 LEAK = 0.05  # of the disagreement between random rows, left between a column's neighbouring rows
 EXTREME = 0.01  # the share of the rows that count as a few
+ROUNDING = 1e-12  # of the target's variance: errors as small are those of a perfect fit
 
 
 def leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str]:
@@ -52,19 +54,26 @@ def _sort_key(feature: Number | Category, block: Features) -> Vector:
     return np.where(block[:, 1], np.inf, block[:, 0]) if feature.flags_missing else block[:, 0]
 
 
-def extreme_targets(model: TableModel, shards: Iterable[Targets]) -> Iterator[str]:
-    """A note if a few rows have most of the target's variance. Each shard must be a fair sample of the rows."""
-    rows, extreme_rows, farthest, middle, spread = 0, 0, 0.0, None, np.zeros(2)
-    for y in shards:
-        middle = float(np.median(y)) if middle is None else middle
-        squares, few = np.square(y - middle), max(1, int(EXTREME * len(y)))
-        spread += np.partition(squares, -few)[-few:].sum(), squares.sum()
-        rows, extreme_rows = rows + len(y), extreme_rows + few
-        farthest = max(farthest, y[squares.argmax()] - middle, key=abs)
-    if rows >= FEWEST_ROWS and spread[0] > spread[1] / 2:
+def extreme_targets(model: TableModel, rows: EncodedRows) -> Iterator[str]:
+    """A note if a few rows have most of the target's variance, and most of the model's squared error too."""
+    middle, extreme_rows, farthest, squares = (
+        rows.ranks.first(float(np.median(rows.read(0)[1]))),
+        0,
+        0.0,
+        np.zeros((2, 2)),
+    )
+    for X, y in rows:  # each shard is a fair sample, so its most extreme rows stand for the file's
+        distances, few = y - middle, max(1, int(EXTREME * len(y)))
+        extreme = np.argpartition(np.abs(distances), -few)[-few:]
+        for sums, own in zip(squares, np.square([distances, model.scores(X)[:, 0] - y]), strict=True):
+            sums += own[extreme].sum(), own.sum()
+        extreme_rows, farthest = extreme_rows + few, max(farthest, distances.min(), distances.max(), key=abs)
+    counts, extremes, sums = zip(*rows.ranks.gather((extreme_rows, farthest, squares)), strict=True)
+    theirs, total = np.sum(sums, 0).T
+    if len(rows) >= FEWEST_ROWS and (theirs > total / 2).all() and total[1] > ROUNDING * total[0]:
         way_out = "" if model.training.get("loss") == "huber" else ", or fit with --loss huber"
         yield (
-            f"A few extreme targets dominate the squared error: {extreme_rows:,} of the {rows:,} rows have "
-            f"{spread[0] / spread[1]:.0%} of the variance of {model.target.column!r}, which reaches "
-            f"{middle + farthest:g} from a median of {middle:g}. Judge by the MAE, and check those rows{way_out}"
+            f"A few extreme targets dominate: {sum(counts):,} of the {len(rows):,} rows have {theirs[1] / total[1]:.0%} of "
+            f"the squared error. {model.target.column!r} reaches {middle + max(extremes, key=abs):g} from a median of "
+            f"{middle:g}. Judge by the MAE, and check those rows{way_out}"
         )

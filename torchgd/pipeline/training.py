@@ -234,7 +234,7 @@ class Training:
         X, y = source.sample()
         self.notes.add(diagnostics.leaking_columns(model, X, y))
         if learner.model == Kind.REGRESSION:
-            self.notes.add(diagnostics.extreme_targets(model, (y for _, y in source.everything())))
+            self.notes.add(diagnostics.extreme_targets(model, source.everything()))
         if solution and self.streaming.epochs:
             self.notes.add([f"The fit {'converged' if solution.converged else 'ended'} {fitting.shortfall(solution)}"])
         penalties = {"C": learner.C, "alpha": learner.alpha}

@@ -117,8 +117,8 @@ def score_sections(title: str, record: Mapping[str, Any]) -> Iterator[Section]:
 def influence_section(features: Sequence[Mapping[str, Any]]) -> Section:
     title = "Most influential features"
     if features[0]["class"] is None:
-        title += " (a number's usual step; a category against the average row)"
-        return Section(title, {"feature": "{feature}", "effect": "{effect:+.6g}"}, features)
+        heading = "effect of a usual step, or against the average row"
+        return Section(title, {"feature": "{feature}", heading: "{effect:+.6g}"}, features)
     rows = [
         {"class": label, "features": ", ".join(row["feature"] for row in group)}
         for label, group in groupby(features, key=lambda row: row["class"])
