@@ -49,12 +49,9 @@ def train(
         places = {name: options.pop(name, None) for name in ("out", "logdir")}
         if options:
             raise TypeError(f"train() got an unexpected keyword argument {next(iter(options))!r}")
-        scored = None if test is None else _file_or_table(test, recipe.reading)
-        return (
-            Training(_file_or_table(data, recipe.reading), recipe, learner, streaming, notes, test=scored, **places)
-            .run()
-            .model
-        )
+        data = _file_or_table(data, recipe.reading)
+        test = None if test is None else _file_or_table(test, recipe.reading)
+        return Training(data, recipe, learner, streaming, notes, test=test, **places).run().model
 
 
 def _file_or_table(data: Any, reading: Reading) -> Path | Table:

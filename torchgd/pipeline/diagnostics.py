@@ -73,7 +73,8 @@ def extreme_targets(model: TableModel, rows: EncodedRows) -> Iterator[str]:
     if len(rows) >= FEWEST_ROWS and (theirs > total / 2).all() and total[1] > ROUNDING * total[0]:
         way_out = "" if model.training.get("loss") == "huber" else ", or fit with --loss huber"
         yield (
-            f"A few extreme targets dominate: {sum(counts):,} of the {len(rows):,} rows have {theirs[1] / total[1]:.0%} of "
-            f"the squared error. {model.target.column!r} reaches {middle + max(extremes, key=abs):g} from a median of "
-            f"{middle:g}. Judge by the MAE, and check those rows{way_out}"
+            f"A few extreme targets dominate: {sum(counts):,} of the {len(rows):,} rows have "
+            f"{theirs[1] / total[1]:.0%} of the squared error. {model.target.column!r} reaches "
+            f"{middle + max(extremes, key=abs):g} from a median of {middle:g}. "
+            f"Judge by the MAE, and check those rows{way_out}"
         )

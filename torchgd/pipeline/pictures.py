@@ -10,10 +10,11 @@ import numpy as np
 from PIL import Image
 
 from torchgd.data.pictures import Framing, prepare, read_picture
+from torchgd.data.readers.frames import table_of
 from torchgd.data.readers.table import Table
 from torchgd.matrix.arrays import Features, Vector
 from torchgd.pipeline.calibration import Calibration
-from torchgd.pipeline.model import TableModel, as_table
+from torchgd.pipeline.model import TableModel
 
 FILE = "file"  # the column that names each picture
 FILES_AT_ONCE = 1024
@@ -32,7 +33,7 @@ class PictureModel(TableModel):
     def tables(self, paths: Iterable[Path]) -> Iterator[Table]:
         """The files, some at a time, as tables whose one column names them."""
         files = list(map(str, _without_folders(paths)))
-        return (as_table({FILE: files[start : start + FILES_AT_ONCE]}) for start in range(0, len(files), FILES_AT_ONCE))
+        return (table_of({FILE: files[start : start + FILES_AT_ONCE]}) for start in range(0, len(files), FILES_AT_ONCE))
 
     def matrix(self, table: Table) -> Features:
         return self._pixels(table.columns[FILE].to_pylist())

@@ -48,10 +48,8 @@ def predictions_csv(model: TableModel, tables: Iterable[Table], wanted: Wanted) 
 
     for number, table in enumerate(tables):
         names = list(dict.fromkeys([FILE] * (table.place_word == FILE) + [table.find(name) for name in wanted.keep]))
-        X, kept = (
-            model.matrix(table),
-            [_as_text(table.text(name).cast(pa.large_string()).combine_chunks()) for name in names],
-        )
+        X = model.matrix(table)
+        kept = [_as_text(table.text(name).cast(pa.large_string()).combine_chunks()) for name in names]
         if not number:
             header = chain((f"input_{name}" if name in made else name for name in names), made)
             yield _lines([_as_text(pa.array([name], pa.large_string())) for name in header])

@@ -1,0 +1,117 @@
+"""`torchgd.train`, and a table model's methods from Python."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import torchgd
+
+pytestmark = pytest.mark.filterwarnings("error")
+RECORD = {"age": 28, "plan": "basic"}
+
+
+@pytest.fixture(scope="module")
+def frame():
+    random = np.random.default_rng(0)
+    age, plan = random.integers(18, 80, 300), random.choice(["basic", "gold"], 300)
+    churned = (age / 10 + 2 * (plan == "gold") + random.logistic(size=300) < 5).astype(int)
+    return pd.DataFrame({"age": age, "plan": plan, "churned": churned})
+
+
+@pytest.fixture(scope="module")
+def model(frame, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "m"
+    torchgd.train(frame, "churned", out=path)
+    return torchgd.load(path)
+
+
+def test_train_takes_a_frame_or_its_file_and_writes_nothing(frame, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    frame.to_csv("rows.csv", index=False)
+    first, second = (torchgd.train(data, "churned", model="logistic", C=2, test=frame) for data in (frame, "rows.csv"))
+    np.testing.assert_array_equal(first.predict_proba(frame), second.predict_proba(frame))
+    assert first.report["accuracy"] == np.mean(first.predict(frame) == frame.churned)
+    assert ([file.name for file in tmp_path.iterdir()], capsys.readouterr()) == (["rows.csv"], ("", ""))
+    np.testing.assert_allclose(
+        first.estimator.predict_proba(first.matrix(first.read("rows.csv"))), first.predict_proba(frame)
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"modle": "svm"}, TypeError, "'modle'"),
+        ({"model": "forest"}, ValueError, "model= takes svm, logistic"),
+        ({"model": "adaline", "C": 2}, ValueError, "C= is for model='svm'"),
+        ({"stream": True}, ValueError, "need a file"),
+        ({"ignore": "absent"}, ValueError, "no column 'absent'"),
+    ],
+)
+def test_a_mistake_is_named_in_pythons_terms(frame, options, error, message):
+    with pytest.raises(error, match=message):
+        torchgd.train(frame, "churned", **options)
+
+
+def test_every_form_of_the_same_rows_gives_the_same_answer(model, frame, tmp_path):
+    rows = frame[:5]
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    expected = model.predict_proba(rows)
+    for data in (rows.to_dict("records"), rows.to_dict("list"), pa.table(rows), tmp_path / "rows.csv"):
+        np.testing.assert_allclose(model.predict_proba(data), expected, rtol=1e-12)
+    for record, own in zip(rows.to_dict("records"), expected, strict=True):
+        np.testing.assert_allclose(model.predict_proba(record), [own], rtol=1e-12)
+    np.testing.assert_array_equal(model.decision_function(rows) > 0, model.predict(rows))
+
+
+def test_labels_keep_their_type(model, frame):
+    assert (model.classes_.tolist(), model.predict(RECORD).tolist()) == ([0, 1], [1])
+    assert model.predict(frame).dtype.kind == "i"
+    assert torchgd.train(frame.astype({"churned": bool}), "churned").predict(RECORD).tolist()[0] is True
+
+
+def test_no_rows_give_no_predictions(model, frame):
+    for data in (frame[:0], [], pd.DataFrame()):
+        assert (model.predict(data).shape, model.predict_proba(data).shape) == ((0,), (0, 2))
+
+
+def test_one_sentence_gets_one_prediction():
+    texts = [f"{start} my {thing} today" for thing in ("card", "loan") for start in ("where is", "I lost", "stop") * 4]
+    model = torchgd.train({"text": texts, "topic": ["card"] * 12 + ["loan"] * 12}, "topic", text="text")
+    assert model.predict({"text": "where is my card"}).tolist() == ["card"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"), [({"age": "abc"}, "'abc' is not a number"), ({"plan": "new"}, "know 'new'")]
+)
+def test_a_cell_that_is_not_used_is_warned_of_at_the_call(model, cell, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        assert len(model.predict(RECORD | cell)) == 1
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_threads_get_their_own_answers(model, frame):
+    batches = [frame[start : start + 1 + start % 3].to_dict("records") for start in range(200)]
+    with ThreadPoolExecutor(8) as pool:
+        np.testing.assert_equal(list(pool.map(model.predict_proba, batches)), list(map(model.predict_proba, batches)))
+
+
+def test_a_small_table_needs_no_heavy_library(frame, tmp_path):
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    commands = """
+for words in ["train rows.csv --target age", "train rows.csv --target churned --out m", "predict m rows.csv --top 1"]:
+    with contextlib.suppress(SystemExit):
+        sys.argv[1:] = words.split()
+        torchgd.cli.main()
+"""
+    heavy = "print(sorted({'torch', 'numba', 'sklearn', 'pandas'} & set(sys.modules)))"
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, "text": True}
+    for work in (commands, f"torchgd.load('m').predict_proba({RECORD})"):
+        script = f"import contextlib, sys, torchgd.cli\n{work}\n{heavy}"
+        result = subprocess.run([sys.executable, "-c", script], capture_output=True, **options)
+        assert (result.stdout.splitlines()[-1:], "Error" in result.stderr) == (["[]"], False), result.stderr
