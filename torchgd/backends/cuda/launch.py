@@ -3,10 +3,12 @@
 Under Triton's interpreter the device is the CPU.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
+import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -18,14 +20,47 @@ _reserve: list[Tensor] = []
 _taken: list[Tensor] = []
 
 
-def launch(kernel: Any, programs: int, warps: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
-    """Run a kernel on the device of its first argument, which need not be the current one."""
-    with torch.cuda.device_of(first):
-        kernel[(programs,)](first, *arguments, **constants, num_warps=warps)
+@cache
+def processors(device: torch.device) -> int:
+    """How many programs are sure to run at once. The interpreter runs one after another."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
-def current_stream(device: torch.device) -> object:
-    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+def current_stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+
+
+class Launcher:
+    """A kernel, compiled for arguments like the examples. Calling it skips Triton's search for the right variant.
+
+    Args:
+        examples: the first is a tensor on the device to run on, which need not be the current one.
+        constants: the arguments after those, which the kernel is compiled for.
+        together: the programs wait for each other, so the driver must start them all at once.
+    """
+
+    def __init__(
+        self,
+        kernel: triton.JITFunction,
+        programs: int,
+        warps: int,
+        examples: tuple,
+        constants: tuple,
+        together: bool = False,
+    ) -> None:
+        self._device, self._constants, self._grid = examples[0].device, constants, (programs, 1, 1)
+        with torch.cuda.device_of(examples[0]):
+            options = {"grid": self._grid, "num_warps": warps, "launch_cooperative_grid": together}
+            self.compiled = kernel.warmup(*examples, *constants, **options) or kernel
+        self._run: Callable[..., None] | None = None
+
+    def __call__(self, *arguments: object) -> None:
+        device = self._device
+        if device.type == "cuda" and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self(*arguments)
+        self._run = self._run or self.compiled[self._grid]
+        return self._run(*arguments, *self._constants, stream=current_stream(device))
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -1,7 +1,7 @@
 """The optimizer step: one launch over a table of all the tensors' addresses."""
 
+import struct
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,14 +9,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchgd.backends.cuda.binding import DTYPES, apply, bound, form_of
-from torchgd.backends.cuda.launch import current_stream, is_capturing, launch, upload
+from torchgd.backends.cuda.launch import Launcher, current_stream, is_capturing, upload
+from torchgd.backends.cuda.tracing import traced_update
 from torchgd.backends.operands import Operands
 from torchgd.backends.precision import working_dtype
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Update
 
-BLOCK, WARPS = 2048, 8
+BLOCK, WARPS = 2048, 4  # `scripts/check_cuda.py` searches over these
+DTYPES = {torch.float64: tl.float64, torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+ANY_BITS = (1 << 62) + 1  # an example that Triton compiles for as a plain 64-bit integer
 # The table has a column for each parameter, and these rows. The rows of its state's addresses come last.
 FIRST_BLOCK, SIZE, FINISHED, COUNTER, GRADIENT, PARAMETER, STATE = map(tl.constexpr, range(7))
 
@@ -39,10 +41,9 @@ def _update(
     count: tl.tensor,
     at: tl.tensor,
     mask: tl.tensor,
-    t: tl.tensor,
-    settings: tl.tuple,
+    scalars: tl.tuple,
     formula: tl.constexpr,
-    form: tl.constexpr,
+    states: tl.constexpr,
     dtype: tl.constexpr,
     working: tl.constexpr,
     aligned: tl.constexpr,
@@ -52,20 +53,20 @@ def _update(
     g = tl.load(_array(column + GRADIENT * count, dtype, aligned) + at, mask).to(working)
     places: tl.tuple = ()
     state: tl.tuple = ()
-    for i in tl.static_range(form.state):
+    for i in tl.static_range(states):
         places = places + (_array(column + (STATE + i) * count, working, aligned) + at,)
         state = state + (tl.load(places[i], mask),)
     if dtype != working:
-        carry = _array(column + (STATE + form.state) * count, working, aligned) + at
+        carry = _array(column + (STATE + states) * count, working, aligned) + at
         exact = p + tl.load(carry, mask)
         p = tl.where(exact.to(dtype).to(working) == p, exact, p)  # as in `precision.own_carry`
 
-    new = apply(formula, form, p, g, state, t, settings)
+    new = formula((p,) + state + (g,), scalars, None, working)
     rounded = new[0].to(dtype)
     tl.store(parameter, rounded, mask)
     if dtype != working:
         tl.store(carry, new[0] - rounded.to(working), mask)
-    for i in tl.static_range(form.state):
+    for i in tl.static_range(states):
         tl.store(places[i], new[1 + i], mask)
 
 
@@ -74,16 +75,17 @@ def step_kernel(
     table: tl.tensor,
     count: tl.int32,
     step_number: tl.int32,
-    setting_addresses: tl.tuple,
+    settings: tl.tuple,
+    scalar_formula: tl.constexpr,
     formula: tl.constexpr,
-    form: tl.constexpr,
+    states: tl.constexpr,
     dtype: tl.constexpr,
     working: tl.constexpr,
     counted: tl.constexpr,
     aligned: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """Each program updates one block of one parameter."""
+    """Each program updates one block of one parameter. A setting is an address, or the bits of a float64."""
     index = -1
     for base in range(0, count, 128):
         candidates = base + tl.arange(0, 128)
@@ -92,26 +94,35 @@ def step_kernel(
     column = table + index
     size, start = tl.load(column + SIZE * count), (tl.program_id(0) - tl.load(column + FIRST_BLOCK * count)) * block
 
-    settings: tl.tuple = ()
-    for i in tl.static_range(form.settings):
-        settings = settings + (tl.load(setting_addresses[i]).to(working),)
     t = step_number.to(tl.float32)
     if counted:
         counter = _array(column + COUNTER * count, tl.float32, False)
         t = tl.load(counter) + 1
+    scalars = (t.to(tl.float64), t.to(tl.float64))
+    for i in tl.static_range(len(settings)):
+        if settings[i].dtype.is_ptr():
+            scalars = scalars + (tl.load(settings[i]).to(tl.float64),)
+        else:
+            scalars = scalars + (settings[i].to(tl.int64).to(tl.float64, bitcast=True),)
+    scalars = scalar_formula(scalars, tl.float64)
 
     at = start + tl.arange(0, block)
     if start + block <= size:  # without a mask, loads can be wide
-        _update(column, count, at, None, t.to(working), settings, formula, form, dtype, working, aligned)
+        _update(column, count, at, None, scalars, formula, states, dtype, working, aligned)
     else:
-        _update(column, count, at, at < size, t.to(working), settings, formula, form, dtype, working, aligned)
+        _update(column, count, at, at < size, scalars, formula, states, dtype, working, aligned)
 
     if counted:
         # Every program of a parameter must have read its counter before it changes, so the last to finish writes it.
         tl.debug_barrier()
-        if tl.atomic_add(column + FINISHED * count, 1) + 1 >= tl.cdiv(size, block):
+        if tl.atomic_add(column + FINISHED * count, 1, sem="relaxed") + 1 >= tl.cdiv(size, block):
             tl.store(counter, t)
             tl.store(column + FINISHED * count, 0)
+
+
+def _bits(number: float) -> int:
+    """Triton would pass a Python float as float32."""
+    return struct.unpack("q", struct.pack("d", number))[0]
 
 
 class Step:
@@ -124,36 +135,33 @@ class Step:
         blocks = np.maximum(1, -(-np.array(sizes) // BLOCK))  # an empty parameter's counter advances too
         self._table = np.array([blocks.cumsum() - blocks, sizes, [0] * count, counters, [0] * count, *addresses])
         self._programs = int(blocks.sum())
-        self._constants = {
-            "formula": bound(update.rule.formula),
-            "form": form_of(update),
-            "dtype": DTYPES[dtype],
-            "working": DTYPES[working_dtype(dtype)],
-            "counted": bool(operands.counters),
-        }
-        self._sent: Any = None
+        traced, dtypes = traced_update(update), (DTYPES[dtype], DTYPES[working_dtype(dtype)])
+        self._constants = traced.scalars, traced.blocks, len(update.rule.state), *dtypes, bool(operands.counters)
+        self._launchers: dict[tuple, Launcher] = {}
+        self._last: tuple[tuple, tuple[Tensor, bool]] | None = None
 
-    def _send(self, gradients: Sequence[int], numbers: list[float]) -> tuple[Tensor, tuple[Tensor, ...], bool]:
-        """The table and the settings on the device, and whether every tensor starts on a multiple of 16 bytes."""
+    def _sent(self, gradients: Sequence[int]) -> tuple[Tensor, bool]:
+        """The table on the device, and whether every tensor starts on a multiple of 16 bytes."""
         table = self._table.copy()
         table[GRADIENT.value] = gradients
-        # Two words for each setting keep them all aligned alike, which Triton would otherwise compile variants for.
-        words = upload(np.concatenate([np.repeat(numbers, 2).view(np.int64), table.ravel()]), self._device)
-        settings = words[: 2 * len(numbers)].view(torch.float64).split(2)
-        return words[2 * len(numbers) :], settings, not (table[GRADIENT.value :] % 16).any()
+        return upload(table.ravel(), self._device), not (table[GRADIENT.value :] % 16).any()
 
     def __call__(self, gradients: Sequence[int], settings: Sequence[Number]) -> None:
         """Step with the gradients at these addresses. The kernel itself reads a setting that is on the device."""
-        resident = [isinstance(setting, Tensor) and setting.device == self._device for setting in settings]
-        numbers = [0.0 if there else float(setting) for setting, there in zip(settings, resident, strict=True)]
         if is_capturing(self._device):
-            table, sent, aligned = self._send(gradients, numbers)  # as part of the graph, and for it alone
+            table, aligned = self._sent(gradients)  # as part of the graph, and for it alone
         else:
             # The allocator tends to hand out the same addresses for each step's gradients.
-            key = gradients, numbers, current_stream(self._device)
-            if self._sent is None or self._sent[0] != key:
-                self._sent = key, self._send(gradients, numbers)
-            table, sent, aligned = self._sent[1]
-        addresses = tuple(own if there else copy for own, copy, there in zip(settings, sent, resident, strict=True))
-        arguments = table, len(gradients), self._t, addresses
-        launch(step_kernel, self._programs, WARPS, *arguments, **self._constants, aligned=aligned, block=BLOCK)
+            key = gradients, current_stream(self._device)
+            if self._last is None or self._last[0] != key:
+                self._last = key, self._sent(gradients)
+            table, aligned = self._last[1]
+        values = tuple(
+            own if isinstance(own, Tensor) and own.device == self._device else _bits(float(own)) for own in settings
+        )
+        variant = aligned, *[type(value) is int or value.dtype for value in values]
+        if variant not in self._launchers:
+            examples = table, len(gradients), self._t, tuple(ANY_BITS if type(own) is int else own for own in values)
+            constants = *self._constants, aligned, BLOCK
+            self._launchers[variant] = Launcher(step_kernel, self._programs, WARPS, examples, constants)
+        self._launchers[variant](table, len(gradients), self._t, values)

@@ -1,0 +1,161 @@
+"""The kernel that takes many training steps of a linear model in one launch.
+
+A program owns one slice of one output's weights, and keeps it and its state in registers from the first step to the
+last. For each tile of rows it computes its slice's part of the scores, and exchanges that with the programs that own
+the other slices. If the loss ties the outputs together, their scores are exchanged as well. Every program then knows
+the slopes, and updates its own slice. Sums are taken in a fixed order, so the results are reproducible.
+"""
+
+import triton
+import triton.language as tl
+
+POS = tl.constexpr(1)
+ROWMAJOR = tl.constexpr(0)
+
+
+@triton.jit
+def _exchanged(
+    own: tl.tensor,
+    mailboxes: tl.tensor,
+    turn: tl.tensor,
+    member: tl.tensor,
+    members: tl.constexpr,
+    padded: tl.constexpr,
+) -> tl.tensor:
+    """Give a column of numbers to a group of programs, and wait for all of theirs. The padding columns are zero.
+
+    Each number carries its own flag, in its lowest bit, so one trip to memory suffices, with no fence. Turns alternate
+    between two sets of mailboxes, and the flag flips each time that a set is used again. No member can get two turns
+    ahead of another, so nothing is overwritten before it has been read.
+    """
+    word: tl.constexpr = mailboxes.dtype.element_ty
+    rows, columns = tl.arange(0, own.shape[0])[:, None], tl.arange(0, padded)[None, :]
+    flag = (1 - turn // 2 % 2).to(word)
+    mailboxes += turn % 2 * padded * own.shape[0] + rows * (padded if ROWMAJOR else 1)
+    stride: tl.constexpr = 1 if ROWMAJOR else own.shape[0]
+    tl.store(mailboxes + member * stride, own.to(word, bitcast=True) & -2 | flag, cache_modifier=".cg")
+    words = tl.load(mailboxes + columns * stride, columns < members, other=flag, volatile=True)
+    while tl.max(tl.max(((words ^ flag) & 1).to(tl.int32), 0), 0) != 0:
+        words = tl.load(mailboxes + columns * stride, columns < members, other=flag, volatile=True)
+    return (words & -2).to(own.dtype, bitcast=True)
+
+
+@triton.jit
+def _load_all(tensors: tl.tuple, at: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    values: tl.tuple = ()
+    for i in tl.static_range(len(tensors)):
+        values = values + (tl.load(tensors[i] + at, mask, other=0.0),)
+    return values
+
+
+@triton.jit
+def _load_scalars(table: tl.tensor, count: tl.constexpr) -> tl.tuple:
+    values: tl.tuple = ()
+    for i in tl.static_range(count):
+        values = values + (tl.load(table + i),)
+    return values
+
+
+@triton.jit
+def _tile(X: tl.tensor, rows: tl.tensor, columns: tl.tensor, features: tl.tensor) -> tl.tensor:
+    return tl.load(X + rows * features + columns, (rows >= 0) & (columns < features), other=0.0)
+
+
+@triton.jit(do_not_specialize=["steps", "tiles"])
+def epoch_kernel(
+    X: tl.tensor,
+    y: tl.tensor,
+    row_weights: tl.tensor,
+    order: tl.tensor,
+    schedule: tl.tensor,
+    losses: tl.tensor,
+    mailboxes: tl.tensor,
+    weight_tensors: tl.tuple,
+    bias_tensors: tl.tuple,
+    features: tl.int32,
+    steps: tl.int32,
+    tiles: tl.int32,
+    loss: tl.constexpr,
+    weight_update: tl.constexpr,
+    weight_scalars: tl.constexpr,
+    bias_update: tl.constexpr,
+    bias_scalars: tl.constexpr,
+    tall: tl.constexpr,
+    wide: tl.constexpr,
+    slices: tl.constexpr,
+    padded_slices: tl.constexpr,
+    tied: tl.constexpr,
+    padded_tied: tl.constexpr,
+) -> None:
+    """`order` holds `tiles` tiles of `tall` row numbers for each step, and a spare tile. Row −1 is none.
+
+    `schedule` has a row for each step: each row's share of the loss, then the scalars of both updates. `tied` is the
+    number of outputs that the loss takes together: all of them, or 1.
+    """
+    dtype: tl.constexpr = X.dtype.element_ty
+    output, outputs = (tl.program_id(0) // slices).to(tl.int64), tl.num_programs(0) // slices
+    own_slice = tl.program_id(0) % slices
+    columns = own_slice * wide + tl.arange(0, wide)[None, :]
+    lanes, single = tl.arange(0, tall)[:, None], tl.zeros((1, 1), tl.int32)
+    group = tl.arange(0, padded_tied)[None, :] + (output if tied == 1 else 0)  # the outputs that the loss sees
+    slice_mailboxes = mailboxes + output * 2 * padded_slices * tall
+    output_mailboxes = mailboxes + (outputs * padded_slices + own_slice * padded_tied) * 2 * tall
+
+    weight = _load_all(weight_tensors, output * features + columns, columns < features)
+    bias = _load_all(bias_tensors, output + single, single == 0)  # each slice keeps its own, equal copy
+    x = _tile(X, tl.load(order + lanes), columns, features)
+    turn = 0
+    for step in range(steps):
+        share = tl.load(schedule)
+        for_weight = _load_scalars(schedule + 1, weight_scalars)
+        for_bias = _load_scalars(schedule + 1 + weight_scalars, bias_scalars)
+        schedule += 1 + weight_scalars + bias_scalars
+        weight_gradient, slope_sums = tl.zeros((1, wide), dtype), tl.zeros((tall, 1), dtype)
+        loss_sums = tl.zeros((tall, 1), dtype)
+        for _ in range(tiles):
+            rows = tl.load(order + lanes)
+            order += tall
+            if y.dtype.element_ty == tl.int64:
+                targets = tl.where(tl.load(y + rows, rows >= 0, other=0) == group, 1.0, -1.0).to(dtype)
+            else:
+                targets = tl.load(y + rows * outputs + group, (rows >= 0) & (group < outputs), other=0.0)
+            factors = (rows >= 0).to(dtype)
+            if row_weights is not None:
+                factors = tl.load(row_weights + rows, rows >= 0, other=0.0)
+            if POS == 0:
+                next_x = _tile(X, tl.load(order + lanes), columns, features)
+
+            scores = tl.sum(x * weight[0], 1, keep_dims=True)
+            if POS == 1:
+                next_x = _tile(X, tl.load(order + lanes), columns, features)
+            if slices > 1:
+                parts = _exchanged(scores, slice_mailboxes, turn, own_slice, slices, padded_slices)
+                scores = tl.sum(parts, 1, keep_dims=True)
+            scores += bias[0]
+            if tied > 1:
+                scores = _exchanged(scores, output_mailboxes, turn, output, tied, padded_tied)
+            if POS == 2:
+                next_x = _tile(X, tl.load(order + lanes), columns, features)
+            values, slopes = loss((scores, targets), None, group < outputs, dtype)
+            counted = (factors != 0) & (group == output)
+            slopes = tl.sum(tl.where(counted, slopes * (factors * share), 0.0), 1, keep_dims=True)
+            loss_sums += tl.sum(tl.where(counted, values * factors, 0.0), 1, keep_dims=True)
+            weight_gradient += tl.sum(slopes * x, 0, keep_dims=True)
+            slope_sums += slopes
+            x = next_x
+            turn += 1
+
+        if own_slice == 0:
+            tl.store(losses + (output * steps + step) * tall + lanes, loss_sums * share)
+        new = weight_update(weight + (weight_gradient,), for_weight, None, dtype)
+        # Lanes past the last feature stay zero, whatever the rule makes of a zero gradient.
+        stepped = (tl.where(columns < features, new[0], 0.0),)
+        for i in tl.static_range(1, len(new)):
+            stepped = stepped + (new[i],)
+        weight = stepped
+        bias = bias_update(bias + (tl.sum(slope_sums, 0, keep_dims=True),), for_bias, None, dtype)
+
+    for j in tl.static_range(len(weight_tensors)):
+        tl.store(weight_tensors[j] + output * features + columns, weight[j], columns < features)
+    for j in tl.static_range(len(bias_tensors)):
+        tl.store(bias_tensors[j] + output + single, bias[j], own_slice == 0)

@@ -1,0 +1,76 @@
+"""The operations of `formulas.operations` as Triton functions, for the code that `tracing` writes.
+
+A condition is held as the number 0 or 1. In a reduction over a row's outputs, `used` masks out the padding.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def constant(value: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    return tl.full((), value, dtype)
+
+
+@triton.jit
+def cast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return x.to(dtype)
+
+
+@triton.jit
+def where(condition: tl.tensor, if_true: tl.tensor, if_false: tl.tensor) -> tl.tensor:
+    return tl.where(condition, if_true, if_false)
+
+
+@triton.jit
+def absolute(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x)
+
+
+@triton.jit
+def sqrt(x: tl.tensor) -> tl.tensor:
+    # The default float32 root is approximate, and takes tiny numbers for zero.
+    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp(x)
+
+
+@triton.jit
+def log(x: tl.tensor) -> tl.tensor:
+    return tl.log(x)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """The factor x/((1 + x) − 1) undoes the rounding of 1 + x (Goldberg, 1991, theorem 4)."""
+    total = 1 + x
+    kept = total - 1
+    return tl.where(kept == 0, x, tl.log(total) * tl.where((kept == x) | (kept == 0), 1, x / kept))
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    size = tl.exp(exponent * tl.log(tl.abs(base)))
+    odd = exponent - 2 * tl.floor(exponent * 0.5)
+    sign = tl.where((base >= 0) | (odd == 0), 1.0, tl.where(odd == 1, -1.0, float("nan")))
+    return tl.where(exponent == 0, 1, sign * size)
+
+
+@triton.jit
+def row_max(x: tl.tensor, used: tl.tensor) -> tl.tensor:
+    return tl.max(tl.where(used, x, float("-inf")), 1, keep_dims=True)
+
+
+@triton.jit
+def row_sum(x: tl.tensor, used: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(used, x, 0), 1, keep_dims=True)
+
+
+@triton.jit
+def one_hot_max(x: tl.tensor, used: tl.tensor) -> tl.tensor:
+    outputs = tl.arange(0, x.shape[1])[None, :]
+    first = tl.min(tl.where(used & (x == row_max(x, used)), outputs, x.shape[1]), 1, keep_dims=True)
+    return (outputs == first).to(x.dtype)
