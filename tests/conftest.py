@@ -90,7 +90,7 @@ def back_end(request, monkeypatch):
         triton = pytest.importorskip("triton")
         if torch.cuda.is_available():
             pytest.skip("the kernels run on the card instead")
-        monkeypatch.setattr(selection, "_package", lambda device, asked: "cuda")
+        monkeypatch.setattr(selection, "_package", lambda device: "cuda")
         round_as_a_card_does(monkeypatch)
         if triton.__version__.startswith("3.6."):
             index_as_numpy_allows(monkeypatch)

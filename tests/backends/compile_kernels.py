@@ -1,12 +1,15 @@
 """Compile the Triton kernels for one architecture with no GPU at hand: compile_kernels.py 80|90 [all]
 
 The product's own launch code prepares each call, so what is compiled is what a card would be given. Each kernel
-prints a line of JSON. Every value of every option appears, with every rule; "all" takes each combination.
+prints a line of JSON, with counts from its machine code. Every value of every option appears; "all" takes each
+combination.
 """
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from functools import partial
 from itertools import product
 
@@ -16,15 +19,16 @@ from triton.backends.compiler import GPUTarget
 
 from torchgd import optim
 from torchgd.backends import selection
-from torchgd.backends.cuda import epoch, step
-from torchgd.nn import Adaline, LinearSVM
+from torchgd.backends.cuda import epoch, launch
+from torchgd.nn import Adaline, LinearSVM, SoftmaxRegression
 from torchgd.training.engine_choice import choose_engine
 from torchgd.training.rows import cut
 from torchgd.training.snapshots import Average
 from torchgd.training.task import checked_task
 
-RULES = [optim.SGD, optim.SGDM, partial(optim.SGDM, nesterov=True), optim.Adagrad]
-MODELS = [Adaline, LinearSVM, partial(LinearSVM, loss="squared_hinge")]
+RULES = [optim.SGD, optim.SGDM, partial(optim.SGDM, nesterov=True), optim.Adagrad, optim.AdamW]
+SVMS = [partial(LinearSVM, loss=loss) for loss in ("squared_hinge", "multiclass_hinge")]
+MODELS = [SoftmaxRegression, SoftmaxRegression, Adaline, *SVMS, LinearSVM]
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 SHAPES = [(784, 64), (1, 1), (2048, 5), (20, 300)]
 FLAGS = [False, True]
@@ -41,47 +45,71 @@ class Driver:
         return 0
 
 
-def compile_only(kernel, programs, warps, *arguments, **constants):
-    compiled = kernel.warmup(*arguments, **constants, grid=(programs,), num_warps=warps)
+def machine_code(binary):
+    """The bytes spilled, and the instructions and barriers of the longest loop."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary)
+        file.flush()
+        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name], text=True)
+    code = {int(at, 16): line for at, line in re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(.*?);", text)}
+    jumps = [(int(to[1], 16), at) for at, line in code.items() if (to := re.search(r"BRA.*0x([0-9a-f]+)", line))]
+    first, last = max(jumps, key=lambda jump: jump[1] - jump[0])
+    loop = [line for at, line in code.items() if first <= at <= last]
+    spilled = int(re.search(r"STACK:(\d+)", text)[1])
+    return {"spilled": spilled, "instructions": len(loop), "barriers": sum("BAR." in line for line in loop)}
+
+
+def report(launcher, *arguments):
+    compiled = launcher.compiled
     ptx = compiled.asm["ptx"]
-    facts = {"kernel": compiled.name, "aligned": constants.get("aligned"), "binary": len(compiled.asm["cubin"])}
+    facts = {"kernel": compiled.name, "target": re.search(r"sm_\d+", ptx)[0], "shared": compiled.metadata.shared}
     facts |= {"wide_loads": bool(re.search(r"ld\.global\S*\.v[24]\.", ptx)), "rough_root": "sqrt.approx" in ptx}
-    print(json.dumps(facts | {"shared": compiled.metadata.shared, "target": re.search(r"sm_\d+", ptx)[0]}), flush=True)
+    print(json.dumps(case | facts | (machine_code(compiled.asm["cubin"]) if "mnist" in case else {})), flush=True)
 
 
 def combinations(leading, *options):
     """Each leading case with all combinations of the options, or with one: option i turns after every i + 1 cases."""
-    for number, case in enumerate(leading):
+    for number, first in enumerate(leading):
         turning = [[values[number // (i + 1) % len(values)] for i, values in enumerate(options)]]
         for chosen in product(*options) if "all" in sys.argv else turning:
-            yield *case, *chosen
+            yield first, *chosen
 
 
 def steps():
-    for dtype, rule, aligned, maximize, decay in combinations(product(DTYPES, RULES), FLAGS[::-1], FLAGS, FLAGS):
+    for rule, dtype, aligned, maximize, decay in combinations(RULES, DTYPES, FLAGS[::-1], FLAGS, FLAGS):
         p = torch.ones(9, dtype=dtype)[0 if aligned else 1 :]
         p.grad = torch.ones_like(p)
+        yield {"aligned": aligned}
         rule([p], lr=torch.tensor(0.1) if maximize else 0.1, maximize=maximize, weight_decay=0.1 * decay).step()
 
 
+def train(model, optimizer, batch_size, weights=None, averaged=False):
+    X, y = torch.ones(300, model.in_features), torch.arange(300) % 2
+    engine = choose_engine(checked_task(model, optimizer, X, y, batch_size, "mean", weights, 1), "fused")
+    engine.average = Average([p for p in model.parameters() if p.requires_grad]) if averaged else None
+    engine._pace = 300
+    engine.train(cut(300, engine.task.batch_size))
+
+
 def epochs():
-    cases = [(*pair, SHAPES[i % len(SHAPES)]) for i, pair in enumerate(product(RULES, MODELS))]
-    for rule, kind, (features, batch_size), outputs, weighted, dtype, averaged, frozen in combinations(
-        cases, [10, 1], FLAGS, DTYPES[:2], FLAGS, FLAGS
-    ):
-        model = kind(features, outputs, dtype=dtype)
+    for kind in (LinearSVM, SoftmaxRegression):
+        model = kind(784, 10)
+        yield {"mnist": kind.__name__}
+        train(model, optim.Adagrad(model.parameters(), weight_decay=1e-4), 64)
+    for kind, rule, outputs, dtype, weighted, frozen in combinations(MODELS, RULES, [1, 10], DTYPES[:2], FLAGS, FLAGS):
+        features, batch_size = SHAPES[(RULES.index(rule) + 1) % len(SHAPES)]
+        model = kind(features, 10 if kind is SVMS[1] else outputs, dtype=dtype)
         model.bias.requires_grad = not frozen
-        optimizer = rule(model.parameters(), weight_decay=0.1 * weighted, maximize=averaged)
-        X, y, weights = torch.ones(300, features), torch.arange(300) % 2, torch.ones(300) if weighted else None
-        engine = choose_engine(checked_task(model, optimizer, X, y, batch_size, "mean", weights, 1), "fused")
-        engine.average = Average([p for p in model.parameters() if p.requires_grad]) if averaged else None
-        engine._pace = 300
-        engine.train(cut(300, engine.task.batch_size))
+        optimizer = rule(model.parameters(), weight_decay=0.1 * weighted, maximize=frozen)
+        yield {}
+        train(model, optimizer, batch_size, torch.ones(300) if weighted else None, averaged=weighted)
 
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
-    selection._package = lambda device, asked: "cuda"
-    step.launch = epoch.launch = compile_only
-    steps()
-    epochs()
+    selection._package = lambda device: "cuda"
+    epoch.processors = lambda device: 132
+    launch.Launcher.__call__ = report
+    for cases in (steps(), epochs()):
+        for case in cases:  # noqa: B007, `report` reads it
+            pass

@@ -1,29 +1,39 @@
 """Which compiled back end serves a device."""
 
+import warnings
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from types import ModuleType
 
 import torch
 
-# The Triton kernels have run under Triton's interpreter and compile for sm_80 and sm_90, but have not run on a card.
-# Until `scripts/check_cuda.py` passes on one, they are used only when asked for.
-TRITON_BY_DEFAULT = False
+OLDEST_CARD = (8, 0)  # the compute capability that Triton supports
 
 
-def _package(device: torch.device, asked: bool) -> str | None:
+@cache
+def _triton_runs_on(device: torch.device) -> bool:
+    if not find_spec("triton") or torch.version.hip or torch.cuda.get_device_capability(device) < OLDEST_CARD:
+        return False
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:  # it builds its driver with the system's C compiler, which fails in many ways
+        warnings.warn(f"Triton cannot start, so CUDA will use slower torch operations: {error}", stacklevel=1)
+        return False
+    return True
+
+
+def _package(device: torch.device) -> str | None:
     if device.type == "cpu":
         return "cpu"
-    if device.type == "cuda" and (asked or TRITON_BY_DEFAULT) and find_spec("triton"):
-        return "cuda"
-    return None
+    return "cuda" if device.type == "cuda" and _triton_runs_on(device) else None
 
 
-def compiled_back_end(module: str, device: torch.device, fused: bool | None) -> Any:
+def compiled_back_end(module: str, device: torch.device, fused: bool | None) -> ModuleType | None:
     """The back end's "step" or "epoch" module; None where eager operations serve. It is imported only now.
 
     Args:
-        fused: True or False if the user asked for compiled kernels or declined them.
+        fused: False if the user declined compiled kernels.
     """
-    package = None if fused is False else _package(device, bool(fused))
-    return package and import_module(f"torchgd.backends.{package}.{module}")
+    package = None if fused is False else _package(device)
+    return import_module(f"torchgd.backends.{package}.{module}") if package else None

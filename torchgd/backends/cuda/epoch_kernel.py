@@ -9,8 +9,9 @@ the slopes, and updates its own slice. Sums are taken in a fixed order, so the r
 import triton
 import triton.language as tl
 
-POS = tl.constexpr(1)
-ROWMAJOR = tl.constexpr(0)
+import os
+POS = tl.constexpr(int(os.environ.get('POS',1)))
+ROWMAJOR = tl.constexpr(int(os.environ.get('RM',1)))
 
 
 @triton.jit
@@ -22,20 +23,20 @@ def _exchanged(
     members: tl.constexpr,
     padded: tl.constexpr,
 ) -> tl.tensor:
-    """Give a column of numbers to a group of programs, and wait for all of theirs. The padding columns are zero.
+    """Give a vector to a group of programs, and wait for all of theirs: a row for each, padded with zeros.
 
     Each number carries its own flag, in its lowest bit, so one trip to memory suffices, with no fence. Turns alternate
     between two sets of mailboxes, and the flag flips each time that a set is used again. No member can get two turns
     ahead of another, so nothing is overwritten before it has been read.
     """
     word: tl.constexpr = mailboxes.dtype.element_ty
-    rows, columns = tl.arange(0, own.shape[0])[:, None], tl.arange(0, padded)[None, :]
+    rows, columns = tl.arange(0, own.shape[0])[None, :], tl.arange(0, padded)[:, None]
     flag = (1 - turn // 2 % 2).to(word)
     mailboxes += turn % 2 * padded * own.shape[0] + rows * (padded if ROWMAJOR else 1)
     stride: tl.constexpr = 1 if ROWMAJOR else own.shape[0]
-    tl.store(mailboxes + member * stride, own.to(word, bitcast=True) & -2 | flag, cache_modifier=".cg")
+    tl.store(mailboxes + member * stride, own[None, :].to(word, bitcast=True) & -2 | flag, cache_modifier=".cg")
     words = tl.load(mailboxes + columns * stride, columns < members, other=flag, volatile=True)
-    while tl.max(tl.max(((words ^ flag) & 1).to(tl.int32), 0), 0) != 0:
+    while tl.max(tl.max(((words ^ flag) & 1).to(tl.int32), 1), 0) != 0:
         words = tl.load(mailboxes + columns * stride, columns < members, other=flag, volatile=True)
     return (words & -2).to(own.dtype, bitcast=True)
 
@@ -96,24 +97,25 @@ def epoch_kernel(
     output, outputs = (tl.program_id(0) // slices).to(tl.int64), tl.num_programs(0) // slices
     own_slice = tl.program_id(0) % slices
     columns = own_slice * wide + tl.arange(0, wide)[None, :]
-    lanes, single = tl.arange(0, tall)[:, None], tl.zeros((1, 1), tl.int32)
-    group = tl.arange(0, padded_tied)[None, :] + (output if tied == 1 else 0)  # the outputs that the loss sees
+    # What is known for each row lies across the tile's own axes. That keeps Triton from giving both one layout.
+    down, across = tl.arange(0, tall)[:, None], tl.arange(0, tall)[None, :]
+    group = tl.arange(0, padded_tied)[:, None] + (output if tied == 1 else 0)  # the outputs that the loss sees
     slice_mailboxes = mailboxes + output * 2 * padded_slices * tall
     output_mailboxes = mailboxes + (outputs * padded_slices + own_slice * padded_tied) * 2 * tall
 
     weight = _load_all(weight_tensors, output * features + columns, columns < features)
-    bias = _load_all(bias_tensors, output + single, single == 0)  # each slice keeps its own, equal copy
-    x = _tile(X, tl.load(order + lanes), columns, features)
+    bias = _load_all(bias_tensors, output, output >= 0)  # each slice keeps its own, equal copy
+    x = _tile(X, tl.load(order + down), columns, features)
     turn = 0
     for step in range(steps):
         share = tl.load(schedule)
         for_weight = _load_scalars(schedule + 1, weight_scalars)
         for_bias = _load_scalars(schedule + 1 + weight_scalars, bias_scalars)
         schedule += 1 + weight_scalars + bias_scalars
-        weight_gradient, slope_sums = tl.zeros((1, wide), dtype), tl.zeros((tall, 1), dtype)
-        loss_sums = tl.zeros((tall, 1), dtype)
+        weight_gradient, slope_sums = tl.zeros((1, wide), dtype), tl.zeros((tall,), dtype)
+        loss_sums = tl.zeros((padded_tied, tall), dtype)
         for _ in range(tiles):
-            rows = tl.load(order + lanes)
+            rows = tl.load(order + across)
             order += tall
             if y.dtype.element_ty == tl.int64:
                 targets = tl.where(tl.load(y + rows, rows >= 0, other=0) == group, 1.0, -1.0).to(dtype)
@@ -123,39 +125,41 @@ def epoch_kernel(
             if row_weights is not None:
                 factors = tl.load(row_weights + rows, rows >= 0, other=0.0)
             if POS == 0:
-                next_x = _tile(X, tl.load(order + lanes), columns, features)
+                next_x = _tile(X, tl.load(order + down), columns, features)
 
-            scores = tl.sum(x * weight[0], 1, keep_dims=True)
+            scores = tl.sum(x * weight[0], 1)
             if POS == 1:
-                next_x = _tile(X, tl.load(order + lanes), columns, features)
+                next_x = _tile(X, tl.load(order + down), columns, features)
             if slices > 1:
                 parts = _exchanged(scores, slice_mailboxes, turn, own_slice, slices, padded_slices)
-                scores = tl.sum(parts, 1, keep_dims=True)
+                scores = tl.sum(parts, 0)
             scores += bias[0]
             if tied > 1:
                 scores = _exchanged(scores, output_mailboxes, turn, output, tied, padded_tied)
+            else:
+                scores = scores[None, :]
             if POS == 2:
-                next_x = _tile(X, tl.load(order + lanes), columns, features)
+                next_x = _tile(X, tl.load(order + down), columns, features)
             values, slopes = loss((scores, targets), None, group < outputs, dtype)
             counted = (factors != 0) & (group == output)
-            slopes = tl.sum(tl.where(counted, slopes * (factors * share), 0.0), 1, keep_dims=True)
-            loss_sums += tl.sum(tl.where(counted, values * factors, 0.0), 1, keep_dims=True)
-            weight_gradient += tl.sum(slopes * x, 0, keep_dims=True)
+            slopes = tl.sum(tl.where(counted, slopes * (factors * share), 0.0), 0)
+            loss_sums += tl.where(counted, values * factors, 0.0)
+            weight_gradient += tl.sum(slopes[:, None] * x, 0, keep_dims=True)
             slope_sums += slopes
             x = next_x
             turn += 1
 
         if own_slice == 0:
-            tl.store(losses + (output * steps + step) * tall + lanes, loss_sums * share)
+            tl.store(losses + (output * steps + step) * tall + across + 0 * group, loss_sums * share, group == output)
         new = weight_update(weight + (weight_gradient,), for_weight, None, dtype)
         # Lanes past the last feature stay zero, whatever the rule makes of a zero gradient.
         stepped = (tl.where(columns < features, new[0], 0.0),)
         for i in tl.static_range(1, len(new)):
             stepped = stepped + (new[i],)
         weight = stepped
-        bias = bias_update(bias + (tl.sum(slope_sums, 0, keep_dims=True),), for_bias, None, dtype)
+        bias = bias_update(bias + (tl.sum(slope_sums, 0),), for_bias, None, dtype)
 
     for j in tl.static_range(len(weight_tensors)):
         tl.store(weight_tensors[j] + output * features + columns, weight[j], columns < features)
     for j in tl.static_range(len(bias_tensors)):
-        tl.store(bias_tensors[j] + output + single, bias[j], own_slice == 0)
+        tl.store(bias_tensors[j] + output, bias[j], own_slice == 0)

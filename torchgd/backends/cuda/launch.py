@@ -3,6 +3,7 @@
 Under Triton's interpreter the device is the CPU.
 """
 
+import threading
 from collections.abc import Callable
 from functools import cache
 
@@ -18,6 +19,7 @@ RESERVE_WORDS = 1 << 19
 # Pinning memory is not allowed during a capture; hence this reserve, from which each capture takes a piece for good.
 _reserve: list[Tensor] = []
 _taken: list[Tensor] = []
+_compiling = threading.Lock()  # a sweep's threads would otherwise each compile the same kernel
 
 
 @cache
@@ -49,7 +51,7 @@ class Launcher:
         together: bool = False,
     ) -> None:
         self._device, self._constants, self._grid = examples[0].device, constants, (programs, 1, 1)
-        with torch.cuda.device_of(examples[0]):
+        with _compiling, torch.cuda.device_of(examples[0]):
             options = {"grid": self._grid, "num_warps": warps, "launch_cooperative_grid": together}
             self.compiled = kernel.warmup(*examples, *constants, **options) or kernel
         self._run: Callable[..., None] | None = None

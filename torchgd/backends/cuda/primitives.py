@@ -1,6 +1,6 @@
 """The operations of `formulas.operations` as Triton functions, for the code that `tracing` writes.
 
-A condition is held as the number 0 or 1. In a reduction over a row's outputs, `used` masks out the padding.
+A condition is held as the number 0 or 1. A row's outputs lie along axis 0, where `used` masks out the padding.
 """
 
 import triton
@@ -61,16 +61,16 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_max(x: tl.tensor, used: tl.tensor) -> tl.tensor:
-    return tl.max(tl.where(used, x, float("-inf")), 1, keep_dims=True)
+    return tl.max(tl.where(used, x, float("-inf")), 0, keep_dims=True)
 
 
 @triton.jit
 def row_sum(x: tl.tensor, used: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(used, x, 0), 1, keep_dims=True)
+    return tl.sum(tl.where(used, x, 0), 0, keep_dims=True)
 
 
 @triton.jit
 def one_hot_max(x: tl.tensor, used: tl.tensor) -> tl.tensor:
-    outputs = tl.arange(0, x.shape[1])[None, :]
-    first = tl.min(tl.where(used & (x == row_max(x, used)), outputs, x.shape[1]), 1, keep_dims=True)
+    outputs = tl.arange(0, x.shape[0])[:, None]
+    first = tl.min(tl.where(used & (x == row_max(x, used)), outputs, x.shape[0]), 0, keep_dims=True)
     return (outputs == first).to(x.dtype)

@@ -125,7 +125,7 @@ def _traced(formula: Callable[[list[Symbol], list[Symbol]], Sequence[Operand]], 
         [Symbol(trace, f"blocks[{i}]", False) for i in range(blocks)],
         [Symbol(trace, f"scalars[{i}]", True) for i in range(scalars)],
     )
-    shaped = [f"tl.broadcast_to({trace.text(result, False)}, blocks[0].shape)" for result in results]
+    shaped = [f"tl.broadcast({trace.text(result, False)}, blocks[0])[0]" for result in results]
     handed = trace.handed or [trace.text(0, True)]
     scalar_part = "scalars, dtype: tl.constexpr", trace.scalar_lines, handed
     block_part = "blocks, scalars, used, dtype: tl.constexpr", trace.block_lines, shaped
