@@ -89,11 +89,12 @@ def torch_loop(case: Case) -> Callable[[], object]:
     return train
 
 
-def jax_scan(case: Case, transposed: bool, name: str = "JAX") -> Callable[[], Callable[[], object]]:
+def jax_scan(case: Case, transposed: bool, name: str = "JAX", unroll: int = 1) -> Callable[[], Callable[[], object]]:
     """A contender: optax in one compiled `lax.scan` for each epoch, on data that is in JAX's memory already.
 
     Args:
         transposed: hold the weights as (features, outputs). Which is quicker depends on the shape.
+        unroll: steps in each turn of the compiled loop.
     """
     import jax
     import jax.numpy as jnp
@@ -131,7 +132,7 @@ def jax_scan(case: Case, transposed: bool, name: str = "JAX") -> Callable[[], Ca
             return step(carry, [array.at[rows].get(mode="promise_in_bounds") for array in data])
 
         whole = len(order) // case.batch_size * case.batch_size
-        carry, values = jax.lax.scan(step_on, carry, order[:whole].reshape(-1, case.batch_size))
+        carry, values = jax.lax.scan(step_on, carry, order[:whole].reshape(-1, case.batch_size), unroll=unroll)
         return (step_on(carry, order[whole:])[0] if whole < len(order) else carry), values.mean()
 
     def train() -> None:

@@ -101,6 +101,8 @@ def step(
         contenders["copy"] = lambda: repeated(lambda: target.copy_(source), device)
 
     rounds = max(7, min(300, 10**8 // elements, 10**4 // len(grads)))
+    if device == "cuda":
+        rounds, streak = 7, 1  # each turn takes many steps
     seconds = race(contenders, rounds, streak=1 if SMOKE or elements > BOUND_BY_MEMORY else streak)
     seconds = {name: time / (GPU_STEPS if device == "cuda" else 1) for name, time in seconds.items()}
     if copy := seconds.pop("copy", None):

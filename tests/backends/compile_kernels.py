@@ -50,7 +50,9 @@ def machine_code(binary):
     with tempfile.NamedTemporaryFile() as file:
         file.write(binary)
         file.flush()
-        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name], text=True)
+        text = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name], text=True
+        )
     code = {int(at, 16): line for at, line in re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(.*?);", text)}
     jumps = [(int(to[1], 16), at) for at, line in code.items() if (to := re.search(r"BRA.*0x([0-9a-f]+)", line))]
     first, last = max(jumps, key=lambda jump: jump[1] - jump[0])

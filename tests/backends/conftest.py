@@ -1,3 +1,8 @@
+import inspect
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 
@@ -20,3 +25,50 @@ def _quicker_interpreter(request, monkeypatch):
 
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
+@pytest.fixture
+def programs_at_once(back_end, monkeypatch):
+    """Triton's interpreter runs a launch's programs in turn. Give each a thread, so they can wait for each other."""
+    if back_end.name != "interpreted triton":
+        return
+    import triton.language
+    from triton.runtime import interpreter
+
+    from torchgd.backends.cuda import epoch
+
+    builder, own, turn = interpreter.interpreter_builder, threading.local(), threading.Lock()
+    launch, load = interpreter.GridExecutor.__call__, builder.create_masked_load
+
+    def load_after_the_others(*arguments):
+        if arguments[-1]:  # volatile: this program is waiting
+            turn.release()
+            time.sleep(1e-4)
+            turn.acquire()
+            builder.set_grid_idx(own.number, 0, 0)
+        return load(*arguments)
+
+    def launch_in_threads(executor, *arguments, **options):
+        kernel, (programs, *_) = executor.fn, executor.grid
+
+        def run(number, given):
+            with turn:
+                own.number = number
+                builder.set_grid_idx(number, 0, 0)
+                kernel(**given)
+
+        def start_all(**given):
+            if builder.grid_idx[0] == 0:
+                with ThreadPoolExecutor(programs) as pool:
+                    list(pool.map(run, range(programs), [given] * programs))
+
+        start_all.__signature__, executor.fn = inspect.signature(kernel), start_all
+        try:
+            return launch(executor, *arguments, **options)
+        finally:
+            executor.fn = kernel
+
+    monkeypatch.setitem(globals(), "tl", triton.language)  # the interpreter looks for it beside the kernel
+    monkeypatch.setattr(epoch, "processors", lambda device: 12)
+    monkeypatch.setattr(builder, "create_masked_load", load_after_the_others)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_in_threads)

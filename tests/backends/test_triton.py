@@ -5,7 +5,11 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
+from itertools import product
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,50 +18,67 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchgd import fit, gradcheck
 from torchgd.backends import selection
-from torchgd.nn import Adaline, LinearSVM
-from torchgd.optim import SGD, SGDM, Adagrad
+from torchgd.backends.cuda.streams import on_own_stream
+from torchgd.formulas import operations
+from torchgd.formulas.rules import Rule
+from torchgd.nn import Adaline, LinearSVM, SoftmaxRegression
+from torchgd.optim import SGD, SGDM, Adagrad, AdamW, RuleOptimizer
 from torchgd.training.engine_choice import choose_engine
 from torchgd.training.rows import cut
+from torchgd.training.sources.orders import OrdersAhead, draw_orders
+from torchgd.training.sweeps import side_by_side
 from torchgd.training.task import checked_task
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 
-def test_the_kernels_compile_for_sm_80_and_sm_90():
+@pytest.mark.parametrize("architecture", ["80", "90"])
+def test_the_kernels_compile_and_the_epoch_stays_lean(architecture):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py")]
-    runs = {arch: subprocess.Popen([*command, arch], env=environment, stdout=subprocess.PIPE) for arch in ("80", "90")}
-    for arch, run in runs.items():
-        kernels = [json.loads(line) for line in run.communicate()[0].splitlines()]
-        assert run.returncode == 0
-        assert [kernel["kernel"] for kernel in kernels] == ["step_kernel"] * 16 + ["epoch_kernel"] * 12
-        for kernel in kernels:
-            assert kernel["target"] == f"sm_{arch}" and kernel["binary"] and not kernel["rough_root"]
-            assert kernel["shared"] <= 64 << 10  # what every card has
-            assert kernel["aligned"] in (None, kernel["wide_loads"])
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), architecture]
+    kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
+    assert [kernel["kernel"] for kernel in kernels] == ["step_kernel"] * 5 + ["epoch_kernel"] * 8
+    for kernel in kernels:
+        assert kernel["target"] == f"sm_{architecture}" and not kernel["rough_root"]
+        assert kernel["shared"] <= 48 << 10  # what every card has
+        assert kernel.get("aligned") in (None, kernel["wide_loads"])
+    svm, softmax = (kernel for kernel in kernels if "mnist" in kernel)
+    assert svm["spilled"] == softmax["spilled"] == 0
+    assert 200 < svm["instructions"] < 1200 and 0 < svm["barriers"] <= 23
+    assert max(svm["shared"], softmax["shared"]) < 32 << 10  # a tile of rows never changes its layout
 
 
-def test_cuda_gets_the_kernels_when_asked_or_once_they_are_the_default(monkeypatch):
-    def has_kernels(device, fused):
+@pytest.fixture
+def has_kernels(monkeypatch):
+    """Asks afresh, about a made-up card of some compute capability whose Triton driver starts."""
+    monkeypatch.setattr(selection, "_triton_runs_on", selection._triton_runs_on.__wrapped__)
+    monkeypatch.setattr(triton.runtime, "driver", Mock())
+
+    def ask(device="cuda", fused=None, capability=(9, 0)):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         return selection.compiled_back_end("step", torch.device(device), fused) is not None
 
-    for default in (False, True):
-        monkeypatch.setattr(selection, "TRITON_BY_DEFAULT", default)
-        assert [has_kernels("cuda", fused) for fused in (True, None, False)] == [True, default, False]
-    assert not has_kernels("mps", True)
+    return ask
+
+
+def test_cuda_gets_the_kernels_unless_they_are_declined_or_cannot_run(has_kernels, monkeypatch):
+    assert [has_kernels(fused=fused) for fused in (True, None, False)] == [True, True, False]
+    assert not has_kernels("mps", True) and not has_kernels(capability=(6, 1))
+    triton.runtime.driver.active.get_current_target.side_effect = RuntimeError("Failed to find C compiler")
+    with pytest.warns(UserWarning, match="slower torch operations: Failed to find C compiler"):
+        assert not has_kernels()
     monkeypatch.setattr(selection, "find_spec", lambda name: None)
-    assert not has_kernels("cuda", True)
+    assert not has_kernels()
 
 
 @pytest.fixture
 def launches(back_end, monkeypatch):
     if "triton" not in back_end.name:
         pytest.skip("launches no Triton kernel")
-    from torchgd.backends.cuda import epoch, launch, step
+    from torchgd.backends.cuda.launch import Launcher
 
-    seen = []
-    for module in (step, epoch):
-        monkeypatch.setattr(module, "launch", lambda *a, **k: seen.append(a[0]) or launch.launch(*a, **k))
+    seen, launch = [], Launcher.__call__
+    monkeypatch.setattr(Launcher, "__call__", lambda self, *given: seen.append(self) or launch(self, *given))
     return seen
 
 
@@ -74,10 +95,10 @@ def test_one_launch_for_a_step_and_one_for_many_epochs(back_end, launches):
 
 @pytest.mark.parametrize(
     ("features", "batch_size", "form"),
-    [(5000, 4, torch.clone), (4000, None, torch.clone), (4, 4, torch.Tensor.to_sparse)],
+    [(200_000, 4, torch.clone), (40, None, torch.clone), (4, 4, torch.Tensor.to_sparse)],
 )
 def test_unsuited_shapes_take_matrix_products(back_end, launches, features, batch_size, form):
-    rows = 8 if batch_size else 600
+    rows = 8 if batch_size else 20_000
     model = Adaline(features, device=back_end.device)
     X, y = form(torch.randn(rows, features) / features), torch.randn(rows)
     assert fit(model, SGD(model.parameters()), X, y, 1, batch_size, engine="fused").engine == "eager"
@@ -185,11 +206,71 @@ def test_many_blocks_advance_a_counter_once():
 
 
 @pytest.mark.cuda
-def test_an_epoch_of_mnists_shape_and_its_gradients(monkeypatch):
-    monkeypatch.setattr(selection, "TRITON_BY_DEFAULT", True)
-    X, y = torch.rand(6001, 784, dtype=torch.float64), torch.randint(10, (6001,))
-    models = [LinearSVM(784, 10, device=device, dtype=torch.float64) for device in ("cuda", "cpu")]
-    for model in models:
-        assert fit(model, SGDM(model.parameters(), weight_decay=1e-4), X, y, 2).engine == "fused"
-    assert_close(*(model.state_dict() for model in models), check_device=False)
+@pytest.mark.parametrize("optimizer", [SGDM, Adagrad, AdamW])
+@pytest.mark.parametrize("kind", [LinearSVM, SoftmaxRegression, partial(LinearSVM, loss="multiclass_hinge")])
+def test_epochs_of_mnists_shape_and_their_gradients(kind, optimizer):
+    X, y = torch.rand(3001, 784, dtype=torch.float64), torch.randint(10, (3001,))
+    start = kind(784, 10, init="random", dtype=torch.float64)
+    models = [deepcopy(start).cuda(), deepcopy(start).cuda(), start]
+    for model, engine in zip(models, ("fused", "fused", "autograd"), strict=True):
+        history = fit(model, optimizer(model.parameters(), 1e-3, weight_decay=1e-4), X, y, 2, engine=engine)
+        assert history.engine == engine
+    assert torch.equal(models[0].weight, models[1].weight)
+    assert_close(models[0].state_dict(), start.state_dict(), check_device=False)
     assert gradcheck(models[0], X, y).ok
+
+
+def test_programs_that_share_rows_and_outputs_take_autograds_steps(back_end, launches, programs_at_once):
+    X, y = torch.randn(7, 150, dtype=torch.float64) / 10, torch.arange(7) % 3
+    for kind, dtype in ((SoftmaxRegression, torch.float64), (partial(LinearSVM, loss="multiclass_hinge"), None)):
+        start = kind(150, 3, init="random", dtype=dtype)
+        models = deepcopy(start).to(back_end.device), start
+        histories = [
+            fit(model, SGDM(model.parameters(), 0.1, fused=model is not start), X, y, 2, 3, engine=engine)
+            for model, engine in zip(models, ("fused", "autograd"), strict=True)
+        ]
+        assert launches[-1]._grid[0] > 3
+        assert_close(models[0].state_dict(), start.state_dict(), check_device=False)
+        assert histories[0].loss == pytest.approx(histories[1].loss, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.* encountered in")
+def test_formulas_in_triton_agree_with_numpy_and_need_no_source(back_end, launches):
+    formula = eval(
+        "lambda p, g, lr: (where((g > 0) & (g < 9) | (p != p), log1p(abs(g)), exp(g) ** 1.5 + g**3 + 2**g) - lr**2,)",
+        vars(operations),
+    )
+
+    class Custom(RuleOptimizer):
+        def rule(self, group, rule=Rule(formula)):  # noqa: B008
+            return rule
+
+    g = torch.tensor([-30, -2, -1e-3, 0, 1e-20, 1e-9, 0.5, 8, 20], dtype=torch.float64)
+    p = torch.zeros_like(g, device=back_end.device)
+    p.grad = g.to(p.device)
+    Custom([p], {"lr": 1e-20}).step()
+    assert launches
+    assert_close(p.cpu().numpy(), formula(0 * g.numpy(), g.numpy(), 1e-20)[0], rtol=1e-12, atol=0)
+
+
+@pytest.mark.cuda
+def test_fits_on_their_own_streams_give_what_they_give_alone():
+    X, y = torch.rand(6000, 784, device="cuda"), torch.randint(10, (6000,), device="cuda")
+
+    def trained(kind, optimizer):
+        model = kind(784, 10, device="cuda")
+        fit(model, optimizer(model.parameters(), 0.01), X, y, 3, callbacks=[lambda run: None])
+        return model.weight
+
+    jobs = [partial(trained, *pair) for pair in product((LinearSVM, SoftmaxRegression), (SGD, SGDM, Adagrad, AdamW))]
+    together = side_by_side([on_own_stream(job, X.device) for job in jobs])
+    assert_close(together, [job() for job in jobs], rtol=0, atol=0)
+
+
+def test_orders_drawn_ahead_are_the_same_and_leave_the_generator_in_step():
+    ahead, generators = OrdersAhead(), [torch.Generator().manual_seed(1) for _ in range(2)]
+    for epochs, seed in [(1, None), (1, None), (2, None), (2, None), (2, 5), (2, None)]:
+        for generator in generators if seed else ():
+            generator.manual_seed(seed)
+        assert torch.equal(ahead(50, epochs, generators[0]), draw_orders(50, epochs, generators[1]))
+        assert torch.equal(*(generator.get_state() for generator in generators))

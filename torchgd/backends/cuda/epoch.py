@@ -17,7 +17,7 @@ from torchgd.formulas.rules import Update
 # `scripts/check_cuda.py` searches over the first three.
 SLICE_BYTES = 512  # of a row, for one program: a warp reads that in one instruction
 TILE_BYTES = 32 << 10  # the tile in use and the one on its way are both in registers
-WARPS = 8
+WARPS = 4  # and twice as many for slices that are wider than they read at once
 WIDEST_SLICE_BYTES = 16 << 10
 TALLEST_TILE = 128
 MOST_TILES = 128  # for one step; beyond that, matrix products are quicker
@@ -51,6 +51,7 @@ def suits(problem: LinearProblem, batch_size: int) -> bool:
     at_once, layout = processors(problem.X.device), _layout(problem, batch_size)
     return (
         not problem.X.is_sparse_csr
+        and len(problem.X) < 1 << 31
         and _tied_outputs(problem) <= at_once
         and layout.wide * problem.X.dtype.itemsize <= WIDEST_SLICE_BYTES
         and cdiv(problem.outputs, at_once) * layout.tiles <= MOST_TILES
@@ -72,15 +73,14 @@ class Epoch:
         """Nothing: Triton compiles at the first launch."""
 
     def _order(self, batches: Batches) -> Tensor:
-        """Each batch's rows, filled with −1 to whole tiles, and then a batch of none."""
+        """Each batch's rows, filled with −1 to whole tiles, and then two batches of none."""
         device = self._problem.X.device
-        bounds = np.zeros((2, len(batches.sizes) + 1, 1), np.int64)
-        bounds[:, :-1, 0] = batches.starts, batches.sizes
+        bounds = np.zeros((2, len(batches.sizes) + 2, 1), np.int64)
+        bounds[:, :-2, 0] = batches.starts, batches.sizes
         starts, sizes = torch.from_numpy(bounds).to(device, non_blocking=True)
         offsets = torch.arange(self._layout.tiles * self._layout.tall, device=device)
-        return batches.order.take((starts + offsets).clamp_(max=len(batches.order) - 1)).masked_fill_(
-            offsets >= sizes, -1
-        )
+        rows = batches.order.take((starts + offsets).clamp_(max=len(batches.order) - 1))
+        return rows.masked_fill_(offsets >= sizes, -1).int()
 
     def _schedule(self, parameters: Sequence[TrainedParameter], updates: Sequence[Traced], batches: Batches) -> Tensor:
         steps = np.arange(len(batches.sizes), dtype=np.float64)
@@ -106,8 +106,10 @@ class Epoch:
         arguments = X, problem.y, problem.weights, *tables, *contiguous, X.shape[1], steps, tiles
         formulas = traced_loss(problem.loss).blocks, weight.blocks, weight.scalar_count, bias.blocks, bias.scalar_count
         shapes = tall, wide, slices, next_power_of_2(slices), tied, next_power_of_2(tied)
-        together = slices > 1 or tied > 1
-        Launcher(epoch_kernel, outputs * slices, WARPS, arguments, (*formulas, *shapes), together)(*arguments)
+        warps, together = WARPS * (1 + (wide * X.itemsize > 512 * WARPS)), slices > 1 or tied > 1
+        # Without a stated limit the assembler spills registers, to make room for more programs than there are.
+        launch = Launcher(epoch_kernel, outputs * slices, warps, arguments, formulas + shapes, together, maxnreg=255)
+        launch(*arguments)
         for trained, results in zip(parameters, contiguous, strict=True):
             for tensor, result in zip(trained.tensors, results, strict=True):
                 if result is not tensor:

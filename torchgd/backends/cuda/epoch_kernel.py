@@ -9,10 +9,6 @@ the slopes, and updates its own slice. Sums are taken in a fixed order, so the r
 import triton
 import triton.language as tl
 
-import os
-POS = tl.constexpr(int(os.environ.get('POS',1)))
-ROWMAJOR = tl.constexpr(int(os.environ.get('RM',1)))
-
 
 @triton.jit
 def _exchanged(
@@ -30,14 +26,13 @@ def _exchanged(
     ahead of another, so nothing is overwritten before it has been read.
     """
     word: tl.constexpr = mailboxes.dtype.element_ty
-    rows, columns = tl.arange(0, own.shape[0])[None, :], tl.arange(0, padded)[:, None]
+    rows, senders = tl.arange(0, own.shape[0])[None, :], tl.arange(0, padded)[:, None]
     flag = (1 - turn // 2 % 2).to(word)
-    mailboxes += turn % 2 * padded * own.shape[0] + rows * (padded if ROWMAJOR else 1)
-    stride: tl.constexpr = 1 if ROWMAJOR else own.shape[0]
-    tl.store(mailboxes + member * stride, own[None, :].to(word, bitcast=True) & -2 | flag, cache_modifier=".cg")
-    words = tl.load(mailboxes + columns * stride, columns < members, other=flag, volatile=True)
+    mailboxes += turn % 2 * padded * own.shape[0] + rows
+    tl.store(mailboxes + member * own.shape[0], own[None, :].to(word, bitcast=True) & -2 | flag, cache_modifier=".cg")
+    words = tl.load(mailboxes + senders * own.shape[0], senders < members, other=flag, volatile=True)
     while tl.max(tl.max(((words ^ flag) & 1).to(tl.int32), 1), 0) != 0:
-        words = tl.load(mailboxes + columns * stride, columns < members, other=flag, volatile=True)
+        words = tl.load(mailboxes + senders * own.shape[0], senders < members, other=flag, volatile=True)
     return (words & -2).to(own.dtype, bitcast=True)
 
 
@@ -59,7 +54,7 @@ def _load_scalars(table: tl.tensor, count: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _tile(X: tl.tensor, rows: tl.tensor, columns: tl.tensor, features: tl.tensor) -> tl.tensor:
-    return tl.load(X + rows * features + columns, (rows >= 0) & (columns < features), other=0.0)
+    return tl.load(X + rows.to(tl.int64) * features + columns, (rows >= 0) & (columns < features), other=0.0)
 
 
 @triton.jit(do_not_specialize=["steps", "tiles"])
@@ -88,7 +83,7 @@ def epoch_kernel(
     tied: tl.constexpr,
     padded_tied: tl.constexpr,
 ) -> None:
-    """`order` holds `tiles` tiles of `tall` row numbers for each step, and a spare tile. Row −1 is none.
+    """`order` holds `tiles` tiles of `tall` row numbers for each step, and two spare tiles. Row −1 is none.
 
     `schedule` has a row for each step: each row's share of the loss, then the scalars of both updates. `tied` is the
     number of outputs that the loss takes together: all of them, or 1.
@@ -106,6 +101,8 @@ def epoch_kernel(
     weight = _load_all(weight_tensors, output * features + columns, columns < features)
     bias = _load_all(bias_tensors, output, output >= 0)  # each slice keeps its own, equal copy
     x = _tile(X, tl.load(order + down), columns, features)
+    # Loads run ahead of the arithmetic, across steps too: a tile by one turn, and its row numbers by two.
+    next_rows = tl.load(order + tall + down)
     turn = 0
     for step in range(steps):
         share = tl.load(schedule)
@@ -120,16 +117,14 @@ def epoch_kernel(
             if y.dtype.element_ty == tl.int64:
                 targets = tl.where(tl.load(y + rows, rows >= 0, other=0) == group, 1.0, -1.0).to(dtype)
             else:
-                targets = tl.load(y + rows * outputs + group, (rows >= 0) & (group < outputs), other=0.0)
+                targets = tl.load(y + rows.to(tl.int64) * outputs + group, (rows >= 0) & (group < outputs), other=0.0)
             factors = (rows >= 0).to(dtype)
             if row_weights is not None:
                 factors = tl.load(row_weights + rows, rows >= 0, other=0.0)
-            if POS == 0:
-                next_x = _tile(X, tl.load(order + down), columns, features)
+            next_x = _tile(X, next_rows, columns, features)
+            next_rows = tl.load(order + tall + down)
 
             scores = tl.sum(x * weight[0], 1)
-            if POS == 1:
-                next_x = _tile(X, tl.load(order + down), columns, features)
             if slices > 1:
                 parts = _exchanged(scores, slice_mailboxes, turn, own_slice, slices, padded_slices)
                 scores = tl.sum(parts, 0)
@@ -138,8 +133,6 @@ def epoch_kernel(
                 scores = _exchanged(scores, output_mailboxes, turn, output, tied, padded_tied)
             else:
                 scores = scores[None, :]
-            if POS == 2:
-                next_x = _tile(X, tl.load(order + down), columns, features)
             values, slopes = loss((scores, targets), None, group < outputs, dtype)
             counted = (factors != 0) & (group == output)
             slopes = tl.sum(tl.where(counted, slopes * (factors * share), 0.0), 0)

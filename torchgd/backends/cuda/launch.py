@@ -1,6 +1,6 @@
 """Launch kernels and send them small tables without waiting for the device, also while a graph is being captured.
 
-Under Triton's interpreter the device is the CPU.
+Under Triton's interpreter the device is the CPU, whose number as a card is −1.
 """
 
 import threading
@@ -28,8 +28,8 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
-def current_stream(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+def current_stream(card: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(card) if card >= 0 else 0
 
 
 class Launcher:
@@ -39,6 +39,7 @@ class Launcher:
         examples: the first is a tensor on the device to run on, which need not be the current one.
         constants: the arguments after those, which the kernel is compiled for.
         together: the programs wait for each other, so the driver must start them all at once.
+        options: for Triton's compiler.
     """
 
     def __init__(
@@ -49,31 +50,31 @@ class Launcher:
         examples: tuple,
         constants: tuple,
         together: bool = False,
+        **options: int,
     ) -> None:
-        self._device, self._constants, self._grid = examples[0].device, constants, (programs, 1, 1)
+        self._card, self._constants, self._grid = examples[0].get_device(), constants, (programs, 1, 1)
         with _compiling, torch.cuda.device_of(examples[0]):
-            options = {"grid": self._grid, "num_warps": warps, "launch_cooperative_grid": together}
+            options = {"grid": self._grid, "num_warps": warps, "launch_cooperative_grid": together, **options}
             self.compiled = kernel.warmup(*examples, *constants, **options) or kernel
         self._run: Callable[..., None] | None = None
 
     def __call__(self, *arguments: object) -> None:
-        device = self._device
-        if device.type == "cuda" and device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):
+        if self._card >= 0 and self._card != torch._C._cuda_getDevice():
+            with torch.cuda.device(self._card):
                 return self(*arguments)
         self._run = self._run or self.compiled[self._grid]
-        return self._run(*arguments, *self._constants, stream=current_stream(device))
+        return self._run(*arguments, *self._constants, stream=current_stream(self._card))
 
 
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def is_capturing(card: int) -> bool:
+    return card >= 0 and torch.cuda.is_current_stream_capturing()
 
 
 def upload(table: NDArray[np.int64], device: torch.device) -> Tensor:
     source = torch.from_numpy(table)
     if device.type != "cuda":
         return source.clone()
-    if not is_capturing(device):
+    if not is_capturing(device.index):
         if not _reserve or len(_reserve[0]) < RESERVE_WORDS // 2:
             _reserve[:] = [torch.empty(RESERVE_WORDS, dtype=torch.int64, device="cpu", pin_memory=True)]
         return source.pin_memory().to(device, non_blocking=True)

@@ -48,15 +48,15 @@ def log1p(x: tl.tensor) -> tl.tensor:
     """The factor x/((1 + x) − 1) undoes the rounding of 1 + x (Goldberg, 1991, theorem 4)."""
     total = 1 + x
     kept = total - 1
-    return tl.where(kept == 0, x, tl.log(total) * tl.where((kept == x) | (kept == 0), 1, x / kept))
+    return tl.where(kept == 0, x, tl.log(total) * tl.where(kept == x, 1, x / kept))
 
 
 @triton.jit
 def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     size = tl.exp(exponent * tl.log(tl.abs(base)))
     odd = exponent - 2 * tl.floor(exponent * 0.5)
-    sign = tl.where((base >= 0) | (odd == 0), 1.0, tl.where(odd == 1, -1.0, float("nan")))
-    return tl.where(exponent == 0, 1, sign * size)
+    of_negative = tl.where(odd == 0, size, tl.where(odd == 1, -size, float("nan")))
+    return tl.where(exponent == 0, 1, tl.where(base < 0, of_negative, size))
 
 
 @triton.jit

@@ -16,8 +16,9 @@ from torchgd.backends.precision import working_dtype
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Update
 
-BLOCK, WARPS = 2048, 4  # `scripts/check_cuda.py` searches over these
+BLOCK, WARPS = 1024, 4  # `scripts/check_cuda.py` searches over these
 DTYPES = {torch.float64: tl.float64, torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+_NUMBERS = {int, float}
 ANY_BITS = (1 << 62) + 1  # an example that Triton compiles for as a plain 64-bit integer
 # The table has a column for each parameter, and these rows. The rows of its state's addresses come last.
 FIRST_BLOCK, SIZE, FINISHED, COUNTER, GRADIENT, PARAMETER, STATE = map(tl.constexpr, range(7))
@@ -120,9 +121,9 @@ def step_kernel(
             tl.store(column + FINISHED * count, 0)
 
 
-def _bits(number: float) -> int:
-    """Triton would pass a Python float as float32."""
-    return struct.unpack("q", struct.pack("d", number))[0]
+def _bits(numbers: Sequence[float]) -> tuple[int, ...]:
+    """Triton would pass Python floats as float32."""
+    return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
 
 
 class Step:
@@ -130,7 +131,7 @@ class Step:
 
     def __init__(self, update: Update, operands: Operands) -> None:
         dtype, count = operands.params[0].dtype.to_real(), len(operands.params)
-        self._device, self._t = operands.params[0].device, operands.t
+        self._device, self._card, self._t = operands.params[0].device, operands.params[0].get_device(), operands.t
         sizes, counters, *addresses = operands.addresses()
         blocks = np.maximum(1, -(-np.array(sizes) // BLOCK))  # an empty parameter's counter advances too
         self._table = np.array([blocks.cumsum() - blocks, sizes, [0] * count, counters, [0] * count, *addresses])
@@ -146,20 +147,25 @@ class Step:
         table[GRADIENT.value] = gradients
         return upload(table.ravel(), self._device), not (table[GRADIENT.value :] % 16).any()
 
+    def _is_resident(self, setting: Number) -> bool:
+        return isinstance(setting, Tensor) and setting.device == self._device
+
     def __call__(self, gradients: Sequence[int], settings: Sequence[Number]) -> None:
         """Step with the gradients at these addresses. The kernel itself reads a setting that is on the device."""
-        if is_capturing(self._device):
+        if is_capturing(self._card):
             table, aligned = self._sent(gradients)  # as part of the graph, and for it alone
         else:
             # The allocator tends to hand out the same addresses for each step's gradients.
-            key = gradients, current_stream(self._device)
+            key = gradients, current_stream(self._card)
             if self._last is None or self._last[0] != key:
                 self._last = key, self._sent(gradients)
             table, aligned = self._last[1]
-        values = tuple(
-            own if isinstance(own, Tensor) and own.device == self._device else _bits(float(own)) for own in settings
-        )
-        variant = aligned, *[type(value) is int or value.dtype for value in values]
+        if _NUMBERS.issuperset(map(type, settings)):
+            values: tuple = _bits(settings)
+            variant: tuple = (aligned,)
+        else:
+            values = tuple(own if self._is_resident(own) else _bits([float(own)])[0] for own in settings)
+            variant = aligned, *[getattr(value, "dtype", None) for value in values]
         if variant not in self._launchers:
             examples = table, len(gradients), self._t, tuple(ANY_BITS if type(own) is int else own for own in values)
             constants = *self._constants, aligned, BLOCK

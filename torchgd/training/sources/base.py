@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchgd.nn import LinearModel
 from torchgd.training.rows import Steps, TensorRows, checked_rows, cut
 from torchgd.training.sources.ahead import read_ahead
+from torchgd.training.sources.orders import OrdersAhead, draw_orders
 
 T = TypeVar("T")
 
@@ -134,6 +135,7 @@ class InMemory(Source):
         self.options, self.sample = options, rows
         self.size = len(self.sample)
         self._batch_size = options.batch_of(self.sample)
+        self._draw = draw_orders if rows.X.is_cpu else OrdersAhead()
 
     def total_weight(self) -> float:
         return self.sample.total_weight
@@ -145,10 +147,7 @@ class InMemory(Source):
         """Several epochs as one chunk."""
         size, order = len(self.sample), None
         if generator and self._batch_size < size:
-            orders = torch.empty(epochs, size, dtype=torch.int64, device="cpu")
-            for own in orders:
-                torch.randperm(size, generator=generator, out=own, device="cpu")
-            order = orders.flatten()
+            order = self._draw(size, epochs, generator)
         return Chunk(self.sample, cut(size, self._batch_size, epochs, order))
 
     def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
