@@ -14,7 +14,7 @@ from scipy import sparse
 from sklearn.datasets import load_svmlight_file
 
 from torchgd.data import Reading, read_table
-from torchgd.data.features.text import count_terms
+from torchgd.data.features.text import Counts, Pieces
 from torchgd.data.readers import files
 from torchgd.data.readers.reading import read_parts
 from torchgd.pipeline.shards import disk_shuffle as piles
@@ -162,8 +162,8 @@ def test_piles_hold_each_row_once_and_are_small_however_wrong_the_guess(write, t
 
 def test_counting_terms_leaves_nothing_for_the_collector(write):
     """The command line seldom runs it, so what it alone can free grows with the file."""
-    cells = read_table(write(text_of())).levels("town")
-    count_terms(cells, "words")
+    cells = read_table(write(text_of())).text("town")
+    Counts(Pieces.of(cells), "words")
     gc.collect(1)
-    assert len(count_terms(cells, "words").terms) == 8
+    assert len(Counts(Pieces.of(cells), "words").terms) == 8
     assert gc.collect(1) == 0

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from torchgd.data.features.text import Counts, count_terms
+from torchgd.data.features.text import Counts, Pieces
 from torchgd.data.readers.column import Numbers, Rows
 from torchgd.data.readers.numbers import MULTIPLES
 from torchgd.data.readers.spelling import MISSING, Vocabulary, is_whole_number, value_key
@@ -178,14 +178,17 @@ class Text:
 
     def encode(self, table: Table) -> sparse.csr_matrix:
         counts = term_counts(table, self.column, self.analyzer, isinstance(self, HashedText))
-        matrix = _moved(counts.matrix, self._places(counts).take(counts.matrix.indices), self.width)
-        values = np.log(matrix.data)
+        places = self._places(counts)  # which rise, since both lists of terms are sorted
+        known, rows_with = counts.matrix[:, places >= 0], np.zeros(self.width + 1, np.int32)
+        rows_with[1 + places[places >= 0]] = np.diff(known.indptr)
+        values = np.log(known.data, out=known.data)
         values += 1
-        values *= self.idf.take(matrix.indices)
+        values *= np.repeat(self.idf, rows_with[1:])
+        # Turning columns into rows leaves each row's indices sorted, at less cost than a sort.
+        matrix = sparse.csc_matrix((values, known.indices, rows_with.cumsum()), (len(table), self.width)).tocsr()
         sizes = np.diff(matrix.indptr)
-        lengths = np.sqrt(np.add.reduceat(np.square(values), matrix.indptr[:-1][sizes > 0]))
-        values /= np.repeat(lengths, sizes[sizes > 0])
-        matrix.data = values
+        lengths = np.sqrt(np.add.reduceat(np.square(matrix.data), matrix.indptr[:-1][sizes > 0]))
+        matrix.data /= np.repeat(lengths, sizes[sizes > 0])
         return matrix
 
     @cached_property
@@ -209,15 +212,6 @@ class HashedText(Text):
     def _places(self, counts: Counts) -> NDArray[np.int32]:
         places = np.searchsorted(self.buckets, counts.buckets).astype(np.int32)
         return np.where(np.append(self.buckets, -1)[places] == counts.buckets, places, np.int32(-1))
-
-
-def _moved(matrix: sparse.csr_matrix, indices: NDArray[np.int32], width: int) -> sparse.csr_matrix:
-    """The matrix with each entry moved to the column in `indices`, or dropped where that is −1."""
-    values, ends = matrix.data, matrix.indptr
-    if len(dropped := np.flatnonzero(indices < 0)):
-        kept = indices >= 0
-        indices, values, ends = indices[kept], values[kept], ends - np.searchsorted(dropped, ends).astype(ends.dtype)
-    return sparse.csr_matrix((values, indices, ends), (matrix.shape[0], width))
 
 
 @dataclass
@@ -255,9 +249,13 @@ class Indexed:
             places = np.zeros(max(last + 1, matrix.shape[1]), np.int32)  # pages that stay zero take no memory
             places[self.indices] = np.arange(1, self.width + 1)
             places = places.take(matrix.indices) - 1
-        if places.min(initial=0) < 0:
-            table.note(rows_with(places < 0), "indices that the training file never had are not used")
-        return _moved(matrix, places if matrix.data.all() else np.where(matrix.data != 0, places, -1), self.width)
+        values, shape = matrix.data, (len(table), self.width)
+        if places.min(initial=0) >= 0 and values.all():
+            return sparse.csr_matrix((values, places, matrix.indptr), shape)
+        table.note(rows_with(places < 0), "indices that the training file never had are not used")
+        known = sparse.csr_matrix((values * (places >= 0), np.maximum(places, 0), matrix.indptr.copy()), shape)
+        known.eliminate_zeros()
+        return known
 
 
 Feature = Number | Category | Text | Indexed
@@ -280,6 +278,5 @@ def build_features(described: Iterable[dict[str, Any]]) -> list[Feature]:
 
 
 def term_counts(table: Table, column: str, analyzer: str, hashed: bool) -> Counts:
-    return table.cached(
-        ("terms", column, analyzer, hashed), lambda: count_terms(table.levels(column), analyzer, hashed)
-    )
+    pieces = table.cached(("pieces", column), lambda: Pieces.of(table.text(column)))
+    return table.cached(("terms", column, analyzer, hashed), lambda: Counts(pieces, analyzer, hashed))

@@ -1,7 +1,7 @@
 """Learning each column's features from the training rows, which may come a part at a time."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol, cast
 
@@ -51,7 +51,7 @@ def learn_features(
     """
     learners: list[Learner] | None = None
     for table, rows in parts:
-        learners = _learners(table, rows, roles, spelling, hashed) if learners is None else learners
+        learners = _learners(table, roles, spelling, hashed) if learners is None else learners
         for learner in learners:
             learner.add(table, rows)
     features = [learner.feature() for learner in learners or ()]
@@ -67,7 +67,12 @@ def learn_features(
     return features
 
 
-def _learners(table: Table, rows: Rows, roles: Mapping[str, Role], spelling: str, hashed: bool) -> list[Learner]:
+def analyzers_for(table: Table, column: str) -> Sequence[str]:
+    is_short = (pc.sum(pc.utf8_length(table.text(column))).as_py() or 0) < SHORT_TEXT * len(table)
+    return ("words", "characters") if is_short else ("words",)
+
+
+def _learners(table: Table, roles: Mapping[str, Role], spelling: str, hashed: bool) -> list[Learner]:
     learners: list[Learner] = [] if table.matrix is None else [UsedIndices()]
     for name, role in roles.items():
         if role.kind == "number":
@@ -77,10 +82,7 @@ def _learners(table: Table, rows: Rows, roles: Mapping[str, Role], spelling: str
         elif role.kind == "category":
             learners.append(_Categories(name, spelling))
         elif role.kind == "text":
-            cells, codes = table.levels(name)
-            short = pc.utf8_length(cells).to_numpy()[codes[rows]].sum() < SHORT_TEXT * len(rows)
-            kind = _Buckets if hashed else _Terms
-            learners += [kind(name, analyzer) for analyzer in ("words", "characters")[: 1 + short]]
+            learners += [(_Buckets if hashed else _Terms)(name, analyzer) for analyzer in analyzers_for(table, name)]
     return learners
 
 
@@ -130,20 +132,14 @@ def _commonest(rows_with: NDArray[np.integer], rows: int) -> tuple[Rows, NDArray
     return kept, (np.log((1 + rows) / (1 + rows_with[kept])) + 1).astype(np.float32)
 
 
-def _rows_with_each_term(counts: sparse.csr_matrix, rows: Rows) -> NDArray[np.int64]:
-    chosen = np.zeros(counts.shape[0], bool)
-    chosen[rows] = True
-    return np.bincount(counts.indices[np.repeat(chosen, np.diff(counts.indptr))], minlength=counts.shape[1])
-
-
 class _Terms:
     def __init__(self, column: str, analyzer: str) -> None:
         self._source = column, analyzer
 
     def add(self, table: Table, rows: Rows) -> None:
-        terms, counts, _ = term_counts(table, *self._source, hashed=False)
-        kept, idf = _commonest(_rows_with_each_term(counts, rows), len(rows))
-        self._feature = Text(*self._source, terms.take(kept).to_pylist(), idf)
+        counts = term_counts(table, *self._source, hashed=False)
+        kept, idf = _commonest(counts.rows_with_each(rows), len(rows))
+        self._feature = Text(*self._source, counts.terms.take(kept).to_pylist(), idf)
 
     def feature(self) -> Text:
         return self._feature
@@ -155,10 +151,10 @@ class _Buckets:
         self._names: dict[int, str] = {}
 
     def add(self, table: Table, rows: Rows) -> None:
-        terms, counts, buckets = term_counts(table, *self._source, hashed=True)
+        counts = term_counts(table, *self._source, hashed=True)
         if not self._rows:  # the first part's terms name the buckets
-            self._names = dict(zip(buckets.tolist(), terms.to_pylist(), strict=True))
-        self._rows_with[buckets] += _rows_with_each_term(counts, rows)
+            self._names = dict(zip(counts.buckets.tolist(), counts.terms.to_pylist(), strict=True))
+        self._rows_with[counts.buckets] += counts.rows_with_each(rows)
         self._rows += len(rows)
 
     def feature(self) -> HashedText:

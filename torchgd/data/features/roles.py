@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from torchgd.data.features.text import length_in_words
-from torchgd.data.readers.column import SAMPLE_ROWS, Column, Floats, Numbers
+from torchgd.data.readers.column import SAMPLE_ROWS, Column, Floats, Numbers, is_text
 from torchgd.data.readers.numbers import MULTIPLES
 from torchgd.data.readers.reading import FILE, TEXT
 from torchgd.data.readers.spelling import MISSING
@@ -142,6 +142,8 @@ def _role(table: Table, name: str, rows: int, alone: bool) -> Role:
     if named_as_id:
         return Role("ignore", "an identifier") if unique else Role("category", "named as an identifier, but repeats")
     sample = list(counts)[:: max(1, len(counts) // SAMPLE_ROWS)]
+    if name in table.not_numbers and is_text(column.cells) and _as_number(column):
+        _question_text(table, name, len(counts))
     if column.is_mostly_numbers() and len(counts) > FEW:
         return _codes_or_numbers(table, name, unique and not alone)
     length = fmean(map(length_in_words, sample))
@@ -153,6 +155,20 @@ def _role(table: Table, name: str, rows: int, alone: bool) -> Role:
     if unique and not alone:
         return Role("ignore", f"an identifier: nearly every row differs, as {sample[0][:FEW]!r}")
     return Role("category", f"{len(counts):,} values, as {sample[0][:FEW]!r}" if len(counts) > 3 * FEW else "")
+
+
+def _question_text(table: Table, name: str, distinct: int) -> None:
+    """Numbers that a typed file stores as text are codes. Many with decimals or a unit are more likely a mishap."""
+    role = number_role(column := table.column(name))
+    values = _numbers(column, role).values
+    rows = np.flatnonzero(~np.isnan(values))[:1]
+    message = f"{table.cell(rows[0], name)} is stored as text"
+    if distinct > FEW and (role.unit or not _is_whole(values)):
+        raise ValueError(
+            f"{table.where(rows[0], name)}: {message}, like the rest of the column. Say what it is with --number, "
+            "--category or --ignore"
+        )
+    table.note(rows, f"{message}, so the column holds codes; --number reads it as numbers", name)
 
 
 def _codes_or_numbers(table: Table, name: str, unique: bool) -> Role:

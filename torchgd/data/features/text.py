@@ -2,8 +2,7 @@
 
 import unicodedata
 import zlib
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +11,11 @@ import regex
 from numpy.typing import NDArray
 from scipy import sparse
 
-from torchgd.data.readers.column import Levels, as_mask
+from torchgd.data.readers.column import Rows, as_mask
 
 # Scripts that put no spaces between words, and Korean, which joins its endings on.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+Units = TypeVar("Units", str, list[str])
 BUCKETS = 2**22
 RUN_SIZES = range(2, 5)  # characters
 LONGEST = 40  # characters of a word that count
@@ -27,8 +27,8 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
-def _runs(units: Sequence[str], sizes: range) -> list[str]:
-    return ["".join(units[start : start + size]) for size in sizes for start in range(len(units) - size + 1)]
+def _runs(units: Units, sizes: range) -> list[Units]:
+    return [units[start : start + size] for size in sizes for start in range(len(units) - size + 1)]
 
 
 def words(text: str) -> list[str]:
@@ -39,7 +39,7 @@ def words(text: str) -> list[str]:
     """
     terms: list[str] = []
     for unspaced, word in _PIECES.findall(_folded(text)):
-        terms += _runs(regex.findall(r"\X", unspaced), range(1, 3)) if unspaced else [word[:LONGEST]]
+        terms += map("".join, _runs(regex.findall(r"\X", unspaced), range(1, 3))) if unspaced else [word[:LONGEST]]
     return terms
 
 
@@ -66,7 +66,7 @@ def _ascii_characters(pieces: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
     owners, terms = [], []
     for size in RUN_SIZES:
         starts = np.flatnonzero(piece_at[: 1 - size] == piece_at[size - 1 :])
-        runs = pa.py_buffer(letters[starts[:, None] + np.arange(size)].ravel())
+        runs = pa.py_buffer(np.stack([letters[at:].take(starts) for at in range(size)], axis=1))
         terms.append(
             pa.LargeStringArray.from_buffers(len(starts), pa.py_buffer(np.arange(len(starts) + 1) * size), runs)
         )
@@ -77,40 +77,46 @@ def _ascii_characters(pieces: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
 ANALYZERS = {"words": (words, _ascii_words), "characters": (characters, _ascii_characters)}
 
 
-class Counts(NamedTuple):
-    """How often each row has each term.
+class Pieces(NamedTuple):
+    """A column's distinct pieces between spaces, and a matrix of how often each row has each."""
+
+    pieces: pa.Array
+    matrix: sparse.csc_matrix
+
+    @classmethod
+    def of(cls, text: pa.ChunkedArray) -> Self:
+        split = pc.utf8_split_whitespace(text.cast(pa.large_string()).fill_null("")).combine_chunks()
+        pieces = split.flatten().dictionary_encode()
+        entries = np.ones(len(pieces), np.float32), pieces.indices.to_numpy(), split.offsets.to_numpy()
+        return cls(pieces.dictionary, sparse.csr_matrix(entries, (len(split), len(pieces.dictionary))).tocsc())
+
+
+class Counts:
+    """How often each row has each term. Each distinct piece is analysed once, and not each time that it occurs.
 
     Attributes:
         terms: sorted; or if they are hashed, an example for each of `buckets`, which are sorted.
-        matrix: rows by terms, with sorted indices.
+        matrix: rows by terms, stored by columns.
     """
 
-    terms: pa.Array
-    matrix: sparse.csr_matrix
-    buckets: NDArray[np.int32]
+    def __init__(self, pieces: Pieces, analyzer: str, hashed: bool = False) -> None:
+        owners, found = _terms_of(pieces.pieces, analyzer)
+        if hashed:  # the first of a bucket's terms to occur is likely its commonest
+            hashes = buckets_of(found.dictionary)
+            self.buckets, examples, columns = np.unique(hashes, return_index=True, return_inverse=True)
+        else:
+            examples = pc.sort_indices(found.dictionary).to_numpy()
+            columns = np.argsort(examples)
+        self.terms = found.dictionary.take(examples)
+        places = owners, columns.astype(np.int32).take(found.indices.to_numpy())
+        terms_in_pieces = sparse.csc_matrix((np.ones(len(found), np.float32), places), (len(pieces[0]), len(examples)))
+        self.matrix = pieces.matrix @ terms_in_pieces
 
-
-def count_terms(cells: Levels, analyzer: str, hashed: bool = False) -> Counts:
-    """Arrow splits the text at spaces, so that each distinct piece is analysed once and not each time it occurs."""
-    split = pc.utf8_split_whitespace(cells.values)
-    pieces = split.flatten().dictionary_encode()
-    owners, terms = _terms_of(pieces.dictionary, analyzer)
-    names, buckets = terms.dictionary, np.empty(0, np.int32)
-    if hashed:  # the first of a bucket's terms to occur is likely its commonest
-        buckets, examples, columns = np.unique(buckets_of(names), return_index=True, return_inverse=True)
-    else:
-        examples = pc.sort_indices(names).to_numpy()
-        columns = np.argsort(examples)
-    ones = np.ones(max(len(pieces), len(terms)), np.float32)
-    pieces_in_cells = sparse.csr_matrix(
-        (ones[: len(pieces)], pieces.indices.to_numpy(), split.offsets.to_numpy()), (len(split), len(pieces.dictionary))
-    )
-    terms_in_pieces = sparse.csc_matrix(
-        (ones[: len(terms)], (owners, columns[terms.indices.to_numpy()])), (len(pieces.dictionary), len(examples))
-    )
-    # The product by columns, turned into rows, has sorted indices at less cost than sorting them.
-    matrix = (pieces_in_cells[cells.codes].tocsc() @ terms_in_pieces).tocsr()
-    return Counts(names.take(examples).cast(pa.string()), matrix, buckets)
+    def rows_with_each(self, rows: Rows) -> NDArray[np.int64]:
+        """How many of these rows have each term."""
+        counts, chosen = self.matrix, np.zeros(self.matrix.shape[0], np.uint8)
+        chosen[rows] = 1
+        return np.add.reduceat(chosen.take(counts.indices), counts.indptr[:-1], dtype=np.int64)
 
 
 def _terms_of(pieces: pa.Array, analyzer: str) -> tuple[NDArray[np.intp], pa.DictionaryArray]:

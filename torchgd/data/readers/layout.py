@@ -210,17 +210,16 @@ def _empty_rows(table: Table) -> Rows:
 
 def _repeated_headers(table: Table, header: Sequence[str]) -> Rows:
     """Where another export was appended. If its columns are not the same ones in the same order, that is an error."""
-    names = {cell.strip().lower() for cell in header if _is_word(cell)}
-    if len(names) < 2:
+
+    def places_in_header(cells: pa.ChunkedArray) -> NDArray[np.float64]:
+        return as_floats(pc.index_in(pc.ascii_lower(pc.utf8_trim(cells, ' "\ufeff')), names).fill_null(-1))
+
+    names = pc.ascii_lower(pa.array([cell.strip() for cell in header if _is_word(cell)], pa.string())).unique()
+    columns = list(table.columns.values())
+    if len(names) < 2 or not (named := (places_in_header(columns[0]) >= 0) | (places_in_header(columns[1]) >= 0)).any():
         return np.empty(0, np.intp)
-    named = np.zeros(len(table), bool)
-    for column in list(table.columns.values())[:2]:
-        named |= as_mask(pc.is_in(pc.utf8_lower(pc.utf8_trim(column, ' "\ufeff')), pa.array(names, column.type)))
-    if not len(rows := np.flatnonzero(named)):
-        return rows
-    columns = [pc.utf8_lower(pc.utf8_trim(column.filter(named), ' "\ufeff')) for column in table.columns.values()]
     # A header has many different names, where a row of data may hold the same word as its column's name.
-    found = [np.nan_to_num(as_floats(pc.index_in(cells, pa.array(names, cells.type))), nan=-1) for cells in columns]
+    rows, found = np.flatnonzero(named), [places_in_header(column.filter(named)) for column in columns]
     distinct = np.count_nonzero(np.diff(np.sort(found, axis=0), axis=0, prepend=-1), axis=0)
     rows = rows[2 * distinct > len(names)]
     for row in rows:

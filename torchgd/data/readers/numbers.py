@@ -11,8 +11,9 @@ OTHER_MARK = {".": ",", ",": "."}
 EITHER_WAY = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # 1.234 is a little over one, or over a thousand
 LONGEST = 64  # characters in a number
 MULTIPLES = {"": 1, "%": 0.01, "k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "bn": 1e9}
+_CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|Rs\.?"
 _PARTS = (
-    r"^(?P<sign>[+-]?) ?(?P<before>[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|Rs\.?|) ?"
+    rf"^(?P<sign>[+-]?) ?(?P<before>{_CURRENCY}|) ?"
     r"(?P<digits>[+-]?[.,]?\d(?:[\d.,' ]*\d)?\.?(?:[eE][+-]?\d+)?) ?(?P<after>[\p{Sc}%°\pL][\pL/²³23]{0,7}|)$"
 )
 _ANY_NUMBER = regex.compile(r"[(+−-]?\p{Sc}? ?[+-]?[.,]?\d[\d.,'\s]*(?:[eE][+-]?\d+)?[\p{Sc}%)]?")
@@ -29,7 +30,8 @@ def split_units(cells: pa.Array) -> tuple[pa.Array, pa.Array]:
     >>> [part.to_pylist() for part in split_units(pa.array(["-$1,200", "(35)", "3.5 kg", "many"]))]
     [['-1,200', '-35', '3.5', None], ['$', '', 'kg', None]]
     """
-    cells = pc.if_else(pc.less_equal(pc.binary_length(cells), LONGEST), cells, None).cast(pa.string())
+    likely = pc.and_(pc.less_equal(pc.binary_length(cells), LONGEST), pc.match_substring_regex(cells, r"^\PN{0,8}\pN"))
+    cells = pc.if_else(likely, cells, None).cast(pa.string())
     cells = pc.utf8_trim_whitespace(pc.utf8_normalize(cells, "NFKC"))
     cells = pc.replace_substring(pc.replace_substring(cells, "−", "-"), "’", "'")
     cells = pc.replace_substring_regex(cells, r"^\((.*)\)$", r"-\1")  # accountants' minus
@@ -59,7 +61,7 @@ def factor(written: str, unit: str, scaled: bool) -> float:
     >>> factor("", "kg", False), factor("lb", "kg", False), factor("$k", "$", True)
     (1, nan, 1000.0)
     """
-    suffix = written.removeprefix(unit)
+    suffix = written.removeprefix(unit) if unit else regex.sub(_CURRENCY, "", written)  # which changes no size
     return MULTIPLES.get(suffix, np.nan) if scaled or not suffix else np.nan
 
 

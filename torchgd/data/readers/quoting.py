@@ -45,7 +45,7 @@ def _without_backslashes(text: bytearray) -> bytearray:
 
 
 def _has_padded_fields(text: bytearray, separator: str) -> bool:
-    return separator not in "\t " and f'{separator} "'.encode() in text
+    return separator not in "\t " and bool(regex.search(regex.escape(separator.encode()) + rb' "[^"]', text))
 
 
 def whole_rows(parts: Iterable[Part], separator: str) -> Iterator[Part]:

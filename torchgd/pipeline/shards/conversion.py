@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from torchgd.data.features.encoders import describe_features, width_of
-from torchgd.data.features.learning import UsedIndices, learn_features
+from torchgd.data.features.encoders import describe_features, term_counts, width_of
+from torchgd.data.features.learning import UsedIndices, analyzers_for, learn_features
 from torchgd.data.features.moments import Moments
 from torchgd.data.features.target import Census
 from torchgd.data.readers import files
@@ -27,7 +27,7 @@ from torchgd.pipeline.examples import Examples, target_column
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.options import Split
 from torchgd.pipeline.shards.array_file import ArrayWriter
-from torchgd.pipeline.shards.disk_shuffle import Piles, ahead
+from torchgd.pipeline.shards.disk_shuffle import Piles, ahead, prepared
 from torchgd.pipeline.splits import Splitter
 
 PACKING = 4  # the usual factor by which a file is compressed
@@ -95,13 +95,20 @@ def _from_piles(
     choices = {"regression": recipe.regression, "kinds": recipe.kinds, "spelling": recipe.spelling}
     sample = Examples.of(next(piles.tables()), recipe.target, census=census, **choices)  # type: ignore[arg-type]
     splitter = Splitter(recipe.split, sample, census.rows)
-    texts = [sample.table.columns[name].nbytes for name, role in sample.roles.items() if role.kind == "text"]
+    texts = {name: analyzers_for(sample.table, name) for name, role in sample.roles.items() if role.kind == "text"}
+    pieces = ceil(sum(sample.table.columns[name].nbytes for name in texts) / TEXT_BYTES) or 1
+
+    def count_terms(table: Table) -> None:
+        for name, analyzers in texts.items():
+            for analyzer in analyzers:
+                term_counts(table, name, analyzer, hashed=True)
 
     def parts(status: str, last_use: bool = False) -> Iterator[tuple[Examples, Rows, Rows]]:
         done = 0
         splitter.restart()
         sample.table.findings.recount()
-        for table in ahead(piles.tables(ceil(sum(texts) / TEXT_BYTES) or 1, last_use)):
+        tables = piles.tables(pieces, last_use)
+        for table in prepared(tables, count_terms) if texts else ahead(tables):
             observer.tick(f"{status}: {done / census.rows:.0%}")
             examples, done = sample.with_part(table), done + len(table)
             yield examples, *splitter(examples)
