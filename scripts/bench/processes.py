@@ -14,7 +14,7 @@ from cli import write_table
 from command import measure
 from timing import OURS, SMOKE, Result, Row, sized
 
-TABLE_PEER, PEERS = (Path(__file__).with_name(name) for name in ("cli_peer.py", "process_peers.py"))
+TABLE_PEER, PEERS, SERVE = map(Path(__file__).with_name, ("cli_peer.py", "process_peers.py", "serve_record.py"))
 
 
 def side_by_side(programs: Mapping[str, Sequence[str | Path]], turns: int, cold: bool = False) -> dict[str, Result]:
@@ -67,13 +67,28 @@ def text(folder: Path) -> dict[str, Result]:
     return side_by_side({OURS: train_command(file, "label", folder), "pandas and SGDClassifier": peer}, 1)
 
 
-def predict(folder: Path, rows: int) -> dict[str, Result]:
+def predict(folder: Path, rows: int, turns: int) -> dict[str, Result]:
     table_programs(folder, rows)
     for program in table_programs(folder, 1000).values():
         measure(*program)
     file = folder / f"{rows}.csv"
     ours: list[str | Path] = ["-m", "torchgd", "predict", folder / "ours", file]
-    return side_by_side({OURS: ours, "pandas and scikit-learn": [PEERS, "predict", folder / "peer", file]}, 1)
+    return side_by_side({OURS: ours, "pandas and scikit-learn": [PEERS, "predict", folder / "peer", file]}, turns)
+
+
+def one_record(folder: Path) -> dict[str, Result]:
+    """The mean over the first records of Adult's test file, some of which have a "?" for a missing value."""
+    tables, file, records = Path(os.environ["TORCHGD_DATA"], "tables"), folder / "adult.csv", folder / "records.json"
+    file.write_text((tables / "adult.data").read_text().replace(", ", ","))
+    names = file.read_text().partition("\n")[0].split(",")
+    lines = [line.split(", ") for line in (tables / "adult.test").read_text().splitlines()[1:301]]
+    typed = [[int(cell) if cell.isdigit() else cell for cell in line[:-1]] for line in lines]
+    records.write_text(json.dumps([dict(zip(names, cells, strict=False)) for cells in typed]))
+    measure(*train_command(file, "target", folder))
+    measure(TABLE_PEER, file, "target", "LogisticRegression", folder / "peer")
+    sides = {OURS: ("torchgd", folder / "ours"), "a scikit-learn pipeline": ("peer", folder / "peer")}
+    costs = {name: measure(SERVE, *side, records) for name, side in sides.items()}
+    return {name: Result(json.loads(cost.output)["seconds"], "", cost.peak_mib) for name, cost in costs.items()}
 
 
 def rows() -> Iterator[Row]:
@@ -82,9 +97,11 @@ def rows() -> Iterator[Row]:
         for cold, cache in ((False, ""), (True, ", nothing compiled yet")):
             yield Row("command", f"mnist, the SVM with Adagrad{cache}", partial(mnist, folder, cold))
             work = f"train: a CSV file of 1,000 × 16{cache}"
-            yield Row("command", work, partial(table, folder, 1000, 1 if cold else 2, cold))
+            yield Row("command", work, partial(table, folder, 1000, 1 if cold else 5, cold))
         yield Row("command", "train: 20 Newsgroups", partial(text, folder))
         for count in (1_000_000, 10_000_000):
             work = f"train: a CSV file of {count:,} × 16"
             yield Row("command", work, partial(table, folder, count), slow=count > 1_000_000)
-        yield Row("command", "predict: a CSV file of 1,000,000 × 16", partial(predict, folder, 1_000_000))
+        for count, turns in ((1000, 5), (1_000_000, 1)):
+            yield Row("command", f"predict: a CSV file of {count:,} × 16", partial(predict, folder, count, turns))
+        yield Row("function", "predict_proba: one record of Adult", partial(one_record, folder))

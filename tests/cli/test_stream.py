@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from filelock import FileLock
 from sklearn.datasets import dump_svmlight_file
@@ -289,6 +290,15 @@ def test_what_cannot_be_streamed_is_refused(cli, table, options, message):
     result = cli(f"train --target kind {options}")
     assert result.status
     assert message in " ".join(result.err.split())
+
+
+def test_a_parquet_folder_streams_until_one_of_its_files_changes(cli):
+    frame = pd.DataFrame(dict(zip("aby", hard_table("rare class"), strict=True))).assign(year=np.arange(ROWS) % 2)
+    frame.to_parquet("rows", partition_cols=["year"])
+    command = "train rows --target y --stream --json"
+    assert (cli(command).json()["train_rows"], "Using the shards" in cli(command).err) == (ROWS, True)
+    frame.to_parquet("rows", partition_cols=["year"])
+    assert cli(command).json()["train_rows"] == 2 * ROWS
 
 
 def test_a_fixed_budget_says_how_far_off_it_ended(cli, table):

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -67,6 +68,13 @@ def test_every_form_of_the_same_rows_gives_the_same_answer(model, frame, tmp_pat
     for record, own in zip(rows.to_dict("records"), expected, strict=True):
         np.testing.assert_allclose(model.predict_proba(record), [own], rtol=1e-12)
     np.testing.assert_array_equal(model.decision_function(rows) > 0, model.predict(rows))
+
+
+def test_a_record_alone_gets_the_answer_that_it_gets_among_others(frame):
+    model = torchgd.train(frame.mask(np.eye(300, 3, dtype=bool) & [True, True, False]), "churned")
+    for age, plan in product([None, np.nan, np.int64(30), "30", "?", 30.5], [None, np.nan, "?", " gold"]):
+        record = {"age": age, "plan": plan}
+        np.testing.assert_allclose(model.predict_proba(record), model.predict_proba([record, record])[:1], rtol=1e-6)
 
 
 def test_labels_keep_their_type(model, frame):

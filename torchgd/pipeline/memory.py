@@ -81,9 +81,9 @@ def exceeds_memory(path: Path, recipe: Recipe) -> bool:
         held = sum(column.nbytes + PARSED_CELL * len(table) for column in table.columns.values())
         held += (MATRIX_COPIES + (table.matrix is not None)) * stored_values(X).nbytes
         if parquet:
-            from pyarrow.parquet import read_metadata
+            from pyarrow.dataset import dataset
 
-            return held * read_metadata(path).num_rows / len(table) > left
+            return held * dataset(path, format="parquet").count_rows() / len(table) > left
         part_bytes = files.PART_BYTES * (LIBSVM_PARTS if table.matrix is not None else 1)
         return (1 + held / part_bytes) * _text_bytes(path) > left
     return False

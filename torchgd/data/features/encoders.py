@@ -1,5 +1,6 @@
 """Turning columns into features. Each kind is plain data, which `learning` finds."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -18,6 +19,7 @@ from torchgd.data.readers.table import Table
 
 FARTHEST = 1e18  # standard deviations from the mean, whose square float32 still holds
 UNKNOWN, ABSENT = -1, -2  # the index of a label that the model does not know, and of a missing cell
+PLAIN_WHOLE = re.compile(r"-?[0-9]{1,15}")  # means the same with either decimal mark
 Matrix = NDArray[np.floating] | sparse.csr_matrix
 
 
@@ -57,7 +59,9 @@ class Number:
 
     def encode_cell(self, cell: object) -> tuple[int, float] | None:
         """The index and value of a Python cell's one entry; None unless the cell is plain, with nothing to note."""
-        if cell is None:
+        if isinstance(cell, np.integer | np.float64) or (isinstance(cell, str) and PLAIN_WHOLE.fullmatch(cell)):
+            cell = float(cell)
+        if cell is None or (isinstance(cell, float) and cell != cell):
             return self.width - 1, self.flags_missing
         if isinstance(cell, int | float) and self.kind == "number" and MULTIPLES.get(self.unit, 1) == 1:
             return (0, value) if abs(value := (cell - self.mean) / self.scale) <= FARTHEST else None
@@ -119,8 +123,12 @@ class Category:
         return Vocabulary(self.values)
 
     def encode_cell(self, cell: object) -> tuple[int, float] | None:
-        index = self._vocabulary.places.get("" if cell is None else str(cell))
-        return None if index is None else (index, 1)
+        text, places = "" if cell is None else str(cell).strip(), self._vocabulary.places
+        if text in places and (isinstance(cell, str) or text.lower() not in MISSING):
+            return places[text], 1
+        if text.lower() in MISSING and self._vocabulary.find([text])[0] == UNKNOWN:
+            return places.get("", 0), "" in places
+        return None
 
     def encode(self, table: Table) -> Slots:
         places = match_labels(table, self.column, self._vocabulary)

@@ -16,6 +16,7 @@ _PARTS = (
     rf"^(?P<sign>[+-]?) ?(?P<before>{_CURRENCY}|) ?"
     r"(?P<digits>[+-]?[.,]?\d(?:[\d.,' ]*\d)?\.?(?:[eE][+-]?\d+)?) ?(?P<after>[\p{Sc}%°\pL][\pL/²³23]{0,7}|)$"
 )
+_POSSIBLE = r"^[^a-rt-z]*\d"  # no small letter but that of "Rs" comes before a number
 _ANY_NUMBER = regex.compile(r"[(+−-]?\p{Sc}? ?[+-]?[.,]?\d[\d.,'\s]*(?:[eE][+-]?\d+)?[\p{Sc}%)]?")
 
 
@@ -33,6 +34,8 @@ def split_units(cells: pa.Array) -> tuple[pa.Array, pa.Array]:
     likely = pc.and_(pc.less_equal(pc.binary_length(cells), LONGEST), pc.match_substring_regex(cells, r"^\PN{0,8}\pN"))
     cells = pc.if_else(likely, cells, None).cast(pa.string())
     cells = pc.utf8_trim_whitespace(pc.utf8_normalize(cells, "NFKC"))
+    if not pc.any(pc.match_substring_regex(cells, _POSSIBLE)).as_py():  # spares compiling _PARTS, which takes 5 ms
+        return pa.nulls(len(cells), pa.string()), pa.nulls(len(cells), pa.string())
     cells = pc.replace_substring(pc.replace_substring(cells, "−", "-"), "’", "'")
     cells = pc.replace_substring_regex(cells, r"^\((.*)\)$", r"-\1")  # accountants' minus
     cells = pc.replace_substring_regex(cells, r"^(.*\d)-$", r"-\1")  # and SAP's

@@ -15,10 +15,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
+from torchgd.data.readers.parquet import is_parquet
 from torchgd.data.readers.reading import WORKBOOKS
 from torchgd.pipeline.shards import disk_shuffle as piles
 from torchgd.pipeline.shards.array_file import ArrayWriter, is_array_file, is_intact, read_index
-from torchgd.pipeline.shards.conversion import Observer, Recipe, convert
+from torchgd.pipeline.shards.conversion import Observer, Recipe, convert, files_of
 from torchgd.pipeline.shards.converted import Converted
 
 ENDS_BYTES = 2**16
@@ -31,7 +32,7 @@ def _digest(*parts: bytes) -> str:
 
 
 def can_stream(path: Path) -> bool:
-    return path.is_file() and path.suffix.lower() not in WORKBOOKS
+    return is_parquet(path) or (path.is_file() and path.suffix.lower() not in WORKBOOKS)
 
 
 def cache_path(path: Path, folder: Path | None) -> Path:
@@ -39,7 +40,7 @@ def cache_path(path: Path, folder: Path | None) -> Path:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
     if not can_stream(path):
-        kind = "a workbook" if path.is_file() else "a folder" if path.is_dir() else "a pipe or a device"
+        kind = "a workbook" if path.is_file() else "a folder of texts" if path.is_dir() else "a pipe or a device"
         raise ValueError(
             f"{path} is {kind}, and only a CSV, TSV, LIBSVM or Parquet file can be streamed. Save it as one, or train "
             "without --stream, --checkpoint and torchrun"
@@ -52,6 +53,8 @@ def cache_path(path: Path, folder: Path | None) -> Path:
 
 def _identity(path: Path) -> str:
     """No program can put back a file's change time. Its two ends are for file systems with a coarse clock."""
+    if path.is_dir():
+        return _digest(*(os.fsencode(file) + _identity(file).encode() for file in files_of(path)))
     with path.open("rb") as file:
         facts, head = os.fstat(file.fileno()), file.read(ENDS_BYTES)
         file.seek(max(0, facts.st_size - ENDS_BYTES))

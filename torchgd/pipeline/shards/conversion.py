@@ -62,6 +62,11 @@ class Observer(Protocol):
         """Called often. An exception from it ends the conversion."""
 
 
+def files_of(path: Path) -> list[Path]:
+    """The file itself, or those of a Parquet folder."""
+    return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+
+
 def convert(path: Path, recipe: Recipe, scratch: Path, writer: ArrayWriter, observer: Observer) -> dict[str, Any]:
     """Write the shards, and return the index that `Converted` reads them by."""
     census, used, seen = Census(), UsedIndices(), list[Table]()
@@ -80,7 +85,7 @@ def convert(path: Path, recipe: Recipe, scratch: Path, writer: ArrayWriter, obse
             yield table
 
     packed = path.suffix.lower() in files.OPENERS or is_parquet(path)
-    parts = path.stat().st_size * PACKING**packed / files.PART_BYTES
+    parts = sum(file.stat().st_size for file in files_of(path)) * PACKING**packed / files.PART_BYTES
     try:
         piles = Piles(counted(), parts, scratch, recipe.split.seed)
         return _from_piles(piles, census, used, recipe, writer, observer)
