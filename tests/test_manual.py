@@ -124,7 +124,7 @@ def folder(tmp_path, monkeypatch):
     # For speed, animations are short, and `torchgd explain` builds its figures but leaves rendering to its own tests.
     for animation in (plot.path_animation, plot.line_animation):
         monkeypatch.setitem(animation.__kwdefaults__, "frames", 2)
-    monkeypatch.setattr(lesson, "PATH_EPOCHS", 3)
+    monkeypatch.setattr(lesson, "PATH_POINTS", 3)
     monkeypatch.setattr(files, "save", lambda picture, path: Image.new("P", (1, 1)).save(path))
     return tmp_path
 

@@ -1,13 +1,19 @@
+import io
+from base64 import b64decode
+
 import numpy as np
 import pytest
 import torch
+from fontTools.ttLib import TTFont
+from matplotlib import font_manager
 from PIL import Image
 from pytest import approx
 
 from torchgd import History, fit, plot
-from torchgd.estimators import AdalineClassifier, LinearRegressor, LinearSVMClassifier
+from torchgd.estimators import AdalineClassifier, KernelSVMClassifier, LinearRegressor, LinearSVMClassifier
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.optim import SGD
+from torchgd.report.figures.fonts import choose_fonts
 
 X, Y = np.array([[1.0], [2], [6], [8], [10]]), np.array([-1, -1, 1, 1, 1])
 
@@ -107,3 +113,61 @@ def test_an_animation_is_saved_frame_by_frame_and_names_stay_text(descent, tmp_p
 def test_what_cannot_be_drawn_is_named(draw, message):
     with pytest.raises((ValueError, TypeError), match=message):
         draw()
+
+
+def test_landscapes_mark_the_minimum_even_if_the_descent_ended_far_from_it(descent):
+    model, X, y, trace = descent
+    best = np.linalg.lstsq(np.c_[np.ones(5), X], y)[0]
+    figure = plot.loss_contours(model, X, y, {"SGD": trace})
+    assert drawn(figure.axes[0], "minimum").get_xydata()[0] == approx(best, abs=1e-4)
+    assert "SGD, lr = 0.001, all rows in each step, 12 epochs" in figure.get_suptitle()
+    along_w = (X[:, 0] @ (y - 1)) / (X[:, 0] @ X[:, 0])
+    assert drawn(plot.weight_slice(*descent).axes[0], "minimum").get_xdata() == approx([along_w], abs=1e-4)
+
+
+def test_a_trace_by_step_passes_through_the_epochs_points_and_leaves_no_hook():
+    by_step, by_epoch = plot.Trace(steps=True), plot.Trace()
+    for trace in (by_step, by_epoch):
+        optimizer = SGD((model := Adaline(1, dtype=torch.float64)).parameters(), 0.001)
+        fit(model, optimizer, X, Y, 4, 2, callbacks=[trace])
+        assert fit(model, optimizer, X, Y, 1).engine == "fused"
+    assert len(by_step.points) == 13
+    assert by_step.points[::3] == approx(by_epoch.points)
+
+
+def test_the_rate_curve_says_how_long_its_trials_are_and_can_add_shorter_fits():
+    model, whole = Adaline(1, dtype=torch.float64), {"batch_size": None, "reduction": "sum"}
+    figure = plot.rate_curve(model, SGD(model.parameters()), X, Y, **whole, epochs=6)
+    assert "3,276 steps" in figure.get_suptitle()
+    rate, loss = drawn(figure.axes[0], "fits of 6 epochs").get_xydata()[15]
+    assert loss == approx(fit(model, SGD(model.parameters(), rate), X, Y, 6, **whole).loss[-1])
+
+
+def test_an_svm_states_its_settings():
+    (panel,) = plot.margin(KernelSVMClassifier(C=3, gamma=0.5).fit(X, Y), X, Y).axes
+    assert [text.get_text() for text in panel.texts] == ["rbf kernel, C = 3, gamma = 0.5"]
+
+
+def test_a_notebook_shows_figures_and_plays_animations_large_enough_to_project(descent):
+    assert Image.open(io.BytesIO(plot.loss_curves(descent[3].history)._repr_png_())).format == "PNG"
+    page = plot.line_animation(*descent, frames=2)._repr_html_()
+    image = Image.open(io.BytesIO(b64decode(page.split("base64,")[1].split('"')[0])))
+    assert image.n_frames == 2 and image.height >= 768
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_label_in_another_script_uses_an_installed_font_that_has_it(descent, tmp_path, monkeypatch):
+    font = TTFont(str(font_manager.findfont("DejaVu Sans Mono")))
+    for table in font["cmap"].tables:
+        if table.isUnicode():
+            table.cmap[ord("\U000f0001" if table.format == 12 else "A")] = "A"  # no real font has this character
+    for name in font["name"].names:
+        name.string = "Made Up"
+    font.save(tmp_path / "font.ttf")
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [str(tmp_path / "font.ttf")])
+    monkeypatch.setattr(font_manager.fontManager, "ttflist", list(font_manager.fontManager.ttflist))
+    figure = plot.loss_curves(descent[3].history)
+    figure.axes[0].set_xlabel("a \U000f0001")
+    choose_fonts(figure)
+    figure.draw_without_rendering()
+    assert "Made Up" in figure.axes[0].xaxis.label.get_fontfamily()

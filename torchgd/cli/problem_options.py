@@ -3,11 +3,33 @@
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from torchgd.cli import file_options
+
+if TYPE_CHECKING:
+    from torchgd.data.readers.layout import Reading
+    from torchgd.experiments.problem import Problem
+
+
+def _new_or_empty(out: Path | None) -> Path | None:
+    if out and out.exists() and any(out.iterdir()):
+        raise ValueError(f"--out {out} is not empty, so it is left alone. Choose another name")
+    return out
+
+
+Out = Annotated[
+    Path | None,
+    Option(
+        file_okay=False,
+        metavar="FOLDER",
+        callback=_new_or_empty,
+        show_default="the run's",
+        help="A new or empty folder for the pictures.",
+    ),
+]
 
 
 class Example(StrEnum):
@@ -36,3 +58,9 @@ class Source:
             raise BadParameter("give a FILE or an --example, not both.")
         if not self.file and (self.target or self.feature or self.positive):
             raise BadParameter("--target, --feature and --positive describe a FILE, and none is given.")
+
+    def read(self, reading: "Reading", columns: dict[str, Any], most_drawn: int | None = None) -> "Problem":
+        from torchgd.experiments.problem import read_problem
+
+        assert self.file
+        return read_problem(self.file, reading, columns, self.target, self.feature, self.positive, most_drawn)

@@ -1,79 +1,237 @@
-"""The descents that `torchgd explain` runs on a problem, and the pictures that it draws of them."""
+"""The descents that `torchgd explain` runs on a problem, the pictures that it draws of them, and what each shows."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from math import ceil
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.animation import Animation
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 from torch.optim import Optimizer
 
 from torchgd import DivergenceError, History, estimators, fit, plot
 from torchgd.experiments.problem import START, Problem
 from torchgd.nn import Adaline
 from torchgd.optim import SGD, SGDM, Adagrad
-from torchgd.pipeline.options import Kernel
+from torchgd.report.figures.folder import PictureFolder
+from torchgd.report.figures.trace import batches
+from torchgd.report.page import Chapter, Exhibit, write_page
 from torchgd.training.surface import point_of
 
-PATH_EPOCHS, CURVE_EPOCHS, SLICE_EPOCHS = 1000, 60, 12
+PATH_POINTS, MOST_POINTS = 1000, 100_000  # on a path, by default and at most
+CURVE_EPOCHS, SLICE_EPOCHS = 60, 12
 ADAGRAD_LR = 0.5  # the length of its first step, whatever the curvature
 SHARES = 0.01, 0.1, 0.5, 1.1  # of the rate 2/L at which descent begins to diverge
-WHOLE: dict[str, Any] = {"batch_size": None, "reduction": "sum"}
+SVM_C = 10
+KERNELS = ("linear", "rbf", "poly", "sigmoid")
 
 
-def _trace(problem: Problem, model: Adaline, optimizer: Optimizer, epochs: int) -> plot.Trace:
-    trace = plot.Trace()
-    fit(model, optimizer, problem.X, problem.y, epochs, **WHOLE, callbacks=[trace])
-    return trace
+@dataclass(frozen=True)
+class Descent:
+    """The settings of the paths. What is None is chosen to suit the problem.
+
+    Attributes:
+        by_step: draw a point for each step, and not for each epoch. By default, whenever an epoch has several steps.
+    """
+
+    lr: float | None = None
+    momentum: float = 0.9
+    batch_size: int | None = None
+    epochs: int | None = None
+    by_step: bool | None = None
+    seed: int = 0
 
 
-def _history(problem: Problem, lr: float) -> History:
-    model = problem.model()
-    try:
-        return fit(model, SGD(model.parameters(), lr=lr), problem.X, problem.y, CURVE_EPOCHS, **WHOLE)
-    except DivergenceError as error:
-        assert error.history
-        return error.history
+class Picture(NamedTuple):
+    file: str
+    drawing: Figure | Animation
+    title: str
+    text: str
 
 
-def pictures(problem: Problem) -> Iterator[tuple[str, Figure | Animation]]:
-    """Each picture with the name of its file."""
-    X, y, edge = problem.X, problem.y, 2 / problem.curvatures[0][-1]
-    lr = problem.lr or float(f"{edge / 10:.2g}")
-    names = plot.Names([f"{name[:25]}, standardised" for name in problem.features], problem.target, problem.classes)
+class Lesson:
+    """One problem's descents and pictures."""
 
-    traces = {}
-    for kind, rate in ((SGD, lr), (SGDM, lr), (Adagrad, ADAGRAD_LR)):
-        model = problem.model()
-        traces[f"{kind.__name__}, lr = {rate:g}"] = _trace(problem, model, kind(model.parameters(), rate), PATH_EPOCHS)
-    solved = estimators.LinearRegressor().fit(X, y)
-    best = problem.model(np.r_[solved.intercept_, solved.coef_])
-    yield "surface.png", plot.loss_surface(best, X, y, traces)
-    yield "contours.png", plot.loss_contours(best, X, y, traces)
+    def __init__(self, problem: Problem, descent: Descent) -> None:
+        self._problem, self._descent, self._data = problem, descent, (problem.X, problem.y)
+        self.title = problem.name if problem.features else f"The worked example with {problem.name.replace('-', ' ')}"
+        rows = len(problem.y)
+        self._batch_size = min(descent.batch_size or rows, rows)
+        self._stochastic = self._batch_size < rows
+        self._by_step = self._stochastic if descent.by_step is None else descent.by_step
+        points_in_epoch = ceil(rows / self._batch_size) if self._by_step else 1
+        self._epochs = descent.epochs or ceil(PATH_POINTS / points_in_epoch)
+        if self._epochs * points_in_epoch > MOST_POINTS:
+            raise ValueError(f"a path can have at most {MOST_POINTS:,} points, so lower --epochs")
 
-    # The bias stays at 1, and the first weight starts on the side that leaves it a way to go.
-    held = problem.model(np.r_[1, START if point_of(best)[1] > 0.5 else -START, np.zeros(X.shape[1] - 1)])
-    held.weight.register_hook(lambda gradient: gradient * gradient.new_tensor([1, 0][: X.shape[1]]))
-    yield "slice.png", plot.weight_slice(held, X, y, _trace(problem, held, SGD([held.weight], lr), SLICE_EPOCHS))
-    yield "activation.png", plot.activation(best, X, y, names=names)
+        # A batch's curvature is at most that of all the rows, and at most the sum of its rows' squared lengths.
+        lengths = np.sort(np.square(problem.design).sum(1))[::-1]
+        self._edge = 2 / min(problem.curvatures[0][-1], lengths[: self._batch_size].sum())
+        self._lr = descent.lr or problem.lr or float(f"{self._edge / 10:.2g}")
+        solved = estimators.LinearRegressor().fit(*self._data)
+        self._best = problem.model(np.r_[solved.intercept_, solved.coef_])
+        features = [f"{name[:25]}, standardised" for name in problem.features]
+        self._names = plot.Names(features, problem.target, problem.classes)
 
-    rates = [float(f"{share * edge:.2g}") for share in SHARES]
-    yield "rates.png", plot.loss_curves({f"lr = {rate:g}": _history(problem, rate) for rate in rates})
-    model = problem.model()
-    yield "rate-finder.png", plot.rate_curve(model, SGD(model.parameters()), X, y, **WHOLE)
+    def introduction(self) -> str:
+        rows, width = self._problem.X.shape
+        features = " and ".join(self._problem.features) or ("x" if width == 1 else "x₁ and x₂")
+        return (
+            f"The model gives each of {rows:,} rows a score z = w·x + b from {features}, and tries to make it match "
+            f"{self._problem.target}. Its loss is half the sum of the squared errors, J = ½ Σ (z − y)². Gradient "
+            f"descent starts with every weight at {START}, and each step moves the weights against the slope of J, "
+            f"by the slope times the learning rate lr. Here there {'is' if self._batch_size == 1 else 'are'} "
+            f"{batches(self._batch_size, rows)}. An epoch is one pass over the rows."
+        )
 
-    if (np.abs(y) == 1).all():
-        svm = estimators.KernelSVMClassifier(kernel="linear", random_state=0).fit(X, y)
-        yield "margin.png", plot.margin(svm, X, y, names=names)
-        machines = {str(kernel): _kernel_svm(kernel, X).fit(X, y) for kernel in Kernel}
-        yield "kernels.png", plot.boundaries(machines, X, y, names=names)
+    def _fit(self, model: Adaline, optimizer: Optimizer, epochs: int, size: int, *traces: plot.Trace) -> History:
+        """A descent that diverges is worth drawing too."""
+        try:
+            options: dict[str, Any] = {"reduction": "sum", "seed": self._descent.seed, "callbacks": traces}
+            return fit(model, optimizer, *self._data, epochs, size, **options)
+        except DivergenceError as error:
+            assert error.history
+            return error.history
 
-    yield "path.gif", plot.path_animation(best, X, y, traces)
-    yield "line.gif", plot.line_animation(best, X, y, next(iter(traces.values())), names=names)
+    def _paths(self) -> dict[str, plot.Trace]:
+        traces = {}
+        for kind, settings in ((SGD, [self._lr]), (SGDM, [self._lr, self._descent.momentum]), (Adagrad, [ADAGRAD_LR])):
+            model, trace = self._problem.model(), plot.Trace(steps=self._by_step)
+            self._fit(model, kind(model.parameters(), *settings), self._epochs, self._batch_size, trace)
+            traces[kind.__name__] = trace
+        return traces
+
+    def pictures(self) -> Iterator[Picture]:
+        traces = self._paths()
+        yield from self._landscapes(traces)
+        yield from self._lines(traces["SGD"])
+        yield from self._rates()
+        if (np.abs(self._problem.y) == 1).all():
+            yield from self._margins()
+
+    def _landscapes(self, traces: Mapping[str, plot.Trace]) -> Iterator[Picture]:
+        scene = (self._best, *self._data, traces)
+        held = " The bias is held at its best value, so the paths are seen in projection." * (
+            self._best.in_features > 1
+        )
+        yield Picture(
+            "surface.png",
+            plot.loss_surface(*scene),
+            "The loss is a landscape",
+            "Each point of the floor is one choice of weights, and the height above it is the loss. The star is the "
+            f"minimum. The logarithmic scale shows the bottom of the valley, which looks flat on the linear one.{held}",
+        )
+        noise = (
+            " Each step sees only some rows, whose slope is not quite that of all the rows. So the paths zigzag, and "
+            "keep moving around the minimum. A lower rate or a larger batch makes that noise smaller."
+        )
+        lost = [name for name, trace in traces.items() if trace.diverged]
+        ruin = f" At this rate {' and '.join(lost)} diverged, and only the first steps are drawn."
+        yield Picture(
+            "contours.png",
+            plot.loss_contours(*scene),
+            "The same landscape from above",
+            "SGD steps straight downhill, and slows down as the ground flattens. SGDM adds a share of its last step, "
+            "the momentum, so it can overshoot, but it gathers speed along a flat valley. Adagrad divides each "
+            f"weight's step by the size of that weight's past slopes.{noise * self._stochastic}{ruin * bool(lost)}",
+        )
+        yield Picture(
+            "path.gif",
+            plot.path_animation(*scene),
+            "The descent in motion",
+            "The first frames are one step or epoch apart. Later ones skip ever more, since a descent slows down.",
+        )
+        # The bias stays at 1, and the first weight starts on the side that leaves it a way to go.
+        width, trace = self._best.in_features, plot.Trace()
+        one = self._problem.model(np.r_[1, START if point_of(self._best)[1] > 0.5 else -START, np.zeros(width - 1)])
+        one.weight.register_hook(lambda gradient: gradient * gradient.new_tensor([1, 0][:width]))
+        self._fit(one, SGD([one.weight], self._lr), SLICE_EPOCHS, len(self._problem.y), trace)
+        yield Picture(
+            "slice.png",
+            plot.weight_slice(one, *self._data, trace),
+            "One weight",
+            "With the other weights held still, the loss is a parabola and its derivative is a straight line. The step "
+            "is the derivative times −lr, so it is zero at the minimum. Here every step uses all the rows.",
+        )
+
+    def _lines(self, trace: plot.Trace) -> Iterator[Picture]:
+        shape = "line" if self._best.in_features == 1 else "plane"
+        classes = " A row is put in class +1 where z ≥ 0." * bool((np.abs(self._problem.y) == 1).all())
+        yield Picture(
+            "activation.png",
+            plot.activation(self._best, *self._data, names=self._names),
+            f"The {shape} at the minimum",
+            f"Each point of the landscape is a {shape} through the data, and this is the best one. The green bars are "
+            f"the errors, and the loss is half the sum of their squares.{classes}",
+        )
+        yield Picture(
+            "line.gif",
+            plot.line_animation(self._best, *self._data, trace, names=self._names),
+            f"The {shape} in motion",
+            "This is the path of SGD again, seen among the rows" + (", from above." if shape == "plane" else "."),
+        )
+
+    def _rates(self) -> Iterator[Picture]:
+        rates = {float(f"{share * self._edge:.2g}") for share in SHARES} | {self._descent.lr} - {None}
+        histories = {}
+        for lr in sorted(filter(None, rates)):
+            model = self._problem.model()
+            histories[f"lr = {lr:g}"] = self._fit(model, SGD(model.parameters(), lr), CURVE_EPOCHS, self._batch_size)
+        limit = "No step overshoots by more than it gains" if self._stochastic else "SGD converges only"
+        yield Picture(
+            "rates.png",
+            plot.loss_curves(histories),
+            "The learning rate",
+            f"A low rate is slow, and a high one overshoots. {limit} while lr is below 2/L = {self._edge:.3g}, where L "
+            "is the greatest curvature of the loss that a step can meet.",
+        )
+        model = self._problem.model()
+        options: dict[str, Any] = {"reduction": "sum", "seed": self._descent.seed, "epochs": CURVE_EPOCHS}
+        yield Picture(
+            "rate-finder.png",
+            plot.rate_curve(model, SGD(model.parameters()), *self._data, self._batch_size, **options),
+            "Finding a rate",
+            f"The curve for {CURVE_EPOCHS} epochs shows where the last picture's curves end, for many more rates. "
+            "torchgd.suggest_lr chooses a rate from trials of its own length, the other curve. The more steps a "
+            "descent takes, the lower the rate that is still enough.",
+        )
+
+    def _margins(self) -> Iterator[Picture]:
+        machines = {kernel: _kernel_svm(kernel, self._problem.X).fit(*self._data) for kernel in KERNELS}
+        yield Picture(
+            "margin.png",
+            plot.margin(machines["linear"], *self._data, names=self._names),
+            "The margin",
+            "A support vector machine looks for the widest empty band between the classes. Only the ringed rows, on or "
+            "inside that margin, decide where it lies. C is the price of a row inside the margin.",
+        )
+        yield Picture(
+            "kernels.png",
+            plot.boundaries(machines, *self._data, names=self._names),
+            "Kernels",
+            "A kernel replaces the dot product of two rows by another measure of their likeness, which lets the "
+            "boundary bend. All four have the same C, and the first is the last picture's.",
+        )
 
 
-def _kernel_svm(kernel: Kernel, X: Any) -> Any:
+def _kernel_svm(kernel: str, X: NDArray[np.float64]) -> estimators.KernelSVMClassifier:
     """γ keeps the sigmoid's argument small, since it is flat elsewhere; c = 1 gives the polynomial its lower terms."""
-    gamma = 1 / (np.square(X).sum(1).mean() or 1) if kernel in (Kernel.POLY, Kernel.SIGMOID) else "scale"
-    coef0 = {Kernel.POLY: 1.0, Kernel.SIGMOID: -1.0}.get(kernel, 0.0)
-    return estimators.KernelSVMClassifier(C=10, kernel=str(kernel), gamma=gamma, coef0=coef0, random_state=0)
+    gamma = 1 / (np.square(X).sum(1).mean() or 1) if kernel in ("poly", "sigmoid") else "scale"
+    coef0 = {"poly": 1.0, "sigmoid": -1.0}.get(kernel, 0.0)
+    return estimators.KernelSVMClassifier(C=SVM_C, kernel=kernel, gamma=gamma, coef0=coef0, random_state=0)
+
+
+def explain(lessons: Mapping[str, Lesson], folder: PictureFolder) -> Iterator[Path]:
+    """Write each lesson's pictures into the subfolder of its name, and last the page. Yields each file."""
+    chapters = []
+    for part, lesson in lessons.items():
+        exhibits = []
+        for name, drawing, title, text in lesson.pictures():
+            yield (file := folder.save(drawing, Path(part, name), tag=f"{part or 'explain'}/{Path(name).stem}"))
+            exhibits.append(Exhibit(file, title, text))
+        chapters.append(Chapter(lesson.title, lesson.introduction(), exhibits))
+    write_page(page := folder.path / "index.html", "Gradient descent in pictures", chapters)
+    yield page

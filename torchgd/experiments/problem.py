@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchgd.cli.problem_options import Example, Source
 from torchgd.data.features.encoding import feature_name
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.reading import read_table
@@ -67,11 +67,11 @@ class Problem:
         return values[curved], vectors[:, curved]
 
 
-def worked_example(example: Example) -> Problem:
+def worked_example(example: str) -> Problem:
     """Both are from sadr0b0t's article on gradient descent and ADALINE (Habr, 2019)."""
     columns, y = {
-        Example.ONE_FEATURE: ([[1, 2, 6, 8, 10]], [-1, -1, 1, 1, 1]),
-        Example.TWO_FEATURES: (
+        "one-feature": ([[1, 2, 6, 8, 10]], [-1, -1, 1, 1, 1]),
+        "two-features": (
             [[2, 3, 1, 5, 10, 1, 6, 7, 10, 6, 7], [1, 1, 2, 2, 3, 5, 6, 6, 7, 8, 8]],
             [-1, -1, -1, -1, 1, -1, 1, 1, 1, 1, 1],
         ),
@@ -80,25 +80,34 @@ def worked_example(example: Example) -> Problem:
     return Problem(str(example), np.column_stack(columns).astype(float), np.array(y, float), box, lr=0.001)
 
 
-def read_problem(source: Source, reading: Reading, columns: dict[str, Any], most_drawn: int | None = None) -> Problem:
+def read_problem(
+    file: Path,
+    reading: Reading,
+    columns: dict[str, Any],
+    target: str | None,
+    wanted: Sequence[str] | None = None,
+    positive: str | None = None,
+    most_drawn: int | None = None,
+) -> Problem:
     """The user's file, with numbers standardised so that one start and one box suit any data.
 
     Args:
+        wanted: the columns to use as features; by default all.
+        positive: the class to tell from the rest; by default the last.
         most_drawn: the problem is to be drawn, so keep about this many complete rows, of one or two features.
     """
-    assert source.file
-    reading = replace(reading, names=[source.target] if source.target else [])
-    with Notes().on(read_table(source.file, reading)) as table:
-        examples = Examples.of(table, source.target, regression=False if source.positive else None, **columns)
-        _keep_features(examples, source.feature)
+    reading = replace(reading, names=[target] if target else [])
+    with Notes().on(read_table(file, reading)) as table:
+        examples = Examples.of(table, target, regression=False if positive else None, **columns)
+        _keep_features(examples, wanted)
         rows = _rows_to_draw(examples, most_drawn) if most_drawn else examples.rows
         model, matrix = examples.prepare(rows)
     width = matrix.shape[1]
     if most_drawn and width > 2:
-        raise ValueError(f"a picture has room for one or two features, and {source.file} gives {width:,}")
+        raise ValueError(f"a picture has room for one or two features, and {file} gives {width:,}")
     if width > MAX_FEATURES or len(rows) * width > MAX_CELLS:
         raise ValueError(
-            f"{source.file} gives {len(rows):,} rows of {width:,} features, and the limits are {MAX_FEATURES:,} "
+            f"{file} gives {len(rows):,} rows of {width:,} features, and the limits are {MAX_FEATURES:,} "
             f"features and {MAX_CELLS:,} cells. Choose columns with --feature or --ignore"
         )
     X = take(matrix, rows)
@@ -109,16 +118,16 @@ def read_problem(source: Source, reading: Reading, columns: dict[str, Any], most
 
     y, target, classes = examples.y[rows], examples.target.column or "y", examples.target.classes
     if classes:
-        y, classes = _signs(y, classes, source.positive)
+        y, classes = _signs(y, classes, positive)
     else:
         y = _standardised(y)
     if y.min() == y.max():
-        raise ValueError(f"{source.file}: {target!r} is the same in all the rows that are used")
+        raise ValueError(f"{file}: {target!r} is the same in all the rows that are used")
     task = "two classes" if classes else "a number (--positive takes it for classes)"
-    note(f"{source.file}: {len(rows):,} of {len(table):,} rows are used, to predict {target!r} as {task}")
+    note(f"{file}: {len(rows):,} of {len(table):,} rows are used, to predict {target!r} as {task}")
     note("Numbers are standardised to a mean of 0 and a deviation of 1, and weights and losses are in those units")
     box = [(-2.0, 2.0)] * (1 + width)
-    return Problem(source.file.resolve().name, X, y, box, features, target, classes or ())
+    return Problem(file.resolve().name, X, y, box, features, target, classes or ())
 
 
 def _keep_features(examples: Examples, wanted: Sequence[str] | None) -> None:

@@ -11,15 +11,18 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
 from torch.optim import Optimizer
 
 from torchgd import DivergenceError, LossSurface, Run, fit, grid_search, optim, suggest_lr
 from torchgd.estimators import LinearRegressor
-from torchgd.experiments.problem import Problem
+from torchgd.experiments.problem import START, Problem
 from torchgd.history import CustomRule
 from torchgd.optim.grid import GridTooLarge
+from torchgd.report.figures.curves import race_bars
+from torchgd.report.figures.style import literal
 from torchgd.training.surface import point_of
 
 GRADIENT, COORDINATE = "gradient descent (SGD)", "coordinate descent"
@@ -41,7 +44,7 @@ class OutOfTime(Exception):
     """Ends a step that alone takes longer than the limit."""
 
 
-class Contest:
+class Race:
     """The finish line is a loss within `tol` for each row of the optimum's.
 
     Args:
@@ -52,6 +55,7 @@ class Contest:
         self._problem, self._seconds, self._seed = problem, seconds, seed
         self._surface = LossSurface(problem.model(), problem.X, problem.y, "sum")
         self._optimum = self._solve("normal").point
+        self._solve("newton")  # so that loading its code is not timed
         self.least = self._loss(self._optimum)
         self.goal = self.least + tol * len(problem.y)
 
@@ -74,6 +78,13 @@ class Contest:
             loss = self._loss(finish.point)
             record = {"loss": loss, "distance": float(distance), "evaluations": finish.evaluations, "seconds": seconds}
             yield {"method": name, **record, "arrived": loss <= self.goal}
+
+    def picture(self, records: list[dict[str, Any]]) -> Figure:
+        settings = (
+            f"{literal(self._problem.name)}: to J = {self.goal:.8g}, where the least is {self.least:.8g}, from all "
+            f"weights at {START}, in at most {self._seconds:g} s each"
+        )
+        return race_bars([record for record in records if "left_out" not in record], settings)
 
     def _methods(self) -> Iterator[tuple[str, Callable[[], Callable[[], Finish]]]]:
         """Each one prepares when called, and returns the run to time."""

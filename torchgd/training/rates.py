@@ -81,12 +81,16 @@ def _copies(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimize
     return model_copy, optimizer_copy
 
 
+def trial_steps(task: Task, engine_name: str) -> int:
+    compiled = engine_name in ("auto", "fused") and task.rows.X.is_cpu and not fused_refusal(task)
+    most = max(MOST_STEPS, compiled * FUSED_UPDATES // sum(p.numel() for p in task.model.parameters()))
+    return min(max(TRIAL_ROWS // task.batch_size, FEWEST_STEPS), most)
+
+
 def rate_trials(task: Task, engine_name: str, seed: int) -> Callable[[float], float]:
     """A function from a rate to the loss that a trial ends with: infinite if it blew up, and for 0 the start's."""
     model, optimizer = _copies(task.model, task.optimizer)
-    compiled = engine_name in ("auto", "fused") and task.rows.X.is_cpu and not fused_refusal(task)
-    most = max(MOST_STEPS, compiled * FUSED_UPDATES // sum(p.numel() for p in model.parameters()))
-    steps = min(max(TRIAL_ROWS // task.batch_size, FEWEST_STEPS), most)
+    steps = trial_steps(task, engine_name)
     generator = torch.Generator().manual_seed(seed)
     # A smaller batch stands in for a huge one. Under "sum" that would change the gradient's scale.
     batch_size = min(task.batch_size, TRIAL_ROWS) if task.reduction == "mean" else task.batch_size

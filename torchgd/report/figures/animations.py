@@ -9,17 +9,19 @@ from matplotlib.figure import Figure
 
 from torchgd.nn import LinearModel
 from torchgd.report.figures.decisions import draw_line, draw_line_frame, draw_region_frame, draw_regions
-from torchgd.report.figures.landscape import Landscape
+from torchgd.report.figures.files import FRAMES_PER_SECOND, ShownAnimation
+from torchgd.report.figures.landscape import Landscape, descents
 from torchgd.report.figures.scene import Scene, linear_scorer
-from torchgd.report.figures.style import UNNAMED, Names, add_legend, new_figure
+from torchgd.report.figures.style import UNNAMED, Names, finish, new_figure
 from torchgd.report.figures.trace import Trace
 
 FRAMES = 24
-FRAMES_PER_SECOND = 4
-DPI = 80
+DPI = 180  # about 1,100 × 860 pixels, to fill a projector's picture
 
 
-def _animate(figure: Figure, panel: Any, draw: Callable[[int], None], epochs: int, frames: int) -> FuncAnimation:
+def _animate(
+    figure: Figure, panel: Any, draw: Callable[[int], None], epochs: int, unit: str, frames: int
+) -> FuncAnimation:
     """A descent slows down, so the frames show every early epoch and ever fewer of the late ones."""
     if frames < 2:
         raise ValueError(f"An animation needs at least 2 frames, not {frames}.")
@@ -28,7 +30,7 @@ def _animate(figure: Figure, panel: Any, draw: Callable[[int], None], epochs: in
 
     def show(epoch: int) -> list[Any]:
         draw(epoch)
-        panel.set_title(f"After epoch {epoch:,}" if epoch else "At the start", y=1)
+        panel.set_title(f"After {unit} {epoch:,}" if epoch else "At the start", y=1)
         return []
 
     # Laying out once is quicker, and keeps the panel from trembling.
@@ -36,7 +38,7 @@ def _animate(figure: Figure, panel: Any, draw: Callable[[int], None], epochs: in
     show(epochs)
     figure.draw_without_rendering()
     figure.set_layout_engine(None)
-    return FuncAnimation(figure, show, shown.tolist(), interval=1000 // FRAMES_PER_SECOND)
+    return ShownAnimation(figure, show, shown.tolist(), interval=1000 // FRAMES_PER_SECOND)
 
 
 def path_animation(
@@ -59,7 +61,8 @@ def path_animation(
         for line, path in zip(lines, land.paths.values(), strict=True):
             line.set_data(*path[: epoch + 1].T)
 
-    return _animate(land.finish(figure), panel, draw, max(map(len, land.paths.values())) - 1, frames)
+    units = " or ".join(sorted({trace.unit for trace in traces.values()}))
+    return _animate(land.finish(figure), panel, draw, max(map(len, land.paths.values())) - 1, units, frames)
 
 
 def line_animation(
@@ -67,7 +70,7 @@ def line_animation(
 ) -> FuncAnimation:
     """The activation line settling among the rows; for two features, the boundary."""
     scene, (figure, (panel,)) = Scene(model, X, y, names), new_figure(None)
-    points = trace.points_for(1 + scene.features)
+    points = trace.path(1 + scene.features)
     drawn: list[Any] = []
     if scene.features == 1:
         draw_line_frame(panel, scene)
@@ -83,5 +86,5 @@ def line_animation(
         drawn.extend(draw_line(panel, scene, scores) if scene.features == 1 else draw_regions(panel, scene, scores, 9))
 
     drawn += draw_line(panel, scene, scene.scores) if scene.features == 1 else []  # for the legend
-    add_legend(figure)
-    return _animate(figure, panel, draw, len(points) - 1, frames)
+    finish(figure, descents({"": trace})[1])
+    return _animate(figure, panel, draw, len(points) - 1, trace.unit, frames)

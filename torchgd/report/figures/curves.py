@@ -1,6 +1,7 @@
 """The loss against the epoch, and against the learning rate."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchgd.history import History
-from torchgd.report.figures.style import BLUE, GREY, VERMILION, add_legend, line_styles, literal, new_figure
-from torchgd.training.rates import PER_DECADE, rate_trials, suggest_lr
+from torchgd.report.figures.style import BLUE, GREEN, GREY, VERMILION, finish, line_styles, literal, new_figure
+from torchgd.report.figures.trace import batches, counted
+from torchgd.training.divergence import DivergenceError
+from torchgd.training.fit import fit
+from torchgd.training.rates import PER_DECADE, rate_trials, suggest_lr, trial_steps
 from torchgd.training.task import checked_task
 
 HEADROOM = 30  # times the starting loss: a curve that diverges leaves the picture there, and does not flatten the rest
@@ -42,8 +46,9 @@ def loss_curves(histories: History | Mapping[str, History]) -> Figure:
     _scale_losses(panel, np.concatenate(losses), max(loss[0] for loss in losses))
     panel.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     panel.set(xlabel="epoch", ylabel="loss", title="The loss as the epochs pass")
-    add_legend(figure)
-    return figure
+    steps = {history.steps // history.epochs for history in histories.values() if history.steps and history.epochs}
+    each = f" of {counted(min(steps), 'step')}" if len(steps) == 1 else ""
+    return finish(figure, counted(max(map(len, losses)), "epoch") + each)
 
 
 def rate_curve(
@@ -56,12 +61,27 @@ def rate_curve(
     reduction: str = "mean",
     sample_weight: Any = None,
     seed: int = 0,
+    epochs: int | None = None,
 ) -> Figure:
-    """The loss that `suggest_lr`'s trials end with at each rate, and its choice. Arguments as for `suggest_lr`."""
-    chosen = suggest_lr(model, optimizer, X, y, batch_size, reduction=reduction, sample_weight=sample_weight, seed=seed)
-    trial = rate_trials(
-        checked_task(model, optimizer, X, y, batch_size, reduction, sample_weight, passes=1), "auto", seed
-    )
+    """The loss that `suggest_lr`'s trials end with at each rate, and its choice. Arguments as for `suggest_lr`.
+
+    Args:
+        epochs: also draw the last loss of a fit this long at each rate.
+    """
+    options: dict[str, Any] = {"reduction": reduction, "sample_weight": sample_weight, "seed": seed}
+    chosen = suggest_lr(model, optimizer, X, y, batch_size, **options)
+    task = checked_task(model, optimizer, X, y, batch_size, reduction, sample_weight, passes=1)
+    trial = rate_trials(task, "auto", seed)
+
+    def last_loss(rate: float) -> float:
+        copied, own = deepcopy((model, optimizer))
+        for group in reversed(own.param_groups):  # the first is last, since the others keep their ratio to it
+            group["lr"] = rate * float(group["lr"] / own.param_groups[0]["lr"] if own.param_groups[0]["lr"] else 1)
+        try:
+            return fit(copied, own, X, y, epochs or 0, batch_size, **options).loss[-1]
+        except DivergenceError:
+            return np.nan
+
     rates = np.r_[0, chosen * 10 ** (np.arange(-5 * PER_DECADE, 2 * PER_DECADE + 1) / PER_DECADE)]
     losses = np.array([trial(float(rate)) for rate in rates]) / 2  # a trial adds two measures of its last loss
 
@@ -70,12 +90,37 @@ def rate_curve(
 
     figure, (panel,) = new_figure(None)
     panel.plot(rates[1:], losses[1:], "o-", color=BLUE, markersize=4, label="trials")
+    if epochs:
+        ends = [last_loss(float(rate)) for rate in rates[1:]]
+        panel.plot(rates[1:], ends, "s--", color=GREEN, markersize=3, label=f"fits of {counted(epochs, 'epoch')}")
     panel.axhline(losses[0], color=GREY, linestyle=":", label="untrained")
     panel.axvline(chosen, color="black", linestyle="--", label=f"suggested: {chosen:g}")
     if lost.any():
         along_top = {"transform": panel.get_xaxis_transform(), "color": VERMILION}
         panel.plot(rates[lost], [0.96] * lost.sum(), "x", **along_top, label="diverged")
     _scale_losses(panel, np.r_[losses, 2 * losses[0]], losses[0])
-    panel.set(xscale="log", xlabel="learning rate", ylabel="loss after a short trial", title="Finding a rate")
-    add_legend(figure)
-    return figure
+    panel.set(xscale="log", xlabel="learning rate", ylabel="loss at the end", title="Finding a rate")
+    length = f"Each trial takes {counted(trial_steps(task, 'auto'), 'step')}"
+    return finish(figure, f"{type(optimizer).__name__}, {batches(batch_size, len(task.rows))}. {length}")
+
+
+def race_bars(records: Sequence[Mapping[str, Any]], settings: str) -> Figure:
+    """Each method's evaluations and time, from the records of `torchgd race`."""
+    records = sorted(records, key=lambda record: (not record["arrived"], record["evaluations"]))
+    figure, panels = new_figure(None, None)
+    figure.set_figwidth(11)
+    arrived = np.array([record["arrived"] for record in records])
+    styles: dict[bool, dict[str, Any]] = {
+        True: {"color": BLUE, "label": "reached the finish line"},
+        False: {"color": "white", "edgecolor": VERMILION, "hatch": "///", "label": "stopped short of it"},
+    }
+    measures = ("evaluations", 1, "passes over the rows", "{:,.0f}"), ("seconds", 1000, "milliseconds", "{:,.1f}")
+    for panel, (key, factor, unit, style) in zip(panels, measures, strict=True):
+        values = factor * np.array([record[key] for record in records], float)
+        for outcome in sorted(set(arrived), reverse=True):
+            places = np.flatnonzero(arrived == outcome)
+            panel.bar_label(panel.barh(places, values[places], **styles[outcome]), fmt=style, padding=3, size=9)
+        panel.set(xscale="log", xlabel=unit, xlim=(values.min() / 2, values.max() * 8), ylim=(len(records) - 0.4, -0.6))
+        panel.set_yticks(range(len(records)), [record["method"] * (panel is panels[0]) for record in records])
+        panel.set_title("Work" if key == "evaluations" else "Time")
+    return finish(figure, settings)

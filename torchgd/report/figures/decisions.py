@@ -9,7 +9,19 @@ from matplotlib.figure import Figure
 from mpl_toolkits.mplot3d.art3d import Line3DCollection
 
 from torchgd.report.figures.scene import Scene, Scorer
-from torchgd.report.figures.style import BLUE, GREEN, GREY, UNNAMED, VERMILION, Names, add_legend, literal, new_figure
+from torchgd.report.figures.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    UNNAMED,
+    VERMILION,
+    Names,
+    finish,
+    literal,
+    new_figure,
+    weight_name,
+)
+from torchgd.report.figures.trace import counted
 
 RESOLUTION = 150
 ACTIVATION = "activation z = w·x + b"
@@ -82,8 +94,10 @@ def activation(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
         draw_region_frame(flat, scene)
         draw_regions(flat, scene, scene.scores)
         flat.set_title("From above")
-    add_legend(figure)
-    return figure
+    bias, *ends = scene.scores(np.eye(1 + scene.features, scene.features, -1))
+    weights = enumerate([bias, *(end - bias for end in ends)])
+    values = ", ".join(f"{weight_name(axis, 1 + scene.features)} = {value:z.3g}" for axis, value in weights)
+    return finish(figure, f"{type(model).__name__}: {values}")
 
 
 def _draw_margin(panel: Any, model: Any, scene: Scene) -> int:
@@ -115,6 +129,15 @@ def _draw_margin(panel: Any, model: Any, scene: Scene) -> int:
     return len(support)
 
 
+def _svm_settings(model: Any) -> str:
+    """Those that shape its boundary. A module has none: its optimizer's weight decay does that."""
+    kernel = getattr(model, "kernel", "linear")
+    used = {"rbf": ["gamma_"], "sigmoid": ["gamma_", "coef0"], "poly": ["gamma_", "coef0", "degree"]}.get(kernel, [])
+    values = {name.rstrip("_"): getattr(model, name, None) for name in ("C_" if hasattr(model, "C_") else "C", *used)}
+    settings = [f"{name} = {value:.3g}" for name, value in values.items() if value is not None]
+    return ", ".join([f"{kernel} kernel" if hasattr(model, "kernel") else type(model).__name__, *settings])
+
+
 def margin(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
     """An SVM's boundary, margin and support vectors.
 
@@ -132,6 +155,6 @@ def boundaries(models: Mapping[str, Any], X: Any, y: Any, *, names: Names = UNNA
     figure, panels = new_figure(*[None] * len(models), columns=min(len(models), 2))
     for panel, (name, model) in zip(panels, models.items(), strict=True):
         count = _draw_margin(panel, model, Scene(model, X, y, names))
-        panel.set_title(f"{literal(name)}: {count:,} support vector{'s' * (count != 1)}")
-    add_legend(figure)
-    return figure
+        panel.set_title(f"{literal(name)}: {counted(count, 'support vector')}", pad=18)
+        panel.annotate(_svm_settings(model), (0.5, 1), (0, 5), "axes fraction", "offset points", ha="center", size=9)
+    return finish(figure)

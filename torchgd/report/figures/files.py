@@ -1,19 +1,20 @@
-"""Pictures as small files, and in TensorBoard."""
+"""Pictures as small files, and in a notebook."""
 
 import io
+from base64 import b64encode
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from matplotlib.animation import Animation, PillowWriter
+from matplotlib.animation import Animation, FuncAnimation, PillowWriter
 from matplotlib.figure import Figure
 from PIL import Image
-from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard import SummaryWriter
 
-from torchgd.report.figures.animations import FRAMES_PER_SECOND
+FRAMES_PER_SECOND = 4
+GIF_COLOURS = 96
 
 
-def _with_palette(image: Image.Image) -> Image.Image:
-    return image.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE, kmeans=100)
+def _with_palette(image: Image.Image, colours: int = 256) -> Image.Image:
+    return image.convert("RGB").quantize(colours, method=Image.Quantize.MAXCOVERAGE, kmeans=100)
 
 
 class _GifWriter(PillowWriter):
@@ -22,7 +23,7 @@ class _GifWriter(PillowWriter):
     _frames: list[Image.Image]
 
     def finish(self) -> None:
-        palette = _with_palette(self._frames[-1])
+        palette = _with_palette(self._frames[-1], GIF_COLOURS)
         first, *rest = (
             frame.convert("RGB").quantize(palette=palette, dither=Image.Dither.NONE) for frame in self._frames
         )
@@ -41,8 +42,23 @@ def save(picture: Figure | Animation, path: str | Path) -> None:
         _with_palette(Image.open(plain)).save(path)
 
 
-def log_file(writer: SummaryWriter, tag: str, path: Path) -> None:
-    """Add a PNG or GIF file to a run as it is. TensorBoard plays a GIF, and `add_image` would keep one frame."""
-    with Image.open(path) as opened:
-        image = Summary.Image(height=opened.height, width=opened.width, encoded_image_string=path.read_bytes())
-    writer._get_file_writer().add_summary(Summary(value=[Summary.Value(tag=tag, image=image)]), 0)
+def data_url(path: Path) -> str:
+    """A PNG or GIF file's content, to put into a page."""
+    return f"data:image/{path.suffix[1:]};base64,{b64encode(path.read_bytes()).decode()}"
+
+
+class ShownFigure(Figure):
+    """A figure that a notebook shows without `%matplotlib` or pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(png := io.BytesIO(), format="png")
+        return png.getvalue()
+
+
+class ShownAnimation(FuncAnimation):
+    """An animation that a notebook plays, as a GIF."""
+
+    def _repr_html_(self) -> str:
+        with TemporaryDirectory() as folder:
+            save(self, path := Path(folder, "animation.gif"))
+            return f'<img src="{data_url(path)}" alt="An animation of the descent" style="max-width: 100%">'

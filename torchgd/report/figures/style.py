@@ -1,11 +1,14 @@
 """What all figures have in common. None goes through pyplot, so none needs a display or is kept alive by it."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import cycle
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
+from torchgd.report.figures.files import ShownFigure
+from torchgd.report.figures.fonts import choose_fonts
 from torchgd.report.terminal import printable
 
 # Okabe and Ito's colours, which stay apart under every common kind of colour blindness.
@@ -59,7 +62,7 @@ def new_figure(*projections: str | None, columns: int | None = None) -> tuple[Fi
     columns = columns or len(projections)
     rows = -(-len(projections) // columns)
     width = PANEL_INCHES[0] * max(columns, 1.3)
-    figure = Figure((width, PANEL_INCHES[1] * rows + 0.5), dpi=100, layout="constrained")
+    figure = ShownFigure((width, PANEL_INCHES[1] * rows + 0.9), dpi=100, layout="constrained")
     panels: list[Any] = []
     for number, projection in enumerate(projections, 1):
         panel: Any = figure.add_subplot(rows, columns, number, projection=projection)
@@ -71,8 +74,11 @@ def new_figure(*projections: str | None, columns: int | None = None) -> tuple[Fi
     return figure, panels
 
 
-def add_legend(figure: Figure) -> None:
-    """One legend below the panels, where it covers nothing."""
+def finish(figure: Figure, *settings: str) -> Figure:
+    """State the settings above the panels, a line for each, and put one legend below them, where it covers nothing."""
+    lines = [textwrap.fill(line, int(14 * figure.get_figwidth())) for line in settings if line]
+    if lines:
+        figure.suptitle("\n".join(lines), size=9, color="#333333")
     entries: dict[str, Any] = {}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
@@ -83,3 +89,5 @@ def add_legend(figure: Figure) -> None:
         figure.legend(
             [*entries.values()], [*entries], loc="outside lower center", ncols=columns, frameon=False, fontsize=9
         )
+    choose_fonts(figure)
+    return figure

@@ -2,16 +2,34 @@
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils.hooks import RemovableHandle
 
 from torchgd.history import Callback, History, Run
 from torchgd.training.surface import point_of
+
+DIVERGING_REACH = 2  # a path that diverges is drawn until it is this many times as far away as after two steps
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def batches(batch_size: int | None, rows: int | None) -> str:
+    """How a fit used its rows, in words."""
+    whole = batch_size is None or (rows is not None and batch_size >= rows)
+    return "all rows in each step" if whole else f"{counted(batch_size or 0, 'row')} in each step"
 
 
 class Trace(Callback):
     """A callback that keeps a linear model's weights at the start and after each epoch of the latest fit.
 
+    Args:
+        steps: keep them after each step, which shows the noise of stochastic descent. The fit then takes its steps one
+            at a time, on the autograd engine.
+
     Attributes:
-        history, reduction: that fit's.
+        history, reduction, lr: that fit's.
+        optimizer, batches: its settings in words.
 
     Example:
         >>> from torchgd import fit, nn, optim
@@ -23,25 +41,53 @@ class Trace(Callback):
 
     history: History
     reduction: str
+    lr: float
+    optimizer: str
+    batches: str
 
-    def __init__(self) -> None:
+    def __init__(self, steps: bool = False) -> None:
+        self.unit = "step" if steps else "epoch"
         self._points: list[list[float]] = []
+        self._hook: RemovableHandle | None = None
 
     def on_start(self, run: Run) -> None:
-        self._points, self.history, self.reduction = [point_of(run.model).tolist()], run.history, run.reduction
+        self._points, self.history, self.reduction = [], run.history, run.reduction
+        group = run.optimizer.param_groups[0] if run.optimizer else {}
+        settings = "".join(f", {name} = {float(group[name]):g}" for name in ("lr", "momentum") if group.get(name))
+        self.optimizer = type(run.optimizer).__name__ + settings if run.optimizer else run.history.engine
+        self.lr, self.batches = float(group.get("lr", 0)), batches(run.batch_size, run.rows)
+        self._keep(run)
+        if self.unit == "step" and run.optimizer:
+            self._hook = run.optimizer.register_step_post_hook(lambda *_: self._keep(run))
+
+    def _keep(self, run: Run) -> None:
+        self._points.append(point_of(run.model).tolist())
 
     def on_epoch(self, run: Run) -> None:
-        self._points.append(point_of(run.model).tolist())
+        if not self._hook:
+            self._keep(run)
+
+    def on_end(self, run: Run) -> None:
+        if self._hook:
+            self._hook.remove()
+        self._hook = None
 
     @property
     def points(self) -> NDArray[np.float64]:
-        """A row (b, w₁, w₂, …) for the start and for each epoch."""
+        """A row (b, w₁, w₂, …) for the start, and for each epoch or step."""
         if not self._points:
             raise ValueError("This Trace is empty. Pass it to fit first, as callbacks=[trace].")
         return np.array(self._points)
 
-    def points_for(self, dimensions: int) -> NDArray[np.float64]:
-        """`points`, which must be those of a model with this many weights and bias together."""
+    @property
+    def diverged(self) -> bool:
+        return self.history.stop_reason == "diverged"
+
+    def path(self, dimensions: int) -> NDArray[np.float64]:
+        """The `points` to draw, which must be those of a model with this many weights and bias together."""
         if (points := self.points).shape[1] != dimensions:
             raise ValueError(f"The Trace is of a model with {points.shape[1] - 1} feature(s), not {dimensions - 1}.")
-        return points
+        if not self.diverged or len(points) < 2:
+            return points
+        distances = np.abs(points - points[0]).max(1)
+        return points[np.logical_and.accumulate(distances <= DIVERGING_REACH * distances[1:3].max()) | (distances == 0)]
