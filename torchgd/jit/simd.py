@@ -140,6 +140,9 @@ class Value:
         """A vector of these lanes, counted through this vector and then the other."""
         return self.wrap(self.builder.shuffle_vector(self.ir, other.ir, ir.VectorType(I32, len(lanes))(list(lanes))))
 
+    def halves(self) -> list["Value"]:
+        return [self.shuffled(self, range(at, at + self.lanes // 2)) for at in (0, self.lanes // 2)]
+
     def counting(self, lanes: int) -> "Value":
         """This integer and the ones after it, as a vector."""
         return self + self.wrap(ir.VectorType(I32, lanes)(list(range(lanes))))
@@ -193,8 +196,7 @@ class Value:
     def max(self) -> "Value":
         """The largest lane, of a power of two of them."""
         while self.lanes > 1:
-            low, high = (self.shuffled(self, range(at, at + self.lanes // 2)) for at in (0, self.lanes // 2))
-            self = low.maximum(high)
+            self = Value.maximum(*self.halves())
         return self.lane(0)
 
     def compressed(self, mask: "Value") -> "Value":
@@ -234,6 +236,8 @@ def joined(vectors: list[Value]) -> Value:
 
 def lane_sums(vectors: list[Value]) -> Value:
     """A vector of each one's sum, in far fewer operations than they would take one by one."""
+    while vectors[0].lanes > max(4, len(vectors)):  # halving is quicker than shuffling across a wide vector
+        vectors = [low + high for low, high in (vector.halves() for vector in vectors)]
     total = joined(vectors)
     while total.lanes > len(vectors):
         even, odd = (total.shuffled(total, range(first, total.lanes, 2)) for first in (0, 1))
@@ -288,10 +292,9 @@ class Pointer:
         outcome = self.builder.cmpxchg(self.start.ir, expected.ir, new.ir, "acq_rel", "acquire")
         return self.start.wrap(self.builder.extract_value(outcome, 1))
 
-    def count(self) -> Value:
-        """Add 1 and return the sum. A thread that sees it also sees what this one wrote before."""
-        one = _element(self.dtype)(1)
-        return self.start.wrap(self.builder.atomic_rmw("add", self.start.ir, one, "acq_rel")) + 1
+    def announce(self, count: Value) -> None:
+        """Store a count. A thread that sees it also sees what this one wrote before."""
+        self.builder.store_atomic(count.ir, self.start.ir, "release", self.dtype.itemsize)
 
     def peek(self) -> Value:
         """What other threads have counted to by now."""

@@ -1,6 +1,6 @@
 """Traced loops over dense rows. A part's weights lie as (outputs, features), with vectors along the features.
 
-Both loops are matrix products that keep a tile of twelve sums in registers and read the rows in place, wherever the
+Both loops are matrix products that keep a tile of sums in registers and read the rows in place, wherever the
 shuffle put them.
 """
 
@@ -12,11 +12,12 @@ import numpy as np
 
 from torchgd.backends.cpu.labels import prefetch_labels
 from torchgd.backends.cpu.records import Part, RowArrays, upcoming
-from torchgd.jit.simd import Value, Variable, loop, register_lanes, strides, tiles, when
+from torchgd.jit.simd import REGISTERS, Value, Variable, lane_sums, loop, register_lanes, strides, tiles, when
 
 TILE_ROWS, TILE_OUTPUTS, TILE_VECTORS = 4, 3, 4
+SCORED_OUTPUTS = REGISTERS // TILE_ROWS * 3 // 4  # in a tile of scores, whose sums take ¾ of the registers
 MAX_BLOCK = 64
-SCORE_SPAN, GRADIENT_SPAN = 2048, 256  # bytes of each row that are worked on together, to stay in cache
+SCORE_SPAN, GRADIENT_SPAN = 4096, 256  # bytes of each row that are worked on together, to stay in cache
 
 
 def scratch_bytes(width: int) -> int:
@@ -48,7 +49,7 @@ def score(
     rows = part.rows.read(RowArrays)
     order, X, lanes = order_at.pointer(np.int64), rows.values.pointer(dtype), register_lanes(dtype)
     padded, span = part.output_stride, SCORE_SPAN // dtype.itemsize
-    ahead = (rows.features < span // 4).choose(count.like(4 * TILE_ROWS), 2 * TILE_ROWS)  # short rows pass sooner
+    ahead = (rows.features < span // 8).choose(count.like(4 * TILE_ROWS), 2 * TILE_ROWS)  # short rows pass sooner
 
     for start in loop(0, rows.features, span):
         stop = (start + span).at_most(rows.features)
@@ -59,7 +60,7 @@ def score(
                 prefetch_labels(part, dtype, order[i + r])
                 # Further on, a first line alone, to have its page's address translated.
                 (X + row_at(i + r + 3 * ahead) * rows.stride + start).prefetch(level=2)
-            for output, wide in tiles(part.width, TILE_OUTPUTS):
+            for output, wide in tiles(part.width, SCORED_OUTPUTS):
                 weights = [part.weight.pointer(dtype) + (output + c) * padded for c in range(wide)]
                 # A lone sum would wait on itself at every addition, so it takes wider vectors.
                 step = lanes * (4 if tall * wide == 1 else 1)
@@ -71,11 +72,13 @@ def score(
                         x = (row + at).load(step, mask)
                         for c in range(wide):
                             row_sums[c].add(x * w[c])
-                for r, next_row in enumerate(coming):
+                for next_row in coming:
                     (next_row + stop + -1).prefetch(level=2)
-                    scores = part.scores.pointer(dtype) + (i + r) * part.pitch + output
-                    for c in range(wide):
-                        scores[c] = sums[r][c].value.sum() + (start == 0).choose(0.0, scores[c])
+                for c in range(wide):
+                    totals = lane_sums([row_sums[c].value for row_sums in sums])
+                    for r in range(tall):
+                        scores = part.scores.pointer(dtype) + (i + r) * part.pitch + output
+                        scores[c] = totals.lane(r) + (start == 0).choose(0.0, scores[c])
 
 
 def accumulate(dtype: np.dtype, part_at: Value, order_at: Value, count: Value, done: Value) -> None:

@@ -52,8 +52,8 @@ class Epoch:
         _, self._shards, self._slices = layout.split
         # The scores of a block of rows, and with slices two blocks of partial scores.
         scores = layout.block * layout.pitch * (3 if self._slices > 1 else 1)
-        self._scores = buffers(self._shards, len(layout.blocks), scores, layout.dtype)
-        self._scratch = buffers(self._shards, len(layout.blocks), layout.scratch_bytes, np.dtype(np.uint8))
+        self._scores = buffers(self._shards * len(layout.blocks), 1, scores, layout.dtype)
+        self._scratch = buffers(self._shards * len(layout.blocks), 1, layout.scratch_bytes, np.dtype(np.uint8))
         y = (0, problem.y.data_ptr()) if problem.y.is_floating_point() else (problem.y.data_ptr(), 0)
         weights = 0 if problem.weights is None else problem.weights.data_ptr()
         self._rows, self._labels = _table(rows), _table(Labels(problem.outputs, *y, weights, problem.mean))
@@ -96,14 +96,18 @@ class Epoch:
 
     def _all_parts(self) -> Iterator[Part]:
         layout, spaces = self._layout, self._spaces
-        for shard, (i, block) in product(range(self._shards), enumerate(layout.blocks)):
-            (first, last), scores = block.outputs, self._scores[1][shard, i]
+        for number, (shard, (i, block)) in enumerate(product(range(self._shards), enumerate(layout.blocks))):
+            (first, last), scores = block.outputs, self._scores[1][number, 0]
             tensors = [space.addresses[i, slot] for space in spaces for slot in (0, space.geometry.copies + shard)]
             yield Part._make(
                 [
                     *(self._rows[i].ctypes.data, self._labels.ctypes.data),
                     *(first, last - first, layout.pitch, shard, self._shards, *tensors),
-                    *(scores, scores + layout.block * layout.pitch * layout.dtype.itemsize, self._scratch[1][shard, i]),
+                    *(
+                        scores,
+                        scores + layout.block * layout.pitch * layout.dtype.itemsize,
+                        self._scratch[1][number, 0],
+                    ),
                     *(layout.shape.strides[0], layout.shape.size, *(space.stride for space in spaces)),
                 ]
             )
@@ -167,7 +171,7 @@ class Epoch:
             if each.average is not None:
                 schedules.append(Schedule(each.averaged + 1, each.settings.ctypes.data, 0))
         steps, parts = len(batches.sizes), len(self._parts)
-        losses, counters = np.empty((parts, steps)), np.zeros((1 + parts, training_loop.COUNTER_PITCH), np.int64)
+        losses, counters = np.empty((parts, steps)), np.zeros((2 * parts, training_loop.COUNTER_PITCH), np.int64)
         indices = [np.ascontiguousarray(values, np.int64) for values in (batches.order.numpy(), *batches[1:])]
         tables = _table(schedules), *indices, scales, losses, counters
         threads = parts if self._shards == self._slices == 1 else min(parts, available_threads())

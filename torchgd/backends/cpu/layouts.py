@@ -22,12 +22,12 @@ CACHE_BYTES = 384 << 10  # what a core can count on keeping in its second-level 
 PARALLEL_WORK = 1 << 20  # multiply-adds in a fit, below which one thread is as quick, and packing does not pay
 
 # Measured cycles, for comparing layouts:
-FETCH_LINE = 16  # to fetch 64 bytes of a row from memory
+FETCH_LINE = 10  # to fetch 64 bytes of a row from memory
 LOSS_VECTOR = 20  # to apply a loss to a vector of scores
-UPDATE_VECTOR, STATE_VECTOR = 3, 4  # to update a vector of weights, and more for each state tensor of the rule
-PASS_LINE = 30  # to pass 64 bytes to another thread
-MEETING = 800  # for the threads to wait for each other
-PACK_ELEMENT = 1.5  # to pack an element of a dense row
+UPDATE_VECTOR, STATE_VECTOR = 3, 6  # to update a vector of weights, and more for each state tensor of the rule
+PASS_LINE = 40  # to pass 64 bytes to another thread
+MEETING = 3500  # for the threads to wait for each other, where their cores share no cache
+PACK_ELEMENT = 4  # to pack an element of a dense row, mostly spent on getting fresh memory
 
 
 class Split(NamedTuple):
@@ -127,7 +127,8 @@ class ByFeatureLayout(Layout):
         cached_width = max(CACHE_BYTES // (3 * row_bytes), 4 * batch_size)
         self.width = self._cut_outputs(ceil(problem.outputs / cached_width), problem.outputs)
         self.shape = Shape(self.width * padded, (padded, 1))
-        self._row_cycles = self.width * (12 + 1.36 * padded / self._lanes) + FETCH_LINE * row_bytes / 64
+        products = 0.8 if problem.loss.margin or not problem.loss.curvature else 1.3  # zero slopes are skipped
+        self._row_cycles = self.width * (10 + products * padded / self._lanes) + FETCH_LINE * row_bytes / 64
         self.scratch_bytes = max(row_bytes, dense_by_feature.scratch_bytes(self.width))
         # A block of rows is read twice and should stay in cache in between, but each block revisits the gradient.
         block = max(CACHE_BYTES // 3 // row_bytes, 2 * self.width)
@@ -186,8 +187,9 @@ class PackedLayout(Layout):
         column_dtype = numpy_dtype(X.col_indices().dtype) if X.is_sparse_csr else small
         distant = self.shape.size * self.dtype.itemsize > CACHE_BYTES
         self._packing = packed.Packing(self.dtype, column_dtype, tile, tiles, distant)
-        self._row_cycles = 40 + entries * (2 + 1.5 * ceil(self.width / lanes))
-        self._row_cycles += 0 if X.is_sparse_csr else PACK_ELEMENT * X.shape[1] / available_threads() / passes
+        self._row_cycles = 40 + entries * (2.5 + 1.5 * ceil(self.width / lanes))
+        if not X.is_sparse_csr and not problem.memo:
+            self._row_cycles += PACK_ELEMENT * X.shape[1] / available_threads() / passes * split.shards
         touched = batch_size * entries * max(1, lanes / self.width)
         self.few_touched = (
             split.shards == split.slices == 1 and 2 * touched < self._features < packed.MOST_LISTED // tiles

@@ -10,9 +10,9 @@ import numpy as np
 
 from torchgd.backends.cpu.records import Job, Part, Schedule, UpdateCall
 from torchgd.jit.compiler import call_traced
-from torchgd.jit.simd import Value, Variable, loop, register_lanes, subnormals_flushed, when
+from torchgd.jit.simd import Pointer, Value, Variable, loop, register_lanes, subnormals_flushed, when
 
-COUNTER_PITCH = 16  # integers, which keeps each counter off the others' cache lines
+COUNTER_PITCH = 128  # integers, so that no counter's cache line is prefetched with another's
 PATIENCE = 256  # spins, a few microseconds, after which a thread offers to do another's part
 
 
@@ -90,24 +90,28 @@ class _Rounds:
     """
 
     def __init__(self, job: Any, thread: Value) -> None:
-        self._parts, self._finished = job.part_count, job.counters.pointer(np.int64)
+        self._parts, self._counters = job.part_count, job.counters.pointer(np.int64)
         self._first, self._last = ((thread + i) * job.part_count // job.threads for i in (0, 1))
         self._patience = Variable(thread.like(PATIENCE))
 
+    def _begun_and_finished(self, number: Value) -> tuple[Pointer, Pointer]:
+        """A part's counts of rounds."""
+        return self._counters + 2 * number * COUNTER_PITCH, self._counters + (2 * number + 1) * COUNTER_PITCH
+
     def parts(self, round_: Value) -> Iterator[Value]:
         """The numbers of the parts that fall to this thread."""
-        all_done = (round_ + 1) * self._parts
         for turn in loop(self._first, self._first + self._parts):
             number = (turn < self._parts).choose(turn, turn - self._parts)
-            with when(turn == self._last):
-                self._finished.wait_for(all_done, self._patience.value)
+            begun, finished = self._begun_and_finished(number)
+            with when(turn >= self._last):
+                finished.wait_for(round_ + 1, self._patience.value)
                 self._patience.set(turn.like(PATIENCE))
-            begun = self._finished + (1 + number) * COUNTER_PITCH
-            with when(self._finished.peek() < all_done), when(begun.claim(round_, round_ + 1)):
+            with when(finished.peek() <= round_), when(begun.claim(round_, round_ + 1)):
                 yield number
-                self._finished.count()
+                finished.announce(round_ + 1)
                 self._patience.set((turn < self._last).choose(self._patience.value, 0))
-        self._finished.wait_for(all_done)
+        for number in loop(0, self._parts):
+            self._begun_and_finished(number)[1].wait_for(round_ + 1)
 
 
 def train(steps: Callable[..., None], constants: tuple[object, ...], job_at: Value, thread: Value) -> None:
@@ -167,7 +171,7 @@ def train_by_features(dtype: np.dtype, job_at: Value, thread: Value) -> None:
         size = job.sizes.pointer(np.int64)[step]
         return _Block(job, number, step, done, (job.starts.pointer(np.int64)[step], size, size))
 
-    def partial_scores(number: Value, round_: Value) -> Any:
+    def partial_scores(number: Value, round_: Value) -> Pointer:
         part = job.parts.read(Part, number)
         return part.partial_scores.pointer(dtype) + (round_ & 1) * job.block * part.pitch
 

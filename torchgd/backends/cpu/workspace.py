@@ -11,7 +11,8 @@ from torch import Tensor
 
 from torchgd.backends.cpu.records import UpdateCall
 
-_GAP = 128  # bytes between buffers, which keeps them aligned and threads off each other's cache lines
+_GAP = 128  # bytes between buffers, which keeps them aligned and takes any overhang
+_THREAD_GAP = 4096  # and between different threads' buffers, further than any prefetching runs ahead
 # Elements. Both layouts of them stay in cache, and torch wakes no threads, which on a busy machine takes far longer.
 _TRANSPOSED_TOGETHER = 32000
 
@@ -20,13 +21,15 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def buffers(rows: int, count: int, size: int, dtype: np.dtype) -> tuple[Tensor, NDArray[np.int64]]:
-    """A matrix of zeroed buffers, and their addresses."""
+def buffers(owners: int, count: int, size: int, dtype: np.dtype) -> tuple[Tensor, NDArray[np.int64]]:
+    """So many zeroed buffers for each of some threads, and their addresses."""
     pitch = round_up(size * dtype.itemsize, _GAP) + _GAP
+    each = count * pitch + _THREAD_GAP
     # NumPy asks for huge pages, which are quicker to fill and to read at random. Unwritten ones take no memory.
-    raw = np.zeros(rows * count * pitch + _GAP, np.uint8)
-    memory = torch.from_numpy(raw[-raw.ctypes.data % _GAP :][: len(raw) - _GAP].reshape(rows, count, pitch).view(dtype))
-    return memory, memory.data_ptr() + np.arange(rows * count).reshape(rows, count) * pitch
+    raw = np.zeros(owners * each + _GAP, np.uint8)
+    aligned = raw[-raw.ctypes.data % _GAP :][: owners * each].reshape(owners, each)
+    memory = torch.from_numpy(aligned[:, : count * pitch].reshape(owners, count, pitch).view(dtype))
+    return memory, memory.data_ptr() + np.arange(owners)[:, None] * each + np.arange(count) * pitch
 
 
 class WeightBlock(NamedTuple):
