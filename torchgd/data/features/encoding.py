@@ -1,6 +1,6 @@
 """From a table to a matrix: every column's features, side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -9,10 +9,11 @@ from scipy import sparse
 from torchgd.data.features.encoders import Category, Feature, Indexed, Matrix, Number, Slots, Text, width_of
 from torchgd.data.readers.frames import Record
 from torchgd.data.readers.table import Table
+from torchgd.parallel import over_blocks
 
 SPARSE_BELOW = 0.2  # share of entries that are not zero
 STEP_ROWS = 5000
-BLOCK_CELLS = 2**20  # filled at a time, to stay in cache
+BLOCK_CELLS = 2**18  # filled at a time, to stay in cache
 
 
 def feature_name(features: Sequence[Feature], index: int) -> str:
@@ -85,16 +86,18 @@ def _encode_record(features: Sequence[Feature], cells: Mapping[str, object], dty
 
 def _dense(slots: Sequence[Slots], shape: tuple[int, int], dtype: DTypeLike) -> NDArray[np.floating]:
     matrix = np.zeros(shape, dtype)
-    step = max(1024, BLOCK_CELLS // shape[1])
-    for start in range(0, len(matrix), step):
-        rows = slice(start, start + step)
-        block = matrix[rows]
-        offsets = np.arange(0, block.size, shape[1])
-        for indices, values in slots:
-            if isinstance(indices, int):
-                block[:, indices] = values[rows]
-            else:
-                block.reshape(-1)[offsets + indices[rows]] = values[rows]
+
+    def fill(blocks: Iterator[slice]) -> None:
+        for rows in blocks:
+            block = matrix[rows]
+            offsets = np.arange(0, block.size, shape[1])
+            for indices, values in slots:
+                if isinstance(indices, int):
+                    block[:, indices] = values[rows]
+                else:
+                    block.reshape(-1)[offsets + indices[rows]] = values[rows]
+
+    over_blocks(fill, shape[0], max(1024, BLOCK_CELLS // shape[1]))
     return matrix
 
 
