@@ -109,9 +109,6 @@ class Callback:
     def state(self) -> Any:
         """What a checkpoint should keep: numbers, strings and tensors, in lists, tuples and dicts. None for nothing."""
 
-    def on_block(self, run: Run, label: str, done: int, total: int) -> None:
-        """Called within an epoch by a solver whose epochs are long, as it works through blocks of rows."""
-
     def on_epoch(self, run: Run) -> None:
         """Called after each epoch, once the history holds it."""
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache, cached_property
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,8 +19,6 @@ from torchgd.measures import Data, Linear, LinearMeasures, Measures, Weights
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
-
-Block = TypeVar("Block")
 
 
 class SolverRun(Run):
@@ -121,13 +119,6 @@ class Watcher:
         self.history.validation_loss.append(loss)
         if accuracy is not None:
             self.history.validation_accuracy.append(accuracy)
-
-    def track(self, blocks: Sequence[Block], label: str) -> Iterator[Block]:
-        """The blocks of a long iteration. The callbacks hear of each as it is finished."""
-        for done, block in enumerate(blocks, 1):
-            yield block
-            for callback in self._callbacks if len(blocks) > 1 else ():
-                callback.on_block(self._run, label, done, len(blocks))  # type: ignore[arg-type]
 
     def finish(self, converged: bool) -> None:
         """Note why the solver ended, unless a stopping rule ended it."""

@@ -1,4 +1,4 @@
-"""Time and peak memory of the whole MNIST command, beside a process that only starts PyTorch.
+"""Time and peak memory of the whole MNIST command, beside a process that only imports torch.
 
     python scripts/bench/command.py --data-dir DIR
 
@@ -19,11 +19,6 @@ from typing import NamedTuple
 from timing import print_header, print_row
 
 TRAIN = Path(__file__).resolve().parents[1] / "train_mnist.py"
-BASELINE = (
-    "import torch; from torch.utils.tensorboard import SummaryWriter; "
-    "torch.optim.Adagrad([torch.zeros(10, 784, requires_grad=True)])"
-)
-TIME_LIMIT = 1.6  # times the baseline's
 MIB = 2**20
 
 
@@ -50,31 +45,26 @@ def measure(*arguments: str | Path) -> Cost:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="svm")
-    parser.add_argument("--optimizer", default="adagrad")
     parser.add_argument("--repeats", type=int, default=5)
     options, rest = parser.parse_known_args()
 
     with tempfile.TemporaryDirectory() as logdir:
-        choice = ["--model", options.model, "--optimizer", options.optimizer, "--device", "cpu"]
-        command = [str(TRAIN), *choice, "--logdir", logdir, "--json", *rest]
-        (record,) = json.loads(measure(*command).output)  # also warms the compile cache and the disk's
+        command = [str(TRAIN), "--device", "cpu", "--logdir", logdir, "--json", *rest]
+        records = json.loads(measure(*command).output)  # also warms the compile cache and the disk's
         # In turns, so that a change in the machine's load falls on both.
-        turns = [(measure("-c", BASELINE), measure(*command)) for _ in range(options.repeats)]
+        turns = [(measure("-c", "import torch"), measure(*command)) for _ in range(options.repeats)]
 
-    baseline, ours = zip(*turns, strict=True)
-    seconds = [statistics.median(cost.seconds for cost in costs) for costs in (baseline, ours)]
-    peaks = [max(cost.peak_mib for cost in costs) for costs in (baseline, ours)]
-    data_mib = (record["train_rows"] + record["test_rows"]) * 28 * 28 * 4 / MIB
-
-    print(f"{record['dataset']}, {options.model}, {options.optimizer}: test accuracy {record['test_accuracy']:.2%}\n")
-    print_header("Measure", "Baseline", "Command", "Ratio", "Target", "Met")
-    for name, (base, own), target, style in (
-        (f"Seconds, median of {options.repeats}", seconds, TIME_LIMIT * seconds[0], "{:.2f}"),
-        ("Peak MiB", peaks, peaks[0] + 2 * data_mib, "{:,.0f}"),
+    sides = list(zip(*turns, strict=True))
+    seconds = [statistics.median(cost.seconds for cost in costs) for costs in sides]
+    peaks = [max(cost.peak_mib for cost in costs) for costs in sides]
+    best = max(record["test_accuracy"] for record in records)
+    print(f"{records[0]['dataset']}, {len(records)} run(s): the best test accuracy is {best:.2%}\n")
+    print_header("Measure", "import torch", "Command", "Ratio")
+    for name, (base, own), style in (
+        (f"Seconds, median of {options.repeats}", seconds, ".2f"),
+        ("Peak MiB", peaks, ",.0f"),
     ):
-        verdict = "yes" if own <= target else "no"
-        print_row(name, style.format(base), style.format(own), f"{own / base:.2f}×", style.format(target), verdict)
+        print_row(name, format(base, style), format(own, style), f"{own / base:.2f}×")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from torchgd.history import Callback, Run
 from torchgd.report.terminal import printable
@@ -13,19 +13,18 @@ class Bars(Progress):
     """A display on standard error for any number of bars. Without a terminal it is written once, at the end."""
 
     def __init__(self, disable: bool = False) -> None:
+        console = Console(stderr=True)
+        if console.is_jupyter and not find_spec("ipywidgets"):  # Rich would show nothing; plain text shows the end
+            console = Console(stderr=True, force_jupyter=False, force_terminal=False)
         super().__init__(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=20),
             MofNCompleteColumn(),
             TextColumn("{task.fields[status]}", markup=False),
-            # In a notebook Rich animates only with ipywidgets; without, plain text at least shows the end.
-            console=Console(stderr=True, force_jupyter=None if find_spec("ipywidgets") else False),
+            console=console,
             disable=disable,
             redirect_stdout=False,  # or what other callbacks print would move to standard error
         )
-
-    def add_bar(self, label: str, total: int, done: int = 0) -> TaskID:
-        return self.add_task(printable(label), total=total, completed=done, status="")
 
     def stop(self) -> None:
         if self.console.is_jupyter:  # there Rich does not draw the final state by itself
@@ -48,14 +47,10 @@ class ProgressBar(Callback):
 
     def on_start(self, run: Run) -> None:
         self._bars = self._shared or Bars(disable=run.rank > 0)
-        self._epochs = self._bars.add_bar(self.label, run.epochs, run.history.epochs)
-        self._stages: dict[str, TaskID] = {}
+        self._epochs = self._bars.add_task(
+            printable(self.label), total=run.epochs, completed=run.history.epochs, status=""
+        )
         self._bars.start()
-
-    def on_block(self, run: Run, label: str, done: int, total: int) -> None:
-        if label not in self._stages:
-            self._stages[label] = self._bars.add_bar(f"  {label}", total)
-        self._bars.update(self._stages[label], completed=done, total=total)
 
     def on_epoch(self, run: Run) -> None:
         history = run.history

@@ -110,7 +110,8 @@ class TensorBoard(Callback):
         self._sample = self._measures.sample(SAMPLE_ROWS)
         self._test = None if self.test is None else self._measures.checked(*self.test)
         self._snapshot_epoch = run.history.epochs if resumed and _is_snapshot(run) else 0
-        self._first_epoch = run.history.epochs
+        # A solver that resumes has no weights to show before its next iteration.
+        self._blank_epoch = run.history.epochs if run.optimizer is None else 0
 
         hparams = self._hyperparameters(run)
         self._log = EventLog(self.logdir, self.name or f"{hparams['model']}-{hparams['optimizer']}", resumed)
@@ -138,7 +139,7 @@ class TensorBoard(Callback):
 
     def on_end(self, run: Run) -> None:
         history = run.history
-        if self.folder and history.epochs > self._first_epoch and history.stop_reason != "diverged":
+        if self.folder and history.epochs > self._blank_epoch and history.stop_reason != "diverged":
             if history.epochs != self._snapshot_epoch or history.best_epoch:
                 self._log_weights(run)
             self._log_confusion(run)
