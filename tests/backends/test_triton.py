@@ -221,9 +221,9 @@ def test_epochs_of_mnists_shape_and_their_gradients(kind, optimizer):
 
 
 def test_programs_that_share_rows_and_outputs_take_autograds_steps(back_end, launches, programs_at_once):
-    X, y = torch.randn(7, 150, dtype=torch.float64) / 10, torch.arange(7) % 3
+    X, y = torch.randn(7, 1100, dtype=torch.float64) / 30, torch.arange(7) % 3
     for kind, dtype in ((SoftmaxRegression, torch.float64), (partial(LinearSVM, loss="multiclass_hinge"), None)):
-        start = kind(150, 3, init="random", dtype=dtype)
+        start = kind(1100, 3, init="random", dtype=dtype)
         models = deepcopy(start).to(back_end.device), start
         histories = [
             fit(model, SGDM(model.parameters(), 0.1, fused=model is not start), X, y, 2, 3, engine=engine)

@@ -15,8 +15,8 @@ from torchgd.backends.operands import Batches, LinearProblem, TrainedParameter, 
 from torchgd.formulas.rules import Update
 
 # `scripts/check_cuda.py` searches over the first three.
-SLICE_BYTES = 512  # of a row, for one program: a warp reads that in one instruction
-TILE_BYTES = 32 << 10  # the tile in use and the one on its way are both in registers
+SLICE_BYTES = 256  # of a row, for one program
+TILE_BYTES = 16 << 10  # the tile in use and the one on its way are both in registers
 WARPS = 4  # and twice as many for slices that are wider than they read at once
 WIDEST_SLICE_BYTES = 16 << 10
 TALLEST_TILE = 128
@@ -40,8 +40,10 @@ def _layout(problem: LinearProblem, batch_size: int) -> Layout:
     """Programs that wait for each other must all run at once, so there are no more of them than processors."""
     features, itemsize = problem.X.shape[1], problem.X.dtype.itemsize
     most_slices = max(1, min(processors(problem.X.device) // problem.outputs, 32))
-    wide = min(next_power_of_2(features), max(SLICE_BYTES // itemsize, next_power_of_2(cdiv(features, most_slices))))
-    row_bytes = max(wide, 4 * next_power_of_2(_tied_outputs(problem))) * itemsize
+    wide = next_power_of_2(features)
+    if wide * itemsize * batch_size > 2 * TILE_BYTES or wide * itemsize > 4096:  # else exchanging scores takes longer
+        wide = min(wide, max(SLICE_BYTES // itemsize, next_power_of_2(cdiv(features, most_slices))))
+    row_bytes = max(wide, 2 * next_power_of_2(_tied_outputs(problem))) * itemsize
     tall = max(1, min(TILE_BYTES // row_bytes, next_power_of_2(batch_size), TALLEST_TILE))
     return Layout(wide, cdiv(features, wide), tall, cdiv(batch_size, tall))
 

@@ -2,11 +2,13 @@
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgd.backends.cuda.launch import Launcher, current_stream, is_capturing, upload
@@ -126,6 +128,15 @@ def _bits(numbers: Sequence[float]) -> tuple[int, ...]:
     return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
 
 
+def _sent(
+    table: NDArray[np.int64], device: torch.device, gradients: Sequence[int], stream: int = 0
+) -> tuple[Tensor, bool]:
+    """The table on the device, for use on that stream, and whether every tensor starts on a multiple of 16 bytes."""
+    table = table.copy()
+    table[GRADIENT.value] = gradients
+    return upload(table.ravel(), device), not (table[GRADIENT.value :] % 16).any()
+
+
 class Step:
     """The step for these parameters and this state. Each must be dense and share one layout with its gradient."""
 
@@ -139,13 +150,8 @@ class Step:
         traced, dtypes = traced_update(update), (DTYPES[dtype], DTYPES[working_dtype(dtype)])
         self._constants = traced.scalars, traced.blocks, len(update.rule.state), *dtypes, bool(operands.counters)
         self._launchers: dict[tuple, Launcher] = {}
-        self._last: tuple[tuple, tuple[Tensor, bool]] | None = None
-
-    def _sent(self, gradients: Sequence[int]) -> tuple[Tensor, bool]:
-        """The table on the device, and whether every tensor starts on a multiple of 16 bytes."""
-        table = self._table.copy()
-        table[GRADIENT.value] = gradients
-        return upload(table.ravel(), self._device), not (table[GRADIENT.value :] % 16).any()
+        # The allocator tends to hand out the same few sets of addresses for the gradients.
+        self._sent = lru_cache(4)(partial(_sent, self._table, self._device))
 
     def _is_resident(self, setting: Number) -> bool:
         return isinstance(setting, Tensor) and setting.device == self._device
@@ -153,13 +159,9 @@ class Step:
     def __call__(self, gradients: Sequence[int], settings: Sequence[Number]) -> None:
         """Step with the gradients at these addresses. The kernel itself reads a setting that is on the device."""
         if is_capturing(self._card):
-            table, aligned = self._sent(gradients)  # as part of the graph, and for it alone
+            table, aligned = _sent(self._table, self._device, gradients)  # as part of the graph, and for it alone
         else:
-            # The allocator tends to hand out the same addresses for each step's gradients.
-            key = gradients, current_stream(self._card)
-            if self._last is None or self._last[0] != key:
-                self._last = key, self._sent(gradients)
-            table, aligned = self._last[1]
+            table, aligned = self._sent(tuple(gradients), current_stream(self._card))
         if _NUMBERS.issuperset(map(type, settings)):
             values: tuple = _bits(settings)
             variant: tuple = (aligned,)
