@@ -79,6 +79,7 @@ class Run:
         rows: the number of this rank's training rows, or None where chunks hide it.
         rank: this process's, in a distributed fit. Only rank 0 should log.
         seed: the one that the fit was given.
+        loss: the function that the fit was given in place of the model's own loss, if any.
     """
 
     model: nn.Module
@@ -94,6 +95,7 @@ class Run:
     rows: int | None = None
     rank: int = 0
     seed: int | None = None
+    loss: Callable[..., Tensor] | None = None
 
 
 class Callback:

@@ -2,15 +2,16 @@
 
 from copy import deepcopy
 
+import pytest
 import torch
 from torch.testing import assert_close
 
 from torchgd import fit
 from torchgd.formulas.losses import Loss
-from torchgd.formulas.operations import sqrt, where
+from torchgd.formulas.operations import exp, log, row_sum, sqrt, where
 from torchgd.formulas.rules import Rule
 from torchgd.nn import LinearModel
-from torchgd.optim import RuleOptimizer
+from torchgd.optim import SGD, RuleOptimizer
 
 
 def huber(z, y):
@@ -53,3 +54,74 @@ def test_huber_loss_with_adadelta(back_end):
         model.load_state_dict(start)
         history = fit(model, Adadelta(model.parameters(), fused=back_end.fused), X, y, 2, 8, engine=engine)
         assert_close((model.cpu().state_dict(), history.loss), (expected.state_dict(), loss), rtol=1e-10, atol=1e-10)
+
+
+def optimizer_of(formula, params, **settings):
+    class Custom(RuleOptimizer):
+        def rule(self, group, rule=Rule(formula)):  # noqa: B008
+            return rule
+
+    return Custom(params, {"lr": 0.1, **settings})
+
+
+@pytest.mark.parametrize(("engine", "fused"), [("fused", None), ("autograd", None), ("autograd", False)])
+def test_a_rule_gets_the_step_number_and_its_own_decay(engine, fused):
+    def shrinking(p, g, t, lr, weight_decay):
+        return (p - lr / t * (g + weight_decay * p) * exp(0 * p) + 0 * log(1 + abs(p)) ** 2,)
+
+    X, y, models = (
+        torch.randn(12, 3),
+        torch.randn(12, 2),
+        [TorchHuber(3, 2), LinearModel(Loss(huber, huber_slope), 3, 2)],
+    )
+    models[1].load_state_dict(models[0].state_dict())
+    optimizer = torch.optim.SGD(models[0].parameters(), 0.1, weight_decay=0.5)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (step + 1))
+    fit(models[0], optimizer, X, y, 2, 4, scheduler=scheduler, scheduler_interval="step")
+    fit(
+        models[1],
+        optimizer_of(shrinking, models[1].parameters(), weight_decay=0.5, fused=fused),
+        X,
+        y,
+        2,
+        4,
+        engine=engine,
+    )
+    assert_close(models[1].state_dict(), models[0].state_dict())
+
+
+def no_tuple(p, g, lr):
+    return p - lr * g
+
+
+def calls_torch(p, g, lr):
+    return (p - lr * torch.sigmoid(g),)
+
+
+def branches(p, g, lr):
+    return (p - lr if g > 0 else p,)
+
+
+def unknown_setting(p, g, rate):
+    return (p - rate * g,)
+
+
+@pytest.mark.parametrize("fused", [None, False])
+@pytest.mark.parametrize(
+    ("formula", "broken"),
+    [(no_tuple, "a tuple"), (calls_torch, "no torch"), (branches, "`if`"), (unknown_setting, "'rate'")],
+)
+def test_a_broken_rule_is_named(formula, broken, fused):
+    p = torch.ones(3)
+    p.grad = torch.ones(3)
+    with pytest.raises(TypeError, match=f"{formula.__name__}.*{broken}"):
+        optimizer_of(formula, [p], fused=fused).step()
+    assert p.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("slope", [lambda z, y: torch.sigmoid(z), lambda z, y: z - row_sum(z)])
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_a_broken_loss_is_named(slope, batch_size):
+    model = LinearModel(Loss(huber, slope), 3, 2)
+    with pytest.raises(TypeError, match="<lambda> cannot run on every back end"):
+        fit(model, SGD(model.parameters()), torch.ones(4, 3), torch.ones(4, 2), 1, batch_size)

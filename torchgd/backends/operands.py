@@ -73,11 +73,26 @@ class LinearProblem(NamedTuple):
 
 
 class Batches(NamedTuple):
-    """A run of steps. Step i takes the rows order[starts[i] : starts[i] + sizes[i]]."""
+    """A run of steps. Step i takes the rows order[starts[i] : starts[i] + sizes[i]].
 
-    order: Tensor
+    Without an order it takes those rows themselves; back ends are always given one.
+    """
+
+    order: Any  # Tensor | None
     starts: NDArray[np.int64]
     sizes: NDArray[np.int64]
+
+    def part(self, first: int, last: int) -> "Batches":
+        """Some consecutive steps."""
+        return Batches(self.order, self.starts[first:last], self.sizes[first:last])
+
+    def trimmed(self) -> "Batches":
+        """The same steps of one epoch, without the rows of the order that they do not take."""
+        if self.order is None:
+            return self
+        return Batches(
+            self.order[self.starts[0] : self.starts[-1] + self.sizes[-1]], self.starts - self.starts[0], self.sizes
+        )
 
 
 class TrainedParameter(NamedTuple):

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchgd.backends.operands import Batches
 from torchgd.backends.precision import working_dtype
 from torchgd.nn import LinearModel
 from torchgd.training.engine import Engine
 from torchgd.training.ranks import Ranks
-from torchgd.training.rows import Steps
 from torchgd.training.snapshots import assign, held_parameters, tensors_of, trained_parameters
 from torchgd.training.task import Task
 
@@ -95,14 +95,14 @@ class RankAveraging:
         )
         self._steps = self._rounds = 0
 
-    def pieces(self, engine: Engine, steps: Steps) -> Iterator[Steps]:
+    def pieces(self, engine: Engine, steps: Batches) -> Iterator[Batches]:
         """The steps, with the rounds that fall due held between the pieces."""
         done = 0
         while done < len(steps.sizes):
             while self._rounds + 1 <= self._steps * self._rounds_per_step:
                 self._round(engine, more=True)
             count = min(ceil((self._rounds + 1) / self._rounds_per_step) - self._steps, len(steps.sizes) - done)
-            yield steps.part(done, done + count)
+            yield steps.part(done, done + count).trimmed()
             done, self._steps = done + count, self._steps + count
 
     def finish(self, engine: Engine) -> None:

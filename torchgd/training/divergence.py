@@ -7,7 +7,6 @@ import torch
 from torchgd.history import History
 from torchgd.nn import LinearModel
 from torchgd.nn.inputs import targets_of
-from torchgd.training.evaluation import loss_on
 from torchgd.training.task import Task
 
 # How far above its reference the loss must climb to count. Momentum can raise it a thousandfold and still converge,
@@ -33,7 +32,8 @@ class DivergenceError(RuntimeError):
 
 
 def _plain_linear_model(task: Task) -> LinearModel | None:
-    return task.model if isinstance(task.model, LinearModel) and type(task.model).loss is LinearModel.loss else None
+    model = task.model
+    return model if isinstance(model, LinearModel) and type(model).loss is LinearModel.loss and not task.loss else None
 
 
 def reference_loss(task: Task, per_row: float) -> float:
@@ -44,7 +44,8 @@ def reference_loss(task: Task, per_row: float) -> float:
     if any(group.get("maximize") for group in task.optimizer.param_groups):
         return 0.0
     if model := _plain_linear_model(task):
-        targets = task.labels if task.labels.is_floating_point() else targets_of(task.labels[:1], model.weight)
+        labels = model.labels(task.rows.y, len(task.rows)) if task.rows.labels is None else task.rows.labels
+        targets = labels if labels.is_floating_point() else targets_of(labels[:1], model.weight)
         per_row = max(per_row, float(model.objective.value(torch.zeros_like(targets), targets).sum()) / len(targets))
     if task.reduction == "sum" and task.rows.weights is not None:
         per_row *= max(1, float(task.rows.weights.mean()))
@@ -53,13 +54,12 @@ def reference_loss(task: Task, per_row: float) -> float:
 
 def ends_in_ruin(task: Task, reference: float | None, last_loss: float) -> bool:
     """Whether a linear model's final weights, whose loss no batch has shown, are far worse than its first."""
-    model = _plain_linear_model(task)
-    if model is None or reference is None:
+    if reference is None or not (task.closed_form or _plain_linear_model(task)):
         return False
     limit = RUIN * reference
     # A sound last epoch and a few rows clear a model, and it takes all the rows to condemn one.
     samples = (64, None) if last_loss <= limit else (None,)
-    return all(not loss_on(model, task.rows[:rows], task.batch_size, task.reduction) <= limit for rows in samples)
+    return all(not task.criterion.loss_on(task.rows[:rows], task.batch_size) <= limit for rows in samples)
 
 
 def is_calm(highest: float, reference: float | None) -> bool:

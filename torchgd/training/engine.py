@@ -1,7 +1,7 @@
 """The engines that take one step at a time, and what every engine shares."""
 
 import inspect
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from torchgd.nn import LinearModel
+from torchgd.backends.operands import Batches
 from torchgd.nn.inputs import targets_of
 from torchgd.nn.linear import total
 from torchgd.training.interrupts import InterruptGuard
-from torchgd.training.rows import BatchLoss, Steps, TensorRows
+from torchgd.training.rows import TensorRows
 from torchgd.training.snapshots import Average
 from torchgd.training.task import Task
 
@@ -43,7 +43,7 @@ class Engine:
         """How many epochs are worth one call to `train`, when nothing must happen between them."""
         return 1
 
-    def train(self, steps: Steps, write_back: bool = True) -> NDArray[np.float64]:
+    def train(self, steps: Batches, write_back: bool = True) -> NDArray[np.float64]:
         """Take the steps, and return the loss of each. Without `write_back` the weights stay stale for now."""
         if steps.order is not None:
             steps = steps._replace(order=steps.order.to(self.task.rows.X.device))
@@ -57,19 +57,19 @@ class Engine:
         with self.uninterrupted, torch.no_grad():
             self.task.workspaces.write_back()
 
-    def _steps(self, steps: Steps) -> Tensor:
+    def _steps(self, steps: Batches) -> Tensor:
         raise NotImplementedError
 
 
 class AutogradEngine(Engine):
-    """Any module with a `loss` and any optimizer."""
+    """Any module with any loss and any optimizer."""
 
     name = "autograd"
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self._rows = task.rows
-        self._loss = BatchLoss(task.model, task.reduction, weighted=task.rows.weights is not None)
+        self._loss = task.criterion
         closure = inspect.signature(type(task.optimizer).step).parameters.get("closure")
         # Where a closure is optional the gradient comes first, as hooks that clip it expect.
         self._needs_closure = closure is not None and closure.default is closure.empty
@@ -99,7 +99,7 @@ class AutogradEngine(Engine):
                 self.average.add()
         return losses[0].reshape(())
 
-    def _steps(self, steps: Steps) -> Tensor:
+    def _steps(self, steps: Batches) -> Tensor:
         self.write_back()  # another chunk may have had another engine
         # The losses stay on the device until the end, so that no step waits for it.
         return torch.stack([self._step(batch) for batch in self._rows.batches(steps)])
@@ -112,13 +112,13 @@ class EagerEngine(AutogradEngine):
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
-        self._model = cast(LinearModel, task.model)
-        self._rows = TensorRows(task.rows.X, task.labels, task.rows.weights)
+        assert task.closed_form
+        self._model, self._rows = task.closed_form
 
     @torch.no_grad()
     def _differentiate(self, batch: TensorRows) -> Tensor:
         model = self._model
-        scores, targets = model(batch.X), targets_of(batch.y, model.weight)
+        scores, targets = model.forward(batch.X), targets_of(batch.y, model.weight)
         share: Any = 1 / len(batch) if self.task.reduction == "mean" else 1.0
         if batch.weights is not None:
             share = batch.weights[:, None] * share

@@ -1,52 +1,22 @@
 """Pick the quickest engine that takes the same steps as autograd would."""
 
-import torch
-from torch import nn
-from torch.nn.modules import module as torch_module
 from torch.optim import Optimizer
 
 from torchgd.backends.memory import is_plain, overlapping
 from torchgd.backends.selection import compiled_back_end
-from torchgd.nn import LinearModel
 from torchgd.optim.base import RuleOptimizer, has_step_hooks
+from torchgd.training.closed_form import against_model, overridden
 from torchgd.training.engine import AutogradEngine, EagerEngine, Engine
 from torchgd.training.fused import FusedEngine, problem_of
 from torchgd.training.task import Task
 
 ENGINES = ("auto", "fused", "eager", "autograd")
-_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def _overridden(instance: object, base: type, names: tuple[str, ...]) -> str | None:
-    for name in names:
-        own = vars(instance).get(name)
-        # A scheduler wraps the optimizer's step, only to note that it was called.
-        patched = own is not None and not (
-            hasattr(own, "_wrapped_by_lr_sched") and getattr(own, "__wrapped__", None) is getattr(base, name)
-        )
-        if patched or getattr(type(instance), name) is not getattr(base, name):
-            return f"{type(instance).__name__} overrides {name}"
-    return None
-
-
-def _against_closed_form(model: nn.Module) -> str | None:
+def _against_closed_form(task: Task) -> str | None:
     """Why the closed-form gradient might not be autograd's, if there is a reason."""
-    if not isinstance(model, LinearModel):
-        return f"{type(model).__name__} is not one of torchgd's linear models"
-    if [name for name, _ in model.named_parameters()] != ["weight", "bias"]:
-        return "the model has parameters other than its weight and bias"
-    if any(getattr(model, hooks) or getattr(torch_module, f"_global{hooks}") for hooks in _MODULE_HOOKS):
-        return "the model has hooks"
-    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters()):
-        return "a parameter has hooks"
-    weight, bias = model.weight, model.bias
-    if weight.shape != (model.out_features, model.in_features) or bias.shape != (model.out_features,):
-        return "the weight or the bias has been given another shape"
-    if weight.dtype not in (torch.float32, torch.float64) or (bias.dtype, bias.device) != (weight.dtype, weight.device):
-        return "the parameters are not both float32 or both float64, on one device"
-    if torch.amp.is_autocast_available(weight.device.type) and torch.is_autocast_enabled(weight.device.type):
-        return "autocast is on"
-    return _overridden(model, LinearModel, ("forward", "features", "loss", "__call__"))
+    unsuited = "the rows are not a matrix with one class, or one target for each output, in each row"
+    return against_model(task.criterion) or (None if task.closed_form else unsuited)
 
 
 def _against_fusing(task: Task) -> str | None:
@@ -66,12 +36,12 @@ def _against_fusing(task: Task) -> str | None:
         return "the parameters are not plain tensors with memory of their own"
     if not all(is_plain(tensor) or tensor.is_sparse_csr for tensor in (task.rows.X, task.rows.y)):
         return "the data is a tensor subclass"
-    return _overridden(optimizer, RuleOptimizer, ("step", "zero_grad"))
+    return overridden(optimizer, RuleOptimizer, ("step", "zero_grad"))
 
 
 def fused_refusal(task: Task) -> str | None:
     """Why the fused engine cannot run the task, if there is a reason."""
-    return _against_closed_form(task.model) or _against_fusing(task)
+    return _against_closed_form(task) or _against_fusing(task)
 
 
 def _compiled_or_eager(task: Task, fused: bool | None) -> Engine:
@@ -86,7 +56,7 @@ def kept_faithful(engine: Engine) -> Engine:
     """The engine, or autograd in its place if a callback has since added a hook or the like."""
     task = engine.task
     if type(engine) is AutogradEngine or not (
-        _against_closed_form(task.model) if isinstance(engine, EagerEngine) else fused_refusal(task)
+        _against_closed_form(task) if isinstance(engine, EagerEngine) else fused_refusal(task)
     ):
         return engine
     return AutogradEngine(task).following(engine)
@@ -98,7 +68,7 @@ def choose_engine(task: Task, name: str) -> Engine:
         raise ValueError(f"engine must be one of {', '.join(map(repr, ENGINES))}, not {name!r}.")
     if name == "autograd":
         return AutogradEngine(task)
-    reason = _against_closed_form(task.model) if name == "eager" else fused_refusal(task)
+    reason = _against_closed_form(task) if name == "eager" else fused_refusal(task)
     if name == "auto":
         wishes = {group.get("fused") for group in task.optimizer.param_groups}
         fused = False if False in wishes else True if True in wishes else None

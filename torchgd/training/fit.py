@@ -5,25 +5,26 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from operator import index
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
+from torch.utils.data import DataLoader, Dataset
 
 from torchgd.history import Callback, History, Run, StoppingRule, as_callbacks
 from torchgd.training.checkpoint import Checkpoint
+from torchgd.training.criterion import LossFunction, in_mode
 from torchgd.training.divergence import DivergenceError
 from torchgd.training.engine_choice import choose_engine
 from torchgd.training.epochs import EpochLoop, current_lr
-from torchgd.training.evaluation import in_mode
 from torchgd.training.passes import Passes
 from torchgd.training.ranks import ALONE, Ranks, joined
 from torchgd.training.rates import search_rate
-from torchgd.training.rows import checked_rows
-from torchgd.training.settings import by_name, differences, model_settings, rule_settings
+from torchgd.training.settings import by_name, differences, loss_setting, model_settings, rule_settings
 from torchgd.training.snapshots import Snapshot, held_parameters, trained_parameters
+from torchgd.training.sources.datasets import default_batch_size, validation_rows
 from torchgd.training.task import Task, opened_task
 
 
@@ -33,14 +34,15 @@ def fit(
     X: Any,
     y: Any = None,
     epochs: int = 10,
-    batch_size: int | None = 64,
+    batch_size: int | Literal["auto"] | None = "auto",
     *,
+    loss: LossFunction | None = None,
     shuffle: bool = True,
     seed: int | None = 0,
     reduction: str = "mean",
     sample_weight: Any = None,
     average: bool | int = False,
-    validation: tuple[Any, Any] | None = None,
+    validation: tuple[Any, Any] | Dataset | DataLoader | None = None,
     scheduler: LRScheduler | None = None,
     scheduler_interval: str | None = None,
     stop: StoppingRule | Callable[[Run], bool] | Iterable[StoppingRule | Callable[[Run], bool]] | None = None,
@@ -55,19 +57,21 @@ def fit(
     """Train the model in place.
 
     Args:
-        model: one of `torchgd.nn`, or any module with a method `loss(X, y)`.
+        model: one of `torchgd.nn`, any module with a method `loss(X, y)`, or any module at all with `loss`.
         optimizer: any `torch.optim.Optimizer` over the model's parameters.
         X, y: tensors or arrays; X may be sparse. They are moved to the model's device and dtype, and never rescaled.
-            A large `numpy.memmap` is streamed. Without y, X is `Shards`, or an iterable of (X, y) chunks such as a
-            DataLoader, or a function that returns one; those train in their own order.
+            A large `numpy.memmap` is streamed. Without y, X is a `TensorDataset`, `Prepared`, `Shards`, or an iterable
+            of (X, y) chunks such as a DataLoader, or a function that returns one; chunks train in their own order.
         epochs: the limit on passes over the rows.
         batch_size: rows per step: None for all of them, 1 for stochastic descent. The last, short batch counts.
+            "auto" is 64, or a DataLoader's own batches.
+        loss: a function of the model's output and y, such as `F.cross_entropy`, or a module such as `nn.MSELoss()`.
         shuffle: draw a new order of the rows for each epoch.
         seed: of those orders; None takes one from torch's global generator.
         reduction: a batch's loss is the "mean" or the "sum" over its rows.
         sample_weight: a factor on each row's loss. For "mean" they are scaled to average 1 over all the rows.
         average: end with the mean of the weights over all steps (True), or over those from this epoch on.
-        validation: (X, y) to evaluate after each epoch.
+        validation: (X, y), a `TensorDataset` or a DataLoader to evaluate after each epoch. It is read once, and kept.
         scheduler: one of `torch.optim.lr_scheduler`, for this optimizer.
         scheduler_interval: "epoch" or "step"; the latter is the default for OneCycleLR and CyclicLR.
         stop: a stopping rule, a function of the `Run` that returns whether to stop, or a list of those.
@@ -103,17 +107,26 @@ def fit(
     ranks, watchers = joined() if distributed else ALONE, as_callbacks(callbacks, stop)
     per_step = _steps_per_batch(scheduler, scheduler_interval, optimizer)
     reading = {"prefetch": prefetch, "single_pass": epochs <= 1 and checkpoint is None}
-    task, source = opened_task(model, optimizer, X, y, batch_size, reduction, sample_weight, epochs, ranks, **reading)
+    batch_size = default_batch_size(X) if batch_size == "auto" else batch_size
+    task, source = opened_task(
+        model, optimizer, X, y, batch_size, reduction, sample_weight, epochs, ranks, loss, **reading
+    )
     with closing(source):
         with ranks.together():
             chosen = choose_engine(task, engine)
-            held_out = None if validation is None else _checked_validation(model, validation)
+            held_out = None if validation is None else validation_rows(model, validation)
         chosen.scheduler = scheduler if per_step else None
         history = History(chosen.name)
         run = Run(model, optimizer, task.rows.X, task.rows.y, held_out, epochs, task.batch_size, reduction, history)
         run.rows, run.rank, run.seed = source.size, ranks.rank, seed
 
-        options = {"batch_size": batch_size, "reduction": reduction, "average": int(average), "sync_every": sync_every}
+        options: dict[str, object] = {
+            "batch_size": batch_size,
+            "reduction": reduction,
+            "average": int(average),
+            "sync_every": sync_every,
+        }
+        options["loss"], run.loss = loss_setting(task.criterion.function), loss
         if distributed:
             given: dict[str, Any] = {
                 "epochs": epochs,
@@ -153,16 +166,6 @@ def _require_agreement(ranks: Ranks, settings: dict[str, Any]) -> None:
     for rank, own in enumerate(others, 1):
         if differing := differences(first, own):
             raise ValueError(f"Rank 0 (here) and rank {rank} (there) were given different fits: {differing}")
-
-
-def _checked_validation(model: nn.Module, validation: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    if not isinstance(validation, tuple | list) or len(validation) != 2:
-        raise TypeError("validation must be a pair (X, y).")
-    try:
-        rows = checked_rows(model, *validation)
-    except ValueError as error:
-        raise ValueError(f"In the validation data: {error}") from None
-    return rows.X, rows.y
 
 
 def _steps_per_batch(scheduler: LRScheduler | None, interval: str | None, optimizer: Optimizer) -> bool:

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torchgd.nn import LinearModel
 from torchgd.nn.inputs import as_tensor, squared_lengths, targets_of
 from torchgd.optim import SGDM
+from torchgd.training.criterion import Criterion
 from torchgd.training.engine_choice import choose_engine, fused_refusal
-from torchgd.training.rows import BatchLoss, TensorRows, checked_rows, cut
+from torchgd.training.rows import TensorRows, checked_rows, cut
 from torchgd.training.task import Task
 
 ROWS = 128
@@ -149,7 +150,7 @@ def _randomised(model: nn.Module, rows: TensorRows, generator: torch.Generator) 
 
 @torch.enable_grad()
 def _autograd(model: nn.Module, rows: TensorRows) -> Sequence[Tensor]:
-    return torch.autograd.grad(BatchLoss(model, "mean")(rows), list(model.parameters()), materialize_grads=True)
+    return torch.autograd.grad(Criterion(model)(rows), list(model.parameters()), materialize_grads=True)
 
 
 def _gradients(model: Any, rows: TensorRows) -> dict[str, Sequence[Tensor]]:
@@ -211,7 +212,7 @@ def _probes(p: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
 @torch.no_grad()
 def _difference_errors(model: nn.Module, rows: TensorRows, generator: torch.Generator) -> dict[str, list[float]]:
     """For each gradient and parameter, the most that a slope differs from (f(p + hξ) − f(p − hξ))/2h."""
-    gradients, loss = _gradients(model, rows), BatchLoss(model, "mean")
+    gradients, loss = _gradients(model, rows), Criterion(model)
     errors: dict[str, list[float]] = {name: [] for name in gradients}
     for i, p in enumerate(model.parameters()):
         start, misses = p.clone(), defaultdict(list)

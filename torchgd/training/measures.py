@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torchgd.history import Run
 from torchgd.measures import sample_of
 from torchgd.nn import LinearModel
-from torchgd.training.evaluation import accuracy_on, has_classes, in_mode, loss_on
+from torchgd.training.criterion import Criterion, in_mode
 from torchgd.training.rows import TensorRows, checked_rows
 
 
@@ -18,7 +18,8 @@ class ModuleMeasures:
     def __init__(self, run: Run) -> None:
         self._run, self._model = run, run.model
         self.model_name, self.device = type(run.model).__name__, run.X.device.type
-        self.shape = (run.model.out_features, run.model.in_features) if isinstance(run.model, LinearModel) else None
+        self._criterion, linear = Criterion(run.model, run.loss, run.reduction), LinearModel | torch.nn.Linear
+        self.shape = (run.model.out_features, run.model.in_features) if isinstance(run.model, linear) else None
         self.validation = TensorRows(*run.validation) if run.validation else None
 
     def checked(self, X: Any, y: Any) -> TensorRows:
@@ -30,21 +31,22 @@ class ModuleMeasures:
         return TensorRows(X, y)[chosen if isinstance(chosen, slice) else torch.from_numpy(chosen).to(X.device)]
 
     def evaluate(self, part: TensorRows) -> tuple[float, float | None]:
-        loss = loss_on(self._model, part, self._run.batch_size, self._run.reduction)
-        if not has_classes(self._model, part):
+        loss = self._criterion.loss_on(part, self._run.batch_size)
+        if not self._criterion.has_classes(part.y):
             return loss, None
         # Scores that overflow have no accuracy, and that error would take the place of the fit's own.
-        return loss, accuracy_on(self._model, part, self._run.batch_size) if isfinite(loss) else nan
+        return loss, self._criterion.accuracy_on(part, self._run.batch_size) if isfinite(loss) else nan
 
     def gradient_norm(self, part: TensorRows) -> float:
         """From the closed form if the model has one, else from autograd."""
         model: Any = self._model
         with in_mode(model, training=False):  # so as to draw no dropout masks and move no running statistics
-            if hasattr(model, "gradient"):
+            if hasattr(model, "gradient") and self._run.loss is None:
                 gradients = model.gradient(part.X, part.y)
             else:
                 trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-                gradients = torch.autograd.grad(model.loss(part.X, part.y), trained, materialize_grads=True)
+                loss = self._criterion(part) / (len(part) if self._run.reduction == "sum" else 1)
+                gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
         return float(torch.nn.utils.get_total_norm(gradients))
 
     def classified(self, part: TensorRows) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:

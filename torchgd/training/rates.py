@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchgd.nn.inputs import squared_lengths
+from torchgd.training.criterion import LossFunction, in_mode
 from torchgd.training.engine_choice import choose_engine, fused_refusal
-from torchgd.training.evaluation import in_mode, loss_on
 from torchgd.training.rows import TensorRows, all_finite, cut
 from torchgd.training.snapshots import Snapshot
 from torchgd.training.task import Task, checked_task
@@ -32,6 +32,7 @@ def suggest_lr(
     y: Any = None,
     batch_size: int | None = 64,
     *,
+    loss: LossFunction | None = None,
     reduction: str = "mean",
     sample_weight: Any = None,
     seed: int = 0,
@@ -43,8 +44,8 @@ def suggest_lr(
     loss, the result is the optimizer's own.
 
     Args:
-        model, optimizer, X, y, batch_size, reduction, sample_weight: as they will be for `fit`. Of chunks or shards
-            the trials see only the first.
+        model, optimizer, X, y, batch_size, loss, reduction, sample_weight: as they will be for `fit`. Of chunks or
+            shards the trials see only the first.
         seed: of the sample.
 
     Example:
@@ -54,7 +55,7 @@ def suggest_lr(
         >>> suggest_lr(model, SGD(model.parameters()), [[100.0], [300.0]], [1.0, 3.0]) < 2 / 50000
         True
     """
-    task = checked_task(model, optimizer, X, y, batch_size, reduction, sample_weight, passes=1)
+    task = checked_task(model, optimizer, X, y, batch_size, reduction, sample_weight, passes=1, loss=loss)
     rate = search_rate(task, "auto", seed=seed)
     if rate is None:
         raise ValueError("No learning rate keeps the loss finite. Are the features or targets too large for the dtype?")
@@ -114,7 +115,7 @@ def rate_trials(task: Task, engine_name: str, seed: int) -> Callable[[float], fl
             with in_mode(model, training=True):
                 running = engine.train(cut(len(rows), batch_size, epochs))
             finite = all(all_finite(p.detach()) for p in model.parameters())
-            last = loss_on(model, rows, batch_size, task.reduction) if finite else inf
+            last = trial.criterion.loss_on(rows, batch_size) if finite else inf
         # The last weights alone could be a lucky point of a wide orbit, so the last quarter's batches count as much.
         scale = 1 if task.reduction == "mean" else len(rows) / batch_size
         loss = sign * (last + scale * sum(running[-steps // 4 :].tolist()) / (steps // 4))

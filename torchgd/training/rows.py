@@ -1,18 +1,16 @@
 """Checked training data, and batches of it."""
 
 import cmath
-import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from torchgd.backends.memory import is_plain
-from torchgd.backends.operands import Memo
+from torchgd.backends.operands import Batches, Memo
 from torchgd.nn import LinearModel
 from torchgd.nn.inputs import as_features, as_tensor, csr_matrix, take_rows
 from torchgd.nn.linear import total
@@ -50,29 +48,14 @@ def _like(data: Any, name: str, parameter: Tensor) -> Tensor:
     return tensor.to(parameter.device, parameter.dtype if cast else tensor.dtype)
 
 
-class Steps(NamedTuple):
-    """Step i takes the rows order[starts[i] : starts[i] + sizes[i]], or without an order those rows themselves."""
-
-    order: Tensor | None
-    starts: NDArray[np.int64]
-    sizes: NDArray[np.int64]
-
-    def part(self, first: int, last: int) -> "Steps":
-        """Some consecutive steps of one epoch."""
-        starts, sizes = self.starts[first:last], self.sizes[first:last]
-        if self.order is None:
-            return Steps(None, starts, sizes)
-        return Steps(self.order[starts[0] : starts[-1] + sizes[-1]], starts - starts[0], sizes)
-
-
-def cut(rows: int, batch_size: int, epochs: int = 1, order: Tensor | None = None) -> Steps:
+def cut(rows: int, batch_size: int, epochs: int = 1, order: Tensor | None = None) -> Batches:
     """The steps of some epochs over this many rows. `order` holds each epoch's in turn."""
     starts = np.arange(0, rows, batch_size)
     sizes = np.minimum(batch_size, rows - starts)
     if epochs > 1:
         starts = (np.arange(epochs)[:, None] * (0 if order is None else rows) + starts).ravel()
         sizes = np.tile(sizes, epochs)
-    return Steps(order, starts, sizes)
+    return Batches(order, starts, sizes)
 
 
 @dataclass(frozen=True)
@@ -111,7 +94,7 @@ class TensorRows:
         weights = None if self.weights is None else take_rows(self.weights, rows)
         return TensorRows(take_rows(self.X, rows), take_rows(self.y, rows), weights)
 
-    def batches(self, steps: Steps) -> Iterator["TensorRows"]:
+    def batches(self, steps: Batches) -> Iterator["TensorRows"]:
         """Each step's rows. No batch waits for the device."""
         order, runs = steps.order, map(slice, steps.starts.tolist(), (steps.starts + steps.sizes).tolist())
         if not self.X.is_sparse_csr:
@@ -138,6 +121,8 @@ def _converted(X: Tensor, weight: Tensor) -> Tensor:
 
 
 def _multiplies_rows_as_given(model: nn.Module) -> bool:
+    if isinstance(model, nn.Linear):
+        return type(model).forward is nn.Linear.forward and not model._forward_pre_hooks
     return isinstance(model, LinearModel) and all(
         getattr(type(model), name) is getattr(LinearModel, name) for name in ("forward", "features")
     )
@@ -145,9 +130,10 @@ def _multiplies_rows_as_given(model: nn.Module) -> bool:
 
 def checked_features(model: nn.Module, X: Any) -> Tensor:
     """X in the form that the model takes. Its values are not looked at."""
-    plain = _multiplies_rows_as_given(model)
+    X = as_tensor(X, "X")
+    plain = _multiplies_rows_as_given(model) and (X.dim() == 2 or isinstance(model, LinearModel))
     parameter = cast(Tensor, model.weight) if plain else next(model.parameters())
-    X = as_features(_converted(as_tensor(X, "X"), parameter), parameter) if plain else _like(X, "X", parameter)
+    X = as_features(_converted(X, parameter), parameter) if plain else _like(X, "X", parameter)
     if X.is_sparse_csr:
         _require_sound_indices(X)
     return X.detach() if X.is_sparse_csr else X.detach().resolve_neg().contiguous()
@@ -200,30 +186,3 @@ class Prepared:
         key = parameter.dtype, parameter.device, _multiplies_rows_as_given(model) and parameter.shape[1]
         X, memo = self._memo.get(key, lambda: (checked_rows(model, self.X, self.y).X, Memo()))
         return replace(labelled(model, X, self.y, sample_weight), memo=memo)
-
-
-class BatchLoss:
-    """A module's loss on a batch, with the reduction and the rows' weights."""
-
-    def __init__(self, model: nn.Module, reduction: str, weighted: bool = False) -> None:
-        loss = getattr(model, "loss", None)
-        if not callable(loss):
-            raise TypeError(f"{type(model).__name__} needs a method loss(X, y) to be trained.")
-        self._loss, self._mean = loss, reduction == "mean"
-        self._options = {"reduction": "none" if weighted else reduction}
-        arguments = inspect.signature(loss).parameters.values()
-        if not any(argument.name == "reduction" or argument.kind is argument.VAR_KEYWORD for argument in arguments):
-            if self._options["reduction"] != "mean":
-                needed = self._options["reduction"]
-                raise TypeError(f"{type(model).__name__}.loss must take reduction={needed!r} for these options.")
-            self._options = {}
-
-    def __call__(self, batch: TensorRows) -> Tensor:
-        loss = self._loss(batch.X, batch.y, **self._options)
-        if batch.weights is None:
-            return loss
-        if loss.dim() == 0 or len(loss) != len(batch):
-            raise ValueError(
-                f"With sample_weight, loss(reduction='none') must give a loss for each row, not {loss.shape}."
-            )
-        return total(loss.reshape(len(batch), -1) * batch.weights[:, None]) / (len(batch) if self._mean else 1)

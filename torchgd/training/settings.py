@@ -34,9 +34,19 @@ def by_name(settings: Mapping[str, Any]) -> dict[str, str]:
     return dict(_leaves("", settings))
 
 
+def _without_addresses(text: str) -> str:
+    return re.sub(r" at 0x\w+", "", text)
+
+
+def loss_setting(loss: object) -> object:
+    if isinstance(loss, nn.Module):
+        return _described(loss, {**{k: v for k, v in vars(loss).items() if not k.startswith("_")}, **loss.state_dict()})
+    return loss and _without_addresses(repr(loss))
+
+
 def model_settings(model: nn.Module) -> dict[str, Any]:
     layers = {
-        name: re.sub(r" at 0x\w+", "", f"{type(layer).__name__}({layer.extra_repr()})")
+        name: _without_addresses(f"{type(layer).__name__}({layer.extra_repr()})")
         for name, layer in model.named_modules()
     }
     parameters = {

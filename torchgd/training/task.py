@@ -3,15 +3,16 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import index
-from typing import Any, cast
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from torchgd.backends.operands import WorkspaceCache
-from torchgd.nn.linear import LinearModel, check_reduction
+from torchgd.training.closed_form import ClosedForm, against_model, closed_form
+from torchgd.training.criterion import Criterion, LossFunction
 from torchgd.training.ranks import ALONE, Ranks
-from torchgd.training.rows import BatchLoss, TensorRows, all_finite
+from torchgd.training.rows import TensorRows, all_finite
 from torchgd.training.snapshots import trained_parameters
 from torchgd.training.sources import InMemory, ReadOptions, Source, open_source
 
@@ -26,13 +27,16 @@ class Task:
     batch_size: int
     reduction: str
     passes: float
+    loss: LossFunction | None = None  # in place of the model's own
     workspaces: WorkspaceCache = field(default_factory=WorkspaceCache)  # shared with the tasks on a fit's other chunks
 
     @cached_property
-    def labels(self) -> Tensor:
-        """For a linear model: y as class indices or targets."""
-        rows = self.rows
-        return cast(LinearModel, self.model).labels(rows.y, len(rows)) if rows.labels is None else rows.labels
+    def criterion(self) -> Criterion:
+        return Criterion(self.model, self.loss, self.reduction, weighted=self.rows.weights is not None)
+
+    @cached_property
+    def closed_form(self) -> ClosedForm | None:
+        return None if against_model(self.criterion) else closed_form(self.criterion, self.rows, self.reduction)
 
 
 def opened_task(
@@ -45,12 +49,12 @@ def opened_task(
     sample_weight: Any,
     passes: float,
     ranks: Ranks = ALONE,
+    loss: LossFunction | None = None,
     **reading: Any,
 ) -> tuple[Task, Source]:
     """The source of the rows, and the task on its sample. `reading` holds more of the source's `ReadOptions`."""
     with ranks.together():
-        check_reduction(reduction)
-        BatchLoss(model, reduction, weighted=sample_weight is not None)
+        Criterion(model, loss, reduction, weighted=sample_weight is not None)  # refuses a bad one before any reading
         if batch_size is not None and index(batch_size) < 1:
             raise ValueError(f"batch_size must be at least 1, or None for all the rows, not {batch_size}.")
         _check_optimizer(model, optimizer)
@@ -58,7 +62,7 @@ def opened_task(
     _scale_weights(source, reduction, ranks)
     rows = source.sample
     passes = passes if isinstance(source, InMemory) else 1
-    return Task(model, optimizer, rows, source.options.batch_of(rows), reduction, passes), source
+    return Task(model, optimizer, rows, source.options.batch_of(rows), reduction, passes, loss), source
 
 
 def checked_task(*arguments: Any, **options: Any) -> Task:

@@ -49,5 +49,5 @@ def pieces(
             decay, rate, *rest = own.settings.T
             rates = np.stack(np.broadcast_arrays(decay, rate / scales[1 : count + 1], *rest), 1)
             own = own._replace(update=without_decay(weight.update, False), settings=rates)
-        yield (own, _part(bias, taken)), Batches(batches.order, batches.starts[taken], batches.sizes[taken]), scales
+        yield (own, _part(bias, taken)), batches.part(taken.start, taken.stop), scales
         stored.scale, start = float(scales[count]), taken.stop

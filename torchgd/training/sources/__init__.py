@@ -5,6 +5,7 @@ from typing import Any
 
 from torchgd.training.rows import Prepared, checked_rows
 from torchgd.training.sources.base import Chunk, InMemory, ReadOptions, Source
+from torchgd.training.sources.datasets import tensors_in
 from torchgd.training.sources.iterated import Iterated
 from torchgd.training.sources.mapped import MemoryMapped, is_large_map
 from torchgd.training.sources.shards import Sharded, Shards
@@ -13,6 +14,10 @@ __all__ = ["Chunk", "InMemory", "ReadOptions", "Shards", "Source", "open_source"
 
 
 def open_source(options: ReadOptions, X: Any, y: Any, sample_weight: Any) -> Source:
+    if y is None and (tensors := tensors_in(X)):
+        if len(tensors) == 3 and sample_weight is not None:
+            raise ValueError("The TensorDataset holds weights already, so leave sample_weight out.")
+        X, y, sample_weight = (*tensors, sample_weight)[:3]
     if y is not None and options.batch_size and is_large_map(X):
         return MemoryMapped(options, X, y, sample_weight)
     if y is not None:
@@ -21,7 +26,10 @@ def open_source(options: ReadOptions, X: Any, y: Any, sample_weight: Any) -> Sou
         return InMemory(options, X.rows(options.model, sample_weight))
     is_array = hasattr(X, "shape") or isinstance(X, str | bytes)
     if is_array or not (isinstance(X, Shards | Iterable) or callable(X)):
-        raise TypeError(f"y is missing. Without it, X must be an iterable of (X, y) chunks, not a {type(X).__name__}.")
+        raise TypeError(
+            f"y is missing. Without it, X must be a TensorDataset or an iterable of (X, y) chunks, such as a "
+            f"DataLoader, not a {type(X).__name__}."
+        )
     if sample_weight is not None:
         raise ValueError("With chunks, leave sample_weight out, and give each chunk as (X, y, sample_weight).")
     return Sharded(options, X) if isinstance(X, Shards) else Iterated(options, X)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchgd.backends.operands import Batches
 from torchgd.nn import LinearModel
-from torchgd.training.rows import Steps, TensorRows, checked_rows, cut
+from torchgd.training.rows import TensorRows, checked_rows, cut
 from torchgd.training.sources.ahead import read_ahead
 from torchgd.training.sources.orders import OrdersAhead, draw_orders
 
@@ -40,7 +41,7 @@ class Chunk(NamedTuple):
     """Rows that are at hand, and the steps to take on them."""
 
     rows: TensorRows
-    steps: Steps
+    steps: Batches
 
 
 class Source:

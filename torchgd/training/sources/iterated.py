@@ -37,7 +37,7 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     return csr_matrix(bounds, columns, values, (len(lengths), tensors[0].shape[1]))
 
 
-def _joined(pieces: Sequence[TensorRows]) -> TensorRows:
+def joined(pieces: Sequence[TensorRows]) -> TensorRows:
     return pieces[0] if len(pieces) == 1 else TensorRows(*map(_stacked, zip(*map(_tensors, pieces), strict=True)))
 
 
@@ -95,16 +95,16 @@ class Iterated(Source):
         count = numbers = 0
         for rows in self._received(epoch):
             if waiting and _form(rows) != _form(waiting[0]):
-                yield _joined(waiting)
+                yield joined(waiting)
                 waiting, count, numbers = [], 0, 0
             waiting.append(rows)
             count, numbers = count + len(rows), numbers + rows.entries
             if count >= batch_size and (numbers >= JOINED_NUMBERS or count >= JOINED_ROWS):
-                joined, whole = _joined(waiting), count - count % batch_size
-                waiting, count, numbers = [joined[whole:]] * (whole < count), count - whole, 0
-                yield joined[:whole]
+                both, whole = joined(waiting), count - count % batch_size
+                waiting, count, numbers = [both[whole:]] * (whole < count), count - whole, 0
+                yield both[:whole]
         if waiting:
-            yield _joined(waiting)
+            yield joined(waiting)
 
     def _opened(self, epoch: int) -> Generator[TensorRows, None, None]:
         # A network may draw from the global random generator, as a DataLoader does, and two threads would race.

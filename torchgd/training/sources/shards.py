@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchgd.training.rows import Steps, TensorRows
+from torchgd.backends.operands import Batches
+from torchgd.training.rows import TensorRows
 from torchgd.training.sources.base import Chunk, ReadOptions, Source, checksums, given_fingerprint
 
 
@@ -49,7 +50,7 @@ class Sharded(Source):
                 steps = ceil(len(rows) / self.options.batch_of(rows))
                 bounds = np.arange(steps + 1) * len(rows) // steps
                 order = torch.randperm(len(rows), generator=generator, device="cpu") if generator else None
-                yield Chunk(rows, Steps(order, bounds[:-1], np.diff(bounds)))
+                yield Chunk(rows, Batches(order, bounds[:-1], np.diff(bounds)))
 
     def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
         return self.ahead(self._chunks(generator), by_default=len(self._shards) > 1)

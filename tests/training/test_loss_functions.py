@@ -1,0 +1,129 @@
+"""fit(loss=...) and torch's datasets. The oracle is a loop written by hand, with torch.optim."""
+
+from copy import deepcopy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset, random_split
+
+from torchgd import fit, optim, suggest_lr
+
+BCE = F.binary_cross_entropy_with_logits
+
+
+def rows(kind, outputs):
+    X, noise = torch.randn(22, 5, dtype=torch.float64), torch.rand(22, outputs, dtype=torch.float64)
+    targets = {"classes": noise.argmax(1), "bits": noise.round(), "numbers": noise, "shares": noise.softmax(1)}
+    return X, (targets | {"ignored": noise.argmax(1).index_fill(0, torch.tensor(3), -100)})[kind]
+
+
+def by_hand(model, loss, batches, epochs=2):
+    model = deepcopy(model)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.05)
+    for X, y in batches * epochs:
+        optimizer.zero_grad()
+        loss(model(X), y).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def fitted(model, *data, **options):
+    model = deepcopy(model)
+    history = fit(model, optim.AdamW(model.parameters(), 0.05), *data, **{"epochs": 2, "shuffle": False} | options)
+    return model.state_dict(), history
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize(
+    ("loss", "kind", "outputs", "engine"),
+    [
+        (F.cross_entropy, "classes", 3, "fused"),
+        (nn.CrossEntropyLoss(), "classes", 3, "fused"),
+        (BCE, "bits", 1, "fused"),
+        (BCE, "bits", 3, "fused"),
+        (F.mse_loss, "numbers", 3, "fused"),
+        (F.cross_entropy, "shares", 3, "autograd"),
+        (F.cross_entropy, "ignored", 3, "autograd"),
+        (nn.CrossEntropyLoss(label_smoothing=0.1), "classes", 3, "autograd"),
+        (partial(F.cross_entropy, weight=torch.arange(1.0, 4).double()), "classes", 3, "autograd"),
+        (BCE, "numbers", 3, "autograd"),
+        (F.l1_loss, "numbers", 3, "autograd"),
+    ],
+)
+def test_a_plain_linear_layer_is_fused_where_that_is_faithful(loss, kind, outputs, engine, reduction):
+    (X, y), model = rows(kind, outputs), nn.Linear(5, outputs, bias=reduction == "mean").double()
+    own = partial(F.cross_entropy, label_smoothing=loss.label_smoothing) if isinstance(loss, nn.Module) else loss
+    expected = by_hand(model, partial(own, reduction=reduction), list(zip(X.split(8), y.split(8), strict=True)))
+    results = [
+        fitted(model, X, y, batch_size=8, loss=loss, reduction=reduction, engine=e) for e in ("auto", "autograd")
+    ]
+    assert results[0][1].engine == engine
+    assert_close([state for state, _ in results], [expected] * 2, rtol=1e-9, atol=1e-9)
+    assert_close(results[0][1].loss, results[1][1].loss, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("engine", ["fused", "eager", "autograd"])
+def test_weights_of_one_change_nothing_and_sparse_rows_are_the_same(engine):
+    (X, y), model = rows("numbers", 3), nn.Linear(5, 3).double()
+    weighted = fitted(model, X.to_sparse(), y, loss=F.mse_loss, sample_weight=torch.ones(22), engine=engine)
+    assert_close(weighted[0], by_hand(model, F.mse_loss, [(X, y)]))
+
+
+@pytest.mark.parametrize("engine", ["fused", "autograd"])
+def test_one_output_takes_a_flat_y_of_any_type(engine):
+    (X, y), model = rows("bits", 1), nn.Linear(5, 1).double()
+    flat = y.flatten().int()
+    state, history = fitted(model, X, flat, loss=BCE, validation=(X, flat), engine=engine)
+    assert_close(state, by_hand(model, BCE, [(X, y)]))
+    model.load_state_dict(state)
+    assert history.validation_accuracy[-1] == pytest.approx(((model(X) >= 0) == y).double().mean().item())
+
+
+def test_a_network_on_datasets_with_validation_and_accuracy():
+    (X, y), model = rows("classes", 3), nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3)).double()
+    train, test = random_split(TensorDataset(X, y), [15, 7])
+    state, history = fitted(model, train, loss=F.cross_entropy, validation=DataLoader(test, 3))
+    assert_close(state, by_hand(model, F.cross_entropy, [train[:]]))
+    model.load_state_dict(state)
+    scores, labels = model(test[:][0]), test[:][1]
+    assert history.validation_loss[-1] == pytest.approx(F.cross_entropy(scores, labels).item())
+    assert history.validation_accuracy[-1] == pytest.approx((scores.argmax(1) == labels).double().mean().item())
+    assert suggest_lr(model, optim.SGD(model.parameters()), train, loss=F.cross_entropy) > 0
+
+
+@pytest.mark.parametrize("batching", [{"batch_size": 5}, {"batch_sampler": [[0, 1, 2], [3], [9, 4]]}])
+def test_a_loader_keeps_its_own_batches(batching):
+    loader, model = DataLoader(TensorDataset(*rows("classes", 3)), **batching), nn.Linear(5, 3).double()
+    state, history = fitted(model, loader, loss=F.cross_entropy)
+    assert (history.steps, history.engine) == (2 * len(loader), "fused")
+    assert_close(state, by_hand(model, F.cross_entropy, list(loader)))
+
+
+def test_a_hook_that_a_callback_adds_is_obeyed():
+    def add_hook(run):
+        run.model.register_forward_hook(lambda *call: 2 * call[-1])
+
+    assert (
+        fitted(nn.Linear(5, 3), *rows("classes", 3), loss=F.cross_entropy, callbacks=[add_hook])[1].engine == "autograd"
+    )
+
+
+def test_a_checkpoint_resumes_exactly_and_knows_its_loss(tmp_path):
+    data, model, file = rows("numbers", 3), nn.Linear(5, 3), {"checkpoint": tmp_path / "fit", "resume": True}
+    fitted(model, *data, loss=F.mse_loss, epochs=1, **file)
+    resumed = fitted(model, *data, loss=F.mse_loss, **file)
+    assert_close(resumed[0], fitted(model, *data, loss=F.mse_loss)[0], rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"loss is .*l1_loss"):
+        fitted(model, *data, loss=F.l1_loss, **file)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"), [(nn.MSELoss, "an instance"), ("mse", "a function"), (nn.MSELoss(reduction="sum"), "'sum'")]
+)
+def test_a_bad_loss_is_named(loss, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fitted(nn.Linear(5, 3), *rows("numbers", 3), loss=loss)
