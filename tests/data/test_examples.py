@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.feature_extraction.text import TfidfVectorizer
 
+from torchgd.data.features import text
 from torchgd.data.readers.frames import table_from_arrow
 from torchgd.pipeline import examples
 from torchgd.pipeline.examples import Examples
@@ -78,6 +81,14 @@ def test_numbers_of_any_size_are_standardised(values):
     np.testing.assert_allclose(
         ready.prepare(ready.rows)[1][:, 0], (np.arange(N) - 29.5) / np.arange(N).std(), atol=1e-5
     )
+
+
+@given(st.lists(st.text([chr(code) for code in range(33, 127)], min_size=1, max_size=50), max_size=5))
+def test_ascii_is_cut_into_the_same_terms_as_any_other_text(pieces):
+    for analyze, analyze_ascii in text.ANALYZERS.values():
+        owners, terms = analyze_ascii(pa.array([piece.lower() for piece in pieces], pa.large_string()))
+        expected = [(index, term) for index, piece in enumerate(pieces) for term in analyze(piece)]
+        assert sorted(zip(owners.tolist(), terms.to_pylist(), strict=True)) == sorted(expected)
 
 
 def test_text_features_are_scikit_learns_tf_idf():

@@ -195,6 +195,24 @@ def test_the_time_of_day_counts():
     predicts(model, {"at": ["2024-01-31 10:00", "31 Jan 2024 2:30 pm"]}, 22, 26.5)
 
 
+def test_placeholders_among_dates_are_missing():
+    days = [f"2024-01-{day:02},{day}" for day in range(1, 21)] + ["0000-00-00,50", "-,50", "9999-12-31,50"] * 3
+    predicts(exact_fit(" / ".join(["day,y", *days])), {"day": ["January 30th, 2024", "Feb 2024", None]}, 30, 32, 50)
+
+
+def test_durations_are_seconds_whatever_their_resolution():
+    model = exact_fit({"wait": np.array([1, 2, 4], "m8[s]").astype("m8[ns]"), "y": [1, 2, 4]})
+    for wait in (np.array([60], "m8[s]"), datetime.timedelta(minutes=1), 60):
+        predicts(model, {"wait": wait}, 60)
+
+
+def test_amounts_stored_as_text_are_not_left_out_in_silence():
+    columns = {"x": [f"{row}.5" for row in range(30)], "y": list(range(30))}
+    with pytest.raises(ValueError, match=r"row 0, column 'x': '0\.5' is stored as text.*number="):
+        exact_fit(columns)
+    predicts(exact_fit(columns, number=["x"]), {"x": 40.5}, 40)
+
+
 def test_joined_exports_need_the_same_columns():
     assert cells(write("a,b,y / 1,7,1 / \ufeffA,B,Y / 8,4,4"))["a"] == ["1", "8"]
     for header in ("b,a,y", "c,b,y"):
@@ -241,6 +259,7 @@ def test_typed_columns_are_not_guessed_at():
     }
     frame = pd.DataFrame(columns)
     frame.to_parquet("a.parquet")
+    assert examples_of(frame.assign(level=pd.cut(range(30), 3))).roles["level"].kind == "category"
     for data in (frame, "a.parquet"):
         ready = examples_of(data)
         assert [role.kind for role in ready.roles.values()] == ["category"] * 3 + ["date", "text"]

@@ -150,7 +150,7 @@ def _rows_to_draw(examples: Examples, most: int) -> Rows:
         raise ValueError(f"a picture needs one or two columns of numbers, not {listed([*used])}. {choice}")
     for name, role in used.items():
         values = (
-            table.dates(name) if role.kind == "date" else table.numbers(name, role.unit, None, role.scaled)
+            table.dates(name) if role.kind == "date" else table.numbers(name, role.unit, None, role.unit_rule)
         ).values
         missing = np.isnan(values[examples.rows])
         table.note(examples.rows[missing], "no number to draw, so the row is left out", name)

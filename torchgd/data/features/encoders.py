@@ -13,7 +13,8 @@ from scipy import sparse
 
 from torchgd.data.features.text import Counts, Pieces
 from torchgd.data.readers.column import Numbers, Rows
-from torchgd.data.readers.numbers import MULTIPLES
+from torchgd.data.readers.dates import REAL_DAYS
+from torchgd.data.readers.numbers import UnitRule
 from torchgd.data.readers.spelling import MISSING, Vocabulary, is_whole_number, value_key
 from torchgd.data.readers.table import Table
 
@@ -35,7 +36,7 @@ class Number:
     """(x − mean) / scale. A missing cell takes the mean, and sets a second feature if `flags_missing`.
 
     Attributes:
-        unit, convention, scaled: how the training file wrote the column, as for `Table.numbers`.
+        unit, convention, unit_rule: how the training file wrote the column, as for `Table.numbers`.
     """
 
     kind: ClassVar = "number"
@@ -45,7 +46,7 @@ class Number:
     scale: float
     flags_missing: bool
     convention: str | None = None
-    scaled: bool = False
+    unit_rule: UnitRule = "optional"
 
     @property
     def width(self) -> int:
@@ -55,7 +56,7 @@ class Number:
         return f"{self.column} is missing" if index else self.column
 
     def read(self, table: Table) -> Numbers:
-        return table.numbers(self.column, self.unit, self.convention, self.scaled)
+        return table.numbers(self.column, self.unit, self.convention, self.unit_rule)
 
     def encode_cell(self, cell: object) -> tuple[int, float] | None:
         """The index and value of a Python cell's one entry; None unless the cell is plain, with nothing to note."""
@@ -63,7 +64,7 @@ class Number:
             cell = float(cell)
         if cell is None or (isinstance(cell, float) and cell != cell):
             return self.width - 1, self.flags_missing
-        if isinstance(cell, int | float) and self.kind == "number" and MULTIPLES.get(self.unit, 1) == 1:
+        if isinstance(cell, int | float) and self.kind == "number" and self.unit_rule != "required":
             return (0, value) if abs(value := (cell - self.mean) / self.scale) <= FARTHEST else None
         return None
 
@@ -100,7 +101,9 @@ class Date(Number):
     with_time: bool = False
 
     def read(self, table: Table) -> Numbers:
-        return table.dates(self.column, self.convention, self.with_time)
+        days, strays, order = table.dates(self.column, self.convention, self.with_time)
+        unreal = self.with_time & ((days < REAL_DAYS[0]) | (days >= REAL_DAYS[1]))
+        return Numbers(np.where(unreal, np.nan, days), np.union1d(strays, np.flatnonzero(unreal)), order)
 
 
 @dataclass

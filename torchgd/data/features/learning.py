@@ -76,7 +76,7 @@ def _learners(table: Table, roles: Mapping[str, Role], spelling: str, hashed: bo
     learners: list[Learner] = [] if table.matrix is None else [UsedIndices()]
     for name, role in roles.items():
         if role.kind == "number":
-            learners.append(_Numbers(Number(name, role.unit, 0, 1, False, scaled=role.scaled)))
+            learners.append(_Numbers(Number(name, role.unit, 0, 1, False, unit_rule=role.unit_rule)))
         elif role.kind == "date":
             learners.append(_Numbers(Date(name, "", 0, 1, False, with_time=True)))
         elif role.kind == "category":

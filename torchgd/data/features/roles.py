@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from torchgd.data.features.text import length_in_words
 from torchgd.data.readers.column import SAMPLE_ROWS, Column, Floats, Numbers, is_text
-from torchgd.data.readers.numbers import MULTIPLES
+from torchgd.data.readers.numbers import MULTIPLES, UnitRule
 from torchgd.data.readers.reading import FILE, TEXT
 from torchgd.data.readers.spelling import MISSING
 from torchgd.data.readers.table import Table
@@ -25,13 +25,13 @@ class Role(NamedTuple):
 
     Attributes:
         kind: "number", "category", "date", "text" or "ignore".
-        unit, scaled: a number's, as for `Table.numbers`.
+        unit, unit_rule: a number's, as for `Table.numbers`.
     """
 
     kind: str
     reason: str = ""
     unit: str = ""
-    scaled: bool = False
+    unit_rule: UnitRule = "optional"
 
 
 def assign_roles(table: Table, target: str, overrides: Mapping[str, str] | None, rows: int) -> dict[str, Role]:
@@ -71,11 +71,13 @@ def number_role(column: Column) -> Role:
     # k means a thousand. K, M or B may be a unit or a code, unless the column has two of them.
     if "k" in endings or len(endings) > 1 or (currency and endings) or column.stores_percentages:
         currency = currency.removesuffix("%")
-        return Role("number", f"in {currency}" if currency else "", currency, scaled=True)
+        return Role("number", f"in {currency}" if currency else "", currency, unit_rule="multiplied")
     # A unit of letters that few numbers have makes those strays: "3rd" among counts, or "2kg" among grams.
     if unit.isalpha() and units[unit] < units[""]:
         unit = ""
-    return Role("number", f"in {unit}" if unit else "", unit)
+    return (
+        Role("number", f"in {unit}", unit, "required" if unit in MULTIPLES else "optional") if unit else Role("number")
+    )
 
 
 def as_number(table: Table, name: str) -> Role | None:
@@ -87,22 +89,24 @@ def _as_number(column: Column) -> Role | None:
     if not column.units or pa.types.is_boolean(column.cells.type):
         return None
     role = number_role(column)
-    values, strays, _ = _numbers(column, role)
-    found = len(values) - np.count_nonzero(np.isnan(values))
-    if not found or (_is_whole(values) and column.is_zero_padded):
+    numbers = _numbers(column, role)
+    if not _fills(column, numbers) or (_is_whole(numbers.values) and column.is_zero_padded):
         return None
     # "1A" and "2A" are codes, where "1 kg" and "2 kg" are amounts.
-    if len(role.unit) == 1 and role.unit.isupper() and _distinct(values) <= FEW:
-        return None
-    few = found > len(strays) and len(strays) <= max(1, STRAY_SHARE * (found + len(strays)))
-    # Many cells with the same few words, such as "unknown", among many different numbers.
-    same_words = not few and len(np.unique(column.levels.codes[strays])) <= 3 and _distinct(values) > FEW / 2
-    return role if few or same_words else None
+    return None if len(role.unit) == 1 and role.unit.isupper() and _distinct(numbers.values) <= FEW else role
+
+
+def _fills(column: Column, numbers: Numbers) -> bool:
+    """Whether the column is these numbers or dates, but for a few stray cells or the same few words, as "unknown"."""
+    found, strays = np.count_nonzero(~np.isnan(numbers.values)), numbers.strays
+    if found > len(strays) and len(strays) <= max(1, STRAY_SHARE * (found + len(strays))):
+        return True
+    return _distinct(numbers.values) > FEW / 2 and len(np.unique(column.levels.codes[strays])) <= 3
 
 
 def _numbers(column: Column, role: Role) -> Numbers:
     """Before the decimal mark is settled, which only a column of numbers needs."""
-    return column.numbers(role.unit, None, role.scaled)
+    return column.numbers(role.unit, None, role.unit_rule)
 
 
 def _distinct(values: Floats) -> int:
@@ -114,18 +118,16 @@ def _is_whole(values: Floats) -> bool:
 
 
 def _is_dates(column: Column) -> bool:
-    if np.isnan(Column(column.text.drop_null()[:SAMPLE_ROWS]).dates().values).all():  # to spare parsing all of it
-        return False
-    values, strays, _ = column.dates()
-    found = np.count_nonzero(~np.isnan(values))
-    return bool(found > len(strays) and len(strays) <= max(1, STRAY_SHARE * (found + len(strays))))
+    """A sample spares parsing all of most other columns."""
+    sample = column.text.take(np.arange(0, len(column.text), 1 + len(column.text) // (10 * SAMPLE_ROWS)))
+    return not np.isnan(Column(sample).dates().values).all() and _fills(column, column.dates())
 
 
 def _role(table: Table, name: str, rows: int, alone: bool) -> Role:
     """A table's only input is never left out as an identifier."""
     column, named_as_id = table.column(name), bool(IDENTIFIER_NAME.search(name)) and not alone
     if number := as_number(table, name):
-        values = table.numbers(name, number.unit, None, number.scaled).values
+        values = table.numbers(name, number.unit, None, number.unit_rule).values
         if not alone and _counts_rows(values, rows):
             return Role("ignore", "an identifier: it numbers the rows")
         if not (named_as_id and _is_whole(values)):

@@ -14,6 +14,7 @@ from torchgd.data.features.encoders import ABSENT, UNKNOWN, match_labels
 from torchgd.data.features.roles import FEW, as_number, number_role
 from torchgd.data.readers.column import SAMPLE_ROWS, Floats, Rows, is_text
 from torchgd.data.readers.libsvm import LABEL_WEIGHTS
+from torchgd.data.readers.numbers import UnitRule
 from torchgd.data.readers.reading import FILE
 from torchgd.data.readers.spelling import (
     MISSING,
@@ -64,7 +65,7 @@ class Target:
     """A column of `classes`, which a model knows by their indices; or, if that is None, of numbers.
 
     Attributes:
-        unit, convention, scaled: how the training file wrote the numbers, as for `Table.numbers`.
+        unit, convention, unit_rule: how the training file wrote the numbers, as for `Table.numbers`.
         label_type: what the classes are in Python: "text", "integer", "float" or "boolean".
     """
 
@@ -72,7 +73,7 @@ class Target:
     classes: list[str] | None
     unit: str = ""
     convention: str | None = None
-    scaled: bool = False
+    unit_rule: UnitRule = "optional"
     label_type: str = "text"
 
     @cached_property
@@ -103,12 +104,12 @@ class Target:
             return census or own
 
         if regression is None and (role := as_number(table, column)):
-            values = table.numbers(column, role.unit, None, role.scaled).values
+            values = table.numbers(column, role.unit, None, role.unit_rule).values
             regression = _over_two_values(values) or bool(census and census.has_over_two())
             regression = regression and not (table.matrix is not None and count().has_few_whole_numbers())
         if regression:
-            _, _, unit, scaled = number_role(table.column(column))
-            return cls(column, None, unit, table.numbers(column, unit, None, scaled).convention, scaled)
+            _, _, unit, unit_rule = number_role(table.column(column))
+            return cls(column, None, unit, table.numbers(column, unit, None, unit_rule).convention, unit_rule)
         classes = _classes(table, column, spelling, count())
         return cls(column, classes, label_type=_label_type(table, column, classes))
 
@@ -126,7 +127,7 @@ class Target:
             raise ValueError(f"{table.source} has no row with a value for {self.column!r}")
         missing[table.broken] = False  # they have their own note
         if self.classes is None:
-            missing[table.numbers(self.column, self.unit, self.convention, self.scaled).strays] = False
+            missing[table.numbers(self.column, self.unit, self.convention, self.unit_rule).strays] = False
         if missing.any():
             first = table.cell(int(missing.argmax()), self.column)
             word = "" if first == "''" else f" ({first} means missing{'' if self.classes is None else KEEP_NA})"
@@ -136,7 +137,7 @@ class Target:
         return values, rows
 
     def _numbers(self, table: Table) -> tuple[Floats, NDArray[np.bool_]]:
-        values, strays, _ = table.numbers(self.column, self.unit, self.convention, self.scaled)
+        values, strays, _ = table.numbers(self.column, self.unit, self.convention, self.unit_rule)
         missing = np.isnan(values)
         words = table.found("words", strays, self.column)
         if words.count > table.total("target numbers", np.count_nonzero(~missing)) and table.is_last:

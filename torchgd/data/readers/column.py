@@ -12,12 +12,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from torchgd.data.readers import numbers
-from torchgd.data.readers.dates import ORDERS, parse_dates, stored_days
+from torchgd.data.readers.dates import parse_dates, stored_days
+from torchgd.data.readers.numbers import UnitRule
 from torchgd.data.readers.spelling import MISSING, ZERO_PADDED
 
 Rows = NDArray[np.intp]
 Floats = NDArray[np.float64]
 SAMPLE_ROWS = 200
+PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 # A workbook's or a data frame's column of both numbers and text. Every cell has `text`, as it is shown.
 MIXED = pa.struct({"text": pa.large_string(), "number": pa.float64()})
 
@@ -81,19 +83,21 @@ class Column:
         clean = cells.dictionary_encode()
         return Levels(clean.dictionary, clean.indices.to_numpy()[raw.indices.to_numpy()])
 
-    def numbers(self, unit: str = "", mark: str | None = None, scaled: bool = False) -> Numbers:
+    def numbers(self, unit: str = "", mark: str | None = None, unit_rule: UnitRule = "optional") -> Numbers:
         """The cells as numbers in `unit`. Without a decimal `mark`, each cell is read with whichever fits it."""
         if self.cells.type == MIXED:
             stored = numbers.as_floats(pc.struct_field(self.cells, "number"))
             if unit == "%":  # a spreadsheet stores 25% as 0.25
                 stored = np.where(as_mask(pc.ends_with(self.text, "%")), 100 * stored, stored)
-            values, strays, _ = self._typed_by_hand.numbers(unit, mark, scaled)
+            values, strays, _ = self._typed_by_hand.numbers(unit, mark, unit_rule)
             return Numbers(np.where(np.isfinite(stored), stored, values), strays)
+        if pa.types.is_duration(self.cells.type) and unit in PER_SECOND:
+            return _finite(self.numbers().values * PER_SECOND[unit] / PER_SECOND[self.cells.type.unit])
         if self._plain and (mark is None or self._plain.convention in (None, mark)):
             return self._plain
         by_mark, units = self._written
         values = by_mark[mark] if mark else np.where(np.isnan(by_mark["."]), by_mark[","], by_mark["."])
-        factors = np.array([numbers.factor(written, unit, scaled) for written in units.dictionary.to_pylist()])
+        factors = np.array([numbers.factor(written, unit, unit_rule) for written in units.dictionary.to_pylist()])
         return self._by_row(values * factors[units.indices.to_numpy()])
 
     @cached_property
@@ -114,7 +118,7 @@ class Column:
     def units(self) -> Counter[str]:
         """How many distinct numbers have each unit or currency sign, or none ("")."""
         if self._plain:
-            return Counter([""])
+            return Counter(["s" if pa.types.is_duration(self.cells.type) else ""])
         by_mark, units = self._written
         return Counter(units.filter(np.isfinite(np.fmin(*by_mark.values()))).cast(pa.string()).to_pylist())
 
@@ -144,7 +148,7 @@ class Column:
         if (stored := self._timestamps) is not None and (with_time or stored is self.cells):
             return _finite(stored_days(stored, with_time))
         by_order = self._parsed_days(with_time)
-        return self._by_row(by_order[order] if order else np.fmin.reduce([by_order[order] for order in ORDERS]))
+        return self._by_row(by_order[order] if order else np.fmin.reduce(list(by_order.values())))
 
     @cached_property
     def order_evidence(self) -> Evidence:

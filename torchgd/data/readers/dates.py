@@ -14,20 +14,24 @@ from torchgd.data.readers.numbers import as_floats
 ORDERS = ("dmy", "mdy", "ymd")  # of the day, month and year in a date such as 01/02/03
 DAY = 86_400  # seconds
 EPOCH = datetime.date(1970, 1, 1)
+# Databases write the first or the last year that they can hold for "unknown" or "never".
+REAL_DAYS = (datetime.date(2, 1, 1) - EPOCH).days, (datetime.date(9999, 1, 1) - EPOCH).days
 _NAMES = "january february march april may june july august september october november december"
 MONTHS = {name[:size]: number for number, name in enumerate(_NAMES.split(), 1) for size in (3, 4, 9)}
-# Each pattern has three fields, in the order given, or else in the order that the whole column has.
+# Each pattern has three fields, in the order given or else in the column's. A month alone is its first day.
 _FORMATS = [
     (re.compile(r"(\d{4})[-/.年](\d\d?)[-/.月](\d\d?)日?"), "ymd"),
     (re.compile(r"(\d\d?)\.(\d\d?)\.(\d{4})"), "dmy"),
     (re.compile(r"(\d\d)\.(\d\d)\.(\d\d)"), "dmy"),
-    (re.compile(r"(\d\d?)[ /-]?([a-z]{3,9})[ ,/-]*(\d{4}|\d\d)"), "dmy"),
-    (re.compile(r"([a-z]{3,9})\.? (\d\d?),? (\d{4})"), "mdy"),
+    (re.compile(r"(\d\d?)(?:st|nd|rd|th|\.)?[ /-]?([a-z]{3,9})[ ,/-]*(\d{4}|\d\d)"), "dmy"),
+    (re.compile(r"([a-z]{3,9})\.? (\d\d?)(?:st|nd|rd|th)?,? (\d{4})"), "mdy"),
+    (re.compile(r"((?:19|20)\d\d)[-/](\d\d)()"), "ymd"),
+    (re.compile(r"([a-z]{3,9})[ -]()(\d{4})"), "mdy"),
     (re.compile(r"(\d\d?)[-/](\d\d?)[-/](\d{4}|\d\d?)"), None),
 ]
 _DATE_AND_TIME = (
-    r"^(?:(?i:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<date>.{5,20}?)"
-    r"(?:,?[ T](?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?\pZ?(?P<half>(?i:[ap]m))?"
+    r"^(?:(?i:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<date>.{5,22}?)"
+    r"(?:,?[ T:](?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?\pZ?(?P<half>(?i:[ap]m))?"
     r" ?[A-Z]{0,4}(?:(?P<zone_sign>[+-])(?P<zone_hour>\d\d?):?(?P<zone_minute>\d\d)?(?: [A-Z]{3,4})?)?)?$"
 )
 
@@ -66,7 +70,7 @@ def _day(fields: dict[str, str]) -> float:
         year += 2000 if year < 69 else 1900  # as POSIX has it
     with suppress(ValueError):
         if len(fields["y"]) > 1:
-            return (datetime.date(year, int(MONTHS.get(fields["m"], fields["m"])), int(fields["d"])) - EPOCH).days
+            return (datetime.date(year, int(MONTHS.get(fields["m"], fields["m"])), int(fields["d"] or 1)) - EPOCH).days
     return np.nan
 
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,9 @@ import pyarrow as pa
 from torchgd.data.readers.column import MIXED, is_text
 from torchgd.data.readers.layout import Reading, column_names, index_columns
 from torchgd.data.readers.table import Table
+
+if TYPE_CHECKING:
+    import pandas
 
 SOURCE = "the data"
 
@@ -55,7 +59,10 @@ def table_of(data: object, reading: Reading | None = None) -> Table:
             return Table(SOURCE, Record({str(name): cell for name, cell in data.items()}), np.zeros(1, int), "row")
         columns = list(data.items())
     elif pandas and isinstance(data, pandas.DataFrame):
-        columns = list(data.items())
+        # Categories of intervals, as `pandas.cut` makes, have no type in Arrow.
+        columns = [
+            (name, cells.cat.rename_categories(str) if _has_intervals(cells) else cells) for name, cells in data.items()
+        ]
         index = [name for name in data.index.names if name is not None and name not in data.columns]
         columns += [(name, data.index.get_level_values(name)) for name in index]
     elif hasattr(data, "__arrow_c_stream__"):
@@ -111,10 +118,10 @@ def column_of(cells: Collection[object]) -> pa.ChunkedArray:
     """An Arrow column of Python's values, which may be of several types."""
     if isinstance(cells, pa.ChunkedArray):
         return cells
-    if hasattr(cells, "dtype") or isinstance(cells, pa.Array):
+    if isinstance(cells, pa.Array) or str(getattr(cells, "dtype", "object")) != "object":
         with suppress(pa.ArrowException, OverflowError):
-            if getattr(cells, "dtype", None) != np.dtype(object):
-                return pa.chunked_array([pa.array(cells, from_pandas=True)])
+            converted = pa.array(cells, from_pandas=True)
+            return converted if isinstance(converted, pa.ChunkedArray) else pa.chunked_array([converted])
     values = [None if _is_absent(cell) else cell.item() if isinstance(cell, np.number) else cell for cell in cells]
     types = set(map(type, values)) - {type(None)}
     with suppress(pa.ArrowException, OverflowError):
@@ -133,13 +140,17 @@ def mixed_column(values: Sequence[object], shown: Sequence[str | None]) -> pa.Ch
 
 def _plain_type(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Numbers, booleans and times as they are, and all else as text. Lists and the like raise an ArrowException."""
+    if isinstance(cells.type, pa.BaseExtensionType):  # such as pandas' periods
+        cells = cells.cast(cells.type.storage_type)
     if pa.types.is_dictionary(cells.type):
-        if pa.types.is_struct(cells.type.value_type):  # pandas' intervals
-            raise pa.ArrowNotImplementedError
         values = [_plain_type(pa.chunked_array([chunk.dictionary])).take(chunk.indices) for chunk in cells.chunks]
         return pa.chunked_array([chunk for part in values for chunk in part.chunks] or [pa.array([], pa.string())])
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean, pa.types.is_temporal)
     return cells if cells.type == MIXED or any(kind(cells.type) for kind in kinds) else cells.cast(pa.large_string())
+
+
+def _has_intervals(cells: "pandas.Series") -> bool:
+    return cells.dtype == "category" and cells.cat.categories.inferred_type == "interval"
 
 
 def _is_column(value: object) -> bool:

@@ -1,11 +1,15 @@
 """Numbers as people write them: with either decimal mark, grouped thousands, a currency sign or a unit."""
 
+from typing import Literal
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import regex
 from numpy.typing import NDArray
 
+# Whether a number may lack its column's unit, or must have it; or whether endings such as % and k are multiplied out.
+UnitRule = Literal["optional", "required", "multiplied"]
 MARKS = {".": "point", ",": "comma"}
 OTHER_MARK = {".": ",", ",": "."}
 EITHER_WAY = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # 1.234 is a little over one, or over a thousand
@@ -58,14 +62,14 @@ def parse(digits: pa.Array, mark: str) -> NDArray[np.float64]:
     return as_floats(pc.replace_substring(digits, ",", "."))
 
 
-def factor(written: str, unit: str, scaled: bool) -> float:
+def factor(written: str, unit: str, unit_rule: UnitRule) -> float:
     """What a number with the unit `written` is multiplied by in a column of `unit`; NaN if it does not belong there.
 
-    >>> factor("", "kg", False), factor("lb", "kg", False), factor("$k", "$", True)
+    >>> factor("", "kg", "optional"), factor("lb", "kg", "optional"), factor("$k", "$", "multiplied")
     (1, nan, 1000.0)
     """
     suffix = written.removeprefix(unit) if unit else regex.sub(_CURRENCY, "", written)  # which changes no size
-    return MULTIPLES.get(suffix, np.nan) if scaled or not suffix else np.nan
+    return MULTIPLES.get(suffix, np.nan) if unit_rule == "multiplied" or not suffix else np.nan
 
 
 def as_floats(cells: pa.Array | pa.ChunkedArray) -> NDArray[np.float64]:

@@ -52,7 +52,7 @@ def read_parts(path: str | os.PathLike[str], reading: Reading | None = None, who
     A workbook or a folder of texts comes `whole`, and so does a pipe, which cannot be read twice.
     """
     path, reading = Path(path), reading or Reading()
-    suffix = path.suffix.lower()
+    suffix = (Path(path.stem) if path.suffix.lower() in files.OPENERS else path).suffix.lower()
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
     if is_parquet(path):

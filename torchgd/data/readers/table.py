@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torchgd.data.readers.column import SAMPLE_ROWS, Column, Evidence, Levels, Numbers, Rows, as_mask, is_blank, is_text
 from torchgd.data.readers.dates import ORDERS
 from torchgd.data.readers.findings import Example, Finding, Findings
-from torchgd.data.readers.numbers import MARKS, MULTIPLES
+from torchgd.data.readers.numbers import MARKS, UnitRule
 from torchgd.data.readers.spelling import find_name
 
 if TYPE_CHECKING:
@@ -138,13 +138,14 @@ class Table:
     def levels(self, name: str) -> Levels:
         return self.column(name).levels
 
-    def numbers(self, name: str, unit: str = "", decimal: str | None = None, scaled: bool = False) -> Numbers:
+    def numbers(
+        self, name: str, unit: str = "", decimal: str | None = None, unit_rule: UnitRule = "optional"
+    ) -> Numbers:
         """The column as numbers.
 
         Args:
-            unit: what may stand beside them.
+            unit, unit_rule: what may stand beside them.
             decimal: the mark that the model was trained with.
-            scaled: multiply out endings such as % and k.
 
         Raises:
             ValueError: the column mixes decimal marks, or nothing shows whether 1.234 or 1,234 is over a thousand.
@@ -156,11 +157,11 @@ class Table:
             mark = self.decimal or self._settle(
                 name, DECIMAL_OPTIONS, evidence, decimal, lambda: self._likely_mark(name, evidence, decimal)
             )
-            if not scaled and MULTIPLES.get(unit, 1) != 1:
+            if unit_rule == "required":
                 self._require_unit(name, unit, mark)
-            return column.numbers(unit, mark, scaled)._replace(convention=mark)
+            return column.numbers(unit, mark, unit_rule)._replace(convention=mark)
 
-        return self.cached(("numbers", name, unit, decimal, scaled), compute)
+        return self.cached(("numbers", name, unit, decimal, unit_rule), compute)
 
     def _require_unit(self, name: str, unit: str, mark: str | None) -> None:
         """Among percentages 0.25 may mean 25%, and among millions 500 may be no million."""
