@@ -133,7 +133,7 @@ class Column:
 
     def is_mostly_numbers(self) -> bool:
         values, strays, _ = self.numbers(max(self.units.keys() - {""}, key=self.units.__getitem__, default=""))
-        return np.count_nonzero(~np.isnan(values)) > len(strays)
+        return bool(np.count_nonzero(~np.isnan(values)) > len(strays))
 
     @cached_property
     def is_zero_padded(self) -> bool:

@@ -19,7 +19,7 @@ BLOCK_BYTES = 2**20
 PART_BYTES = 2**22
 MAX_ROW_BYTES = 2**24
 COUNTED_BYTES = 2**23  # at a time
-OPENERS: dict[str, Callable[[Path, str], IO[bytes] | io.BufferedIOBase]] = {
+OPENERS: dict[str, Callable[..., IO[bytes] | io.BufferedIOBase]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,

@@ -208,9 +208,8 @@ class Table:
             first, *_, last = sorted(against[convention] for convention in options)
             fault = f"is not written like {first.text} ({self.place_word} {first.place}). Write them alike, or choose"
             raise ValueError(f"{last.where}: {last.text} {fault} with {' or '.join(options.values())}")
-        chosen = left[0] if len(left) == 1 else likely()
-        if chosen not in left:
-            chosen = None
+        guess = left[0] if len(left) == 1 else likely()
+        chosen = guess if guess in left else None
         if evidence.doubtful is not None:
             assumed.setdefault(chosen, self._example(evidence.doubtful, name))
         for convention, (_, where, cell) in assumed.items():
