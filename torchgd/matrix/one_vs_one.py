@@ -5,17 +5,20 @@ Rows are sorted by class, and each has one coefficient against every other class
 Pairs are numbered (0, 1), (0, 2), … (1, 2), …
 """
 
+import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import ArrayLike, NDArray
 
 from torchgd.matrix.arrays import Features, Indices, Vector, row_view
-from torchgd.matrix.kernel_values import KernelSpace, Points
+from torchgd.matrix.kernel_values import BLOCK_VALUES, KernelSpace, Points
+from torchgd.parallel import side_by_side
 
-MOST_ROWS, MOST_SCORES = 1 << 14, 1 << 22  # that are predicted at a time, to bound the memory
+FEWEST_ROWS, MOST_ROWS = 32, 1024  # that are predicted at a time. The more pairs, the fewer fit in cache
 
 
 class Pairs:
@@ -65,17 +68,26 @@ class Pairs:
             self.combine(partial(space.sums, beta, vectors, space.prepare(X)), len(beta) == len(bias)) + bias[:, None]
         )
 
+    @cached_property
+    def _sides(self) -> scipy.sparse.csr_array:
+        """(classes, pairs): each class's sign in the pairs that it is part of."""
+        bounds = np.arange(len(self.sizes) + 1) * len(self.numbers)
+        return scipy.sparse.csr_array((self.signs.T.ravel(), self.numbers.T.ravel(), bounds))
+
     def _votes(self, scores: Vector) -> Vector:
         """SVC's scores for the classes: the number of pairs won, and under a third more or less to break ties."""
-        margins = scores[self.numbers] * self.signs[:, :, None]
-        confidence = margins.sum(0)
-        return (margins > 0).sum(0) + confidence / (3 * (np.abs(confidence) + 1))
+        wins, confidence = (self._sides @ np.sign(scores) + len(self.numbers)) / 2, self._sides @ scores
+        return wins + confidence / (3 * (np.abs(confidence) + 1))
 
-    @np.errstate(invalid="ignore")  # the callers look for scores that are not finite
     def class_scores(self, space: KernelSpace, vectors: Points, beta: Vector, bias: Vector, X: Features) -> Vector:
         """(rows of X, classes), or one column for two classes."""
-        size, parts = min(MOST_ROWS, MOST_SCORES // len(bias) + 1), []
-        for start in range(0, X.shape[0], size):
+        whole, size = len(beta) == len(bias), min(MOST_ROWS, max(FEWEST_ROWS, BLOCK_VALUES // len(bias)))
+        result = np.empty((X.shape[0], len(bias) if whole else len(self.sizes)))
+
+        @np.errstate(invalid="ignore")  # the callers look for scores that are not finite
+        def score(start: int, cancelled: threading.Event) -> None:
             scores = self.scores(space, vectors, beta, bias, row_view(X, start, start + size))
-            parts.append((scores if len(beta) == len(bias) else self._votes(scores)).T)
-        return np.concatenate(parts)
+            result[start : start + size] = (scores if whole else self._votes(scores)).T
+
+        side_by_side(score, range(0, len(result), size), 0 if space.device else len(result) * len(vectors))
+        return result

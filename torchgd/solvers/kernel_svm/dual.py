@@ -74,7 +74,7 @@ class Dual:
             left, right = space.points[self.rows[sources]], space.points[self.rows[rows]]
             self.residuals[:, rows] -= space.sums(coefficients, left, right)[0]
 
-    @np.errstate(all="ignore")  # a pair may have no free rows, and the solver looks for overflow
+    @np.errstate(all="ignore")  # a pair may have no free rows
     def assess(self) -> Assessment:
         pairs, beta, residuals = self.pairs, self.beta, self.residuals
         can_rise, can_fall = beta < self.upper, beta > self.lower
@@ -91,6 +91,8 @@ class Dual:
         total = pairs.reduce(np.add, alpha) + self._other_total
         loss = pairs.reduce(np.add, positive_part(shortfalls) * self.weights) + self._other_slack / self.C
         norm = total - pairs.reduce(np.add, alpha * shortfalls) - self._other_slack
+        if not np.isfinite(norm).all():
+            raise ValueError("The SVM's objective overflows. Lower C, or scale the features.")
         # A hair less, or rounding could leave a margin just under 1 after scaling, which a huge C would magnify.
         margin = (1 - pairs.reduce(np.maximum, shortfalls)) * (1 - 1e-14)
         soft, hard = soft_objective(norm, loss, self.C), hard_objective(norm, margin)

@@ -19,6 +19,8 @@ from torchgd.matrix.kernel_values import KernelSpace
 from torchgd.parallel import one_blas_thread
 from torchgd.progress import Watcher
 from torchgd.solvers.kernel_svm.dual import Assessment, Dual, Mask
+from torchgd.solvers.kernel_svm.small_classes import solve_small_pairs
+from torchgd.solvers.solution import EXACT
 from torchgd.solvers.kernel_svm.working_set import PRECISION, WorkingSets
 from torchgd.solvers.svm.margins import Goal, gap_of
 
@@ -56,7 +58,7 @@ class KernelSolver:
             used[np.argmax(labels == label)] = True  # a class without weight keeps one row, whose α stays at 0
         rows = np.flatnonzero(used)[np.argsort(labels[used], kind="stable")]
         self._dual, self._rounds_left = Dual(rows, labels[rows], weights[rows], goal.C), 0
-        self._now, self._target = self._dual.assess(), goal.target(cheap=len(rows) <= EXACT_ROWS)
+        self._target = goal.target(cheap=len(rows) <= EXACT_ROWS)
         self._set_precision(precise=self._target < 1e-3)
 
     def _set_precision(self, precise: bool) -> None:
@@ -64,7 +66,7 @@ class KernelSolver:
         self._space = KernelSpace(kernel, self._X, precise, device)
         if not self._space.largest < np.sqrt(np.finfo(float).max):
             raise ValueError("The kernel's values overflow. Scale the features, or lower gamma or degree.")
-        self._working_sets = WorkingSets(self._dual, self._space, cache_bytes, seed)
+        self._working_sets = WorkingSets(self._space, len(self._dual.pairs), cache_bytes, seed)
 
     def _needs_float64(self, now: Assessment) -> bool:
         """Whether float32's rounding of the scores could be more than a small part of the gap that is claimed."""
@@ -90,8 +92,7 @@ class KernelSolver:
 
     def _near_a_margin(self, dual: Dual, now: Assessment) -> Mask:
         near = (now.urgency + dual.pairs.by_row(CLEARANCE * now.violation + PRECISION)).max(0) >= 0
-        for label, rows in enumerate(dual.pairs.rows_of):
-            near[rows if label in self._working_sets.small else rows.start] = True  # no class may be left empty
+        near[[rows.start for rows in dual.pairs.rows_of]] = True  # no class may be left empty
         return near
 
     def _improve(self, dual: Dual, now: Assessment, outermost: bool) -> Assessment:
@@ -109,8 +110,6 @@ class KernelSolver:
                 ends_iteration = self._working_sets.improve(dual, now, unfinished, precisions)
                 self._rounds_left, may_shrink = self._rounds_left - 1, True
             now = dual.assess()
-            if not np.isfinite(now.norm).all():
-                raise ValueError("The SVM's objective overflows. Lower C, or scale the features.")
             if outermost and (ends_iteration or self._needs_float64(now)):
                 break
         return now
@@ -161,7 +160,8 @@ class KernelSolver:
     @one_blas_thread()
     def run(self, watcher: Watcher) -> KernelSolver:
         """Iterate until every pair is finished, progress stalls, `max_iter` is reached or the watcher says stop."""
-        history = []
+        solve_small_pairs(self._dual, self._space, self._settings.cache_bytes, PRECISION * max(self._target, EXACT))
+        self._now, history = self._dual.assess(), []
         while True:
             self._iterate()
             history.append(self.bounds())

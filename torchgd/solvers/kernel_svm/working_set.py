@@ -1,12 +1,11 @@
 """One round of the solver: for each pair of classes, choose a working set of rows and solve the dual over it."""
 
 import threading
-from math import isqrt
 
 import numpy as np
 
-from torchgd.matrix.arrays import Floats, Indices, Vector
-from torchgd.matrix.kernel_values import KernelSpace, Points
+from torchgd.matrix.arrays import Indices, Vector
+from torchgd.matrix.kernel_values import KernelSpace
 from torchgd.parallel import side_by_side, thread_count
 from torchgd.solvers.kernel_svm.dual import Assessment, Dual, Mask
 from torchgd.solvers.kernel_svm.interior_point import solve_exactly
@@ -19,25 +18,13 @@ CALL_WORK = 1 << 27  # rows times SMO's steps, after which compiled code returns
 
 
 class WorkingSets:
-    """Improves a `Dual`, or a shrunk one that has kept all the rows of the small classes.
+    """Chooses and solves subproblems, whose matrices take at most `cache_bytes` together."""
 
-    Args:
-        cache_bytes: half is for the subproblems' matrices, and half for the values that pairs share.
-
-    Attributes:
-        small: the rows of each small class, and the kernel values among them. Such a class takes part whole in all of
-            its pairs, which share those values.
-    """
-
-    def __init__(self, dual: Dual, space: KernelSpace, cache_bytes: float, seed: int) -> None:
+    def __init__(self, space: KernelSpace, pairs: int, cache_bytes: float, seed: int) -> None:
         self._space, self._random = space, np.random.default_rng(seed)
-        values = int(min(cache_bytes / 2 / space.dtype.itemsize, len(dual.rows) ** 2 * 4 * thread_count()))
-        self._most_rows = max(4, isqrt(values // min(thread_count(), len(dual.pairs))) // 2)  # from each class
-        self.small: dict[int, tuple[Points, Floats]] = {}
-        for label, size in enumerate(dual.pairs.sizes.tolist()):
-            if size <= min(NEW_ROWS, self._most_rows) and (values := values - size**2) >= 0:
-                points = space.points[dual.rows[dual.pairs.rows_of[label]]]
-                self.small[label] = points, space.gram(points)
+        # A working set's matrix gets half of its thread's share, and an interior-point solve the rest.
+        values = min(cache_bytes, 1e12) / 2 / min(thread_count(), pairs) / space.dtype.itemsize
+        self._most_rows = max(4, int(values**0.5 / 2))  # from each class
 
     def _choose(self, urgency: Vector, free: Mask, lots: Vector) -> tuple[Indices, bool]:
         """Some of one class's rows, and whether they include all that want to move.
@@ -54,17 +41,6 @@ class WorkingSets:
         has_room = 4 * on_margin <= 3 * self._most_rows  # if not, the free rows are drawn by lot too
         priority = np.where(violating | free, lots + (free & has_room), urgency)
         return np.sort(np.argpartition(-priority, count)[:count]), count >= on_margin + violators
-
-    def _matrix(self, dual: Dual, chosen: dict[int, slice | Indices]) -> Floats:
-        """The kernel values among the rows chosen from two classes."""
-        space = self._space
-        if not chosen.keys() <= self.small.keys():
-            return space.gram(space.points[np.concatenate([dual.rows[rows] for rows in chosen.values()])])
-        (first, first_values), (second, second_values) = (self.small[label] for label in chosen)
-        K, split = np.empty((len(first) + len(second),) * 2, space.dtype), len(first)
-        K[:split, :split], K[split:, split:] = first_values, second_values
-        K[split:, :split] = space.matrix(first, second, K[:split, split:]).T
-        return K
 
     def _solve(self, problem: Subproblem, precision: float, cancelled: threading.Event) -> None:
         """By SMO. Where that is slow, as under a large C, an interior-point method solves for the undecided rows."""
@@ -90,20 +66,17 @@ class WorkingSets:
 
         def improve_pair(pair: int, cancelled: threading.Event) -> None:
             a, b, precision = int(pairs.first[pair]), int(pairs.second[pair]), precisions[pair]
-            chosen: dict[int, slice | Indices] = {}
-            for label, slot in ((a, b - 1), (b, a)):
-                chosen[label] = rows = pairs.rows_of[label]
-                if label not in self.small:
-                    own, complete = self._choose(now.urgency[slot, rows], now.free[slot, rows], lots[rows])
-                    chosen[label] = rows.start + own
-                    if not complete:  # the rows that were left out will undo any finer work
-                        precision = max(precision, PRECISION * now.violation[pair])
-            first, second = (b - 1, chosen[a]), (a, chosen[b])
-            vectors = (np.concatenate([v[first], v[second]]) for v in (before, dual.residuals, dual.lower, dual.upper))
-            problem, split = Subproblem(self._matrix(dual, chosen), *vectors), len(before[first])
+            places = []
+            for slot, rows in ((b - 1, pairs.rows_of[a]), (a, pairs.rows_of[b])):
+                chosen, complete = self._choose(now.urgency[slot, rows], now.free[slot, rows], lots[rows])
+                places.append((np.full(len(chosen), slot), rows.start + chosen))
+                if not complete:  # the rows that were left out will undo any finer work
+                    precision = max(precision, PRECISION * now.violation[pair])
+            place = tuple(np.hstack(places))  # the slots and the rows
+            K = self._space.gram(self._space.points[dual.rows[place[1]]])
+            problem = Subproblem(K, before[place], dual.residuals[place], dual.lower[place], dual.upper[place])
             self._solve(problem, precision, cancelled)
-            for place, part in ((first, slice(split)), (second, slice(split, None))):
-                dual.beta[place], residuals[place], solved[place] = problem.beta[part], problem.residuals[part], True
+            dual.beta[place], residuals[place], solved[place] = problem.beta, problem.residuals, True
 
         side_by_side(improve_pair, unfinished.tolist(), len(dual.rows) ** 2)
         left_out = (pairs.by_row(pairs.reduce(np.maximum, solved) > 0) & ~solved).any(0)
