@@ -193,6 +193,14 @@ def test_a_large_c_at_a_high_rank_takes_few_iterations(rng, C):
     assert low / high > 0.99
 
 
+@pytest.mark.parametrize(("kernel", "C", "shift"), [("linear", 1e4, 0), ("linear", 1e8, 0), ("poly", 1, 20)])
+def test_noise_at_a_low_rank_takes_few_iterations(rng, kernel, C, shift):
+    """The best model is w = 0, which puts all of the larger class on the margin."""
+    X, y = rng.normal(size=(400, 3)) + shift, rng.random(400) < 0.2
+    model = KernelSVMClassifier(C, kernel=kernel, max_iter=3).fit(X, y)
+    assert model.history_.loss[-1] == approx(2 * C * y.sum(), rel=0.01)
+
+
 def test_the_linear_kernel_on_many_raw_rows_is_the_linear_svm(rng):
     Z = rng.normal(size=(4200, 3))
     X, y = Z * [1, 30, 1000], Z.sum(1) + 0.2 * rng.normal(size=4200) > 0

@@ -4,6 +4,8 @@ This is Mehrotra's predictor-corrector method. Each bound on a coefficient has a
 and a multiplier. Newton's steps drive their products to zero together, while both stay positive.
 """
 
+import threading
+
 import numpy as np
 from scipy.linalg import lapack
 
@@ -12,7 +14,8 @@ from torchgd.solvers.kernel_svm.smo import Subproblem
 
 MOST_STEPS = 50
 PRECISION = 1e-9  # of a slack times its multiplier, both in margins
-MOST_GROWTH = 1e6  # stands in for a huge or infinite C: in one solve, no α grows past this many times their mean
+MOST_GROWTH = 1e6  # stands in for a huge or infinite C: in one solve, no α grows past this many times the largest
+DAMPING = 2e-14  # a hundred roundings. Where K has a low rank, rounding would otherwise steer the steps
 DIRECTIONS = np.array([[1.0], [-1.0]])  # how the lower and the upper slack change as β rises
 
 
@@ -22,29 +25,27 @@ def _longest_step(values: Vector, changes: Vector) -> float:
 
 
 @np.errstate(all="ignore")  # a step that is not finite ends the search
-def solve_exactly(problem: Subproblem, rows: Indices) -> bool:
+def solve_exactly(problem: Subproblem, rows: Indices, cancelled: threading.Event) -> bool:
     """Move these rows' β to their optimum, and update all residuals. Returns False if rounding prevents that."""
     K, beta = problem.K[np.ix_(rows, rows)].astype(float, copy=False), problem.beta[rows]
-    diagonal, typical = np.diag_indices(len(rows)), np.abs(beta).mean()
+    diagonal = np.diag_indices(len(rows))
     K[diagonal] *= 1 + np.finfo(problem.K.dtype).eps * len(rows) ** 0.5  # rounding must not make K indefinite
-    scale, largest = K[diagonal].mean(), max(MOST_GROWTH * typical, np.abs(beta).max())
+    scale, largest = K[diagonal].mean(), MOST_GROWTH * np.abs(beta).max()
     lower, upper = problem.lower[rows].clip(min=-largest), problem.upper[rows].clip(max=largest)
 
-    inset = 0.2 * np.minimum(typical, upper - lower)
-    start = beta.clip(lower + inset, upper - inset)
-    slacks = np.array([start - lower, upper - start])
-    multipliers, bias, infeasibility = 0.3 * typical / slacks, 0.0, 1.0
+    slacks = np.array([upper - lower] * 2) / 2  # the start is the middle of the bounds
+    multipliers, bias, infeasibility = slacks.mean() / slacks, 0.0, 1.0
     system = np.empty(K.shape, order="F")
     for _ in range(MOST_STEPS):
         current = np.where(slacks[0] < slacks[1], lower + slacks[0], upper - slacks[1])
         mean_product, moved = (slacks * multipliers).mean(), current - beta
-        if infeasibility < 1e-6 and mean_product * scale < PRECISION * max(1.0, 1e-4 * typical * scale):
+        if infeasibility < 1e-6 and mean_product * scale < PRECISION * max(1.0, 1e-4 * np.abs(current).mean() * scale):
             at_lower, at_upper = slacks * scale < multipliers
             return _adopt(problem, rows, np.where(at_lower, lower, np.where(at_upper, upper, current)))
         system[:] = K.T
-        system[diagonal] += (multipliers / slacks).sum(0)
+        system[diagonal] += (multipliers / slacks).sum(0) + DAMPING * len(K) * scale
         factor, failed = lapack.dpotrf(system, lower=True, clean=False, overwrite_a=True)
-        if failed or not np.isfinite(mean_product):
+        if failed or cancelled.is_set() or not np.isfinite(mean_product):
             return False
         residuals = problem.residuals[rows] - K @ moved - bias
         per_bias = lapack.dpotrs(factor, np.ones(len(K)), lower=True)[0]

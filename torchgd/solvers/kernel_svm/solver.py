@@ -20,8 +20,8 @@ from torchgd.parallel import one_blas_thread
 from torchgd.progress import Watcher
 from torchgd.solvers.kernel_svm.dual import Assessment, Dual, Mask
 from torchgd.solvers.kernel_svm.small_classes import solve_small_pairs
-from torchgd.solvers.solution import EXACT
 from torchgd.solvers.kernel_svm.working_set import PRECISION, WorkingSets
+from torchgd.solvers.solution import EXACT
 from torchgd.solvers.svm.margins import Goal, gap_of
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from torchgd.solvers.kernel_svm.smo import Subproblem, take_steps
 
 NEW_ROWS = 384  # that each class adds to a working set. Measured: half or twice as many take about as long
 PRECISION = 0.05  # a round cuts a pair's violation to this share of itself, or at the end of `tol` (SVC's 0.001)
-EXACT_ROWS = 2000  # the most for an interior-point solve, which then takes a second or two
+EXACT_ROWS = 5000  # the most for an interior-point solve, whose steps then take about a second each
 CALL_WORK = 1 << 27  # rows times SMO's steps, after which compiled code returns so that Ctrl-C is seen
 
 
@@ -56,7 +56,7 @@ class WorkingSets:
         if smo(10_000 + min(rows, EXACT_ROWS) ** 2 // 16 + 20 * rows) or not self._space.kernel.is_positive:
             return
         if 2 <= len(undecided := problem.undecided()) <= min(EXACT_ROWS, self._most_rows):
-            solve_exactly(problem, undecided)
+            solve_exactly(problem, undecided, cancelled)
             smo(rows)
 
     def improve(self, dual: Dual, now: Assessment, unfinished: Indices, precisions: Vector) -> bool:
