@@ -5,11 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from torchgd.data.features import text
 from torchgd.data.readers.frames import table_from_arrow
 from torchgd.pipeline import examples
 from torchgd.pipeline.examples import Examples
@@ -48,6 +45,7 @@ def examples_of(y=("a", "b") * (N // 2), kinds=None, spelling="auto", **columns)
         ("x", [f"f81d-4fae-{index:04x}" for index in range(N)], "ignore"),
         ("x", [f"{index % 12 + 1}/{index // 3 + 1}/2024" for index in range(N)], "date"),
         ("x", [f"{index * 37 % 30:05}" for index in range(N)], "category"),
+        ("x", ["05", *(str(index * 37 + 100) for index in range(1, N))], "number"),
         ("x", ["", "NA"] * 30, "ignore"),
     ],
 )
@@ -61,7 +59,7 @@ def test_the_only_input_is_no_identifier_and_the_user_has_the_last_word():
 
 
 def test_amounts_among_many_words_stop_with_the_options():
-    with pytest.raises(ValueError, match=r"row 1, column 'x': 'about 0' is not a number.*--number"):
+    with pytest.raises(ValueError, match=r"row 1, column 'x' \(and 11 more\): 'about 0' is not a number.*--number"):
         examples_of(x=[f"about {index}" for index in range(12)] + AMOUNTS[12:])
 
 
@@ -83,16 +81,8 @@ def test_numbers_of_any_size_are_standardised(values):
     )
 
 
-@given(st.lists(st.text([chr(code) for code in range(33, 127)], min_size=1, max_size=50), max_size=5))
-def test_ascii_is_cut_into_the_same_terms_as_any_other_text(pieces):
-    for analyze, analyze_ascii in text.ANALYZERS.values():
-        owners, terms = analyze_ascii(pa.array([piece.lower() for piece in pieces], pa.large_string()))
-        expected = [(index, term) for index, piece in enumerate(pieces) for term in analyze(piece)]
-        assert sorted(zip(owners.tolist(), terms.to_pylist(), strict=True)) == sorted(expected)
-
-
 def test_text_features_are_scikit_learns_tf_idf():
-    texts = ["the cat sat on the mat", "The dog, the cat", "", "dogs and cats and dogs"]
+    texts = ["the cat sat on the mat", "The dog, the cat", "", " dogs and cafés  and dogs"]
     ready = examples_of("abab", {"text": "text"}, text=texts)
     kinds = [{}, {"analyzer": "char_wb", "ngram_range": (2, 4)}]
     expected = [TfidfVectorizer(sublinear_tf=True, **kind).fit_transform(texts).toarray() for kind in kinds]

@@ -208,7 +208,7 @@ def test_durations_are_seconds_whatever_their_resolution():
 
 def test_amounts_stored_as_text_are_not_left_out_in_silence():
     columns = {"x": [f"{row}.5" for row in range(30)], "y": list(range(30))}
-    with pytest.raises(ValueError, match=r"row 0, column 'x': '0\.5' is stored as text.*number="):
+    with pytest.raises(ValueError, match=r"row 0, column 'x'.*: '0\.5' is stored as text.*number="):
         exact_fit(columns)
     predicts(exact_fit(columns, number=["x"]), {"x": 40.5}, 40)
 
@@ -233,6 +233,7 @@ def test_every_record_gets_a_prediction():
     texts = torchgd.train({"text": ["hello to you", "bye for now"] * 3, "y": ["in", "out"] * 3}, "y", text=["text"])
     assert texts.predict(write('text / hello / "" / bye / ""'))[::2].tolist() == ["in", "out"]
     assert len(texts.predict("new.csv")) == 4
+    assert texts.predict(write("hello text 12 / bye in 7"), header=False).tolist() == ["in", "out"]
     model = exact_fit("a,b,y / 1,0,1 / 2,1,3 / 3,5,8")
     predicts(model, write("a,b / 1,1 / , /  / 2,1 / ,"), 2, 4, 3)
 

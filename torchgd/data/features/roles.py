@@ -9,13 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from torchgd.data.features.text import length_in_words
-from torchgd.data.readers.column import SAMPLE_ROWS, Column, Floats, Numbers, is_text
+from torchgd.data.readers.column import SAMPLE_ROWS, STRAY_SHARE, Column, Floats, Numbers, is_text
 from torchgd.data.readers.numbers import MULTIPLES, UnitRule
 from torchgd.data.readers.reading import FILE, TEXT
 from torchgd.data.readers.spelling import MISSING
 from torchgd.data.readers.table import Table
 
-STRAY_SHARE = 0.05  # of the cells of a column of numbers or dates may be other words
 FEW = 20  # distinct values: no more than a plain category has
 IDENTIFIER_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$|^id[\W_]|^(index|row[\W_]?(number|no)?)$)|[a-z](Id|ID)$")
 
@@ -75,9 +74,7 @@ def number_role(column: Column) -> Role:
     # A unit of letters that few numbers have makes those strays: "3rd" among counts, or "2kg" among grams.
     if unit.isalpha() and units[unit] < units[""]:
         unit = ""
-    return (
-        Role("number", f"in {unit}", unit, "required" if unit in MULTIPLES else "optional") if unit else Role("number")
-    )
+    return Role("number", unit and f"in {unit}", unit, "required" if unit and unit in MULTIPLES else "optional")
 
 
 def as_number(table: Table, name: str) -> Role | None:
@@ -144,56 +141,39 @@ def _role(table: Table, name: str, rows: int, alone: bool) -> Role:
     if named_as_id:
         return Role("ignore", "an identifier") if unique else Role("category", "named as an identifier, but repeats")
     sample = list(counts)[:: max(1, len(counts) // SAMPLE_ROWS)]
-    if name in table.not_numbers and is_text(column.cells) and _as_number(column):
-        _question_text(table, name, len(counts))
-    if column.is_mostly_numbers() and len(counts) > FEW:
-        return _codes_or_numbers(table, name, unique and not alone)
+    if column.is_mostly_numbers():
+        reason = _why_not_numbers(table, name, many=len(counts) > FEW)
+        return Role("ignore" if unique and not alone else "category", reason and f"{reason}; see --number")
     length = fmean(map(length_in_words, sample))
     varied = len(counts) > filled / 2
     if (length >= 2 and varied and (filled >= FEW / 2 or length >= 3)) or (length >= 3 and len(counts) > 5 * FEW):
         return Role("text")
-    if alone and (varied or length >= 4) and not column.is_mostly_numbers():
+    if alone and (varied or length >= 4):
         return Role("text")
     if unique and not alone:
         return Role("ignore", f"an identifier: nearly every row differs, as {sample[0][:FEW]!r}")
     return Role("category", f"{len(counts):,} values, as {sample[0][:FEW]!r}" if len(counts) > 3 * FEW else "")
 
 
-def _question_text(table: Table, name: str, distinct: int) -> None:
-    """Numbers that a typed file stores as text are codes. Many with decimals or a unit are more likely a mishap."""
+def _why_not_numbers(table: Table, name: str, many: bool) -> str:
+    """Why a column of mostly numbers is taken for codes. `many` with decimals or a unit are an error."""
     role = number_role(column := table.column(name))
-    values = _numbers(column, role).values
-    rows = np.flatnonzero(~np.isnan(values))[:1]
-    message = f"{table.cell(rows[0], name)} is stored as text"
-    if distinct > FEW and (role.unit or not _is_whole(values)):
-        raise ValueError(
-            f"{table.where(rows[0], name)}: {message}, like the rest of the column. Say what it is with --number, "
-            "--category or --ignore"
-        )
-    table.note(rows, f"{message}, so the column holds codes; --number reads it as numbers", name)
-
-
-def _codes_or_numbers(table: Table, name: str, unique: bool) -> Role:
-    """Many different numbers, but stored as text, padded with zeros, or among too many other words to pass over."""
-    column = table.column(name)
-    role = number_role(column)
     values, strays, _ = _numbers(column, role)
-    if name in table.not_numbers:
-        reason = "numbers stored as text or as categories"
-    elif column.is_zero_padded and _is_whole(values):
-        reason = "codes with leading zeros"
-    elif not len(strays):
-        reason = "codes"
-    elif role.unit or not _is_whole(values):
-        raise ValueError(
-            f"{table.where(strays[0], name)}: {table.cell(strays[0], name)} is not a number like most of the column, "
-            f"and nor are {len(strays) - 1:,} more cells. Mend them, or say what the column is with --number (which "
-            "takes them as missing), --category or --ignore"
-        )
+    if name in table.not_numbers and is_text(column.cells):
+        rows, fault = np.flatnonzero(~np.isnan(values)), "is stored as text"
+        if not column.is_zero_padded:
+            message = f"{table.cell(rows[0], name)} {fault}, so the column holds codes; --number reads it as numbers"
+            table.note(rows, message, name)
+    elif len(strays):
+        rows, fault = strays, "is not a number like most of the column"
     else:
-        example = f"{table.cell(strays[0], name)} ({table.place_word} {table.places[strays[0]]})"
-        reason = f"whole numbers among {len(strays):,} cells like {example}"
-    return Role("ignore" if unique else "category", f"{reason}; see --number")
+        return "codes with leading zeros" if column.is_zero_padded else ""
+    if many and (role.unit or not _is_whole(values)):
+        raise ValueError(
+            f"{table.where(rows[0], name)} (and {len(rows) - 1:,} more): {table.cell(rows[0], name)} {fault}. Say what "
+            "the column is with --number (which takes words as missing), --category or --ignore"
+        )
+    return f"{table.cell(rows[0], name)} ({table.place_word} {table.places[rows[0]]}) {fault}" if many else ""
 
 
 def _counts_rows(values: Floats, rows: int) -> bool:

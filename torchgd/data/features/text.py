@@ -2,7 +2,8 @@
 
 import unicodedata
 import zlib
-from typing import NamedTuple, Self, TypeVar
+from itertools import pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,66 +16,55 @@ from torchgd.data.readers.column import Rows, as_mask
 
 # Scripts that put no spaces between words, and Korean, which joins its endings on.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
-Units = TypeVar("Units", str, list[str])
 BUCKETS = 2**22
-RUN_SIZES = range(2, 5)  # characters
 LONGEST = 40  # characters of a word that count
+RUN_SIZES = range(2, 5)  # characters
+_UNSPACED_RUN = regex.compile(f"[{UNSPACED}ー]+")
 # Unlike the standard library's, this \w takes in the vowel signs of Hindi and Thai.
-_PIECES = regex.compile(rf"(?V1)([{UNSPACED}ー]+)|([\w--[{UNSPACED}]]+|[\p{{So}}\p{{Sc}}])")
+_TOKENS = regex.compile(rf"(?V1){_UNSPACED_RUN.pattern}|[\w--[{UNSPACED}]]+|[\n\p{{So}}\p{{Sc}}]")
 
 
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
+def words(lines: str) -> tuple[pa.Array, Rows]:
+    """Words and symbols, and the line of each. In a script without spaces, characters and pairs stand in for words.
 
-
-def _runs(units: Units, sizes: range) -> list[Units]:
-    return [units[start : start + size] for size in sizes for start in range(len(units) - size + 1)]
-
-
-def words(text: str) -> list[str]:
-    """Words and symbols. In a script without spaces, single characters and pairs stand in for words.
-
-    >>> words("Don't! हिन्दी 中文字 £5")
-    ['don', 't', 'हिन्दी', '中', '文', '字', '中文', '文字', '£', '5']
+    >>> terms, line = words("don't!\\nहिन्दी\\n中文字£5")
+    >>> terms.to_pylist(), line.tolist()
+    (['don', 't', 'हिन्दी', '中', '文', '字', '中文', '文字', '£', '5'], [0, 0, 1, 2, 2, 2, 2, 2, 2, 2])
     """
-    terms: list[str] = []
-    for unspaced, word in _PIECES.findall(_folded(text)):
-        terms += map("".join, _runs(regex.findall(r"\X", unspaced), range(1, 3))) if unspaced else [word[:LONGEST]]
-    return terms
+    tokens = _TOKENS.findall(lines)
+    if _UNSPACED_RUN.search(lines):
+        tokens = [term for token in tokens for term in (_pairs(token) if _UNSPACED_RUN.match(token) else [token])]
+    terms = pc.utf8_slice_codeunits(pa.array(tokens, pa.large_string()), 0, LONGEST)
+    is_term = as_mask(pc.not_equal(terms, "\n"))
+    return terms.filter(is_term), np.cumsum(~is_term)[is_term]
 
 
-def characters(text: str) -> list[str]:
-    """The runs of two to four characters in text without spaces, with a space at each end.
+def _pairs(run: str) -> list[str]:
+    singles = regex.findall(r"\X", run)
+    return singles + ["".join(pair) for pair in pairwise(singles)]
 
-    >>> characters("Hi")
-    [' h', 'hi', 'i ', ' hi', 'hi ', ' hi ']
+
+def characters(lines: str) -> tuple[pa.Array, Rows]:
+    """The runs of two to four characters in each line, with a space at each of its ends; and the line of each.
+
+    >>> sorted(characters("hé")[0].to_pylist())
+    [' h', ' hé', ' hé ', 'hé', 'hé ', 'é ']
     """
-    return _runs(f" {_folded(text)} ", RUN_SIZES)
-
-
-def _ascii_words(pieces: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
-    """The `words` of many pieces of lower-case ASCII, and the piece that each is from."""
-    lists = pc.ascii_split_whitespace(pc.replace_substring_regex(pieces, r"(\$)|\W", r" \1 "))
-    filled = as_mask(pc.not_equal(terms := lists.flatten(), ""))
-    return pc.list_parent_indices(lists).to_numpy()[filled], pc.utf8_slice_codeunits(terms.filter(filled), 0, LONGEST)
-
-
-def _ascii_characters(pieces: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
-    """The same, for `characters`."""
-    letters = np.frombuffer(f" {'  '.join(pieces.to_pylist())} ".encode(), np.uint8)
-    piece_at = np.repeat(np.arange(len(pieces)), pc.binary_length(pieces).to_numpy() + 2)
-    owners, terms = [], []
+    text = f" {lines} ".replace("\n", " \n ").encode() if lines else b""
+    codes = np.frombuffer(text + b" ", np.uint8)
+    bounds = np.flatnonzero(codes & 0xC0 != 0x80)  # of the characters: UTF-8's other bytes begin with the bits 10
+    line_at = np.append(0, np.cumsum(codes[bounds[:-1]] == ord("\n")))
+    terms, line_of = [], []
     for size in RUN_SIZES:
-        starts = np.flatnonzero(piece_at[: 1 - size] == piece_at[size - 1 :])
-        runs = pa.py_buffer(np.stack([letters[at:].take(starts) for at in range(size)], axis=1))
-        terms.append(
-            pa.LargeStringArray.from_buffers(len(starts), pa.py_buffer(np.arange(len(starts) + 1) * size), runs)
-        )
-        owners.append(piece_at[starts])
-    return np.concatenate(owners), pa.concat_arrays(terms)
+        for first in range(min(size, len(bounds))):  # runs that do not overlap are an Arrow array as they lie
+            offsets, line = bounds[first::size].copy(), line_at[first::size]
+            runs = pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text))
+            terms.append(runs.filter(within := line[:-1] == line[1:]))
+            line_of.append(line[1:][within])
+    return pa.concat_arrays(terms), np.concatenate(line_of)
 
 
-ANALYZERS = {"words": (words, _ascii_words), "characters": (characters, _ascii_characters)}
+ANALYZERS = {"words": words, "characters": characters}
 
 
 class Pieces(NamedTuple):
@@ -100,7 +90,10 @@ class Counts:
     """
 
     def __init__(self, pieces: Pieces, analyzer: str, hashed: bool = False) -> None:
-        owners, found = _terms_of(pieces.pieces, analyzer)
+        filled = np.flatnonzero(as_mask(pc.not_equal(pieces.pieces, "")))
+        lines = "\n".join(pieces.pieces.take(filled).to_pylist())
+        found, line = ANALYZERS[analyzer](unicodedata.normalize("NFKC", lines).casefold())
+        found = found.dictionary_encode()
         if hashed:  # the first of a bucket's terms to occur is likely its commonest
             hashes = buckets_of(found.dictionary)
             self.buckets, examples, columns = np.unique(hashes, return_index=True, return_inverse=True)
@@ -108,7 +101,7 @@ class Counts:
             examples = pc.sort_indices(found.dictionary).to_numpy()
             columns = np.argsort(examples)
         self.terms = found.dictionary.take(examples)
-        places = owners, columns.astype(np.int32).take(found.indices.to_numpy())
+        places = filled[line], columns.astype(np.int32).take(found.indices.to_numpy())
         terms_in_pieces = sparse.csc_matrix((np.ones(len(found), np.float32), places), (len(pieces[0]), len(examples)))
         self.matrix = pieces.matrix @ terms_in_pieces
 
@@ -117,17 +110,6 @@ class Counts:
         counts, chosen = self.matrix, np.zeros(self.matrix.shape[0], np.uint8)
         chosen[rows] = 1
         return np.add.reduceat(chosen.take(counts.indices), counts.indptr[:-1], dtype=np.int64)
-
-
-def _terms_of(pieces: pa.Array, analyzer: str) -> tuple[NDArray[np.intp], pa.DictionaryArray]:
-    """Every term of every piece, and the piece that each is from. ASCII pieces are cut all at once."""
-    is_ascii, filled = as_mask(pc.string_is_ascii(pieces)), as_mask(pc.not_equal(pieces, ""))
-    simple, other = np.flatnonzero(is_ascii & filled), np.flatnonzero(~is_ascii)
-    analyze, analyze_ascii = ANALYZERS[analyzer]
-    owners, terms = analyze_ascii(pc.ascii_lower(pieces.take(simple)))
-    lists = pa.array(map(analyze, pieces.take(other).to_pylist()), pa.list_(pa.large_string()), size=len(other))
-    owners = np.concatenate([simple[owners], other[pc.list_parent_indices(lists).to_numpy()]])
-    return owners, pa.concat_arrays([terms, lists.flatten()]).dictionary_encode()
 
 
 def buckets_of(terms: pa.Array) -> NDArray[np.int32]:

@@ -19,6 +19,7 @@ from torchgd.data.readers.spelling import MISSING, ZERO_PADDED
 Rows = NDArray[np.intp]
 Floats = NDArray[np.float64]
 SAMPLE_ROWS = 200
+STRAY_SHARE = 0.05  # of a column's cells may be unlike the rest, and change nothing about what it is
 PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 # A workbook's or a data frame's column of both numbers and text. Every cell has `text`, as it is shown.
 MIXED = pa.struct({"text": pa.large_string(), "number": pa.float64()})
@@ -137,11 +138,15 @@ class Column:
 
     @cached_property
     def is_zero_padded(self) -> bool:
-        """Whether some cell is like 007, as only codes are."""
+        """Whether it has cells like 007, as only codes do. A rare one is a slip, unless it is as long as most."""
         if not is_text(self.cells):
             return False
-        cells = pc.utf8_trim_whitespace(self.text)
-        return bool(pc.any(pc.match_substring_regex(cells.filter(pc.starts_with(cells, "0")), ZERO_PADDED)).as_py())
+        cells = pc.utf8_trim_whitespace(self.text).drop_null()
+        zeros = cells.filter(pc.starts_with(cells, "0"))
+        if not len(padded := zeros.filter(pc.match_substring_regex(zeros, ZERO_PADDED))):
+            return False
+        as_long = pc.sum(pc.equal(pc.binary_length(cells), len(padded[0].as_py()))).as_py()
+        return bool(len(padded) > STRAY_SHARE * len(cells) or 2 * as_long > len(cells))
 
     def dates(self, order: str | None = None, with_time: bool = True) -> Numbers:
         """The cells as days since 1970. Without an `order`, each cell is read in whichever fits it."""

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+import regex
 from numpy.typing import NDArray
 
 from torchgd.data.readers import quoting
@@ -111,7 +112,7 @@ def _separator(source: str, text: bytearray, reading: Reading) -> str:
 
 def _without_padding(part: Part) -> Part:
     """One space between fields, for all the spaces and tabs that it took to line the columns up."""
-    text = re.sub(rb'("[^"\n]*")|[ \t]{2,}|\t', lambda match: match[1] or b" ", part.text)
+    text = regex.sub(rb'"[^"\n]*"(*SKIP)(*FAIL)|[ \t]{2,}|\t', b" ", part.text)
     return part._replace(text=bytearray(text.replace(b" \n", b"\n").replace(b"\n ", b"\n").strip(b" ")))
 
 
@@ -191,16 +192,22 @@ def _sniff(lines: Sequence[str], reading: Reading) -> str:
             if named or (width > 1 and share >= 0.5 and _brings_out_labels(rows, width, reading, at)):
                 ranks[separator] = max(ranks.get(separator, (False, 0.0)), (named, share))
     best = max(ranks, key=ranks.__getitem__, default=quoting.WHOLE_LINES)
-    # Words have spaces between them too, so spaces separate only if they split nearly every line alike.
     padded = 2 * sum(bool(re.search(r"\S  +\S", line)) for line in lines) > len(lines)
-    if not ranks or (best == "\t" and padded and not ranks[best][0]):
-        rows = [re.findall(r'"[^"]*"|\S+', line) for line in lines]
-        at = row_naming(rows, reading.names)
-        width, share = usual_width(rows[1:] or rows)
-        named = at is not None and len(rows[at]) > 1
-        if width > 1 and share > 0.9 and (named or _brings_out_labels(rows, width, reading, at)):
-            return " "
-    return best
+    may_be_spaces = not ranks or (best == "\t" and padded and not ranks[best][0])
+    return " " if may_be_spaces and _is_split_by_spaces(lines, reading) else best
+
+
+def _is_split_by_spaces(lines: Sequence[str], reading: Reading) -> bool:
+    """Prose has spaces too, so they must split nearly every line alike, and many lines if one column is enough."""
+    rows = [re.findall(r'"[^"]*"|\S+', line) for line in lines]
+    at = row_naming(rows, reading.names)
+    width, share = usual_width(below := rows[1:] or rows)
+    if width < 2 or share <= 0.9:
+        return False
+    if reading.labels is None:
+        return True
+    is_sure = len(rows) >= 10 or 2 * sum(is_number(cell) for row in below for cell in row) > width * len(below)
+    return is_sure and (_brings_out_labels(rows, width, reading, at) or (at is not None and len(rows[at]) > 1))
 
 
 def _brings_out_labels(rows: Grid, width: int, reading: Reading, header: int | None) -> bool:

@@ -30,6 +30,8 @@ def is_parquet(path: Path) -> bool:
 
 
 def read_parquet(path: Path, reading: Reading, whole: bool) -> Iterator[Table]:
+    if (path / "_delta_log").is_dir():  # whose files hold deleted rows too
+        raise ValueError(f"{path} is a Delta Lake table, which torchgd does not read. Save it as plain Parquet")
     findings, before = Findings(), 0
     try:
         rows, columns, parts = _open(path, whole)
