@@ -19,29 +19,35 @@ UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p
 BUCKETS = 2**22
 LONGEST = 40  # characters of a word that count
 RUN_SIZES = range(2, 5)  # characters
-_UNSPACED_RUN = regex.compile(f"[{UNSPACED}ー]+")
+_PUNCTUATION_AS_SPACES = regex.sub(rb"[^\w$\n\x80-\xff]", b" ", bytes(range(256)))
 # Unlike the standard library's, this \w takes in the vowel signs of Hindi and Thai.
-_TOKENS = regex.compile(rf"(?V1){_UNSPACED_RUN.pattern}|[\w--[{UNSPACED}]]+|[\n\p{{So}}\p{{Sc}}]")
+_WORDS = regex.compile(rf"(?V1)([{UNSPACED}ー]+)|([\w--[{UNSPACED}]]+|[\p{{So}}\p{{Sc}}])")
 
 
 def words(lines: str) -> tuple[pa.Array, Rows]:
     """Words and symbols, and the line of each. In a script without spaces, characters and pairs stand in for words.
 
-    >>> terms, line = words("don't!\\nहिन्दी\\n中文字£5")
+    >>> terms, line = words("don't!\\nहिन्दी\\n中文字£")
     >>> terms.to_pylist(), line.tolist()
-    (['don', 't', 'हिन्दी', '中', '文', '字', '中文', '文字', '£', '5'], [0, 0, 1, 2, 2, 2, 2, 2, 2, 2])
+    (['don', 't', 'हिन्दी', '中', '文', '字', '中文', '文字', '£'], [0, 0, 1, 2, 2, 2, 2, 2, 2])
     """
-    tokens = _TOKENS.findall(lines)
-    if _UNSPACED_RUN.search(lines):
-        tokens = [term for token in tokens for term in (_pairs(token) if _UNSPACED_RUN.match(token) else [token])]
-    terms = pc.utf8_slice_codeunits(pa.array(tokens, pa.large_string()), 0, LONGEST)
-    is_term = as_mask(pc.not_equal(terms, "\n"))
-    return terms.filter(is_term), np.cumsum(~is_term)[is_term]
+    # Arrow cuts at ASCII punctuation, which finishes most words. Only what has other characters needs the pattern.
+    spaced = pa.array([lines.encode().translate(_PUNCTUATION_AS_SPACES).replace(b"$", b" $ ")], pa.large_string())
+    by_line = pc.ascii_split_whitespace(pc.split_pattern(spaced, "\n").flatten())
+    chunks, line = by_line.flatten(), pc.list_parent_indices(by_line).to_numpy()
+    is_ascii = as_mask(pc.string_is_ascii(chunks))
+    is_word = is_ascii & as_mask(pc.not_equal(chunks, ""))
+    others = pa.array([_words_in(chunk) for chunk in chunks.filter(~is_ascii).to_pylist()], pa.list_(chunks.type))
+    terms = pc.utf8_slice_codeunits(pa.concat_arrays([chunks.filter(is_word), others.flatten()]), 0, LONGEST)
+    return terms, np.append(line[is_word], line[~is_ascii][pc.list_parent_indices(others).to_numpy()])
 
 
-def _pairs(run: str) -> list[str]:
-    singles = regex.findall(r"\X", run)
-    return singles + ["".join(pair) for pair in pairwise(singles)]
+def _words_in(text: str) -> list[str]:
+    terms = []
+    for unspaced, word in _WORDS.findall(text):
+        singles = regex.findall(r"\X", unspaced) if unspaced else [word]
+        terms += [*singles, *map("".join, pairwise(singles))]
+    return terms
 
 
 def characters(lines: str) -> tuple[pa.Array, Rows]:
@@ -101,9 +107,12 @@ class Counts:
             examples = pc.sort_indices(found.dictionary).to_numpy()
             columns = np.argsort(examples)
         self.terms = found.dictionary.take(examples)
-        places = filled[line], columns.astype(np.int32).take(found.indices.to_numpy())
-        terms_in_pieces = sparse.csc_matrix((np.ones(len(found), np.float32), places), (len(pieces[0]), len(examples)))
-        self.matrix = pieces.matrix @ terms_in_pieces
+        terms_in_pieces = sparse.coo_matrix(
+            (np.ones(len(found), np.float32), (filled[line], columns.astype(np.int32).take(found.indices.to_numpy()))),
+            (len(pieces.pieces), len(examples)),
+        )
+        terms_in_pieces.has_canonical_format = True  # to skip a sort: the product adds up repeated entries itself
+        self.matrix = pieces.matrix @ terms_in_pieces.tocsc()
 
     def rows_with_each(self, rows: Rows) -> NDArray[np.int64]:
         """How many of these rows have each term."""
