@@ -20,7 +20,7 @@ import torchgd
 from torchgd import storage
 from torchgd.data import Reading
 from torchgd.data.readers import files
-from torchgd.pipeline import memory
+from torchgd.pipeline import limits, memory
 from torchgd.pipeline.options import Split
 from torchgd.pipeline.shards import array_file, cache, conversion
 from torchgd.pipeline.shards import disk_shuffle as piles
@@ -348,9 +348,9 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, line, file):
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(memory, "PROC", tmp_path)
-    monkeypatch.setattr(memory, "CGROUP", tmp_path)
-    assert memory.memory_left() == 4000
+    monkeypatch.setattr(limits, "PROC", tmp_path)
+    monkeypatch.setattr(limits, "CGROUP", tmp_path)
+    assert limits.memory_left() == 4000
 
 
 @pytest.mark.parametrize(

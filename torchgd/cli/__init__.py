@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import typer
 
 from torchgd.cli import compare, compare_optimizers, evaluate, explain, gradcheck, inspect, mnist, predict, race, train
+from torchgd.pipeline.limits import spare_address_space
 from torchgd.pipeline.options import OptionError
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -46,6 +47,7 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
         # collector would spend over a second looking through them as they load and again at exit.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+        spare_address_space()
         sys.meta_path.insert(0, _WithoutPandas())
         if isinstance(sys.stdout, io.TextIOWrapper):  # a label that the locale lacks must not end the command
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -65,5 +67,6 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
     except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
         from torchgd.report.terminal import note
 
-        note(f"Error: {str(error) or type(error).__name__}", "red", every_rank=True)
+        cause = f"out of memory. {error}" if isinstance(error, MemoryError) else str(error) or type(error).__name__
+        note(f"Error: {cause}", "red", every_rank=True)
         raise SystemExit(2 if isinstance(error, OptionError) else 1) from error

@@ -130,13 +130,3 @@ def scan_libsvm(
             count += 1
             rows[count, 0], rows[count, 1], rows[count, 2] = line, entries, letters
     return count, -1
-
-
-@_compiled
-def add_column_sums(indices: NDArray[np.int32], values: NDArray[np.floating], sums: NDArray[np.float64]) -> None:
-    """Add each entry's 1, value and square to its column's row of `sums`."""
-    for at in range(len(indices)):
-        column, value = np.uint32(indices[at]), np.float64(values[at])
-        sums[column, 0] += 1
-        sums[column, 1] += value
-        sums[column, 2] += value * value

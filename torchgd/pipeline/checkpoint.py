@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from torchgd import storage
 from torchgd.data.features.encoders import Indexed
+from torchgd.data.features.moments import Moments
 from torchgd.matrix.arrays import Vector, Weights
 from torchgd.pipeline.shards.converted import Converted
 from torchgd.pipeline.sources import Processes
@@ -86,13 +88,20 @@ def _version_1_start(saved: Any, data: Converted) -> Weights | None:
     group = saved["ranks"][0]["optimizer"]["param_groups"][0]
     centre, scale = _version_1_coordinates(data, (1 / group["--C"] if group["--C"] else group["--alpha"]) / data.rows)
     weights = weights / scale
-    offset, factor = (0.0, 1.0) if data.model.target.classes else data.targets.centre_and_scale()
+    offset, factor = 0.0, 1.0
+    if data.model.target.classes is None:
+        trained = (Moments.of(data.read(span)[1]) for span in data.spans(held=False))
+        offset, factor = sum(trained, Moments()).centre_and_scale()
     return weights * factor, (bias - weights @ centre) * factor + offset
 
 
 def _version_1_coordinates(data: Converted, decay: float) -> tuple[Vector, Vector]:
     """The centre and scale that version 1 gave each feature. It left alone those within a factor of 4 of size 1."""
-    (counts, sums, squares), unmoved = data.sums.T, np.zeros(data.width)
+    sums, (counts, squares, unmoved) = data.sums, np.zeros((3, data.width))
+    for span in data.spans():
+        X = sparse.csr_matrix(data.read(span)[0], dtype=float)
+        counts += X.getnnz(0)
+        squares += np.ravel(X.power(2).sum(0))
     if not isinstance(data.model.features[0], Indexed):
         sizes = np.sqrt(squares / np.maximum(counts, 1))
         return unmoved, np.where(sizes > 4, sizes, 1)

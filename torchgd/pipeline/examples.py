@@ -16,9 +16,11 @@ from torchgd.data.features.target import Census, Target
 from torchgd.data.readers.libsvm import LABEL
 from torchgd.data.readers.reading import FILE
 from torchgd.data.readers.table import Rows, Table, listed
+from torchgd.matrix.arrays import Features, Vector, row_view
 from torchgd.pipeline.model import TableModel
 
 MAX_WEIGHTS = 500_000_000  # features times classes
+SUMMED_ROWS = 2**14
 MANY_CODES, LONE_SHARE = 1000, 0.05  # numbers as classes are suspect beyond so many, or if this share occur once
 PLAIN_NUMBER = re.compile(r"[+-]?(0|[1-9]\d*)(\.\d*)?([eE][+-]?\d+)?", re.ASCII)  # with no padding of zeros
 
@@ -148,8 +150,16 @@ def target_column(table: Table, target: str | None) -> str:
     return table.find(target or LABEL)
 
 
-def take(matrix: Any, rows: Rows) -> Any:
+def take(matrix: Features, rows: Rows) -> Features:
     """Sorted, distinct rows of a matrix, with no copy if they are all of them."""
     if len(rows) == matrix.shape[0]:
         return matrix
     return matrix.take(rows, axis=0) if isinstance(matrix, np.ndarray) else matrix[rows]
+
+
+def column_sums(X: Features) -> Vector:
+    """In float64, with no float64 copy of the whole matrix."""
+    if isinstance(X, np.ndarray):
+        return np.einsum("ij->j", X, dtype=float)
+    blocks = (row_view(X, start, start + SUMMED_ROWS) for start in range(0, X.shape[0], SUMMED_ROWS))
+    return sum((np.ones(block.shape[0]) @ block for block in blocks), np.zeros(X.shape[1]))

@@ -1,8 +1,5 @@
-"""Whether a file can be trained on in memory: how much this process may use, and how much the file would take."""
+"""Whether a file can be trained on in memory, by an estimate of what it would take."""
 
-import math
-import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,47 +13,14 @@ from torchgd.data.readers.parquet import is_parquet
 from torchgd.data.readers.reading import LIBSVM_PARTS, read_parts
 from torchgd.matrix.arrays import stored_values
 from torchgd.pipeline.examples import target_column
+from torchgd.pipeline.limits import memory_left
 from torchgd.pipeline.shards.conversion import Recipe
 
-PROC, CGROUP = Path("/proc/self"), Path("/sys/fs/cgroup")
 RESERVE = 2**28  # bytes for the libraries that a large fit has yet to load
 SMALL_FILE = 2**20  # bytes. Streaming a file as small would save nothing, unless it is compressed
 MATRIX_COPIES = 3  # the whole table's features, the two sides of the split, and those of the refit
 PARSED_CELL = 12  # bytes: a number, and the index of its spelling
 TERMS = 100  # the most bytes of features that a byte of text gives, as runs of characters
-
-
-def _used(name: str) -> int:
-    """One of this process's sizes, such as VmRSS. Zero where the system does not say."""
-    with suppress(OSError):
-        if found := re.search(rf"{name}:\s*(\d+) kB", (PROC / "status").read_text()):
-            return int(found[1]) << 10
-    return 0
-
-
-def _cgroup_limit() -> float:
-    """The least limit of this process's control group and those above it. A container sees its own as the root."""
-    limits = [math.inf]
-    with suppress(OSError):
-        for controllers, path in re.findall(r"^\d+:(|memory):/(.*)$", (PROC / "cgroup").read_text(), re.M):
-            for folder in (Path(path), *Path(path).parents):
-                with suppress(OSError, ValueError):  # no limit is written as "max"
-                    file = CGROUP / controllers / folder / ("memory.limit_in_bytes" if controllers else "memory.max")
-                    limits.append(int(file.read_text()))
-    return min(limits)
-
-
-def memory_left() -> float:
-    """Bytes, under the tightest of the machine's memory, a container's limit, `ulimit -v` and `ulimit -d`."""
-    if os.name != "posix":
-        return math.inf  # a MemoryError is then the sign
-    import resource
-
-    left = [min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), _cgroup_limit()) - _used("VmRSS")]
-    for limit, size in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
-        if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
-            left.append(most - _used(size))
-    return min(left)
 
 
 def _text_bytes(path: Path) -> float:

@@ -11,7 +11,7 @@ from torchgd.data.features.roles import Role
 from torchgd.data.features.target import Target
 from torchgd.data.readers.table import Rows, Table
 from torchgd.matrix.arrays import Features, Floats, Indices, Targets
-from torchgd.pipeline.examples import Examples, take
+from torchgd.pipeline.examples import Examples, column_sums, take
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.notes import Notes
 from torchgd.pipeline.shards.conversion import Recipe
@@ -128,8 +128,7 @@ class MemorySource:
         return self.everything().read(0)
 
     def means(self) -> Floats:
-        X = self.sample()[0]
-        return np.ravel(X.sum(0, dtype=float)) / X.shape[0]
+        return column_sums(self.sample()[0]) / self.rows
 
     def folds(self, of_everything: bool) -> list[tuple[Rows, Rows]]:
         return self._splitter.folds(self._examples, self._examples.rows if of_everything else self._trained)

@@ -16,14 +16,13 @@ from scipy import sparse
 
 from torchgd.data.features.encoders import describe_features, term_counts, width_of
 from torchgd.data.features.learning import UsedIndices, analyzers_for, learn_features
-from torchgd.data.features.moments import Moments
 from torchgd.data.features.target import Census
 from torchgd.data.readers import files
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.parquet import is_parquet
 from torchgd.data.readers.reading import read_parts
 from torchgd.data.readers.table import Rows, Table
-from torchgd.pipeline.examples import Examples, target_column
+from torchgd.pipeline.examples import Examples, column_sums, target_column
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.options import Split
 from torchgd.pipeline.shards.array_file import ArrayWriter
@@ -157,8 +156,8 @@ class _ShardWriter:
         self._writer, self._classes = writer, len(model.target.classes or ())
         self._shards: list[dict[str, Any]] = []
         self._dense = False
-        self._sizes, self._targets = np.zeros((2, self._classes), np.int64), Moments()
-        self._sums = np.zeros((width_of(model.features), 3))
+        self._sizes = np.zeros((2, self._classes), np.int64)
+        self._sums = np.zeros(width_of(model.features))
 
     def add(self, X: Any, y: Any, trained: int) -> None:
         self._dense = self._dense if self._shards else not sparse.issparse(X)
@@ -166,19 +165,9 @@ class _ShardWriter:
             X = X.toarray() if self._dense else sparse.csr_matrix(X)
         if self._classes:
             self._sizes += [np.bincount(part, minlength=self._classes) for part in (y[:trained], y)]
-        else:
-            self._targets += Moments.of(y[:trained])
-        self._add_sums(X, self._sums)
+        self._sums += column_sums(X)
         places = [self._writer.put(array) for array in ([X] if self._dense else [X.data, X.indices, X.indptr])]
         self._shards.append({"X": places, "y": self._writer.put(y), "rows": [trained, len(y)]})
 
-    def _add_sums(self, X: Any, sums: Any) -> None:
-        from torchgd.data.compiled import add_column_sums
-
-        if self._dense:
-            sums += np.stack([np.count_nonzero(X, 0), X.sum(0, float), np.einsum("ij,ij->j", X, X, dtype=float)], 1)
-        else:
-            add_column_sums(X.indices, X.data, sums)
-
     def index(self) -> dict[str, Any]:
-        return {"shards": self._shards, "sizes": self._sizes, "targets": asdict(self._targets), "sums": self._sums}
+        return {"shards": self._shards, "sizes": self._sizes, "sums": self._sums}

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from torchgd.data.features.encoders import build_features, width_of
-from torchgd.data.features.moments import Moments
 from torchgd.data.features.roles import Role
 from torchgd.data.features.target import Target
 from torchgd.pipeline.model import TableModel
@@ -30,8 +29,7 @@ class Converted:
         fingerprint: names the shards' content, wherever they lie.
         rows, trained_rows: the number of rows with a target, and of those that are not held out.
         sizes, trained_sizes: the same for each class.
-        targets: of the numbers to predict, in the rows that are not held out.
-        sums: each feature's number of entries, their sum and that of their squares.
+        sums: of each feature.
     """
 
     def __init__(self, file: IO[bytes], index: dict[str, Any]) -> None:
@@ -44,7 +42,6 @@ class Converted:
         self.fingerprint: str = index["fingerprint"]
         self.trained_rows, self.rows = map(sum, zip(*(shard["rows"] for shard in self._shards), strict=True))
         self.trained_sizes, self.sizes = index["sizes"]
-        self.targets = Moments(**index["targets"])
         self.sums: NDArray[np.float64] = index["sums"]
 
     def spans(self, trained: bool = True, held: bool = True, rank: int = 0, ranks: int = 1) -> list[Span]:

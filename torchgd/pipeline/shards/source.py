@@ -49,7 +49,7 @@ class ShardSource:
         return self.data.read(self.data.spans()[0])
 
     def means(self) -> Floats:
-        return self.data.sums[:, 1] / self.rows
+        return self.data.sums / self.rows
 
     def folds(self, of_everything: bool) -> list[tuple[Rows, Rows]]:
         raise ValueError("cross-validation needs the rows in memory")

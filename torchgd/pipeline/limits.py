@@ -1,0 +1,66 @@
+"""How much memory this process may use. This imports only the standard library."""
+
+import math
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+PROC, CGROUP = Path("/proc/self"), Path("/sys/fs/cgroup")
+AMPLE = 2**29  # bytes for each core
+M_ARENA_MAX, M_MMAP_THRESHOLD = -8, -3  # glibc's parameters of mallopt
+
+
+def _used(name: str) -> int:
+    """One of this process's sizes, such as VmRSS. Zero where the system does not say."""
+    with suppress(OSError):
+        if found := re.search(rf"{name}:\s*(\d+) kB", (PROC / "status").read_text()):
+            return int(found[1]) << 10
+    return 0
+
+
+def _cgroup_limit() -> float:
+    """The least limit of this process's control group and those above it. A container sees its own as the root."""
+    limits = [math.inf]
+    with suppress(OSError):
+        for controllers, path in re.findall(r"^\d+:(|memory):/(.*)$", (PROC / "cgroup").read_text(), re.M):
+            for folder in (Path(path), *Path(path).parents):
+                with suppress(OSError, ValueError):  # no limit is written as "max"
+                    file = CGROUP / controllers / folder / ("memory.limit_in_bytes" if controllers else "memory.max")
+                    limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def _address_limits() -> dict[str, int]:
+    """Those of `ulimit -v` and `ulimit -d`, by the names of the sizes that they limit."""
+    if sys.platform == "win32":
+        return {}
+    import resource
+
+    limits = {"VmSize": resource.getrlimit(resource.RLIMIT_AS), "VmData": resource.getrlimit(resource.RLIMIT_DATA)}
+    return {size: most for size, (most, _) in limits.items() if most != resource.RLIM_INFINITY}
+
+
+def memory_left() -> float:
+    """Bytes, under the tightest of the machine's memory, a container's limit, `ulimit -v` and `ulimit -d`."""
+    if sys.platform == "win32":
+        return math.inf  # a MemoryError is then the sign
+    resident = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), _cgroup_limit()) - _used("VmRSS")
+    return min([resident, *(most - _used(size) for size, most in _address_limits().items())])
+
+
+def spare_address_space() -> None:
+    """Under `ulimit`, memory counts even if it is only reserved. Call this before NumPy and Arrow are imported.
+
+    Arrow's own allocator reserves a gigabyte at once, glibc's 64 MiB a thread, and OpenBLAS 80 MiB a core.
+    """
+    if limits := _address_limits():
+        import ctypes
+
+        if min(limits.values()) < AMPLE * (os.cpu_count() or 1):
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the solvers run their products on their own threads
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+        with suppress(AttributeError):  # another C library
+            ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)  # or the parser's large buffers leave holes in the heap
