@@ -19,9 +19,10 @@ from timing import print_header, print_row
 
 from torchgd import cli
 
-CASES = (  # file, test file, target
+CASES = (  # file, test file, the target and any further options
     ("text/20newsgroups-train.tsv.gz", "text/20newsgroups-test.tsv.gz", "label"),
     ("text/banking77-train.csv", "text/banking77-test.csv", "category"),
+    ("text/banking77-train.csv", "text/banking77-test.csv", "category --model logistic --cv"),
     ("text/SMSSpamCollection", None, "1"),
     ("tables/adult.data", "tables/adult.test", "target"),
     ("libsvm/a9a", "libsvm/a9a.t", "label"),
@@ -30,6 +31,13 @@ CASES = (  # file, test file, target
     ("tables/iris.csv", None, "species"),
     ("tables/winequality-red.csv", None, "quality"),
 )
+STYLES = {"accuracy": "{:.2%}", "r2": "R² {:.3f}"}
+FURTHER = {
+    "top_3_accuracy": "top-3 {:.2%}",
+    "roc_auc": "ROC AUC {:.4f}",
+    "log_loss": "log loss {:.4f}",
+    "mae": "MAE {:.5g}",
+}
 
 
 def train(*arguments: object) -> dict[str, Any]:
@@ -39,16 +47,22 @@ def train(*arguments: object) -> dict[str, Any]:
     return json.loads(output.getvalue())
 
 
+def means(records: list[dict[str, Any]], styles: dict[str, str]) -> str:
+    found = {key: statistics.fmean(record[key] for record in records) for key in styles if key in records[0]}
+    return ", ".join(styles[key].format(value) for key, value in found.items())
+
+
 def main() -> None:
     data = Path(next((word for word in sys.argv[1:] if word != "--stream"), None) or os.environ["TORCHGD_DATA"])
-    print_header("File", "Scored on", "Score", "Baseline")
+    print_header("File", "Scored on", "Score", "Baseline", "Further scores")
     for file, test, target in CASES:
+        if "--cv" in target and "--stream" in sys.argv:
+            continue
         choices = [("--test", data / test)] if test else [("--seed", seed) for seed in range(5)]
-        records = [train(data / file, "--target", target, *choice) for choice in choices]
-        key, style = ("accuracy", "{:.2%}") if "accuracy" in records[0] else ("r2", "R² {:.3f}")
-        baselines = [record["baseline"] for record in records]
-        means = [style.format(statistics.fmean(record[key] for record in group)) for group in (records, baselines)]
-        print_row(Path(file).name, Path(test).name if test else "held-out rows", *means)
+        records = [train(data / file, "--target", *target.split(), *choice) for choice in choices]
+        name = " ".join([Path(file).name, *target.split()[1:]])
+        scores = means(records, STYLES), means([record["baseline"] for record in records], STYLES)
+        print_row(name, Path(test).name if test else "held-out rows", *scores, means(records, FURTHER))
 
 
 if __name__ == "__main__":

@@ -193,6 +193,20 @@ def test_extreme_targets_are_named_and_huber_resists_them(cli, where):
     assert robust["mae"] < 0.45 < 4 < plain["mae"]
 
 
+@pytest.mark.parametrize("model", ["svm", "logistic"])
+def test_cross_validation_bears_a_class_that_most_folds_lack(cli, model):
+    customers("rows.csv", 100)
+    Path("rows.csv").write_text(Path("rows.csv").read_text() + "0,0,maybe\n")
+    assert len(cli(f"train rows.csv --target y --model {model} --cv --json").json()["notes"]) == 1
+
+
+@STREAMED
+def test_three_rows_on_a_line_give_that_line(cli, where):
+    Path("rows.csv").write_text("x,y\n10,20\n20,40\n40,80\n")
+    cli(f"train rows.csv --target y --out m {where}")
+    assert torchgd.load("m").predict({"x": 100}) == pytest.approx([200])
+
+
 def test_a_regressions_penalty_comes_from_its_rows(cli):
     random = np.random.default_rng(0)
     for name, rows in (("rows.csv", 46), ("new.csv", 1000)):

@@ -20,7 +20,7 @@ import torchgd
 from torchgd import storage
 from torchgd.data import Reading
 from torchgd.data.readers import files
-from torchgd.pipeline import limits, memory
+from torchgd.pipeline import limits, streaming
 from torchgd.pipeline.options import Split
 from torchgd.pipeline.shards import array_file, cache, conversion
 from torchgd.pipeline.shards import disk_shuffle as piles
@@ -318,8 +318,8 @@ def test_a_gradient_solver_streams(cli, table):
 def test_a_file_too_large_for_the_memory_streams_unasked(cli, table, monkeypatch):
     command = "train rows.csv --target kind --out m"
     assert "Converting" not in cli(command).err
-    monkeypatch.setattr(memory, "SMALL_FILE", 0)
-    monkeypatch.setattr(memory, "memory_left", lambda: memory.RESERVE + 200_000)
+    monkeypatch.setattr(streaming, "SMALL_FILE", 0)
+    monkeypatch.setattr(streaming, "memory_left", lambda: streaming.RESERVE + 200_000)
     result = cli(f"{command} --model naive-bayes")
     assert "--model naive-bayes cannot go with streaming, and rows.csv is too large" in result.err
     assert not Path("cache").exists()

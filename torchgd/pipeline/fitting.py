@@ -1,7 +1,6 @@
 """Fitting a learner to encoded rows. Linear models go straight to the solvers, which need no scikit-learn."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,9 +39,10 @@ class TooLarge(ValueError):
 
 @dataclass
 class Fit:
-    """A fitted model, and the solver's own account of it where it is linear."""
+    """A fitted model, its settings, and the solver's own account of it where it is linear."""
 
     model: TableModel
+    learner: Learner
     solution: Solution | None = None
 
 
@@ -122,9 +122,7 @@ def fit(
             solution = solve(objective, problem, settings, start or near, watcher, checkpoint)
             watcher.finish(solution.converged)
         predictor = _linear_predictor(learner, rows, solution, settings.seed)
-        if not (solution.converged or settings.passes):
-            warnings.warn(f"the fit stopped {shortfall(solution)}", stacklevel=2)
-    return Fit(replace(rows.model, predictor=predictor, calibration=predictor.own_calibration()), solution)
+    return Fit(replace(rows.model, predictor=predictor, calibration=predictor.own_calibration()), learner, solution)
 
 
 def shortfall(solution: Solution) -> str:

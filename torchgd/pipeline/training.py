@@ -3,7 +3,6 @@
 split the rows → choose the penalty → fit → calibrate and score on the held-out rows → fit all the rows → save.
 """
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,19 +22,17 @@ from torchgd.matrix.arrays import Weights
 from torchgd.pipeline import destination, diagnostics, evaluation, fitting
 from torchgd.pipeline.checkpoint import FitCheckpoint
 from torchgd.pipeline.inspection import influential
-from torchgd.pipeline.memory import exceeds_memory
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.notes import Notes
-from torchgd.pipeline.options import LINEAR, TAKEN_BY, Kind, Learner, OptionError, Streaming, flag, under_torchrun
+from torchgd.pipeline.options import TAKEN_BY, Kind, Learner, Streaming, flag, under_torchrun
 from torchgd.pipeline.scoring import ClassScore, Score
 from torchgd.pipeline.shards.cache import can_stream
 from torchgd.pipeline.shards.conversion import Recipe
 from torchgd.pipeline.shards.source import ShardSource, open_shards
 from torchgd.pipeline.sources import EncodedRows, MemorySource, OneProcess, Processes, Source
-from torchgd.pipeline.tuning import with_penalty
+from torchgd.pipeline.streaming import must_stream, stream_unasked
+from torchgd.pipeline.tuning import cross_validated, with_penalty
 from torchgd.report import summary
-from torchgd.solvers.linear import require_streamable
-from torchgd.solvers.solution import Solution
 
 if TYPE_CHECKING:
     from torchgd.report.tensorboard import TensorBoard
@@ -88,7 +85,7 @@ class Training:
 
     def run(self) -> Outcome:
         """Train, save and log. Of torchrun's processes only the first saves and reports."""
-        streamed = self._must_stream()
+        streamed = must_stream(self.data, self.recipe, self.learner, self.streaming, self.notes)
         with self.notes.on_warnings(), self._processes() as ranks:
             with ranks.together():
                 if ranks.rank == 0:
@@ -102,47 +99,12 @@ class Training:
                     raise
                 outcome = None
             if outcome is None:  # out here, where the failed attempt's arrays have been let go
-                self._stream_unasked()
+                stream_unasked(self.data, self.learner, self.notes)
                 outcome, score = self._train(True, ranks)
         return self._conclude(outcome, score) if ranks.rank == 0 else outcome
 
     def _destination(self) -> Path | None:
         return self.out or (destination.free_name(Path(self._name)) if self.default_out else None)
-
-    def _must_stream(self) -> bool:
-        if self.streaming.is_asked_for:
-            if not isinstance(self.data, Path):
-                raise OptionError("--stream and --checkpoint need a file, and this table is in memory already.")
-            self._require_streamable("--stream, which --checkpoint and torchrun imply")
-            return True
-        if isinstance(self.data, Path) and can_stream(self.data) and exceeds_memory(self.data, self.recipe):
-            self._stream_unasked()
-            return True
-        if self.streaming.epochs or self.streaming.cache:
-            raise OptionError(f"--{'epochs' if self.streaming.epochs else 'cache'} is for --stream.")
-        return False
-
-    def _stream_unasked(self) -> None:
-        self._require_streamable(f"streaming, and {self.data} is too large for the memory here")
-        self.notes.add([f"{self.data} is too large for the memory here, so it is streamed from shards on disk"])
-
-    def _require_streamable(self, streaming: str) -> None:
-        learner = self.learner
-        refusals = {
-            f"--model {learner.model}": learner.model not in (None, *LINEAR) and f"Use {', '.join(LINEAR)}",
-            "--cv": learner.cv and "Give a finite --C, or --alpha",
-            "A hard margin": math.inf == learner.C and "Give a finite --C",
-            "--l1-ratio": learner.l1_ratio and "Leave it out",
-        }
-        for option, remedy in refusals.items():
-            if remedy:
-                raise OptionError(f"{option} cannot go with {streaming}. {remedy}.")
-        try:
-            require_streamable(fitting.objective_of(learner, 1), fitting.settings_of(learner))
-        except ValueError as error:
-            raise OptionError(
-                f"--solver {learner.solver} cannot go with {streaming}. Use adagrad, sgd or sgdm, or leave it out."
-            ) from error
 
     @contextmanager
     def _processes(self) -> Iterator[Processes]:
@@ -168,35 +130,33 @@ class Training:
             announce(self.data, source, training, self.recipe.regression, self.notes)
             with ranks.together():
                 if self.test is not None and ranks.rank == 0:
-                    self._test_rows = evaluation.LabelledFile(
-                        training.model, self.test, self.recipe.reading, self.notes
-                    )
+                    test = evaluation.LabelledFile(training.model, self.test, self.recipe.reading, self.notes)
+                    self._test_rows = test
 
             started = time.perf_counter()
             known = source.everything() if split.calibration_only else training  # all that is not to be scored
-            learner = with_penalty(
-                learner, known, partial(source.folds, split.calibration_only), split.seed, self.notes
-            )
-            self._guess, first = evaluation.baseline_guess(known), self._fit(learner, source, training)
-            calibrations, score, last = [], first.model.score([]), first
+            folds = partial(source.folds, split.calibration_only)
+            learner = cross_validated(learner, known, folds, split.seed, self.notes)
+            self._guess, fit = evaluation.baseline_guess(known), self._fit(learner, source, training)
+            calibrations, score = [], fit.model.score([])
             if len(held):
                 if source.target.classes and learner.needs_calibration:
-                    calibrations = evaluation.calibrate(first.model, held, training.sizes)
+                    calibrations = evaluation.calibrate(fit.model, held, training.sizes)
                 if not split.calibration_only:
-                    score = evaluation.score_held_out(first.model, held, calibrations[1:])
+                    score = evaluation.score_held_out(fit.model, held, calibrations[1:])
                 self._note_absent_classes(training)
                 del training, held, known  # to make room for the features of all the rows
-                last = self._fit(learner, source, source.everything(), first.model.fitted.linear, is_refit=True)
-            seconds = time.perf_counter() - started
-            model = last.model
+                fit = self._fit(learner, source, source.everything(), fit.model.fitted.linear, is_refit=True)
+            seconds, model = time.perf_counter() - started, fit.model
             model.calibration = calibrations[0] if calibrations else model.calibration
-            model.means, model.training = source.means().astype(np.float32), self._settings(learner, source)
-            return Outcome(model, self._record(learner, source, model, last.solution, seconds)), score
+            model.means, model.training = source.means().astype(np.float32), self._settings(fit.learner, source)
+            return Outcome(model, self._record(fit, source, seconds)), score
 
     def _fit(
         self, learner: Learner, source: Source, rows: EncodedRows, start: Weights | None = None, is_refit: bool = False
     ) -> fitting.Fit:
-        seed, epochs, callbacks = self.recipe.split.seed, self.streaming.epochs, list[Callback]()
+        learner, seed, epochs = with_penalty(learner, rows), self.recipe.split.seed, self.streaming.epochs
+        callbacks: list[Callback] = []
         if self.logdir and not is_refit:
             classes = source.target.classes and [source.target.classes[index] for index in np.flatnonzero(rows.sizes)]
             name = f"{self._name}-{learner.model}"
@@ -207,10 +167,15 @@ class Training:
         checkpoint = None
         if (path := self.streaming.checkpoints[is_refit]) and isinstance(source, ShardSource):
             agreed = {flag(name): getattr(learner, name) for name in ("model", *TAKEN_BY)}
-            agreed |= {flag(name): value for name, value in vars(self.recipe.split).items()}
+            agreed |= {flag(name): getattr(self.recipe.split, name) for name in ("holdout", "seed", "group", "time")}
             agreed |= {"--target": source.target.column, "--epochs": epochs}
             checkpoint = FitCheckpoint(path, agreed, source.data, rows.ranks)
-        return fitting.fit(learner, rows, fitting.settings_of(learner, seed, epochs), callbacks, start, checkpoint)
+        fit = fitting.fit(learner, rows, fitting.settings_of(learner, seed, epochs), callbacks, start, checkpoint)
+        if fit.solution and (epochs or not fit.solution.converged):
+            ending = "converged" if fit.solution.converged else "ended" if epochs else "stopped"
+            subject = f"{'The' if epochs else 'Warning: the'} fit{' on all rows' * is_refit}"
+            self.notes.add([f"{subject} {ending} {fitting.shortfall(fit.solution)}"])
+        return fit
 
     def _note_absent_classes(self, training: EncodedRows) -> None:
         classes = training.model.target.classes
@@ -228,15 +193,12 @@ class Training:
             **{"file": self._name, "rows": source.rows, "holdout": split.holdout, "seed": split.seed},
         }
 
-    def _record(
-        self, learner: Learner, source: Source, model: TableModel, solution: Solution | None, seconds: float
-    ) -> dict[str, Any]:
+    def _record(self, fit: fitting.Fit, source: Source, seconds: float) -> dict[str, Any]:
+        model, learner, solution = fit.model, fit.learner, fit.solution
         X, y = source.sample()
         self.notes.add(diagnostics.leaking_columns(model, X, y))
         if learner.model == Kind.REGRESSION:
             self.notes.add(diagnostics.extreme_targets(model, source.everything()))
-        if solution and self.streaming.epochs:
-            self.notes.add([f"The fit {'converged' if solution.converged else 'ended'} {fitting.shortfall(solution)}"])
         penalties = {"C": learner.C, "alpha": learner.alpha}
         ending = {"converged": solution.converged, "gap": solution.gap, "passes": solution.passes} if solution else {}
         return {

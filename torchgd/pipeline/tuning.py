@@ -19,13 +19,19 @@ FEW_FEATURES, ROWS_PER_FEATURE = 50, 20
 CLIPPED = 0.05  # the share of the targets at each end that may be outliers, for Huber's loss
 
 
-def with_penalty(learner: Learner, rows: EncodedRows, folds: Callable[[], Folds], seed: int, notes: Notes) -> Learner:
-    """The learner with its C or alpha settled."""
-    if learner.cv or (learner.model == Kind.REGRESSION and learner.l1_ratio and learner.alpha is None):
-        name = "C" if learner.model in WITH_C else "alpha"
-        value, measure = _cross_validate(learner, rows, folds(), seed)
-        notes.say(f"Cross-validation chose {name} = {value:.4g}, by {measure}")
-        return replace(learner, cv=False, **{name: value})  # type: ignore[arg-type]
+def cross_validated(
+    learner: Learner, rows: EncodedRows, folds: Callable[[], Folds], seed: int, notes: Notes
+) -> Learner:
+    """The learner with C or alpha chosen by cross-validation, if it asks for that. L1's alpha has no other way."""
+    if not (learner.cv or (learner.model == Kind.REGRESSION and learner.l1_ratio and learner.alpha is None)):
+        return learner
+    name, (value, measure) = "C" if learner.model in WITH_C else "alpha", _cross_validate(learner, rows, folds(), seed)
+    notes.say(f"Cross-validation chose {name} = {value:.4g}, by {measure}")
+    return replace(learner, cv=False, **{name: value})  # type: ignore[arg-type]
+
+
+def with_penalty(learner: Learner, rows: EncodedRows) -> Learner:
+    """The learner with the default C or alpha for these rows, unless it has its own."""
     if learner.model in WITH_C:
         return replace(learner, C=learner.C or 1.0)
     if learner.alpha is not None or learner.model == Kind.NAIVE_BAYES:
@@ -41,19 +47,24 @@ def with_penalty(learner: Learner, rows: EncodedRows, folds: Callable[[], Folds]
 
 def _measure(learner: Learner, rows: EncodedRows) -> tuple[str, object]:
     """What to choose by: its name, and the estimator's `scoring`."""
+    from sklearn.metrics import average_precision_score, log_loss, make_scorer, recall_score
+
     if learner.model == Kind.REGRESSION:
-        robust = learner.loss == RegressionLoss.HUBER
-        return ("mean absolute error", "neg_mean_absolute_error") if robust else ("mean squared error", None)
-    if learner.model == Kind.LOGISTIC:
-        return "log loss", "neg_log_loss"
+        kind = "absolute" if learner.loss == RegressionLoss.HUBER else "squared"
+        return f"mean {kind} error", f"neg_mean_{kind}_error"
+    if learner.model == Kind.LOGISTIC:  # the labels are named, since a fold may lack a rare one
+        labels = np.flatnonzero(rows.sizes)
+        return "log loss", make_scorer(
+            log_loss, response_method="predict_proba", greater_is_better=False, labels=labels
+        )
     if not has_rare_class(rows.sizes):
         return "accuracy", None
     if len(rows.sizes) > 2:
-        return "balanced accuracy", "balanced_accuracy"
-    from sklearn.metrics import average_precision_score, make_scorer
-
-    options = {"response_method": "decision_function", "pos_label": positive_class(rows.sizes)}
-    return "average precision", make_scorer(average_precision_score, **options)
+        return "balanced accuracy", make_scorer(recall_score, average="macro", zero_division=np.nan)
+    positive = positive_class(rows.sizes)
+    return "average precision", make_scorer(
+        average_precision_score, response_method="decision_function", pos_label=positive
+    )
 
 
 def _cross_validate(learner: Learner, rows: EncodedRows, folds: Folds, seed: int) -> tuple[float, str]:

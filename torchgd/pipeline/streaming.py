@@ -1,5 +1,6 @@
-"""Whether a file can be trained on in memory, by an estimate of what it would take."""
+"""Whether to train from shards on disk: when asked to, or when the file would not fit in memory."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,16 +12,58 @@ from torchgd.data.features.roles import assign_roles
 from torchgd.data.readers import files
 from torchgd.data.readers.parquet import is_parquet
 from torchgd.data.readers.reading import LIBSVM_PARTS, read_parts
+from torchgd.data.readers.table import Table
 from torchgd.matrix.arrays import stored_values
 from torchgd.pipeline.examples import target_column
+from torchgd.pipeline.fitting import objective_of, settings_of
 from torchgd.pipeline.limits import memory_left
+from torchgd.pipeline.notes import Notes
+from torchgd.pipeline.options import LINEAR, Learner, OptionError, Streaming
+from torchgd.pipeline.shards.cache import can_stream
 from torchgd.pipeline.shards.conversion import Recipe
+from torchgd.solvers.linear import require_streamable
 
 RESERVE = 2**28  # bytes for the libraries that a large fit has yet to load
 SMALL_FILE = 2**20  # bytes. Streaming a file as small would save nothing, unless it is compressed
 MATRIX_COPIES = 3  # the whole table's features, the two sides of the split, and those of the refit
 PARSED_CELL = 12  # bytes: a number, and the index of its spelling
 TERMS = 100  # the most bytes of features that a byte of text gives, as runs of characters
+
+
+def must_stream(data: Path | Table, recipe: Recipe, learner: Learner, streaming: Streaming, notes: Notes) -> bool:
+    """Raises at once if it must, and an option cannot go with that."""
+    if streaming.is_asked_for:
+        if not isinstance(data, Path):
+            raise OptionError("--stream and --checkpoint need a file, and this table is in memory already.")
+        _refuse_what_cannot_stream(learner, "--stream, which --checkpoint and torchrun imply")
+        return True
+    if isinstance(data, Path) and can_stream(data) and _exceeds_memory(data, recipe):
+        stream_unasked(data, learner, notes)
+        return True
+    if streaming.epochs or streaming.cache:
+        raise OptionError(f"--{'epochs' if streaming.epochs else 'cache'} is for --stream.")
+    return False
+
+
+def stream_unasked(data: Path | Table, learner: Learner, notes: Notes) -> None:
+    _refuse_what_cannot_stream(learner, f"streaming, and {data} is too large for the memory here")
+    notes.add([f"{data} is too large for the memory here, so it is streamed from shards on disk"])
+
+
+def _refuse_what_cannot_stream(learner: Learner, streaming: str) -> None:
+    remedies = {
+        f"--model {learner.model}": learner.model not in (None, *LINEAR) and f"Use {', '.join(LINEAR)}",
+        "--cv": learner.cv and "Give a finite --C, or --alpha",
+        "--C inf": math.inf == learner.C and "Give a finite --C",
+        "--l1-ratio": learner.l1_ratio and "Leave it out",
+    }
+    try:
+        require_streamable(objective_of(learner, 1), settings_of(learner))
+    except ValueError:
+        remedies[f"--solver {learner.solver}"] = "Use adagrad, sgd or sgdm, or leave it out"
+    for option, remedy in remedies.items():
+        if remedy:
+            raise OptionError(f"{option} cannot go with {streaming}. {remedy}.")
 
 
 def _text_bytes(path: Path) -> float:
@@ -31,7 +74,7 @@ def _text_bytes(path: Path) -> float:
         return path.stat().st_size * len(text.read(files.PART_BYTES)) / max(1, packed.tell())
 
 
-def exceeds_memory(path: Path, recipe: Recipe) -> bool:
+def _exceeds_memory(path: Path, recipe: Recipe) -> bool:
     """Judged by what the file's first part takes as a table and as features."""
     left, parquet = memory_left() - RESERVE, is_parquet(path)
     with suppress(ValueError, OSError, EOFError):  # a fault in the file is for its real reading to report
