@@ -24,7 +24,7 @@ from torchgd.parallel import side_by_side
 if TYPE_CHECKING:
     import torch
 
-BLOCK_VALUES = 1 << 18  # numbers that are worked on at a time: 1 MiB of float32, which stays in cache
+BLOCK_VALUES = 1 << 19  # numbers that are worked on at a time: 2 MiB of float32, which stays in cache
 BLOCK_COLUMNS = 256  # the fewest rows on the right with which a matrix product runs at full speed
 DEVICE_SCALE = 16  # a device's blocks are this many times as wide and as high
 CPU_DENSITY, DEVICE_DENSITY = 0.25, 0.05  # the share of non-zeros below which the sparse loop is quicker
@@ -114,7 +114,7 @@ class KernelSpace:
     def __init__(self, kernel: Kernel, X: Features, precise: bool, device: torch.device | None = None) -> None:
         self.kernel, (rows, self._features) = kernel, X.shape
         movable, density = kernel.name == "rbf", 1.0
-        if rows * self._features >= BLOCK_VALUES:
+        if 2 * rows * self._features >= BLOCK_VALUES:
             self._origin, density = _sparse_origin(X, movable)
         self._sparse = density < (DEVICE_DENSITY if device else CPU_DENSITY)
         self.device = None if self._sparse else device

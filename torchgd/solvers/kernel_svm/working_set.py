@@ -11,7 +11,7 @@ from torchgd.solvers.kernel_svm.dual import Assessment, Dual, Mask
 from torchgd.solvers.kernel_svm.interior_point import solve_exactly
 from torchgd.solvers.kernel_svm.smo import Subproblem, take_steps
 
-NEW_ROWS = 384  # that each class adds to a working set. Measured: half or twice as many take about as long
+NEW_ROWS = 512  # that each class adds to a working set. Measured: half or twice as many take about as long
 PRECISION = 0.05  # a round cuts a pair's violation to this share of itself, or at the end of `tol` (SVC's 0.001)
 EXACT_ROWS = 5000  # the most for an interior-point solve, whose steps then take about a second each
 CALL_WORK = 1 << 27  # rows times SMO's steps, after which compiled code returns so that Ctrl-C is seen
