@@ -9,7 +9,7 @@ from pathlib import Path
 from time import perf_counter
 
 from fit_peers import jax_scan, ours
-from kernel import WARM_UP_ROWS, machines
+from kernel import WARM_UP_ROWS, at_equal_accuracy, machines
 from linear import Models, adalines, ridges, score, svms
 from made_up import MadeUp
 from timing import OURS, Contender, Result, Row
@@ -53,7 +53,8 @@ def fitting(data: MadeUp, contenders: Models) -> dict[str, Result]:
     for model in models.values():
         model.fit(X[:WARM_UP_ROWS], y[:WARM_UP_ROWS])  # loads or compiles its code
     fits = {name: partial(partial, model.fit, X, y) for name, model in models.items()}
-    return once(fits, lambda name: score(models[name], *test))
+    results = once(fits, lambda name: score(models[name], *test))
+    return at_equal_accuracy(results, models, *test) if contenders is machines else results
 
 
 def rows() -> Iterator[Row]:
