@@ -45,3 +45,14 @@ def test_the_script_prints_json_alone_and_imports_nothing_it_does_not_need(tmp_p
     (record,) = json.loads(result.stdout)
     assert record["test_accuracy"] > 0.8
     assert imported(result) & {"torch", "torchvision", "matplotlib", "sklearn"} == {"torch"}
+
+
+def test_torch_may_look_for_pandas_although_the_command_does_not_load_it():
+    program = """
+import atexit, importlib.util, sys
+from torchgd.cli import main
+atexit.register(lambda: print("found", importlib.util.find_spec("pandas").name))
+sys.argv[1:] = ["--help"]
+main()
+"""
+    assert python("-c", program).stdout.endswith("found pandas\n")

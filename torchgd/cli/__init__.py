@@ -5,6 +5,7 @@ import gc
 import io
 import sys
 from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
 
 import typer
 
@@ -30,9 +31,14 @@ SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
 class _WithoutPandas:
     """Arrow imports pandas wherever it is installed, which takes longer than a small command. No command needs it."""
 
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("the command line does not use pandas", name=name)
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        """Only importing it fails. torch's optimizers look it up, and expect no error from that."""
+        return ModuleSpec(name, self) if name == "pandas" else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        raise ModuleNotFoundError("the command line does not use pandas", name=spec.name)
+
+    exec_module = create_module
 
 
 def main(args: Sequence[str] | None = None, *, command: str | None = None) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from math import inf
+from math import inf, log10
 from pathlib import Path
 from typing import cast
 
@@ -15,13 +15,13 @@ from torchgd.experiments.mnist import AnyRecipe, Images, Recipe, Record, run
 from torchgd.experiments.sweep import names, run_all, with_rates
 from torchgd.report import ProgressBar
 from torchgd.report.terminal import note
+from torchgd.training.rates import PER_DECADE
 
 # Whose optimizer, and on which engine. The first is the reference for the others.
 CONTENDERS = (("torch.optim", "autograd"), ("torchgd", "autograd"), ("torchgd", "auto"))
 BUDGETS = (1, 2, 3, 4, 6, 8, 10, 15, 20, 30)  # of epochs
 GOAL_EPOCHS, GOAL_SLACK = 10, 0.02  # the goal is this share above the least objective of any optimizer in that many
 SEEDS = 3  # in a row, when only one is given
-RATE_FACTOR = 10**0.25  # between the rates that are tried, as in `suggest_lr`
 
 
 def compare(recipes: Sequence[AnyRecipe], data: Images, logdir: Path) -> list[list[Record]]:
@@ -73,8 +73,8 @@ class _Tuner:
     def __init__(self, recipe: Recipe, data: Images) -> None:
         self._recipe, self._data = recipe, data
         self._objectives: dict[Recipe, float] = {}
-        self._best_steps: dict[int, int] = {}  # by budget: the power of RATE_FACTOR that gives the best rate
-        self._latest_step = 0
+        self._best_steps: dict[int, int] = {}  # by budget: the k of the best rate 10^(k/PER_DECADE)
+        self._latest_step = round(PER_DECADE * log10(recipe.lr or 1))
 
     @torch.no_grad()
     def objective(self, recipe: Recipe) -> float:
@@ -92,7 +92,7 @@ class _Tuner:
         """The recipe for this budget at its best rate, found by walking downhill from the last budget's."""
 
         def at(step: int) -> Recipe:
-            return replace(self._recipe, epochs=epochs, lr=float(f"{self._recipe.lr * RATE_FACTOR**step:.2g}"))  # type: ignore[operator]
+            return replace(self._recipe, epochs=epochs, lr=float(f"{10 ** (step / PER_DECADE):.2g}"))
 
         if epochs not in self._best_steps:
             step = self._latest_step
