@@ -1,6 +1,7 @@
 """A block of rows that one thread takes at a time, and the products with it that every pass is made of."""
 
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import scipy.sparse
@@ -23,7 +24,7 @@ class Block:
 
     def __init__(self, X: Features, y: Targets, weights: Vector | None, outputs: int, dtype: np.dtype) -> None:
         self.X, self.y, self.weights, self.outputs, self.dtype = X, y, weights, outputs, dtype
-        self._order = "F" if outputs <= FEW_OUTPUTS else "C"
+        self._order: Literal["C", "F"] = "F" if outputs <= FEW_OUTPUTS else "C"
 
     def __len__(self) -> int:
         return len(self.y)
@@ -57,32 +58,25 @@ class Block:
 
     def scores(self, weights: Floats, bias: Floats) -> Number:
         """X·weights + bias, for weights (features, outputs)."""
-        if self._order == "F" and not scipy.sparse.issparse(self.X):
-            scores = (weights.T @ self.X.T).T
-        else:
-            scores = np.asarray(self.X @ weights, order=self._order)
-        scores += bias
-        return scores
+        return np.add(self._X @ weights, bias, order=self._order)
 
-    def column_sums(self, factors: Number) -> Floats:
-        """Xᵀ·factors, for factors (rows, outputs)."""
-        return self._transposed @ factors
-
-    def column_squares(self, factors: Number) -> Floats:
-        """The same for the squares of X's entries."""
-        X = self._transposed
+    def column_sums(self, factors: Number, squared: bool = False) -> Floats:
+        """Xᵀ·factors, for factors (rows, outputs); or the same with the squares of X's entries."""
+        X = self._X
         if not scipy.sparse.issparse(X):
-            return np.square(X, dtype=self.dtype) @ factors
-        squares = np.square(X.data, dtype=self.dtype)
-        return sparse_view(scipy.sparse.csc_array, X.shape, squares, X.indices, X.indptr) @ factors
+            return (factors.T @ (np.square(X) if squared else X)).T
+        values = np.square(X.data) if squared else X.data
+        return sparse_view(scipy.sparse.csc_array, X.shape[::-1], values, X.indices, X.indptr) @ factors
 
     def total(self, values: Number) -> Vector:
-        """The sum over the rows, in float64."""
-        return values.sum(0, dtype=float)
+        """The sum over the rows."""
+        return values.sum(0).astype(float)
+
+    @property
+    def _X(self) -> Features:
+        """A narrower copy is kept, and a wider one is made for each product."""
+        return self._narrowed if self.X.dtype.itemsize > self.dtype.itemsize else self.X.astype(self.dtype, copy=False)
 
     @cached_property
-    def _transposed(self) -> Features:
-        X = self.X
-        if not scipy.sparse.issparse(X):
-            return X.T
-        return sparse_view(scipy.sparse.csc_array, X.shape[::-1], X.data, X.indices, X.indptr)
+    def _narrowed(self) -> Features:
+        return self.X.astype(self.dtype)

@@ -61,11 +61,9 @@ class DeviceBlock(Block):
     def scores(self, weights: Floats, bias: Floats) -> Tensor:
         return self._X @ self.send(weights) + self.send(bias)
 
-    def column_sums(self, factors: Tensor) -> Floats:
-        return self.fetch(self._transposed @ factors)
-
-    def column_squares(self, factors: Tensor) -> Floats:
-        return self.fetch((self._transposed * self._transposed) @ factors)
+    def column_sums(self, factors: Tensor, squared: bool = False) -> Floats:
+        X = self._transposed
+        return self.fetch((X * X if squared else X) @ factors)
 
     def total(self, values: Tensor) -> Vector:
         return values.sum(0, dtype=torch.float64).cpu().numpy()

@@ -16,7 +16,7 @@ import scipy.sparse
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights, moved, row_view, stored_values
-from torchgd.matrix.block import Block
+from torchgd.matrix.block import FEW_OUTPUTS, Block
 from torchgd.parallel import over_blocks
 
 if TYPE_CHECKING:
@@ -25,10 +25,10 @@ if TYPE_CHECKING:
 Shard: TypeAlias = tuple[Features, Targets, Vector | None]  # X, y and the rows' weights
 Sums: TypeAlias = Sequence[Any]  # arrays, or whatever else has +=
 
-BLOCK_ENTRIES = 1 << 19  # so that a block's second product finds it in cache
-BLOCK_SCORES = 1 << 17
+BLOCK_ENTRIES, BLOCK_SCORES = 1 << 20, 1 << 18  # so that a block and its scores stay in cache
 DEVICE_FACTOR = 256  # a device's blocks are this much larger
-SAMPLE_ENTRIES = 1 << 18
+COMPILED_WORK = 1 << 24  # entries times outputs
+SAMPLE_ENTRIES, PAIRED_ROWS = 1 << 17, 32
 
 
 class Group(Protocol):
@@ -50,6 +50,7 @@ class Outline(NamedTuple):
     filled: Vector  # for each feature, the share of the rows that store it
     mean: Vector
     variance: Vector
+    usual_spread: Vector  # about what the variance would be without the largest values
     target_mean: Vector  # of numbers; zero for classes
     target_variance: float  # summed over the outputs
     blocks: float
@@ -89,7 +90,11 @@ class Rows:
     def _block_rows(self, entries: float) -> float:
         """For rows with this many entries. A block gives a sum for each weight, which must cost less than its rows."""
         entries = max(entries, 1)
-        return max(min(BLOCK_ENTRIES / entries, BLOCK_SCORES / self.outputs), 64, 4 * self.features / entries)
+        return max(min(BLOCK_ENTRIES / entries / (1 if entries == self.features else 4), BLOCK_SCORES / self.outputs), 64, 8 * self.features / entries)
+
+    def _is_compiled(self, X: Features) -> bool:
+        """Whether compiled products would save more time than it takes to load them."""
+        return scipy.sparse.issparse(X) and X.size * self.shards * self.outputs >= COMPILED_WORK
 
     def _blocks(self, index: int) -> list[Block]:
         X, y, weights = self.read(index)
@@ -100,6 +105,10 @@ class Rows:
             from torchgd.matrix.device import DeviceBlock
 
             make, size = partial(DeviceBlock, device=self.device), size * DEVICE_FACTOR
+        elif self._is_compiled(X):
+            from torchgd.matrix.sparse_block import SparseBlock
+
+            make, size = SparseBlock, size * (1 if scipy.sparse.issparse(X) else 4)
         count = int(np.ceil(len(y) / size))
         bounds = np.linspace(0, len(y), 1 + (count + count % 2 if count > 1 else count)).astype(int).tolist()
         return [
@@ -137,13 +146,14 @@ class Rows:
 
     @cached_property
     def outline(self) -> Outline:
-        totals, *sums = self._over_ranks(self._glance() if self.shards else [])
-        rows, entries, dense, single, sampled = totals.tolist()
+        totals, differing, logarithms, *sums = self._over_ranks(self._glance() if self.shards else [])
+        rows, entries, dense, single, sampled, pairs = totals.tolist()
         filled, mean, squares, target_mean, target_squares = (own / max(sampled, 1) for own in sums)
         with np.errstate(over="ignore", invalid="ignore"):
             variance, target_variance = (squares - mean**2).clip(0), (target_squares - target_mean**2).clip(0).sum()
+            usual = differing / max(pairs, 1) * np.exp(2 * logarithms / differing.clip(1))
         blocks = rows / self._block_rows(entries / rows)
-        facts = filled, mean, variance, target_mean, target_variance, blocks
+        facts = filled, mean, variance, usual, target_mean, target_variance, blocks
         return Outline(rows, entries / rows, dense > 0, single > 0, *facts)
 
     @np.errstate(over="ignore", invalid="ignore")
@@ -156,9 +166,16 @@ class Rows:
             columns = [np.full(self.features, float(len(X))), values.sum(0), np.einsum("ij,ij->j", values, values)]
         else:
             columns = [np.bincount(X.indices, own, self.features).astype(float) for own in (None, values, values**2)]
+        # The geometric mean of the differences between rows is a measure of spread that outliers hardly move.
+        pairs = min(PAIRED_ROWS, len(y) // 2)
+        first = np.arange(pairs) * (len(y) // 2) // max(pairs, 1)
+        apart = X[first] - X[first + len(y) // 2]
+        places = np.nonzero(apart)[1] if dense else apart.indices
+        logarithms = np.log(np.abs(apart[apart != 0] if dense else apart.data), dtype=float)
+        differences = [np.bincount(places, own, self.features).astype(float) for own in (None, logarithms)]
         numbers = y.reshape(len(y), -1).astype(float) if y.dtype.kind == "f" else np.zeros((1, self.outputs))
-        totals = np.array([rows * self.shards, entries * self.shards, dense, X.dtype == np.float32, len(y)], float)
-        return [totals, *columns, numbers.sum(0), np.square(numbers).sum(0)]
+        totals = np.array([rows * self.shards, entries * self.shards, dense, X.dtype == np.float32, len(y), pairs], float)
+        return [totals, *differences, *columns, numbers.sum(0), np.square(numbers).sum(0)]
 
     def loss(self, loss: Loss, found: Weights) -> Vector:
         """Σ cᵢ·loss for each output."""
@@ -209,6 +226,12 @@ class MemoryRows(Rows):
         """Xᵀ·factors, for factors (rows, outputs)."""
         starts = dict(zip(self._blocks(0), np.cumsum([0, *map(len, self._blocks(0))]), strict=False))
         return self.sum(lambda block: [block.column_sums(factors[starts[block] :][: len(block)])])[0]
+
+    def _is_compiled(self, X: Features) -> bool:
+        """Dense rows that are mostly zeros are worth packing too, as that is done once."""
+        if scipy.sparse.issparse(X) or X.size * self.outputs < 8 * COMPILED_WORK:
+            return super()._is_compiled(X)
+        return self.outputs <= FEW_OUTPUTS and np.mean(X[:: max(1, len(X) // 64)] != 0) <= 0.25
 
     def _blocks(self, index: int) -> list[Block]:
         self._kept = self._kept or super()._blocks(index)

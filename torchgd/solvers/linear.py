@@ -87,7 +87,7 @@ def choose(objective: Objective, rows: Rows, settings: Settings) -> Choice:
             return Choice(linear.first_method(objective, rows, settings), linear.solve_svm)
     if method not in ("auto", "newton") or not loss.curvature:
         raise _refusal(objective, method)
-    name = "newton" if plan_for(objective, rows).is_exact(objective, rows) else "lbfgs"
+    name = "newton" if plan_for(objective, rows).exact else "lbfgs"
     return Choice(name, solve_certified if settings.certify else solve_smooth)
 
 

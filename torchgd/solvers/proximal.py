@@ -83,7 +83,7 @@ class ProximalSolver:
         (loss, penalty, intercept), block, scores, targets = self._objective, self._block, self._scores, self._targets
         assert loss.conjugate
         slopes = loss.slope(scores, targets)
-        self._curvature = block.weighted(bounded_curvature(loss, scores, targets))
+        self._curvature = block.weighted(bounded_curvature(loss, scores, targets, slopes))
         self._bias_gradient = block.weighted(slopes).sum(0) * intercept
         self._gradient = self._rows.column_sums(block.weighted(slopes))
         require_finite(self._gradient, stored_values(block.X))

@@ -16,9 +16,10 @@ from torchgd.matrix.arrays import Floats, Vector, Weights, require_finite, round
 from torchgd.matrix.block import Block
 from torchgd.matrix.rows import Rows, Sums
 from torchgd.parallel import one_blas_thread
-from torchgd.solvers.curvature import FREE_WORK, Preconditioner, bounded_curvature, measure, pass_work, plan_for
+from torchgd.solvers.curvature import FREE_WORK, bounded_curvature, measure, pass_work, plan_for
 from torchgd.solvers.lbfgs import Memory, dots
-from torchgd.solvers.solution import EXACT, PERFECT_FIT, Solution, Task, recent_gain
+from torchgd.solvers.preconditioner import Preconditioner
+from torchgd.solvers.solution import EXACT, PERFECT_FIT, Solution, Task, remaining_gain
 
 AnyRows = TypeVar("AnyRows", bound=Rows)
 
@@ -26,6 +27,7 @@ FAR = 30  # a column whose mean is this many standard deviations from zero is mo
 ARMIJO = 1e-4  # the share of the promised decrease that a step must bring
 CHEAP_PASSES = 50
 PATIENCE = 12  # passes without progress, after which only rounding is left
+SINGLE_PRECISION_RANGE = 1e8  # a column's sum of squares over the penalty
 SINGLE_PRECISION_TOL = 1e-5  # float32 resolves no smaller gap
 
 
@@ -39,7 +41,9 @@ class State:
         distance: how far the value is above the optimum.
         values: after each pass.
         idle: the number of passes since the value fell.
-        measured: the number of passes when the curvature was last measured.
+        next_measurement: the number of passes after which the curvature is measured again.
+        totals: each output's whole curvature of late, which sets how thinly the next measurement samples the rows.
+        measurement: the point and the totals of the last one, from which a resumed fit repeats it.
     """
 
     point: Floats
@@ -50,7 +54,9 @@ class State:
     distance: Vector
     values: list[Vector]
     idle: Vector
-    measured: int = 0
+    next_measurement: float = 0
+    totals: Vector | None = None
+    measurement: tuple[Floats, Vector | None] | None = None
 
 
 def _shorter(rise: Vector, before: Vector, after: Vector) -> Vector:
@@ -78,9 +84,13 @@ class SmoothSolver:
         objective, rows, outline = task.objective, task.rows, task.rows.outline
         self._task, self._objective, self._plan = task, objective, plan_for(objective, rows)
         self._earlier: list[float] = []  # the history before a change of precision
-        self._tied, self._is_newton = objective.loss.tied, self._plan.is_exact(objective, rows)
+        self._tied, self._is_newton = objective.loss.tied, self._plan.exact
         self._small = pass_work(outline, rows.outputs) <= FREE_WORK
-        single = outline.single_precision and objective.loss.takes_classes and task.tol >= SINGLE_PRECISION_TOL
+        # Rounding the rows to float32 is harmless if they are so already, or if the penalty hides what it changes.
+        largest = outline.rows * (outline.variance + outline.mean**2).max(initial=0)
+        quicker = outline.dense or rows.outputs > 1
+        harmless = outline.single_precision or (quicker and largest <= SINGLE_PRECISION_RANGE * objective.penalty.l2)
+        single = harmless and objective.loss.takes_classes and task.tol >= SINGLE_PRECISION_TOL
         dtype = np.dtype(np.float32 if single and not self._small else float)
         self._rows = centred(objective, rows, dtype, task.settings.device)
         self._floor = 0.0 if objective.loss.takes_classes else PERFECT_FIT * outline.rows * outline.target_variance
@@ -111,27 +121,29 @@ class SmoothSolver:
         model = self._shaped(self.state.point).astype(float)
         return model[:-1].T, model[-1] - self._rows.offset @ model[:-1]
 
-    def _evaluate(self, point: Floats, with_curvature: bool) -> tuple[Vector, Floats, Sums]:
-        """One pass: the objective, its gradient, and the sums for a preconditioner if they are wanted."""
+    def _evaluate(self, point: Floats, measuring: bool, totals: Vector | None) -> tuple[Vector, Floats, Sums]:
+        """One pass: the objective, its gradient, and if the curvature is measured now or next, sums about that."""
         (loss, penalty, intercept), rows, model = self._objective, self._rows, self._shaped(point)
-        weights, bias, centre = model[:-1], model[-1], (rows.outline.mean - rows.offset) * intercept
+        weights, bias = model[:-1], model[-1]
+        needs_totals = len(self.state.values) + 1 >= self.state.next_measurement and self._plan.sampled < np.inf
 
         def of_block(block: Block) -> Sums:
             z, y = block.scores(weights, bias), block.targets()
-            values, slopes = loss.value(z, y), loss.slope(z, y)
+            slopes = loss.slope(z, y)
             factors = block.weighted(slopes)
-            sums = [block.total(block.weighted(values)), block.column_sums(factors), block.total(factors)]
-            if with_curvature:
-                sums += measure(block, block.weighted(bounded_curvature(loss, z, y)), self._plan, centre)
+            sums = [block.total(block.weighted(loss.value(z, y))), block.column_sums(factors), block.total(factors)]
+            if measuring or needs_totals:
+                curvature = block.weighted(bounded_curvature(loss, z, y, slopes))
+                sums += measure(block, curvature, self._plan, rows, totals) if measuring else [block.total(curvature)]
             return sums
 
         values, by_weight, by_bias, *curvature_sums = rows.sum(of_block)
         gradient = model * penalty.l2
         gradient[:-1] += by_weight
         gradient[-1] = by_bias * intercept
-        norms = np.vdot(weights, weights) if self._tied else np.einsum("jk,jk->k", weights, weights)
+        norms = np.square(point[:, : -(rows.outputs if self._tied else 1)]).sum(1)
         values = values.sum(keepdims=True) if self._tied else values
-        return values + 0.5 * penalty.l2 * norms, self._flat(gradient), curvature_sums
+        return values + 0.5 * penalty.l2 * norms.astype(float), self._flat(gradient), curvature_sums
 
     def _precondition(self, vectors: Floats) -> Floats:
         steps = self._preconditioner(self._shaped(vectors))
@@ -139,12 +151,12 @@ class SmoothSolver:
             steps -= (steps @ np.full(steps.shape[-1], 1 / steps.shape[-1], steps.dtype))[..., None]
         return self._flat(steps)
 
-    def _wants_curvature(self) -> bool:
+    def _interval(self) -> float:
         """Curvature changes most at first. It is measured at growing intervals, the less often the more it costs."""
         done = len(self.state.values)
-        if not done or self._objective.loss is SQUARED:
-            return not done
-        return self._is_newton or done - self.state.measured >= min(self._plan.cost, 1 + done) + done // 8
+        if self._objective.loss is SQUARED:
+            return np.inf
+        return 1 if self._plan.exact else min(self._plan.cost, 2 + done) + done // 4
 
     @np.errstate(over="ignore", invalid="ignore", divide="ignore")  # a step may go too far, and is then cut back
     def step(self, target: float) -> None:
@@ -153,8 +165,10 @@ class SmoothSolver:
         length = np.where(self._gaps() > target, state.length, 0)
         step = state.direction * length.astype(state.point.dtype)[:, None]
         trial = state.point + step
-        value, gradient, sums = self._evaluate(trial, self._wants_curvature())
-        if first and not (np.isfinite(value).all() and np.isfinite(sums[2]).all()):
+        measuring = len(state.values) >= state.next_measurement
+        value, gradient, sums = self._evaluate(trial, measuring, state.totals)
+        finite = measuring and np.isfinite(sums[-1]).all()
+        if first and not (np.isfinite(value).all() and finite):
             self._refuse_or_widen()
             return
 
@@ -166,11 +180,10 @@ class SmoothSolver:
         state.idle = np.where((rise < -noise) | (length == 0), 0, state.idle + 1)
         if not (first or self._is_newton):
             self._memory.add(step, gradient - state.gradient, accepted)
-        if sums and accepted.any() and np.isfinite(sums[2]).all():
-            self._preconditioner, state.measured = (
-                Preconditioner(self._objective, self._rows, self._plan, sums),
-                len(state.values),
-            )
+        if finite and accepted.any():
+            self._preconditioner = Preconditioner(self._objective, self._rows, self._plan, sums)
+            state.measurement, state.next_measurement = (trial.copy(), state.totals), len(state.values) + self._interval()
+        state.totals = sums[0] if sums and accepted.any() else state.totals
 
         if accepted.all():
             state.point, state.gradient = trial, gradient
@@ -208,7 +221,9 @@ class SmoothSolver:
             gain = state.values[-2] - state.value if len(state.values) > 1 else state.value
             estimate = np.maximum(decrement, np.sqrt(decrement * gain.clip(0)))
         else:
-            estimate = np.maximum(decrement, recent_gain(state.values))
+            estimate = np.maximum(decrement, remaining_gain(state.values))
+        hidden = self._preconditioner.hidden_gain(self._shaped(state.gradient))
+        estimate = estimate + (hidden.sum() if self._tied else hidden)
         # The penalty alone curves the objective by l2 in every direction, which gives the duality gap.
         bound = dots(state.gradient, state.gradient) / (2 * l2) + decrement if l2 else np.inf
         return np.minimum(np.minimum(estimate, bound), state.value)
@@ -222,13 +237,15 @@ class SmoothSolver:
         return self._earlier + (self._objective.scale * np.sum(self.state.values or np.empty((0, 0)), axis=1)).tolist()
 
     def _saved(self) -> dict[str, Any]:
-        parts = {"state": vars(self.state), "memory": vars(self._memory), "curvature": self._preconditioner.sums}
-        return {**parts, "earlier": self._earlier}
+        return {"state": vars(self.state), "memory": vars(self._memory), "earlier": self._earlier}
 
     def _restore(self, saved: dict[str, Any]) -> None:
         self.state, self._memory, self._earlier = State(**saved["state"]), Memory(**saved["memory"]), saved["earlier"]
         self._rows = self._rows.prepared(self._rows.offset, self.state.point.dtype, self._rows.device)
-        self._preconditioner = Preconditioner(self._objective, self._rows, self._plan, saved["curvature"])
+        assert self.state.measurement
+        with one_blas_thread():
+            sums = self._evaluate(self.state.measurement[0], True, self.state.measurement[1])[2]
+            self._preconditioner = Preconditioner(self._objective, self._rows, self._plan, sums)
 
     @one_blas_thread()
     def run(self, tol: float) -> Solution:

@@ -109,11 +109,18 @@ class Task(NamedTuple):
         return self.settings.passes or self.settings.max_iter
 
 
-def recent_gain(history: Sequence[Any]) -> Any:
-    """How far the objective fell over the last quarter of the iterations, and at least the last three.
+def remaining_gain(history: Sequence[Any]) -> Any:
+    """A cautious estimate of how much further the objective will fall, from how it has been falling.
 
-    It is the distance that was left then, less what is left now. So it exceeds the present distance if that has at
-    least halved since, as it does many times over under the linear convergence of conjugate gradients and L-BFGS.
+    Conjugate gradients and L-BFGS converge linearly. If the last quarter of the iterations gained ρ times what the
+    quarter before did, what is left is ρ/(1 − ρ) times that gain. Taking √ρ in place of the first ρ allows for slowing.
     """
     window = max(3, len(history) // 4)
-    return history[-1 - window] - history[-1] if len(history) > window else np.inf
+    if len(history) <= window:
+        return np.inf
+    gain = history[-1 - window] - history[-1]
+    if len(history) <= 2 * window:
+        return gain
+    earlier = history[-1 - 2 * window] - history[-1 - window]
+    ratio = np.divide(gain, earlier, out=np.ones_like(gain), where=earlier > 0).clip(0.04, 0.8)
+    return gain * np.sqrt(ratio) / (1 - ratio)

@@ -20,7 +20,7 @@ from torchgd.matrix.rows import MemoryRows
 from torchgd.parallel import one_blas_thread, over_blocks
 from torchgd.solvers.coordinates import Quadratic, sweep
 from torchgd.solvers.outputs import run_solvers, weights_of
-from torchgd.solvers.solution import EXACT, PERFECT_FIT, Solution, Task, recent_gain
+from torchgd.solvers.solution import EXACT, PERFECT_FIT, Solution, Task, remaining_gain
 from torchgd.solvers.svm.quadratic import add_normal_product, describe, new_system
 
 BLOCK_ENTRIES = 1 << 16
@@ -119,7 +119,7 @@ class _Outputs:
             self._iterate()
             self._left.append(left := (1 - self._gains).clip(0))
             self.trace.append(0.5 * float(left @ self._lengths**2))
-            distance = np.minimum(recent_gain(self._left), left)
+            distance = np.minimum(remaining_gain(self._left), left)
             self.gap = 0.0 if self._at_rest else float((distance / np.maximum(left, PERFECT_FIT)).max())
             self.finished = (self._shrunk and self.gap <= self._shared.tol) or len(self.trace) >= self._shared.max_iter
 
