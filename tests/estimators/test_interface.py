@@ -10,8 +10,9 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.datasets import load_diabetes
+from sklearn.datasets import load_diabetes, load_svmlight_files
 from sklearn.exceptions import NotFittedError
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -19,14 +20,31 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from torchgd import EarlyStopping
-from torchgd.estimators import AdalineClassifier, LinearRegressor, LinearSVMClassifier, LinearSVMClassifierCV
+from torchgd.estimators import (
+    AdalineClassifier,
+    LinearRegressor,
+    LinearRegressorCV,
+    LinearSVMClassifier,
+    LinearSVMClassifierCV,
+    LogisticRegression,
+    LogisticRegressionCV,
+)
 
-CLASSIFIERS = [LinearSVMClassifier(), AdalineClassifier(), LinearSVMClassifierCV(Cs=3, cv=3)]
+CLASSIFIERS = [LinearSVMClassifier(), AdalineClassifier(), LinearSVMClassifierCV(Cs=3, cv=3), LogisticRegression()]
 each_classifier = pytest.mark.parametrize("model", CLASSIFIERS, ids=lambda model: type(model).__name__)
 each_estimator = pytest.mark.parametrize("model", [*CLASSIFIERS, LinearRegressor()], ids=lambda m: type(m).__name__)
 
 
-@parametrize_with_checks([*CLASSIFIERS, LinearRegressor()])
+@parametrize_with_checks(
+    [
+        *CLASSIFIERS,
+        LinearRegressor(),
+        LogisticRegressionCV(Cs=2, cv=3),
+        LinearRegressorCV(2, cv=3),
+        LinearRegressor(0.1, l1_ratio=0.5),
+        LinearRegressor(0.01, loss="huber"),
+    ]
+)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -239,3 +257,22 @@ def test_partial_fit_goes_on_from_a_fit_and_checks_its_classes(three_classes):
         model.partial_fit(X[:1], [7])
     with pytest.raises(ValueError, match="classes must be passed"):
         LinearSVMClassifier().partial_fit(X, y)
+
+
+def test_partial_fit_after_a_fit_is_no_worse_than_the_fit(public_data):
+    train, test = (pd.read_csv(public_data / f"text/banking77-{part}.csv") for part in ("train", "test"))
+    train, tfidf = train.sample(frac=1, random_state=0), TfidfVectorizer(sublinear_tf=True)
+    texts = tfidf.fit_transform(train.text), train.category.to_numpy(), tfidf.transform(test.text), test.category
+    census = load_svmlight_files([public_data / "libsvm/a9a", public_data / "libsvm/a9a.t"])
+    for (X, y, *test), first, last in ((texts, 8000, None), (census, 20_000, 20_100)):
+        model = LinearSVMClassifier().fit(X[:first], y[:first])
+        before = model.score(*test)
+        assert model.partial_fit(X[first:last], y[first:last]).score(*test) >= before - 0.0005
+
+
+@pytest.mark.parametrize(
+    "model", [LinearSVMClassifier(loss="hinge"), LogisticRegression(), LinearRegressor(1.0)], ids=str
+)
+def test_the_same_fit_twice_gives_the_same_model(model, rng):
+    X, y = scipy.sparse.random_array((2000, 3000), density=0.01, format="csr", rng=0), rng.integers(3, size=2000)
+    assert_array_equal(clone(model).fit(X, y).coef_, clone(model).fit(X, y).coef_)

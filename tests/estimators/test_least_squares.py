@@ -189,3 +189,30 @@ def test_many_narrow_rows_are_centred_in_compiled_code(rng, monkeypatch, interce
     y = X @ rng.normal(size=(7, 2)) + rng.normal(3, 1, (300, 2))
     ours, ridge = (kind(2.0, fit_intercept=intercept).fit(X, y, weights) for kind in (LinearRegressor, Ridge))
     assert_allclose(ours.predict(X), ridge.predict(X), rtol=1e-9)
+
+
+@pytest.mark.parametrize("solver", ["auto", "cg"])
+def test_small_effects_beside_a_huge_one_are_fitted_too(rng, solver):
+    shop, net = rng.integers(500, size=20_000), rng.lognormal(7, 1.5, 20_000)
+    y = 1.2 * net + rng.uniform(0, 20, 500)[shop] + 0.1 * rng.normal(size=20_000)
+    X = scipy.sparse.hstack([net[:, None], scipy.sparse.eye(500, format="csr")[shop]], "csr")
+    assert np.std(LinearRegressor(solver=solver).fit(X, y).predict(X) - y) < 0.1
+
+
+def test_a_rounded_copy_of_a_column_is_not_fitted_to_its_rounding():
+    celsius = np.array([10, 20, 40, 50, 80]) / 3
+    model = LinearRegressor().fit(np.column_stack([celsius, 1.8 * celsius + 32]).round(6), [7, 13, 27, 33, 53])
+    assert model.predict([[10.3, 50.5]]) == approx(20.6, abs=0.1)
+
+
+def test_a_small_difference_between_whole_numbers_is_kept(rng):
+    start, duration = rng.integers(10**9, 2 * 10**9, 50), rng.integers(100, size=50)
+    assert LinearRegressor().fit(np.column_stack([start, start + duration]), duration).coef_ == approx([-1, 1])
+
+
+@pytest.mark.parametrize("options", [*({"solver": solver} for solver in EXACT), {"loss": "huber"}, {"l1_ratio": 1}])
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_a_column_that_varies_by_rounding_alone_is_constant(options, form):
+    X = form([[1, 0.3], [2, 0.1 + 0.2], [3, 0.3], [4, 0.1 + 0.2]])
+    model = LinearRegressor(1e-3 * ("l1_ratio" in options), **options).fit(X, [2.1, 3.9, 6.1, 7.9])
+    assert model.predict([[3, 0.31]]) == approx(6, abs=0.1)

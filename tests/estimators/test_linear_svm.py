@@ -227,3 +227,13 @@ def test_cross_validation_is_a_grid_search(scoring, options):
     assert_allclose(model.scores_.mean(0), search.cv_results_["mean_test_score"])
     assert search.best_params_ == {"C": model.C_} and model.duality_gaps_.max() < 1e-9
     assert_allclose(model.coef_, search.best_estimator_.coef_)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_tall_sparse_data_is_solved_by_passes_and_still_has_a_proof(monkeypatch, rng, intercept):
+    monkeypatch.setattr("torchgd.solvers.linear.TALL", 0)
+    X = scipy.sparse.random_array((20_000, 300), density=0.03, format="csr", rng=0)
+    y = X @ rng.normal(size=300) > rng.normal(size=20_000)
+    model = LinearSVMClassifier(fit_intercept=intercept).fit(X, y)
+    assert model.history_.engine == "lbfgs" and 0 < model.duality_gap_ <= 0.01
+    assert model.duality_gap_ == approx(1 - dual(model, X.toarray(), y) / primal(model, X, y), abs=1e-9)

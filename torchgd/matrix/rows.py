@@ -90,7 +90,11 @@ class Rows:
     def _block_rows(self, entries: float) -> float:
         """For rows with this many entries. A block gives a sum for each weight, which must cost less than its rows."""
         entries = max(entries, 1)
-        return max(min(BLOCK_ENTRIES / entries / (1 if entries == self.features else 4), BLOCK_SCORES / self.outputs), 64, 8 * self.features / entries)
+        return max(
+            min(BLOCK_ENTRIES / entries / (1 if entries == self.features else 4), BLOCK_SCORES / self.outputs),
+            64,
+            8 * self.features / entries,
+        )
 
     def _is_compiled(self, X: Features) -> bool:
         """Whether compiled products would save more time than it takes to load them."""
@@ -174,7 +178,9 @@ class Rows:
         logarithms = np.log(np.abs(apart[apart != 0] if dense else apart.data), dtype=float)
         differences = [np.bincount(places, own, self.features).astype(float) for own in (None, logarithms)]
         numbers = y.reshape(len(y), -1).astype(float) if y.dtype.kind == "f" else np.zeros((1, self.outputs))
-        totals = np.array([rows * self.shards, entries * self.shards, dense, X.dtype == np.float32, len(y), pairs], float)
+        totals = np.array(
+            [rows * self.shards, entries * self.shards, dense, X.dtype == np.float32, len(y), pairs], float
+        )
         return [totals, *differences, *columns, numbers.sum(0), np.square(numbers).sum(0)]
 
     def loss(self, loss: Loss, found: Weights) -> Vector:

@@ -158,4 +158,9 @@ def measure(block: Block, curvature: Number, plan: Plan, rows: Rows, totals: Vec
     if plan.sampled == np.inf:
         return [own, _products(block, on_host, rows.outline.mean - rows.offset)]
     totals = own * (rows.outline.rows / len(block)) if totals is None else totals[: plan.hessians]
-    return [own, _draw(block, on_host, plan, totals), block.column_sums(curvature), block.column_sums(curvature, squared=True)]
+    return [
+        own,
+        _draw(block, on_host, plan, totals),
+        block.column_sums(curvature),
+        block.column_sums(curvature, squared=True),
+    ]

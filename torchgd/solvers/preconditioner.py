@@ -62,7 +62,9 @@ def _by_rows(rows: Floats, diagonal: Floats) -> Inverse:
     return lambda vectors: ((scaled := vectors * scale) - (scaled @ basis.T) @ basis) * scale
 
 
-def _from_sample(drawn: Drawn, columns: Indices, centre: Floats, spreads: Floats, l2: float, dtype: np.dtype) -> Inverse:
+def _from_sample(
+    drawn: Drawn, columns: Indices, centre: Floats, spreads: Floats, l2: float, dtype: np.dtype
+) -> Inverse:
     rows, curvatures, factors = drawn
     rows = (rows if len(columns) == rows.shape[1] else rows.take(columns, axis=1)).astype(dtype, copy=False)
     if len(rows) > 2 * len(columns):
@@ -146,7 +148,9 @@ class Preconditioner:
         reduced *= self._inverse
         after = np.ascontiguousarray(reduced[:, self._columns].transpose(2, 0, 1))
         hessians = self._centres.shape[1]
-        sources, targets = (array.reshape(hessians, len(array) // hessians * len(steps), -1) for array in (before, after))
+        sources, targets = (
+            array.reshape(hessians, len(array) // hessians * len(steps), -1) for array in (before, after)
+        )
         for output, (kept, inverse) in self._blocks.items():
             targets[output][:, kept] = inverse(sources[output].take(kept, axis=1))
         reduced[:, self._columns] = after.transpose(1, 2, 0)

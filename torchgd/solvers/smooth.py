@@ -182,7 +182,10 @@ class SmoothSolver:
             self._memory.add(step, gradient - state.gradient, accepted)
         if finite and accepted.any():
             self._preconditioner = Preconditioner(self._objective, self._rows, self._plan, sums)
-            state.measurement, state.next_measurement = (trial.copy(), state.totals), len(state.values) + self._interval()
+            state.measurement, state.next_measurement = (
+                (trial.copy(), state.totals),
+                len(state.values) + self._interval(),
+            )
         state.totals = sums[0] if sums and accepted.any() else state.totals
 
         if accepted.all():

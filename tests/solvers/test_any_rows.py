@@ -1,0 +1,275 @@
+"""Every source of rows reaches the optimum that an outside solver finds, and says truly how far off it is."""
+
+import copy
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.optimize import minimize
+from scipy.special import huber as huber_of
+from scipy.special import logsumexp, softmax
+
+from torchgd.formulas import losses
+from torchgd.formulas.objective import Objective
+from torchgd.formulas.penalties import Penalty
+from torchgd.matrix import rows as rows_module
+from torchgd.matrix.rows import MemoryRows, Rows
+from torchgd.solvers import curvature, smooth
+from torchgd.solvers.linear import solve
+from torchgd.solvers.ridge import choose_ridge
+from torchgd.solvers.solution import Settings
+
+# Each loss, with its sum and its slopes written a second time, for SciPy.
+LOSSES = {
+    "squared": (losses.SQUARED, lambda z, y: (np.sum((z - y) ** 2) / 2, z - y)),
+    "huber": (losses.huber(0.5), lambda z, y: (huber_of(0.5, z - y).sum(), (z - y).clip(-0.5, 0.5))),
+    "squared hinge": (
+        losses.SQUARED_HINGE,
+        lambda z, y: (np.sum((1 - y * z).clip(0) ** 2), -2 * y * (1 - y * z).clip(0)),
+    ),
+    "logistic": (losses.LOGISTIC, lambda z, y: (np.logaddexp(0, -y * z).sum(), -y * np.exp(-np.logaddexp(0, y * z)))),
+    "softmax": (losses.SOFTMAX, lambda z, y: (logsumexp(z, 1).sum() - z[y > 0].sum(), softmax(z, 1) - (y > 0))),
+}
+
+
+def targets_of(y, outputs):
+    return y[:, None] if y.dtype.kind == "f" else np.where(y[:, None] == np.arange(max(2, outputs))[-outputs:], 1.0, -1)
+
+
+def value_at(name, X, y, strength, weights, bias):
+    return LOSSES[name][1](X @ weights.T + bias, targets_of(y, len(bias)))[0] + strength / 2 * np.sum(weights**2)
+
+
+def optimum(name, X, y, outputs, strength):
+    """By SciPy's L-BFGS, in coordinates that make the problem easy."""
+    A, Y = np.column_stack([X - X.mean(0), np.ones(len(X))]), targets_of(y, outputs)
+    ridge = np.append(np.full(X.shape[1], strength), 0)
+    basis = np.linalg.inv(np.linalg.qr(np.vstack([A, np.diag(ridge**0.5)]), mode="r"))
+
+    def value_and_gradient(v):
+        w = basis @ v.reshape(-1, outputs)
+        value, slopes = LOSSES[name][1](A @ w, Y)
+        return value + ridge @ np.sum(w**2, 1) / 2, (basis.T @ (A.T @ slopes + ridge[:, None] * w)).ravel()
+
+    options = {"ftol": 1e-14, "gtol": 1e-10, "maxiter": 3000, "maxcor": 30}
+    return minimize(
+        value_and_gradient, np.zeros(len(basis) * outputs), jac=True, method="L-BFGS-B", options=options
+    ).fun
+
+
+def in_shards(X, y, outputs, count, ranks=None):
+    parts = np.array_split(np.arange(len(y)), count)
+    return Rows(lambda index: (X[parts[index]], y[parts[index]], None), count, X.shape[1], outputs, ranks)
+
+
+def on_two_ranks(X, y, outputs, work):
+    """Two threads stand for the processes, with a third of the rows and the rest."""
+    barrier, sent = threading.Barrier(2, timeout=60), [None, None]
+
+    def run(rank):
+        def gather(value):
+            sent[rank] = pickle.dumps(value)
+            barrier.wait()
+            values = list(map(pickle.loads, sent))
+            barrier.wait()
+            return values
+
+        own = np.split(np.arange(len(y)), [len(y) // 3])[rank]
+        return work(in_shards(X[own], y[own], outputs, 1 + rank, SimpleNamespace(size=2, gather=gather)))
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(run, range(2)))
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Take the ways of a large problem: sampled curvature, float32, and an end at the tolerance."""
+    monkeypatch.setattr(curvature, "FREE_WORK", 0)
+    monkeypatch.setattr(smooth, "FREE_WORK", 0)
+
+
+def made_up(name, seed, decades, correlation, density, rare, ordered, rows=400, features=12):
+    rng = np.random.default_rng(seed)
+    outputs = 3 if name == "softmax" or (name == "squared hinge" and seed % 2) else 1
+    plain = rng.normal(size=(rows, features)) * (rng.random((rows, features)) < density)
+    plain[:, :2] = rng.normal(size=(rows, 2))
+    scores = plain @ rng.normal(size=(features, outputs)) + rng.normal(size=(rows, outputs))
+    if not LOSSES[name][0].takes_classes:
+        y = scores[:, 0] + 100
+    elif outputs == 1:
+        y = (scores[:, 0] > np.quantile(scores, 0.97 if rare else 0.5)).astype(int)
+    else:
+        y = (scores - rare * np.array([4, 0, 0])).argmax(1)
+        y[:3] = range(3)
+    plain[:, 1] += correlation * plain[:, 0] + 50 * (seed % 3)
+    order = np.argsort(y, kind="stable") if ordered else np.arange(rows)
+    return (plain * 10 ** rng.uniform(-decades, decades, features))[order], y[order], outputs
+
+
+@given(
+    name=st.sampled_from(list(LOSSES)),
+    seed=st.integers(0, 10_000),
+    decades=st.sampled_from([0, 2]),
+    correlation=st.sampled_from([0, 30]),
+    density=st.sampled_from([1, 0.1]),
+    rare=st.booleans(),
+    ordered=st.booleans(),
+    strength=st.sampled_from([0.01, 1.0]),
+    large=st.booleans(),
+)
+@settings(max_examples=30)
+def test_memory_shards_and_ranks_reach_the_same_optimum(name, strength, large, **traits):
+    X, y, outputs = made_up(name, **traits)
+    best, objective = optimum(name, X, y, outputs, strength), Objective(LOSSES[name][0], Penalty(strength))
+    given_X = X if traits["density"] == 1 else scipy.sparse.csr_array(X)
+
+    def fit(rows):
+        return solve(objective, rows, Settings(tol=1e-3))
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (curvature, smooth) if large else ():
+            patch.setattr(module, "FREE_WORK", 0)
+        ranks = on_two_ranks(given_X, y, outputs, fit)
+        solutions = [fit(MemoryRows(given_X, y, outputs)), fit(in_shards(given_X, y, outputs, 3)), *ranks]
+    assert_array_equal(ranks[0].weights, ranks[1].weights)
+    for solution in solutions:
+        value = value_at(name, X, y, strength, *solution.found)
+        assert solution.converged and -1e-6 < 1 - best / value <= 1e-3
+        assert solution.history[-1] == pytest.approx(value * objective.scale, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["logistic", "squared hinge"])
+@pytest.mark.usefixtures("as_if_large")
+def test_one_huge_value_does_not_pass_for_convergence(name):
+    """Its row gives the column all its curvature, and for ten Newton steps the objective hardly moves."""
+    X, y, _ = made_up(name, 0, 0, 0, 1, False, False)
+    column = np.abs((2 * y - 1) @ X).argmax()
+    row = (y * np.abs(X[:, column]) * (np.sign(X[:, column]) == np.sign((2 * y - 1) @ X[:, column]))).argmax()
+    best = optimum(name, np.delete(X, row, 0), np.delete(y, row), 1, 1.0)
+    X[row, column] *= 1e8
+    solution = solve(Objective(LOSSES[name][0], Penalty(1.0)), in_shards(X, y, 1, 2))
+    assert solution.converged and value_at(name, X, y, 1.0, *solution.found) < 1.01 * best
+
+
+@pytest.mark.parametrize("kind", ["heavy", "correlated", "rare"])
+def test_wide_rows_with_hard_numbers_stream_to_the_optimum(kind):
+    rng, rows, indicators = np.random.default_rng(0), 10_000, 5000
+    columns = (indicators ** rng.random(10 * rows)).astype(int)
+    S = scipy.sparse.csr_array((np.ones(10 * rows), columns, np.arange(rows + 1) * 10), (rows, indicators))
+    a, b, noise = rng.normal(size=(3, rows))
+    numbers, y = {
+        "heavy": ([np.exp(3 * a), b], a + 0.1 * noise > 0),
+        "correlated": ([100 + 20 * a, 100 + 20 * a + b], b + 0.1 * noise > 0),
+        "rare": ([a, b], a + b + 0.03 * noise > 3.7),
+    }[kind]
+    X, y = scipy.sparse.hstack([np.transpose(numbers), S], "csr", np.float32), y.astype(int)
+    X.sum_duplicates()
+    objective = Objective(losses.SQUARED_HINGE, Penalty(1.0))
+    proved = solve(objective, MemoryRows(X, y, 1), Settings("newton", tol=1e-4, certify=True))
+    streamed = solve(objective, in_shards(X, y, 1, 2))
+    assert proved.converged and streamed.converged and streamed.history[-1] <= proved.bound / 0.99
+
+
+@pytest.mark.parametrize("method", ["auto", "adagrad"])
+@pytest.mark.usefixtures("as_if_large")
+def test_resuming_from_any_pass_ends_bit_for_bit_alike(tmp_path, method):
+    X, y, outputs = made_up("squared hinge", 1, 1, 30, 1, False, False)
+    objective, budget = Objective(losses.SQUARED_HINGE, Penalty(1.0)), Settings(method, passes=6)
+
+    def fit(state, dies_at=None):
+        def save(new):
+            saved.append(copy.deepcopy(new))
+            if len(saved) == dies_at:
+                raise KeyboardInterrupt
+
+        saved = []
+        checkpoint = SimpleNamespace(state=state, save=save, path=tmp_path / "checkpoint")
+        try:
+            return solve(objective, in_shards(X.astype("f4"), y, outputs, 3), budget, checkpoint=checkpoint)
+        except KeyboardInterrupt:
+            return saved[-1]
+
+    whole = fit(None)
+    assert whole.passes == 6 and not whole.converged
+    for passes in (1, 4):
+        resumed = fit(fit(None, dies_at=passes))
+        assert_array_equal(resumed.weights, whole.weights)
+        assert (resumed.history, resumed.gap) == (whole.history, whole.gap)
+
+
+@pytest.mark.parametrize("device", ["cpu:0", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.usefixtures("as_if_large")
+def test_a_torch_device_runs_the_same_passes(device, name, form):
+    X, y, outputs = made_up(name, 1, 0, 0, 0.3, False, False)
+    rows, objective = (
+        MemoryRows(form(X), y, outputs, 1.0 + np.arange(400) % 2),
+        Objective(LOSSES[name][0], Penalty(1.0)),
+    )
+    here, there = (solve(objective, rows, Settings(tol=1e-9, device=where)) for where in ("cpu", device))
+    assert there.converged and there.history[-1] == pytest.approx(here.history[-1], rel=1e-8)
+
+
+@pytest.mark.parametrize(("outputs", "form"), [(3, np.asarray), (35, scipy.sparse.csr_array)])
+def test_compiled_products_are_numpys(monkeypatch, outputs, form):
+    monkeypatch.setattr(rows_module, "COMPILED_WORK", 0)
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(70, 9001)) * (rng.random((70, 9001)) < 0.02) * (np.arange(70) > 0)[:, None]
+    weights, factors = rng.normal(size=(9001, outputs)), rng.normal(size=(70, outputs)) * (np.arange(70) % 2)[:, None]
+
+    def products(block):
+        assert type(block).__name__ == "SparseBlock"
+        return [block.scores(weights, 1.0), block.column_sums(factors), block.column_sums(factors, squared=True)]
+
+    found = MemoryRows(form(X), np.arange(70) % outputs, outputs).sum(products)
+    for ours, expected in zip(found, [X @ weights + 1, X.T @ factors, (X**2).T @ factors], strict=True):
+        assert_allclose(ours, expected, atol=1e-12)
+
+
+def test_what_cannot_stream_is_refused_by_name():
+    rows = in_shards(np.eye(4), np.arange(4) % 2, 1, 2)
+    for objective, method, message in [
+        (Objective(losses.HINGE, Penalty(1.0)), "auto", "no solver takes the hinge loss on streamed rows"),
+        (Objective(losses.LOGISTIC, Penalty(1.0, 0.5)), "auto", "with an L1 penalty on streamed rows"),
+        (Objective(losses.SQUARED_HINGE, Penalty(1.0)), "dual", "the solver 'dual' does not take"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            solve(objective, rows, Settings(method))
+
+
+def test_hubers_threshold_is_the_same_streamed():
+    X, y, _ = made_up("huber", 0, 0, 0, 1, False, False)
+    y[::50] *= 100
+    objective = Objective(losses.huber(None), Penalty(0.0))
+    assert_allclose(*(solve(objective, rows).weights for rows in (MemoryRows(X, y, 1), in_shards(X, y, 1, 3))), 1e-6)
+
+
+@pytest.mark.parametrize(("rows", "features", "lowest"), [(37, 45, 0.35), (46, 45, 0.55), (150, 400, 0.15)])
+def test_the_chosen_ridge_suits_few_rows(rows, features, lowest):
+    scores = []
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(rows + 1000, features))
+        y = X.sum(1) + 2 * rng.normal(size=len(X))
+        train = MemoryRows(X[:rows], y[:rows], 1)
+        weights, bias = solve(Objective(losses.SQUARED, Penalty(choose_ridge(train))), train).found
+        scores.append(1 - np.mean((X[rows:] @ weights[0] + bias - y[rows:]) ** 2) / y[rows:].var())
+    assert min(scores) > lowest
+
+
+def test_the_chosen_ridge_leaves_an_exact_fit_exact_and_is_the_same_streamed():
+    X, y, _ = made_up("squared", 1, 0, 0, 1, False, False)
+    assert (
+        choose_ridge(MemoryRows(X, y, 1))
+        == choose_ridge(in_shards(X, y, 1, 3))
+        == on_two_ranks(X, y, 1, choose_ridge)[1]
+    )
+    assert choose_ridge(MemoryRows(np.array([[-1.0], [0], [2]]), np.array([20.0, 40, 80]), 1)) < 1e-8
