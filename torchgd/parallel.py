@@ -6,8 +6,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -120,3 +120,11 @@ def over_blocks(
 
     side_by_side(run, range(shares), PARALLEL_WORK)
     return results
+
+
+class kept(cached_property[Item]):
+    """`cached_property` without the lock that, in Python 3.11, makes every instance in every thread take turns."""
+
+    def __init__(self, function: Callable[[Any], Item]) -> None:
+        super().__init__(function)
+        self.lock = nullcontext()

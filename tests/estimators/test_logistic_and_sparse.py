@@ -119,8 +119,7 @@ def test_pairings_without_a_solver_are_refused_by_name(three_classes):
     ]:
         with pytest.raises(ValueError, match=message):
             model.fit(*three_classes)
-    with pytest.raises(ValueError, match="takes no L1 penalty"):
-        LinearRegressor(1, l1_ratio=1).partial_fit(*three_classes)
+    assert not hasattr(LinearRegressor(1, l1_ratio=1), "partial_fit")
 
 
 @pytest.mark.parametrize("options", [{}, {"alpha": 1e-3, "l1_ratio": 1}, {"solver": "adagrad", "tol": 1e-3}])
@@ -130,7 +129,7 @@ def test_hubers_threshold_follows_the_noise_and_not_the_outliers(rng, options):
     y[::100] += 1e4
     model = LinearRegressor(loss="huber", **options).fit(X, y)
     assert model.delta_ == approx(1.345 * 50, rel=0.1) and model.coef_ == approx([1e3, 10, 1e5], rel=0.01)
-    assert model.partial_fit(X[:200], y[:200]).coef_ == approx([1e3, 10, 1e5], rel=0.03)
+    assert model.set_params(l1_ratio=0).partial_fit(X[:200], y[:200]).coef_ == approx([1e3, 10, 1e5], rel=0.03)
 
 
 def test_huber_with_a_huge_threshold_is_least_squares():

@@ -71,7 +71,7 @@ def in_shards(X, y, outputs, count, ranks=None):
 
 def on_two_ranks(X, y, outputs, work):
     """Two threads stand for the processes, with a third of the rows and the rest."""
-    barrier, sent = threading.Barrier(2, timeout=60), [None, None]
+    barrier, sent = threading.Barrier(2, timeout=20), [None, None]
 
     def run(rank):
         def gather(value):
@@ -181,7 +181,7 @@ def test_wide_rows_with_hard_numbers_stream_to_the_optimum(kind):
 @pytest.mark.usefixtures("as_if_large")
 def test_resuming_from_any_pass_ends_bit_for_bit_alike(tmp_path, method):
     X, y, outputs = made_up("squared hinge", 1, 1, 30, 1, False, False)
-    objective, budget = Objective(losses.SQUARED_HINGE, Penalty(1.0)), Settings(method, passes=6)
+    objective, budget = Objective(losses.SQUARED_HINGE, Penalty(1.0)), Settings(method, tol=1e-5, passes=6)
 
     def fit(state, dies_at=None):
         def save(new):
@@ -252,17 +252,19 @@ def test_hubers_threshold_is_the_same_streamed():
     assert_allclose(*(solve(objective, rows).weights for rows in (MemoryRows(X, y, 1), in_shards(X, y, 1, 3))), 1e-6)
 
 
-@pytest.mark.parametrize(("rows", "features", "lowest"), [(37, 45, 0.35), (46, 45, 0.55), (150, 400, 0.15)])
-def test_the_chosen_ridge_suits_few_rows(rows, features, lowest):
+@pytest.mark.parametrize(("rows", "features"), [(37, 45), (46, 45), (150, 400)])
+def test_the_chosen_ridge_is_nearly_the_ideal_one_with_few_rows(rows, features):
     scores = []
     for seed in range(10):
         rng = np.random.default_rng(seed)
         X = rng.normal(size=(rows + 1000, features))
         y = X.sum(1) + 2 * rng.normal(size=len(X))
         train = MemoryRows(X[:rows], y[:rows], 1)
-        weights, bias = solve(Objective(losses.SQUARED, Penalty(choose_ridge(train))), train).found
-        scores.append(1 - np.mean((X[rows:] @ weights[0] + bias - y[rows:]) ** 2) / y[rows:].var())
-    assert min(scores) > lowest
+        for alpha in (choose_ridge(train), 4.0):  # the noise's variance over the weights'
+            weights, bias = solve(Objective(losses.SQUARED, Penalty(alpha)), train).found
+            scores.append(1 - np.mean((X[rows:] @ weights[0] + bias - y[rows:]) ** 2) / y[rows:].var())
+    chosen, ideal = np.reshape(scores, (-1, 2)).T
+    assert chosen.min() > 0.15 and chosen.mean() > ideal.mean() - 0.05
 
 
 def test_the_chosen_ridge_leaves_an_exact_fit_exact_and_is_the_same_streamed():
@@ -273,3 +275,23 @@ def test_the_chosen_ridge_leaves_an_exact_fit_exact_and_is_the_same_streamed():
         == on_two_ranks(X, y, 1, choose_ridge)[1]
     )
     assert choose_ridge(MemoryRows(np.array([[-1.0], [0], [2]]), np.array([20.0, 40, 80]), 1)) < 1e-8
+
+
+@pytest.mark.parametrize("features", [4, 40])
+@pytest.mark.usefixtures("as_if_large")
+def test_rare_classes_do_not_stop_with_all_the_other_rows_at_their_margin(features):
+    """The first step puts them there, and from there the next few steps gain next to nothing."""
+    rng = np.random.default_rng(0)
+    y = np.arange(3000) % 300
+    X = rng.normal(size=(3000, features)) * np.where(np.arange(features) < 4, 0.1, 1e-3)
+    X[:, :4] += rng.normal(size=(300, 4))[y]
+    objective = Objective(losses.SQUARED_HINGE, Penalty(1.0))
+    streamed, proved = (
+        solve(objective, in_shards(X, y, 300, 2)),
+        solve(objective, MemoryRows(X, y, 300), Settings("newton", 1e-6)),
+    )
+    values = [
+        MemoryRows(X, y, 300).loss(objective.loss, own.found) + np.sum(own.weights**2, 1) / 2
+        for own in (streamed, proved)
+    ]
+    assert streamed.converged and np.all(values[0] <= 1.001 * values[1])

@@ -8,10 +8,11 @@ from typing import Any, ClassVar, Self
 from numpy.typing import ArrayLike
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.metaestimators import available_if
 
 from torchgd.estimators import inputs
 from torchgd.estimators.base import L1_RATIO, NON_NEGATIVE
-from torchgd.estimators.linear import LinearClassifier, LinearEstimator, Validation, solvers
+from torchgd.estimators.linear import LinearClassifier, LinearEstimator, Validation, solvers, takes_chunks
 from torchgd.formulas.losses import SQUARED, huber
 from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
@@ -110,6 +111,7 @@ class LinearRegressor(RegressorBase):
         self._solve(self._rows(X, y, sample_weight), validation)
         return self
 
+    @available_if(takes_chunks)
     def partial_fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Take one pass over a chunk of rows with a gradient solver: `solver` if it is one, or else Adagrad."""
         rows = self._rows(X, y, sample_weight, chunk=True)

@@ -4,7 +4,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 from sklearn.utils._param_validation import StrOptions
+from sklearn.utils.metaestimators import available_if
 
 from torchgd.estimators import inputs
 from torchgd.estimators.base import CLASS_WEIGHT, Classifier, Estimator
@@ -23,6 +25,13 @@ Validation = tuple[Any, Any] | None
 def solvers(*names: str) -> list[StrOptions]:
     """The constraint on a `solver` parameter."""
     return [StrOptions({"auto", *names})]
+
+
+def takes_chunks(estimator: BaseEstimator) -> bool:
+    """Whether it has `partial_fit`."""
+    if getattr(estimator, "l1_ratio", 0):
+        raise AttributeError("partial_fit takes no L1 penalty. Set l1_ratio=0, or use fit.")
+    return True
 
 
 class LinearEstimator(Estimator):
@@ -127,6 +136,7 @@ class LinearClassifier(Classifier, LinearEstimator):
         self._solve(self._rows(X, y, sample_weight), validation)
         return self
 
+    @available_if(takes_chunks)
     def partial_fit(
         self, X: ArrayLike, y: ArrayLike, classes: Any = None, sample_weight: ArrayLike | None = None
     ) -> Self:

@@ -1,6 +1,5 @@
 """A block of rows that one thread takes at a time, and the products with it that every pass is made of."""
 
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -8,6 +7,7 @@ import scipy.sparse
 
 from torchgd.formulas.operations import Number
 from torchgd.matrix.arrays import Features, Floats, Targets, Vector, signs_of, sparse_view
+from torchgd.parallel import kept
 
 FEW_OUTPUTS = 32  # up to here each output's scores lie together, as NumPy is slow to sum along a short axis
 
@@ -39,7 +39,7 @@ class Block:
         """(rows, outputs); for classes, ±1."""
         return self._kept_targets if self.outputs <= FEW_OUTPUTS else self._make_targets()
 
-    @cached_property
+    @kept
     def _kept_targets(self) -> Number:
         return self._make_targets()
 
@@ -77,6 +77,6 @@ class Block:
         """A narrower copy is kept, and a wider one is made for each product."""
         return self._narrowed if self.X.dtype.itemsize > self.dtype.itemsize else self.X.astype(self.dtype, copy=False)
 
-    @cached_property
+    @kept
     def _narrowed(self) -> Features:
         return self.X.astype(self.dtype)

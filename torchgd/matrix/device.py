@@ -1,7 +1,6 @@
 """A block of rows on a torch device. Importing this loads torch."""
 
 import warnings
-from functools import cached_property
 
 import numpy as np
 import scipy.sparse
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from torchgd.matrix.arrays import Features, Floats, Targets, Vector
 from torchgd.matrix.block import Block
+from torchgd.parallel import kept
 
 
 class DeviceBlock(Block):
@@ -40,15 +40,15 @@ class DeviceBlock(Block):
         with warnings.catch_warnings(action="ignore"):  # torch calls its sparse matrices a beta
             return torch.sparse_csr_tensor(*parts, X.shape, device=self._device)
 
-    @cached_property
+    @kept
     def _X(self) -> Tensor:
         return self._matrix(self.X)
 
-    @cached_property
+    @kept
     def _transposed(self) -> Tensor:
         return self._matrix(self.X.T.tocsr()) if scipy.sparse.issparse(self.X) else self._X.T
 
-    @cached_property
+    @kept
     def _labels(self) -> Tensor:
         return self._copy(self.y, np.dtype(np.int64))
 

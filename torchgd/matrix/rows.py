@@ -6,7 +6,7 @@ such passes gives the same answer for each source.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias
 
@@ -17,7 +17,7 @@ from torchgd.formulas.losses import Loss
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights, moved, row_view, stored_values
 from torchgd.matrix.block import FEW_OUTPUTS, Block
-from torchgd.parallel import over_blocks
+from torchgd.parallel import kept, over_blocks
 
 if TYPE_CHECKING:
     from torchgd.matrix.design import Design
@@ -148,7 +148,7 @@ class Rows:
         taken = usable[np.linspace(0, len(usable) - 1, min(rows, len(usable))).astype(int)]
         return X[taken], y[taken], None if weights is None else weights[taken]
 
-    @cached_property
+    @kept
     def outline(self) -> Outline:
         totals, differing, logarithms, *sums = self._over_ranks(self._glance() if self.shards else [])
         rows, entries, dense, single, sampled, pairs = totals.tolist()

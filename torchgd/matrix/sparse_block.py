@@ -5,7 +5,6 @@ They are several times as quick as SciPy's for several outputs, and serve dense 
 
 from array import array
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from torchgd.jit.simd import Pointer, Value, Variable, loop, strides, when
 from torchgd.matrix.arrays import Floats
 from torchgd.matrix.block import Block
 from torchgd.matrix.packing import PackedRows, pack_rows
+from torchgd.parallel import kept
 
 TILE = 32  # outputs that are held in registers at a time
 AHEAD = 12  # entries: the weights of a wide model are far beyond the cache, and are asked for this long before use
@@ -89,7 +89,7 @@ def _add_transposed(form: _Form, squared: bool, address: Value) -> None:
 
 
 class SparseBlock(Block):
-    @cached_property
+    @kept
     def _packed(self) -> PackedRows | None:
         X = self.X
         if not scipy.sparse.issparse(X):

@@ -49,9 +49,9 @@ class Plan(NamedTuple):
 
 
 def pass_work(outline: Outline, outputs: int) -> float:
-    """Thin products wait on memory, sparse ones more so, and the formulas take their time for each score."""
+    """Thin products wait on memory, sparse ones more so, and each score and each weight takes its time."""
     products = max(outputs, 16) if outline.dense else 16 * max(outputs, 4)
-    return outline.rows * (2 * outline.entries * products + 400 * outputs)
+    return outline.rows * (2 * outline.entries * products + 400 * outputs) + 800 * len(outline.mean) * outputs
 
 
 def plan_for(objective: Objective, rows: Rows) -> Plan:
@@ -62,8 +62,9 @@ def plan_for(objective: Objective, rows: Rows) -> Plan:
         side = min(width, sampled)
         return hessians * (sampled * width * (side / 2 + GATHER_WORK) + side**3 / 2 + CALL_WORK)
 
-    whole = work(rows.features, outline.rows) + hessians * CALL_WORK * outline.blocks
-    if whole <= 3 * FREE_WORK + 2 * one_pass and rows.features <= outline.rows + SPARSE_COLUMNS:
+    whole = hessians * (outline.rows * rows.features * (rows.features / 2 + 100) + CALL_WORK)
+    whole += rows.features**3 / 2 * hessians + min(hessians, rows.features) * CALL_WORK * outline.blocks
+    if whole <= 3 * FREE_WORK + PASSES_WORTH * one_pass and rows.features <= outline.rows + SPARSE_COLUMNS:
         return Plan(np.arange(rows.features), hessians, np.inf, 1 + whole / one_pass, not objective.loss.tied)
     width = min(np.count_nonzero(outline.filled), max(SPARSE_COLUMNS, int(2 * outline.entries)))
     sampled = min(outline.rows, max(ROWS_PER_COLUMN * width, 1024), SAMPLE_ENTRIES / (hessians * max(width, 1)))
@@ -138,6 +139,9 @@ def _products(block: Block, curvatures: Floats, centre: Vector) -> Vector:
     """Σ h·aaᵀ for each output, where a = (x − centre, 1)."""
     rows = np.ones((len(block), len(centre) + 1))
     np.subtract(as_dense(block.X), centre, out=rows[:, :-1])
+    if len(curvatures) > rows.shape[1]:  # one product serves many outputs
+        pairs = (rows[:, :, None] * rows[:, None]).reshape(len(rows), -1)
+        return (curvatures @ pairs).reshape(len(curvatures), rows.shape[1], -1)
     products = np.empty((len(curvatures), len(centre) + 1, len(centre) + 1))
     for product, own in zip(products, curvatures, strict=True):
         curved = np.flatnonzero(own)
@@ -147,19 +151,18 @@ def _products(block: Block, curvatures: Floats, centre: Vector) -> Vector:
 
 
 def measure(block: Block, curvature: Number, plan: Plan, rows: Rows, totals: Vector | None) -> Sums:
-    """One block's part of what `Preconditioner` takes: Σh, Σhx and Σhx², and a sample or the exact products.
+    """One block's part of what `Preconditioner` takes besides Σh: the exact products, or a sample, Σhx and Σhx².
 
     Args:
         curvature: each row's, for each output.
         totals: about what Σh is over all the rows, if that is known.
     """
     curvature = curvature[:, : plan.hessians]
-    on_host, own = block.fetch(curvature).T, block.total(curvature)
+    on_host = block.fetch(curvature).T
     if plan.sampled == np.inf:
-        return [own, _products(block, on_host, rows.outline.mean - rows.offset)]
-    totals = own * (rows.outline.rows / len(block)) if totals is None else totals[: plan.hessians]
+        return [_products(block, on_host, rows.outline.mean - rows.offset)]
+    totals = block.total(curvature) * (rows.outline.rows / len(block)) if totals is None else totals[: plan.hessians]
     return [
-        own,
         _draw(block, on_host, plan, totals),
         block.column_sums(curvature),
         block.column_sums(curvature, squared=True),

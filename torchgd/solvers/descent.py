@@ -61,8 +61,6 @@ class GradientDescent:
 
     def __post_init__(self) -> None:
         (outputs, features), (self.loss, penalty, self.intercept) = self.start[0].shape, self.objective
-        if penalty.l1:
-            raise ValueError("A gradient solver, and so partial_fit, takes no L1 penalty. Set l1_ratio=0, or use fit.")
         if self.loss.margin and not penalty.l2:
             raise ValueError("A gradient solver, and so partial_fit, needs a finite C. A hard margin takes 'auto'.")
         self._x_facts, self._y_facts = ColumnFacts(features, self.intercept), ColumnFacts(outputs, self.intercept)

@@ -16,7 +16,7 @@ from torchgd.solvers.curvature import Drawn, Plan
 Inverse: TypeAlias = Callable[[Floats], Floats]  # of a symmetric matrix, applied to each row of its argument
 
 SINGLE_PRECISION_WORK = 1e8  # multiply-adds. Smaller blocks are in float64, whatever the rows are
-LASTING = 1000  # times the curvature that a column's usual values would give
+FLEETING = 1000  # times the curvature that a column's usual values give: more is owed to a few huge ones
 NEGLIGIBLE = 8  # columns that together curve the objective less than this many times the penalty are left out
 
 
@@ -89,13 +89,13 @@ class Preconditioner:
     """Applies the inverse of the approximate Hessian.
 
     Args:
-        sums: from `curvature.measure`, added up over all the rows.
+        sums: each output's Σh and the sums from `curvature.measure`, added up over all the rows.
     """
 
     def __init__(self, objective: Objective, rows: Rows, plan: Plan, sums: Sums) -> None:
         l2, intercept, dtype, (totals, measured, *moments) = objective.penalty.l2, objective.intercept, rows.dtype, sums
         # A bias without curvature takes a step of the gradient's size, for the line search to cut.
-        totals = np.where(totals > 0, totals, 1)
+        totals = np.where(totals > 0, totals, 1)[: plan.hessians]
         if moments:
             measured = measured.by_output()
             centres = moments[0] * (intercept / totals).astype(moments[0].dtype)
@@ -112,8 +112,8 @@ class Preconditioner:
         spreads[far] *= spreads[far] > np.square(rounding * rows.offset[far, None]) * totals
         self._inverse = 1 / (spreads + l2) if l2 else np.divide(1, spreads, out=0 * spreads, where=spreads > 0)
         # Curvature that comes from a few huge values is lost as soon as those rows are fitted.
-        lasting = LASTING * rows.outline.usual_spread[plan.columns, None] * totals
-        fleeting = (lasting > 0) & (lasting < spreads[plan.columns])
+        lasting = rows.outline.usual_spread[plan.columns, None] * totals
+        fleeting = (lasting > 0) & (FLEETING * lasting < spreads[plan.columns])
         self._fleeting = np.divide(1, lasting + l2, out=np.zeros_like(lasting), where=fleeting)
         self._centres, self._bias_inverse = centres.astype(dtype, copy=False), (intercept / totals).astype(dtype)
         self._columns, self._blocks = plan.columns, {}

@@ -19,7 +19,7 @@ from torchgd.matrix.rows import Rows, Sums
 LARGEST = 1500  # side of the matrix that is factorised
 MOST_WORK = 1e10  # multiply-adds in it
 STEP, LOWEST, HIGHEST = 10**0.5, -18, 14  # the values tried are powers of the step
-DOUBT = 0.5  # the weight of a prior against the two extremes, which decides where the rows are too few to
+DOUBT = 12  # where rows are too few to decide, a prior keeps alpha near 1. This much evidence overrules it
 
 
 def _by_columns(rows: Rows) -> tuple[Vector, Vector, Vector, float]:
@@ -65,7 +65,7 @@ def _surprise(rows: Rows) -> Callable[[float], float]:
         explained = np.square(lapack.dtrtrs(factor, right, lower=True)[0]).sum()
         left = explained if squares is None else max(squares.sum() - explained / alpha, 1e-15 * squares.sum())
         fit = (count - 1) * np.log(left + np.finfo(float).tiny) + 2 * np.log(factor.diagonal()).sum()
-        return float(fit + DOUBT * np.log(alpha + 1 / alpha))
+        return float(fit + min(DOUBT, 2 * np.log(alpha + 1 / alpha)))
 
     return surprise
 
@@ -76,5 +76,7 @@ def choose_ridge(rows: Rows) -> float:
     for direction in (1, -1):
         while LOWEST <= power + direction <= HIGHEST and surprise(STEP ** (power + direction)) < surprise(STEP**power):
             power += direction
+    if surprise(STEP**LOWEST) < surprise(STEP**power):  # the targets have no noise
+        power = LOWEST
     chosen = np.array(float(f"{STEP**power:.2g}"))
     return float(rows.ranks.gather([chosen])[0][0] if rows.ranks else chosen)  # a sample differs between ranks

@@ -26,6 +26,8 @@ AnyRows = TypeVar("AnyRows", bound=Rows)
 FAR = 30  # a column whose mean is this many standard deviations from zero is moved there
 ARMIJO = 1e-4  # the share of the promised decrease that a step must bring
 CHEAP_PASSES = 50
+STEADY = 0.2  # the share by which the curvature may have changed
+MOST_CAUTION = 100  # a factor on the estimate of the distance
 PATIENCE = 12  # passes without progress, after which only rounding is left
 SINGLE_PRECISION_RANGE = 1e8  # a column's sum of squares over the penalty
 SINGLE_PRECISION_TOL = 1e-5  # float32 resolves no smaller gap
@@ -41,6 +43,7 @@ class State:
         distance: how far the value is above the optimum.
         values: after each pass.
         idle: the number of passes since the value fell.
+        measured_totals: each problem's whole curvature, Σh, when that was last measured.
         next_measurement: the number of passes after which the curvature is measured again.
         totals: each output's whole curvature of late, which sets how thinly the next measurement samples the rows.
         measurement: the point and the totals of the last one, from which a resumed fit repeats it.
@@ -54,6 +57,7 @@ class State:
     distance: Vector
     values: list[Vector]
     idle: Vector
+    measured_totals: Vector
     next_measurement: float = 0
     totals: Vector | None = None
     measurement: tuple[Floats, Vector | None] | None = None
@@ -114,7 +118,9 @@ class SmoothSolver:
             model[:-1] = weights[0].T
         point = self._flat(model)
         unknown, nothing = np.full(len(point), np.inf), np.zeros(len(point))
-        self.state = State(point, unknown, np.zeros_like(point), np.zeros_like(point), nothing, unknown, [], nothing)
+        self.state = State(
+            point, unknown, np.zeros_like(point), np.zeros_like(point), nothing, unknown, [], nothing, nothing
+        )
         self._memory = Memory.like(point)
 
     def weights(self) -> Weights:
@@ -122,20 +128,21 @@ class SmoothSolver:
         return model[:-1].T, model[-1] - self._rows.offset @ model[:-1]
 
     def _evaluate(self, point: Floats, measuring: bool, totals: Vector | None) -> tuple[Vector, Floats, Sums]:
-        """One pass: the objective, its gradient, and if the curvature is measured now or next, sums about that."""
+        """One pass: the objective, its gradient, and sums about the curvature."""
         (loss, penalty, intercept), rows, model = self._objective, self._rows, self._shaped(point)
         weights, bias = model[:-1], model[-1]
-        needs_totals = len(self.state.values) + 1 >= self.state.next_measurement and self._plan.sampled < np.inf
 
         def of_block(block: Block) -> Sums:
             z, y = block.scores(weights, bias), block.targets()
             slopes = loss.slope(z, y)
             factors = block.weighted(slopes)
             sums = [block.total(block.weighted(loss.value(z, y))), block.column_sums(factors), block.total(factors)]
-            if measuring or needs_totals:
-                curvature = block.weighted(bounded_curvature(loss, z, y, slopes))
-                sums += measure(block, curvature, self._plan, rows, totals) if measuring else [block.total(curvature)]
-            return sums
+            curvature = block.weighted(bounded_curvature(loss, z, y, slopes))
+            return [
+                *sums,
+                block.total(curvature),
+                *(measure(block, curvature, self._plan, rows, totals) if measuring else ()),
+            ]
 
         values, by_weight, by_bias, *curvature_sums = rows.sum(of_block)
         gradient = model * penalty.l2
@@ -180,13 +187,15 @@ class SmoothSolver:
         state.idle = np.where((rise < -noise) | (length == 0), 0, state.idle + 1)
         if not (first or self._is_newton):
             self._memory.add(step, gradient - state.gradient, accepted)
+        # Rows at a margin hold the step back until they have crossed it. So what the curvature says of the distance
+        # counts only if a whole step has left the curvature about as it was measured.
+        totals = sums[0].sum(keepdims=True) if self._tied else sums[0]
+        steady = (length == 1) & (np.abs(totals - state.measured_totals) <= STEADY * totals)
         if finite and accepted.any():
             self._preconditioner = Preconditioner(self._objective, self._rows, self._plan, sums)
-            state.measurement, state.next_measurement = (
-                (trial.copy(), state.totals),
-                len(state.values) + self._interval(),
-            )
-        state.totals = sums[0] if sums and accepted.any() else state.totals
+            state.measurement, state.measured_totals = (trial.copy(), state.totals), totals
+            state.next_measurement = len(state.values) + self._interval()
+        state.totals = sums[0] if accepted.any() else state.totals
 
         if accepted.all():
             state.point, state.gradient = trial, gradient
@@ -198,7 +207,11 @@ class SmoothSolver:
         if accepted.any():
             direction = self._memory.solve(state.gradient, self._precondition)
             np.negative(direction, out=state.direction, where=accepted[:, None])
-            state.distance = np.where(accepted & (first | (length > 0)), self._distance(), state.distance)
+            estimate, bound = self._distances()
+            if (accepted & ~steady & (estimate <= target * state.value) & (length > 0)).any() and not measuring:
+                state.next_measurement = 0
+            distance = np.minimum(np.where(steady, estimate, np.inf), bound)
+            state.distance = np.where(accepted & (first | (length > 0)), distance, state.distance)
 
     def _refuse_or_widen(self) -> None:
         if self._rows.dtype == np.float32:
@@ -216,20 +229,22 @@ class SmoothSolver:
         self._start(weights)
         self._earlier = history
 
-    def _distance(self) -> Vector:
-        """How far each problem is above its optimum: a bound where that is small enough, and otherwise an estimate."""
+    def _distances(self) -> tuple[Vector, Vector]:
+        """How far each problem is above its optimum: an estimate, and a bound that is often far too cautious."""
         state, l2 = self.state, self._objective.penalty.l2
         decrement = np.abs(dots(state.gradient, state.direction))  # Newton's: twice what a quadratic would have left
+        # The penalty alone curves the objective by l2 in every direction, which gives the duality gap.
+        bound = dots(state.gradient, state.gradient) / (2 * l2) + decrement if l2 else np.full(len(decrement), np.inf)
         if self._is_newton:  # the last step's gain shows whether the objective is behaving like a quadratic yet
             gain = state.values[-2] - state.value if len(state.values) > 1 else state.value
             estimate = np.maximum(decrement, np.sqrt(decrement * gain.clip(0)))
         else:
+            # A flat direction that the preconditioner misses stays hidden until the others are done. The further the
+            # bound is above the estimate, the flatter one could be.
             estimate = np.maximum(decrement, remaining_gain(state.values))
+            estimate *= np.fmin(np.fmax(np.cbrt(bound / estimate), 1), MOST_CAUTION)
         hidden = self._preconditioner.hidden_gain(self._shaped(state.gradient))
-        estimate = estimate + (hidden.sum() if self._tied else hidden)
-        # The penalty alone curves the objective by l2 in every direction, which gives the duality gap.
-        bound = dots(state.gradient, state.gradient) / (2 * l2) + decrement if l2 else np.inf
-        return np.minimum(np.minimum(estimate, bound), state.value)
+        return estimate + (hidden.sum() if self._tied else hidden), np.minimum(bound, state.value)
 
     def _gaps(self) -> Vector:
         state = self.state
@@ -269,10 +284,11 @@ class SmoothSolver:
                 stopped = self._task.watcher.record(self._history()[-1:], self.weights)
                 if checkpoint:
                     checkpoint.save(self._saved())
-        state, method = self.state, "newton" if self._is_newton else "lbfgs"
-        gap = float(state.distance.sum() / max(state.value.sum(), self._floor, np.finfo(float).tiny))
+        method = "newton" if self._is_newton else "lbfgs"
+        gap = float(self._gaps().max())
         return Solution(*self.weights(), gap, gap <= max(tol, EXACT), method, self._history())
 
 
 def solve_smooth(task: Task) -> Solution:
-    return SmoothSolver(task).run(task.tol)
+    """Unless it is given, the tolerance is at most 0.1%: an estimate has less to spare than a duality gap has."""
+    return SmoothSolver(task).run(min(task.tol, 1e-3) if task.settings.tol is None else task.tol)
