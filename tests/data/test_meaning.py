@@ -295,6 +295,7 @@ ORDINARY = {
     "row names": ('"a","y" / "r1",1,2 / "r2",3,4', {"1": ["r1", "r2"], **PLAIN}),
     "lined up": ('1   2\t"ford pinto" / 3   4\t"vw"', {"1": ["1", "3"], "2": ["2", "4"], "3": ["ford pinto", "vw"]}),
     "lined-up words": ("a    y / red  yes / blue no", {"a": ["red", "blue"], "y": ["yes", "no"]}),
+    "quoted, with spaces": ('"a" "y" / "r1" "1" 2 / "r2" "3" 4', {"1": ["r1", "r2"], **PLAIN}),
     "comments": ("# notes, on, this / # more, notes / a,y / 1,2 / 3,4", PLAIN),
     "savetxt": ("# made up / # a y / 1 2 / 3 4", PLAIN),
     "savetxt with commas": ("# a,y / 1,2 / 3,4", PLAIN),

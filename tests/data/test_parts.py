@@ -64,6 +64,7 @@ FILES = {
     "quotes at the end alone": text_of({280: '"a,b",1,2'}),
     "a late open quote between tabs": TABS.replace("town 1", '"town" ').replace("\t290\n", '\t"290\n'),
     "sound quotes between tabs": TABS.replace("town 1", '"a\nb"'),
+    "backslashes": text_of(rows=[f'"a \\"b\\",\n{row}",1,2' for row in range(300)]),
     "spaces": "".join(f"  {row}   {row * 2} 1 \n" for row in range(300)),
     "utf-16 and crlf": text_of().replace("\n", "\r\n").encode("utf-16"),
     "libsvm": "".join(f"{row % 2} {row}:1 500:{row} # note\n\n" for row in range(300)),

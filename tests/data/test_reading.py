@@ -141,6 +141,10 @@ def test_open_quotation_marks_in_tab_separated_text_swallow_no_row(read):
     assert cells(table, "2") == ['"hello', "win", 'bye"', "ok"]
 
 
+def test_a_file_may_have_millions_of_quoted_fields(read):
+    assert len(read('"a","b"\n' + '"",""""\n' * 1_500_000)) == 1_500_000
+
+
 def test_one_column_of_decimal_commas_is_not_split(read):
     assert read("size\n2,5\n1,5\n", names=["size"], labels=[]).numbers("size").values.tolist() == [2.5, 1.5]
 

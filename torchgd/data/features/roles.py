@@ -116,7 +116,7 @@ def _is_whole(values: Floats) -> bool:
 
 def _is_dates(column: Column) -> bool:
     """A sample spares parsing all of most other columns."""
-    sample = column.text.take(np.arange(0, len(column.text), 1 + len(column.text) // (10 * SAMPLE_ROWS)))
+    sample = column.cells.take(np.arange(0, len(column.cells), 1 + len(column.cells) // (10 * SAMPLE_ROWS)))
     return not np.isnan(Column(sample).dates().values).all() and _fills(column, column.dates())
 
 

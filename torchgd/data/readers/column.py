@@ -120,6 +120,8 @@ class Column:
         """How many distinct numbers have each unit or currency sign, or none ("")."""
         if self._plain:
             return Counter(["s" if pa.types.is_duration(self.cells.type) else ""])
+        if self._timestamps is not None:
+            return Counter()
         by_mark, units = self._written
         return Counter(units.filter(np.isfinite(np.fmin(*by_mark.values()))).cast(pa.string()).to_pylist())
 

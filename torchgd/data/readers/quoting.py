@@ -1,14 +1,17 @@
 """Quotation marks in a CSV file: whether they enclose fields, and where the rows that they hold together end."""
 
+import re
 from collections.abc import Iterable, Iterator
 
-import regex  # before Python 3.11.5, `re` mishandles possessive quantifiers
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from torchgd.data.readers.files import MAX_ROW_BYTES, Part, count_of
 
 WHOLE_LINES = "\x1f"  # a separator that text does not hold, for a file of one column
-INSIDE = rb'(?:[^"]++|"")*+'
-QUOTED = rb'"%b"' % INSIDE
+QUOTED = r'"[^"]*(?:""[^"]*)*"'
+BACKSLASHED = r'"(?:[^"\\]|\\(?s:.))*"'  # Spark and MySQL escape a quotation mark so, where the standard doubles it
+QUOTED_WITHOUT_ROWS = r'"(?:[^"\n]|"")*(?:[^"\t]|"")*"'  # no tab follows a line end
 
 
 def is_optional(separator: str, asked: bool | None) -> bool:
@@ -18,19 +21,19 @@ def is_optional(separator: str, asked: bool | None) -> bool:
 
 def settle(source: str, part: Part, separator: str, asked: bool | None, notes: list[str]) -> tuple[bytearray, bool]:
     """The text, and whether marks enclose fields. One that is never closed would swallow the rows after it unseen."""
-    text = part.text
+    text, mark = part.text, re.escape(separator)
     if asked is False or b'"' not in text:
         return text, False
-    mark = regex.escape(separator.encode())
     if _has_padded_fields(text, separator):
-        text = bytearray(regex.sub(rb"(?<![^%b\n]) *+(%b) *+(?=[%b\n])" % (mark, QUOTED, mark), rb"\1", text))
+        text = bytearray(re.sub(rf"(?<![^{mark}\n]) *({QUOTED}) *(?=[{mark}\n])".encode(), rb"\1", text))
     # Where quoting is optional, a "field" that takes in a row is none.
-    field = rb'"(?:[^"\n]++|"")*+(?:[^"\t]++|"")*+"' if is_optional(separator, asked) else QUOTED
-    sound = regex.compile(rb'(?:[^"]++|(?<![^%b\n])%b *+(?=[%b\n])|(?<=[^%b\n])")*+' % (mark, field, mark, mark))
-    if (end := sound.match(text).end()) == len(text):  # type: ignore[union-attr]  # it always matches
+    field = _field(separator, QUOTED_WITHOUT_ROWS if is_optional(separator, asked) else QUOTED) + f"[{mark}\n]"
+    if (end := _end_of_repeats(field, text)) == len(text):
         return text, True
-    if b'\\"' in text and sound.fullmatch(doubled := _without_backslashes(text)):
-        return doubled, True
+    if b'\\"' in text:
+        doubled = bytearray(re.sub(rb'\\(["\\])', lambda match: match[1].replace(b'"', b'""'), text))
+        if _end_of_repeats(field, doubled) == len(doubled):
+            return doubled, True
     line = part.before + text.count(b"\n", 0, end) + 1
     fault = f"{source}, line {line}: a quotation mark opens a field and does not close it"
     if not is_optional(separator, asked):
@@ -39,27 +42,39 @@ def settle(source: str, part: Part, separator: str, asked: bool | None, notes: l
     return text, False
 
 
-def _without_backslashes(text: bytearray) -> bytearray:
-    """Spark and MySQL escape a quotation mark with a backslash, where the standard doubles it."""
-    return bytearray(regex.sub(rb'\\(["\\])', lambda match: match[1].replace(b'"', b'""'), text))
-
-
-def _has_padded_fields(text: bytearray, separator: str) -> bool:
-    return separator not in "\t " and bool(regex.search(regex.escape(separator.encode()) + rb' "[^"]', text))
-
-
 def whole_rows(parts: Iterable[Part], separator: str) -> Iterator[Part]:
     """The same text, with a row whose quoted field is still open at the end of a part moved to the next."""
-    mark, moved = regex.escape(separator.encode()), bytearray()
+    moved = bytearray()
     for text, before, last in parts:
         if moved:
             text, before, moved = moved + text, before - count_of("\n", moved), bytearray()
         if not last and b'"' in text:
-            pad = b" *+" * _has_padded_fields(text, separator)
-            field = rb'(?:%b%b *+(?=[%b\n])|(?!%b"%b\Z)[^%b\n]*+)' % (pad, QUOTED, mark, pad, INSIDE, mark)
-            rows = regex.match(rb'(?:[^"\n]*+\n|%b(?:%b%b)*+\n)*+' % (field, mark, field), text)
+            padded = _has_padded_fields(text, separator)
+            fields = (_field(separator, quoted, padded) for quoted in (QUOTED, BACKSLASHED))
+            end = max(_end_of_repeats(f"{field}(?:[{re.escape(separator)}]{field})*\n", text) for field in fields)
             # A field that is open for longer than a row can be is never closed, as `settle` will say.
-            if rows and len(text) - rows.end() <= MAX_ROW_BYTES:
-                text, moved = text[: rows.end()], text[rows.end() :]
+            if len(text) - end <= MAX_ROW_BYTES:
+                text, moved = text[:end], text[end:]
         if text:
             yield Part(text, before, last)
+
+
+def _field(separator: str, quoted: str, padded: bool = False) -> str:
+    """The pattern of a field, which is `quoted` or else does not begin with a quotation mark."""
+    ends, pad = re.escape(separator) + "\n", " " * padded
+    return f'{" *" * padded}(?:{quoted} *|[^"{pad}{ends}][^{ends}]*|)'
+
+
+def _end_of_repeats(pattern: str, text: bytearray) -> int:
+    """How much of the text's start the pattern covers, repeated. Arrow's engine needs no memory to go back by."""
+    end = 0
+    while window := bytes(memoryview(text)[end : end + 2 * MAX_ROW_BYTES]):
+        rest = pc.replace_substring_regex(pa.array([window]), f"^(?:{pattern})+", "")
+        if not (covered := len(window) - pc.binary_length(rest)[0].as_py()):
+            break
+        end += covered
+    return end
+
+
+def _has_padded_fields(text: bytearray, separator: str) -> bool:
+    return separator not in "\t " and bool(re.search(re.escape(separator.encode()) + rb' "[^"]', text))
