@@ -1,6 +1,8 @@
 import gc
 import os
+import runpy
 import signal
+from pathlib import Path
 from typing import NamedTuple
 
 # Test processes share the cores, so idle threads must sleep and not spin. The libraries read these as they load.
@@ -23,7 +25,13 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--simulated-card", action="store_true", help="run the tests marked cuda on a simulated device")
+
+
+def pytest_configure(config):
+    if config.getoption("--simulated-card"):
+        runpy.run_path(str(Path(__file__).with_name("simulated_card.py")))["install"]()
     # Imports and Numba's compiler make a mass of objects that the collector would look through again and again.
     gc.set_threshold(100_000)
     # A shell's background job ignores Ctrl-C, and a test that sends one would then never end.
@@ -33,6 +41,8 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("real_card") and item.config.getoption("--simulated-card"):
+        pytest.skip("needs what the simulated card lacks")
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +91,7 @@ class BackEnd(NamedTuple):
         BackEnd("numba", "cpu", True),
         BackEnd("interpreted triton", "cpu", True),
         pytest.param(BackEnd("eager on cuda", "cuda", False), marks=pytest.mark.cuda),
-        pytest.param(BackEnd("triton", "cuda", True), marks=pytest.mark.cuda),
+        pytest.param(BackEnd("triton", "cuda", True), marks=[pytest.mark.cuda, pytest.mark.real_card]),
     ],
     ids=lambda back_end: back_end.name,
 )

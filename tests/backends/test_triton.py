@@ -138,6 +138,7 @@ def no_synchronisation():
 @pytest.mark.cuda
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("kind", [SGDM, Adagrad])
+@pytest.mark.real_card
 def test_a_step_does_not_wait_for_the_device(kind, fused):
     p = torch.ones(5000, device="cuda")
     p.grad, optimizer = torch.ones_like(p), kind([p], lr=torch.tensor(0.1, device="cuda"), fused=fused)
@@ -151,6 +152,7 @@ def test_a_step_does_not_wait_for_the_device(kind, fused):
 
 
 @pytest.mark.cuda
+@pytest.mark.real_card
 def test_a_dense_epoch_of_matrix_products_does_not_wait_for_the_device():
     model = LinearSVM(4, 3, device="cuda")
     task = checked_task(
@@ -166,6 +168,7 @@ def test_a_dense_epoch_of_matrix_products_does_not_wait_for_the_device():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("kind", "options"), [(SGDM, {}), (Adagrad, {"lr_decay": 0.5})])
+@pytest.mark.real_card
 def test_a_captured_step_follows_the_rate_and_the_decay(kind, options):
     p, expected = torch.ones(5000, device="cuda"), torch.ones(5000)
     p.grad, expected.grad, lr = torch.ones_like(p), torch.ones(5000), torch.tensor(0.1, device="cuda")
@@ -197,6 +200,7 @@ def test_the_model_moves_to_the_card_and_back_between_steps(fused):
 
 
 @pytest.mark.cuda
+@pytest.mark.real_card
 def test_many_blocks_advance_a_counter_once():
     p = torch.ones(20_000_001, device="cuda")
     p.grad, optimizer = torch.ones_like(p), Adagrad([p], lr_decay=1.0, fused=True)
@@ -208,6 +212,7 @@ def test_many_blocks_advance_a_counter_once():
 @pytest.mark.cuda
 @pytest.mark.parametrize("optimizer", [SGDM, Adagrad, AdamW])
 @pytest.mark.parametrize("kind", [LinearSVM, SoftmaxRegression, partial(LinearSVM, loss="multiclass_hinge")])
+@pytest.mark.real_card
 def test_epochs_of_mnists_shape_and_their_gradients(kind, optimizer):
     X, y = torch.rand(3001, 784, dtype=torch.float64), torch.randint(10, (3001,))
     start = kind(784, 10, init="random", dtype=torch.float64)
@@ -254,6 +259,7 @@ def test_formulas_in_triton_agree_with_numpy_and_need_no_source(back_end, launch
 
 
 @pytest.mark.cuda
+@pytest.mark.real_card
 def test_fits_on_their_own_streams_give_what_they_give_alone():
     X, y = torch.rand(6000, 784, device="cuda"), torch.randint(10, (6000,), device="cuda")
 

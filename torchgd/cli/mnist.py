@@ -20,6 +20,8 @@ Checkpoints = Annotated[
     Path | None, Option("--checkpoint", file_okay=False, help="A folder to keep each run's state in, each epoch.")
 ]
 
+FULL_SHAPE = (60_000, 784)  # of the training images, where they may have to be fetched first
+
 
 @grouped(grid=Grid, source=Data)
 def command(
@@ -53,7 +55,8 @@ def command(
         from torchgd.pipeline.options import Streaming
 
         check_destinations(out, Streaming())
-    with launched(options.chosen_device(source.device)) as ranks:
+    saving = sweep.saving_on_cuda(recipes, FULL_SHAPE if source.download else read().train[0].shape)
+    with launched(options.chosen_device(source.device, saving)) as ranks:
         if "kernel-svm" in (models or ()) and (checkpoints or ranks.size > 1):
             raise ValueError("the kernel SVM trains in one process and keeps no checkpoint")
         data = open_data(read, str(ranks.device), ranks, in_turns=source.download)

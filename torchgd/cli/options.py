@@ -1,10 +1,13 @@
 """The options that commands share."""
 
+import logging
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
+
+from torchgd import devices
 
 
 class OptimizerName(StrEnum):
@@ -19,18 +22,33 @@ class DeviceName(StrEnum):
     CUDA = "cuda"
 
 
-def chosen_device(name: str) -> str:
-    import torch
+class _Notes(logging.Handler):
+    """Shows why a device was chosen, once for all the fits that make the same choice."""
 
-    if name == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda: PyTorch finds no CUDA device here. Use --device cpu")
-    return str(name) if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    last = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from torchgd.report.terminal import note
+
+        if record.getMessage() != self.last:
+            self.last = record.getMessage()
+            note(self.last)
+
+
+def explain_device_choices() -> None:
+    devices.LOG.handlers, devices.LOG.propagate = [_Notes()], False
+    devices.LOG.setLevel(logging.INFO)
+
+
+def chosen_device(name: str, saving: float = 0.0) -> str:
+    explain_device_choices()
+    return devices.choose_device(str(name), saving)
 
 
 DEFAULT_LOGDIR = Path("runs")
 
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides the order of the rows.")]
-Device = Annotated[DeviceName, Option(case_sensitive=False, help="auto is cuda where there is one.")]
+Device = Annotated[DeviceName, Option(case_sensitive=False, help="auto takes the quicker, and says why.")]
 Logdir = Annotated[Path, Option(file_okay=False, help="Each run gets a new TensorBoard folder in here.")]
 Json = Annotated[bool, Option("--json", help="Print the results as JSON instead of a table.")]
 Checkpoint = Annotated[Path | None, Option(dir_okay=False, help="A file to keep the training's state in, each epoch.")]

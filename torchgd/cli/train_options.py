@@ -34,7 +34,8 @@ def learner(
     balanced: Annotated[bool, Option("--balanced", help="Weigh every class alike, however rare.")] = False,
     device: Annotated[options.DeviceName, Option(case_sensitive=False, help="Where to fit.")] = options.DeviceName.CPU,
 ) -> Learner:
-    where = "cpu" if device == options.DeviceName.CPU else options.chosen_device(device)
+    options.explain_device_choices()
+    where = "auto" if device == options.DeviceName.AUTO else options.chosen_device(device)  # auto needs the data's size
     return Learner(model, C, cv, alpha, l1_ratio, loss, kernel, gamma, solver, balanced, where)
 
 

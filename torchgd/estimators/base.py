@@ -13,6 +13,7 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 
+from torchgd.devices import choose_device
 from torchgd.estimators import inputs
 from torchgd.matrix.arrays import Vector
 
@@ -56,8 +57,8 @@ class Estimator(BaseEstimator):
     def _begin_fit(self, X: Any) -> Any:
         """Check the parameters and X. A fit that fails must not leave parts of the last one to be taken for its own."""
         self._validate_params()
-        if self.device != "cpu":
-            inputs.resolve_device(self.device)
+        if self.device != "auto":
+            choose_device(self.device)
         for name in [name for name in vars(self) if name.endswith("_") and name != "feature_names_in_"]:
             delattr(self, name)
         return inputs.checked_features(self, X, reset=True)

@@ -17,7 +17,7 @@ from sklearn.utils.validation import _check_sample_weight, check_array, column_o
 from torchgd.matrix.arrays import Vector, require_finite
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 MOST_FEATURES = 1 << 31
 
@@ -133,12 +133,3 @@ def require_two_classes(labels: NDArray[np.intp], weights: Vector | None) -> Non
     if (count := np.count_nonzero(np.bincount(labels, weights))) < 2:
         where = "the data" if weights is None else "the rows with a weight above zero"
         raise ValueError(f"A classifier needs at least 2 classes, but there is only {count} class in {where}.")
-
-
-def resolve_device(device: Any) -> "torch.device":
-    import torch
-
-    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError("device='cuda' was asked for, but torch finds no CUDA device.")
-    return device

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -10,6 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from sklearn.utils._param_validation import Interval, StrOptions
 
+from torchgd.devices import KERNEL_SOLVER, choose_device
 from torchgd.estimators import inputs, svm
 from torchgd.estimators.base import CLASS_WEIGHT, NON_NEGATIVE, Estimator
 from torchgd.estimators.progress import progress_of
@@ -115,10 +117,10 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
         beta, vectors, whole = self.dual_coef_, self.support_vectors_, len(self.dual_coef_) == len(self.intercept_)
         return Pairs(self.n_support_).combine(lambda groups: [beta[:, rows] @ vectors[rows] for rows in groups], whole)
 
-    def _device(self) -> "torch.device | None":
-        """None for the CPU, where NumPy computes."""
-        device = None if self.device == "cpu" else inputs.resolve_device(self.device)
-        return device if device and device.type != "cpu" else None
+    def _device(self, rows: Features) -> "torch.device | None":
+        """Where to compute the kernel's values against these rows. None is the CPU, where NumPy computes."""
+        name = choose_device(self.device, KERNEL_SOLVER.saving(rows.shape[0] * rows.size))
+        return None if name == "cpu" else import_module("torch").device(name)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, validation: tuple[Any, Any] | None = None) -> Self:
         """Fit labels y of any type. `validation` is scored into `history_`."""
@@ -128,7 +130,7 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
         weights = np.ones(len(labels)) if weights is None else weights
         self.gamma_ = gamma_value(self.gamma, X, inputs.checked_weights(sample_weight, X))
         kernel, goal = self._kernel, Goal(float(self.C), False, self.tol, self.max_iter)
-        settings = Settings(kernel, self.cache_size * 1e6, self._seed(), self._device())
+        settings = Settings(kernel, self.cache_size * 1e6, self._seed(), self._device(X))
 
         def margins(goal: Goal, weights: Vector) -> Vector:
             return KernelSolver(X, labels, weights, goal, settings).run(Watcher()).margins()
@@ -151,9 +153,9 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
     def _prepared(self) -> _Prepared:
         vectors, settings, kept = self.support_vectors_, (self._kernel, self.device), _PREPARED.get(self)
         if kept is None or kept.vectors is not vectors or kept.settings != settings:
-            space = KernelSpace(self._kernel, vectors, False, self._device())
+            space = KernelSpace(self._kernel, vectors, False, self._device(vectors))
             if space.dtype == np.float32 and space.rounding_error(self.dual_coef_) > SCORE_ERROR:
-                space = KernelSpace(self._kernel, vectors, True, self._device())
+                space = KernelSpace(self._kernel, vectors, True, self._device(vectors))
             kept = _PREPARED[self] = _Prepared(vectors, settings, space, Pairs(self.n_support_))
         return kept
 

@@ -8,6 +8,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.metaestimators import available_if
 
+from torchgd.devices import choose_device
 from torchgd.estimators import inputs
 from torchgd.estimators.base import CLASS_WEIGHT, Classifier, Estimator
 from torchgd.estimators.progress import progress_of
@@ -16,7 +17,7 @@ from torchgd.matrix.arrays import Features, Indices, Targets, Vector, Weights
 from torchgd.matrix.rows import MemoryRows
 from torchgd.matrix.scores import best_outputs, linear_scores
 from torchgd.measures import Linear
-from torchgd.solvers.linear import choose, settled, solve
+from torchgd.solvers.linear import choose, settled, solve, with_device
 from torchgd.solvers.solution import GRADIENT_METHODS, Settings, Solution
 
 Validation = tuple[Any, Any] | None
@@ -50,8 +51,7 @@ class LinearEstimator(Estimator):
         raise NotImplementedError
 
     def _settings(self) -> Settings:
-        device = "cpu" if self.device == "cpu" else str(inputs.resolve_device(self.device))
-        return Settings(self.solver, self.tol, self.max_iter, None, self._seed(), device, self._certifies)
+        return Settings(self.solver, self.tol, self.max_iter, None, self._seed(), str(self.device), self._certifies)
 
     def _weights(self) -> Weights:
         return np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
@@ -64,7 +64,7 @@ class LinearEstimator(Estimator):
 
     def _solve(self, rows: MemoryRows, validation: Validation, start: Weights | None = None) -> Solution:
         """Fit, and keep the weights, the history and the gap."""
-        settings = self._settings()
+        settings = with_device(self._objective(), rows, self._settings())
         objective, near = settled(self._objective(), rows, settings)
         method, model = choose(objective, rows, settings).name, Linear(objective.loss, rows.outputs)
         with progress_of(self, method, model, rows.X, rows.y, validation) as watcher:
@@ -99,7 +99,8 @@ class LinearEstimator(Estimator):
         method = self.solver if self.solver in GRADIENT_METHODS else "adagrad"
         zero = np.zeros((rows.outputs, rows.features)), np.zeros(rows.outputs)
         start = self._weights() if self.__sklearn_is_fitted__() else zero, vars(self).get("n_samples_seen_", 0.0)
-        self._descent_ = GradientDescent(objective, method, settings.device, *start, solved="history_" in vars(self))
+        device = choose_device(self.device)
+        self._descent_ = GradientDescent(objective, method, device, *start, solved="history_" in vars(self))
         # What a fit proved about its weights does not hold for the next ones.
         for name in ("history_", "duality_gap_", "support_", "dual_coef_", "n_support_", "outliers_"):
             vars(self).pop(name, None)

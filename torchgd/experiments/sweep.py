@@ -11,6 +11,8 @@ from typing import NamedTuple, TypeVar
 import torch
 
 import torchgd
+from torchgd import devices
+from torchgd.backends.cuda.streams import on_own_stream
 from torchgd.experiments.mnist import (
     WITH_MOMENTUM,
     AnyRecipe,
@@ -96,13 +98,23 @@ def check_gradients(recipes: Iterable[AnyRecipe], data: Images) -> None:
         note(f"{name}: the gradient check passed")
 
 
+def saving_on_cuda(recipes: Sequence[AnyRecipe], shape: Sequence[int], classes: int = 10) -> float:
+    """The seconds that CUDA is expected to save on images of this shape, beside runs that share the CPU's threads."""
+    rows, pixels = shape
+    epochs = [recipe.epochs for recipe in recipes if isinstance(recipe, Recipe)]
+    at_once = min(len(epochs), thread_count(), 3)  # more gain little, since their reports share one interpreter
+    linear = devices.EPOCHS.saving(sum(epochs) * rows * pixels * classes / at_once) if epochs else 0
+    return linear + (len(recipes) - len(epochs)) * devices.KERNEL_SOLVER.saving(rows * rows * pixels)
+
+
 def run_all(jobs: Sequence[Callable[[], T]], recipes: Sequence[AnyRecipe], data: Images) -> list[T]:
     """Each recipe's job: side by side, a thread each, unless one at a time would keep more threads busy."""
     linear = {place: recipe for place, recipe in enumerate(recipes) if isinstance(recipe, Recipe)}
     useful_threads = max((recipe.batch_size // ROWS_PER_THREAD for recipe in linear.values()), default=0)
     results: dict[int, T] = {}
+    device = data.train[0].device
     if data.ranks.size == 1 and len(linear) >= max(2, min(thread_count(), useful_threads)):
-        results = dict(zip(linear, side_by_side([jobs[place] for place in linear]), strict=True))
+        results = dict(zip(linear, side_by_side([on_own_stream(jobs[place], device) for place in linear]), strict=True))
     return [results[place] if place in results else job() for place, job in enumerate(jobs)]
 
 

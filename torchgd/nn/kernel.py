@@ -7,6 +7,7 @@ import scipy.sparse
 import torch
 from torch import Tensor, nn
 
+from torchgd.devices import require_float64
 from torchgd.formulas.kernels import KERNELS, Kernel
 from torchgd.formulas.losses import HINGE
 from torchgd.matrix.arrays import Features, Indices, Vector
@@ -164,6 +165,7 @@ class KernelSVM(LinearModel):
     def _basis(self) -> _Basis:
         """Made again whenever the centres have changed or moved."""
         centres = self.centres
+        require_float64(centres.device, "KernelSVM")
         key = id(centres), centres._version, centres.dtype, centres.device, self.kernel
         if self._kept is None or self._kept.key != key:
             space = KernelSpace(

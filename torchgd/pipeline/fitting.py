@@ -20,7 +20,7 @@ from torchgd.pipeline.options import LINEAR, WITH_C, Kind, Learner, RegressionLo
 from torchgd.pipeline.predictor import Predictor, describe_estimator, described
 from torchgd.pipeline.sources import EncodedRows
 from torchgd.progress import watch
-from torchgd.solvers.linear import choose, settled, solve
+from torchgd.solvers.linear import choose, settled, solve, with_device
 from torchgd.solvers.solution import Settings, Solution
 
 MAX_DENSE_CELLS = 200_000_000
@@ -112,6 +112,7 @@ def fit(
     else:
         start = (checkpoint and checkpoint.start) or start
         start = start if start and start[0].shape == (problem.outputs, problem.features) else None
+        settings = with_device(objective_of(learner, problem.outputs), problem, settings)
         objective, near = settled(objective_of(learner, problem.outputs), problem, settings)
         kind, sample = Linear(objective.loss, problem.outputs), problem.read(0)[:2]
         where = {"rows": len(rows), "rank": rows.ranks.rank, "state": checkpoint and checkpoint.watched}

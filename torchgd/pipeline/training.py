@@ -17,6 +17,7 @@ from torchgd import report
 from torchgd.data.features.roles import FEW
 from torchgd.data.readers.reading import read_table
 from torchgd.data.readers.table import SAMPLE_ROWS, Table, listed
+from torchgd.devices import choose_device
 from torchgd.history import Callback
 from torchgd.matrix.arrays import Weights
 from torchgd.pipeline import destination, diagnostics, evaluation, fitting
@@ -113,7 +114,7 @@ class Training:
             return
         from torchgd.training.ranks import launched
 
-        with launched(self.learner.device) as ranks:
+        with launched(choose_device(self.learner.device)) as ranks:
             self.learner = replace(self.learner, device=str(ranks.device))
             yield ranks
 

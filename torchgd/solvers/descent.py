@@ -4,6 +4,7 @@ The optimizer works on v = w·scale, for features divided by their scale. The pe
 it a different weight decay for each feature.
 """
 
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any
@@ -66,6 +67,16 @@ class GradientDescent:
         self._x_facts, self._y_facts = ColumnFacts(features, self.intercept), ColumnFacts(outputs, self.intercept)
         self.penalty, self._solved_rows = penalty.l2, self.seen * self.solved
         self._model: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With CPU copies of the tensors, so that it loads on any machine. `one_pass` moves them back."""
+        if self._model is None or self._model.weight.is_cpu:
+            return vars(self)
+        state = deepcopy(vars(self))
+        state["_model"].cpu().zero_grad()
+        for own in (*state["_optimizer"].state.values(), *state["_optimizer"].param_groups):
+            own.update({name: value.cpu() for name, value in own.items() if isinstance(value, torch.Tensor)})
+        return state
 
     def weights(self) -> Weights:
         if not self._solved_rows:
@@ -180,7 +191,7 @@ class GradientDescent:
         self._set_rate(
             trust * self._steady_rate(X, weights, batch_size) * (1 if self.method == "adagrad" else min(1, falling))
         )
-        fit(self._model, self._optimizer, X, y, 1, batch_size, sample_weight=weights, seed=seed)
+        fit(self._model.to(self.device), self._optimizer, X, y, 1, batch_size, sample_weight=weights, seed=seed)
 
 
 @dataclass

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
+from torchgd.devices import LOGISTIC_SOLVER, SVM_SOLVER, choose_device
 from torchgd.formulas.losses import HINGE, SQUARED, SQUARED_HINGE
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Weights
@@ -65,6 +66,15 @@ def takes_compiled_svm(objective: Objective, rows: MemoryRows, settings: Setting
     if settings.device != "cpu" or (rows.outputs == 1 and rows.X.size >= TALL and rows.features > 256):
         return False
     return settings.certify or (pass_work(rows.outline, rows.outputs) > COMPILED_WORK and not many_scores)
+
+
+def with_device(objective: Objective, rows: Rows, settings: Settings) -> Settings:
+    """The settings, with the device chosen. A GPU helps the smooth solver on dense rows that it can keep."""
+    loss, saving = objective.loss, 0.0
+    smooth = loss.curvature and loss is not SQUARED and not objective.penalty.l1 and settings.method == "auto"
+    if settings.device == "auto" and smooth and isinstance(rows, MemoryRows) and rows.outline.dense:
+        saving = (SVM_SOLVER if loss.margin else LOGISTIC_SOLVER).saving(rows.X.size * rows.outputs)
+    return replace(settings, device=choose_device(settings.device, saving))
 
 
 def choose(objective: Objective, rows: Rows, settings: Settings) -> Choice:
@@ -119,20 +129,21 @@ def solve(
 ) -> Solution:
     """Minimise the objective over the rows.
 
-    Args:
-        start: weights near the optimum, for the methods that can use them.
-        checkpoint: for the methods that stream. A fit that resumes from it ends exactly as it would have.
+        Args:
+            start: weights near the optimum, for the methods that can use them.
+            checkpoint: for the methods that stream. A fit that resumes from it ends exactly as it would have.
 
-    Example:
-        >>> import numpy as np
-        >>> from torchgd.formulas.losses import LOGISTIC
-        >>> from torchgd.formulas.penalties import Penalty
-        >>> rows = MemoryRows(np.array([[0.0], [1], [3], [4]]), np.array([0, 0, 1, 1]), outputs=1)
-        >>> solution = solve(Objective(LOGISTIC, Penalty(1.0)), rows)
-        >>> solution.converged, (-solution.bias / solution.weights).round(6).item()
-        (True, 2.0)
+        Example:
+            >>> import numpy as np
+            >>> from torchgd.devices import LOGISTIC_SOLVER, SVM_SOLVER, choose_device
+    from torchgd.formulas.losses import LOGISTIC
+            >>> from torchgd.formulas.penalties import Penalty
+            >>> rows = MemoryRows(np.array([[0.0], [1], [3], [4]]), np.array([0, 0, 1, 1]), outputs=1)
+            >>> solution = solve(Objective(LOGISTIC, Penalty(1.0)), rows)
+            >>> solution.converged, (-solution.bias / solution.weights).round(6).item()
+            (True, 2.0)
     """
-    settings = settings or Settings()
+    settings = with_device(objective, rows, settings or Settings())
     objective, near = settled(objective, rows, settings)
     task = Task(objective, rows, settings, start or near, watcher or Watcher(), checkpoint)
     return choose(objective, rows, settings).solver(task)

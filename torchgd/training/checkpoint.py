@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_map_only
 
 from torchgd import storage
 from torchgd.history import Callback, Run
@@ -151,7 +152,7 @@ class Checkpoint:
             "interval": passes.exchange and passes.exchange.interval,
             "reference": passes.reference,
             "reason": reason,
-            "ranks": passes.ranks.gather(own),
+            "ranks": passes.ranks.gather(tree_map_only(Tensor, Tensor.cpu, own)),  # or each would load on its own GPU
         }
         with passes.ranks.together():
             if passes.ranks.rank == 0:

@@ -1,5 +1,6 @@
 """Read the next chunk while this one trains."""
 
+import sys
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
@@ -17,15 +18,21 @@ def _openmp() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="openmp")
 
 
-def _work_alone(openmp: ThreadpoolController) -> None:
-    """A second team of OpenMP threads would take the cores from the training's. The limit is this thread's own."""
-    torch.get_num_threads()  # or torch would set it again at its first operation here
-    openmp.limit(limits=1)
+def _start_reader(openmp: ThreadpoolController, stream: torch.cuda.Stream | None) -> None:
+    """Copies to a GPU go on the training's stream, which keeps them in order with its work."""
+    if stream is not None:
+        torch.cuda.set_stream(stream)
+    # A second team of OpenMP threads would take the cores from the training's. The limit is this thread's own, except
+    # on Windows, where it would hold for the whole process.
+    if sys.platform != "win32":
+        torch.get_num_threads()  # or torch would set it again at its first operation here
+        openmp.limit(limits=1)
 
 
-def read_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
+def read_ahead(items: Generator[T, None, None], device: torch.device) -> Generator[T, None, None]:
     """The same items. One other thread runs the generator from its start to its end, one item ahead."""
-    reader = ThreadPoolExecutor(1, "torchgd-reader", _work_alone, (_openmp(),))
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    reader = ThreadPoolExecutor(1, "torchgd-reader", _start_reader, (_openmp(), stream))
     try:
         coming = reader.submit(next, items, None)
         while (item := coming.result()) is not None:

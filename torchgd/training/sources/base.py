@@ -79,9 +79,8 @@ class Source:
         """Stop any reading."""
 
     def ahead(self, chunks: Generator[T, None, None], by_default: bool = True) -> Generator[T, None, None]:
-        return (
-            read_ahead(chunks) if (by_default if self.options.prefetch is None else self.options.prefetch) else chunks
-        )
+        wanted = by_default if self.options.prefetch is None else self.options.prefetch
+        return read_ahead(chunks, next(self.options.model.parameters()).device) if wanted else chunks
 
     def checked_chunk(self, chunk: Any, name: str) -> TensorRows | None:
         """A user's chunk as rows; None if it has none."""
