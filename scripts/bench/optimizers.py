@@ -13,8 +13,8 @@ from torchgd import optim
 
 Gradients: TypeAlias = Callable[[], list[torch.Tensor]]
 
-RULES = {"SGD": ("SGD", {}), "SGDM": ("SGD", {"momentum": 0.9}), "Adagrad": ("Adagrad", {})}
-PASSES = {"SGD": 3, "SGDM": 5, "Adagrad": 5}  # reads and writes of a parameter's size in one step
+RULES = {"SGD": ("SGD", {}), "SGDM": ("SGD", {"momentum": 0.9}), "Adagrad": ("Adagrad", {}), "AdamW": ("AdamW", {})}
+PASSES = {"SGD": 3, "SGDM": 5, "Adagrad": 5, "AdamW": 7}  # reads and writes of a parameter's size in one step
 MODES = {"default": {}, "foreach": {"foreach": True}, "fused": {"fused": True}, "compiled": {"foreach": True}}
 UNCOMPILED = ("default", "foreach", "fused")
 GPU_STEPS = 20  # timed together on a GPU, where one wait for the device would outlast a small step

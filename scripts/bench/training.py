@@ -11,6 +11,7 @@ from made_up import MadeUp
 from public_data import load
 from sklearn.linear_model import SGDClassifier
 from timing import OURS, Contender, Result, Row, plain_results, race
+from torch.nn.functional import cross_entropy
 
 from torchgd import fit, optim, suggest_lr
 from torchgd.nn import LinearSVM
@@ -21,6 +22,10 @@ TORCH_STEPS = 10_000  # past this many, the torch loop takes many seconds and is
 CASES: list[tuple[str | MadeUp, str, str, int | None, int]] = [
     ("MNIST", "hinge", "Adagrad", 1, 2),
     *[("MNIST", "hinge", "Adagrad", batch_size, 10) for batch_size in (16, 64, 256, None)],
+    *[("MNIST", "softmax", "Adam", batch_size, 10) for batch_size in (1, 16, 64)],
+    *[("Banking77 embeddings", "softmax", "Adam", batch_size, 10) for batch_size in (1, 16, 64)],
+    (MadeUp(10_000, 512, 1_000), "softmax", "Adam", 64, 5),
+    (MadeUp(40_000, 45, 4), "softmax", "Adam", 128, 5),
     (MadeUp(50_000, 20, 2), "squared", "SGD", 1, 10),
     (MadeUp(50_000, 300, 2), "squared", "SGD", 64, 10),
     (MadeUp(4_000, 4_000, 100), "squared", "SGD", 64, 5),
@@ -72,7 +77,10 @@ def same_steps_row(data: str | MadeUp, loss: str, rule: str, batch_size: int | N
 
 
 def sparse_steps(data: str | MadeUp, epochs: int = 5, lr: float = 0.1) -> dict[str, Result]:
-    """The same rule and loss, one row at a step, in orders of their own."""
+    """The same rule and loss, one row at a step, in orders of their own.
+
+    On sparse rows SGDClassifier moves its intercept at a hundredth of the rate, so our bias gets that rate too.
+    """
     X, labels, _, _ = load(data)
     peer = SGDClassifier(alpha=DECAY, learning_rate="constant", eta0=lr, max_iter=epochs, tol=None, random_state=0)
     peer.set_params(n_jobs=torch.get_num_threads()).fit(X, labels)
@@ -82,31 +90,30 @@ def sparse_steps(data: str | MadeUp, epochs: int = 5, lr: float = 0.1) -> dict[s
     def ours() -> Callable[[], object]:
         for p in model.parameters():
             torch.nn.init.zeros_(p)
-        return partial(fit, model, optim.SGD(Case.groups(model), lr), X, y, epochs, 1)
+        weight, bias = Case.groups(model)
+        return partial(fit, model, optim.SGD([weight, bias | {"lr": lr / 100}], lr), X, y, epochs, 1)
 
     seconds = race({OURS: ours, "SGDClassifier": lambda: partial(peer.fit, X, labels)}, settle=0.05, budget=0.6)
     scores = model.accuracy(X, y), peer.score(X, labels)
     return {name: Result(seconds[name], f"{score:.2%}") for name, score in zip(seconds, scores, strict=True)}
 
 
-class Network(torch.nn.Sequential):
-    def loss(self, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.cross_entropy(self(X), y)
-
-
-def any_module(data: MadeUp, batch_size: int = 32) -> dict[str, Result]:
+def any_module(data: MadeUp, hidden: int | None, batch_size: int = 32) -> dict[str, Result]:
+    """torch's own layers and loss: one `Linear`, or two with so many units between them."""
     X, y = map(torch.from_numpy, load(data)[:2])
-    start = Network(torch.nn.Linear(data.features, 90), torch.nn.ReLU(), torch.nn.Linear(90, data.classes))
+    start: torch.nn.Module = torch.nn.Linear(hidden or data.features, data.classes)
+    if hidden:
+        start = torch.nn.Sequential(torch.nn.Linear(data.features, hidden), torch.nn.ReLU(), start)
 
     def ours() -> Callable[[], object]:
         model = deepcopy(start)
-        return partial(fit, model, optim.SGDM(model.parameters(), 0.01), X, y, 2, batch_size)
+        return partial(fit, model, optim.SGDM(model.parameters(), 0.01), X, y, 2, batch_size, loss=cross_entropy)
 
-    def loop(model: Network, optimizer: torch.optim.Optimizer) -> None:
+    def loop(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
         for _ in range(2):
             for rows in torch.randperm(len(X)).split(batch_size):
                 optimizer.zero_grad()
-                model.loss(X.index_select(0, rows), y.index_select(0, rows)).backward()
+                cross_entropy(model(X.index_select(0, rows)), y.index_select(0, rows)).backward()
                 optimizer.step()
 
     def peer() -> Callable[[], object]:
@@ -125,4 +132,7 @@ def rows() -> Iterator[Row]:
     ):
         yield Row("fit", f"5 epochs of hinge, SGD, batch 1: {data}", partial(sparse_steps, data))
     data = MadeUp(8_000, 130, 26)
-    yield Row("fit", f"2 epochs of a two-layer network, SGDM, batch 32: {data}", partial(any_module, data))
+    yield Row("fit", f"2 epochs of a two-layer network, SGDM, batch 32: {data}", partial(any_module, data, 90))
+    yield Row(
+        "fit", f"2 epochs of nn.Linear with cross_entropy, SGDM, batch 32: {data}", partial(any_module, data, None)
+    )

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from torchgd import Callback, DivergenceError, fit
+from torchgd.formulas.losses import CollapsedWeightsWarning
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.nn.inputs import csr_matrix
 from torchgd.optim import SGD, SGDM, Adagrad
@@ -248,3 +249,17 @@ def test_a_hinge_that_ends_far_above_its_start_has_diverged(blobs):
     model = LinearSVM(blobs[0].shape[1], 3)
     with pytest.raises(DivergenceError, match="lr=1e"):
         fit(model, SGD(model.parameters(), lr=1e6), *blobs, epochs=200, batch_size=8)
+
+
+def test_a_collapsed_hinge_points_to_the_multiclass_one():
+    y = torch.arange(1000) % 200
+    X = ((torch.randn(200, 16)[y] + 0.5 * torch.randn(1000, 16)) @ torch.randn(16, 32) / 4).relu()
+
+    def accuracy(loss):
+        model = LinearSVM(32, 200, loss=loss)
+        fit(model, SGD(model.parameters(), 0.005), X, y, 40)
+        return model.accuracy(X, y)
+
+    with pytest.warns(CollapsedWeightsWarning, match="multiclass_hinge"):
+        collapsed = accuracy("hinge")
+    assert accuracy("multiclass_hinge") > collapsed + 0.2

@@ -3,8 +3,9 @@
 from torchgd.estimators.cross_validation import LinearRegressorCV, LinearSVMClassifierCV, LogisticRegressionCV
 from torchgd.estimators.kernel_svm import KernelSVMClassifier
 from torchgd.estimators.least_squares import AdalineClassifier, LinearRegressor
-from torchgd.estimators.linear_svm import CollapsedWeightsWarning, LinearSVMClassifier
+from torchgd.estimators.linear_svm import LinearSVMClassifier
 from torchgd.estimators.logistic import LogisticRegression
+from torchgd.formulas.losses import CollapsedWeightsWarning
 from torchgd.solvers.svm.margins import InseparableError
 
 __all__ = [

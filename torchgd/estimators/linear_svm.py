@@ -13,7 +13,7 @@ from sklearn.utils._param_validation import StrOptions
 from torchgd.estimators import svm
 from torchgd.estimators.base import L1_RATIO
 from torchgd.estimators.linear import LinearClassifier, Validation, solvers
-from torchgd.formulas.losses import HINGE, SQUARED_HINGE
+from torchgd.formulas.losses import HINGE, SQUARED_HINGE, CollapsedWeightsWarning
 from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
 from torchgd.matrix.arrays import Vector, Weights, signs_of
@@ -22,10 +22,6 @@ from torchgd.matrix.scores import linear_scores
 from torchgd.solvers.linear import SVM_METHODS, solve
 from torchgd.solvers.solution import GRADIENT_METHODS, Solution
 from torchgd.solvers.svm.margins import Goal
-
-
-class CollapsedWeightsWarning(UserWarning):
-    """A class's best weights are zero, so that the model can never tell it from the rest."""
 
 
 class LinearSVMBase(LinearClassifier, svm.SupportVectorClassifier):

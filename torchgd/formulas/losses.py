@@ -13,6 +13,10 @@ from torchgd.formulas.operations import Number, exp, log, log1p, one_hot_max, po
 Formula: TypeAlias = Callable[..., Number]
 
 
+class CollapsedWeightsWarning(UserWarning):
+    """Under the hinge, a class's weights do no better than zero, so that the model cannot tell it from the rest."""
+
+
 def squared(z: Number, y: Number) -> Number:
     """½(z − y)²"""
     residual = z - y

@@ -281,11 +281,11 @@ class Pointer:
         address = self.builder.bitcast(self.start.ir, value.ir.type.as_pointer())
         self.builder.store(value.ir, address, align=self.dtype.itemsize)
 
-    def prefetch(self, level: int = 1, count: int = 1) -> None:
+    def prefetch(self, level: int = 1, count: int = 1, write: bool = False) -> None:
         """Ask for so many elements' lines in the first or second level of cache. Any address is safe."""
         for offset in range(0, count, LINE_BYTES // self.dtype.itemsize):
             address = self.builder.bitcast((self + offset).start.ir, cgutils.voidptr_t)
-            self.start._call("prefetch.p0", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
+            self.start._call("prefetch.p0", ir.VoidType(), address, I32(int(write)), I32(4 - level), I32(1))
 
     def claim(self, expected: Value, new: Value) -> Value:
         """Replace the element if it is the expected one, and say whether it was. Of several threads, one succeeds."""

@@ -1,12 +1,15 @@
-"""Tell a descent that is running away from one that is only noisy."""
+"""Tell a descent that is running away, or has collapsed, from one that is only noisy."""
 
+import warnings
 from math import isfinite
 
 import torch
 
+from torchgd.formulas.losses import HINGE, CollapsedWeightsWarning
 from torchgd.history import History
-from torchgd.nn import LinearModel
+from torchgd.nn import LinearModel, LinearSVM
 from torchgd.nn.inputs import targets_of
+from torchgd.training.criterion import in_mode
 from torchgd.training.task import Task
 
 # How far above its reference the loss must climb to count. Momentum can raise it a thousandfold and still converge,
@@ -81,3 +84,24 @@ def is_running_away(history: History, reference: float | None, finished: bool) -
         or (epochs >= CLIMB_EPOCHS and growth > CLIMB)
         or (finished and epochs >= FINAL_CLIMB_EPOCHS and growth > FINAL_CLIMB and lr[-1] <= lr[start])
     )
+
+
+@torch.no_grad()
+def warn_of_collapse(task: Task, history: History, size: int | None) -> None:
+    """With many classes, the hinge can settle on scores of −1 for them all, at a loss of 2 for each row."""
+    model, rows = task.model, task.rows
+    if not (isinstance(model, LinearSVM) and model.objective == HINGE and model.out_features > 2 and history.loss):
+        return
+    if rows.y.is_floating_point() or history.loss[-1] < 1.9 * (1 if task.reduction == "mean" else size or len(rows)):
+        return
+    sample = rows[torch.arange(0, len(rows), len(rows) // 256 + 1, device=rows.X.device)]
+    with in_mode(model, training=False):
+        scores, classes = model(sample.X), sample.y.long().reshape(-1, 1)
+    mostly_wrong = 2 * (scores.argmax(1, keepdim=True) == classes).sum() < len(sample)
+    if mostly_wrong and scores.gather(1, classes).median() < -0.5:
+        warnings.warn(
+            "The weights collapsed: under the hinge loss, with each class against the rest, they do hardly better "
+            "than zero, and get most rows wrong. Use LinearSVM(loss='multiclass_hinge').",
+            CollapsedWeightsWarning,
+            stacklevel=4,
+        )

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchgd.history import Callback, History, Run, StoppingRule, as_callbacks
 from torchgd.training.checkpoint import Checkpoint
 from torchgd.training.criterion import LossFunction, in_mode
-from torchgd.training.divergence import DivergenceError
+from torchgd.training.divergence import DivergenceError, warn_of_collapse
 from torchgd.training.engine_choice import choose_engine
 from torchgd.training.epochs import EpochLoop, current_lr
 from torchgd.training.passes import Passes
@@ -153,6 +153,7 @@ def fit(
             descent.run()
     if history.stop_reason == "diverged":
         raise _divergence_error(task, engine, descent.initial, history, first_lr)
+    warn_of_collapse(task, history, source.size)
     return history
 
 

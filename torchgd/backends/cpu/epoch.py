@@ -72,7 +72,10 @@ class Epoch:
         layout, copies = self._layout, 1 + (len(update.rule.state) if update else 0) + averaged
         shape, blocks = layout.shape, layout.blocks
         if name == "bias":
-            shape, blocks = Shape(layout.pitch, (1, 1)), tuple(block._replace(features=(0, 1)) for block in blocks)
+            shape, blocks = (
+                Shape(layout.pitch if layout.width > 1 else 1, (1, 1)),
+                tuple(block._replace(features=(0, 1)) for block in blocks),
+            )
         geometry, kept = Geometry(shape, layout.dtype, blocks, copies, self._shards), self._cache.by_name.get(name)
         if kept is None or kept.geometry != geometry:
             if kept:

@@ -22,12 +22,12 @@ CACHE_BYTES = 384 << 10  # what a core can count on keeping in its second-level 
 PARALLEL_WORK = 1 << 20  # multiply-adds in a fit, below which one thread is as quick, and packing does not pay
 
 # Measured cycles, for comparing layouts:
-FETCH_LINE = 10  # to fetch 64 bytes of a row from memory
+FETCH_LINE = 7  # to fetch 64 bytes of a row from memory
 LOSS_VECTOR = 20  # to apply a loss to a vector of scores
 UPDATE_VECTOR, STATE_VECTOR = 3, 6  # to update a vector of weights, and more for each state tensor of the rule
 PASS_LINE = 40  # to pass 64 bytes to another thread
 MEETING = 3500  # for the threads to wait for each other, where their cores share no cache
-PACK_ELEMENT = 4  # to pack an element of a dense row, mostly spent on getting fresh memory
+PACK_ELEMENT = 6  # to pack an element of a dense row, mostly spent on getting fresh memory
 
 
 class Split(NamedTuple):
@@ -106,7 +106,8 @@ class Layout:
         return [RowArrays(last - first, X.shape[1], X.data_ptr() + first * X.itemsize) for first, last in slices]
 
     def _in_blocks(self, score: Stage, accumulate: Stage | None = None, from_rows: Stage | None = None) -> Stages:
-        compare = Stage(losses.compare, (self._problem.loss, self.dtype, self.width <= self._lanes))
+        lanes = min(self._lanes, 1 << (self.width - 1).bit_length())
+        compare = Stage(losses.compare, (self._problem.loss, self.dtype, lanes, self.width <= lanes))
         return Stages(Stage(training_loop.differentiate, ()), score, compare, accumulate, from_rows)
 
     def stages(self, update: Update | None) -> Stages:
@@ -127,8 +128,8 @@ class ByFeatureLayout(Layout):
         cached_width = max(CACHE_BYTES // (3 * row_bytes), 4 * batch_size)
         self.width = self._cut_outputs(ceil(problem.outputs / cached_width), problem.outputs)
         self.shape = Shape(self.width * padded, (padded, 1))
-        products = 0.8 if problem.loss.margin or not problem.loss.curvature else 1.3  # zero slopes are skipped
-        self._row_cycles = self.width * (10 + products * padded / self._lanes) + FETCH_LINE * row_bytes / 64
+        products = 0.6 if problem.loss.margin or not problem.loss.curvature else 1.3  # zero slopes are skipped
+        self._row_cycles = self.width * (8 + products * padded / self._lanes) + FETCH_LINE * row_bytes / 64
         self.scratch_bytes = max(row_bytes, dense_by_feature.scratch_bytes(self.width))
         # A block of rows is read twice and should stay in cache in between, but each block revisits the gradient.
         block = max(CACHE_BYTES // 3 // row_bytes, 2 * self.width)

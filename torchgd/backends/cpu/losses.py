@@ -11,7 +11,7 @@ from torchgd.backends.cpu.labels import batch_share, row_weights, targets
 from torchgd.backends.cpu.records import Labels, Part
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.operations import evaluate
-from torchgd.jit.simd import Value, Variable, loop, register_lanes
+from torchgd.jit.simd import Value, Variable, loop
 
 
 def _lifted(function: Callable[..., Value], reflected: bool = False) -> Callable[..., Any]:
@@ -66,8 +66,8 @@ class Outputs:
 class Row:
     """The vectors of one row's outputs. If there is only one, it takes no loop, and results stay in registers."""
 
-    def __init__(self, width: Value, dtype: np.dtype, one_vector: bool, tied: bool) -> None:
-        self.zeros, self._width = width.zeros(dtype, register_lanes(dtype)), width
+    def __init__(self, width: Value, zeros: Value, one_vector: bool, tied: bool) -> None:
+        self.zeros, self._width = zeros, width
         self._one_vector, self._tied = one_vector, tied
         self.emitted: dict[Hashable, Value] = {}
         self._reductions: dict[Hashable, Value] = {}
@@ -99,6 +99,7 @@ class Row:
 def compare(
     loss: Loss,
     dtype: np.dtype,
+    lanes: int,
     one_vector: bool,
     part_at: Value,
     order_at: Value,
@@ -112,14 +113,17 @@ def compare(
     `done` rows of the batch came before the block: the bias gradient starts afresh when that is 0. The true weights
     are the stored ones times the double at `scale_at`.
     """
-    part, lanes = part_at.read(Part), register_lanes(dtype)
+    part = part_at.read(Part)
     labels, bias = part.labels.read(Labels), part.bias.pointer(dtype)
     share, scale = batch_share(labels, batch_size), scale_at.pointer(np.float64).constant(0)
     total = Variable(count.zeros(np.float64, lanes))
 
     def compare_row(i: Value) -> None:
         index, scores = order_at.pointer(np.int64)[i], part.scores.pointer(dtype) + i * part.pitch
-        row, weight = Row(part.width, dtype, one_vector, loss.tied), row_weights(labels, dtype, [index]).lane(0)
+        row, weight = (
+            Row(part.width, i.zeros(dtype, lanes), one_vector, loss.tied),
+            row_weights(labels, dtype, [index]).lane(0),
+        )
         z = Outputs(row, "z", lambda output: (scores + output).load(lanes) * scale + (bias + output).load(lanes))
         y = Outputs(row, "y", lambda output: targets(part, dtype, [index], output, lanes))
         value, slope = evaluate(loss.value, z, y), evaluate(loss.slope, z, y)
@@ -129,7 +133,7 @@ def compare(
 
     for i in loop(0, count):
         compare_row(i)
-    for output in loop(0, part.width, lanes):
+    for output in [0] if one_vector else loop(0, part.width, lanes):
         slope_sum, bias_gradient = Variable(count.zeros(dtype, lanes)), part.bias_gradient.pointer(dtype) + output
         for i in loop(0, count):
             slope_sum.add((part.scores.pointer(dtype) + i * part.pitch + output).load(lanes))

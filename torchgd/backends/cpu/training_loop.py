@@ -10,7 +10,7 @@ import numpy as np
 
 from torchgd.backends.cpu.records import Job, Part, Schedule, UpdateCall
 from torchgd.jit.compiler import call_traced
-from torchgd.jit.simd import Pointer, Value, Variable, loop, register_lanes, subnormals_flushed, when
+from torchgd.jit.simd import LINE_BYTES, Pointer, Value, Variable, loop, register_lanes, subnormals_flushed, when
 
 COUNTER_PITCH = 128  # integers, so that no counter's cache line is prefetched with another's
 PATIENCE = 256  # spins, a few microseconds, after which a thread offers to do another's part
@@ -191,6 +191,8 @@ def train_by_features(dtype: np.dtype, job_at: Value, thread: Value) -> None:
                     _update(job, number, last_step.value)
             with when(round_ < job.blocks):
                 following = block(number, step.value, done.value)
+                for at in loop(0, following.count * part.pitch, LINE_BYTES // dtype.itemsize):
+                    (partial_scores(number, round_) + at).prefetch(write=True)  # the other threads hold copies
                 following.score()
                 for at in loop(0, following.count * part.pitch, lanes):
                     (partial_scores(number, round_) + at).store((scores + at).load(lanes))
