@@ -112,6 +112,7 @@ def test_a_million_sparse_features(index_type):
 
 @pytest.mark.parametrize(("lr", "decay"), [(0.1, 0.01), (0.5, 1.5), (0.5, 2.0), (0.5, 3.0)])
 @pytest.mark.parametrize("per_step", [False, True])
+@pytest.mark.filterwarnings("ignore:The weights collapsed")
 def test_sgds_decay_on_sparse_rows_is_exact(chosen, lr, decay, per_step):
     X, y, results = scipy.sparse.random_array((60, 900), density=0.005, format="csr", rng=0), np.arange(60) % 3, []
     for library, engine in ((SGD, "fused"), (torch.optim.SGD, "autograd")):
