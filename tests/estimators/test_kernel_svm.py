@@ -244,6 +244,12 @@ assert os.wait()[1] == 0 and "torch" not in sys.modules
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_features_whose_squares_leave_float32s_range(rng, scale):
+    X, y = rings(rng, 1100)
+    assert KernelSVMClassifier().fit(X * scale, y).score(X * scale, y) > 0.85
+
+
 def test_overflow_and_nan_are_named(three_classes):
     X, y = three_classes
     with pytest.raises(ValueError, match="kernel's values overflow"):

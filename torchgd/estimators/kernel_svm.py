@@ -136,8 +136,7 @@ class KernelSVMClassifier(svm.SupportVectorClassifier):
             return KernelSolver(X, labels, weights, goal, settings).run(Watcher()).margins()
 
         def spread() -> float:
-            lengths = KernelSpace(kernel, X, precise=True).points.lengths
-            return float(np.abs(kernel(lengths, lengths, lengths)).mean())
+            return float(KernelSpace(kernel, X, precise=True).diagonal.mean())
 
         weights = self._without_outliers(goal, labels, weights, spread, margins)
         module = partial(_as_module, X, labels, kernel, settings.device)

@@ -6,9 +6,9 @@ by a compiled loop on the CPU instead. Arguments and results are NumPy arrays ei
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 BLOCK_VALUES = 1 << 19  # numbers that are worked on at a time: 2 MiB of float32, which stays in cache
 BLOCK_COLUMNS = 256  # the fewest rows on the right with which a matrix product runs at full speed
-DEVICE_SCALE = 16  # a device's blocks are this many times as wide and as high
+DEVICE_SCALE = 8  # a device's blocks are this many times as wide
 CPU_DENSITY, DEVICE_DENSITY = 0.25, 0.05  # the share of non-zeros below which the sparse loop is quicker
 FLOAT32_ROWS = 1000  # fewer take no time in float64
 FLOAT32_EXPONENT = 44  # the largest γ‖x‖² whose rounding in float32 leaves a kernel value five digits
@@ -108,13 +108,13 @@ class KernelSpace:
     Attributes:
         points: the rows of X, prepared.
         dtype: of the kernel's values.
-        largest: the largest |K(x, x)| among those rows.
+        diagonal: |K(x, x)| for each of those rows.
     """
 
     def __init__(self, kernel: Kernel, X: Features, precise: bool, device: torch.device | None = None) -> None:
         self.kernel, (rows, self._features) = kernel, X.shape
         movable, density = kernel.name == "rbf", 1.0
-        if 2 * rows * self._features >= BLOCK_VALUES:
+        if 2 * rows * self._features >= BLOCK_VALUES:  # a smaller X is quick either way
             self._origin, density = _sparse_origin(X, movable)
         self._sparse = density < (DEVICE_DENSITY if device else CPU_DENSITY)
         self.device = None if self._sparse else device
@@ -122,32 +122,27 @@ class KernelSpace:
             sample = as_dense(_sample(X, 1024))
             self._origin = (sample[0] + (sample - sample[0]).mean(0)) * movable  # exact for a constant column
 
-        precise = precise or rows <= FLOAT32_ROWS or kernel.name == "linear" or self._allows_tf32()
-        self.dtype: np.dtype = np.dtype(np.float64 if precise else np.float32)
-        self.points = self.prepare(X)
-        if not precise and not kernel.gamma * float(self.points.lengths.max()) <= FLOAT32_EXPONENT:
-            self.dtype = np.dtype(np.float64)
+        precise = precise or rows <= FLOAT32_ROWS or kernel.name == "linear"
+        for dtype in [np.float64] if precise else [np.float32, np.float64]:
+            self.dtype: np.dtype = np.dtype(dtype)
             self.points = self.prepare(X)
-        lengths = self._fetch(self.points.lengths).astype(float)
-        with np.errstate(over="ignore", invalid="ignore"):
-            self.largest = float(np.abs(kernel(lengths, lengths, lengths)).max())
-        self._rounded = self.largest * max(1.0, movable * kernel.gamma * lengths.max() / FLOAT32_EXPONENT)
+            lengths = self._fetch(self.points.lengths).astype(float)
+            with np.errstate(over="ignore", invalid="ignore"):
+                self.diagonal = np.abs(kernel(lengths, lengths, lengths))
+                excess = kernel.gamma * lengths.max() / FLOAT32_EXPONENT
+            if excess <= 1 and max(self.diagonal.max(), kernel.gamma) < float(np.finfo(dtype).max) ** 0.5:
+                break
+        # The RBF kernel's values are at most 1, but their error grows with the lengths that its exponent comes from.
+        self._value_error = np.finfo(dtype).eps * self.diagonal.max() * (max(1.0, excess) if movable else 1.0)
 
-    def _allows_tf32(self) -> bool:
+    def _product(self, a: Number, b: Number) -> Number:
         """A card's TF32 products keep three digits, too few for a duality gap. Products in float64 never use it."""
-        if not self.device:
-            return False
-        import torch
-
-        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+        if self.device and import_module("torch").backends.cuda.matmul.fp32_precision == "tf32":
+            return (a.double() @ b.double()).to(a.dtype)
+        return a @ b
 
     def _put(self, array: Floats) -> Number:
-        """To where the values are computed."""
-        if not self.device:
-            return array
-        import torch
-
-        return torch.tensor(array, device=self.device)
+        return import_module("torch").tensor(array, device=self.device) if self.device else array
 
     def _fetch(self, array: Number) -> Floats:
         return array.cpu().numpy() if self.device else array
@@ -174,12 +169,12 @@ class KernelSpace:
 
     def rounding_error(self, coefficients: Vector) -> float:
         """About how far the rounding of kernel values can move a sum of them with one row of these coefficients."""
-        return float(np.finfo(self.dtype).eps * self._rounded * np.linalg.norm(coefficients, axis=-1).max())
+        return float(self._value_error * np.linalg.norm(coefficients, axis=-1).max())
 
     def _values(self, left: Points, right: Points, out: Floats | None = None) -> Number:
         """K(x, x′) for x on the left and x′ on the right. On the CPU the result is in `out`, if that is given."""
         if self.device:
-            return self.kernel(left.rows @ right.rows.T, left.lengths[:, None], right.lengths)
+            return self.kernel(self._product(left.rows, right.rows.T), left.lengths[:, None], right.lengths)
         out = np.empty((len(left), len(right)), self.dtype) if out is None else out
         for rows in _slices(len(left), 4 * BLOCK_COLUMNS):
             own, block = left[rows], out[rows]
@@ -193,20 +188,14 @@ class KernelSpace:
                 kernel_loops.apply_kernel(self.kernel, block, own.lengths, right.lengths)
         return out
 
-    def _side_by_side(self, task: Callable[[slice], None], columns: int, width: int, values: int) -> None:
-        """Run the task on slices of the columns: on the CPU's threads, or in wider slices for a device."""
-
-        @np.errstate(over="ignore", invalid="ignore")
-        def run(block: slice, cancelled: threading.Event) -> None:
-            task(block)
-
-        blocks = _slices(columns, width * DEVICE_SCALE if self.device else width)
-        side_by_side(run, blocks, 0 if self.device else values)
-
-    def _in_blocks(self, task: Callable[[slice], None], left: Points, right: Points) -> None:
-        if len(left):
-            width = BLOCK_COLUMNS * max(1, BLOCK_VALUES // (BLOCK_COLUMNS * len(left)))
-            self._side_by_side(task, len(right), width, len(left) * len(right))
+    def _in_blocks(
+        self, task: Callable[[slice], None], rows: int, columns: int, most_values: int = BLOCK_VALUES
+    ) -> None:
+        """Run the task on slices of a matrix's columns: side by side on the CPU, or in turn on a device."""
+        if rows:
+            width = BLOCK_COLUMNS * max(1, most_values // (BLOCK_COLUMNS * rows)) * (DEVICE_SCALE if self.device else 1)
+            run = np.errstate(over="ignore", invalid="ignore")(lambda block, cancelled: task(block))
+            side_by_side(run, _slices(columns, width), 0 if self.device else rows * columns)
 
     def matrix(self, left: Points, right: Points, out: Floats | None = None) -> Floats:
         """K(x, x′), with a row for each x on the left and a column for each x′ on the right."""
@@ -217,7 +206,7 @@ class KernelSpace:
             if self.device:
                 result[:, columns] = self._fetch(values)
 
-        self._in_blocks(fill, left, right)
+        self._in_blocks(fill, len(left), len(right))
         return result
 
     def gram(self, points: Points) -> Floats:
@@ -228,7 +217,7 @@ class KernelSpace:
             self.matrix(points[columns.start :], points[columns], result[columns.start :, columns])
             kernel_loops.transpose(result[columns.stop :, columns], result[columns, columns.stop :])
 
-        self._side_by_side(fill, len(points), BLOCK_COLUMNS, len(points) ** 2)
+        self._in_blocks(fill, len(points), len(points), most_values=0)  # narrow blocks follow the diagonal closely
         return result
 
     def sums(
@@ -249,7 +238,7 @@ class KernelSpace:
         def add_up(columns: slice) -> None:
             values = self._values(left, right[columns])
             for own, group in zip(result, groups, strict=True):
-                own[:, columns] = self._fetch(factors[:, group] @ values[group])
+                own[:, columns] = self._fetch(self._product(factors[:, group], values[group]))
 
-        self._in_blocks(add_up, left, right)
+        self._in_blocks(add_up, len(left), len(right))
         return result

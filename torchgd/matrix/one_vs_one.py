@@ -35,10 +35,10 @@ class Pairs:
         classes, self.sizes = len(sizes), sizes
         self.rows_of = [slice(*ends) for ends in pairwise([0, *np.cumsum(sizes).tolist()])]
         self.first, self.second = np.nonzero(~np.tri(classes, dtype=bool))
-        self._ends = (self.second - 1, self.first), (self.first, self.second)
+        self._places = (self.second - 1, self.first), (self.first, self.second)  # each pair's two (slot, class)
         self.numbers, self.signs = np.empty((classes - 1, classes), np.int64), np.empty((classes - 1, classes))
-        for end, sign in zip(self._ends, (1, -1) if classes > 2 else (-1, 1), strict=True):
-            self.numbers[end], self.signs[end] = np.arange(len(self)), sign
+        for place, sign in zip(self._places, (1, -1) if classes > 2 else (-1, 1), strict=True):
+            self.numbers[place], self.signs[place] = np.arange(len(self)), sign
 
     def __len__(self) -> int:
         return len(self.first)
@@ -50,23 +50,23 @@ class Pairs:
     def reduce(self, operation: np.ufunc, values: NDArray) -> Vector:
         """From (slots, rows) to each pair's sum, say, or maximum. Every class must have a row."""
         by_class = operation.reduceat(values, [rows.start for rows in self.rows_of], 1, float)
-        return operation(*(by_class[end] for end in self._ends))
+        return operation(*(by_class[place] for place in self._places))
 
     def combine(self, sums: Callable[[list[slice]], ArrayLike], whole: bool) -> Vector:
         """Each machine's sum over its rows.
 
         Args:
             sums: given groups of rows, returns each group's sum for each slot, as (groups, slots, …).
-            whole: each slot is a whole machine. That is so with two classes, and with one class against the rest.
+            whole: each slot is a whole machine. That is so with two classes, and with version 0.1.0's
+                models of one class against the rest.
         """
         by_group = np.asarray(sums([slice(None)] if whole else self.rows_of))
-        return by_group[0] if whole else by_group[self._ends[0][::-1]] + by_group[self._ends[1][::-1]]
+        return by_group[0] if whole else np.add(*(by_group[labels, slots] for slots, labels in self._places))
 
     def scores(self, space: KernelSpace, vectors: Points, beta: Vector, bias: Vector, X: Features) -> Vector:
         """Each machine's Σ βᵢK(xᵢ, x) + b, as (machines, rows of X)."""
-        return (
-            self.combine(partial(space.sums, beta, vectors, space.prepare(X)), len(beta) == len(bias)) + bias[:, None]
-        )
+        sums = partial(space.sums, beta, vectors, space.prepare(X))
+        return self.combine(sums, whole=len(beta) == len(bias)) + bias[:, None]
 
     @cached_property
     def _sides(self) -> scipy.sparse.csr_array:

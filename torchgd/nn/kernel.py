@@ -168,30 +168,30 @@ class KernelSVM(LinearModel):
         require_float64(centres.device, "KernelSVM")
         key = id(centres), centres._version, centres.dtype, centres.device, self.kernel
         if self._kept is None or self._kept.key != key:
-            space = KernelSpace(
-                self.kernel, _on_host(centres, centres), True, centres.device if centres.is_cuda else None
-            )
-            gram = torch.from_numpy(space.gram(space.points)).to(centres.device)
+            device = centres.device if centres.is_cuda else None  # other devices may lack float64
+            space = KernelSpace(self.kernel, _on_host(centres, centres), True, device)
+            gram = torch.from_numpy(space.gram(space.points)).to(device)
             if not gram.isfinite().all():
                 raise ValueError("The kernel's values overflow. Scale the features, or lower gamma or degree.")
             values, vectors = torch.linalg.eigh(gram)
             used = values > SMALLEST_EIGENVALUE * values.abs().max()
             roots, vectors = values[used].sqrt(), vectors[:, used]
-            root = (vectors * roots @ vectors.T).to(self.weight.dtype)
+            root = (vectors * roots @ vectors.T).to(self.weight.dtype).to(centres.device)
             self._kept = _Basis(key, centres, space, root, vectors / roots @ vectors.T)
         return self._kept
 
     @property
     def beta(self) -> Tensor:
         """The expansion's coefficients, as (outputs, centres) in float64."""
-        return self.weight.double() @ self._basis().inverse_root
+        inverse_root = self._basis().inverse_root
+        return self.weight.to(inverse_root.device).double() @ inverse_root
 
     def features(self, X: Any) -> Tensor:
         X, centres, (_, _, space, root, inverse_root) = as_tensor(X, "X"), self.centres, self._basis()
         if X.layout == torch.strided and X.device == centres.device and torch.equal(X, centres):
             return root
         values = torch.from_numpy(space.matrix(space.prepare(_on_host(X, centres)), space.points))
-        return (values.to(centres.device) @ inverse_root).to(self.weight.dtype)
+        return (values.to(inverse_root.device) @ inverse_root).to(self.weight.dtype).to(centres.device)
 
     def _share(self, X: Any, reduction: str) -> float:
         """Of the penalty."""

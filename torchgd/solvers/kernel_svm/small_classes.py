@@ -45,16 +45,11 @@ def _solve_with_later_classes(
     for b in labels[1:]:
         rows = split + sizes[b]
         K = values[: rows * rows].reshape(rows, rows)
-        for i in range(split):
-            for j in range(split):
-                K[i, j] = within[i, j]
-            for j in range(sizes[b]):
-                K[i, np.uint64(split + j)] = between[i, np.uint64(passed + j)]
-        for i in range(sizes[b]):
-            for j in range(sizes[b]):
-                K[np.uint64(split + i), np.uint64(split + j)] = within[np.uint64(split + passed + i), j]
-        transpose(K[:split, split:], K[split:, :split])
-
+        # K is symmetric, so transposing copies each of its four blocks into place.
+        transpose(within[:split, :split], K[:split, :split])
+        transpose(within[split + passed : rows + passed, : sizes[b]], K[split:, split:])
+        transpose(between[:, passed : passed + sizes[b]], K[split:, :split])
+        transpose(K[split:, :split], K[:split, split:])
         for i in range(rows):
             place = (b - 1, firsts[a] + i) if i < split else (a, firsts[b] + i - split)
             diagonal[i] = K[i, i]

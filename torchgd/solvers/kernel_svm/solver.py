@@ -64,7 +64,7 @@ class KernelSolver:
     def _set_precision(self, precise: bool) -> None:
         kernel, cache_bytes, seed, device = self._settings
         self._space = KernelSpace(kernel, self._X, precise, device)
-        if not self._space.largest < np.sqrt(np.finfo(float).max):
+        if not self._space.diagonal.max() < np.finfo(float).max ** 0.5:
             raise ValueError("The kernel's values overflow. Scale the features, or lower gamma or degree.")
         self._working_sets = WorkingSets(self._space, len(self._dual.pairs), cache_bytes, seed)
 
@@ -154,7 +154,7 @@ class KernelSolver:
         """Under a hard margin, 2‖w‖/Σα bounds the distance between the convex hulls of a pair's classes."""
         now = self._now
         if inf == self._goal.C and (tangled := np.isinf(now.primal)).any():
-            distances = 2 * np.sqrt(np.abs(now.norm[tangled]) / (self._space.largest or 1)) / now.total[tangled]
+            distances = 2 * np.sqrt(np.abs(now.norm[tangled]) / (self._space.diagonal.max() or 1)) / now.total[tangled]
             self._goal.require_separable(inf, distances.min(), exhausted)
 
     @one_blas_thread()
