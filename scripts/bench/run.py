@@ -29,6 +29,7 @@ SUITES = (
     "sweeps",
     "linear",
     "objective",
+    "logistic",
     "kernel",
     "methods",
     "large",
@@ -37,7 +38,7 @@ SUITES = (
     "stream",
     "scale",
 )
-LIBRARIES = ("torch", "numba", "jax", "scikit-learn", "scikit-learn-intelex", "vowpalwabbit")
+LIBRARIES = ("torch", "numba", "jax", "scikit-learn", "scikit-learn-intelex", "cyanure", "skglm", "vowpalwabbit")
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 PAGE, KEPT, CHART = "benchmarks.md", "benchmarks.json", "images/objective.png"
 

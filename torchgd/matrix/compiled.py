@@ -187,3 +187,11 @@ def fill_centred(block: Floats, first: float, X: Floats, x_origin: Floats, Y: Ve
             own[np.uint64(j + 1)] = block.dtype.type(x[j]) - x_origin[j]
         for j in range(len(y_origin)):
             own[1 + features + j] = Y[row, j] - y_origin[j]
+
+
+@entry
+def add_rows(X: Matrix, factors: Vector, result: Vector) -> None:
+    """result += Xᵀ·factors"""
+    for row in range(len(factors)):
+        if factors[row] != 0:
+            add_row(X, row, factors[row], result)

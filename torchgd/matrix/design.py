@@ -86,3 +86,8 @@ class Design:
         coefficients = np.zeros((self._all_features, len(weights))).T  # the order in which prediction reads them
         coefficients[:, self._kept] = weights
         return coefficients, biases - weights @ self._offset
+
+    def as_prepared(self, coefficients: Vector, intercepts: Vector) -> Weights:
+        """The reverse of `as_given`."""
+        weights = np.array(coefficients[:, self._kept], order="C")
+        return weights, intercepts + weights @ self._offset

@@ -58,8 +58,8 @@ def _by_rows(rows: Floats, diagonal: Floats) -> Inverse:
     inner = rows @ rows.T
     inner[np.diag_indices(len(rows))] += 1
     factor = _cholesky(inner)
-    basis = lapack.get_lapack_funcs("trtri", [factor])(factor, lower=True)[0] @ rows
-    return lambda vectors: ((scaled := vectors * scale) - (scaled @ basis.T) @ basis) * scale
+    half = lapack.get_lapack_funcs("trtri", [factor])(factor, lower=True, overwrite_c=True)[0]
+    return lambda vectors: ((scaled := vectors * scale) - scaled @ rows.T @ half.T @ half @ rows) * scale
 
 
 def _from_sample(

@@ -1,46 +1,31 @@
 """Minimise a smooth loss with an L1 or elastic-net penalty, by proximal Newton steps on a working set of features.
 
 Each iteration takes the features that have a weight and those that most want one, minimises a quadratic model of the
-loss over them by coordinate descent, and searches the line to that point (Yuan, Ho and Lin, 2012; Bertrand and others,
-2022). The step's end has exact zeros. The fit stops on a duality gap.
+loss over them by coordinate descent, and searches the line to that point (Yuan, Ho and Lin, 2012). The step's end has
+exact zeros. The fit stops on a duality gap.
 """
 
-from functools import cached_property
+from collections.abc import Iterator
 from threading import Event
 
 import numpy as np
 import scipy.sparse
-from scipy.linalg import lapack
 
 from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty, soft_threshold
-from torchgd.matrix.arrays import Indices, Vector, Weights, as_dense, require_finite, stored_values
-from torchgd.matrix.compiled import as_matrix
+from torchgd.matrix.arrays import Indices, Vector, Weights, as_dense
+from torchgd.matrix.compiled import add_rows, as_matrix, matrix_of, score_rows
 from torchgd.matrix.rows import MemoryRows
-from torchgd.parallel import side_by_side
-from torchgd.solvers.coordinates import Quadratic, sweep
-from torchgd.solvers.curvature import FREE_WORK, bounded_curvature, pass_work
-from torchgd.solvers.smooth import ARMIJO, CHEAP_PASSES, PATIENCE, centred
+from torchgd.parallel import kept, one_blas_thread, over_blocks, side_by_side
+from torchgd.solvers.coordinates import ROUGH, Quadratic, minimise, minimise_by_gram
+from torchgd.solvers.curvature import FREE_WORK, bounded_curvature
+from torchgd.solvers.smooth import ARMIJO, CHEAP_PASSES, PATIENCE
 from torchgd.solvers.solution import EXACT, Solution, Task
 
-FIRST_FEATURES = 256  # in a working set, which may then double at each iteration
-GRAM_SWEEPS = 400  # a Gram matrix is worth this many visits to each entry: a matrix product is that much quicker
-ROUNDS, SWEEPS = 20, 25  # at most, for one quadratic model
-
-
-def _step_on_support(gram: Vector, gradient: Vector, penalty: Penalty, start: Vector, w: Vector) -> None:
-    """Solve the model exactly for the weights that are not zero, as far as their signs hold."""
-    support = np.flatnonzero(w)
-    if not len(support):
-        return
-    own = w[support]
-    slopes = (gradient + gram @ (w - start))[support] + penalty.l1 * np.sign(own) + penalty.l2 * own
-    hessian = gram[np.ix_(support, support)]
-    hessian[np.diag_indices(len(own))] += penalty.l2 + 1e-12 * hessian.diagonal()
-    _, step, failed = lapack.dposv(hessian, -slopes)
-    if not failed:
-        reach = np.divide(-own, step, out=np.full(len(own), np.inf), where=own * step < 0)
-        w[support] = np.where(reach <= min(1, reach.min()), 0, own + min(1, reach.min()) * step)
+FIRST_FEATURES = 400  # in a working set, which may then double at each iteration
+GRAM_SWEEPS = 500  # a Gram matrix is worth this many visits to each entry: a matrix product is that much quicker
+GRAM_ROWS = 1024  # in one product
+SMALL_SCORES = 1 << 16  # entries times outputs, up to which the aim is the optimum itself
 
 
 def _least_shift(weights: Vector, penalty: Penalty) -> Vector:
@@ -48,130 +33,173 @@ def _least_shift(weights: Vector, penalty: Penalty) -> Vector:
 
     It is a median of the weights and of evenly spaced points about their mean (Li and Osher, 2009).
     """
-    outputs = weights.shape[1]
-    centres, spacing = (weights.mean(1), penalty.l1 / penalty.l2) if penalty.l2 else (np.zeros(len(weights)), 1e300)
-    return np.median(np.hstack([weights, centres[:, None] + spacing * np.linspace(-1, 1, outputs + 1)]), axis=1)
+    centres, spacing = (weights.mean(0), penalty.l1 / penalty.l2) if penalty.l2 else (0 * weights[0], 1e300)
+    return np.median(np.vstack([weights, centres + spacing * np.linspace(-1, 1, len(weights) + 1)[:, None]]), axis=0)
 
 
 class ProximalSolver:
-    """One fit. Its weights are (features, outputs), for columns that are moved near zero."""
+    """One fit. Its weights are (outputs, features), for the columns of the rows' `Design`.
+
+    Attributes:
+        value, bound: the objective at the present weights, and the best bound below the optimum.
+    """
 
     def __init__(self, objective: Objective, rows: MemoryRows, start: Weights | None) -> None:
-        self._objective, self._rows = objective, (moved := centred(objective, rows, np.dtype(float), "cpu"))
-        self._block = block = moved.whole()
-        self._weights = np.zeros((rows.features, rows.outputs)) if start is None else start[0].T.copy()
-        bias = rows.outline.target_mean if start is None else start[1] + moved.offset @ self._weights
-        self._bias, self._targets = bias * objective.intercept, block.targets()
-        self._scores = np.zeros_like(self._targets) + self._bias
-        if start is not None:
-            self._scores = np.asarray(block.X @ self._weights + self._bias, order="F")
-        self.value, self.bound = self._value(self._scores, self._weights), 0.0
+        self._objective, self._design, self._block = objective, rows.design(objective.intercept), rows.whole()
+        self._targets = self._block.targets()
+        constant = np.average(self._targets, 0, rows.weights) * (
+            objective.intercept and not objective.loss.takes_classes
+        )
+        zero = np.zeros((rows.outputs, self._design.features)), constant
+        self._weights, self._bias = zero if start is None else self._design.as_prepared(*start)
+        self._scores, self.bound = self._scores_of(self._weights, self._bias), 0.0
+        self.value = self._value(self._scores, self._weights)
 
     def weights(self) -> Weights:
-        return self._weights.T.copy(), self._bias - self._rows.offset @ self._weights
+        return self._design.as_given(self._weights, self._bias)
 
-    @cached_property
-    def _by_column(self) -> scipy.sparse.csr_array:
-        return scipy.sparse.csr_array(self._block.X.T, dtype=float)
+    def _scores_of(self, weights: Vector, bias: Vector) -> Vector:
+        scores = np.repeat(bias[:, None], self._design.rows, axis=1)
+        for own, w, b in zip(scores, weights, bias, strict=True):
+            if w.any():
+                score_rows(self._design.matrix, w, b, own, 0)
+        return scores.T
 
     def _value(self, scores: Vector, weights: Vector) -> float:
         loss, penalty, _ = self._objective
-        return float(self._block.weighted(loss.value(scores, self._targets)).sum() + penalty.value(weights).sum())
+        losses = self._block.weighted(loss.value(scores, self._targets))
+        return float(losses.sum() + penalty.value(weights[weights != 0]).sum())
 
     def measure(self) -> None:
         """The gradient at the present weights, and the bound below the optimum that its slopes give as a dual point."""
-        (loss, penalty, intercept), block, scores, targets = self._objective, self._block, self._scores, self._targets
+        (loss, penalty, intercept), design, block, targets = self._objective, self._design, self._block, self._targets
         assert loss.conjugate
-        slopes = loss.slope(scores, targets)
-        self._curvature = block.weighted(bounded_curvature(loss, scores, targets, slopes))
-        self._bias_gradient = block.weighted(slopes).sum(0) * intercept
-        self._gradient = self._rows.column_sums(block.weighted(slopes))
-        require_finite(self._gradient, stored_values(block.X))
+        slopes = loss.slope(self._scores, targets)
+        self._curvature = np.ascontiguousarray(block.weighted(bounded_curvature(loss, self._scores, targets, slopes)).T)
+        factors, self._gradient = np.ascontiguousarray(block.weighted(slopes).T), np.zeros_like(self._weights)
+        self._bias_gradient = factors.sum(1) * intercept
+        side_by_side(
+            lambda k, _: add_rows(design.matrix, factors[k], self._gradient[k]), range(len(factors)), design.entries
+        )
+
         # A free bias needs slopes that add up to zero. What is left of their sum is charged to the bound.
-        totals = self._curvature.sum(0)
+        totals = self._curvature.sum(1)
         left = np.divide(self._bias_gradient, totals, out=np.zeros(len(totals)), where=totals > 0)
-        along_mean = self._rows.outline.mean - self._rows.offset
-        gradient = self._gradient - np.outer(along_mean, self._bias_gradient)
-        unbalanced = (self._bias + along_mean @ self._weights - 2 * left) @ self._bias_gradient
-        for factor in {min(1.0, penalty.l1 / max(np.abs(gradient).max(), 1e-300)), *([1.0] if penalty.l2 else [])}:
-            excess = np.square(soft_threshold(gradient, penalty.l1)).sum() / (2 * penalty.l2) if penalty.l2 else 0
-            dual = factor * unbalanced - block.weighted(loss.conjugate(factor * slopes, targets)).sum()
-            self.bound = max(min(self.bound, self.value), dual - excess * (factor == 1))
+        gradient = self._gradient - np.outer(self._bias_gradient, design.centre)
+        unbalanced = (self._bias + self._weights @ design.centre - 2 * left) @ self._bias_gradient
+        # Scaled down, the slopes ask no weight to move. With an L2 part, they may instead pay for asking.
+        candidates = [(min(1.0, penalty.l1 / np.abs(gradient).max(initial=1e-300)), 0.0)]
+        if penalty.l2:
+            candidates.append((1.0, np.square(soft_threshold(gradient, penalty.l1)).sum() / (2 * penalty.l2)))
+        for factor, price in candidates:
+            dual = factor * unbalanced - block.weighted(loss.conjugate(factor * slopes, targets)).sum() - price
+            self.bound = max(min(self.bound, self.value), dual)
 
     def _working_set(self, output: int) -> Indices:
-        w, urge = self._weights[:, output], np.abs(self._gradient[:, output]) - self._objective.penalty.l1
-        wanting, room = np.flatnonzero((urge > 0) & (w == 0)), max(FIRST_FEATURES, np.count_nonzero(w))
-        if len(wanting) > room:
-            wanting = wanting[np.argpartition(-urge[wanting], room)[:room]]
-        return np.union1d(np.flatnonzero(w), wanting)
+        used, urge = self._weights[output] != 0, np.abs(self._gradient[output])
+        wanting, room = np.flatnonzero((urge > self._objective.penalty.l1) & ~used), max(FIRST_FEATURES, used.sum())
+        used[wanting if len(wanting) <= room else wanting[np.argpartition(-urge[wanting], room)[:room]]] = True
+        return np.flatnonzero(used)
 
-    def _minimise_model(self, output: int, enough: float) -> tuple[Indices, Vector, float, Vector]:
-        """One output's working set, its new weights, and the changes in its bias and its scores."""
-        (_, penalty, intercept), X = self._objective, self._block.X
-        chosen, h = self._working_set(output), np.ascontiguousarray(self._curvature[:, output])
-        start, total = self._weights[chosen, output], h.sum() or 1.0
-        sparse = scipy.sparse.issparse(X)
-        columns = self._by_column[chosen] if sparse else X.take(chosen, axis=1).astype(float, copy=False).T
-        mean = columns @ h / total * intercept
-        gradient = self._gradient[chosen, output] - mean * self._bias_gradient[output]
-        w, gram = start.copy(), None
-        if len(chosen) and len(chosen) ** 2 * (len(h) + 4 * len(chosen)) <= GRAM_SWEEPS * columns.size + FREE_WORK:
-            # Any matrix with the same Gram matrix gives the same model, and a square one is the quickest to sweep.
-            scaled = (as_dense(columns) - mean[:, None]) * np.sqrt(h)
-            gram = scaled @ scaled.T
-            factor, order, rank, _ = lapack.dpstrf(gram, tol=0, lower=True)
-            root = np.tril(factor)[np.argsort(order), : max(rank, 1)]
-            model = Quadratic(as_matrix(root), np.ones(root.shape[1]), 0 * mean, gram.diagonal().copy(), gradient)
+    @kept
+    def _by_column(self) -> tuple[scipy.sparse.csr_array, Vector]:
+        """Of sparse rows: the transpose, and the squares of its values."""
+        columns = scipy.sparse.csr_array(self._design.X.T)
+        return columns, np.square(columns.data, dtype=float)
+
+    def _gram(self, chosen: Indices, h: Vector) -> tuple[Vector, Vector]:
+        """Σ hᵢ(xᵢ − μ)(xᵢ − μ)ᵀ over these columns, and μ."""
+        X, centre = self._design.X, self._design.centre[chosen]
+        dtype = X.dtype if len(h) * len(chosen) ** 2 > 100 * FREE_WORK else np.dtype(float)
+        X, columns = (X[:, chosen], None) if scipy.sparse.issparse(X) else (X, chosen)
+
+        def share(slices: Iterator[slice]) -> Vector:
+            sums = np.zeros((len(chosen) + 1, len(chosen) + 1))
+            for taken in slices:
+                rows = np.ones((len(h[taken]), len(chosen) + 1), dtype)
+                own = as_dense(X[taken]) if columns is None else X[taken].take(columns, axis=1)
+                np.subtract(own, centre.astype(dtype), out=rows[:, :-1])
+                rows *= np.sqrt(h[taken], dtype=dtype)[:, None]
+                sums += rows.T @ rows
+            return sums
+
+        sums = sum(over_blocks(share, len(h), GRAM_ROWS))
+        moved = sums[-1, :-1] / (sums[-1, -1] or 1.0) * self._objective.intercept
+        return sums[:-1, :-1] - np.outer(moved, sums[-1, :-1]), centre + moved
+
+    def _minimise_model(self, output: int, accuracy: float) -> tuple[Vector, float]:
+        """One output's new weights and bias."""
+        (_, penalty, intercept), X, chosen = self._objective, self._design.X, self._working_set(output)
+        h, sparse, weights = self._curvature[output], scipy.sparse.issparse(X), self._weights[output].copy()
+        total, bias_gradient, w = h.sum() or 1.0, self._bias_gradient[output], weights[chosen]
+        entries = np.diff(self._by_column[0].indptr)[chosen].sum() if sparse else len(h) * len(chosen)
+        if not len(chosen):
+            mean = w
+        elif len(chosen) ** 2 * (len(h) + 4 * len(chosen)) <= GRAM_SWEEPS * entries * (not sparse) + FREE_WORK:
+            gram, mean = self._gram(chosen, h)
+            minimise_by_gram(gram, self._gradient[output, chosen] - mean * bias_gradient, penalty, w, accuracy)
         else:
-            squares = (columns * columns) @ h
-            diagonal = np.maximum(squares - total * mean**2, 1e-12 * squares)
-            model = Quadratic(as_matrix(columns), h, mean, diagonal, gradient)
-        changes = np.zeros(len(model.curvatures))
-        for _ in range(ROUNDS if len(chosen) else 0):
-            gain = sweep(model, penalty.l1, penalty.l2, w, changes, SWEEPS, enough / SWEEPS)
-            if gram is not None:
-                _step_on_support(gram, gradient, penalty, start, w)
-                changes = (w - start) @ root
-            if gain <= enough:
-                break
-        bias_step = -self._bias_gradient[output] / total - mean @ (w - start)
-        return chosen, w, bias_step, (w - start) @ columns + bias_step
+            if sparse:
+                whole, squared = self._by_column
+                places = len(h), whole.indices, whole.indptr[chosen], whole.indptr[chosen + 1]
+                columns, squares = matrix_of(whole.data, *places), matrix_of(squared, *places)
+            else:
+                taken = np.ascontiguousarray(X.T[chosen])
+                columns, squares = as_matrix(taken), as_matrix(np.square(taken, dtype=float))
+            mean, diagonal = np.empty((2, len(chosen)))
+            score_rows(columns, h * (intercept / total), 0.0, mean, 0)
+            score_rows(squares, h, 0.0, diagonal, 0)
+            diagonal = np.maximum(diagonal - total * mean**2, 1e-12 * diagonal)
+            gradient = self._gradient[output, chosen] - mean * bias_gradient
+            minimise(Quadratic(columns, h, mean, diagonal, gradient), penalty, w, accuracy)
+        bias = self._bias[output] - bias_gradient / total - mean @ (w - weights[chosen])
+        weights[chosen] = w
+        return weights, bias
 
     def step(self) -> None:
         """Outputs that the loss ties are modelled apart, and the line search makes up for that."""
         loss, penalty, _ = self._objective
-        ends, bias_steps, changes = self._weights.copy(), np.zeros_like(self._bias), np.empty_like(self._scores)
-        gap = self.value - self.bound
-        enough = 1e-2 * gap * min(0.1, gap / self.value) / len(bias_steps)
+        ends, end_bias = np.empty_like(self._weights), np.empty_like(self._bias)
+        accuracy = min(ROUGH, 1 - self.bound / self.value)  # far from the optimum, a rough step does as well
 
         def of_output(output: int, cancelled: Event) -> None:
-            chosen, new, bias_steps[output], changes[:, output] = self._minimise_model(output, enough)
-            ends[chosen, output] = new
+            ends[output], end_bias[output] = self._minimise_model(output, accuracy)
 
-        side_by_side(of_output, range(len(bias_steps)), len(bias_steps) * self._block.X.size)
-        promised = np.vdot(self._gradient, ends - self._weights) + self._bias_gradient @ bias_steps
-        promised += (penalty.value(ends) - penalty.value(self._weights)).sum()
+        side_by_side(of_output, range(len(ends)), len(ends) * self._design.entries)
+        moved, bias_step, changes = (
+            ends != self._weights,
+            end_bias - self._bias,
+            self._scores_of(ends, end_bias) - self._scores,
+        )
+        before, after = self._weights[moved], ends[moved]
+        promised = self._gradient[moved] @ (after - before) + self._bias_gradient @ bias_step
+        promised += (penalty.value(after) - penalty.value(before)).sum()
         for length in 0.5 ** np.arange(60):
-            weights = ends if length == 1 else self._weights + length * (ends - self._weights)
-            value = self._value(scores := self._scores + length * changes, weights)
+            ends[moved] = after if length == 1 else before + length * (after - before)
+            value = self._value(scores := self._scores + length * changes, ends)
             if value <= self.value * (1 + 1e-15) + ARMIJO * length * promised:
-                self._weights, self._scores, self.value = weights, scores, value
-                self._bias = self._bias + length * bias_steps
+                self._weights, self._bias, self._scores, self.value = (
+                    ends,
+                    self._bias + length * bias_step,
+                    scores,
+                    value,
+                )
                 break
         if loss.tied:  # the loss ignores what all the classes share, so no model of it would remove that
-            used = np.flatnonzero(self._weights.any(1))
-            self._weights[used] -= _least_shift(self._weights[used], penalty)[:, None]
-            self._scores = np.asarray(self._block.X @ self._weights + self._bias, order="F")
+            used = np.flatnonzero(self._weights.any(0))
+            self._weights[:, used] -= _least_shift(self._weights[:, used], penalty)
+            self._scores = self._scores_of(self._weights, self._bias)
             self.value = self._value(self._scores, self._weights)
 
 
-@np.errstate(over="ignore", invalid="ignore")
+@one_blas_thread()
+@np.errstate(over="ignore", invalid="ignore")  # a step may go too far, and is then cut back
 def solve_proximal(task: Task) -> Solution:
-    objective, rows, watcher = task.objective, task.rows, task.watcher
+    objective, rows = task.objective, task.rows
     assert isinstance(rows, MemoryRows)
     if not objective.loss.conjugate:
         raise ValueError(f"an L1 penalty needs the conjugate of the {objective.loss.name} loss, for the duality gap")
-    solver, small = ProximalSolver(objective, rows, task.start), pass_work(rows.outline, rows.outputs) <= FREE_WORK
+    solver, small = ProximalSolver(objective, rows, task.start), rows.X.size * rows.outputs <= SMALL_SCORES
     history: list[float] = []
     solver.measure()
     best, idle = np.inf, 0
@@ -183,10 +211,6 @@ def solve_proximal(task: Task) -> Solution:
         gap = max(0.0, 1 - solver.bound / solver.value) if solver.value > 0 else 0.0
         best, idle = (gap, 0) if gap < best else (best, idle + 1)
         target = min(task.tol, EXACT) if small and len(history) < CHEAP_PASSES and not idle else task.tol
-        if (
-            watcher.record(history[-1:], solver.weights)
-            or gap <= target
-            or idle > PATIENCE
-            or len(history) >= task.limit
-        ):
+        stopped = task.watcher.record(history[-1:], solver.weights)
+        if stopped or gap <= target or idle > PATIENCE or len(history) >= task.limit:
             return Solution(*solver.weights(), gap, gap <= max(task.tol, EXACT), "proximal", history)

@@ -13,7 +13,7 @@ import scipy.linalg
 
 from torchgd.jit.loops import entry
 from torchgd.matrix.arrays import Indices, Vector
-from torchgd.matrix.compiled import Matrix, add_lines, add_row, dot_lines
+from torchgd.matrix.compiled import Matrix, add_lines, add_rows, dot_lines
 from torchgd.matrix.design import Design
 from torchgd.matrix.row_kernels import LANES
 from torchgd.matrix.rows import MemoryRows
@@ -41,12 +41,6 @@ def _add_normal_lines(
         for k in range(LANES):
             line[k] = weights[row] * (line[k] - along[k])
         add_lines(X, row, line, result)
-
-
-@entry
-def _add_rows(X: Matrix, factors: Vector, result: Vector) -> None:
-    for row in range(len(factors)):
-        add_row(X, row, factors[row], result)
 
 
 class Columns:
@@ -136,7 +130,7 @@ class ConjugateGradients(_Outputs):
         super().__init__(shared, Y)
         self._residual = np.zeros_like(self._w)
         for errors, residual in zip(self._errors, self._residual, strict=True):
-            _add_rows(shared.design.matrix, -errors, residual)
+            add_rows(shared.design.matrix, -errors, residual)
         self._direction = self._residual / shared.divisors
         self._norms = _products(self._residual, self._direction)
         self._first = self._norms
@@ -164,7 +158,7 @@ class CoordinateDescent(_Outputs):
     def _iterate(self) -> None:
         shared, (w,), (errors,) = self._shared, self._w, self._errors
         model = Quadratic(shared.transposed, shared.weights, shared.mean, shared.diagonal, np.zeros(len(w)))
-        gain = 2 * sweep(model, 0.0, shared.alpha, w, errors, 1, 0.0)
+        gain = 2 * sweep(model, 0.0, shared.alpha, w, errors, True)
         self._gains += gain
         self._shrunk = bool(gain <= shared.tol**2 * self._gains[0])
         self._at_rest = gain <= 0
