@@ -1,7 +1,8 @@
 """Logistic regression and the L1 penalties, timed to within 0.1% of the optimum.
 
 torchgd has its default settings, and must find for itself that it is there. Each peer is stopped from outside, at the
-first of a ladder of settings that gets there, and only that run is timed.
+first of a ladder of settings that gets there, and only that run is timed. With an L1 penalty torchgd is stopped in the
+same way, as its duality gap proves 0.1% only well after it is there, and its time by default is given too.
 """
 
 import logging
@@ -63,18 +64,21 @@ def compare(X: Any, y: Any, ours: Any, peers: dict[str, Ladder], objective: Call
     optimum = value(clone(ours).set_params(tol=1e-5).fit(X, y))
     seconds = race({OURS: lambda: partial(ours.fit, X, y)}, 5, budget=1)[OURS]
     results = {OURS: Result(seconds, f"{value(ours) / optimum - 1:.3%} above")}
+    by_default = "" if OURS not in peers else f"; {seconds:.2g} s by default"
     for name, (model, setting, values) in peers.items():
         results[name] = Result(inf)
+        if setting == "tol":
+            model.set_params(tol=values[0]).fit(X, y)  # skglm compiles
         for own in values:
             fit, start = partial(model.set_params(**{setting: own}).fit, X, y), perf_counter()
             fit()
             seconds, excess = perf_counter() - start, value(model) / optimum - 1
             if excess <= GOAL:
                 seconds = seconds if seconds > 1 else race({name: partial(partial, fit)}, 3)[name]
-                results[name] = Result(seconds, f"{excess:.3%} above")
-            if excess <= GOAL or (
-                own != values[0] and seconds > min(results[peer].seconds for peer in results.keys() - {OURS})
-            ):
+                results[name] = Result(seconds, f"{excess:.3%} above" + by_default * (name == OURS))
+                break
+            if name != OURS and seconds > min(results[peer].seconds for peer in results.keys() - {OURS}):
+                results[name] = Result(inf, "already slower")
                 break
     return results
 
@@ -118,6 +122,7 @@ def lasso(data: str) -> dict[str, Result]:
     if sparse:  # on dense tall rows it takes ten times as long
         peers["skglm"] = tolerances(skglm.Lasso(alpha / len(y)))
     ours = LinearRegressor(alpha, l1_ratio=1)
+    peers[OURS] = tolerances(clone(ours))
     return compare(X, y, ours, peers, lambda w, z: alpha * np.abs(w).sum() + np.square(z[:, 0] - y).sum() / 2)
 
 
@@ -126,6 +131,7 @@ def l1_logistic(data: str, C: float) -> dict[str, Result]:
     # LIBLINEAR penalises the bias, but hardly once its column is this large.
     liblinear = linear_model.LogisticRegression(C=C, l1_ratio=1, solver="liblinear", intercept_scaling=10)
     peers = {"LIBLINEAR": tolerances(liblinear), "skglm": tolerances(skglm.SparseLogisticRegression(1 / (C * len(y))))}
+    peers[OURS] = tolerances(LogisticRegression(C, l1_ratio=1))
     return compare(X, y, LogisticRegression(C, l1_ratio=1), peers, lambda w, z: np.abs(w).sum() + C * log_loss(z, y))
 
 

@@ -64,3 +64,11 @@ class MadeUp:
         X = scipy.sparse.csr_matrix((values, columns, bounds), (rows, self.features))
         X.sum_duplicates()
         return normalize(X)
+
+
+def embeddings(rows: int, features: int, classes: int) -> tuple[Any, Any]:
+    """Like a network's last layer: 64 hidden numbers that tell the class, widened through a ReLU."""
+    random = np.random.default_rng(0)
+    y = random.integers(classes, size=rows)
+    hidden = random.normal(size=(classes, 64))[y] + 1.3 * random.normal(size=(rows, 64))
+    return ((hidden @ random.normal(size=(64, features))).clip(0) / 12).astype(np.float32), y

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from made_up import MadeUp
+from made_up import MadeUp, embeddings
 from sklearn import datasets
 from sklearn.feature_extraction.text import TfidfVectorizer
 from timing import sized
@@ -44,6 +44,9 @@ def _public(name: str) -> tuple[Any, Any, Any, Any]:
         with np.load(root / "text/banking77-minilm.npz") as file:
             X, test_X = (file[f"X_{part}"].astype(np.float32) for part in ("train", "test"))
             return X, file["y_train"].astype(np.int64), test_X, file["y_test"].astype(np.int64)
+    if name.startswith("made-up embeddings"):
+        X, y = embeddings(rows=13_000, features=512, classes=1000)
+        return X[:10_000], y[:10_000], X[10_000:], y[10_000:]
     if name in TEXTS:
         file, separator = TEXTS[name]
         train, test = (

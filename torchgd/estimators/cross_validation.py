@@ -271,7 +271,9 @@ class LinearRegressorCV(_CrossValidated, RegressorBase):
         if self.l1_ratio and isinstance(self.alphas, Integral):
             constant = np.average(rows.y, 0, rows.weights) * self.fit_intercept
             slopes = rows.whole().weighted(loss.slope(constant + 0 * rows.y, rows.y))
-            largest = np.abs(rows.column_sums(slopes - slopes.mean(0) * self.fit_intercept)).max() / self.l1_ratio
+            largest = (
+                np.abs(rows.whole().column_sums(slopes - slopes.mean(0) * self.fit_intercept)).max() / self.l1_ratio
+            )
             self.alphas_ = (largest or 1.0) * np.logspace(0, -3, self.alphas)
         return [self._objective(alpha)._replace(loss=loss) for alpha in self.alphas_.tolist()]
 

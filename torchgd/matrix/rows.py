@@ -28,7 +28,7 @@ Sums: TypeAlias = Sequence[Any]  # arrays, or whatever else has +=
 BLOCK_ENTRIES, BLOCK_SCORES = 1 << 20, 1 << 18  # so that a block and its scores stay in cache
 DEVICE_FACTOR = 256  # a device's blocks are this much larger
 COMPILED_WORK = 1 << 24  # entries times outputs
-SAMPLE_ENTRIES, PAIRED_ROWS = 1 << 17, 32
+SAMPLE_ENTRIES, PAIRED_ROWS = 1 << 15, 32
 
 
 class Group(Protocol):
@@ -102,6 +102,8 @@ class Rows:
 
     def _blocks(self, index: int) -> list[Block]:
         X, y, weights = self.read(index)
+        if weights is not None and not weights.all():
+            X, y, weights = (part[np.flatnonzero(weights)] for part in (X, y, weights))
         X = moved(X, self.offset)
         make: Callable[..., Block] = Block
         size = self._block_rows(stored_values(X).size / max(1, len(y)))
@@ -227,11 +229,6 @@ class MemoryRows(Rows):
     def whole(self) -> Block:
         """All the rows as one block, on the CPU."""
         return Block(moved(self.X, self.offset), self.y, self.weights, self.outputs, self.dtype)
-
-    def column_sums(self, factors: Vector) -> Vector:
-        """Xᵀ·factors, for factors (rows, outputs)."""
-        starts = dict(zip(self._blocks(0), np.cumsum([0, *map(len, self._blocks(0))]), strict=False))
-        return self.sum(lambda block: [block.column_sums(factors[starts[block] :][: len(block)])])[0]
 
     def _is_compiled(self, X: Features) -> bool:
         """Dense rows that are mostly zeros are worth packing too, as that is done once."""

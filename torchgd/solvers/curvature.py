@@ -39,6 +39,7 @@ class Plan(NamedTuple):
         sampled: the number of rows for each; infinite for all of them.
         cost: of measuring, in passes.
         exact: whether it gives the Hessian itself.
+        thorough: whether it takes every column, and enough rows to show any flat direction between them.
     """
 
     columns: Indices
@@ -46,6 +47,7 @@ class Plan(NamedTuple):
     sampled: float
     cost: float
     exact: bool
+    thorough: bool
 
 
 def pass_work(outline: Outline, outputs: int) -> float:
@@ -65,13 +67,14 @@ def plan_for(objective: Objective, rows: Rows) -> Plan:
     whole = hessians * (outline.rows * rows.features * (rows.features / 2 + 100) + CALL_WORK)
     whole += rows.features**3 / 2 * hessians + min(hessians, rows.features) * CALL_WORK * outline.blocks
     if whole <= 3 * FREE_WORK + PASSES_WORTH * one_pass and rows.features <= outline.rows + SPARSE_COLUMNS:
-        return Plan(np.arange(rows.features), hessians, np.inf, 1 + whole / one_pass, not objective.loss.tied)
-    width = min(np.count_nonzero(outline.filled), max(SPARSE_COLUMNS, int(2 * outline.entries)))
+        return Plan(np.arange(rows.features), hessians, np.inf, 1 + whole / one_pass, not objective.loss.tied, True)
+    width = min(rows.features, max(SPARSE_COLUMNS, int(2 * outline.entries)))
     sampled = min(outline.rows, max(ROWS_PER_COLUMN * width, 1024), SAMPLE_ENTRIES / (hessians * max(width, 1)))
     while sampled > 8 and work(width, sampled) > FREE_WORK + PASSES_WORTH * one_pass:
         sampled *= 0.75
+    thorough = width == rows.features and sampled >= ROWS_PER_COLUMN * width
     columns = np.sort(np.argpartition(-outline.filled, width - 1)[:width])
-    return Plan(columns, hessians, sampled, 1 + work(width, sampled) / one_pass, False)
+    return Plan(columns, hessians, sampled, 1 + work(width, sampled) / one_pass, False, thorough)
 
 
 def bounded_curvature(loss: Loss, z: Number, y: Number, slopes: Number) -> Number:

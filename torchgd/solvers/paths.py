@@ -20,8 +20,7 @@ from torchgd.solvers.solution import Settings, Solution, default_tol
 # Takes the next objective, and whether a short run will do. Gives each fold's weights and gap.
 Folds: TypeAlias = Callable[[Objective, bool], Sequence[tuple[Weights, float]]]
 
-# A fold's model is only scored, and its score settles well before its objective does.
-FOLD_SLACK = {True: 5, False: 30}  # factors on the tolerance: of a duality gap, and of the smooth solver's estimate
+FOLD_SLACK = 5  # a fold's model is only scored, and its score settles well before its gap does
 SHORT_RUN = 4  # iterations
 
 
@@ -55,7 +54,7 @@ def cross_validate(
         score: of a fold's number and its weights.
     """
     tol = default_tol(objectives[0]) if settings.tol is None else settings.tol
-    settings = replace(settings, tol=FOLD_SLACK[bool(objectives[0].loss.margin or objectives[0].penalty.l1)] * tol)
+    settings = replace(settings, tol=FOLD_SLACK * tol)
     if takes_compiled_svm(objectives[0], folds[0], settings):
         from torchgd.solvers.svm.linear import dual_path
 

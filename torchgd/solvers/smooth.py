@@ -89,7 +89,7 @@ class SmoothSolver:
         self._task, self._objective, self._plan = task, objective, plan_for(objective, rows)
         self._earlier: list[float] = []  # the history before a change of precision
         self._tied, self._is_newton = objective.loss.tied, self._plan.exact
-        self._small = pass_work(outline, rows.outputs) <= FREE_WORK
+        self._small = pass_work(outline, rows.outputs) <= FREE_WORK / 8
         # Rounding the rows to float32 is harmless if they are so already, or if the penalty hides what it changes.
         largest = outline.rows * (outline.variance + outline.mean**2).max(initial=0)
         quicker = outline.dense or rows.outputs > 1
@@ -235,13 +235,15 @@ class SmoothSolver:
         decrement = np.abs(dots(state.gradient, state.direction))  # Newton's: twice what a quadratic would have left
         # The penalty alone curves the objective by l2 in every direction, which gives the duality gap.
         bound = dots(state.gradient, state.gradient) / (2 * l2) + decrement if l2 else np.full(len(decrement), np.inf)
-        if self._is_newton:  # the last step's gain shows whether the objective is behaving like a quadratic yet
+        if self._plan.thorough and not self._tied:
+            # The decrement is nearly right once the objective behaves like a quadratic, which the last gain shows.
             gain = state.values[-2] - state.value if len(state.values) > 1 else state.value
-            estimate = np.maximum(decrement, np.sqrt(decrement * gain.clip(0)))
+            estimate = 2 * np.maximum(decrement, np.sqrt(decrement * gain.clip(0)))
         else:
+            estimate = np.maximum(decrement, remaining_gain(state.values))
+        if not self._plan.thorough:
             # A flat direction that the preconditioner misses stays hidden until the others are done. The further the
             # bound is above the estimate, the flatter one could be.
-            estimate = np.maximum(decrement, remaining_gain(state.values))
             estimate *= np.fmin(np.fmax(np.cbrt(bound / estimate), 1), MOST_CAUTION)
         hidden = self._preconditioner.hidden_gain(self._shaped(state.gradient))
         return estimate + (hidden.sum() if self._tied else hidden), np.minimum(bound, state.value)

@@ -26,7 +26,7 @@ def _certified(task: Task, rows: MemoryRows, solution: Solution) -> Solution:
         up, down = (block.weighted(np.abs(slopes) * (signs == sign)).sum(0) for sign in (1, -1))
         slopes *= np.where(signs > 0, balancing(up, down), balancing(down, up))
     coefficients = -block.weighted(slopes)
-    norm, squares = np.square(rows.column_sums(coefficients)).sum(), -np.vdot(coefficients, slopes)
+    norm, squares = np.square(block.column_sums(coefficients)).sum(), -np.vdot(coefficients, slopes)
     gap = gap_of(solution.history[-1], max(0, dual_objective(np.abs(coefficients).sum(), norm, squares, 0.5 / C)))
     support = [(own, column[own]) for column in coefficients.T for own in [np.flatnonzero(column)]]
     return replace(solution, gap=gap, converged=gap <= max(task.tol, 10 * EXACT), support=support)
