@@ -15,6 +15,8 @@ import pytest
 import torchgd
 from torchgd.data import Reading, read_table
 from torchgd.data.features import learning
+from torchgd.data.features.encoders import build_features
+from torchgd.data.features.encoding import encode
 from torchgd.data.readers import files
 from torchgd.data.readers.frames import table_of
 from torchgd.pipeline.examples import Examples
@@ -177,7 +179,7 @@ def test_a_databases_null_is_missing():
 def test_what_the_whole_column_settles_about_dates_is_saved(dates):
     first, second, third = dates.split(";")
     model = exact_fit(f"day;y / {first};0 / {second};1 / {third};3")
-    for day in (second, "2024-02-01", datetime.date(2024, 2, 1), pd.Timestamp("2024-02-01 09:00", tz="Asia/Tokyo")):
+    for day in (second, "2024-02-01", np.datetime64("2024-02-01"), pd.Timestamp("2024-02-01 09:00", tz="Asia/Tokyo")):
         predicts(model, {"day": day}, 1)
 
 
@@ -211,6 +213,14 @@ def test_amounts_stored_as_text_are_not_left_out_in_silence():
     with pytest.raises(ValueError, match=r"row 0, column 'x'.*: '0\.5' is stored as text.*number="):
         exact_fit(columns)
     predicts(exact_fit(columns, number=["x"]), {"x": 40.5}, 40)
+
+
+def test_a_feature_of_version_1_passes_over_the_time_and_needs_no_unit():
+    plain = {"mean": 0, "scale": 1, "flags_missing": False}
+    described = [{"kind": "date", "column": "at", "unit": ""}, {"kind": "number", "column": "x", "unit": "%"}]
+    features = build_features([feature | plain for feature in described])
+    for at in ("1970-01-03 01:00+09:00", pd.Timestamp("1970-01-03 01:00", tz="Asia/Tokyo")):
+        assert encode(features, table_of({"at": at, "x": 0.5}), float).tolist() == [[2, 0.5]]
 
 
 def test_joined_exports_need_the_same_columns():

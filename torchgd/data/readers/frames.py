@@ -122,7 +122,7 @@ def column_of(cells: Collection[object]) -> pa.ChunkedArray:
         with suppress(pa.ArrowException, OverflowError):
             converted = pa.array(cells, from_pandas=True)
             return converted if isinstance(converted, pa.ChunkedArray) else pa.chunked_array([converted])
-    values = [None if _is_absent(cell) else cell.item() if isinstance(cell, np.number) else cell for cell in cells]
+    values = list(map(_python_value, cells))
     types = set(map(type, values)) - {type(None)}
     with suppress(pa.ArrowException, OverflowError):
         if len(types) < 2 or types == {int, float}:
@@ -159,6 +159,9 @@ def _is_column(value: object) -> bool:
     )
 
 
-def _is_absent(cell: object) -> bool:
-    """None, NaN, and pandas' NA and NaT."""
-    return cell is None or type(cell).__name__ == "NAType" or (isinstance(cell, Real | datetime.date) and cell != cell)
+def _python_value(cell: object) -> object:
+    """None for NaN, and for pandas' NA and NaT."""
+    if isinstance(cell, np.generic):
+        cell = (cell.astype(f"{cell.dtype.kind}8[us]") if cell.dtype.kind in "mM" else cell).item()
+    is_absent = type(cell).__name__ == "NAType" or (isinstance(cell, Real | datetime.date) and cell != cell)
+    return None if is_absent else cell
