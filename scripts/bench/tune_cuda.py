@@ -37,7 +37,7 @@ def epochs() -> None:
     cases = [mnist_like(loss, epochs=1) for loss in ("hinge", "softmax")]
     print(f"\nIn use: slices of {epoch.SLICE_BYTES} bytes, tiles of {epoch.TILE_BYTES}, {epoch.WARPS} warps\n")
     print_header("Slice", "Tile", "Warps", "Hinge epoch (ms)", "Softmax epoch (ms)")
-    for (width, tile), warps in product([(256, 16384), (512, 16384), (512, 32768), (1024, 65536)], (4, 8)):
+    for (width, tile), warps in product([(256, 8192), (256, 16384), (512, 32768)], (2, 4, 8)):
         with patch.multiple(epoch, SLICE_BYTES=width, TILE_BYTES=tile, WARPS=warps):
             times = [median(kernel_ms(ours(case)) for _ in range(3)) for case in cases]
         print_row(width, tile, warps, *(f"{time:.2f}" for time in times))

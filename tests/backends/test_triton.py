@@ -48,6 +48,19 @@ def test_the_kernels_compile_and_the_epoch_stays_lean(architecture):
     assert max(svm["shared"], softmax["shared"]) < 32 << 10  # a tile of rows never changes its layout
 
 
+def test_a_damaged_cache_is_passed_over(tmp_path, monkeypatch):
+    from torchgd.backends.cuda.launch import Launcher
+
+    def warmup(*arguments, **options):
+        entry = Path(triton.knobs.cache.dir, "kernel.json")
+        return json.loads(entry.read_text()) if entry.exists() else "compiled afresh"
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    (tmp_path / "kernel.json").write_text('{"name": "epo')
+    assert Launcher(Mock(warmup=warmup), 1, 4, (torch.ones(1),), ()).compiled == "compiled afresh"
+    assert triton.knobs.cache.dir == os.environ["TRITON_CACHE_DIR"] == str(tmp_path)
+
+
 @pytest.fixture
 def has_kernels(monkeypatch):
     """Asks afresh, about a made-up card of some compute capability whose Triton driver starts."""

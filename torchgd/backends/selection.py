@@ -25,7 +25,7 @@ def _triton_runs_on(device: torch.device) -> bool:
 
 def _package(device: torch.device) -> str | None:
     if device.type == "cpu":
-        return "cpu"
+        return None if import_module("numba").config.DISABLE_JIT else "cpu"
     return "cuda" if device.type == "cuda" and _triton_runs_on(device) else None
 
 

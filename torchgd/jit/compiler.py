@@ -10,13 +10,13 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import numba
 from llvmlite import ir
 from numba import extending, types
 from numba.core.ccallback import CFunc
 
 from torchgd.jit.cache import cached, digest, source_key
 from torchgd.jit.simd import I64, Value
+from torchgd.jit.switch import compiler_enabled, njit
 
 intrinsic: Any = extending.intrinsic  # its stubs describe the typing function, not the call
 
@@ -32,7 +32,8 @@ class NativeFunction:
         signature = _SIGNATURE.args, _SIGNATURE.return_type
         compiler = partial(CFunc, sig=signature, locals={}, options={"error_model": "numpy"})
         self._code = cached(compiler, _entry, key, _body=body)
-        self._code.compile()
+        with compiler_enabled():
+            self._code.compile()
         self.address: int = self._code.address
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(self.address)
 
@@ -89,9 +90,9 @@ def call_traced(address: Any, *arguments: Any) -> Value:
 @cache
 def plain_kernel(function: Callable[[int, int], None]) -> NativeFunction:
     """Compile `function(job, part)`, which is ordinary Numba code."""
-    inner = numba.njit(error_model="numpy", inline="always")(function)
+    inner = njit(error_model="numpy", inline="always")(function)
 
-    @numba.njit(inline="always")
+    @njit(inline="always")
     def body(job: int, part: int, c: int, d: int, e: int, f: int) -> float:
         inner(job, part)
         return 0.0

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numba
 import numpy as np
 from numba import extending, types
 
@@ -13,6 +12,7 @@ from torchgd.formulas import duality, losses, operations, penalties
 from torchgd.jit.cache import cached, source_key
 from torchgd.jit.compiler import intrinsic
 from torchgd.jit.simd import I64, Value
+from torchgd.jit.switch import njit
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -39,12 +39,12 @@ for _module in (losses, penalties, duality):
 
 def inner(function: Function, **options: object) -> Function:
     """Compile a function that only other compiled functions call. The options are Numba's."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS | options)(function)  # type: ignore[call-overload]
+    return njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS | options)(function)
 
 
 def entry(function: Function, **options: object) -> Function:
     """Compile a function that Python calls, with the GIL released. What it calls must be defined above it."""
-    return cached(numba.njit(nogil=True, **_OPTIONS | options), function, source_key(function, inner))
+    return cached(njit(nogil=True, **_OPTIONS | options), function, source_key(function, inner))
 
 
 @intrinsic

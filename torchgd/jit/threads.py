@@ -11,6 +11,7 @@ import numpy as np
 
 from torchgd.jit.cache import cached, source_key
 from torchgd.jit.compiler import NativeFunction, call
+from torchgd.jit.switch import njit
 from torchgd.parallel import thread_count
 
 # Numba's thread pools kill the process when they are entered from two threads at once, or in a child forked after
@@ -34,13 +35,16 @@ def _spread(kernel: int, job: bytes, parts: int) -> None:
 def _compiled_spread() -> Any:
     torch = sys.modules.get("torch")
     threads = torch and torch.get_num_threads()
+    config: Any = numba.config
+    priority = config.THREADING_LAYER_PRIORITY
     if "NUMBA_THREADING_LAYER_PRIORITY" not in os.environ:
         # Where TBB is installed Numba prefers it, and its threads would compete with those that torch leaves spinning.
-        numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
+        config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
     numba.get_num_threads()  # starts Numba's pool, which resets the OpenMP thread count that it shares with torch
+    config.THREADING_LAYER_PRIORITY = priority
     if torch:
         torch.set_num_threads(threads)
-    spread = cached(numba.njit(parallel=True, nogil=True), _spread, source_key(_spread))
+    spread = cached(njit(parallel=True, nogil=True), _spread, source_key(_spread))
     return spread.compile((numba.int64, numba.typeof(b""), numba.int64))
 
 

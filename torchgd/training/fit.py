@@ -19,6 +19,7 @@ from torchgd.training.criterion import LossFunction, in_mode
 from torchgd.training.divergence import DivergenceError, warn_of_collapse
 from torchgd.training.engine_choice import choose_engine
 from torchgd.training.epochs import EpochLoop, current_lr
+from torchgd.training.forks import safe_after_fork
 from torchgd.training.passes import Passes
 from torchgd.training.ranks import ALONE, Ranks, joined
 from torchgd.training.rates import search_rate
@@ -28,6 +29,7 @@ from torchgd.training.sources.datasets import default_batch_size, validation_row
 from torchgd.training.task import Task, opened_task
 
 
+@safe_after_fork()
 def fit(
     model: nn.Module,
     optimizer: Optimizer,

@@ -15,6 +15,7 @@ from torchgd.nn.inputs import as_tensor, squared_lengths, targets_of
 from torchgd.optim import SGDM
 from torchgd.training.criterion import Criterion
 from torchgd.training.engine_choice import choose_engine, fused_refusal
+from torchgd.training.forks import safe_after_fork
 from torchgd.training.rows import TensorRows, checked_rows, cut
 from torchgd.training.task import Task
 
@@ -71,6 +72,7 @@ class GradientReport:
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
 
+@safe_after_fork()
 def gradcheck(model: nn.Module, X: Any, y: Any, *, seed: int = 0) -> GradientReport:
     """Compare the closed-form gradient, and the fused kernel's, with autograd and central differences.
 

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torchgd.nn.inputs import squared_lengths
 from torchgd.training.criterion import LossFunction, in_mode
 from torchgd.training.engine_choice import choose_engine, fused_refusal
+from torchgd.training.forks import safe_after_fork
 from torchgd.training.rows import TensorRows, all_finite, cut
 from torchgd.training.snapshots import Snapshot
 from torchgd.training.task import Task, checked_task
@@ -25,6 +26,7 @@ PER_DECADE = 4  # the rates tried are 10^(k/4)
 DECADES = range(-30, 13)
 
 
+@safe_after_fork()
 def suggest_lr(
     model: nn.Module,
     optimizer: Optimizer,

@@ -5,7 +5,9 @@ Under Triton's interpreter the device is the CPU, whose number as a card is −1
 
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
+T = TypeVar("T")
 RESERVE_WORDS = 1 << 19
 
 # A captured copy reads its source again at every replay, so that must be pinned, and never change or be freed.
@@ -30,6 +33,15 @@ def processors(device: torch.device) -> int:
 
 def current_stream(card: int) -> int:
     return torch._C._cuda_getCurrentRawStream(card) if card >= 0 else 0
+
+
+def _despite_cache(compile_kernel: Callable[[], T]) -> T:
+    """If Triton's cache is damaged or cannot be written, compile without it."""
+    try:
+        return compile_kernel()
+    except (OSError, ValueError):
+        with triton.knobs.cache.scope(), TemporaryDirectory() as triton.knobs.cache.dir:
+            return compile_kernel()
 
 
 class Launcher:
@@ -55,7 +67,7 @@ class Launcher:
         self._card, self._constants, self._grid = examples[0].get_device(), constants, (programs, 1, 1)
         with _compiling, torch.cuda.device_of(examples[0]):
             options = {"grid": self._grid, "num_warps": warps, "launch_cooperative_grid": together, **options}
-            self.compiled = kernel.warmup(*examples, *constants, **options) or kernel
+            self.compiled = _despite_cache(partial(kernel.warmup, *examples, *constants, **options)) or kernel
         self._run: Callable[..., None] | None = None
 
     def __call__(self, *arguments: object) -> None:

@@ -1,0 +1,118 @@
+"""Numba's switches, containers, and the settings of the user's own process."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from torchgd import parallel
+
+TRAINING = """
+import torch, torchgd
+from torchgd.nn import LinearSVM
+from torchgd.optim import SGDM
+
+def train():
+    torch.manual_seed(0)
+    X, model = torch.randn(2000, 40), LinearSVM(40)  # large enough for torch's threads
+    history = torchgd.fit(model, SGDM(model.parameters(), 0.1), X, X[:, 0].numpy() > 0, 3)
+    assert history.loss[-1] < 0.2
+    return history.engine
+
+def step(dtype):
+    p = torch.ones(9, dtype=dtype)
+    p.grad = torch.ones_like(p)
+    SGDM([p], 0.5).step()
+    assert p.tolist() == [0.5] * 9
+"""
+
+
+def run(code, **variables):
+    result = subprocess.run([sys.executable, "-c", code], env=os.environ | variables, capture_output=True, timeout=300)
+    assert result.returncode == 0, result.stderr.decode()
+
+
+def test_without_numbas_compiler_torch_takes_the_eager_back_end_and_the_solvers_still_run():
+    code = """
+assert train() == "eager"
+step(torch.float32)
+import numba, numpy as np
+from torchgd.formulas.losses import HINGE
+from torchgd.formulas.objective import Objective
+from torchgd.formulas.penalties import Penalty
+from torchgd.matrix.rows import MemoryRows
+from torchgd.solvers.linear import solve
+solution = solve(Objective(HINGE, Penalty(1.0)), MemoryRows(np.array([[0.0], [1], [3], [4]]), np.arange(4) // 2, 1))
+assert solution.converged and abs(solution.weights.item() - 1) < 0.1
+assert numba.njit(train) is train
+"""
+    run(TRAINING + code, NUMBA_DISABLE_JIT="1")
+
+
+def test_half_precision_on_a_processor_that_cannot_convert_it():
+    run(TRAINING + "step(torch.float16)", NUMBA_CPU_NAME="generic")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_importing_training_and_forking_leave_the_settings_alone():
+    before = """
+import gc, logging, os, signal, sys, warnings
+import matplotlib, numba, numpy as np, pyarrow, scipy.sparse, sklearn.base, threadpoolctl, torch
+torch.set_num_threads(2)
+
+def settings():
+    return {
+        "threads": (torch.get_num_threads(), pyarrow.cpu_count()),
+        "pools": {own["filepath"]: own["num_threads"] for own in POOLS.info()},
+        "environment": dict(os.environ),
+        "warnings": [rule for rule in warnings.filters if rule[2].__module__ == "builtins" and rule[1] is None],
+        "python": (gc.isenabled(), gc.get_threshold(), sys.getrecursionlimit(), signal.getsignal(signal.SIGINT)),
+        "logging": (logging.root.level, logging.root.handlers[:]),
+        "numbers": (np.geterr(), torch.get_default_dtype(), torch.is_grad_enabled(), sys.float_info.min / 2),
+        "numba": numba.config.THREADING_LAYER_PRIORITY[:],
+        "figures": dict(dict.items(matplotlib.rcParams)),
+    }
+
+def unchanged():
+    changed = {name: (expected[name], now) for name, now in settings().items() if now != expected[name]}
+    assert not changed, changed
+
+POOLS = threadpoolctl.ThreadpoolController()
+expected = settings()
+import torchgd.cli, torchgd.estimators, torchgd.pipeline.training, torchgd.plot, torchgd.report.tensorboard
+unchanged()
+"""
+    after = """
+train()
+torchgd.jit.threads.start_threads()
+unchanged()
+if not os.fork():
+    signal.alarm(30)
+    unchanged()
+    train()
+    unchanged()
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    run(before + TRAINING + after)
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({"cpu.max": "150000 100000\n"}, 2),
+        ({"cpu.max": "max 100000\n"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+        ({}, 8),
+    ],
+)
+def test_a_containers_quota_limits_the_threads(files, threads, tmp_path, monkeypatch):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(parallel, "CGROUP", tmp_path)
+    monkeypatch.setattr(parallel, "cpu_quota", parallel.cpu_quota.__wrapped__)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 8)
+    assert parallel.thread_count() == threads
