@@ -67,6 +67,12 @@ def _add_up(parts: Iterable[Sums]) -> Sums:
     return totals
 
 
+def _compiled_block() -> type[Block]:
+    from torchgd.matrix.sparse_block import SparseBlock  # which loads Numba
+
+    return SparseBlock
+
+
 class Rows:
     """Rows with their targets and weights, read a shard at a time. `MemoryRows` holds them all at once.
 
@@ -112,9 +118,7 @@ class Rows:
 
             make, size = partial(DeviceBlock, device=self.device), size * DEVICE_FACTOR
         elif self._is_compiled(X):
-            from torchgd.matrix.sparse_block import SparseBlock
-
-            make, size = SparseBlock, size * (1 if scipy.sparse.issparse(X) else 4)
+            make, size = _compiled_block(), size * (1 if scipy.sparse.issparse(X) else 4)
         count = int(np.ceil(len(y) / size))
         bounds = np.linspace(0, len(y), 1 + (count + count % 2 if count > 1 else count)).astype(int).tolist()
         return [
@@ -228,7 +232,8 @@ class MemoryRows(Rows):
 
     def whole(self) -> Block:
         """All the rows as one block, on the CPU."""
-        return Block(moved(self.X, self.offset), self.y, self.weights, self.outputs, self.dtype)
+        make = _compiled_block() if Rows._is_compiled(self, self.X) else Block
+        return make(moved(self.X, self.offset), self.y, self.weights, self.outputs, self.dtype)
 
     def _is_compiled(self, X: Features) -> bool:
         """Dense rows that are mostly zeros are worth packing too, as that is done once."""

@@ -76,6 +76,8 @@ def choose_ridge(rows: Rows) -> float:
     for direction in (1, -1):
         while LOWEST <= power + direction <= HIGHEST and surprise(STEP ** (power + direction)) < surprise(STEP**power):
             power += direction
+    # Too little penalty costs more than too much, so one that is within a standard error of the best is preferred.
+    power += surprise(STEP ** (power + 1)) < surprise(STEP**power) + 1
     if surprise(STEP**LOWEST) < surprise(STEP**power):  # the targets have no noise
         power = LOWEST
     chosen = np.array(float(f"{STEP**power:.2g}"))

@@ -27,7 +27,7 @@ FAR = 30  # a column whose mean is this many standard deviations from zero is mo
 ARMIJO = 1e-4  # the share of the promised decrease that a step must bring
 CHEAP_PASSES = 50
 STEADY = 0.2  # the share by which the curvature may have changed
-MOST_CAUTION = 100  # a factor on the estimate of the distance
+MOST_CAUTION = 3000  # a factor on the estimate of the distance
 PATIENCE = 12  # passes without progress, after which only rounding is left
 SINGLE_PRECISION_RANGE = 1e8  # a column's sum of squares over the penalty
 SINGLE_PRECISION_TOL = 1e-5  # float32 resolves no smaller gap
@@ -243,8 +243,8 @@ class SmoothSolver:
             estimate = np.maximum(decrement, remaining_gain(state.values))
         if not self._plan.thorough:
             # A flat direction that the preconditioner misses stays hidden until the others are done. The further the
-            # bound is above the estimate, the flatter one could be.
-            estimate *= np.fmin(np.fmax(np.cbrt(bound / estimate), 1), MOST_CAUTION)
+            # bound is above the estimate, the flatter one could be, so the estimate goes two thirds of the way there.
+            estimate *= np.fmin(np.fmax((bound / estimate) ** (2 / 3), 1), MOST_CAUTION)
         hidden = self._preconditioner.hidden_gain(self._shaped(state.gradient))
         return estimate + (hidden.sum() if self._tied else hidden), np.minimum(bound, state.value)
 
