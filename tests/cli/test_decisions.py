@@ -207,6 +207,17 @@ def test_three_rows_on_a_line_give_that_line(cli, where):
     assert torchgd.load("m").predict({"x": 100}) == pytest.approx([200])
 
 
+@STREAMED
+def test_small_fees_beside_large_amounts_are_found(cli, where):
+    random = np.random.default_rng(0)
+    shop, net = random.integers(300, size=6000), random.lognormal(7, 1.5, 6000).round(2)
+    total = 1.2 * net + random.uniform(0, 20, 300)[shop] + random.normal(0, 0.1, 6000)
+    pd.DataFrame({"net": net, "shop": shop, "total": total.round(2)}).to_csv("rows.csv", index=False)
+    record = cli(f"train rows.csv --target total --category shop --json {where}").json()
+    assert (record["rmse"] < 0.11, record["converged"]) == (True, True)
+    assert not any("extreme" in note for note in record["notes"])
+
+
 def test_a_regressions_penalty_comes_from_its_rows(cli):
     random = np.random.default_rng(0)
     for name, rows in (("rows.csv", 46), ("new.csv", 1000)):

@@ -53,10 +53,25 @@ def test_a_file_of_version_1_scores_as_it_did(name):
         (lambda: estimators.LinearSVMClassifierCV(Cs=(0.1, 1)), sparse.csr_matrix(X), LABELS),
         (lambda: estimators.AdalineClassifier(), pd.DataFrame(X, columns=list("abc")), pd.Series(LABELS)),
         (lambda: estimators.LinearRegressor(alpha=0.5), X.astype(np.float32), X[:, 0]),
+        (lambda: estimators.LinearRegressor(loss="huber"), X, X[:, 0] + X[:, 1] ** 3),
+        (lambda: estimators.LinearRegressorCV([0.1, 1], l1_ratio=1), X, X[:, 0]),
+        (lambda: estimators.LogisticRegression(), X, LABELS),
+        (lambda: estimators.LogisticRegressionCV([0.1, 1]), X, X[:, 0] > 0),
         (lambda: estimators.KernelSVMClassifier(kernel="poly", degree=2), X, LABELS),
         (lambda: estimators.KernelSVMClassifier(), sparse.csr_matrix(X), X[:, 0] > 0),
     ],
-    ids=["svm", "cv", "adaline", "regression", "kernel", "sparse kernel"],
+    ids=[
+        "svm",
+        "cv",
+        "adaline",
+        "regression",
+        "huber",
+        "lasso cv",
+        "logistic",
+        "logistic cv",
+        "kernel",
+        "sparse kernel",
+    ],
 )
 def test_an_estimator_comes_back_whole(path, make, X, y):
     model = make().fit(X, y)
@@ -79,6 +94,8 @@ def test_parameters_that_are_code_load_as_their_defaults(path):
     [
         lambda: nn.Adaline(3, 3, "random", dtype=torch.float64),
         lambda: nn.LinearSVM(3, 3, "random", loss="squared_hinge"),
+        lambda: nn.LinearSVM(3, 3, "random", loss="multiclass_hinge"),
+        lambda: nn.SoftmaxRegression(3, 3, "random"),
         lambda: nn.KernelSVM(X[:9], 3, "random", kernel="poly", degree=2, coef0=1, C=3),
     ],
 )
@@ -100,6 +117,12 @@ def test_what_cannot_be_saved_is_refused(path):
     with pytest.raises(ValueError, match="not fitted"):
         torchgd.save(estimators.LinearRegressor(), path)
     assert not path.exists()
+
+
+def test_an_edited_dtype_is_refused_in_version_1_too(path):
+    path.write_bytes((VERSION_1 / "table-regression.safetensors").read_bytes().replace(b'"F64"', b'"I64"'))
+    with pytest.raises(ValueError, match="is damaged"):
+        torchgd.load(path)
 
 
 def test_a_file_can_name_our_classes_alone(path):

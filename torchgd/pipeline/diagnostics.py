@@ -33,13 +33,13 @@ def leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str]
     else:
         y = np.searchsorted(np.sort(y), y)  # ranks, so that a few large targets do not decide
         by_chance = 2 * y.var()
-    start, found = 0, {}
+    start, found = 0, list[str]()
     for feature in model.features:
         block, start = X[:, start : start + feature.width], start + feature.width
         if isinstance(feature, Number | Category):
             steps = np.diff(y[np.argsort(_sort_key(feature, block), kind="stable")])
             if np.mean(steps != 0 if model.target.classes else np.square(steps, dtype=float)) < LEAK * by_chance:
-                found[feature.column] = None
+                found.append(feature.column)
     for column in found:
         yield (
             f"The column {column!r} alone predicts {model.target.column!r} almost perfectly. If it is a leak, which "
@@ -56,20 +56,16 @@ def _sort_key(feature: Number | Category, block: Features) -> Vector:
 
 def extreme_targets(model: TableModel, rows: EncodedRows) -> Iterator[str]:
     """A note if a few rows have most of the target's variance, and most of the model's squared error too."""
-    middle, extreme_rows, farthest, squares = (
-        rows.ranks.first(float(np.median(rows.read(0)[1]))),
-        0,
-        0.0,
-        np.zeros((2, 2)),
-    )
+    middle = rows.ranks.first(float(np.median(rows.read(0)[1])))
+    extreme_rows, farthest, squares = 0, 0.0, np.zeros((2, 2))
     for X, y in rows:  # each shard is a fair sample, so its most extreme rows stand for the file's
         distances, few = y - middle, max(1, int(EXTREME * len(y)))
         extreme = np.argpartition(np.abs(distances), -few)[-few:]
         for sums, own in zip(squares, np.square([distances, model.scores(X)[:, 0] - y]), strict=True):
             sums += own[extreme].sum(), own.sum()
         extreme_rows, farthest = extreme_rows + few, max(farthest, distances.min(), distances.max(), key=abs)
-    counts, extremes, sums = zip(*rows.ranks.gather((extreme_rows, farthest, squares)), strict=True)
-    theirs, total = np.sum(sums, 0).T
+    counts, extremes, totals = zip(*rows.ranks.gather((extreme_rows, farthest, squares)), strict=True)
+    theirs, total = np.sum(totals, 0).T
     if len(rows) >= FEWEST_ROWS and (theirs > total / 2).all() and total[1] > ROUNDING * total[0]:
         way_out = "" if model.training.get("loss") == "huber" else ", or fit with --loss huber"
         yield (

@@ -106,21 +106,28 @@ def fit(
     Args:
         start: weights to go on from. They are not used if they have another shape, as with a larger vocabulary.
     """
-    problem = solver_rows(learner, rows)
-    if learner.model not in LINEAR or math.inf == learner.C:
-        predictor, solution = _fit_estimator(learner, rows, settings.seed, callbacks), None
+    problem, solution = solver_rows(learner, rows), None
+    if learner.model not in LINEAR or (learner.model, learner.C) == (Kind.SVM, math.inf):
+        predictor = _fit_estimator(learner, rows, settings.seed, callbacks)
     else:
-        start = (checkpoint and checkpoint.start) or start
-        start = start if start and start[0].shape == (problem.outputs, problem.features) else None
-        settings = with_device(objective_of(learner, problem.outputs), problem, settings)
-        objective, near = settled(objective_of(learner, problem.outputs), problem, settings)
-        kind, sample = Linear(objective.loss, problem.outputs), problem.read(0)[:2]
-        where = {"rows": len(rows), "rank": rows.ranks.rank, "state": checkpoint and checkpoint.watched}
-        method, limit = choose(objective, problem, settings).name, settings.passes or settings.max_iter
-        with watch(method, callbacks, kind, sample, limit, **where) as watcher:
+        objective = objective_of(learner, problem.outputs)
+        settings = with_device(objective, problem, settings)
+        objective, near = settled(objective, problem, settings)
+        start = (checkpoint.start if checkpoint else None) or start
+        start = start if start and start[0].shape == (problem.outputs, problem.features) else near
+        with watch(
+            choose(objective, problem, settings).name,
+            callbacks,
+            Linear(objective.loss, problem.outputs),
+            problem.read(0)[:2],
+            settings.passes or settings.max_iter,
+            rows=len(rows),
+            rank=rows.ranks.rank,
+            state=checkpoint.watched if checkpoint else None,
+        ) as watcher:
             if checkpoint:
                 checkpoint.watcher = watcher
-            solution = solve(objective, problem, settings, start or near, watcher, checkpoint)
+            solution = solve(objective, problem, settings, start, watcher, checkpoint)
             watcher.finish(solution.converged)
         predictor = _linear_predictor(learner, rows, solution, settings.seed)
     return Fit(replace(rows.model, predictor=predictor, calibration=predictor.own_calibration()), learner, solution)

@@ -1,6 +1,6 @@
 """A linear model's weights in the user's terms: per unit of a column, or for a category against the average row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,8 @@ def influential(model: TableModel, X: Features) -> list[dict[str, Any]]:
         [isinstance(own, Category) for own in model.features], [own.width for own in model.features]
     )
     found = []
-    for label, row in zip(classes or [None], weights, strict=True):
+    labels: Sequence[str | None] = classes or (None,)
+    for label, row in zip(labels, weights, strict=True):
         sizes, count = (row * steps, 5) if classes else (np.abs(row * steps), 10)
         largest = np.argpartition(-sizes, min(count, len(sizes) - 1))[:count]
         for index in sorted(largest[sizes[largest] > 0].tolist(), key=lambda index: -sizes[index]):

@@ -120,7 +120,7 @@ class TableModel:
         if self.target.classes is None:
             return scores[:, 0]
         labels, malformed = self.classes_[scores.argmax(1)], np.isnan(scores[:, 0])
-        return np.where(malformed, None, labels) if malformed.any() else labels
+        return np.where(malformed, np.array(None), labels) if malformed.any() else labels
 
     def decision_function(self, data: Any, **reading: Any) -> Vector:
         """The scores (rows, classes), of which the largest wins. For two classes (rows,): above 0 is `classes_[1]`."""

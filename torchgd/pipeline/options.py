@@ -97,8 +97,8 @@ class Learner:
 
     @property
     def needs_calibration(self) -> bool:
-        """Logistic regression's own probabilities are right, unless its classes were reweighted."""
-        return not self.regression and (self.model != Kind.LOGISTIC or self.balanced)
+        """Logistic regression's own probabilities are right, unless its classes were reweighted or C suits accuracy."""
+        return not self.regression and (self.model != Kind.LOGISTIC or self.balanced or self.cv)
 
     def for_target(self, regression: bool) -> Self:
         return replace(self, model=self.model or (Kind.REGRESSION if regression else Kind.SVM))

@@ -89,12 +89,12 @@ class ClassScore:
         in_top, log_loss, ranking = 0, np.nan, Ranking()
         if len(classes) > TOP:
             as_high = np.count_nonzero(scores >= scores[np.arange(len(y)), y, None], axis=1)
-            in_top = np.count_nonzero((as_high[known] <= TOP) | (y == predicted)[known])
+            in_top = int(np.count_nonzero(((as_high <= TOP) | (y == predicted))[known]))
         if log_probabilities is not None:
             log_loss = float(np.minimum(-log_probabilities[known, y[known]], WORST_LOG_LOSS).sum())
         if len(classes) == 2:
             ranking = Ranking.of((scores[known, 1] - scores[known, 0]) / 2, y[known])
-        return cls(classes, len(y), np.stack(counts), int(in_top), log_loss, ranking)
+        return cls(classes, len(y), np.stack(counts), in_top, log_loss, ranking)
 
     def __add__(self, other: Self) -> "ClassScore":
         totals = (getattr(self, name) + getattr(other, name) for name in list(vars(self))[1:])

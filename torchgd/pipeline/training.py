@@ -137,11 +137,12 @@ class Training:
             started = time.perf_counter()
             known = source.everything() if split.calibration_only else training  # all that is not to be scored
             folds = partial(source.folds, split.calibration_only)
-            learner = cross_validated(learner, known, folds, split.seed, self.notes)
+            calibrated = bool(len(held) and source.target.classes and learner.needs_calibration)
+            learner = cross_validated(learner, known, folds, calibrated, split.seed, self.notes)
             self._guess, fit = evaluation.baseline_guess(known), self._fit(learner, source, training)
             calibrations, score = [], fit.model.score([])
             if len(held):
-                if source.target.classes and learner.needs_calibration:
+                if calibrated:
                     calibrations = evaluation.calibrate(fit.model, held, training.sizes)
                 if not split.calibration_only:
                     score = evaluation.score_held_out(fit.model, held, calibrations[1:])

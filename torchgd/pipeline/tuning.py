@@ -20,12 +20,13 @@ CLIPPED = 0.05  # the share of the targets at each end that may be outliers, for
 
 
 def cross_validated(
-    learner: Learner, rows: EncodedRows, folds: Callable[[], Folds], seed: int, notes: Notes
+    learner: Learner, rows: EncodedRows, folds: Callable[[], Folds], calibrated: bool, seed: int, notes: Notes
 ) -> Learner:
     """The learner with C or alpha chosen by cross-validation, if it asks for that. L1's alpha has no other way."""
     if not (learner.cv or (learner.model == Kind.REGRESSION and learner.l1_ratio and learner.alpha is None)):
         return learner
-    name, (value, measure) = "C" if learner.model in WITH_C else "alpha", _cross_validate(learner, rows, folds(), seed)
+    name, (measure, scoring) = "C" if learner.model in WITH_C else "alpha", _measure(learner, rows, calibrated)
+    value = _cross_validate(learner, rows, folds(), scoring, seed)
     notes.say(f"Cross-validation chose {name} = {value:.4g}, by {measure}")
     return replace(learner, cv=False, **{name: value})  # type: ignore[arg-type]
 
@@ -45,15 +46,18 @@ def with_penalty(learner: Learner, rows: EncodedRows) -> Learner:
     return replace(learner, alpha=choose_ridge(solver_rows(learner, rows)))
 
 
-def _measure(learner: Learner, rows: EncodedRows) -> tuple[str, object]:
-    """What to choose by: its name, and the estimator's `scoring`."""
+def _measure(learner: Learner, rows: EncodedRows, calibrated: bool) -> tuple[str, object]:
+    """What to choose by: its name, and the estimator's `scoring`.
+
+    The most accurate C can give poor probabilities, which matters only if no calibration is to follow.
+    """
     from sklearn.metrics import average_precision_score, log_loss, make_scorer, recall_score
 
     if learner.model == Kind.REGRESSION:
         kind = "absolute" if learner.loss == RegressionLoss.HUBER else "squared"
         return f"mean {kind} error", f"neg_mean_{kind}_error"
-    if learner.model == Kind.LOGISTIC:  # the labels are named, since a fold may lack a rare one
-        labels = np.flatnonzero(rows.sizes)
+    if learner.model == Kind.LOGISTIC and (has_rare_class(rows.sizes) or not calibrated):
+        labels = np.flatnonzero(rows.sizes)  # of which a fold may lack some
         return "log loss", make_scorer(
             log_loss, response_method="predict_proba", greater_is_better=False, labels=labels
         )
@@ -67,8 +71,8 @@ def _measure(learner: Learner, rows: EncodedRows) -> tuple[str, object]:
     )
 
 
-def _cross_validate(learner: Learner, rows: EncodedRows, folds: Folds, seed: int) -> tuple[float, str]:
-    (X, y), (measure, scoring) = rows.read(0), _measure(learner, rows)
+def _cross_validate(learner: Learner, rows: EncodedRows, folds: Folds, scoring: object, seed: int) -> float:
+    X, y = rows.read(0)
     if rows.model.target.classes:  # a fold with one class on a side says nothing
         folds = [fold for fold in folds if all(len(side) and np.ptp(y[side]) for side in fold)]
     if not (folds := [fold for fold in folds if all(map(len, fold))]):
@@ -79,8 +83,7 @@ def _cross_validate(learner: Learner, rows: EncodedRows, folds: Folds, seed: int
 
         options = {"cv": folds, "scoring": scoring, "refit": False, "error_score": "raise"}
         search = GridSearchCV(new_estimator(plain, seed), {"C": KERNEL_CS}, **options)
-        return float(
-            search.fit(X, y, **({} if weights is None else {"sample_weight": weights})).best_params_["C"]
-        ), measure
+        search.fit(X, y, **({} if weights is None else {"sample_weight": weights}))
+        return float(search.best_params_["C"])
     chooser = new_estimator(plain, seed, "CV", cv=folds, scoring=scoring).fit(X, y, sample_weight=weights)
-    return float(chooser.C_ if learner.model in WITH_C else chooser.alpha_), measure
+    return float(chooser.C_ if learner.model in WITH_C else chooser.alpha_)

@@ -122,11 +122,10 @@ def _packed(table: Table) -> pa.RecordBatch:
     columns += [
         (cells.cast(pa.string()) if is_text(cells) else cells).combine_chunks() for cells in table.columns.values()
     ]
-    for entries in (
-        () if table.matrix is None else (table.matrix.indices.astype(np.int32, copy=False), table.matrix.data)
-    ):
-        buffers = [None, pa.py_buffer(table.matrix.indptr * np.int64(entries.itemsize)), pa.py_buffer(entries)]
-        columns.append(pa.Array.from_buffers(pa.large_binary(), len(table), buffers))
+    if (matrix := table.matrix) is not None:
+        for entries in (matrix.indices.astype(np.int32, copy=False), matrix.data):
+            buffers = [None, pa.py_buffer(matrix.indptr * np.int64(entries.itemsize)), pa.py_buffer(entries)]
+            columns.append(pa.Array.from_buffers(pa.large_binary(), len(table), buffers))
     batch = pa.record_batch(columns, names=list(map(str, range(len(columns)))))
     return batch.take(np.delete(np.arange(len(batch)), table.broken)) if len(table.broken) else batch
 
