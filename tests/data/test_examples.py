@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
+from torchgd.data.features import text
 from torchgd.data.readers.frames import table_from_arrow
 from torchgd.pipeline import examples
 from torchgd.pipeline.examples import Examples
@@ -125,3 +126,11 @@ def test_the_split_is_stratified_and_leaves_every_class_a_training_row():
     assert np.bincount(ready.y[held], minlength=3).tolist() == [10, 2, 0]
     assert sorted([*train, *held]) == list(range(N))
     assert held.tolist() != ready.split(0.2, seed=1)[1].tolist()
+
+
+def test_text_that_several_threads_split_has_the_same_terms(monkeypatch):
+    monkeypatch.setattr(text, "THREAD_BYTES", 1)
+    monkeypatch.setattr(text, "thread_count", lambda: 3)
+    counts = text.Counts(text.Pieces.of(pa.chunked_array([["b a b", None], ["", "c a", "b"]])), "words")
+    assert counts.terms.to_pylist() == ["a", "b", "c"]
+    assert counts.matrix.toarray().tolist() == [[1, 2, 0], [0, 0, 0], [0, 0, 0], [1, 0, 1], [0, 1, 0]]

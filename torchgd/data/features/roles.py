@@ -14,6 +14,7 @@ from torchgd.data.readers.numbers import MULTIPLES, UnitRule
 from torchgd.data.readers.reading import FILE, TEXT
 from torchgd.data.readers.spelling import MISSING
 from torchgd.data.readers.table import Table
+from torchgd.parallel import side_by_side
 
 FEW = 20  # distinct values: no more than a plain category has
 IDENTIFIER_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$|^id[\W_]|^(index|row[\W_]?(number|no)?)$)|[a-z](Id|ID)$")
@@ -45,6 +46,9 @@ def assign_roles(table: Table, target: str, overrides: Mapping[str, str] | None,
         raise ValueError(f"{target!r} is the target, so it cannot be given to --{chosen[target]}")
     names = [name for name in table.columns if name != target]
     inputs = [name for name in names if name not in table.index and chosen.get(name) != "ignore"]
+    # Parsing takes most of the time, and each column keeps what it has parsed.
+    columns = [table.column(name) for name in inputs if name not in chosen]
+    side_by_side(lambda column, _: column.units, columns, len(table) * len(columns))
     roles = {}
     for name in names:
         if chosen.get(name) == "number":

@@ -3,6 +3,7 @@
 import unicodedata
 import zlib
 from itertools import pairwise
+from math import ceil
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,10 +14,12 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from torchgd.data.readers.column import Rows, as_mask
+from torchgd.parallel import side_by_side, thread_count
 
 # Scripts that put no spaces between words, and Korean, which joins its endings on.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 BUCKETS = 2**22
+THREAD_BYTES = 2**22  # of text, the least that is worth a thread
 LONGEST = 40  # characters of a word that count
 RUN_SIZES = range(2, 5)  # characters
 _PUNCTUATION_AS_SPACES = regex.sub(rb"[^\w$\n\x80-\xff]", b" ", bytes(range(256)))
@@ -81,10 +84,19 @@ class Pieces(NamedTuple):
 
     @classmethod
     def of(cls, text: pa.ChunkedArray) -> Self:
-        split = pc.utf8_split_whitespace(text.cast(pa.large_string()).fill_null("")).combine_chunks()
-        pieces = split.flatten().dictionary_encode()
-        entries = np.ones(len(pieces), np.float32), pieces.indices.to_numpy(), split.offsets.to_numpy()
-        return cls(pieces.dictionary, sparse.csr_matrix(entries, (len(split), len(pieces.dictionary))).tocsc())
+        text = text.cast(pa.large_string()).fill_null("").combine_chunks()
+        step = ceil(len(text) / max(1, min(thread_count(), text.nbytes // THREAD_BYTES)))
+        sizes, blocks = np.zeros(len(text) + 1, np.int64), dict.fromkeys(range(0, len(text), step))
+
+        def split(start: int, _: object) -> None:
+            lists = pc.utf8_split_whitespace(text[start : start + step])
+            sizes[start + 1 : start + step + 1] = np.diff(lists.offsets)
+            blocks[start] = lists.flatten().dictionary_encode()
+
+        side_by_side(split, list(blocks), text.nbytes)
+        pieces = pa.chunked_array(list(blocks.values())).combine_chunks()  # which gives them one dictionary
+        entries = np.ones(len(pieces), np.float32), pieces.indices.to_numpy(), sizes.cumsum()
+        return cls(pieces.dictionary, sparse.csr_matrix(entries, (len(text), len(pieces.dictionary))).tocsc())
 
 
 class Counts:

@@ -3,7 +3,6 @@
 import unicodedata
 from collections import Counter
 from contextlib import suppress
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from torchgd.data.readers import numbers
 from torchgd.data.readers.dates import parse_dates, stored_days
 from torchgd.data.readers.numbers import UnitRule
 from torchgd.data.readers.spelling import MISSING, ZERO_PADDED
+from torchgd.parallel import kept
 
 Rows = NDArray[np.intp]
 Floats = NDArray[np.float64]
@@ -68,13 +68,13 @@ class Column:
         self.cells = cells
         self._days: dict[bool, dict[str, Floats]] = {}
 
-    @cached_property
+    @kept
     def text(self) -> pa.ChunkedArray:
         if self.cells.type == MIXED:
             return pc.struct_field(self.cells, "text")
         return self.cells if is_text(self.cells) else self.cells.cast(pa.large_string())
 
-    @cached_property
+    @kept
     def levels(self) -> Levels:
         # Cleaning after a first pass touches each distinct cell once, and not each row.
         raw = self.text.cast(pa.large_string()).dictionary_encode(null_encoding="encode").combine_chunks()
@@ -101,7 +101,7 @@ class Column:
         factors = np.array([numbers.factor(written, unit, unit_rule) for written in units.dictionary.to_pylist()])
         return self._by_row(values * factors[units.indices.to_numpy()])
 
-    @cached_property
+    @kept
     def mark_evidence(self) -> Evidence:
         if self.cells.type == MIXED:
             return self._typed_by_hand.mark_evidence
@@ -115,7 +115,7 @@ class Column:
                 return Evidence({numbers.OTHER_MARK[mark]: int(proof.argmax())})
         return Evidence({}, int(marked.argmax()))
 
-    @cached_property
+    @kept
     def units(self) -> Counter[str]:
         """How many distinct numbers have each unit or currency sign, or none ("")."""
         if self._plain:
@@ -138,7 +138,7 @@ class Column:
         values, strays, _ = self.numbers(max(self.units.keys() - {""}, key=self.units.__getitem__, default=""))
         return bool(np.count_nonzero(~np.isnan(values)) > len(strays))
 
-    @cached_property
+    @kept
     def is_zero_padded(self) -> bool:
         """Whether it has cells like 007, as only codes do. A rare one is a slip, unless it is as long as most."""
         if not is_text(self.cells):
@@ -157,7 +157,7 @@ class Column:
         by_order = self._parsed_days(with_time)
         return self._by_row(by_order[order] if order else np.fmin.reduce(list(by_order.values())))
 
-    @cached_property
+    @kept
     def order_evidence(self) -> Evidence:
         return Evidence({}) if self._timestamps is not None else self._evidence(self._parsed_days(True))
 
@@ -166,7 +166,7 @@ class Column:
             self._days[with_time] = parse_dates(self.levels.values, with_time)
         return self._days[with_time]
 
-    @cached_property
+    @kept
     def _timestamps(self) -> pa.ChunkedArray | None:
         """The quick way, for typed dates and for ISO 8601 as programs write it."""
         if pa.types.is_timestamp(self.cells.type) or pa.types.is_date(self.cells.type):
@@ -177,7 +177,7 @@ class Column:
                 return self.text.cast(pa.timestamp("us", zone))
         return None
 
-    @cached_property
+    @kept
     def _plain(self) -> Numbers | None:
         """The quick way, for typed numbers and for numbers as programs write them, with the mark that they have."""
         if pa.types.is_duration(self.cells.type):
@@ -196,13 +196,13 @@ class Column:
                 return _finite(values, *marks)
         return None
 
-    @cached_property
+    @kept
     def _written(self) -> tuple[dict[str, Floats], pa.DictionaryArray]:
         """Each distinct cell's value with either decimal mark, and its unit."""
         digits, units = numbers.split_units(self.levels.values)
         return {mark: numbers.parse(digits, mark) for mark in numbers.MARKS}, units.fill_null("").dictionary_encode()
 
-    @cached_property
+    @kept
     def _typed_by_hand(self) -> "Column":
         """The cells of a mixed column that are stored as text."""
         return Column(pc.if_else(pc.struct_field(self.cells, "number").is_null(), self.text, None))

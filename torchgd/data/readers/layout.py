@@ -74,7 +74,9 @@ def usual_width(rows: Grid) -> tuple[int, float]:
 def row_naming(rows: Grid, names: Sequence[str]) -> int | None:
     """The first of the top rows with the most of `names`. A number could be a value, so it shows nothing."""
     keys = {name_key(name) for name in names if not is_number(name)} - {""}
-    found = [len(keys.intersection(map(name_key, row))) for row in rows[:TITLE_ROWS]] if keys else []
+    longest = 100 + max(map(len, names), default=0)  # to pass over prose quickly
+    top = [[cell for cell in row if len(cell.strip()) < longest] for row in rows[:TITLE_ROWS] if keys]
+    found = [len(keys.intersection(map(name_key, row))) for row in top]
     # A title may well repeat a column's name, but stands alone in its row.
     ranks = [(count, _filled(row) > 1) for count, row in zip(found, rows, strict=False)]
     return ranks.index(max(ranks)) if any(found) else None
