@@ -72,12 +72,12 @@ class LinearMeasures:
 
     def __init__(self, model: Linear, weights: Callable[[], Weights], data: Data, validation: Data | None) -> None:
         self._loss, self._weights, self._data, self.validation = model.loss, weights, data, validation
-        self.shape = (model.outputs, data[0].shape[1])
+        self.shape: tuple[int, int] | None = (model.outputs, data[0].shape[1])
 
     def checked(self, X: Features, y: ArrayLike) -> Data:
         X, y = X if hasattr(X, "tocsr") else np.asarray(X), np.asarray(y)
-        if X.shape != (len(y), self.shape[1]):
-            raise ValueError(f"X must have shape ({len(y)}, {self.shape[1]}) for this y and model, not {X.shape}.")
+        if X.shape != (expected := (len(y), self._data[0].shape[1])):
+            raise ValueError(f"X must have shape {expected} for this y and model, not {X.shape}.")
         return X, y
 
     def sample(self, rows: int) -> Data:

@@ -84,7 +84,7 @@ def jax_sweep(case: Case, mapped: bool, transposed: bool) -> Callable[[], Weight
 def measure(loss: str, rule: str, lr: float) -> dict[str, Result]:
     X, y = (tensor[: sized(len(tensor))] for tensor in load_mnist().train)
     case, found = Case(X, y, 10, loss, rule, lr, 64, 1 if SMOKE else 10), {}
-    sweeps = {
+    sweeps: dict[str, Callable[[], Weights]] = {
         OURS: partial(ours, case),
         "JAX vmap": jax_sweep(case, mapped=True, transposed=False),
         "JAX vmap, transposed": jax_sweep(case, mapped=True, transposed=True),

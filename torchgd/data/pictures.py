@@ -1,7 +1,7 @@
 """A user's picture, prepared as MNIST's were: light ink on black, fitted into a box, and centred."""
 
+import os
 import warnings
-from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,12 +32,12 @@ class Framing(NamedTuple):
     strokes: bool
 
 
-def read_picture(path: str | Path) -> Image.Image:
+def read_picture(path: str | os.PathLike[str]) -> Image.Image:
     """The picture in a file, turned upright if a camera noted how it was held."""
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path) as file,
+            Image.open(os.fspath(path)) as file,
         ):
             file.draft("L", (WORKING_SIDE, WORKING_SIDE))
             return ImageOps.exif_transpose(file)
@@ -68,7 +68,7 @@ def _resized(pixels: Pixels, longer_side: int) -> Pixels:
 
 def _backdrop(greys: Pixels) -> Pixels:
     """The plane that fits the shades along the picture's edge, which allows for uneven light."""
-    rows, columns = np.indices(greys.shape, np.float32)
+    rows, columns = map(np.asarray, np.indices(greys.shape, np.float32))
     edge = np.pad(np.zeros(np.maximum(np.subtract(greys.shape, 2), 0), bool), 1, constant_values=True)
     edge = edge[: greys.shape[0], : greys.shape[1]]
     terms, shades = np.c_[np.ones(edge.sum()), rows[edge], columns[edge]], greys[edge]

@@ -49,9 +49,11 @@ def _beside_twin(recipe: Recipe, name: str, data: Images, logdir: Path) -> list[
     weights, records = [], []
     for library, engine in CONTENDERS:
         twin = library == "torch.optim"
-        # An untimed start on a few batches, so that no contender is charged for loading or compiling code.
+        # An untimed start, so that no contender is charged for loading or compiling code. A few batches do for
+        # autograd, but the compiled code depends on the number of rows.
         X, y = (tensor[: 16 * recipe.batch_size] for tensor in data.train)
-        _, start = replace(recipe, lr=0.0).fit(replace(data, train=(X, y)), twin=twin, engine=engine)
+        rows = replace(data, train=(X, y)) if engine == "autograd" else data
+        _, start = replace(recipe, lr=0.0, epochs=1).fit(rows, twin=twin, engine=engine)
 
         label = f"{name} {library:<11} {start.engine:<8}"
         board = recipe.board(data, logdir, label)

@@ -1,7 +1,8 @@
 """The descents that `torchgd explain` runs on a problem, the pictures that it draws of them, and what each shows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,7 +71,11 @@ class Lesson:
         # A batch's curvature is at most that of all the rows, and at most the sum of its rows' squared lengths.
         lengths = np.sort(np.square(problem.design).sum(1))[::-1]
         self._edge = 2 / min(problem.curvatures[0][-1], lengths[: self._batch_size].sum())
-        self._lr = descent.lr or problem.lr or float(f"{self._edge / 10:.2g}")
+        self._batch_lr = descent.lr or problem.lr or float(f"{0.2 / problem.curvatures[0][-1]:.2g}")
+        self._lr = self._sgdm_lr = self._batch_lr
+        if self._stochastic and not descent.lr:
+            # The noise shows at a high rate. Momentum multiplies a rate's effect by 1/(1 − momentum).
+            self._lr, self._sgdm_lr = (float(f"{self._edge / 2 * share:.2g}") for share in (1, 1 - descent.momentum))
         solved = estimators.LinearRegressor().fit(*self._data)
         self._best = problem.model(np.r_[solved.intercept_, solved.coef_])
         features = [f"{name[:25]}, standardised" for name in problem.features]
@@ -97,11 +102,15 @@ class Lesson:
             return error.history
 
     def _paths(self) -> dict[str, plot.Trace]:
-        traces = {}
-        for kind, settings in ((SGD, [self._lr]), (SGDM, [self._lr, self._descent.momentum]), (Adagrad, [ADAGRAD_LR])):
-            model, trace = self._problem.model(), plot.Trace(steps=self._by_step)
-            self._fit(model, kind(model.parameters(), *settings), self._epochs, self._batch_size, trace)
-            traces[kind.__name__] = trace
+        optimizers: dict[str, Callable[..., Optimizer]] = {
+            "SGD": partial(SGD, lr=self._lr),
+            "SGDM": partial(SGDM, lr=self._sgdm_lr, momentum=self._descent.momentum),
+            "Adagrad": partial(Adagrad, lr=ADAGRAD_LR),
+        }
+        traces = {name: plot.Trace(steps=self._by_step) for name in optimizers}
+        for name, kind in optimizers.items():
+            model = self._problem.model()
+            self._fit(model, kind(model.parameters()), self._epochs, self._batch_size, traces[name])
         return traces
 
     def pictures(self) -> Iterator[Picture]:
@@ -148,7 +157,7 @@ class Lesson:
         width, trace = self._best.in_features, plot.Trace()
         one = self._problem.model(np.r_[1, START if point_of(self._best)[1] > 0.5 else -START, np.zeros(width - 1)])
         one.weight.register_hook(lambda gradient: gradient * gradient.new_tensor([1, 0][:width]))
-        self._fit(one, SGD([one.weight], self._lr), SLICE_EPOCHS, len(self._problem.y), trace)
+        self._fit(one, SGD([one.weight], self._batch_lr), SLICE_EPOCHS, len(self._problem.y), trace)
         yield Picture(
             "slice.png",
             plot.weight_slice(one, *self._data, trace),

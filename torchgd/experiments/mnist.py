@@ -1,6 +1,6 @@
 """What the MNIST commands have in common: opening the data, and the recipes for training one model on it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -164,7 +164,7 @@ class KernelRecipe:
     optimizer: str = "dual"
     lr: None = None
 
-    def fit(self, data: Images, callbacks: Iterable[Callback] = ()) -> tuple["KernelSVMClassifier", History]:
+    def fit(self, data: Images, callbacks: Sequence[Callback] = ()) -> tuple["KernelSVMClassifier", History]:
         from torchgd.estimators import KernelSVMClassifier
 
         X, y = data.train

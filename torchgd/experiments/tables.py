@@ -36,8 +36,9 @@ def _settings(record: Record, shown: Sequence[str]) -> dict[str, str]:
 
 
 def _section(title: str, rows: Sequence[Mapping[str, str]]) -> Section:
-    """The columns that any row has. All but the names are aligned right."""
-    keys = {heading: f"column{place}" for place, heading in enumerate(max(rows, key=len))}
+    """With the columns of the fullest row. All but the names are aligned right."""
+    fullest = max(rows, key=len)
+    keys = {heading: f"column{place}" for place, heading in enumerate(fullest)}
     columns = {
         heading: f"{{{key}}}" if heading in ("model", "optimizer", "loss") else f"{{{key}:s}}"
         for heading, key in keys.items()

@@ -8,7 +8,7 @@ import shutil
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from math import ceil, inf, isfinite, prod
+from math import ceil, isfinite, prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -98,8 +98,8 @@ class TensorBoard(Callback):
                 if file.name in sizes:
                     shutil.copy(file, folder)
         for file in event_files(folder):
-            if file.stat().st_size > (size := sizes.get(file.name, inf)):
-                os.truncate(file, size)
+            if file.name in sizes and file.stat().st_size > sizes[file.name]:
+                os.truncate(file, sizes[file.name])
         return folder if event_files(folder) else None
 
     def _open(self, run: Run, resumed: Path | None) -> None:

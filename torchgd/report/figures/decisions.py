@@ -94,8 +94,8 @@ def activation(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
         draw_region_frame(flat, scene)
         draw_regions(flat, scene, scene.scores)
         flat.set_title("From above")
-    bias, *ends = scene.scores(np.eye(1 + scene.features, scene.features, -1))
-    weights = enumerate([bias, *(end - bias for end in ends)])
+    bias, *at_ones = scene.scores(np.eye(1 + scene.features, scene.features, -1))
+    weights = enumerate([bias, *(score - bias for score in at_ones)])
     values = ", ".join(f"{weight_name(axis, 1 + scene.features)} = {value:z.3g}" for axis, value in weights)
     return finish(figure, f"{type(model).__name__}: {values}")
 

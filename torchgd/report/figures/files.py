@@ -5,6 +5,7 @@ from base64 import b64encode
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 from matplotlib.animation import Animation, FuncAnimation, PillowWriter
 from matplotlib.figure import Figure
 from PIL import Image
@@ -24,6 +25,9 @@ class _GifWriter(PillowWriter):
 
     def finish(self) -> None:
         palette = _with_palette(self._frames[-1], GIF_COLOURS)
+        # Pillow matches colours coarsely, and could take a nearly white one for the background.
+        shades = np.reshape(palette.getpalette() or (), (-1, 3))
+        palette.putpalette(np.where(shades.min(1, keepdims=True) >= 248, 255, shades).ravel().tolist())
         first, *rest = (
             frame.convert("RGB").quantize(palette=palette, dither=Image.Dither.NONE) for frame in self._frames
         )
