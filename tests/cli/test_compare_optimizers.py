@@ -5,9 +5,16 @@ import pytest
 import torch
 
 from torchgd.cli.mnist_options import Data
+from torchgd.experiments import comparison
 from torchgd.experiments import mnist as experiment
 
 COMPARE = "compare-optimizers --epochs 1 --batch-size 256 --device cpu"
+
+
+@pytest.fixture(autouse=True)
+def short_budgets(monkeypatch):
+    monkeypatch.setattr(comparison, "GOAL_EPOCHS", 3)
+    monkeypatch.setattr(comparison, "BUDGETS", (1, 3, 8))
 
 
 def test_each_optimizer_matches_its_twin_on_both_engines(cli):

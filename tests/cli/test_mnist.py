@@ -188,6 +188,6 @@ def test_a_run_that_diverges_gets_a_row_and_the_others_run(cli):
 
 
 def test_softmax_and_the_multiclass_hinge_reach_the_stated_accuracy_on_full_mnist(full_mnist, cli):
-    records = cli("mnist --model logistic --model svm --loss multiclass-hinge --json --data-dir", full_mnist).json()
-    assert max(record["test_accuracy"] for record in records[:3]) >= 0.923
-    assert max(record["test_accuracy"] for record in records[3:]) >= 0.926
+    choice = "--model logistic --model svm --loss multiclass-hinge --optimizer adagrad"
+    softmax, svm = cli(f"mnist {choice} --json --data-dir", full_mnist).json()
+    assert softmax["test_accuracy"] >= 0.923 and svm["test_accuracy"] >= 0.926
