@@ -4,8 +4,8 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -79,6 +79,26 @@ def side_by_side(task: Callable[[Item, threading.Event], object], items: Sequenc
                 helper.result()
         finally:
             cancelled.set()
+
+
+def read_ahead(
+    items: Iterable[Item], start: Callable[[], object] | None = None, patience: float | None = None
+) -> Generator[Item, None, None]:
+    """The same items, each made in another thread while the one before it is used.
+
+    Args:
+        start: called first in that thread.
+        patience: the most seconds that Ctrl-C or an error waits for the item being made, which may have stalled.
+    """
+    reader, iterator = ThreadPoolExecutor(1, "torchgd-reader", start), iter(items)
+    try:
+        coming = reader.submit(next, iterator, None)
+        while (item := coming.result()) is not None:
+            coming = reader.submit(next, iterator, None)
+            yield item
+    finally:
+        closed = wait([reader.submit(getattr(iterator, "close", lambda: None))], patience).done
+        reader.shutdown(wait=bool(closed))
 
 
 @cache

@@ -114,3 +114,12 @@ def test_sparse_rows(back_end, rule, outputs, batch_size):
 )
 def test_exponentials_ties_and_parameters(back_end, loss, rule, outputs, batch_size):
     compare_with_autograd(back_end, loss, rule, *data(11, 5, outputs), outputs, batch_size)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("loss", "outputs"), [("softmax", 1), ("softmax", 3), ("multiclass hinge", 3)])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+def test_scores_of_ten_thousand_and_sparse_rows(back_end, loss, outputs, dtype):
+    X, y = data(12, 5, outputs, dtype)
+    for rows in (3e4 * X, (3e4 * X).to_sparse()):
+        compare_with_autograd(back_end, loss, "adam", rows, y, outputs, 4)

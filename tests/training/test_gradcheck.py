@@ -7,7 +7,7 @@ import torch
 
 from torchgd import fit, gradcheck
 from torchgd.formulas import losses
-from torchgd.nn import Adaline, LinearModel, LinearSVM
+from torchgd.nn import Adaline, LinearModel, LinearSVM, SoftmaxRegression
 from torchgd.optim import SGD
 
 
@@ -65,3 +65,13 @@ def test_nan_fails(blobs):
             return super().gradient(X, y)[0], self.bias * torch.nan
 
     assert not gradcheck(Planted(6, 3), *blobs).ok
+
+
+@pytest.mark.parametrize(
+    "model", [SoftmaxRegression(5), SoftmaxRegression(5, 3), LinearSVM(5, 3, loss="multiclass_hinge")], ids=repr
+)
+def test_logistic_and_tied_losses_pass_and_the_report_is_brief(model):
+    report = gradcheck(model, torch.randn(30, 5), torch.arange(30) % max(2, model.out_features))
+    assert report.ok, str(report)
+    assert {"fused, dense", "fused, packed"} < {c.gradient for c in report.comparisons if c.reference == "differences"}
+    assert "passed" in repr(report) and len(repr(report)) < 120

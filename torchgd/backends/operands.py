@@ -1,8 +1,8 @@
 """What the optimizers and `fit` hand to a back end."""
 
 import threading
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,7 +96,7 @@ class Batches(NamedTuple):
 
 
 class TrainedParameter(NamedTuple):
-    """How a linear model's weight or bias changes over a run of steps.
+    """A linear model's weight or bias, and how it is updated over a run of steps.
 
     Attributes:
         update: None for a parameter that stays as it is.
@@ -132,3 +132,16 @@ class WorkspaceCache:
         """Bring the tensors up to date."""
         for workspace in self.by_name.values():
             workspace.write_back()
+
+
+class EpochKernel(Protocol):
+    """A back end's `Epoch`: compiled code that takes many training steps on one `LinearProblem` in one call."""
+
+    def lazy_decay(self, update: Update | None, averaged: bool) -> Update | None:
+        """The update that runs in place of the weight's, if its decay is kept in a scale factor."""
+
+    def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
+        """Compile for the weight's and the bias's updates."""
+
+    def run(self, parameters: Sequence[TrainedParameter], batches: Batches) -> Tensor:
+        """Train the weight and the bias on the batches, and return each batch's loss."""

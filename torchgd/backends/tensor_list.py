@@ -1,14 +1,16 @@
 """A list of tensors that a formula treats as one number, so that an accelerator gets one launch for each operation."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+Operand: TypeAlias = "TensorList | Tensor | float"
 
-def _each(operation: Any) -> Callable[..., Any]:
-    def method(self: "TensorList", *others: Any) -> "TensorList":
+
+def _each(operation: Callable[..., Tensor]) -> Callable[..., Any]:
+    def method(self: "TensorList", *others: Operand) -> "TensorList":
         columns = [other.tensors if isinstance(other, TensorList) else [other] * len(self._tensors) for other in others]
         return TensorList(list(map(operation, self.tensors, *columns)))
 
@@ -19,7 +21,7 @@ def _all_at_once(name: str) -> Callable[["TensorList"], "TensorList"]:
     return lambda self: TensorList(getattr(torch, f"_foreach_{name}")(self.tensors))
 
 
-def _operand(other: Any) -> Any:
+def _operand(other: Operand) -> Any:
     return other.tensors if isinstance(other, TensorList) else other
 
 
@@ -35,18 +37,18 @@ class TensorList:
             self._tensors, self._factor = list(torch._foreach_mul(self._tensors, self._factor)), 1
         return self._tensors
 
-    def __add__(self, other: Any) -> "TensorList":
+    def __add__(self, other: Operand) -> "TensorList":
         if not isinstance(other, TensorList):
             return TensorList(torch._foreach_add(self.tensors, other))
         plain, scaled = (other, self) if other._factor == 1 else (self, other)
         return TensorList(torch._foreach_add(plain.tensors, scaled._tensors, alpha=scaled._factor))
 
-    def __mul__(self, other: Any) -> "TensorList":
+    def __mul__(self, other: Operand) -> "TensorList":
         if isinstance(other, TensorList | Tensor):
             return TensorList(torch._foreach_mul(self.tensors, _operand(other)))
         return TensorList(self._tensors, self._factor * other)
 
-    def __truediv__(self, other: Any) -> "TensorList":
+    def __truediv__(self, other: Operand) -> "TensorList":
         divisor = _operand(other)
         return TensorList(torch._foreach_div(self._tensors, divisor), self._factor)
 
@@ -58,16 +60,16 @@ class TensorList:
     def __neg__(self) -> "TensorList":
         return self * -1
 
-    def __sub__(self, other: Any) -> "TensorList":
+    def __sub__(self, other: Operand) -> "TensorList":
         return self + -other
 
-    def __rsub__(self, other: Any) -> "TensorList":
+    def __rsub__(self, other: Operand) -> "TensorList":
         return -self + other
 
-    def __rtruediv__(self, other: Any) -> "TensorList":
+    def __rtruediv__(self, other: Operand) -> "TensorList":
         return TensorList(torch._foreach_reciprocal(self.tensors)) * other
 
-    def __pow__(self, other: Any) -> "TensorList":
+    def __pow__(self, other: Operand) -> "TensorList":
         return TensorList(torch._foreach_pow(self.tensors, _operand(other)))
 
     def __rpow__(self, base: float | Tensor) -> "TensorList":
@@ -77,4 +79,4 @@ class TensorList:
 
     # torch has no list form of these.
     __lt__, __le__, __gt__, __ge__ = map(_each, (torch.lt, torch.le, torch.gt, torch.ge))
-    __eq__, __ne__, choose = map(_each, (torch.eq, torch.ne, torch.where))
+    __eq__, __ne__, choose = _each(torch.eq), _each(torch.ne), _each(torch.where)

@@ -34,10 +34,10 @@ def command(
     keep: Keep = None,
 ) -> None:
     """Write a prediction for each row of a file, or for each picture, as CSV on standard output."""
+    from torchgd.parallel import read_ahead
     from torchgd.pipeline.evaluation import open_model
     from torchgd.pipeline.notes import Notes
     from torchgd.pipeline.predictions import Wanted, predictions_csv
-    from torchgd.pipeline.shards.disk_shuffle import ahead
 
     model = open_model(model_file, pictures=True)
     if picture_tables := getattr(model, "tables", None):
@@ -49,7 +49,7 @@ def command(
     wanted = Wanted(keep or (), scores, probabilities, top or 0)
     # Nothing is written before the end, so that a fault far down the file leaves no output that looks whole.
     with SpooledTemporaryFile(HELD_BYTES) as output:
-        with Notes().on_parts(ahead(parts)) as tables:
+        with Notes().on_parts(read_ahead(parts)) as tables:
             for lines in predictions_csv(model, tables, wanted):
                 output.write(_harmless(lines) if sys.stdout.isatty() else lines)
         output.seek(0)

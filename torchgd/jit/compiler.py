@@ -34,7 +34,7 @@ class NativeFunction:
         self._code = cached(compiler, _entry, key, _body=body)
         with compiler_enabled():
             self._code.compile()
-        self.address: int = self._code.address
+        self.address = int(self._code.address or 0)
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(self.address)
 
 

@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 # Reference counts would have the threads fight over the data's, so these loops allocate nothing and count none.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "fastmath": {"reassoc", "contract"}}
 
-_OPERATIONS_ON_SCALARS = {
+_OPERATIONS_ON_SCALARS: dict[Callable[..., object], Callable[..., object]] = {
     operations.where: lambda condition, if_true, if_false: if_true if condition else if_false,
     operations.positive_part: lambda x: 0.0 if x <= 0 else x,
     operations.sqrt: lambda x: math.sqrt(x),

@@ -5,9 +5,8 @@ instruction. That is how an unchanged formula becomes vector code. Python's own 
 function unroll and specialise; `loop` and `when` emit the ones that happen at run time.
 """
 
-import platform
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -25,8 +24,6 @@ HAS_AVX512 = "+avx512vl" in CPU_FEATURES
 REGISTER_BYTES, REGISTERS = (64, 32) if HAS_AVX512 else (VECTOR_BYTES, 16)
 I32, I64 = ir.IntType(32), ir.IntType(64)
 FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}  # by size
-FLUSH_TO_ZERO = 1 << 15  # in the register MXCSR
-IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
 def lanes_of(dtype: DTypeLike) -> int:
@@ -48,8 +45,10 @@ def _suffix(kind: ir.Type) -> str:
     return f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
 
 
-def _arithmetic(on_floats: str, on_integers: str, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
-    def operator(self: "Value", other: Any) -> "Value":
+def _arithmetic(
+    on_floats: str, on_integers: str, reflected: bool = False
+) -> Callable[["Value", "Value | float"], "Value"]:
+    def operator(self: "Value", other: "Value | float") -> "Value":
         a, b = self.alike(other)[:: -1 if reflected else 1]
         if a.is_float:
             # Fusing a product into a sum is the only liberty: the rest of fast-math would hide NaN.
@@ -60,7 +59,7 @@ def _arithmetic(on_floats: str, on_integers: str, reflected: bool = False) -> Ca
 
 
 def _comparison(symbol: str) -> Callable[["Value", Any], Any]:
-    def operator(self: "Value", other: Any) -> "Value":
+    def operator(self: "Value", other: "Value | float") -> "Value":
         a, b = self.alike(other)
         on_floats = a.builder.fcmp_unordered if symbol == "!=" else a.builder.fcmp_ordered
         return a.wrap((on_floats if a.is_float else a.builder.icmp_signed)(symbol, a.ir, b.ir))
@@ -99,7 +98,8 @@ class Value:
     def wrap(self, value: ir.Value) -> "Value":
         return Value(self.builder, value)
 
-    def _call(self, name: str, returns: ir.Type, *args: ir.Value, **options: Any) -> "Value":
+    def intrinsic(self, name: str, returns: ir.Type, *args: ir.Value, **options: object) -> "Value":
+        """Call one of LLVM's built-in functions."""
         signature = ir.FunctionType(returns, [arg.type for arg in args])
         function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}")
         return self.wrap(self.builder.call(function, args, **options))
@@ -147,20 +147,20 @@ class Value:
         """This integer and the ones after it, as a vector."""
         return self + self.wrap(ir.VectorType(I32, lanes)(list(range(lanes))))
 
-    def like(self, other: Any) -> "Value":
+    def like(self, other: "Value | float") -> "Value":
         """A scalar or a Python number, as a value of this one's type."""
         if not isinstance(other, Value):
             other = self.wrap(self.element(float(other) if self.is_float else other))
         other = other._converted(self.element)
         return other.spread(self.lanes) if self.lanes and not other.lanes else other
 
-    def alike(self, other: Any) -> tuple["Value", "Value"]:
+    def alike(self, other: "Value | float") -> tuple["Value", "Value"]:
         if isinstance(other, Value) and (other.lanes, other.is_float) > (self.lanes, self.is_float):
             return other.like(self), other
         return self, self.like(other)
 
     def _function(self, name: str, *others: "Value") -> "Value":
-        return self._call(f"{name}.{_suffix(self.ir.type)}", self.ir.type, self.ir, *(other.ir for other in others))
+        return self.intrinsic(f"{name}.{_suffix(self.ir.type)}", self.ir.type, self.ir, *(other.ir for other in others))
 
     def sqrt(self) -> "Value":
         return self._function("sqrt")
@@ -178,16 +178,16 @@ class Value:
     def __rpow__(self, base: float) -> "Value":
         return self.like(base) ** self
 
-    def choose(self, if_true: Any, if_false: Any) -> "Value":
+    def choose(self, if_true: "Value | float", if_false: "Value | float") -> "Value":
         """Select by this condition."""
-        if not isinstance(if_true, Value) and not isinstance(if_false, Value):
-            if_true = self.wrap(ir.DoubleType()(float(if_true)))
-        a, b = if_true.alike(if_false) if isinstance(if_true, Value) else if_false.alike(if_true)[::-1]
+        if not isinstance(if_true, Value):
+            if_true = (if_false if isinstance(if_false, Value) else self.zeros(np.float64)).like(if_true)
+        a, b = if_true.alike(if_false)
         if self.lanes and not a.lanes:
             a, b = a.spread(self.lanes), b.spread(self.lanes)
         return self.wrap(self.builder.select(self.ir, a.ir, b.ir))
 
-    def at_most(self, limit: Any) -> "Value":
+    def at_most(self, limit: "Value | float") -> "Value":
         return (self < limit).choose(self, limit)
 
     def maximum(self, other: "Value") -> "Value":
@@ -202,17 +202,17 @@ class Value:
     def compressed(self, mask: "Value") -> "Value":
         """The lanes that the mask selects, moved to the front, and then zeros. It needs AVX-512."""
         name = f"x86.avx512.mask.compress.{_suffix(self.ir.type)}"
-        return self._call(name, self.ir.type, self.ir, self.ir.type(None), mask.ir)
+        return self.intrinsic(name, self.ir.type, self.ir, self.ir.type(None), mask.ir)
 
     def count_true(self) -> "Value":
         return self.wrap(self.builder.ctpop(self.builder.bitcast(self.ir, ir.IntType(self.lanes)))).to(np.int64)
 
     def any(self) -> "Value":
-        return self._call(f"vector.reduce.or.{_suffix(self.ir.type)}", self.element, self.ir)
+        return self.intrinsic(f"vector.reduce.or.{_suffix(self.ir.type)}", self.element, self.ir)
 
     def sum(self) -> "Value":
         name = f"vector.reduce.fadd.{_suffix(self.ir.type)}"
-        return self._call(name, self.element, self.element(-0.0), self.ir, fastmath=("reassoc",))
+        return self.intrinsic(name, self.element, self.element(-0.0), self.ir, fastmath=("reassoc",))
 
     def zeros(self, dtype: DTypeLike, lanes: int = 0) -> "Value":
         return self.wrap((ir.VectorType(_element(dtype), lanes) if lanes else _element(dtype))(None))
@@ -274,7 +274,7 @@ class Pointer:
         if mask is None:
             return self.start.wrap(self.builder.load(address, align=self.dtype.itemsize))
         name = f"masked.load.{_suffix(vector)}.p0"
-        return self.start._call(name, vector, address, I32(self.dtype.itemsize), mask.ir, vector(None))
+        return self.start.intrinsic(name, vector, address, I32(self.dtype.itemsize), mask.ir, vector(None))
 
     def store(self, value: Value) -> None:
         value = value.to(self.dtype)
@@ -285,35 +285,7 @@ class Pointer:
         """Ask for so many elements' lines in the first or second level of cache. Any address is safe."""
         for offset in range(0, count, LINE_BYTES // self.dtype.itemsize):
             address = self.builder.bitcast((self + offset).start.ir, cgutils.voidptr_t)
-            self.start._call("prefetch.p0", ir.VoidType(), address, I32(int(write)), I32(4 - level), I32(1))
-
-    def claim(self, expected: Value, new: Value) -> Value:
-        """Replace the element if it is the expected one, and say whether it was. Of several threads, one succeeds."""
-        outcome = self.builder.cmpxchg(self.start.ir, expected.ir, new.ir, "acq_rel", "acquire")
-        return self.start.wrap(self.builder.extract_value(outcome, 1))
-
-    def announce(self, count: Value) -> None:
-        """Store a count. A thread that sees it also sees what this one wrote before."""
-        self.builder.store_atomic(count.ir, self.start.ir, "release", self.dtype.itemsize)
-
-    def peek(self) -> Value:
-        """What other threads have counted to by now."""
-        return self.start.wrap(self.builder.load_atomic(self.start.ir, "acquire", self.dtype.itemsize))
-
-    def wait_for(self, least: Value, patience: Value | None = None) -> None:
-        """Spin until other threads have counted this far, or at most so many times."""
-        builder, spins = self.builder, Variable(least.like(0))
-        check, pause, done = (builder.append_basic_block() for _ in range(3))
-        builder.branch(check)
-        builder.position_at_end(check)
-        waiting = self.peek() < least
-        builder.cbranch((waiting if patience is None else waiting & (spins.value < patience)).ir, pause, done)
-        builder.position_at_end(pause)
-        spins.add(1)
-        if IS_X86:  # leaves the core to its other hardware thread
-            self.start._call("x86.sse2.pause", ir.VoidType())
-        builder.branch(check)
-        builder.position_at_end(done)
+            self.start.intrinsic("prefetch.p0", ir.VoidType(), address, I32(int(write)), I32(4 - level), I32(1))
 
 
 class Variable:
@@ -341,26 +313,9 @@ def loop(start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Val
         yield stop.wrap(index)
 
 
-def when(condition: Value) -> Any:
+def when(condition: Value) -> AbstractContextManager[object]:
     """`if` at run time, as a context manager."""
     return condition.builder.if_then(condition.ir)
-
-
-@contextmanager
-def subnormals_flushed(anchor: Value) -> Iterator[None]:
-    """Have x86 round results too small for a normal float to 0. It takes many times longer over such numbers."""
-    if not IS_X86:
-        yield
-        return
-    slot = Pointer(anchor.wrap(cgutils.alloca_once(anchor.builder, I32)), np.int32)
-    address = anchor.builder.bitcast(slot.start.ir, cgutils.voidptr_t)
-    anchor._call("x86.sse.stmxcsr", ir.VoidType(), address)
-    before = slot[0]
-    slot[0] = before | FLUSH_TO_ZERO
-    anchor._call("x86.sse.ldmxcsr", ir.VoidType(), address)
-    yield
-    slot[0] = before
-    anchor._call("x86.sse.ldmxcsr", ir.VoidType(), address)
 
 
 def tiles(length: Value, most: int) -> Iterator[tuple[Value, int]]:

@@ -1,11 +1,13 @@
 """Turn what users pass as X and y into tensors, or say what is wrong with it."""
 
 import warnings
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+
+Data: TypeAlias = Any  # what users pass as X or y: a tensor, an array, a SciPy matrix or nested lists
 
 # torch warns at the first CSR tensor of a process, which users who pass a SciPy matrix never asked for, and at the
 # first read-only array, which we never write to. A lasting filter would not outlive their own, and a passing one is
@@ -42,7 +44,7 @@ def squared_lengths(X: Tensor) -> Tensor:
     return squares @ squares.values().new_ones(X.shape[1])
 
 
-def as_tensor(data: Any, name: str) -> Tensor:
+def as_tensor(data: Data, name: str) -> Tensor:
     """A tensor that shares the data's memory where it can. Sparse data becomes CSR."""
     if isinstance(data, Tensor):
         tensor = data
@@ -74,7 +76,7 @@ def _from_scipy(matrix: Any, name: str) -> Tensor:
     return csr_matrix(bounds, columns, values, matrix.shape)
 
 
-def as_features(X: Any, weight: Tensor) -> Tensor:
+def as_features(X: Data, weight: Tensor) -> Tensor:
     """X as rows for this weight matrix, in its dtype and on its device."""
     X = as_tensor(X, "X")
     if X.dim() != 2 or X.shape[1] != weight.shape[1]:
@@ -84,7 +86,7 @@ def as_features(X: Any, weight: Tensor) -> Tensor:
     return X.to(weight.device, weight.dtype)
 
 
-def as_labels(y: Any, rows: int, weight: Tensor, signs_only: bool) -> Tensor:
+def as_labels(y: Data, rows: int, weight: Tensor, signs_only: bool) -> Tensor:
     """Checked labels in one of two forms: class indices (rows,) for several outputs, or targets (rows, outputs).
 
     Args:

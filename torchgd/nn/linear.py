@@ -1,12 +1,10 @@
 """Linear models: scores z = w·x + b, and a loss of each score."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from torchgd.formulas import losses
-from torchgd.nn.inputs import as_features, as_labels, targets_of
+from torchgd.nn.inputs import Data, as_features, as_labels, targets_of
 
 
 def total(values: Tensor) -> Tensor:
@@ -17,6 +15,13 @@ def total(values: Tensor) -> Tensor:
 def check_reduction(reduction: str, allowed: tuple[str, ...] = ("mean", "sum")) -> None:
     if reduction not in allowed:
         raise ValueError(f"reduction must be one of {', '.join(map(repr, allowed))}, not {reduction!r}.")
+
+
+def _finite(scores: Tensor) -> Tensor:
+    if not scores.isfinite().all():
+        row = int(scores.isfinite().all(1).int().argmin())
+        raise ValueError(f"Row {row} has no finite score: X or the weights hold NaN or infinity, or overflow.")
+    return scores
 
 
 class LinearModel(nn.Module):
@@ -58,37 +63,38 @@ class LinearModel(nn.Module):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, loss={self.objective.name}"
 
-    def labels(self, y: Any, rows: int) -> Tensor:
+    def labels(self, y: Data, rows: int) -> Tensor:
         """y, checked, as class indices (rows,) or targets (rows, out_features)."""
         labels = as_labels(y, rows, self.weight, signs_only=self.objective.takes_classes)
         if self.objective.tied and labels.is_floating_point() and ((labels > 0).sum(1) != 1).any():
             raise ValueError(f"The {self.objective.name} loss needs exactly one class, a target of +1, in each row.")
         return labels
 
-    def features(self, X: Any) -> Tensor:
+    def features(self, X: Data) -> Tensor:
         """What the weights multiply."""
         return as_features(X, self.weight)
 
-    def forward(self, X: Any) -> Tensor:
+    def forward(self, X: Data) -> Tensor:
         """The scores, of shape (rows, out_features)."""
         return torch.addmm(self.bias, self.features(X), self.weight.T)
 
-    def _finite_scores(self, X: Any) -> Tensor:
-        scores = self(X)
-        if not scores.isfinite().all():
-            row = int(scores.isfinite().all(1).int().argmin())
-            raise ValueError(f"Row {row} has no finite score: X or the weights hold NaN or infinity, or overflow.")
-        return scores
+    def _classes_of(self, scores: Tensor) -> Tensor:
+        return _finite(scores).argmax(1) if self.out_features > 1 else torch.where(_finite(scores)[:, 0] >= 0, 1, -1)
 
     @torch.no_grad()
-    def predict(self, X: Any) -> Tensor:
+    def predict(self, X: Data) -> Tensor:
         """Each row's class: the output with the largest score, or for one output +1 where z ≥ 0 and −1 elsewhere."""
-        scores = self._finite_scores(X)
-        return scores.argmax(1) if self.out_features > 1 else torch.where(scores[:, 0] >= 0, 1, -1)
+        return self._classes_of(self(X))
 
-    def accuracy(self, X: Any, y: Any) -> float:
+    def accuracy(self, X: Data, y: Data) -> float:
         """The share of rows that `predict` gets right. Floating y must hold ±1."""
-        predicted = self.predict(X)
+        return self._share_right(self.predict(X), y)
+
+    def accuracy_of(self, scores: Tensor, y: Data) -> float:
+        """`accuracy`, from scores that are at hand."""
+        return self._share_right(self._classes_of(scores), y)
+
+    def _share_right(self, predicted: Tensor, y: Data) -> float:
         labels = as_labels(y, len(predicted), self.weight, signs_only=True)
         if self.out_features == 1:
             right = predicted == labels[:, 0]
@@ -96,17 +102,20 @@ class LinearModel(nn.Module):
             right = labels.gather(1, predicted[:, None]) > 0 if labels.is_floating_point() else predicted == labels
         return int(right.sum()) / len(right)
 
-    def loss(self, X: Any, y: Any, reduction: str = "mean") -> Tensor:
+    def loss(self, X: Data, y: Data, reduction: str = "mean") -> Tensor:
         """The loss summed over outputs, then over rows averaged ("mean"), summed ("sum") or left apart ("none")."""
+        return self.loss_of(self(X), y, reduction)
+
+    def loss_of(self, scores: Tensor, y: Data, reduction: str = "mean") -> Tensor:
+        """`loss`, from scores that are at hand."""
         check_reduction(reduction, ("mean", "sum", "none"))
-        scores = self(X)
         values = self.objective.value(scores, targets_of(self.labels(y, len(scores)), self.weight))
         if reduction == "none":
             return values.sum(1)
         return (total(values) / (len(scores) if reduction == "mean" else 1)).to(scores.dtype)
 
     @torch.no_grad()
-    def gradient(self, X: Any, y: Any, reduction: str = "mean") -> tuple[Tensor, Tensor]:
+    def gradient(self, X: Data, y: Data, reduction: str = "mean") -> tuple[Tensor, Tensor]:
         """The gradient of `loss` for the weight and the bias, in closed form."""
         check_reduction(reduction)
         scores, X = self(X), self.features(X)
@@ -203,7 +212,7 @@ class SoftmaxRegression(LinearModel):
         super().__init__(objective, in_features, out_features, init, device, dtype)
 
     @torch.no_grad()
-    def predict_proba(self, X: Any) -> Tensor:
+    def predict_proba(self, X: Data) -> Tensor:
         """Each class's probability, as (rows, classes). One output gives two columns: the classes −1 and +1."""
-        scores = self._finite_scores(X)
+        scores = _finite(self(X))
         return losses.probabilities(scores if self.out_features > 1 else nn.functional.pad(scores, (1, 0)))

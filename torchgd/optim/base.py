@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +16,8 @@ from torchgd.backends.memory import is_freed
 from torchgd.backends.precision import needs_carry, working_dtype
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Rule, Update
-from torchgd.optim.plan import CARRY, COUNTER, Plan, counter_device
+from torchgd.optim.plan import CARRY, COUNTER, Group, Plan, counter_device
 
-Group: TypeAlias = dict[str, Any]
 COMMON = {"weight_decay": 0, "maximize": False, "foreach": None, "differentiable": False, "fused": None}
 
 

@@ -1,13 +1,12 @@
 """Searches that only compare losses: they try a step, and keep it if the loss fell."""
 
 from operator import index
-from typing import Any
 
 import numpy as np
 from torch.optim.optimizer import ParamsT
 
 from torchgd.optim.base import Group
-from torchgd.optim.probing import Offset, Probe, ProbingOptimizer
+from torchgd.optim.probing import Offset, Probe, ProbingOptimizer, SearchState
 
 
 class _Walk:
@@ -57,9 +56,7 @@ class ConstantStepDescent(ProbingOptimizer):
             raise ValueError(f"shrink must be above 0 and below 1, not {shrink}.")
         super().__init__(params, {"lr": lr, "shrink": shrink, "max_moves": _checked_moves(max_moves)})
 
-    def search(
-        self, probe: Probe, settings: Group, state: dict[str, Any], random: np.random.Generator
-    ) -> Offset | None:
+    def search(self, probe: Probe, settings: Group, state: SearchState, random: np.random.Generator) -> Offset | None:
         walk, scale = _Walk(probe, settings["max_moves"]), state.get("scale", 1.0)
         for number in np.flatnonzero(probe.rates):
             move = scale * probe.rates * probe.axis(int(number))
@@ -101,9 +98,7 @@ class RandomSearch(ProbingOptimizer):
             raise ValueError(f"shortest must be above 0 and at most 1, not {shortest}.")
         super().__init__(params, {"lr": lr, "shortest": shortest, "max_moves": _checked_moves(max_moves), "seed": seed})
 
-    def search(
-        self, probe: Probe, settings: Group, state: dict[str, Any], random: np.random.Generator
-    ) -> Offset | None:
+    def search(self, probe: Probe, settings: Group, state: SearchState, random: np.random.Generator) -> Offset | None:
         walk = _Walk(probe, settings["max_moves"])
         walk.repeat(settings["shortest"] ** random.random() * probe.rates * probe.direction(random))
         return walk.offset

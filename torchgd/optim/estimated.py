@@ -1,7 +1,7 @@
 """Descents along a slope that is estimated from differences of the loss f."""
 
 from math import inf, isfinite
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchgd.optim.base import Group
-from torchgd.optim.probing import Closure, Offset, Probe, ProbingOptimizer
+from torchgd.optim.probing import Closure, Offset, Probe, ProbingOptimizer, SearchState
 
 HALVINGS = 20  # of a step that ends where the loss is not finite
 
@@ -32,12 +32,10 @@ class _SlopeDescent(ProbingOptimizer):
         largest = max(float(values.abs().max()) for values in probe.origin if values.numel())
         return rounding ** (1 / (1 + self.accuracy)) * max(1.0, largest)
 
-    def _slope(self, probe: Probe, settings: Group, state: dict[str, Any], random: np.random.Generator) -> Offset:
+    def _slope(self, probe: Probe, settings: Group, state: SearchState, random: np.random.Generator) -> Offset:
         raise NotImplementedError
 
-    def search(
-        self, probe: Probe, settings: Group, state: dict[str, Any], random: np.random.Generator
-    ) -> Offset | None:
+    def search(self, probe: Probe, settings: Group, state: SearchState, random: np.random.Generator) -> Offset | None:
         move = -probe.rates * self._slope(probe, settings, state, random)
         for _ in range(HALVINGS if move.any() else 0):
             if probe.at(move) < inf:
@@ -84,7 +82,7 @@ class EstimatedGradientDescent(_SlopeDescent):
             raise ValueError(f"directions must be a whole number of at least 1, or 'axes', not {directions!r}.")
         super().__init__(params, {"lr": lr, "directions": directions, "delta": delta, "seed": seed})
 
-    def _slope(self, probe: Probe, settings: Group, state: dict[str, Any], random: np.random.Generator) -> Offset:
+    def _slope(self, probe: Probe, settings: Group, state: SearchState, random: np.random.Generator) -> Offset:
         delta, on_axes = self._delta(probe, settings), settings["directions"] == "axes"
         count, total = probe.size if on_axes else settings["directions"], np.zeros(probe.size)
         for number in range(count):
@@ -120,6 +118,6 @@ class GradientRandomSearch(_SlopeDescent):
     def __init__(self, params: ParamsT, lr: float = 1e-3, delta: float | None = None, *, seed: int = 0) -> None:
         super().__init__(params, {"lr": lr, "delta": delta, "seed": seed})
 
-    def _slope(self, probe: Probe, settings: Group, state: dict[str, Any], random: np.random.Generator) -> Offset:
+    def _slope(self, probe: Probe, settings: Group, state: SearchState, random: np.random.Generator) -> Offset:
         delta, direction = self._delta(probe, settings), probe.direction(random)
         return direction * _usable((probe.at(delta * direction) - probe.at(-delta * direction)) / (2 * delta))

@@ -6,7 +6,8 @@ tensors still have the types, layouts and addresses that it was made for.
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,16 +22,17 @@ from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Update
 
 COUNTER, CARRY = "step", "carry"
-State = Mapping[Tensor, dict[str, Any]]
+Group: TypeAlias = dict[str, Any]
+State: TypeAlias = Mapping[Tensor, dict[str, Any]]
 
 
-def counter_device(p: Tensor, group: dict[str, Any]) -> torch.device:
+def counter_device(p: Tensor, group: Group) -> torch.device:
     """As in torch, a step count stays on the host unless fused kernels read it."""
     on_device = not p.is_cpu and (group.get("capturable") or compiled_back_end("step", p.device, group["fused"]))
     return p.device if on_device else torch.device("cpu")
 
 
-def _step_back_end(p: Tensor, fused: bool | None) -> Any:
+def _step_back_end(p: Tensor, fused: bool | None) -> ModuleType | None:
     """The module whose `Step` takes this parameter, if any."""
     module = compiled_back_end("step", p.device, fused)
     return module if module and module.supports(p.dtype) else None
@@ -109,7 +111,7 @@ class Plan:
     def __init__(
         self,
         update: Update,
-        group: dict[str, Any],
+        group: Group,
         grads: list[Any],
         state: State,
         fresh: list[bool],
@@ -141,9 +143,7 @@ class Plan:
         live = params, grads, state
         self._batches = [_Batch(self, positions, back_end, t, live) for (back_end, t, *_), positions in batches.items()]
 
-    def step(
-        self, update: Update, group: dict[str, Any], grads: list[Any], state: State, settings: Sequence[Number]
-    ) -> bool:
+    def step(self, update: Update, group: Group, grads: list[Any], state: State, settings: Sequence[Number]) -> bool:
         """Take the step if the plan still holds, and say whether it did."""
         if update != self.update or len(grads) != self._size or group["fused"] != self._fused:
             return False
@@ -160,7 +160,7 @@ class Plan:
             batch.run(tensors, addresses, settings)
         return True
 
-    def run(self, group: dict[str, Any], grads: list[Any], state: State, settings: Sequence[Number]) -> None:
+    def run(self, group: Group, grads: list[Any], state: State, settings: Sequence[Number]) -> None:
         """Take the step that the plan was just made for."""
         for batch in self._batches:
             tensors = batch.gather(group["params"], grads, state)

@@ -14,6 +14,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from torchgd.optim.base import Group, require_non_negative
 
 Closure: TypeAlias = Callable[[], Any]
+SearchState: TypeAlias = dict[str, Any]
 Offset: TypeAlias = NDArray[np.float64]  # an entry for each real number in the parameters
 
 
@@ -120,7 +121,7 @@ class ProbingOptimizer(Optimizer):
         super().add_param_group(param_group)
 
     @property
-    def _own(self) -> dict[str, Any]:
+    def _own(self) -> SearchState:
         """The whole search's state. As in LBFGS, it is kept under the first parameter."""
         return self.state[self.param_groups[0]["params"][0]]
 
@@ -129,9 +130,7 @@ class ProbingOptimizer(Optimizer):
         """How often the closure has been called."""
         return self._own.get("evaluations", 0)
 
-    def search(
-        self, probe: Probe, settings: Group, state: dict[str, Any], random: np.random.Generator
-    ) -> Offset | None:
+    def search(self, probe: Probe, settings: Group, state: SearchState, random: np.random.Generator) -> Offset | None:
         """Where to move, or None to stay. It may change `state`."""
         raise NotImplementedError
 

@@ -1,6 +1,6 @@
 """Recognise a fit whose gradient has a closed form: one of our linear models, or `nn.Linear` with a common loss."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchgd.formulas import losses
 from torchgd.nn import LinearModel
-from torchgd.training.criterion import Criterion, has_hooks
+from torchgd.training.criterion import Criterion, has_hooks, overridden
 from torchgd.training.rows import TensorRows
 
 _LOSSES = {
@@ -28,19 +28,6 @@ class ClosedForm(NamedTuple):
 
     model: LinearModel
     rows: TensorRows
-
-
-def overridden(instance: object, base: type, names: tuple[str, ...]) -> str | None:
-    """Which of these methods is not the base class's, in words."""
-    for name in names:
-        own = vars(instance).get(name)
-        # A scheduler wraps the optimizer's step, only to note that it was called.
-        patched = own is not None and not (
-            hasattr(own, "_wrapped_by_lr_sched") and getattr(own, "__wrapped__", None) is getattr(base, name)
-        )
-        if patched or getattr(type(instance), name) is not getattr(base, name):
-            return f"{type(instance).__name__} overrides {name}"
-    return None
 
 
 def against_model(criterion: Criterion) -> str | None:
@@ -71,7 +58,7 @@ def against_model(criterion: Criterion) -> str | None:
         return "autocast is on"
     if criterion.function:
         return overridden(model, nn.Linear, ("forward", "__call__"))
-    return overridden(model, LinearModel, ("forward", "features", "loss", "__call__"))
+    return overridden(model, LinearModel, ("forward", "features", "loss", "loss_of", "__call__"))
 
 
 def _labels(loss: losses.Loss, y: Tensor, outputs: int) -> Tensor | None:
@@ -98,7 +85,7 @@ def closed_form(criterion: Criterion, rows: TensorRows, reduction: str) -> Close
     if y is None or rows.X.dim() != 2:
         return None
     twin = LinearModel(loss, model.in_features, outputs, device="meta")
-    twin.weight = weight
+    twin.register_parameter("weight", cast(nn.Parameter, weight))
     twin.bias = nn.Parameter(weight.new_zeros(outputs), requires_grad=False) if model.bias is None else model.bias
     # torch's squared error has no ½, and its elementwise losses take their mean over the outputs too.
     factor = (2 if loss is losses.SQUARED else 1) / (outputs if reduction == "mean" and not loss.tied else 1)

@@ -10,6 +10,7 @@ from torchgd.history import History
 from torchgd.nn import LinearModel, LinearSVM
 from torchgd.nn.inputs import targets_of
 from torchgd.training.criterion import in_mode
+from torchgd.training.snapshots import Snapshot
 from torchgd.training.task import Task
 
 # How far above its reference the loss must climb to count. Momentum can raise it a thousandfold and still converge,
@@ -55,14 +56,20 @@ def reference_loss(task: Task, per_row: float) -> float:
     return per_row if per_row > 0 else 0.0
 
 
-def ends_in_ruin(task: Task, reference: float | None, last_loss: float) -> bool:
+def ends_in_ruin(task: Task, reference: float | None, last_loss: float, initial: Snapshot) -> bool:
     """Whether a linear model's final weights, whose loss no batch has shown, are far worse than its first."""
     if reference is None or not (task.closed_form or _plain_linear_model(task)):
         return False
+
+    def loss(rows: int | None = None) -> float:
+        return task.criterion.loss_on(task.rows[:rows], task.batch_size)
+
+    # A sound last epoch and a few rows clear a model. It takes all the rows, at both weights, to condemn one.
     limit = RUIN * reference
-    # A sound last epoch and a few rows clear a model, and it takes all the rows to condemn one.
-    samples = (64, None) if last_loss <= limit else (None,)
-    return all(not task.criterion.loss_on(task.rows[:rows], task.batch_size) <= limit for rows in samples)
+    if (last_loss <= limit and loss(64) <= limit) or (final := loss()) <= limit:
+        return False
+    with initial.restored():
+        return not final <= RUIN * loss()
 
 
 def is_calm(highest: float, reference: float | None) -> bool:

@@ -119,7 +119,7 @@ class EagerEngine(AutogradEngine):
     def _differentiate(self, batch: TensorRows) -> Tensor:
         model = self._model
         scores, targets = model.forward(batch.X), targets_of(batch.y, model.weight)
-        share: Any = 1 / len(batch) if self.task.reduction == "mean" else 1.0
+        share: Tensor | float = 1 / len(batch) if self.task.reduction == "mean" else 1.0
         if batch.weights is not None:
             share = batch.weights[:, None] * share
         for p, gradient in zip(model.parameters(), model.gradient_at(batch.X, scores, targets, share), strict=True):

@@ -5,7 +5,8 @@ from torch.optim import Optimizer
 from torchgd.backends.memory import is_plain, overlapping
 from torchgd.backends.selection import compiled_back_end
 from torchgd.optim.base import RuleOptimizer, has_step_hooks
-from torchgd.training.closed_form import against_model, overridden
+from torchgd.training.closed_form import against_model
+from torchgd.training.criterion import overridden
 from torchgd.training.engine import AutogradEngine, EagerEngine, Engine
 from torchgd.training.fused import FusedEngine, problem_of
 from torchgd.training.task import Task

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import nan
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 from torch.optim import Optimizer
@@ -122,10 +121,12 @@ class EpochLoop:
             self._started += perf_counter() - paused
         if passes.engine.average:
             passes.engine.average.install()
-        ruined = any(passes.ranks.gather(ends_in_ruin(passes.task, passes.reference, sum(history.loss[-1:]))))
+        ruined = any(
+            passes.ranks.gather(ends_in_ruin(passes.task, passes.reference, sum(history.loss[-1:]), self.initial))
+        )
         return "diverged" if ruined else reason or "epochs"
 
-    def _plateau_metric(self, scheduler: Any) -> float:
+    def _plateau_metric(self, scheduler: ReduceLROnPlateau) -> float:
         history = self._history
         if scheduler.mode == "min":
             return (history.validation_loss or history.loss)[-1]

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLR
 from torch.utils.data import DataLoader, Dataset
 
 from torchgd.history import Callback, History, Run, StoppingRule, as_callbacks
+from torchgd.nn.inputs import Data
 from torchgd.training.checkpoint import Checkpoint
 from torchgd.training.criterion import LossFunction, in_mode
 from torchgd.training.divergence import DivergenceError, warn_of_collapse
@@ -33,8 +34,8 @@ from torchgd.training.task import Task, opened_task
 def fit(
     model: nn.Module,
     optimizer: Optimizer,
-    X: Any,
-    y: Any = None,
+    X: Data,
+    y: Data = None,
     epochs: int = 10,
     batch_size: int | Literal["auto"] | None = "auto",
     *,
@@ -42,9 +43,9 @@ def fit(
     shuffle: bool = True,
     seed: int | None = 0,
     reduction: str = "mean",
-    sample_weight: Any = None,
+    sample_weight: Data = None,
     average: bool | int = False,
-    validation: tuple[Any, Any] | Dataset | DataLoader | None = None,
+    validation: tuple[Data, Data] | Dataset | DataLoader | None = None,
     scheduler: LRScheduler | None = None,
     scheduler_interval: str | None = None,
     stop: StoppingRule | Callable[[Run], bool] | Iterable[StoppingRule | Callable[[Run], bool]] | None = None,
@@ -183,12 +184,8 @@ def _steps_per_batch(scheduler: LRScheduler | None, interval: str | None, optimi
 
 def _divergence_error(task: Task, engine: str, initial: Snapshot, history: History, first_lr: float) -> DivergenceError:
     lr = max(first_lr, *history.lr, current_lr(task.optimizer))
-    last = Snapshot(task.model, task.optimizer)
-    initial.restore()
-    try:
+    with initial.restored():
         rate = search_rate(task, engine, below=lr)
-    finally:
-        last.restore()
     advice = f"Try lr={rate:g} from the starting weights" if rate else "No rate that was tried lowers the loss"
     return DivergenceError(
         f"The loss diverged at lr={lr:g}; the model keeps its last finite weights, from after {history.epochs} "

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from math import ceil
 from time import perf_counter
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchgd.backends.operands import Batches, LinearProblem, TrainedParameter
+from torchgd.backends.operands import Batches, EpochKernel, LinearProblem, TrainedParameter
 from torchgd.formulas.rules import Update
 from torchgd.optim.base import Group, RuleOptimizer
 from torchgd.optim.plan import COUNTER
@@ -40,7 +40,7 @@ class FusedEngine(Engine):
 
     name = "fused"
 
-    def __init__(self, task: Task, epoch: Any) -> None:
+    def __init__(self, task: Task, epoch: EpochKernel) -> None:
         super().__init__(task)
         assert task.closed_form
         self._epoch, self._optimizer = epoch, cast(RuleOptimizer, task.optimizer)
@@ -98,7 +98,7 @@ class FusedEngine(Engine):
             for p, group in zip(self._parameters, groups, strict=True)
         ]
         states = [optimizer.state.get(p, {}) for p in self._parameters]
-        optimizer._opt_called = True  # or a scheduler would warn that it steps before the optimizer
+        vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it steps before the optimizer
 
         table, count = [settings], most
         if self.scheduler:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchgd.nn import LinearModel
-from torchgd.nn.inputs import as_tensor, squared_lengths, targets_of
+from torchgd.nn.inputs import Data, as_tensor, squared_lengths, targets_of
 from torchgd.optim import SGDM
 from torchgd.training.criterion import Criterion
 from torchgd.training.engine_choice import choose_engine, fused_refusal
@@ -73,7 +73,7 @@ class GradientReport:
 
 
 @safe_after_fork()
-def gradcheck(model: nn.Module, X: Any, y: Any, *, seed: int = 0) -> GradientReport:
+def gradcheck(model: nn.Module, X: Data, y: Data, *, seed: int = 0) -> GradientReport:
     """Compare the closed-form gradient, and the fused kernel's, with autograd and central differences.
 
     The check runs in float64 on a copy of the model and at most 128 of the rows: at the model's own weights, and at

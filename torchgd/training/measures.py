@@ -1,6 +1,5 @@
 """The `Measures` of a run whose model is a torch module."""
 
-from math import isfinite, nan
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from torchgd.history import Run
 from torchgd.measures import sample_of
 from torchgd.nn import LinearModel
+from torchgd.nn.inputs import Data
 from torchgd.training.criterion import Criterion, in_mode
 from torchgd.training.rows import TensorRows, checked_rows
 
@@ -22,7 +22,7 @@ class ModuleMeasures:
         self.shape = (run.model.out_features, run.model.in_features) if isinstance(run.model, linear) else None
         self.validation = TensorRows(*run.validation) if run.validation else None
 
-    def checked(self, X: Any, y: Any) -> TensorRows:
+    def checked(self, X: Data, y: Data) -> TensorRows:
         return checked_rows(self._model, X, y)
 
     def sample(self, rows: int) -> TensorRows:
@@ -31,11 +31,7 @@ class ModuleMeasures:
         return TensorRows(X, y)[chosen if isinstance(chosen, slice) else torch.from_numpy(chosen).to(X.device)]
 
     def evaluate(self, part: TensorRows) -> tuple[float, float | None]:
-        loss = self._criterion.loss_on(part, self._run.batch_size)
-        if not self._criterion.has_classes(part.y):
-            return loss, None
-        # Scores that overflow have no accuracy, and that error would take the place of the fit's own.
-        return loss, self._criterion.accuracy_on(part, self._run.batch_size) if isfinite(loss) else nan
+        return self._criterion.evaluate(part, self._run.batch_size)
 
     def gradient_norm(self, part: TensorRows) -> float:
         """From the closed form if the model has one, else from autograd."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchgd.nn.inputs import squared_lengths
+from torchgd.nn.inputs import Data, squared_lengths
 from torchgd.training.criterion import LossFunction, in_mode
 from torchgd.training.engine_choice import choose_engine, fused_refusal
 from torchgd.training.forks import safe_after_fork
@@ -30,13 +30,13 @@ DECADES = range(-30, 13)
 def suggest_lr(
     model: nn.Module,
     optimizer: Optimizer,
-    X: Any,
-    y: Any = None,
+    X: Data,
+    y: Data = None,
     batch_size: int | None = 64,
     *,
     loss: LossFunction | None = None,
     reduction: str = "mean",
-    sample_weight: Any = None,
+    sample_weight: Data = None,
     seed: int = 0,
 ) -> float:
     """The rate at which a short trial on a sample of the rows ends with the lowest training loss.
@@ -111,7 +111,7 @@ def rate_trials(task: Task, engine_name: str, seed: int) -> Callable[[float], fl
         start.restore()
         for group, ratio in zip(optimizer.param_groups, ratios, strict=True):
             group["lr"] = rate * ratio
-        device: Any = rows.X.device
+        device = rows.X.device
         # Every trial sees the same dropout, and the caller's random state is left as it was.
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             with in_mode(model, training=True):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchgd.backends.memory import is_plain
 from torchgd.backends.operands import Batches, Memo
 from torchgd.nn import LinearModel
-from torchgd.nn.inputs import as_features, as_tensor, csr_matrix, take_rows
+from torchgd.nn.inputs import Data, as_features, as_tensor, csr_matrix, take_rows
 from torchgd.nn.linear import total
 
 
@@ -42,7 +42,7 @@ def _require_sound_indices(X: Tensor) -> None:
         raise ValueError(f"X is not a well-formed CSR matrix: it has column indices outside 0 to {X.shape[1] - 1}.")
 
 
-def _like(data: Any, name: str, parameter: Tensor) -> Tensor:
+def _like(data: Data, name: str, parameter: Tensor) -> Tensor:
     tensor = as_tensor(data, name)
     cast = tensor.is_floating_point() and parameter.is_floating_point()
     return tensor.to(parameter.device, parameter.dtype if cast else tensor.dtype)
@@ -128,7 +128,7 @@ def _multiplies_rows_as_given(model: nn.Module) -> bool:
     )
 
 
-def checked_features(model: nn.Module, X: Any) -> Tensor:
+def checked_features(model: nn.Module, X: Data) -> Tensor:
     """X in the form that the model takes. Its values are not looked at."""
     X = as_tensor(X, "X")
     plain = _multiplies_rows_as_given(model) and (X.dim() == 2 or isinstance(model, LinearModel))
@@ -139,7 +139,7 @@ def checked_features(model: nn.Module, X: Any) -> Tensor:
     return X.detach() if X.is_sparse_csr else X.detach().resolve_neg().contiguous()
 
 
-def labelled(model: nn.Module, X: Tensor, y: Any, sample_weight: Any) -> TensorRows:
+def labelled(model: nn.Module, X: Tensor, y: Data, sample_weight: Data) -> TensorRows:
     """The rows of X, with the user's y and weights checked against them."""
     parameter = next(model.parameters())
     y = _like(y, "y", parameter).to_dense().detach()
@@ -165,7 +165,7 @@ def labelled(model: nn.Module, X: Tensor, y: Any, sample_weight: Any) -> TensorR
     return TensorRows(X, y, weights, labels)
 
 
-def checked_rows(model: nn.Module, X: Any, y: Any, sample_weight: Any = None) -> TensorRows:
+def checked_rows(model: nn.Module, X: Data, y: Data, sample_weight: Data = None) -> TensorRows:
     """The user's data, ready for the model, or an error that says what is wrong with it."""
     rows = labelled(model, checked_features(model, X), y, sample_weight)
     require_finite(rows.X, "X")
@@ -178,10 +178,10 @@ class Prepared:
     X must not change while this is in use.
     """
 
-    def __init__(self, X: Any, y: Any) -> None:
+    def __init__(self, X: Data, y: Data) -> None:
         self.X, self.y, self._memo = X, y, Memo()
 
-    def rows(self, model: nn.Module, sample_weight: Any) -> TensorRows:
+    def rows(self, model: nn.Module, sample_weight: Data) -> TensorRows:
         parameter = next(model.parameters())
         key = parameter.dtype, parameter.device, _multiplies_rows_as_given(model) and parameter.shape[1]
         X, memo = self._memo.get(key, lambda: (checked_rows(model, self.X, self.y).X, Memo()))

@@ -29,7 +29,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, str]]:
         yield name, str(value)
 
 
-def by_name(settings: Mapping[str, Any]) -> dict[str, str]:
+def by_name(settings: Mapping[str, object]) -> dict[str, str]:
     """A nest of settings as one level of names and text."""
     return dict(_leaves("", settings))
 
@@ -44,7 +44,7 @@ def loss_setting(loss: object) -> object:
     return loss and _without_addresses(repr(loss))
 
 
-def model_settings(model: nn.Module) -> dict[str, Any]:
+def model_settings(model: nn.Module) -> dict[str, object]:
     layers = {
         name: _without_addresses(f"{type(layer).__name__}({layer.extra_repr()})")
         for name, layer in model.named_modules()
@@ -56,24 +56,24 @@ def model_settings(model: nn.Module) -> dict[str, Any]:
     return {"model": layers, "parameter": parameters}
 
 
-def _described(instance: object, own: Mapping[str, Any]) -> dict[str, Any]:
+def _described(instance: object, own: Mapping[str, object]) -> dict[str, object]:
     return {"": type(instance).__name__} | {name: value for name, value in own.items() if name not in PROGRESS}
 
 
-def _group_settings(group: Mapping[str, Any]) -> dict[str, Any]:
+def _group_settings(group: Mapping[str, Any]) -> dict[str, object]:
     """A scheduler notes the values that it began from, and those in use are then only where it has got to."""
     driven = {"momentum": None, "betas": None} if "max_momentum" in group else {}
     rates = {"lr": group.get("initial_lr", group.get("lr")), "initial_lr": None}
     return {**group, "params": [list(p.shape) for p in group["params"]], **rates, **driven}
 
 
-def rule_settings(callbacks: Sequence[Callback]) -> dict[str, Any]:
+def rule_settings(callbacks: Sequence[Callback]) -> dict[str, object]:
     return {
         "stopping rule": [_described(rule, asdict(rule)) for rule in callbacks if isinstance(rule, Patient)] or None
     }
 
 
-def optimizer_settings(optimizer: Optimizer, scheduler: LRScheduler | None) -> dict[str, Any]:
+def optimizer_settings(optimizer: Optimizer, scheduler: LRScheduler | None) -> dict[str, object]:
     return {
         "optimizer": type(optimizer).__name__,
         "optimizer group": list(map(_group_settings, optimizer.param_groups)),

@@ -1,17 +1,16 @@
 """A linear model's loss as a function of its weights, at many points at once."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from torchgd.nn.inputs import Data
 from torchgd.nn.linear import LinearModel, check_reduction
 from torchgd.training.rows import checked_rows
 
 CHUNK_SCORES = 1 << 16  # computed at a time, to stay in cache
 
 
-def point_of(model: Any) -> Tensor:
+def point_of(model: object) -> Tensor:
     """The weights of a linear model with one output, as (b, w₁, w₂, …) in float64 on the CPU."""
     if not isinstance(model, LinearModel):
         raise TypeError(f"This needs one of torchgd.nn's linear models, not {type(model).__name__}.")
@@ -31,13 +30,13 @@ class LossSurface:
         tensor([1., 0.], dtype=torch.float64)
     """
 
-    def __init__(self, model: LinearModel, X: Any, y: Any, reduction: str = "mean") -> None:
+    def __init__(self, model: LinearModel, X: Data, y: Data, reduction: str = "mean") -> None:
         check_reduction(reduction)
         self.dimensions, rows = len(point_of(model)), checked_rows(model, X, y)
         self._X, self._targets = rows.X.double(), model.labels(rows.y, len(rows)).double()
         self._loss, self._divisor = model.objective.value, len(rows) if reduction == "mean" else 1
 
-    def __call__(self, points: Any) -> Tensor:
+    def __call__(self, points: Data) -> Tensor:
         points = torch.as_tensor(points, dtype=torch.float64)
         if points.dim() != 2 or points.shape[1] != self.dimensions:
             raise ValueError(

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchgd.backends.operands import WorkspaceCache
+from torchgd.nn.inputs import Data
 from torchgd.training.closed_form import ClosedForm, against_model, closed_form
 from torchgd.training.criterion import Criterion, LossFunction
 from torchgd.training.ranks import ALONE, Ranks
@@ -42,11 +43,11 @@ class Task:
 def opened_task(
     model: nn.Module,
     optimizer: Optimizer,
-    X: Any,
-    y: Any,
+    X: Data,
+    y: Data,
     batch_size: int | None,
     reduction: str,
-    sample_weight: Any,
+    sample_weight: Data,
     passes: float,
     ranks: Ranks = ALONE,
     loss: LossFunction | None = None,

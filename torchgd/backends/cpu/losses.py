@@ -42,12 +42,18 @@ class Outputs:
             self.row.emitted[self.key] = self._compute(output)
         return self.row.emitted[self.key]
 
-    _ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv, operator.pow
+    _ARITHMETIC: tuple[Callable[..., Value], ...] = (
+        operator.add,
+        operator.sub,
+        operator.mul,
+        operator.truediv,
+        operator.pow,
+    )
     __add__, __sub__, __mul__, __truediv__, __pow__ = map(_lifted, _ARITHMETIC)
     __radd__, __rsub__, __rmul__, __rtruediv__, __rpow__ = (_lifted(each, reflected=True) for each in _ARITHMETIC)
     __lt__, __le__, __gt__, __ge__ = map(_lifted, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__, __and__, __or__ = map(_lifted, (operator.eq, operator.ne, operator.and_, operator.or_))
-    __neg__, __abs__, choose = map(_lifted, (operator.neg, abs, Value.choose))
+    __neg__, __abs__, choose = _lifted(operator.neg), _lifted(abs), _lifted(Value.choose)
     sqrt, exp, log, log1p = map(_lifted, (Value.sqrt, Value.exp, Value.log, Value.log1p))
     __bool__: Callable[..., bool] = Value.__bool__
 

@@ -6,7 +6,6 @@ time, and neither the score nor the gradient goes to memory.
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 
@@ -79,7 +78,7 @@ def train_row_by_row(
                 _dot(row, weights, rows.features, coming_row) + bias.load(1),
                 targets(part, dtype, [index], output, 1),
             )
-            slope: Any = evaluate(loss.slope, z, y) * factor
+            slope = evaluate(loss.slope, z, y) * factor
             total.add((evaluate(loss.value, z, y) * factor).to(np.float64))
             if update_weights:
                 with when((slope != 0).any()) if updates[0] and updates[0].rests else nullcontext():

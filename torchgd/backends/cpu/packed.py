@@ -5,7 +5,7 @@ Weights too wide for the registers are worked on a tile at a time. A *line* is o
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -87,7 +87,7 @@ def score(
         )
 
 
-def _gradients(packing: Packing, part: Any, order_at: Value, count: Value) -> Iterator[tuple[Value, Value]]:
+def _gradients(packing: Packing, part: Part, order_at: Value, count: Value) -> Iterator[tuple[Value, Value]]:
     """Each entry's line, and its term of that line's gradient."""
     for i, tile in _rows_and_tiles(packing, count):
         slopes = (part.scores.pointer(packing.dtype) + i * part.pitch + tile * packing.width).load(packing.width)
@@ -151,7 +151,7 @@ def update_touched(
 
 def _update_sums(
     packing: Packing,
-    part: Any,
+    part: Part,
     terms: Iterator[tuple[Value, Value]],
     update_at: Callable[[Value, Value], None],
     updated: list[Pointer],

@@ -4,13 +4,13 @@ There is one loop for each way to split the work between threads: by outputs, by
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from torchgd.backends.cpu.records import Job, Part, Schedule, UpdateCall
 from torchgd.jit.compiler import call_traced
-from torchgd.jit.simd import LINE_BYTES, Pointer, Value, Variable, loop, register_lanes, subnormals_flushed, when
+from torchgd.jit.processor import SharedCounter, subnormals_flushed
+from torchgd.jit.simd import LINE_BYTES, Pointer, Value, Variable, loop, register_lanes, when
 
 COUNTER_PITCH = 128  # integers, so that no counter's cache line is prefetched with another's
 PATIENCE = 256  # spins, a few microseconds, after which a thread offers to do another's part
@@ -20,12 +20,12 @@ def _part_at(job: Job, number: Value) -> Value:
     return job.parts + number * (8 * len(Part._fields))
 
 
-def _first_row(part: Part, shard: Any, size: Value) -> Value:
+def _first_row(part: Part, shard: Value, size: Value) -> Value:
     """Of a shard's share of a batch."""
     return (size * shard + part.shards - 1) // part.shards
 
 
-def share_of_batch(job: Any, part: Part, step: Value) -> tuple[Value, Value, Value]:
+def share_of_batch(job: Job, part: Part, step: Value) -> tuple[Value, Value, Value]:
     """Where in the order a part's share of a batch starts, its number of rows, and the whole batch's."""
     size = job.sizes.pointer(np.int64)[step]
     first = _first_row(part, part.shard, size)
@@ -35,7 +35,7 @@ def share_of_batch(job: Any, part: Part, step: Value) -> tuple[Value, Value, Val
 class _Block:
     """The rows of a part's share of a batch that follow the first `done`, as many as are worked on together."""
 
-    def __init__(self, job: Any, number: Value, step: Value, done: Value, share: tuple[Value, Value, Value]) -> None:
+    def __init__(self, job: Job, number: Value, step: Value, done: Value, share: tuple[Value, Value, Value]) -> None:
         self._job, self._part_at, self._step, self._done = job, _part_at(job, number), step, done
         start, own, self._batch_size = share
         self._rows, self.count = job.order + 8 * (start + done), (own - done).at_most(job.block)
@@ -69,7 +69,7 @@ def _differentiate(job_at: Value, number: Value, step: Value) -> None:
     job.losses.pointer(np.float64)[number * job.steps + step] = call_traced(job.differentiate, job_at, number, step)
 
 
-def _update(job: Any, number: Value, step: Value) -> None:
+def _update(job: Job, number: Value, step: Value) -> None:
     """Update a part's weights and bias, and their averages."""
     rows, size = job.order + 8 * job.starts.pointer(np.int64)[step], job.sizes.pointer(np.int64)[step]
     for i in loop(0, job.update_count):
@@ -89,20 +89,20 @@ class _Rounds:
     started, or that has lost its core. Meeting through counters takes a fraction of the time that a pool would.
     """
 
-    def __init__(self, job: Any, thread: Value) -> None:
+    def __init__(self, job: Job, thread: Value) -> None:
         self._parts, self._counters = job.part_count, job.counters.pointer(np.int64)
         self._first, self._last = ((thread + i) * job.part_count // job.threads for i in (0, 1))
         self._patience = Variable(thread.like(PATIENCE))
 
-    def _begun_and_finished(self, number: Value) -> tuple[Pointer, Pointer]:
-        """A part's counts of rounds."""
-        return self._counters + 2 * number * COUNTER_PITCH, self._counters + (2 * number + 1) * COUNTER_PITCH
+    def _counts(self, number: Value) -> list[SharedCounter]:
+        """Of the rounds in which a part has been begun, and finished."""
+        return [SharedCounter(self._counters + (2 * number + i) * COUNTER_PITCH) for i in (0, 1)]
 
     def parts(self, round_: Value) -> Iterator[Value]:
         """The numbers of the parts that fall to this thread."""
         for turn in loop(self._first, self._first + self._parts):
             number = (turn < self._parts).choose(turn, turn - self._parts)
-            begun, finished = self._begun_and_finished(number)
+            begun, finished = self._counts(number)
             with when(turn >= self._last):
                 finished.wait_for(round_ + 1, self._patience.value)
                 self._patience.set(turn.like(PATIENCE))
@@ -111,7 +111,7 @@ class _Rounds:
                 finished.announce(round_ + 1)
                 self._patience.set((turn < self._last).choose(self._patience.value, 0))
         for number in loop(0, self._parts):
-            self._begun_and_finished(number)[1].wait_for(round_ + 1)
+            self._counts(number)[1].wait_for(round_ + 1)
 
 
 def train(steps: Callable[..., None], constants: tuple[object, ...], job_at: Value, thread: Value) -> None:
@@ -128,7 +128,7 @@ def train_by_outputs(job_at: Value, number: Value) -> None:
         _update(job, number, step)
 
 
-def _add_up_shards(dtype: np.dtype, part: Any, size: Value) -> None:
+def _add_up_shards(dtype: np.dtype, part: Part, size: Value) -> None:
     """Add the other shards' gradients to the first's. A batch of fewer rows than shards leaves some without any."""
     lanes = register_lanes(dtype)
     gradients = (

@@ -22,11 +22,12 @@ from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.parquet import is_parquet
 from torchgd.data.readers.reading import read_parts
 from torchgd.data.readers.table import Rows, Table
+from torchgd.parallel import read_ahead
 from torchgd.pipeline.examples import Examples, column_sums, target_column
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.options import Split
 from torchgd.pipeline.shards.array_file import ArrayWriter
-from torchgd.pipeline.shards.disk_shuffle import Piles, ahead, prepared
+from torchgd.pipeline.shards.disk_shuffle import Piles, prepared
 from torchgd.pipeline.splits import Splitter
 
 PACKING = 4  # the usual factor by which a file is compressed
@@ -71,7 +72,7 @@ def convert(path: Path, recipe: Recipe, scratch: Path, writer: ArrayWriter, obse
     census, used, seen = Census(), UsedIndices(), list[Table]()
 
     def counted() -> Iterator[Table]:
-        for table in ahead(read_parts(path, recipe.reading)):
+        for table in read_ahead(read_parts(path, recipe.reading)):
             census.add(table, target_column(table, recipe.target), count=not recipe.regression)
             if not seen:
                 seen.append(table)
@@ -112,7 +113,7 @@ def _from_piles(
         splitter.restart()
         sample.table.findings.recount()
         tables = piles.tables(pieces, last_use)
-        for table in prepared(tables, count_terms) if texts else ahead(tables):
+        for table in prepared(tables, count_terms) if texts else read_ahead(tables):
             observer.tick(f"{status}: {done / census.rows:.0%}")
             examples, done = sample.with_part(table), done + len(table)
             yield examples, *splitter(examples)
@@ -124,7 +125,7 @@ def _from_piles(
     else:
         model = sample.untrained([used.feature()])
     shards = _ShardWriter(model, writer)
-    for shard in ahead(_encoded(model, parts("writing the shards", last_use=True), recipe.split.seed)):
+    for shard in read_ahead(_encoded(model, parts("writing the shards", last_use=True), recipe.split.seed)):
         shards.add(*shard)
     return {
         "features": describe_features(model.features),

@@ -26,16 +26,6 @@ MOST_OPEN = 128  # files. More piles than that take another round of dealing
 MOST_WRITES = 20_000  # of one column's cells to one pile, for each part of the file
 
 
-def ahead(items: Iterable[T]) -> Iterator[T]:
-    """The same items, each made in another thread while the one before it is used."""
-    iterator = iter(items)
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, iterator, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, iterator, None)
-            yield item
-
-
 def prepared(items: Iterable[T], prepare: Callable[[T], object]) -> Iterator[T]:
     """The same items, on several of which `prepare` works at once while an earlier one is used."""
     threads, waiting = min(thread_count(), MOST_PREPARED), deque[tuple[T, Future[object]]]()

@@ -1,8 +1,8 @@
 """Where a fit's rows come from: memory, a memory map, shards, or any iterable of chunks."""
 
 from collections.abc import Iterable
-from typing import Any
 
+from torchgd.nn.inputs import Data
 from torchgd.training.rows import Prepared, checked_rows
 from torchgd.training.sources.base import Chunk, InMemory, ReadOptions, Source
 from torchgd.training.sources.datasets import tensors_in
@@ -13,7 +13,7 @@ from torchgd.training.sources.shards import Sharded, Shards
 __all__ = ["Chunk", "InMemory", "ReadOptions", "Shards", "Source", "open_source"]
 
 
-def open_source(options: ReadOptions, X: Any, y: Any, sample_weight: Any) -> Source:
+def open_source(options: ReadOptions, X: Data, y: Data, sample_weight: Data) -> Source:
     if y is None and (tensors := tensors_in(X)):
         if len(tensors) == 3 and sample_weight is not None:
             raise ValueError("The TensorDataset holds weights already, so leave sample_weight out.")

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
+
+from torchgd import parallel
 
 T = TypeVar("T")
 PATIENCE = 0.5  # seconds that Ctrl-C or an error waits for the read in progress, which may have stalled
@@ -32,12 +33,4 @@ def _start_reader(openmp: ThreadpoolController, stream: torch.cuda.Stream | None
 def read_ahead(items: Generator[T, None, None], device: torch.device) -> Generator[T, None, None]:
     """The same items. One other thread runs the generator from its start to its end, one item ahead."""
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-    reader = ThreadPoolExecutor(1, "torchgd-reader", _start_reader, (_openmp(), stream))
-    try:
-        coming = reader.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = reader.submit(next, items, None)
-            yield item
-    finally:
-        closed = wait([reader.submit(items.close)], PATIENCE).done
-        reader.shutdown(wait=bool(closed))
+    return parallel.read_ahead(items, partial(_start_reader, _openmp(), stream), PATIENCE)

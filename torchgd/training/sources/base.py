@@ -1,7 +1,7 @@
 """What every source of rows offers, and the simplest: arrays in memory."""
 
 import zlib
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -61,7 +61,7 @@ class Source:
         """An epoch (from 0), shuffled if there is a generator. A chunk may be let go once the next is asked for."""
         raise NotImplementedError
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Mapping[str, object]:
         """What tells this data from any other, under names that an error can use."""
         raise NotImplementedError
 
@@ -102,7 +102,7 @@ class Source:
         return rows
 
 
-def given_fingerprint(data: Any) -> dict[str, Any] | None:
+def given_fingerprint(data: Any) -> dict[str, object] | None:
     """The name that the user gave the data, if any."""
     name = getattr(data, "fingerprint", None)
     if not isinstance(name, str | None):
@@ -153,5 +153,5 @@ class InMemory(Source):
     def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
         yield self.repeated(1, generator)
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Mapping[str, object]:
         return checksums([self.sample])

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
+from torchgd.nn.inputs import Data
 from torchgd.training.rows import checked_rows
 from torchgd.training.sources.iterated import joined
 
@@ -33,7 +34,7 @@ def default_batch_size(data: object) -> int | None:
 
 def validation_rows(model: nn.Module, data: object) -> tuple[Tensor, Tensor]:
     """Validation data as checked tensors."""
-    pairs = list(data) if isinstance(data, DataLoader) else [tensors_in(data) or data]
+    pairs: list[Data] = list(data) if isinstance(data, DataLoader) else [tensors_in(data) or data]
     if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise TypeError("validation must be a pair (X, y), or a TensorDataset or DataLoader of such pairs.")
     try:

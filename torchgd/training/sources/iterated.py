@@ -1,7 +1,7 @@
 """Rows from any iterable of chunks, in the order that they come."""
 
 import zlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import pairwise
 from typing import Any
@@ -23,6 +23,11 @@ def _tensors(rows: TensorRows) -> list[Tensor]:
     return [rows.X, rows.y] if rows.weights is None else [rows.X, rows.y, rows.weights]
 
 
+def _rows_of(tensors: Iterable[Tensor]) -> TensorRows:
+    X, y, *weights = tensors
+    return TensorRows(X, y, weights[0] if weights else None)
+
+
 def _form(rows: TensorRows) -> list[Any]:
     return [(tensor.layout, tensor.dtype, tensor.shape[1:]) for tensor in _tensors(rows)]
 
@@ -38,7 +43,7 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def joined(pieces: Sequence[TensorRows]) -> TensorRows:
-    return pieces[0] if len(pieces) == 1 else TensorRows(*map(_stacked, zip(*map(_tensors, pieces), strict=True)))
+    return pieces[0] if len(pieces) == 1 else _rows_of(map(_stacked, zip(*map(_tensors, pieces), strict=True)))
 
 
 def _row_checksums(rows: TensorRows) -> Iterator[int]:
@@ -81,7 +86,7 @@ class Iterated(Source):
             if rows := self.checked_chunk(chunk, f"chunk {number}"):
                 empty = False
                 # Copied, since a reader may fill the same buffer again while these rows wait or train.
-                yield TensorRows(*(tensor.clone() for tensor in _tensors(rows)))
+                yield _rows_of(tensor.clone() for tensor in _tensors(rows))
         if empty:
             raise ValueError(f"The chunks have no rows in epoch {epoch + 1}. Each epoch iterates over them afresh.")
 
@@ -124,7 +129,7 @@ class Iterated(Source):
         for rows in self._pieces(epoch):
             yield Chunk(rows, cut(len(rows), self.options.batch_of(rows)))
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Mapping[str, object]:
         """A sum over the rows, so that a source that shuffles them is still known."""
         data, source = self._data, self
         with closing(self):  # the first epoch must begin after the random state is saved, as it will on resuming

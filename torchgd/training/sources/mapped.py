@@ -2,14 +2,14 @@
 
 import mmap
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchgd.nn.inputs import as_tensor
+from torchgd.nn.inputs import Data, as_tensor
 from torchgd.training.rows import TensorRows, checked_features, cut, labelled, require_finite
 from torchgd.training.sources.base import Chunk, ReadOptions, Source, checksums
 
@@ -18,7 +18,7 @@ BLOCKS = 128  # in a window
 SAMPLE_SHARE = 4  # the sample takes this fraction of each block of a window
 
 
-def _map_of(X: Any) -> np.memmap | None:
+def _map_of(X: Data) -> np.memmap | None:
     """The whole map that an array is a view of."""
     while isinstance(X, np.ndarray) and not isinstance(X.base, mmap.mmap):
         X = X.base
@@ -30,7 +30,7 @@ def _row_bytes(X: NDArray[Any]) -> int:
     return max(X[:1].nbytes, abs(X.strides[0]))
 
 
-def is_large_map(X: Any) -> bool:
+def is_large_map(X: Data) -> bool:
     """A smaller one takes no more memory whole than two windows would."""
     return _map_of(X) is not None and X.ndim > 0 and len(X) * _row_bytes(X) > 2 * BLOCKS * BLOCK_BYTES
 
@@ -41,7 +41,7 @@ class MemoryMapped(Source):
     Rows that the model can take as they lie are trained on in the map. Others are copied, a window at a time.
     """
 
-    def __init__(self, options: ReadOptions, X: NDArray[Any], y: Any, sample_weight: Any) -> None:
+    def __init__(self, options: ReadOptions, X: NDArray[Any], y: Data, sample_weight: Data) -> None:
         self.options, self.size, self._X, self._map = options, len(X), np.asarray(X), _map_of(X)
         first = checked_features(options.model, self._X[:1])
         self._in_place = X.flags.c_contiguous and X.flags.aligned and first.data_ptr() == X.ctypes.data
@@ -132,5 +132,5 @@ class MemoryMapped(Source):
         yield from self.ahead(self._chunks(generator))
         self._release()
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Mapping[str, object]:
         return checksums(self._copied(self._indices(starts, self._block)) for starts in self._windows(None))

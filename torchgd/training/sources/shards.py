@@ -1,14 +1,14 @@
 """Rows in numbered shards, which can be read in any order."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from math import ceil
-from typing import Any
 
 import numpy as np
 import torch
 
 from torchgd.backends.operands import Batches
+from torchgd.nn.inputs import Data
 from torchgd.training.rows import TensorRows
 from torchgd.training.sources.base import Chunk, ReadOptions, Source, checksums, given_fingerprint
 
@@ -25,7 +25,7 @@ class Shards(ABC):
         """The number of shards."""
 
     @abstractmethod
-    def read(self, index: int) -> tuple[Any, ...]:
+    def read(self, index: int) -> tuple[Data, ...]:
         """One shard, as (X, y) or (X, y, sample_weight), in memory that no later call overwrites."""
 
 
@@ -55,6 +55,6 @@ class Sharded(Source):
     def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
         return self.ahead(self._chunks(generator), by_default=len(self._shards) > 1)
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Mapping[str, object]:
         own = given_fingerprint(self._shards) or checksums(chunk.rows for chunk in self.chunks(0, None))
         return {"number of shards": len(self._shards), **own}
