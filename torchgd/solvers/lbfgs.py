@@ -12,7 +12,7 @@ import numpy as np
 
 from torchgd.matrix.arrays import Floats, Vector
 
-PAIRS = 8
+PAIRS = 6
 
 
 def dots(a: Floats, b: Floats) -> Vector:

@@ -44,6 +44,7 @@ class State:
         values: after each pass.
         idle: the number of passes since the value fell.
         measured_totals: each problem's whole curvature, Σh, when that was last measured.
+        radius: of the trust region of a loss that ties its outputs.
         next_measurement: the number of passes after which the curvature is measured again.
         totals: each output's whole curvature of late, which sets how thinly the next measurement samples the rows.
         measurement: the point and the totals of the last one, from which a resumed fit repeats it.
@@ -58,6 +59,7 @@ class State:
     values: list[Vector]
     idle: Vector
     measured_totals: Vector
+    radius: float = 1.0
     next_measurement: float = 0
     totals: Vector | None = None
     measurement: tuple[Floats, Vector | None] | None = None
@@ -71,6 +73,12 @@ def _shorter(rise: Vector, before: Vector, after: Vector) -> Vector:
     curved = np.minimum(1, 2 * (rise - before) / (after - before))  # the share of the step that is the parabola
     share = 1 - curved - before * curved**2 / (2 * (rise - before))
     return np.where(np.isfinite(share), share.clip(1e-4, 0.7), 1e-2)
+
+
+def _without_shift(models: Floats) -> Floats:
+    """In place. Adding the same to every class changes no probability, and the penalty is least without it."""
+    models -= (models @ np.full(models.shape[-1], 1 / models.shape[-1], models.dtype))[..., None]
+    return models
 
 
 def centred(objective: Objective, rows: AnyRows, dtype: np.dtype, device: str) -> AnyRows:
@@ -116,7 +124,7 @@ class SmoothSolver:
         model[-1] = intercept * (rows.outline.target_mean if weights is None else weights[1] + weights[0] @ rows.offset)
         if weights is not None:
             model[:-1] = weights[0].T
-        point = self._flat(model)
+        point = self._flat(_without_shift(model) if self._tied else model)
         unknown, nothing = np.full(len(point), np.inf), np.zeros(len(point))
         self.state = State(
             point, unknown, np.zeros_like(point), np.zeros_like(point), nothing, unknown, [], nothing, nothing
@@ -154,9 +162,7 @@ class SmoothSolver:
 
     def _precondition(self, vectors: Floats) -> Floats:
         steps = self._preconditioner(self._shaped(vectors))
-        if self._tied:  # adding the same to every class changes no probability, and the penalty is least without it
-            steps -= (steps @ np.full(steps.shape[-1], 1 / steps.shape[-1], steps.dtype))[..., None]
-        return self._flat(steps)
+        return self._flat(_without_shift(steps) if self._tied else steps)
 
     def _interval(self) -> float:
         """Curvature changes most at first. It is measured at growing intervals, the less often the more it costs."""
@@ -212,6 +218,22 @@ class SmoothSolver:
                 state.next_measurement = 0
             distance = np.minimum(np.where(steady, estimate, np.inf), bound)
             state.distance = np.where(accepted & (first | (length > 0)), distance, state.distance)
+            if self._tied:
+                state.radius *= 2 if after[0] < 0.5 * before[0] else 1  # the step ended on half its slope, or more
+                self._keep_within_radius()
+
+    def _keep_within_radius(self) -> None:
+        """Shorten each class's part of the direction to the trust radius, a typical change in its scores.
+
+        Among hundreds of classes a few always step too far, and the line search would cut back all of them for that.
+        """
+        state, outline = self.state, self._rows.outline
+        step = self._shaped(state.direction)
+        variance, mean = (own.astype(step.dtype) for own in (outline.variance, outline.mean - self._rows.offset))
+        sizes = np.sqrt(variance @ np.square(step[:-1]) + np.square(step[-1] + mean @ step[:-1]))
+        if sizes.max() > state.radius:
+            shortened = self._flat(_without_shift(step * (state.radius / np.maximum(sizes, state.radius))))
+            state.direction = shortened if dots(state.gradient, shortened)[0] < 0 else state.direction
 
     def _refuse_or_widen(self) -> None:
         if self._rows.dtype == np.float32:
