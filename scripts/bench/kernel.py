@@ -34,7 +34,7 @@ def dense(data: str | MadeUp) -> tuple[Any, Any, Any, Any]:
 
 
 def machines(X: Any, kernel: str = "rbf", C: float = 1.0) -> dict[str, Any]:
-    options = {"C": C, "kernel": kernel, "cache_size": 2000}
+    options: dict[str, Any] = {"C": C, "kernel": kernel, "cache_size": 2000}
     models = {OURS: KernelSVMClassifier(**options)}
     for name, kind in ({"intelex": IntelexSVC} | ({"SVC": SVC} if len(X) <= SVC_ROWS else {})).items():
         models |= {name: kind(**options), f"{name}, tol={LOOSE_TOL}": kind(**options, tol=LOOSE_TOL)}

@@ -113,6 +113,14 @@ def test_overlapping_classes_are_predicted_as_by_svc_and_alike_each_time(rng):
     assert np.array_equal(first.dual_coef_, again.dual_coef_)
 
 
+def test_with_every_row_at_its_limit_the_bias_lies_midway(rng):
+    """Any bias in a wide range is optimal here, and one at its end would predict a single class."""
+    for rows in range(300, 310):
+        y = rng.random(rows) < 0.3
+        X = rng.normal(size=(rows, 2)) + 3 * y[:, None]
+        assert KernelSVMClassifier(1e-4, class_weight="balanced").fit(X, y).score(X, y) > 0.9
+
+
 def test_a_class_without_weight_is_never_predicted(rng):
     X, y = rings(rng, 150)
     model = KernelSVMClassifier(gamma=0.3, class_weight={1: 0}).fit(X, y)

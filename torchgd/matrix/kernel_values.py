@@ -123,17 +123,17 @@ class KernelSpace:
             self._origin = (sample[0] + (sample - sample[0]).mean(0)) * movable  # exact for a constant column
 
         precise = precise or rows <= FLOAT32_ROWS or kernel.name == "linear"
-        for dtype in [np.float64] if precise else [np.float32, np.float64]:
-            self.dtype: np.dtype = np.dtype(dtype)
+        for name in ([] if precise else ["float32"]) + ["float64"]:
+            self.dtype = np.dtype(name)
             self.points = self.prepare(X)
             lengths = self._fetch(self.points.lengths).astype(float)
             with np.errstate(over="ignore", invalid="ignore"):
                 self.diagonal = np.abs(kernel(lengths, lengths, lengths))
                 excess = kernel.gamma * lengths.max() / FLOAT32_EXPONENT
-            if excess <= 1 and max(self.diagonal.max(), kernel.gamma) < float(np.finfo(dtype).max) ** 0.5:
+            if excess <= 1 and max(self.diagonal.max(), kernel.gamma) < float(np.finfo(self.dtype).max) ** 0.5:
                 break
         # The RBF kernel's values are at most 1, but their error grows with the lengths that its exponent comes from.
-        self._value_error = np.finfo(dtype).eps * self.diagonal.max() * (max(1.0, excess) if movable else 1.0)
+        self._value_error = np.finfo(self.dtype).eps * self.diagonal.max() * (max(1.0, excess) if movable else 1.0)
 
     def _product(self, a: Number, b: Number) -> Number:
         """A card's TF32 products keep three digits, too few for a duality gap. Products in float64 never use it."""

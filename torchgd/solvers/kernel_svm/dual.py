@@ -77,7 +77,11 @@ class Dual:
     @np.errstate(all="ignore")  # a pair may have no free rows
     def assess(self) -> Assessment:
         pairs, beta, residuals = self.pairs, self.beta, self.residuals
-        can_rise, can_fall = beta < self.upper, beta > self.lower
+        alpha = np.abs(beta)
+        total = pairs.reduce(np.add, alpha) + self._other_total
+        # Keeping Σβ at 0 can leave a coefficient a rounding error short of its bound. It must not decide the bias.
+        leftover = pairs.by_row(1e-14 * total)
+        can_rise, can_fall = beta + leftover < self.upper, beta - leftover > self.lower
         rising, falling = np.where(can_rise, residuals, -np.inf), np.where(can_fall, residuals, np.inf)
         highest, lowest, free = pairs.reduce(np.maximum, rising), pairs.reduce(np.minimum, falling), can_rise & can_fall
 
@@ -87,8 +91,7 @@ class Dual:
         bias = np.where(count > 0, pairs.reduce(np.add, residuals * free) / count, middle)
         biases = pairs.by_row(bias)
 
-        shortfalls, alpha = self.signs * (residuals - biases), np.abs(beta)  # a shortfall is 1 − yz
-        total = pairs.reduce(np.add, alpha) + self._other_total
+        shortfalls = self.signs * (residuals - biases)  # 1 − yz
         loss = pairs.reduce(np.add, positive_part(shortfalls) * self.weights) + self._other_slack / self.C
         norm = total - pairs.reduce(np.add, alpha * shortfalls) - self._other_slack
         if not np.isfinite(norm).all():

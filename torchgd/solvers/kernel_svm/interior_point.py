@@ -66,12 +66,15 @@ def solve_exactly(problem: Subproblem, rows: Indices, cancelled: threading.Event
 
 
 def _adopt(problem: Subproblem, rows: Indices, beta: Vector) -> bool:
-    """Setting coefficients to their bounds changed Σβ by a hair. The one with the most room makes up for that."""
-    excess, lower, upper = (beta - problem.beta[rows]).sum(), problem.lower[rows], problem.upper[rows]
+    """Take these coefficients if they are feasible and raise the dual."""
+    # Setting coefficients to their bounds changed Σβ by a hair. The one with the most room makes up for that.
+    lower, upper = problem.lower[rows], problem.upper[rows]
     freest = np.minimum(beta - lower, upper - beta).argmax()
-    beta[freest] -= excess
-    if not lower[freest] <= beta[freest] <= upper[freest]:
+    beta[freest] -= (beta - problem.beta[rows]).sum()
+    moved = beta - problem.beta[rows]
+    scores = moved @ problem.K[rows]
+    if not (lower[freest] <= beta[freest] <= upper[freest] and moved @ (problem.residuals - scores / 2)[rows] > 0):
         return False
-    problem.residuals[:] -= (beta - problem.beta[rows]) @ problem.K[rows]
     problem.beta[rows] = beta
+    problem.residuals[:] -= scores
     return True

@@ -4,6 +4,9 @@ This is the decomposition method of Joachims's SVMlight (1999). In each *round*,
 over a working set of rows. The other rows' residuals are then updated for all pairs together, so that one kernel
 value serves every pair that needs it. Rows far from all their margins are set aside ("shrinking"). An *iteration* is
 some rounds, after which those rows catch up, and the duality gap is exact.
+
+`dual` holds the variables and measures the gap. `working_set` takes a round, with `smo` or `interior_point` for each
+subproblem. `small_classes` gives pairs of few rows a head start.
 """
 
 from __future__ import annotations
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 
 EXACT_ROWS = 200  # up to here, the exact optimum takes a millisecond longer
 ROUNDS = 32  # the most in one iteration
+STUCK = 1e-5  # a round that closes less than this share of the gap ends its iteration
 PATIENCE = 4  # iterations in which the gap must shrink, or the dual grow, by a tenth of the gap
 CLEARANCE = 0.25  # a row is set aside if it is further from its margins than this share of the largest violation
 WORTH_SHRINKING = 0.25  # the share of the rows that must be that far
@@ -48,6 +52,8 @@ class KernelSolver:
         labels: each row's class. Every class from 0 up must have a row.
         weights: a factor on each row's C.
     """
+
+    _now: Assessment
 
     def __init__(self, X: Features, labels: Indices, weights: Vector, goal: Goal, settings: Settings) -> None:
         if inf == goal.C and not settings.kernel.is_positive:
@@ -107,8 +113,9 @@ class KernelSolver:
                 ends_iteration, may_shrink = True, False
             else:
                 precisions = np.maximum(PRECISION * np.minimum(self._target, now.violation), 4 * self._rounding(dual))
-                ends_iteration = self._working_sets.improve(dual, now, unfinished, precisions)
-                self._rounds_left, may_shrink = self._rounds_left - 1, True
+                gain, ends_iteration = self._working_sets.improve(dual, now, unfinished, precisions)
+                is_stuck = gain <= STUCK * gap_of(now.primal.sum(), now.dual.sum()) * now.dual.sum()
+                self._rounds_left, may_shrink = 0 if is_stuck else self._rounds_left - 1, True
             now = dual.assess()
             if outermost and (ends_iteration or self._needs_float64(now)):
                 break

@@ -59,10 +59,14 @@ class WorkingSets:
             solve_exactly(problem, undecided, cancelled)
             smo(rows)
 
-    def improve(self, dual: Dual, now: Assessment, unfinished: Indices, precisions: Vector) -> bool:
-        """Solve these pairs' subproblems, each to its precision in margins. Returns whether they held all the rows."""
+    def improve(self, dual: Dual, now: Assessment, unfinished: Indices, precisions: Vector) -> tuple[float, bool]:
+        """Solve these pairs' subproblems, each to its precision in margins.
+
+        Returns:
+            How much the dual rose, and whether the working sets held all of these pairs' rows.
+        """
         pairs, before, lots = dual.pairs, dual.beta.copy(), self._random.random(len(dual.rows))
-        solved, residuals = np.zeros(before.shape, bool), np.empty_like(before)
+        solved, residuals = np.zeros(before.shape, bool), np.zeros_like(before)
 
         def improve_pair(pair: int, cancelled: threading.Event) -> None:
             a, b, precision = int(pairs.first[pair]), int(pairs.second[pair]), precisions[pair]
@@ -80,6 +84,8 @@ class WorkingSets:
 
         side_by_side(improve_pair, unfinished.tolist(), len(dual.rows) ** 2)
         left_out = (pairs.by_row(pairs.reduce(np.maximum, solved) > 0) & ~solved).any(0)
-        dual.subtract_scores(self._space, dual.beta - before, left_out)
+        change = dual.beta - before
+        gain = float(np.vdot(change, dual.residuals + residuals)) / 2  # the mean of the slopes before and after
+        dual.subtract_scores(self._space, change, left_out)
         np.copyto(dual.residuals, residuals, where=solved)
-        return not left_out.any()
+        return gain, not left_out.any()
