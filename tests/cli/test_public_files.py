@@ -33,6 +33,13 @@ def test_scores(data, cli, file, test, options, measure, least):
     assert record[measure] >= least
 
 
+def test_adults_probabilities(data, cli):
+    record = cli(
+        "train --json --target target", data / "tables/adult.data", "--test", data / "tables/adult.test"
+    ).json()
+    assert (record["roc_auc"] >= 0.904, record["log_loss"] <= 0.322) == (True, True)
+
+
 def test_every_message_is_accounted_for(data, cli):
     file = data / "text/SMSSpamCollection"
     result = cli("train --target 1 --out m --json", file)

@@ -327,6 +327,16 @@ def test_a_file_too_large_for_the_memory_streams_unasked(cli, table, monkeypatch
     assert torchgd.load("m").training["stream"]
 
 
+def test_a_libsvm_file_does_not_fit_in_a_few_times_its_size(cli, monkeypatch):
+    X = np.random.default_rng(0).random((ROWS, 100)).round(2)
+    dump_svmlight_file(X * (X > 0.9), X[:, 0] > 0.5, "rows.svm")
+    monkeypatch.setattr(streaming, "SMALL_FILE", 0)
+    for times, streamed in ((4, True), (20, False)):
+        left = streaming.RESERVE + times * Path("rows.svm").stat().st_size
+        monkeypatch.setattr(streaming, "memory_left", lambda left=left: left)
+        assert ("so it is streamed" in cli("train rows.svm --holdout 0").err) == streamed
+
+
 def test_running_out_of_memory_after_all_streams_too(cli, table, monkeypatch):
     def no_room(*arguments):
         raise MemoryError

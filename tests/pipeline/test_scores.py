@@ -68,6 +68,14 @@ def test_calibration_finds_the_true_probabilities(classes, tilt):
     assert (calibration.offsets is not None) == tilt
 
 
+def test_one_wild_row_does_not_flatten_the_probabilities():
+    random = np.random.default_rng(0)
+    z = random.normal(size=1000)
+    y = (4 * z > random.logistic(size=1000)).astype(int)
+    z[0] = 1e7
+    assert Calibrator(np.outer(z, [-1, 1]), y, np.array([9, 9])).fitted().scale == pytest.approx(2, rel=0.25)
+
+
 def test_a_few_rows_that_are_all_right_do_not_imply_certainty_nor_wrong_ones_a_reversal():
     scores, y, sizes = np.array([[1.0, -1], [-1, 1]] * 4), np.array([0, 1] * 4), np.array([9, 9])
     assert np.exp(Calibrator(scores, y, sizes).fitted().log_probabilities(scores))[0, 0] == pytest.approx(0.9, abs=1e-3)

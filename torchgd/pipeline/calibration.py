@@ -13,10 +13,11 @@ from torchgd.matrix.arrays import Indices, Vector
 
 NEWTON_STEPS = 50
 SETTLED = 1e-7  # of the log loss left to gain, as a share of it
+FARTHEST = 10  # times the median: larger scores count as only so large, or one wild row would decide the scale
 WORTH_OFFSETS = 0.01  # the share of the log loss that they must save
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Calibration:
     """Without offsets, the likeliest class is always the predicted one."""
 
@@ -52,8 +53,9 @@ class Calibrator:
 
     def __init__(self, scores: Vector, y: Indices, sizes: Indices) -> None:
         scores = np.asfortranarray(scores - scores.mean(1, keepdims=True))  # sums over a few classes are quicker so
-        self._unit = float(np.abs(scores).mean()) or 1.0
-        self._scores, self._y = scores / self._unit, y
+        lengths = np.abs(scores).max(1, keepdims=True)
+        self._unit = float(np.median(lengths) or lengths.mean() or 1)
+        self._scores, self._y = scores / np.maximum(self._unit, lengths / FARTHEST), y
         frequencies = np.log(sizes + 1.0) if len(sizes) > 2 else np.array([0.0, 1.0])
         self._direction = frequencies - frequencies.mean()
 

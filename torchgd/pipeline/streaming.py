@@ -8,12 +8,11 @@ import numpy as np
 
 from torchgd.data.features.encoding import encode
 from torchgd.data.features.learning import learn_features
-from torchgd.data.features.roles import assign_roles
+from torchgd.data.features.roles import as_number, assign_roles
 from torchgd.data.readers import files
 from torchgd.data.readers.parquet import is_parquet
-from torchgd.data.readers.reading import LIBSVM_PARTS, read_parts
+from torchgd.data.readers.reading import read_parts
 from torchgd.data.readers.table import Table
-from torchgd.matrix.arrays import stored_values
 from torchgd.pipeline.examples import target_column
 from torchgd.pipeline.fitting import objective_of, settings_of
 from torchgd.pipeline.limits import memory_left
@@ -25,7 +24,7 @@ from torchgd.solvers.linear import require_streamable
 
 RESERVE = 2**28  # bytes for the libraries that a large fit has yet to load
 SMALL_FILE = 2**20  # bytes. Streaming a file as small would save nothing, unless it is compressed
-MATRIX_COPIES = 3  # the whole table's features, the two sides of the split, and those of the refit
+MATRIX_COPIES = 4  # the whole table's features, the two sides of the split, the refit's, and the solver's
 PARSED_CELL = 12  # bytes: a number, and the index of its spelling
 TERMS = 100  # the most bytes of features that a byte of text gives, as runs of characters
 
@@ -83,14 +82,18 @@ def _exceeds_memory(path: Path, recipe: Recipe) -> bool:
         table = next(read_parts(path, recipe.reading))
         if table.is_last:
             return False
-        roles = assign_roles(table, target_column(table, recipe.target), recipe.kinds, len(table))
-        X = encode(learn_features([(table, np.arange(len(table)))], roles), table, float)
+        target = target_column(table, recipe.target)
+        features = learn_features(
+            [(table, np.arange(len(table)))], assign_roles(table, target, recipe.kinds, len(table))
+        )
+        classes = recipe.regression is False or not as_number(table, target)  # whose features are float32
+        X = encode(features, table, np.float32 if classes else np.float64)
         held = sum(column.nbytes + PARSED_CELL * len(table) for column in table.columns.values())
-        held += (MATRIX_COPIES + (table.matrix is not None)) * stored_values(X).nbytes
+        copies = MATRIX_COPIES + (table.matrix is not None)
+        held += copies * (X.nbytes if isinstance(X, np.ndarray) else X.data.nbytes + X.indices.nbytes)
         if parquet:
             from pyarrow.dataset import dataset
 
             return held * dataset(path, format="parquet").count_rows() / len(table) > left
-        part_bytes = files.PART_BYTES * (LIBSVM_PARTS if table.matrix is not None else 1)
-        return (1 + held / part_bytes) * _text_bytes(path) > left
+        return (1 + held / files.PART_BYTES) * _text_bytes(path) > left
     return False

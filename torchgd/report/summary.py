@@ -117,7 +117,7 @@ def score_sections(title: str, record: Mapping[str, Any]) -> Iterator[Section]:
 def influence_section(features: Sequence[Mapping[str, Any]]) -> Section:
     title = "Most influential features"
     if features[0]["class"] is None:
-        heading = "effect of a usual step, or against the average row"
+        heading = "effect of a usual step from the average row"
         return Section(title, {"feature": "{feature}", heading: "{effect:+.6g}"}, features)
     rows = [
         {"class": label, "features": ", ".join(row["feature"] for row in group)}
