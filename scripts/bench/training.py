@@ -72,8 +72,9 @@ def same_steps(*settings: Any) -> dict[str, Result]:
 
 
 def same_steps_row(data: str | MadeUp, loss: str, rule: str, batch_size: int | None, epochs: int) -> Row:
+    slow = data == "MNIST" and batch_size == 1 and epochs >= 10  # the peer takes several seconds for each run
     work = f"{epochs} epochs of {loss}, {rule}, batch {batch_size or 'of all'}: {data}"
-    return Row("fit", work, partial(same_steps, data, loss, rule, batch_size, epochs))
+    return Row("fit", work, partial(same_steps, data, loss, rule, batch_size, epochs), slow=slow)
 
 
 def sparse_steps(data: str | MadeUp, epochs: int = 5, lr: float = 0.1) -> dict[str, Result]:

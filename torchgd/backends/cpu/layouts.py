@@ -27,7 +27,7 @@ LOSS_VECTOR = 20  # to apply a loss to a vector of scores
 UPDATE_VECTOR, STATE_VECTOR = 3, 6  # to update a vector of weights, and more for each state tensor of the rule
 PASS_LINE = 40  # to pass 64 bytes to another thread
 MEETING = 3500  # for the threads to wait for each other, where their cores share no cache
-PACK_ELEMENT = 6  # to pack an element of a dense row, mostly spent on getting fresh memory
+PACK_ELEMENT, PACK_ENTRY = 1, 26  # to pack a dense row: for each element, and for each non-zero's fresh memory
 
 
 class Split(NamedTuple):
@@ -190,7 +190,8 @@ class PackedLayout(Layout):
         self._packing = packed.Packing(self.dtype, column_dtype, tile, tiles, distant)
         self._row_cycles = 40 + entries * (2.5 + 1.5 * ceil(self.width / lanes))
         if not X.is_sparse_csr and not problem.memo:
-            self._row_cycles += PACK_ELEMENT * X.shape[1] / available_threads() / passes * split.shards
+            packing = X.shape[1] * (PACK_ELEMENT + PACK_ENTRY * density)
+            self._row_cycles += packing / available_threads() / passes * split.shards
         touched = batch_size * entries * max(1, lanes / self.width)
         self.few_touched = (
             split.shards == split.slices == 1 and 2 * touched < self._features < packed.MOST_LISTED // tiles
