@@ -183,11 +183,11 @@ def test_stopping_short_says_so(rng, solver):
 
 
 @pytest.mark.parametrize("intercept", [True, False])
-def test_many_narrow_rows_are_centred_in_compiled_code(rng, monkeypatch, intercept):
-    monkeypatch.setattr(direct, "MANY_ROWS", 100)
-    X, weights = rng.normal(5, 1, (300, 7)), rng.random(300)
+def test_narrow_rows_in_several_blocks_are_centred(rng, monkeypatch, intercept):
+    monkeypatch.setattr(direct, "BLOCK_ELEMENTS", 700)
+    X = rng.normal(5, 1, (300, 7))
     y = X @ rng.normal(size=(7, 2)) + rng.normal(3, 1, (300, 2))
-    ours, ridge = (kind(2.0, fit_intercept=intercept).fit(X, y, weights) for kind in (LinearRegressor, Ridge))
+    ours, ridge = (kind(2.0, fit_intercept=intercept).fit(X, y) for kind in (LinearRegressor, Ridge))
     assert_allclose(ours.predict(X), ridge.predict(X), rtol=1e-9)
 
 

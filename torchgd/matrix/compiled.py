@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from torchgd.jit.compiler import call, traced_kernel
 from torchgd.jit.loops import address, bits, entry, inner, prefetch
-from torchgd.matrix.arrays import Features, Floats, Indices, Vector
+from torchgd.matrix.arrays import Features, Indices, Vector
 from torchgd.matrix.packing import pack_rows
 from torchgd.matrix.row_kernels import (
     ADD,
@@ -174,19 +174,6 @@ def score_lines(
         if len(best):
             best[row] = winner
     return total
-
-
-@entry
-def fill_centred(block: Floats, first: float, X: Floats, x_origin: Floats, Y: Vector, y_origin: Vector) -> None:
-    """block = [first, X − x_origin, Y − y_origin]"""
-    features = X.shape[1]
-    for row in range(len(block)):
-        own, x = block[row], X[row]
-        own[0] = first
-        for j in range(features):
-            own[np.uint64(j + 1)] = block.dtype.type(x[j]) - x_origin[j]
-        for j in range(len(y_origin)):
-            own[1 + features + j] = Y[row, j] - y_origin[j]
 
 
 @entry

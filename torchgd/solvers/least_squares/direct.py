@@ -3,10 +3,9 @@
 The rows are read in blocks, so no copy of X is made. Where many weights fit equally well, the shortest is returned.
 """
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import iadd
 from typing import Any
 
@@ -19,10 +18,7 @@ from torchgd.matrix.arrays import Features, Vector, as_dense, require_finite, ro
 from torchgd.parallel import over_blocks
 
 BLOCK_ELEMENTS = 1 << 17
-NARROW, MANY_ROWS = (
-    256,
-    1 << 17,
-)  # for such data compiled code is quicker: NumPy starts a loop for each row
+NARROW = 64  # columns
 THREADS_BYTES = 1 << 30
 FLOAT32_WORK = 1 << 31  # multiply-adds above which float32 data has float32 products, summed by blocks in float64
 # A column that the others explain but for this share of its variance is beyond what a Gram matrix resolves.
@@ -62,28 +58,33 @@ class _Centred:
     def blocks(self, slices: Iterable[slice], dtype: Any) -> Iterator[Any]:
         """Rows of √c·[1, x − origin, y − origin]. Each block overwrites the one before."""
         memory, features = np.empty((self.block_rows, self.width), dtype), self.X.shape[1]
-        in_rows = isinstance(self.X, np.ndarray) and self.X.flags.c_contiguous and self.X.dtype.char in "fd"
-        compiled = in_rows and self.width <= NARROW and len(self.Y) >= MANY_ROWS and "numba" in sys.modules
-        if compiled:
-            from torchgd.matrix.compiled import fill_centred
         for taken in slices:
-            block, X, Y = memory[: len(self.Y) - taken.start], as_dense(self.X[taken]), self.Y[taken]
-            if compiled:
-                fill_centred(
-                    block,
-                    float(self.intercept),
-                    X,
-                    self.origin[0].astype(dtype),
-                    np.ascontiguousarray(Y),
-                    self.origin[1],
-                )
-            else:
-                block[:, 0] = self.intercept
-                np.subtract(X, self.origin[0], out=block[:, 1 : 1 + features], dtype=dtype)
-                np.subtract(Y, self.origin[1], out=block[:, 1 + features :], casting="same_kind")
+            block = memory[: len(self.Y) - taken.start]
+            block[:, 0] = self.intercept
+            np.subtract(as_dense(self.X[taken]), self.origin[0], out=block[:, 1 : 1 + features], dtype=dtype)
+            np.subtract(self.Y[taken], self.origin[1], out=block[:, 1 + features :], casting="same_kind")
             if self.weights is not None:
                 block *= np.sqrt(self.weights[taken, None]).astype(dtype)
             yield block
+
+    @np.errstate(over="ignore", invalid="ignore")  # the caller looks for both in the result
+    def products(self, slices: Iterable[slice], dtype: Any) -> Vector:
+        """Σ blockᵀ·block. NumPy starts a loop for each row, so narrow ones are moved as one long vector instead."""
+        X, features = self.X, self.X.shape[1]
+        if not (isinstance(X, np.ndarray) and X.flags.c_contiguous and self.width < NARROW and self.weights is None):
+            return _sum_of_products(self.blocks(slices, dtype))
+        origins = np.tile(self.origin[0].astype(dtype), (self.block_rows, 1))
+        moved, ends = np.empty_like(origins), np.full((self.width - features, self.block_rows), self.intercept, dtype)
+        own, mixed, rest = np.zeros((features, features)), np.zeros((len(ends), features)), np.zeros((len(ends),) * 2)
+        for taken in slices:
+            count = len(X[taken])
+            rows, others = np.subtract(X[taken], origins[:count], out=moved[:count]), ends[:, :count]
+            np.subtract(self.Y[taken].T, self.origin[1][:, None], out=others[1:], casting="same_kind")
+            own += rows.T @ rows
+            mixed += others @ rows
+            rest += np.vecdot(others[:, None], others)
+        order = [features, *range(features), *range(features + 1, self.width)]
+        return np.vstack([np.hstack([own, mixed.T]), np.hstack([mixed, rest])])[order][:, order]
 
     def over_rows(self, task: Callable[[Iterator[Any]], Any], dtype: Any, most_threads: int) -> list[Any]:
         return over_blocks(lambda slices: task(self.blocks(slices, dtype)), len(self.Y), self.block_rows, most_threads)
@@ -149,7 +150,9 @@ def _pivoted_solve(gram: Vector, right: Vector, precision: int) -> tuple[Vector,
 def _by_normal_equations(problem: _Centred, dtype: Any) -> tuple[Vector, Vector, float] | None:
     d = problem.X.shape[1]
     threads = _most_threads(problem.width)
-    sums = reduce(iadd, problem.over_rows(_sum_of_products, dtype, threads))
+    sums = reduce(
+        iadd, over_blocks(partial(problem.products, dtype=dtype), len(problem.Y), problem.block_rows, threads)
+    )
     if not np.isfinite(sums.trace()):
         return None
     means = sums[0, 1:] / (sums[0, 0] or 1.0)
