@@ -56,7 +56,7 @@ class _CrossValidated(LinearEstimator):
         return super()._objective(self._strength_ if strength is None else strength)
 
     def _fold_weights(self, rows: MemoryRows, train: Indices, own: Vector | None) -> Vector:
-        weights = np.bincount(np.arange(len(rows.y))[train], minlength=len(rows.y)) * (1.0 if own is None else own)
+        weights: Any = np.bincount(np.arange(len(rows.y))[train], minlength=len(rows.y)) * (1.0 if own is None else own)
         if is_classifier(self):
             weights = inputs.with_class_weights(self.class_weight, self.classes_, rows.y, weights)
             if np.count_nonzero(np.bincount(rows.y, weights)) < 2:
@@ -67,7 +67,7 @@ class _CrossValidated(LinearEstimator):
 
     def _score_fold(self, found: Weights, X: Any, y: Any, weights: Vector | None) -> float:
         model, options = copy(self), {} if weights is None else {"sample_weight": weights}
-        vars(model).pop("feature_names_in_", None)
+        model.__dict__.pop("feature_names_in_", None)
         model._set_weights(*found)
         if self.scoring is not None:
             return float(get_scorer(self.scoring)(model, X, self.classes_[y] if y.ndim == 1 else y, **options))

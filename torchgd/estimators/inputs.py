@@ -24,10 +24,9 @@ MOST_FEATURES = 1 << 31
 
 def from_torch(data: Any) -> Any:
     """A tensor as an array or a SciPy matrix; anything else as it is."""
-    if not isinstance(data, getattr(sys.modules.get("torch"), "Tensor", ())):
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(data, torch.Tensor)):
         return data
-    import torch
-
     from torchgd.nn.inputs import as_tensor
 
     tensor = as_tensor(data.detach(), "X").cpu()

@@ -103,7 +103,7 @@ class LinearEstimator(Estimator):
         self._descent_ = GradientDescent(objective, method, device, *start, solved="history_" in vars(self))
         # What a fit proved about its weights does not hold for the next ones.
         for name in ("history_", "duality_gap_", "support_", "dual_coef_", "n_support_", "outliers_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     def _learn_chunk(self, X: Features, y: Targets, weights: Vector | None, outputs: int) -> None:
         settings = self._objective(), self.solver, self.device  # set_params may change them

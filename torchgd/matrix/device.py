@@ -28,7 +28,7 @@ class DeviceBlock(Block):
         return self._copy(array, self.dtype)
 
     def _copy(self, array: Floats, dtype: np.dtype) -> Tensor:
-        return torch.from_numpy(np.require(array, dtype, "CW")).to(self._device)
+        return torch.from_numpy(np.require(array, dtype, ["C", "W"])).to(self._device)
 
     def fetch(self, array: Tensor) -> Floats:
         return array.cpu().numpy()

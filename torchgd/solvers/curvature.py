@@ -73,7 +73,7 @@ def plan_for(objective: Objective, rows: Rows) -> Plan:
     while sampled > 8 and work(width, sampled) > FREE_WORK + PASSES_WORTH * one_pass:
         sampled *= 0.75
         if not outline.dense:  # fewer columns, but enough rows for them
-            width = max(min(width, int(sampled / ROWS_PER_COLUMN)), np.count_nonzero(outline.filled > 0.5), 1)
+            width = max(min(width, int(sampled / ROWS_PER_COLUMN)), int(np.sum(outline.filled > 0.5)), 1)
     thorough = width == rows.features and sampled >= ROWS_PER_COLUMN * width
     columns = np.sort(np.argpartition(-outline.filled, width - 1)[:width])
     return Plan(columns, hessians, sampled, 1 + work(width, sampled) / one_pass, False, thorough)

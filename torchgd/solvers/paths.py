@@ -55,6 +55,7 @@ def cross_validate(
     """
     tol = default_tol(objectives[0]) if settings.tol is None else settings.tol
     settings = replace(settings, tol=FOLD_SLACK * tol)
+    advance: Folds
     if takes_compiled_svm(objectives[0], folds[0], settings):
         from torchgd.solvers.svm.linear import dual_path
 
@@ -72,5 +73,5 @@ def cross_validate(
                 break
         if not k or scores[:, k].mean() > means.max():
             best = found
-    weights, bias = (sum(parts) / len(folds) for parts in zip(*best, strict=True))
+    weights, bias = (np.mean(parts, axis=0) for parts in zip(*best, strict=True))
     return scores, gaps, (weights, bias)

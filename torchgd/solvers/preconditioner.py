@@ -116,7 +116,8 @@ class Preconditioner:
         fleeting = (lasting > 0) & (FLEETING * lasting < spreads[plan.columns])
         self._fleeting = np.divide(1, lasting + l2, out=np.zeros_like(lasting), where=fleeting)
         self._centres, self._bias_inverse = centres.astype(dtype, copy=False), (intercept / totals).astype(dtype)
-        self._columns, self._blocks = plan.columns, {}
+        self._columns = plan.columns
+        self._blocks: dict[int, tuple[Indices, Inverse]] = {}
         work = plan.hessians * len(plan.columns) ** 2 * min(plan.sampled, rows.outline.rows)
 
         def invert(output: int, cancelled: Event) -> None:

@@ -51,7 +51,8 @@ class ProximalSolver:
             objective.intercept and not objective.loss.takes_classes
         )
         zero = np.zeros((rows.outputs, self._design.features)), constant
-        self._weights, self._bias = zero if start is None else self._design.as_prepared(*start)
+        found: Weights = zero if start is None else self._design.as_prepared(*start)
+        self._weights, self._bias = found
         self._scores, self.bound = self._scores_of(self._weights, self._bias), 0.0
         self.value = self._value(self._scores, self._weights)
 
@@ -123,7 +124,7 @@ class ProximalSolver:
                 sums += rows.T @ rows
             return sums
 
-        sums = sum(over_blocks(share, len(h), GRAM_ROWS))
+        sums = np.sum(over_blocks(share, len(h), GRAM_ROWS), axis=0)
         moved = sums[-1, :-1] / (sums[-1, -1] or 1.0) * self._objective.intercept
         return sums[:-1, :-1] - np.outer(moved, sums[-1, :-1]), centre + moved
 

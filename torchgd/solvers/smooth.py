@@ -120,7 +120,7 @@ class SmoothSolver:
 
     def _start(self, weights: Weights | None) -> None:
         rows, intercept = self._rows, self._objective.intercept
-        model = np.zeros((rows.features + 1, rows.outputs), rows.dtype)
+        model: Floats = np.zeros((rows.features + 1, rows.outputs), rows.dtype)
         model[-1] = intercept * (rows.outline.target_mean if weights is None else weights[1] + weights[0] @ rows.offset)
         if weights is not None:
             model[:-1] = weights[0].T
