@@ -11,9 +11,12 @@ import torch
 from fit_peers import DECAY, Case, jax_scan, ours, torch_loop
 from timing import Contender, print_header, print_row, race
 
+from torchgd import fit
 from torchgd.backends.cuda.streams import on_own_stream
+from torchgd.optim import Adagrad
 from torchgd.training.sweeps import side_by_side
 
+WATCHED = "torchgd, with a callback"
 GRAPH_STEPS = 67  # in one CUDA graph; with 60,032 rows an epoch is 14 replays, and has no short batch
 
 
@@ -54,7 +57,7 @@ def graphed(case: Case, name: str, compiled: bool) -> Contender:
         for batch in batches:
             step(batch)
 
-    def train() -> None:
+    def train(kept: object = step) -> None:  # the graph reads tensors that only `step` keeps alive
         torch._foreach_zero_(tensors)
         for order in case.orders():
             for chunk in order.cuda().view(-1, *batches.shape):
@@ -62,6 +65,13 @@ def graphed(case: Case, name: str, compiled: bool) -> Contender:
                 graph.replay()
 
     return lambda: train
+
+
+def watched(case: Case) -> Callable[[], object]:
+    """With a callback, the host takes a turn after every epoch."""
+    model = case.model()
+    optimizer, case.final[WATCHED] = Adagrad(case.groups(model), case.lr), (model.weight, model.bias)
+    return lambda: fit(model, optimizer, case.X, case.y, case.epochs, case.batch_size, callbacks=[lambda run: None])
 
 
 def waited(contender: Contender) -> Callable[[], object]:
@@ -87,6 +97,7 @@ def compare(loss: str) -> None:
     case = mnist_like(loss, epochs=10)
     contenders: dict[str, Contender] = {
         "torchgd": partial(ours, case),
+        WATCHED: partial(watched, case),
         "CUDA graph": graphed(case, "CUDA graph", compiled=False),
         "torch.compile in a CUDA graph": graphed(case, "torch.compile in a CUDA graph", compiled=True),
     }
@@ -94,7 +105,7 @@ def compare(loss: str) -> None:
         contenders |= {name: jax_scan(case, True, name, unroll) for name, unroll in (("JAX", 1), ("JAX, unrolled", 14))}
     else:
         print("JAX is left out: no build of it for this GPU is installed.")
-    seconds = race({name: partial(waited, contender) for name, contender in contenders.items()}, rounds=3)
+    seconds = race({name: partial(waited, contender) for name, contender in contenders.items()}, rounds=5)
     print(f"\n{len(case.X):,} × 784 → 10, {loss}, Adagrad, batch 64 on {torch.cuda.get_device_name()}\n")
     print_header("Way", "Epoch (ms)", "Times torchgd's", "Objective")
     for name, time in seconds.items():

@@ -227,7 +227,7 @@ def test_many_blocks_advance_a_counter_once():
 @pytest.mark.parametrize("kind", [LinearSVM, SoftmaxRegression, partial(LinearSVM, loss="multiclass_hinge")])
 @pytest.mark.real_card
 def test_epochs_of_mnists_shape_and_their_gradients(kind, optimizer):
-    X, y = torch.rand(3001, 784, dtype=torch.float64), torch.randint(10, (3001,))
+    X, y = torch.rand(10_001, 784, dtype=torch.float64), torch.randint(10, (10_001,))
     start = kind(784, 10, init="random", dtype=torch.float64)
     models = [deepcopy(start).cuda(), deepcopy(start).cuda(), start]
     for model, engine in zip(models, ("fused", "fused", "autograd"), strict=True):
@@ -274,7 +274,7 @@ def test_formulas_in_triton_agree_with_numpy_and_need_no_source(back_end, launch
 @pytest.mark.cuda
 @pytest.mark.real_card
 def test_fits_on_their_own_streams_give_what_they_give_alone():
-    X, y = torch.rand(6000, 784, device="cuda"), torch.randint(10, (6000,), device="cuda")
+    X, y = torch.rand(12_000, 784, device="cuda"), torch.randint(10, (12_000,), device="cuda")
 
     def trained(kind, optimizer):
         model = kind(784, 10, device="cuda")
@@ -286,9 +286,10 @@ def test_fits_on_their_own_streams_give_what_they_give_alone():
     assert_close(together, [job() for job in jobs], rtol=0, atol=0)
 
 
-def test_orders_drawn_ahead_are_the_same_and_leave_the_generator_in_step():
+def test_orders_drawn_ahead_are_the_same_and_leave_the_generator_in_step(monkeypatch):
+    monkeypatch.setattr("torchgd.training.sources.orders.ROWS_AHEAD", 150)
     ahead, generators = OrdersAhead(), [torch.Generator().manual_seed(1) for _ in range(2)]
-    for epochs, seed in [(1, None), (1, None), (2, None), (2, None), (2, 5), (2, None)]:
+    for epochs, seed in [(1, None), (1, None), (2, None), (2, None), (7, 5), (2, None)]:
         for generator in generators if seed else ():
             generator.manual_seed(seed)
         assert torch.equal(ahead(50, epochs, generators[0]), draw_orders(50, epochs, generators[1]))

@@ -15,6 +15,7 @@ from torchgd.formulas.rules import Update
 from torchgd.optim.base import Group, RuleOptimizer
 from torchgd.optim.plan import COUNTER
 from torchgd.training.engine import Engine
+from torchgd.training.sources.orders import ROWS_AHEAD
 from torchgd.training.task import Task
 
 CALL_SECONDS = 0.2  # Ctrl-C waits for the call in progress
@@ -59,11 +60,8 @@ class FusedEngine(Engine):
     def epochs_per_call(self) -> int:
         rows = len(self.task.rows)
         steps = ceil(rows / self.task.batch_size)
-        return (
-            1
-            if self._fixed_steps_per_call()
-            else max(1, min(self._steps_per_call // steps, MOST_ROWS_PER_CALL // rows))
-        )
+        most_rows = MOST_ROWS_PER_CALL if self.task.rows.X.is_cpu else ROWS_AHEAD
+        return 1 if self._fixed_steps_per_call() else max(1, min(self._steps_per_call // steps, most_rows // rows))
 
     @cached_property
     def _in_order(self) -> Tensor:

@@ -67,6 +67,7 @@ class Epoch:
         self, problem: LinearProblem, batch_size: int, passes: float, workspaces: WorkspaceCache | None = None
     ) -> None:
         self._problem, self._layout = problem, _layout(problem, batch_size)
+        self._places: tuple[tuple[bytes, bytes], Tensor, Tensor] | None = None
 
     def lazy_decay(self, update: Update | None, averaged: bool) -> None:
         """Weight decay is applied at every step."""
@@ -76,22 +77,27 @@ class Epoch:
 
     def _order(self, batches: Batches) -> Tensor:
         """Each batch's rows, filled with −1 to whole tiles, and then two batches of none."""
-        device = self._problem.X.device
-        bounds = np.zeros((2, len(batches.sizes) + 2, 1), np.int64)
-        bounds[:, :-2, 0] = batches.starts, batches.sizes
-        starts, sizes = torch.from_numpy(bounds).to(device, non_blocking=True)
-        offsets = torch.arange(self._layout.tiles * self._layout.tall, device=device)
-        rows = batches.order.take((starts + offsets).clamp_(max=len(batches.order) - 1))
-        return rows.masked_fill_(offsets >= sizes, -1).int()
+        key = batches.starts.tobytes(), batches.sizes.tobytes()  # the same in every epoch
+        if self._places is None or self._places[0] != key:
+            bounds = np.zeros((2, len(batches.sizes) + 2, 1), np.int64)
+            bounds[:, :-2, 0] = batches.starts, batches.sizes
+            starts, sizes = torch.from_numpy(bounds).to(self._problem.X.device, non_blocking=True)
+            offsets = torch.arange(self._layout.tiles * self._layout.tall, device=starts.device)
+            padding = offsets >= sizes
+            self._places = key, (starts + offsets).masked_fill_(padding, 0), padding
+        _, places, padding = self._places
+        return batches.order.take(places).masked_fill_(padding, -1).int()
 
     def _schedule(self, parameters: Sequence[TrainedParameter], updates: Sequence[Traced], batches: Batches) -> Tensor:
-        steps = np.arange(len(batches.sizes), dtype=np.float64)
-        columns = [1 / batches.sizes if self._problem.mean else np.ones_like(steps)]
+        X, steps = self._problem.X, np.arange(len(batches.sizes), dtype=np.float64)
+        columns: list = [1 / batches.sizes if self._problem.mean else 1]
         with np.errstate(all="ignore"):
             for trained, update in zip(parameters, updates, strict=True):
                 columns += update.on_host((trained.t + steps, trained.averaged + 1 + steps, *trained.settings.T), float)
-        table = torch.from_numpy(np.stack(np.broadcast_arrays(*columns), 1)).to(self._problem.X.dtype)
-        return table.to(self._problem.X.device, non_blocking=True)
+            table = np.empty((len(steps), len(columns)), f"f{X.itemsize}")
+            for number, column in enumerate(columns):
+                table[:, number] = column
+        return torch.from_numpy(table).to(X.device, non_blocking=True)
 
     def run(self, parameters: Sequence[TrainedParameter], batches: Batches) -> Tensor:
         """Train the weight and the bias on the batches, and return each batch's loss once they are done."""

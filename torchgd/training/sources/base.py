@@ -13,7 +13,7 @@ from torchgd.backends.operands import Batches
 from torchgd.nn import LinearModel
 from torchgd.training.rows import TensorRows, checked_rows, cut
 from torchgd.training.sources.ahead import read_ahead
-from torchgd.training.sources.orders import OrdersAhead, draw_orders
+from torchgd.training.sources.orders import FEWEST_ROWS, OrdersAhead, draw_orders
 
 T = TypeVar("T")
 
@@ -135,7 +135,8 @@ class InMemory(Source):
         self.options, self.sample = options, rows
         self.size = len(self.sample)
         self._batch_size = options.batch_of(self.sample)
-        self._draw = draw_orders if rows.X.is_cpu else OrdersAhead()
+        ahead = not (rows.X.is_cpu or options.single_pass) and self.size >= FEWEST_ROWS
+        self._draw = OrdersAhead() if ahead else draw_orders
 
     def total_weight(self) -> float:
         return self.sample.total_weight

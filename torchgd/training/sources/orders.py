@@ -1,9 +1,14 @@
 """Each epoch's shuffled order of the rows. It is drawn on the host, so that every device takes the same steps."""
 
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
 import torch
 from torch import Tensor
+
+ROWS_AHEAD = 1 << 19  # as many as an accelerator trains on in one call
+FEWEST_ROWS = 10_000  # whose order takes longer to draw than to hand over from a thread
 
 
 def draw_orders(rows: int, epochs: int, generator: torch.Generator) -> Tensor:
@@ -14,26 +19,28 @@ def draw_orders(rows: int, epochs: int, generator: torch.Generator) -> Tensor:
     return orders.flatten()
 
 
+def _next_order(rows: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    return torch.randperm(rows, generator=generator, device="cpu"), generator.get_state()
+
+
 class OrdersAhead:
-    """`draw_orders`, which a thread repeats in advance while an accelerator trains.
+    """`draw_orders` for one number of rows, done in advance by a thread while an accelerator trains.
 
     The thread uses a copy of the generator. The original advances only when an order is taken, as checkpoints need.
     """
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "torchgd-shuffler")
-        self._coming: tuple[tuple[int, int, bytes], torch.Generator, Future[Tensor]] | None = None
+        self._coming: deque[Future[tuple[Tensor, Tensor]]] = deque()
+        self._copy, self._state = torch.Generator(), torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def __call__(self, rows: int, epochs: int, generator: torch.Generator) -> Tensor:
-        def request() -> tuple[int, int, bytes]:
-            return rows, epochs, generator.get_state().numpy().tobytes()
-
-        if self._coming and self._coming[0] == request():
-            _, copy, drawing = self._coming
-            orders = drawing.result()
-            generator.set_state(copy.get_state())
-        else:
-            orders = draw_orders(rows, epochs, generator)
-        copy = generator.clone_state()
-        self._coming = request(), copy, self._thread.submit(draw_orders, rows, epochs, copy)
-        return orders
+        if not torch.equal(self._state, generator.get_state()):  # the first call, or the fit has gone back
+            self._copy, self._coming = generator.clone_state(), deque()
+        while len(self._coming) < epochs + max(1, ROWS_AHEAD // rows):
+            self._coming.append(self._thread.submit(_next_order, rows, self._copy))
+        orders, states = zip(*(self._coming.popleft().result() for _ in range(epochs)), strict=True)
+        self._state = states[-1]
+        generator.set_state(self._state)
+        # Not torch.cat, whose threads would go on spinning beside the one that drives the accelerator.
+        return orders[0] if epochs == 1 else torch.from_numpy(np.concatenate([own.numpy() for own in orders]))
