@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: train compare tensorboard test lint check-install install
+.PHONY: train compare tensorboard test test-simulated-card test-minimums lint check-install install
 
 train: $(INSTALLED)
 	@$(BIN)/python scripts/train_mnist.py $(ARGS)
@@ -17,6 +17,12 @@ tensorboard: $(INSTALLED)
 # Each worker starts on its own half of the tests, so that they seldom compile the same kernel at once.
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-simulated-card: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --simulated-card -m "cuda and not real_card" tests $(ARGS)
+
+test-minimums: $(INSTALLED)
+	$(BIN)/python scripts/check_minimums.py --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -274,5 +274,8 @@ def test_partial_fit_after_a_fit_is_no_worse_than_the_fit(public_data):
     "model", [LinearSVMClassifier(loss="hinge"), LogisticRegression(), LinearRegressor(1.0)], ids=str
 )
 def test_the_same_fit_twice_gives_the_same_model(model, rng):
-    X, y = scipy.sparse.random_array((2000, 3000), density=0.01, format="csr", rng=0), rng.integers(3, size=2000)
+    X, y = (
+        scipy.sparse.random_array((2000, 3000), density=0.01, format="csr", random_state=rng),
+        rng.integers(3, size=2000),
+    )
     assert_array_equal(clone(model).fit(X, y).coef_, clone(model).fit(X, y).coef_)
