@@ -10,8 +10,8 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
-from cli import write_table
 from command import measure
+from table_data import write_table
 from timing import OURS, SMOKE, Result, Row, sized
 
 TABLE_PEER, PEERS, SERVE = map(Path(__file__).with_name, ("cli_peer.py", "process_peers.py", "serve_record.py"))

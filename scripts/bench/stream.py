@@ -13,9 +13,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from cli import write_table
 from command import measure
 from stream_data import write_sparse
+from table_data import write_table
 from timing import OURS, Result, Row, sized
 
 TEST_ROWS = 100_000

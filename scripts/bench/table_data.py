@@ -1,0 +1,31 @@
+"""A made-up CSV file, for timing the commands.
+
+It has 12 columns of numbers on different scales, two with empty cells, 4 of categories, and two classes that a noisy
+linear rule decides.
+"""
+
+from pathlib import Path
+
+NUMBERS, CATEGORIES = 12, (3, 5, 8, 12)
+CHUNK = 250_000
+
+
+def write_table(path: Path, rows: int) -> None:
+    import numpy as np
+    import pandas as pd
+
+    random = np.random.default_rng(0)
+    weights, scales = random.normal(size=NUMBERS), 10.0 ** random.integers(0, 4, NUMBERS)
+    effects = [random.normal(size=count) for count in CATEGORIES]
+    for start in range(0, rows, CHUNK):
+        size = min(CHUNK, rows - start)
+        values = random.normal(size=(size, NUMBERS))
+        score = values @ weights + random.logistic(size=size)
+        values[:, :2][random.random((size, 2)) < 0.02] = np.nan
+        frame = pd.DataFrame(((values + 3) * scales).round(2)).add_prefix("amount_")
+        for index, effect in enumerate(effects):
+            codes = random.integers(len(effect), size=size)
+            frame[f"group_{index}"] = np.array([f"kind_{code}" for code in range(len(effect))])[codes]
+            score += effect[codes]
+        frame["outcome"] = np.where(score > 0, "yes", "no")
+        frame.to_csv(path, mode="a" if start else "w", header=not start, index=False)
