@@ -94,7 +94,7 @@ class Layout:
         update = self.shape.size / self._lanes * (UPDATE_VECTOR + STATE_VECTOR * self._problem.state_tensors)
         exchange = 0.0
         if shards > 1:  # a gradient goes one way and the weights the other
-            exchange = 2 * (MEETING + PASS_LINE * turns * (shards - 1) * self.shape.size * lines)
+            exchange = MEETING + 2 * PASS_LINE * turns * (shards - 1) * self.shape.size * lines
         if slices > 1:
             exchange = MEETING * ceil(self._batch_size / self.block)
             exchange += PASS_LINE * (slices - 1) * self._batch_size * self.pitch * lines
