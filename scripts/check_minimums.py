@@ -68,7 +68,7 @@ def main() -> None:
     variables.pop("TORCHGD_DATA", None)  # the large data sets would only take longer
     print(subprocess.check_output([python, "--version"], text=True).strip(), "with", *pins, flush=True)
     tests = [] if any(word.startswith("tests") for word in sys.argv[1:]) else list(TESTS)
-    command = [python, "-m", "pytest", "-q", "-p", "xdist.plugin", *tests, *sys.argv[1:]]
+    command = [str(python), "-m", "pytest", "-q", "-p", "xdist.plugin", *tests, *sys.argv[1:]]
     sys.exit(subprocess.run(command, cwd=ROOT, env=variables).returncode)
 
 

@@ -69,9 +69,9 @@ def takes_compiled_svm(objective: Objective, rows: MemoryRows, settings: Setting
 
 
 def with_device(objective: Objective, rows: Rows, settings: Settings) -> Settings:
-    """The settings, with the device chosen. A GPU helps the smooth solver on dense rows that it can keep."""
+    """The settings, with the device chosen. A GPU helps the smooth solver to classify dense rows that it can keep."""
     loss, saving = objective.loss, 0.0
-    smooth = loss.curvature and loss is not SQUARED and not objective.penalty.l1 and settings.method == "auto"
+    smooth = loss.curvature and loss.takes_classes and not objective.penalty.l1 and settings.method == "auto"
     if settings.device == "auto" and smooth and isinstance(rows, MemoryRows) and rows.outline.dense:
         saving = (SVM_SOLVER if loss.margin else LOGISTIC_SOLVER).saving(rows.X.size * rows.outputs)
     return replace(settings, device=choose_device(settings.device, saving))

@@ -146,7 +146,7 @@ def epoch_kernel(
             tl.store(losses + (output * steps + step) * tall + across + 0 * group, loss_sums * share, group == output)
         new = weight_update(weight + (weight_gradient,), for_weight, None, dtype)
         # Lanes past the last feature stay zero, whatever the rule makes of a zero gradient.
-        stepped = (tl.where(columns < features, new[0], 0.0),)
+        stepped: tl.tuple = (tl.where(columns < features, new[0], 0.0),)
         for i in tl.static_range(1, len(new)):
             stepped = stepped + (new[i],)
         weight = stepped

@@ -66,16 +66,18 @@ class Launcher:
     ) -> None:
         self._card, self._constants, self._grid = examples[0].get_device(), constants, (programs, 1, 1)
         with _compiling, torch.cuda.device_of(examples[0]):
-            options = {"grid": self._grid, "num_warps": warps, "launch_cooperative_grid": together, **options}
-            self.compiled = _despite_cache(partial(kernel.warmup, *examples, *constants, **options)) or kernel
+            options |= {"num_warps": warps, "launch_cooperative_grid": together}
+            compile_kernel = partial(kernel.warmup, *examples, *constants, grid=self._grid, **options)
+            self.compiled = _despite_cache(compile_kernel) or kernel  # the interpreter compiles nothing
         self._run: Callable[..., None] | None = None
 
     def __call__(self, *arguments: object) -> None:
         if self._card >= 0 and self._card != torch._C._cuda_getDevice():
             with torch.cuda.device(self._card):
-                return self(*arguments)
+                self(*arguments)
+            return
         self._run = self._run or self.compiled[self._grid]
-        return self._run(*arguments, *self._constants, stream=current_stream(self._card))
+        self._run(*arguments, *self._constants, stream=current_stream(self._card))
 
 
 def is_capturing(card: int) -> bool:

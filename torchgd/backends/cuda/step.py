@@ -101,7 +101,7 @@ def step_kernel(
     if counted:
         counter = _array(column + COUNTER * count, tl.float32, False)
         t = tl.load(counter) + 1
-    scalars = (t.to(tl.float64), t.to(tl.float64))
+    scalars: tl.tuple = (t.to(tl.float64), t.to(tl.float64))
     for i in tl.static_range(len(settings)):
         if settings[i].dtype.is_ptr():
             scalars = scalars + (tl.load(settings[i]).to(tl.float64),)

@@ -49,7 +49,7 @@ class Symbol:
     __sub__, __rsub__ = _arithmetic("-")
     __mul__, __rmul__ = __and__, __rand__ = _arithmetic("*")
     __truediv__, __rtruediv__ = _arithmetic("/")
-    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_comparison, ("<", "<=", ">", ">=", "==", "!="))
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_comparison, ("<", "<=", ">", ">=", "==", "!="))  # type: ignore[assignment]
     __or__ = __ror__ = _operation("cast({0} + {1} != 0, dtype)")
     __neg__, __invert__, __abs__ = map(_operation, ("-{0}", "1 - {0}", "absolute({0})"))
     __rpow__ = _operation("power({1}, {0})")
