@@ -132,6 +132,7 @@ class _Operators(TorchDispatchMode):
 class _Functions(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
+        kwargs.pop("pin_memory", None)
         here = bool(args) and _on_card(args[0])
         if name == "__get__":
             answers = {"device": CARD, "is_cpu": False, "is_cuda": True} if here else {}

@@ -181,6 +181,15 @@ def test_ranks_exchange_cpu_copies_for_a_checkpoint_and_it_resumes(tmp_path, mon
 
 
 @pytest.mark.cuda
+def test_orders_drawn_in_advance_are_the_cpus():
+    X, y = torch.randn(10_000, 3), torch.randn(10_000)
+    models = [nn.Adaline(3, device=device) for device in ("cuda", "cpu")]
+    for model in models:
+        fit(model, optim.SGD(model.parameters(), 0.5), X, y, 4, 2000)
+    assert_close(models[0].weight.cpu(), models[1].weight)
+
+
+@pytest.mark.cuda
 def test_chunks_are_copied_on_the_stream_that_trains():
     streams, model = [], nn.Adaline(3, device="cuda")
 

@@ -288,7 +288,7 @@ def test_fits_on_their_own_streams_give_what_they_give_alone():
 
 def test_orders_drawn_ahead_are_the_same_and_leave_the_generator_in_step(monkeypatch):
     monkeypatch.setattr("torchgd.training.sources.orders.ROWS_AHEAD", 150)
-    ahead, generators = OrdersAhead(), [torch.Generator().manual_seed(1) for _ in range(2)]
+    ahead, generators = OrdersAhead(torch.device("cpu")), [torch.Generator().manual_seed(1) for _ in range(2)]
     for epochs, seed in [(1, None), (1, None), (2, None), (2, None), (7, 5), (2, None)]:
         for generator in generators if seed else ():
             generator.manual_seed(seed)

@@ -136,7 +136,7 @@ class InMemory(Source):
         self.size = len(self.sample)
         self._batch_size = options.batch_of(self.sample)
         ahead = not (rows.X.is_cpu or options.single_pass) and self.size >= FEWEST_ROWS
-        self._draw = OrdersAhead() if ahead else draw_orders
+        self._draw = OrdersAhead(rows.X.device) if ahead else draw_orders
 
     def total_weight(self) -> float:
         return self.sample.total_weight

@@ -3,7 +3,6 @@
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,8 +18,8 @@ def draw_orders(rows: int, epochs: int, generator: torch.Generator) -> Tensor:
     return orders.flatten()
 
 
-def _next_order(rows: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    return torch.randperm(rows, generator=generator, device="cpu"), generator.get_state()
+def _next_order(out: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    return torch.randperm(len(out), generator=generator, out=out, device="cpu"), generator.get_state()
 
 
 class OrdersAhead:
@@ -29,8 +28,8 @@ class OrdersAhead:
     The thread uses a copy of the generator. The original advances only when an order is taken, as checkpoints need.
     """
 
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "torchgd-shuffler")
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._thread = device, ThreadPoolExecutor(1, "torchgd-shuffler")
         self._coming: deque[Future[tuple[Tensor, Tensor]]] = deque()
         self._copy, self._state = torch.Generator(), torch.empty(0, dtype=torch.uint8, device="cpu")
 
@@ -38,9 +37,12 @@ class OrdersAhead:
         if not torch.equal(self._state, generator.get_state()):  # the first call, or the fit has gone back
             self._copy, self._coming = generator.clone_state(), deque()
         while len(self._coming) < epochs + max(1, ROWS_AHEAD // rows):
-            self._coming.append(self._thread.submit(_next_order, rows, self._copy))
-        orders, states = zip(*(self._coming.popleft().result() for _ in range(epochs)), strict=True)
-        self._state = states[-1]
+            # torch reuses pinned memory, and copies from it without waiting.
+            out = torch.empty(rows, dtype=torch.int64, device="cpu", pin_memory=self._device.type == "cuda")
+            self._coming.append(self._thread.submit(_next_order, out, self._copy))
+        orders = torch.empty(epochs, rows, dtype=torch.int64, device=self._device)
+        for own in orders:
+            order, self._state = self._coming.popleft().result()
+            own.copy_(order, non_blocking=True)
         generator.set_state(self._state)
-        # Not torch.cat, whose threads would go on spinning beside the one that drives the accelerator.
-        return orders[0] if epochs == 1 else torch.from_numpy(np.concatenate([own.numpy() for own in orders]))
+        return orders.flatten()
