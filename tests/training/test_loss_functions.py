@@ -83,6 +83,53 @@ def test_one_output_takes_a_flat_y_of_any_type(engine):
     assert history.validation_accuracy[-1] == pytest.approx(((model(X) >= 0) == y).double().mean().item())
 
 
+@pytest.mark.parametrize("loss", [F.l1_loss, nn.HuberLoss(delta=0.5), partial(F.poisson_nll_loss, full=True)])
+@pytest.mark.parametrize("flat_output", [False, True])
+def test_whole_numbers_are_neither_broadcast_nor_classes(loss, flat_output):
+    X, counts = rows("numbers", 1)[0], torch.arange(22) % 5
+    model = nn.Sequential(nn.Linear(5, 1), nn.Flatten(0) if flat_output else nn.Identity()).double()
+    given, right = (counts[:, None], counts) if flat_output else (counts, counts[:, None])
+    state, history = fitted(model, X, given, loss=loss, validation=(X, given))
+    assert_close(state, by_hand(model, loss, [(X, right.double())]))
+    assert not history.validation_accuracy
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
+def test_your_own_function_gets_y_as_it_was_given(dtype):
+    def loss(scores, y):
+        return (scores.squeeze(1) - y).square().mean()
+
+    X, y, model = rows("numbers", 1)[0], torch.arange(22).to(dtype) % 2, nn.Linear(5, 1).double()
+    state, history = fitted(model, X, y, loss=loss, validation=(X, y))
+    assert_close(state, by_hand(model, loss, [(X, y)]))
+    assert not history.validation_accuracy
+
+
+def test_probabilities_are_right_above_a_half():
+    (X, y), model = rows("bits", 1), nn.Sequential(nn.Linear(5, 1), nn.Sigmoid()).double()
+    state, history = fitted(model, X, y.flatten().long(), loss=nn.BCELoss(), validation=(X, y))
+    model.load_state_dict(state)
+    assert history.validation_accuracy[-1] == pytest.approx((model(X).round() == y).double().mean().item())
+
+
+@pytest.mark.parametrize("weights", [None, torch.ones(700)])
+@pytest.mark.parametrize("kind", [nn.CrossEntropyLoss, partial(partial, F.cross_entropy)])
+def test_class_weights_and_ignored_rows_count_as_in_torch(kind, weights):
+    X, y = torch.randn(700, 5, dtype=torch.float64), torch.arange(700) // 300  # whole batches are ignored
+    loss = kind(weight=torch.tensor([1.0, 5.0, 0.2]).double(), ignore_index=0)
+    model = nn.Sequential(nn.Linear(5, 3)).double()
+    state, history = fitted(model, X, y, loss=loss, validation=(X, y), sample_weight=weights)
+    assert_close(state, by_hand(model, loss, list(zip(X.split(64), y.split(64), strict=True))))
+    model.load_state_dict(state)
+    assert history.validation_loss[-1] == pytest.approx(loss(model(X), y).item())
+    assert history.validation_accuracy[-1] == pytest.approx((model(X).argmax(1) == y)[300:].double().mean().item())
+
+
+def test_a_built_in_function_is_a_loss():
+    (X, y), model = rows("numbers", 3), nn.Linear(5, 3).double()
+    assert_close(fitted(model, X, y, loss=torch.dist)[0], by_hand(model, torch.dist, [(X, y)]))
+
+
 def test_a_network_on_datasets_with_validation_and_accuracy():
     (X, y), model = rows("classes", 3), nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3)).double()
     train, test = random_split(TensorDataset(X, y), [15, 7])
@@ -122,7 +169,13 @@ def test_a_checkpoint_resumes_exactly_and_knows_its_loss(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("loss", "message"), [(nn.MSELoss, "an instance"), ("mse", "a function"), (nn.MSELoss(reduction="sum"), "'sum'")]
+    ("loss", "message"),
+    [
+        (nn.MSELoss, "an instance"),
+        ("mse", "a function"),
+        (nn.MSELoss(reduction="sum"), "'sum'"),
+        (lambda z, y, reduction="sum": F.mse_loss(z, y, reduction=reduction), "'sum'"),
+    ],
 )
 def test_a_bad_loss_is_named(loss, message):
     with pytest.raises((TypeError, ValueError), match=message):
