@@ -81,6 +81,11 @@ def side_by_side(task: Callable[[Item, threading.Event], object], items: Sequenc
             cancelled.set()
 
 
+# An abandoned `read_ahead` may be closed by the garbage collector. An executor that is collected along with it has
+# already ended its thread by then, and the closing would wait for ever.
+_readers: set[ThreadPoolExecutor] = set()
+
+
 def read_ahead(
     items: Iterable[Item], start: Callable[[], object] | None = None, patience: float | None = None
 ) -> Generator[Item, None, None]:
@@ -91,6 +96,7 @@ def read_ahead(
         patience: the most seconds that Ctrl-C or an error waits for the item being made, which may have stalled.
     """
     reader, iterator = ThreadPoolExecutor(1, "torchgd-reader", start), iter(items)
+    _readers.add(reader)
     try:
         coming = reader.submit(next, iterator, None)
         while (item := coming.result()) is not None:
@@ -99,6 +105,7 @@ def read_ahead(
     finally:
         closed = wait([reader.submit(getattr(iterator, "close", lambda: None))], patience).done
         reader.shutdown(wait=bool(closed))
+        _readers.discard(reader)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from contextlib import closing
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import TYPE_CHECKING, Annotated
@@ -49,7 +50,7 @@ def command(
     wanted = Wanted(keep or (), scores, probabilities, top or 0)
     # Nothing is written before the end, so that a fault far down the file leaves no output that looks whole.
     with SpooledTemporaryFile(HELD_BYTES) as output:
-        with Notes().on_parts(read_ahead(parts)) as tables:
+        with closing(read_ahead(parts)) as ahead, Notes().on_parts(ahead) as tables:
             for lines in predictions_csv(model, tables, wanted):
                 output.write(_harmless(lines) if sys.stdout.isatty() else lines)
         output.seek(0)
