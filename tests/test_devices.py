@@ -16,7 +16,7 @@ import torch
 from sklearn.base import is_classifier
 from torch.testing import assert_close
 
-from torchgd import devices, estimators, fit, nn, optim
+from torchgd import DivergenceError, devices, estimators, fit, nn, optim
 from torchgd.cli import main
 from torchgd.experiments import sweep
 from torchgd.experiments.mnist import KernelRecipe, Recipe
@@ -56,7 +56,7 @@ def test_mnist_takes_the_cpu_for_the_default_runs_and_cuda_for_long_ones_and_the
         return devices.choose_device("auto", sweep.saving_on_cuda(recipes, (60_000, 784)))
 
     def runs(count, epochs):
-        return [Mock(Recipe, epochs=epochs)] * count
+        return [Mock(Recipe, epochs=epochs, batch_size=64)] * count
 
     assert [device(own) for own in (runs(6, 10), runs(1, 10), runs(1, 300))] == ["cpu", "cpu", "cuda"]
     assert device([KernelRecipe(10, 0)]) == "cuda"
@@ -187,6 +187,14 @@ def test_orders_drawn_in_advance_are_the_cpus():
     for model in models:
         fit(model, optim.SGD(model.parameters(), 0.5), X, y, 4, 2000)
     assert_close(models[0].weight.cpu(), models[1].weight)
+
+
+@pytest.mark.cuda
+def test_divergence_is_reported_with_a_rate_that_works():
+    X, y, model = torch.rand(256, 300), torch.randn(256, 2), nn.Adaline(300, 2, device="cuda")
+    with pytest.raises(DivergenceError) as raised:
+        fit(model, optim.SGD(model.parameters(), 1e6), X, y, 5)
+    assert model.weight.isfinite().all() and raised.value.suggested_lr < 0.03
 
 
 @pytest.mark.cuda

@@ -31,9 +31,9 @@ class Method(NamedTuple):
 
 
 EPOCHS = Method(3.5e-11, 1.0)  # of `fit`, counting them all; the overhead is loading Triton and its kernels
-LOGISTIC_SOLVER = Method(3e-9, 0.05)
-SVM_SOLVER = Method(1.7e-9, 0.4)
-KERNEL_SOLVER = Method(7e-12, 0.05)  # a pass is the kernel's value for every pair of rows
+LOGISTIC_SOLVER = Method(1e-9, 0.01)
+SVM_SOLVER = Method(9e-10, 0.3)
+KERNEL_SOLVER = Method(4.7e-12, 0.01)  # a pass is the kernel's value for every pair of rows
 
 
 def _quicker(saving: float) -> tuple[str, str]:

@@ -101,7 +101,7 @@ def check_gradients(recipes: Iterable[AnyRecipe], data: Images) -> None:
 def saving_on_cuda(recipes: Sequence[AnyRecipe], shape: Sequence[int], classes: int = 10) -> float:
     """The seconds that CUDA is expected to save on images of this shape, beside runs that share the CPU's threads."""
     rows, pixels = shape
-    epochs = [recipe.epochs for recipe in recipes if isinstance(recipe, Recipe)]
+    epochs = [own.epochs * (own.batch_size > 1) for own in recipes if isinstance(own, Recipe)]  # single rows gain none
     at_once = min(len(epochs), thread_count(), 3)  # more gain little, since their reports share one interpreter
     linear = devices.EPOCHS.saving(sum(epochs) * rows * pixels * classes / at_once) if epochs else 0
     return linear + (len(recipes) - len(epochs)) * devices.KERNEL_SOLVER.saving(rows * rows * pixels)
