@@ -20,6 +20,7 @@ from torchgd.estimators.least_squares import RegressorBase
 from torchgd.estimators.linear import LinearClassifier, LinearEstimator, Validation, solvers
 from torchgd.estimators.linear_svm import LinearSVMBase
 from torchgd.estimators.logistic import LogisticBase
+from torchgd.formulas.losses import Loss
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Indices, Vector, Weights
 from torchgd.matrix.rows import MemoryRows
@@ -65,15 +66,15 @@ class _CrossValidated(LinearEstimator):
             raise ValueError("A fold has no row of a weight above zero to train on.")
         return weights
 
-    def _score_fold(self, found: Weights, X: Any, y: Any, weights: Vector | None) -> float:
+    def _score_fold(self, scoring: Any, found: Weights, X: Any, y: Any, weights: Vector | None) -> float:
         model, options = copy(self), {} if weights is None else {"sample_weight": weights}
         model.__dict__.pop("feature_names_in_", None)
         model._set_weights(*found)
-        if self.scoring is not None:
-            return float(get_scorer(self.scoring)(model, X, self.classes_[y] if y.ndim == 1 else y, **options))
+        if scoring is not None:
+            return float(get_scorer(scoring)(model, X, self.classes_[y] if y.ndim == 1 else y, **options))
         if is_classifier(self):
             return float(np.average(model._class_indices(X) == y, weights=weights))
-        return float(r2_score(y, model._scores(X), sample_weight=weights)) if len(y) > 1 else np.nan
+        return float(r2_score(y, model._scores(X), sample_weight=weights))
 
     def fit(
         self,
@@ -93,9 +94,11 @@ class _CrossValidated(LinearEstimator):
             raise ValueError("cv gave no fold with test rows of a weight above zero.")
         folds = [rows.reweighted(self._fold_weights(rows, train, own)) for train, _ in splits]
         tests = [(rows.X[test], rows.y[test], None if own is None else own[test]) for _, test in splits]
-        objectives = self._path(rows)
+        objectives, scoring = self._path(rows), self.scoring
+        if scoring is None and not is_classifier(self) and min(len(test[1]) for test in tests) < 2:
+            scoring = "neg_mean_squared_error"  # one row has no R²
         self.scores_, self.duality_gaps_, start = cross_validate(
-            objectives, folds, self._settings(), lambda fold, found: self._score_fold(found, *tests[fold])
+            objectives, folds, self._settings(), lambda fold, found: self._score_fold(scoring, found, *tests[fold])
         )
         if np.isnan(self.scores_).any():
             raise ValueError("A fold's score is NaN. Does every fold hold the rows or classes that the scorer needs?")
@@ -222,9 +225,10 @@ class LinearRegressorCV(_CrossValidated, RegressorBase):
 
     Args:
         alphas: the values to try, or a number of them to spread evenly on a log scale. That is from 1e4 to 1e-4, or
-            with an L1 penalty, from the least alpha that gives no weights to a thousandth of it.
+            with an L1 penalty, from the least alpha that gives no weights to a thousandth of it. They reach
+            lower where that would still hold back the weight of a column of the median size.
         cv: a number of folds, a splitter, or pairs of training and test rows.
-        scoring: a scikit-learn scorer or its name; None is R².
+        scoring: a scikit-learn scorer or its name; None is R², or if a fold has one row, minus the squared error.
         l1_ratio and the rest: as for `LinearRegressor`. The callbacks see the last fit, on all the rows.
 
     Attributes:
@@ -268,14 +272,26 @@ class LinearRegressorCV(_CrossValidated, RegressorBase):
     def _path(self, rows: MemoryRows) -> list[Objective]:
         loss = settled(self._objective(0.0), rows, self._settings())[0].loss  # one δ serves all the folds
         self.alphas_ = _grid(self.alphas, "alphas")[::-1]
-        if self.l1_ratio and isinstance(self.alphas, Integral):
-            constant = np.average(rows.y, 0, rows.weights) * self.fit_intercept
-            slopes = rows.whole().weighted(loss.slope(constant + 0 * rows.y, rows.y))
-            largest = (
-                np.abs(rows.whole().column_sums(slopes - slopes.mean(0) * self.fit_intercept)).max() / self.l1_ratio
-            )
-            self.alphas_ = (largest or 1.0) * np.logspace(0, -3, self.alphas)
+        if isinstance(self.alphas, Integral) and self.alphas > 1:
+            self.alphas_ = np.geomspace(*self._ends(rows, loss), self.alphas)
         return [self._objective(alpha)._replace(loss=loss) for alpha in self.alphas_.tolist()]
+
+    def _ends(self, rows: MemoryRows, loss: Loss) -> tuple[float, float]:
+        """The strongest and the weakest alpha to try."""
+        outline, weights = rows.outline, np.ones(len(rows.y)) if rows.weights is None else rows.weights
+        squares = weights.sum() * (outline.variance + outline.mean**2 * (not self.fit_intercept))
+        varied = squares > 0
+        usual = float(np.median(squares[varied])) if varied.any() else 1.0
+        strongest, weakest = 1e4, 1e-4
+        if self.l1_ratio:
+            constant = np.average(rows.y, 0, weights) * self.fit_intercept
+            slopes = loss.slope(constant + 0 * rows.y, rows.y)
+            slopes = weights[:, None] * (slopes - np.average(slopes, 0, weights) * self.fit_intercept)
+            urges = np.abs(rows.whole().column_sums(slopes)).max(1) / self.l1_ratio
+            strongest = float(urges.max()) or 1.0
+            if_usual = float((urges[varied] * np.sqrt(usual / squares[varied])).max(initial=0))
+            weakest = 1e-3 * min(strongest, if_usual or strongest)
+        return strongest, min(weakest, 1e-2 * usual / (1 - self.l1_ratio)) if self.l1_ratio < 1 else weakest
 
     def _keep_choice(self, best: int) -> None:
         self.alpha_ = float(self.alphas_[best])

@@ -5,7 +5,7 @@ any NaN or infinity there.
 """
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -15,9 +15,6 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_array, column_or_1d, validate_data
 
 from torchgd.matrix.arrays import Vector, require_finite
-
-if TYPE_CHECKING:
-    pass
 
 MOST_FEATURES = 1 << 31
 

@@ -96,6 +96,8 @@ class LinearEstimator(Estimator):
             if "delta_" not in vars(self):
                 (self.delta_,) = settled(objective, rows, settings)[0].loss.parameters
             objective = objective._replace(loss=objective.loss.with_parameters(self.delta_))
+        elif objective.loss.parameters:
+            (self.delta_,) = objective.loss.parameters
         method = self.solver if self.solver in GRADIENT_METHODS else "adagrad"
         zero = np.zeros((rows.outputs, rows.features)), np.zeros(rows.outputs)
         start = self._weights() if self.__sklearn_is_fitted__() else zero, vars(self).get("n_samples_seen_", 0.0)

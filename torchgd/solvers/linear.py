@@ -129,19 +129,18 @@ def solve(
 ) -> Solution:
     """Minimise the objective over the rows.
 
-        Args:
-            start: weights near the optimum, for the methods that can use them.
-            checkpoint: for the methods that stream. A fit that resumes from it ends exactly as it would have.
+    Args:
+        start: weights near the optimum, for the methods that can use them.
+        checkpoint: for the methods that stream. A fit that resumes from it ends exactly as it would have.
 
-        Example:
-            >>> import numpy as np
-            >>> from torchgd.devices import LOGISTIC_SOLVER, SVM_SOLVER, choose_device
-    from torchgd.formulas.losses import LOGISTIC
-            >>> from torchgd.formulas.penalties import Penalty
-            >>> rows = MemoryRows(np.array([[0.0], [1], [3], [4]]), np.array([0, 0, 1, 1]), outputs=1)
-            >>> solution = solve(Objective(LOGISTIC, Penalty(1.0)), rows)
-            >>> solution.converged, (-solution.bias / solution.weights).round(6).item()
-            (True, 2.0)
+    Example:
+        >>> import numpy as np
+        >>> from torchgd.formulas.losses import LOGISTIC
+        >>> from torchgd.formulas.penalties import Penalty
+        >>> rows = MemoryRows(np.array([[0.0], [1], [3], [4]]), np.array([0, 0, 1, 1]), outputs=1)
+        >>> solution = solve(Objective(LOGISTIC, Penalty(1.0)), rows)
+        >>> solution.converged, (-solution.bias / solution.weights).round(6).item()
+        (True, 2.0)
     """
     settings = with_device(objective, rows, settings or Settings())
     objective, near = settled(objective, rows, settings)

@@ -13,7 +13,7 @@ import scipy.sparse
 
 from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty, soft_threshold
-from torchgd.matrix.arrays import Indices, Vector, Weights, as_dense
+from torchgd.matrix.arrays import Indices, Vector, Weights, as_dense, rounding_of
 from torchgd.matrix.compiled import add_rows, as_matrix, matrix_of, score_rows
 from torchgd.matrix.rows import MemoryRows
 from torchgd.parallel import kept, one_blas_thread, over_blocks, side_by_side
@@ -25,6 +25,7 @@ from torchgd.solvers.solution import EXACT, Solution, Task
 FIRST_FEATURES = 400  # in a working set, which may then double at each iteration
 GRAM_SWEEPS = 500  # a Gram matrix is worth this many visits to each entry: a matrix product is that much quicker
 GRAM_ROWS = 1024  # in one product
+NO_GAIN = 1e-10  # a share of the objective
 SMALL_SCORES = 1 << 16  # entries times outputs, up to which the aim is the optimum itself
 
 
@@ -41,7 +42,7 @@ class ProximalSolver:
     """One fit. Its weights are (outputs, features), for the columns of the rows' `Design`.
 
     Attributes:
-        value, bound: the objective at the present weights, and the best bound below the optimum.
+        value, bound: the objective at the present weights, and the bound below the optimum that they give.
     """
 
     def __init__(self, objective: Objective, rows: MemoryRows, start: Weights | None) -> None:
@@ -83,18 +84,24 @@ class ProximalSolver:
             lambda k, _: add_rows(design.matrix, factors[k], self._gradient[k]), range(len(factors)), design.entries
         )
 
-        # A free bias needs slopes that add up to zero. What is left of their sum is charged to the bound.
+        # A free bias needs slopes that add up to zero. What is left of their sum is charged to the bound, at Newton's
+        # estimate of the best bias. That is good only near the optimum, so no earlier bound is kept.
         totals = self._curvature.sum(1)
         left = np.divide(self._bias_gradient, totals, out=np.zeros(len(totals)), where=totals > 0)
         gradient = self._gradient - np.outer(self._bias_gradient, design.centre)
         unbalanced = (self._bias + self._weights @ design.centre - 2 * left) @ self._bias_gradient
+        # On a column of large numbers, rounding alone can keep the gradient above a weak penalty.
+        sizes = np.linalg.norm(factors, axis=1) + np.linalg.norm(self._curvature * self._scores.T, axis=1)
+        lengths = np.sqrt(design.rows * (design.variance + design.mean**2))
+        urges = (np.abs(gradient) - np.outer(rounding_of(float) * sizes, lengths)).clip(0)
         # Scaled down, the slopes ask no weight to move. With an L2 part, they may instead pay for asking.
-        candidates = [(min(1.0, penalty.l1 / np.abs(gradient).max(initial=1e-300)), 0.0)]
+        candidates = [(min(1.0, penalty.l1 / urges.max(initial=1e-300)), 0.0)]
         if penalty.l2:
-            candidates.append((1.0, np.square(soft_threshold(gradient, penalty.l1)).sum() / (2 * penalty.l2)))
+            candidates.append((1.0, np.square(soft_threshold(urges, penalty.l1)).sum() / (2 * penalty.l2)))
+        self.bound = 0.0
         for factor, price in candidates:
             dual = factor * unbalanced - block.weighted(loss.conjugate(factor * slopes, targets)).sum() - price
-            self.bound = max(min(self.bound, self.value), dual)
+            self.bound = max(self.bound, dual)
 
     def _working_set(self, output: int) -> Indices:
         used, urge = self._weights[output] != 0, np.abs(self._gradient[output])
@@ -167,24 +174,17 @@ class ProximalSolver:
             ends[output], end_bias[output] = self._minimise_model(output, accuracy)
 
         side_by_side(of_output, range(len(ends)), len(ends) * self._design.entries)
-        moved, bias_step, changes = (
-            ends != self._weights,
-            end_bias - self._bias,
-            self._scores_of(ends, end_bias) - self._scores,
-        )
+        moved, bias_step = ends != self._weights, end_bias - self._bias
+        changes = self._scores_of(ends, end_bias) - self._scores
         before, after = self._weights[moved], ends[moved]
         promised = self._gradient[moved] @ (after - before) + self._bias_gradient @ bias_step
-        promised += (penalty.value(after) - penalty.value(before)).sum()
+        promised = min(0.0, promised + (penalty.value(after) - penalty.value(before)).sum())  # unless rounding misled
         for length in 0.5 ** np.arange(60):
             ends[moved] = after if length == 1 else before + length * (after - before)
             value = self._value(scores := self._scores + length * changes, ends)
             if value <= self.value * (1 + 1e-15) + ARMIJO * length * promised:
-                self._weights, self._bias, self._scores, self.value = (
-                    ends,
-                    self._bias + length * bias_step,
-                    scores,
-                    value,
-                )
+                self._weights, self._bias = ends, self._bias + length * bias_step
+                self._scores, self.value = scores, value
                 break
         if loss.tied:  # the loss ignores what all the classes share, so no model of it would remove that
             used = np.flatnonzero(self._weights.any(0))
@@ -205,12 +205,13 @@ def solve_proximal(task: Task) -> Solution:
     solver.measure()
     best, idle = np.inf, 0
     while True:
+        before = solver.value
         if solver.value > solver.bound:
             solver.step()
             solver.measure()
         history.append(solver.value * objective.scale)
         gap = max(0.0, 1 - solver.bound / solver.value) if solver.value > 0 else 0.0
-        best, idle = (gap, 0) if gap < best else (best, idle + 1)
+        best, idle = min(best, gap), 0 if gap < best or solver.value < before * (1 - NO_GAIN) else idle + 1
         target = min(task.tol, EXACT) if small and len(history) < CHEAP_PASSES and not idle else task.tol
         stopped = task.watcher.record(history[-1:], solver.weights)
         if stopped or gap <= target or idle > PATIENCE or len(history) >= task.limit:

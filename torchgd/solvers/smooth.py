@@ -25,6 +25,7 @@ AnyRows = TypeVar("AnyRows", bound=Rows)
 
 FAR = 30  # a column whose mean is this many standard deviations from zero is moved there
 ARMIJO = 1e-4  # the share of the promised decrease that a step must bring
+STILL_STEEP = 0.9  # of the slope at a step's start
 CHEAP_PASSES = 50
 STEADY = 0.2  # the share by which the curvature may have changed
 MOST_CAUTION = 3000  # a factor on the estimate of the distance
@@ -47,6 +48,7 @@ class State:
         radius: of the trust region of a loss that ties its outputs.
         next_measurement: the number of passes after which the curvature is measured again.
         totals: each output's whole curvature of late, which sets how thinly the next measurement samples the rows.
+        too_far: the length at which a trial along this direction was refused, or 0.
         measurement: the point and the totals of the last one, from which a resumed fit repeats it.
     """
 
@@ -62,6 +64,7 @@ class State:
     radius: float = 1.0
     next_measurement: float = 0
     totals: Vector | None = None
+    too_far: Vector | float = 0.0
     measurement: tuple[Floats, Vector | None] | None = None
 
 
@@ -209,14 +212,22 @@ class SmoothSolver:
             state.point[accepted], state.gradient[accepted] = trial[accepted], gradient[accepted]
         state.value = np.where(accepted, value, state.value)
         state.values.append(state.value)
-        state.length = np.where(accepted, 1.0, length * _shorter(rise, before, after))
+        # A step that was cut back to well before the rows that refused it would meet them again, as Newton's method
+        # has not seen their curvature. So it goes on towards them until the slope eases (Wolfe's condition).
+        onward = self._is_newton & accepted & (state.too_far > length) & (after < STILL_STEEP * before)
+        state.too_far = np.where(accepted, (state.too_far - length) * onward, length)
+        state.length = np.where(
+            accepted, np.where(onward, state.too_far / 2, 1), length * _shorter(rise, before, after)
+        )
         if accepted.any():
             direction = self._memory.solve(state.gradient, self._precondition)
-            np.negative(direction, out=state.direction, where=accepted[:, None])
+            np.negative(direction, out=state.direction, where=(accepted & ~onward)[:, None])
             estimate, bound = self._distances()
             if (accepted & ~steady & (estimate <= target * state.value) & (length > 0)).any() and not measuring:
                 state.next_measurement = 0
-            distance = np.minimum(np.where(steady, estimate, np.inf), bound)
+            # At the optimum, rounding may refuse every whole step. float32 has a second chance in float64.
+            stalled = (state.idle >= PATIENCE // 2) & (trial.dtype == float)
+            distance = np.minimum(np.where(steady | stalled, estimate, np.inf), bound)
             state.distance = np.where(accepted & (first | (length > 0)), distance, state.distance)
             if self._tied:
                 state.radius *= 2 if after[0] < 0.5 * before[0] else 1  # the step ended on half its slope, or more
