@@ -102,6 +102,10 @@ def branches(p, g, lr):
     return (p - lr if g > 0 else p,)
 
 
+def constant(p, g, lr):
+    return (0.0,)
+
+
 def unknown_setting(p, g, rate):
     return (p - rate * g,)
 
@@ -109,7 +113,13 @@ def unknown_setting(p, g, rate):
 @pytest.mark.parametrize("fused", [None, False])
 @pytest.mark.parametrize(
     ("formula", "broken"),
-    [(no_tuple, "a tuple"), (calls_torch, "no torch"), (branches, "`if`"), (unknown_setting, "'rate'")],
+    [
+        (no_tuple, "a tuple"),
+        (calls_torch, "no torch"),
+        (branches, "`if`"),
+        (constant, "a constant"),
+        (unknown_setting, "'rate'"),
+    ],
 )
 def test_a_broken_rule_is_named(formula, broken, fused):
     p = torch.ones(3)

@@ -97,6 +97,7 @@ def test_a_seed_repeats_a_run_in_a_new_folder(cli):
         ("--momentum 1", 2, "--momentum.*below 1"),
         ("--optimizer sgd --momentum 0.5", 2, "--momentum applies only to --optimizer sgdm"),
         ("--model adaline --loss hinge", 2, "--loss applies only to --model svm"),
+        ("--model svm -C 3", 2, "-C applies only to --model kernel-svm"),
         ("--lr nan", 2, "--lr.*finite"),
         ("--lr 0", 2, "--lr.*above 0"),
         ("--weight-decay -1", 2, "--weight-decay"),
@@ -183,7 +184,9 @@ def test_a_run_that_diverges_gets_a_row_and_the_others_run(cli):
     assert status == 1
     assert re.search(r"adaline +sgd +0.1 +diverged", out) and re.search(r"adaline +adagrad .*\d%", out)
     assert re.search(r"Error: adaline sgd: the loss diverged.*Try --lr 0\.0", err)
-    (record,) = json.loads(cli("mnist --model adaline --optimizer sgd --lr 10 --json").out)
+    _, out, err = cli("mnist --model adaline --optimizer sgd --lr 10 --json --out digits.safetensors")
+    (record,) = json.loads(out)
+    assert "Nothing was saved as digits.safetensors" in err
     assert record["test_accuracy"] is None and "diverged" in record
 
 

@@ -260,6 +260,7 @@ def test_a_collapsed_hinge_points_to_the_multiclass_one():
         fit(model, SGD(model.parameters(), 0.005), X, y, 40)
         return model.accuracy(X, y)
 
-    with pytest.warns(CollapsedWeightsWarning, match="multiclass_hinge"):
+    with pytest.warns(CollapsedWeightsWarning, match="multiclass_hinge") as caught:
         collapsed = accuracy("hinge")
+    assert caught[0].filename == __file__
     assert accuracy("multiclass_hinge") > collapsed + 0.2

@@ -77,6 +77,8 @@ def command(
             show_table(sweep_table(results, sweep.varied(recipes)))
         if kept:
             note(f"\nSaved {kept.name} as {out}. To use it, run: torchgd predict {shlex.quote(str(out))} PICTURE")
+        elif out:
+            note(f"\nNothing was saved as {out}, because every setting diverged.", "red")
         if any(result.record["run_dir"] for result in results):
             say_how_to_view(logdir)
     for result in diverged:

@@ -96,9 +96,11 @@ class Grid:
         given = vars(self) | {"C": C}
         values = {name: given[name] or [default] for name, default in DEFAULTS.items()} | {"epochs": epochs}
         recipes = grid(models or DEFAULT_MODELS, self.optimizer or DEFAULT_OPTIMIZERS, values)
-        for name, owner in (("loss", "--model svm"), ("momentum", "--optimizer sgdm, adam or adamw")):
+        owners = {"--loss": "--model svm", "--momentum": "--optimizer sgdm, adam or adamw", "-C": "--model kernel-svm"}
+        for option, owner in owners.items():
+            name = option.lstrip("-")
             if given[name] and all(getattr(recipe, name, None) is None for recipe in recipes):
-                raise BadParameter(f"--{name} applies only to {owner}.")
+                raise BadParameter(f"{option} applies only to {owner}.")
         return recipes
 
 

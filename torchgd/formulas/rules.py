@@ -186,6 +186,8 @@ class Update(NamedTuple):
                 f"The formula {self.rule.name} must return a tuple of the new parameter and its {len(state)} state "
                 "tensor(s). Without state, write `return (p,)`."
             )
+        if not isinstance(p, int | float) and any(isinstance(value, int | float) for value in new):
+            raise TypeError(f"The formula {self.rule.name} returns a constant. Compute it from p, g or the state.")
         return tuple(new)
 
 

@@ -29,6 +29,7 @@ _ELEMENTWISE: dict[type, LossFunction] = {
     nn.HuberLoss: F.huber_loss,
     nn.PoissonNLLLoss: F.poisson_nll_loss,
     nn.SoftMarginLoss: F.soft_margin_loss,
+    nn.HingeEmbeddingLoss: F.hinge_embedding_loss,
 }
 _FUNCTION_OF = _OF_CLASSES | _ELEMENTWISE
 _WITH_CLOSED_FORM = (nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.MSELoss)

@@ -108,7 +108,8 @@ def warn_of_collapse(task: Task, history: History, size: int | None) -> None:
     if mostly_wrong and scores.gather(1, classes).median() < -0.5:
         warnings.warn(
             "The weights collapsed: under the hinge loss, with each class against the rest, they do hardly better "
-            "than zero, and get most rows wrong. Use LinearSVM(loss='multiclass_hinge'), or less weight decay.",
+            "than zero, and get most rows wrong. Use LinearSVM(loss='multiclass_hinge'), a higher rate, more epochs "
+            "or less weight decay.",
             CollapsedWeightsWarning,
-            stacklevel=4,
+            stacklevel=5,  # past `fit`, and a decorator on each
         )
