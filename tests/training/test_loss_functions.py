@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from torchgd import fit, optim, suggest_lr
+from torchgd import DivergenceError, fit, optim, suggest_lr
 
 BCE = F.binary_cross_entropy_with_logits
 
@@ -123,6 +123,15 @@ def test_class_weights_and_ignored_rows_count_as_in_torch(kind, weights):
     model.load_state_dict(state)
     assert history.validation_loss[-1] == pytest.approx(loss(model(X), y).item())
     assert history.validation_accuracy[-1] == pytest.approx((model(X).argmax(1) == y)[300:].double().mean().item())
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, nn.Sequential])
+def test_going_on_from_a_perfect_fit_is_not_divergence(wrap):
+    X, model = rows("numbers", 1)[0], wrap(nn.Linear(5, 1).double())
+    y = model(X).detach() + 1e-12
+    assert fitted(model, X, y, loss=F.mse_loss)[1].stop_reason == "epochs"
+    with pytest.raises(DivergenceError):
+        fit(model, optim.SGD(model.parameters(), 100), X, y, 20, loss=F.mse_loss)
 
 
 def test_a_built_in_function_is_a_loss():

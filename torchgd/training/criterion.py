@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
-from math import isfinite, nan
+from math import isfinite, log, nan
 from typing import TypeAlias, cast
 
 import torch
@@ -214,6 +214,15 @@ class Criterion:
                     own = self._right_and_counted(inputs, piece.y) if isfinite(loss) else (nan, 1)
                     right, counted = right + own[0], counted + own[1]
         return loss / divisors if self._mean and divisors else loss, right / counted if counted else None
+
+    @torch.no_grad()
+    def untrained_loss(self, rows: TensorRows) -> float:
+        """A row's loss at outputs of zero, as far as torch's losses tell it without running the model; otherwise 0."""
+        if not self._elementwise:
+            return log(2) if self._of_classes else 0.0
+        sample = rows[:1024]
+        zeros = torch.zeros_like(sample.y, dtype=next(self.model.parameters()).dtype)
+        return float(self._loss_from(zeros, sample)) / (1 if self._mean else len(sample))
 
     def loss_on(self, rows: TensorRows, batch_size: int) -> float:
         return self.evaluate(rows, batch_size, accuracy=False)[0]

@@ -43,7 +43,8 @@ def _plain_linear_model(task: Task) -> LinearModel | None:
 def reference_loss(task: Task, per_row: float) -> float:
     """A loss for a row that any sound descent gets below; 0 where growth means nothing.
 
-    It is `per_row`, the first batch's, or for a linear model that of zero weights if that is higher.
+    It is `per_row`, the first batch's, or that of outputs of zero if that is known and higher: a model that is
+    trained already may start from almost nothing, which any step raises manyfold.
     """
     if any(group.get("maximize") for group in task.optimizer.param_groups):
         return 0.0
@@ -51,6 +52,8 @@ def reference_loss(task: Task, per_row: float) -> float:
         labels = model.labels(task.rows.y, len(task.rows)) if task.rows.labels is None else task.rows.labels
         targets = labels if labels.is_floating_point() else targets_of(labels[:1], model.weight)
         per_row = max(per_row, float(model.objective.value(torch.zeros_like(targets), targets).sum()) / len(targets))
+    else:
+        per_row = max(per_row, task.criterion.untrained_loss(task.rows))
     if task.reduction == "sum" and task.rows.weights is not None:
         per_row *= max(1, float(task.rows.weights.mean()))
     return per_row if per_row > 0 else 0.0
