@@ -193,6 +193,14 @@ def test_extreme_targets_are_named_and_huber_resists_them(cli, where):
     assert robust["mae"] < 0.45 < 4 < plain["mae"]
 
 
+@STREAMED
+def test_huber_does_not_take_the_tail_of_a_skewed_target_for_noise(cli, where):
+    random = np.random.default_rng(0)
+    net = random.lognormal(7, 1.5, 1000)
+    pd.DataFrame({"net": net, "total": 1.2 * net + random.normal(0, 0.1, 1000)}).to_csv("rows.csv", index=False)
+    assert cli(f"train rows.csv --target total --loss huber --json {where}").json()["mae"] < 0.1
+
+
 @pytest.mark.parametrize("model", ["svm", "logistic"])
 def test_cross_validation_bears_a_class_that_most_folds_lack(cli, model):
     customers("rows.csv", 100)

@@ -279,7 +279,7 @@ class LinearRegressorCV(_CrossValidated, RegressorBase):
     def _ends(self, rows: MemoryRows, loss: Loss) -> tuple[float, float]:
         """The strongest and the weakest alpha to try."""
         outline, weights = rows.outline, np.ones(len(rows.y)) if rows.weights is None else rows.weights
-        squares = weights.sum() * (outline.variance + outline.mean**2 * (not self.fit_intercept))
+        squares = weights.sum() * (outline.variance + (0 if self.fit_intercept else outline.mean**2))
         varied = squares > 0
         usual = float(np.median(squares[varied])) if varied.any() else 1.0
         strongest, weakest = 1e4, 1e-4

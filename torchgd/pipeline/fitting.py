@@ -1,7 +1,7 @@
 """Fitting a learner to encoded rows. Linear models go straight to the solvers, which need no scikit-learn."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -72,11 +72,11 @@ def row_weights(learner: Learner, rows: EncodedRows, y: Targets) -> Vector | Non
     return (len(rows) / np.count_nonzero(rows.sizes) / np.maximum(rows.sizes, 1))[y]
 
 
-def solver_rows(learner: Learner, rows: EncodedRows, targets: Callable[[Targets], Targets] | None = None) -> Rows:
+def solver_rows(learner: Learner, rows: EncodedRows, within: Vector | None = None) -> Rows:
     """The rows as the solvers take them. Classes that have no row are passed over.
 
     Args:
-        targets: changes each shard's.
+        within: the lowest and the highest target of a regression's rows. Any others get the weight 0.
     """
     present = rows.sizes > 0
     if rows.model.target.classes and np.count_nonzero(present) < 2:
@@ -85,7 +85,9 @@ def solver_rows(learner: Learner, rows: EncodedRows, targets: Callable[[Targets]
 
     def read(index: int) -> tuple[Features, Targets, Vector | None]:
         X, y = rows.read(index)
-        return X, targets(y) if targets else y if present.all() else places[y], row_weights(learner, rows, y)
+        if within is not None:
+            return X, y, 1.0 * (y == y.clip(*within)).ravel()
+        return X, y if present.all() else places[y], row_weights(learner, rows, y)
 
     X, y, weights = read(0)
     if not rows.streamed:

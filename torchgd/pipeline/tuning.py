@@ -16,7 +16,7 @@ from torchgd.solvers.ridge import choose_ridge
 Folds = list[tuple[Rows, Rows]]
 KERNEL_CS = (0.1, 1.0, 10.0, 100.0)
 FEW_FEATURES, ROWS_PER_FEATURE = 50, 20
-CLIPPED = 0.05  # the share of the targets at each end that may be outliers, for Huber's loss
+TRIMMED = 0.05  # the share of the targets at each end that may be outliers, for Huber's loss
 
 
 def cross_validated(
@@ -41,8 +41,8 @@ def with_penalty(learner: Learner, rows: EncodedRows) -> Learner:
     if learner.model == Kind.ADALINE:  # which is exact on a narrow table, and fits the noise of a wide one or of text
         return replace(learner, alpha=float(X.shape[1] > max(FEW_FEATURES, len(rows) / ROWS_PER_FEATURE)))
     if learner.loss == RegressionLoss.HUBER:  # outliers would pass for noise, and call for far too large a penalty
-        bounds = rows.ranks.first(np.quantile(y, [CLIPPED, 1 - CLIPPED]))
-        return replace(learner, alpha=choose_ridge(solver_rows(learner, rows, lambda y: y.clip(*bounds))))
+        bounds = rows.ranks.first(np.quantile(y, [TRIMMED, 1 - TRIMMED], method="nearest"))
+        return replace(learner, alpha=choose_ridge(solver_rows(learner, rows, within=bounds)))
     return replace(learner, alpha=choose_ridge(solver_rows(learner, rows)))
 
 

@@ -23,7 +23,7 @@ from torchgd.matrix.rows import MemoryRows, Rows
 from torchgd.progress import Watcher
 from torchgd.solvers import least_squares
 from torchgd.solvers.curvature import pass_work, plan_for
-from torchgd.solvers.robust import with_threshold
+from torchgd.solvers.robust import ROUND_ITERATIONS, with_threshold
 from torchgd.solvers.smooth import solve_smooth
 from torchgd.solvers.solution import GRADIENT_METHODS, Checkpoint, Settings, Solution, Task
 from torchgd.solvers.svm.certificate import solve_certified
@@ -115,7 +115,7 @@ def settled(objective: Objective, rows: Rows, settings: Settings) -> tuple[Objec
     """The objective with any parameter that is left to the data filled in, and weights to start from if that fits."""
     if None not in objective.loss.parameters:
         return objective, None
-    rough = Settings(tol=1e-3, seed=settings.seed, device=settings.device)
+    rough = Settings(tol=1e-3, max_iter=ROUND_ITERATIONS, seed=settings.seed, device=settings.device)
     return with_threshold(objective, rows, lambda own, start: solve(own, rows, rough, start).found)
 
 

@@ -14,7 +14,7 @@ from torchgd.matrix.rows import Rows, Sums
 MEDIANS = 1.345 / 0.6745
 BINS_PER_OCTAVE, OCTAVES = 64, 2100  # the range of float64
 SETTLED = 0.02  # δ stays once a fit changes it by less than this share
-MOST_ROUNDS = 20
+MOST_ROUNDS, ROUND_ITERATIONS = 20, 50  # a fit that is cut short goes on in the next round
 
 
 def _usual_residual(rows: Rows, found: Weights) -> float:
