@@ -103,7 +103,8 @@ class MemorySource:
             examples = self._examples = Examples.of(table, recipe.target, **choices)  # type: ignore[arg-type]
             self._splitter = Splitter(recipe.split, examples, len(examples.rows))
             self._trained, self._held = self._splitter(examples)
-        self._learns_once = recipe.split.calibration_only or not len(self._held)
+        # A LIBSVM file's features are used as they are, so there is nothing to learn from the rows to be scored.
+        self._learns_once = recipe.split.calibration_only or not len(self._held) or table.matrix is not None
         self._everything: EncodedRows | None = None
         self.target, self.rows_read, self.rows = examples.target, len(table), len(examples.rows)
         self.roles: Mapping[str, Role] = examples.roles
