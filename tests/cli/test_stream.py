@@ -133,7 +133,7 @@ def test_text_is_hashed_and_keeps_its_words(cli):
         "a.csv",
         [["note", "mood"], *([f"{note} {['glad', 'sad'][i // 300]}", i // 300] for i, note in enumerate(notes))],
     )
-    record = cli("train a.csv --target mood --holdout 0 --stream --epochs 3 --out streamed --json").json()
+    record = cli("train a.csv --target mood --holdout 0 --stream --out streamed --json").json()
     assert record["influential"][0]["feature"] == '"glad"'
     assert cli("evaluate streamed a.csv --json").json()["accuracy"] == 1
     cli("train a.csv --target mood --holdout 0 --model naive-bayes --out memory")
@@ -375,6 +375,17 @@ def test_a_checkpoint_of_version_1_goes_on_from_its_weights(cli, name, words):
     # A single pass only measures the weights that the fit starts from.
     assert cli(f"{command} --epochs 1").status == 0
     np.testing.assert_allclose(weights("m"), weights(f"{name}.safetensors"), rtol=0.05, atol=0.3)
+
+
+def test_a_stored_checkpoint_of_version_2_resumes(cli):
+    for name in ("indexed.txt", "streamed.checkpoint"):
+        shutil.copy(Path(__file__).parents[1] / "pipeline/version-2" / name, name)
+    command = "train indexed.txt --model logistic --holdout 0 --json"
+    stored = storage.read("streamed.checkpoint", "checkpoint")["watcher"]["history"]
+    assert cli(f"{command} --checkpoint streamed.checkpoint --resume --out resumed").json()["converged"]
+    assert storage.read("streamed.checkpoint", "checkpoint")["watcher"]["history"]["seconds"][:2] == stored["seconds"]
+    cli(f"{command} --out unbroken")
+    np.testing.assert_allclose(weights("resumed"), weights("unbroken"), atol=1e-5)
 
 
 def test_two_ranks_share_one_conversion_and_print_once(cli, table):

@@ -1,4 +1,4 @@
-"""`torchgd.save` and `torchgd.load`, and the promise that files of version 1 load for ever."""
+"""`torchgd.save` and `torchgd.load`, and the promise that files of every version load for ever."""
 
 import json
 from pathlib import Path
@@ -13,9 +13,13 @@ from sklearn.model_selection import KFold
 import torchgd
 from torchgd import estimators, nn, storage
 
-# Written once, by the release that brought the format in. Never write them again: add files for what is new.
+# Each folder was written once, by the release that brought its format in. Never write them again: add files instead.
+STORED = {
+    folder / f"{name}.safetensors": case
+    for folder in sorted(Path(__file__).parent.glob("version-*"))
+    for name, case in json.loads((folder / "expected.json").read_text(encoding="utf-8")).items()
+}
 VERSION_1 = Path(__file__).with_name("version-1")
-EXPECTED = json.loads((VERSION_1 / "expected.json").read_text(encoding="utf-8"))
 
 X = np.random.default_rng(0).normal(size=(30, 3))
 LABELS = np.array(["猫", "b", "c"])[X.argmax(1)]
@@ -31,19 +35,25 @@ def round_trip(model, path):
     return torchgd.load(path)
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_a_file_of_version_1_scores_as_it_did(name):
-    model, case = torchgd.load(VERSION_1 / f"{name}.safetensors"), EXPECTED[name]
-    if "file" in case:
+@pytest.mark.parametrize("file", STORED, ids=lambda file: f"{file.parent.name}/{file.stem}")
+def test_a_stored_file_scores_as_it_did(file):
+    model, case = torchgd.load(file), STORED[file]
+    if "file" in case and file.parent == VERSION_1:
         table = model.read(VERSION_1 / case["file"])
         predicted = model.predict(table)
         scores = model.scores(model.matrix(table)) if model.target.classes else predicted
+    elif "file" in case:
+        data = file.with_name(case["file"])
+        predicted = model.predict(data)[:4]
+        scores = model.decision_function(data)[:4] if model.target.classes else predicted
+        if "probabilities" in case:
+            np.testing.assert_allclose(model.predict_proba(data)[:4], case["probabilities"], atol=1e-5)
     elif isinstance(model, torch.nn.Module):
         predicted, scores = model.predict(case["X"]), model(case["X"]).detach()
     else:
         predicted, scores = model.predict(case["X"]), getattr(model, "decision_function", model.predict)(case["X"])
     np.testing.assert_allclose(scores, case["scores"], rtol=1e-4, atol=1e-5)
-    assert "classes" not in case or predicted.tolist() == case["classes"]
+    assert "classes" not in case or json.dumps(predicted.tolist()) == json.dumps(case["classes"])  # 1 is not True
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,6 @@ from torchgd.optim import SGD, SGDM, Adagrad, RandomSearch
 from torchgd.report import TensorBoard
 from torchgd.training import fused
 
-STORED = Path(__file__).parent / "version-1"
-
 
 @pytest.fixture
 def file(tmp_path):
@@ -270,9 +268,10 @@ def stored_fit(**options):
     return model, fit(model, optimizer, X, y, 5, 4, average=2, **options)
 
 
-def test_a_checkpoint_of_format_1_resumes(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_resumes(tmp_path, version):
     file = tmp_path / "copy"
-    file.write_bytes((STORED / "checkpoint.safetensors").read_bytes())
+    file.write_bytes((Path(__file__).parent / f"version-{version}/checkpoint.safetensors").read_bytes())
     trained = []
     resumed, unbroken = stored_fit(checkpoint=file, resume=True, callbacks=[trained.append]), stored_fit()
     assert_close(resumed[0].state_dict(), unbroken[0].state_dict())
