@@ -269,3 +269,23 @@ def test_inspect_takes_every_stored_model(cli):
     for file in Path(__file__).parents[1].glob("pipeline/version-*/table-*"):
         result = cli("inspect", file)
         assert (result.status, "Columns" in result.out) == (0, True), result.err
+
+
+@pytest.mark.parametrize("spellings", [("Shop {}", "SHOP  {}", "shop {}."), ("{}", "{}.0", "00{}")])
+def test_a_group_stays_whole_however_it_is_spelled(cli, spellings):
+    groups = np.arange(300) // 6
+    names = [spellings[row % 3].format(group) for row, group in enumerate(groups)]
+    pd.DataFrame({"shop": names, "x": groups % 7, "y": groups % 2}).to_csv("rows.csv", index=False)
+    examples = Examples.of(read_table("rows.csv", Reading()), "y", kinds={"shop": "ignore"})
+    rows, held = Splitter(Split(group="shop"), examples, 300)(examples)
+    assert (len(held), set(groups[rows]) & set(groups[held])) == (60, set())
+
+
+def test_a_leak_with_many_categories_is_named_and_an_l1_fit_prints_json(cli):
+    random = np.random.default_rng(0)
+    ticket = random.integers(60, size=600)
+    frame = pd.DataFrame({"ticket": [f"t{own}" for own in ticket], "x": random.normal(size=600)})
+    frame.assign(y=random.integers(2, size=60)[ticket]).to_csv("rows.csv", index=False)
+    record = cli("train rows.csv --target y --l1-ratio 1 --json").json()
+    assert record["converged"] is True
+    assert [note.split("'")[1] for note in record["notes"] if "alone predicts" in note] == ["ticket"]

@@ -123,3 +123,31 @@ for words in ["train rows.csv --target age", "train rows.csv --target churned --
         script = f"import contextlib, sys, torchgd.cli\n{work}\n{heavy}"
         result = subprocess.run([sys.executable, "-c", script], capture_output=True, **options)
         assert (result.stdout.splitlines()[-1:], "Error" in result.stderr) == (["[]"], False), result.stderr
+
+
+def test_a_frames_dicts_are_read_as_the_frame_is(model, frame):
+    np.testing.assert_array_equal(model.predict_proba(frame.to_dict()), model.predict_proba(frame))
+    with pytest.warns(UserWarning, match="'tags' holds list"):
+        assert model.predict_proba([RECORD | {"tags": ["a", "b"]}]) == pytest.approx(model.predict_proba(RECORD))
+
+
+def test_one_record_takes_the_reading_options(model):
+    given = model.decision_function(RECORD | {"age": "28,000"}, decimal="comma")
+    assert given == pytest.approx(model.decision_function(RECORD))
+
+
+def test_periods_and_times_of_day_mean_the_same_in_a_record():
+    months, hours = pd.period_range("2024-01", periods=12, freq="M"), np.arange(12) % 2
+    frame = pd.DataFrame({"month": months, "at": pd.to_datetime(hours, unit="h").time, "y": np.arange(12) + 5 * hours})
+    model = torchgd.train(frame, "y", holdout=0, alpha=0)
+    assert model.predict(frame.to_dict("records")) == pytest.approx(frame.y.to_numpy(), abs=1e-4)
+    with pytest.warns(UserWarning, match="is read as"):
+        assert model.predict({"month": months[3], "at": "01:00:00"}) == pytest.approx([8], abs=1e-4)
+
+
+def test_columns_may_be_named_by_numbers_and_a_bad_spelling_is_refused():
+    frame = pd.DataFrame([[2, 1, 9], [4, 2, 3], [10, 5, 4]])
+    model = torchgd.train(frame, 0, ignore=frame.columns[2:], holdout=0, alpha=0)
+    assert (model.inputs, model.predict({1: 4})) == (["1"], pytest.approx([8]))
+    with pytest.raises(ValueError, match="spelling takes auto, merge or exact"):
+        torchgd.train(frame, 0, spelling="same")

@@ -44,7 +44,11 @@ def train(
 
     with speaking_python(verbose) as notes:
         kinds = column_kinds(**{kind: options.pop(kind, None) for kind in ("number", "category", "text", "ignore")})
-        recipe = Recipe(target, taken(Reading), None, kinds, options.pop("spelling", "auto"), taken(Split))
+        if (spelling := options.pop("spelling", "auto")) not in ("auto", "merge", "exact"):
+            raise ValueError(f"spelling takes auto, merge or exact, and not {spelling!r}")
+        # A frame's columns may be named by numbers, where a table's names are all text.
+        options |= {name: str(options[name]) for name in ("group", "time") if options.get(name) is not None}
+        recipe = Recipe(None if target is None else str(target), taken(Reading), None, kinds, spelling, taken(Split))
         learner, streaming = taken(Learner), taken(Streaming)
         places = {name: options.pop(name, None) for name in ("out", "logdir")}
         if options:

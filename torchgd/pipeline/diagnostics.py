@@ -37,7 +37,11 @@ def leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str]
     for feature in model.features:
         block, start = X[:, start : start + feature.width], start + feature.width
         if isinstance(feature, Number | Category):
-            steps = np.diff(y[np.argsort(_sort_key(feature, block), kind="stable")])
+            key = _sort_key(feature, block)
+            order = np.argsort(key, kind="stable")
+            steps = np.diff(y[order])
+            if isinstance(feature, Category):
+                steps = steps[~_between_repeated_values(key[order])]
             if np.mean(steps != 0 if model.target.classes else np.square(steps, dtype=float)) < LEAK * by_chance:
                 found.append(feature.column)
     for column in found:
@@ -45,6 +49,12 @@ def leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str]
             f"The column {column!r} alone predicts {model.target.column!r} almost perfectly. If it is a leak, which "
             "will not be known when you predict, leave it out with --ignore"
         )
+
+
+def _between_repeated_values(keys: Vector) -> np.ndarray:
+    """Of sorted keys' neighbouring pairs, those that join two runs. The order of categories says nothing about them."""
+    same = np.pad(keys[1:] == keys[:-1], 1)
+    return same[:-2] & ~same[1:-1] & same[2:]
 
 
 def _sort_key(feature: Number | Category, block: Features) -> Vector:

@@ -164,7 +164,7 @@ def column_kinds(**columns: Sequence[str] | None) -> dict[str, str]:
     """From the columns of each kind, such as `ignore`, to the kind of each column."""
     kinds: dict[str, str] = {}
     for kind, names in columns.items():
-        for name in [names] if isinstance(names, str) else names or ():
+        for name in map(str, () if names is None else [names] if isinstance(names, str | int) else names):
             if kinds.setdefault(name, kind) != kind:
                 raise OptionError(f"{name!r} is given to both --{kinds[name]} and --{kind}.")
     return kinds

@@ -22,6 +22,7 @@ from torchgd.pipeline.examples import Examples
 from torchgd.pipeline.options import Split
 
 FOLDS = 5
+NOTATION = r"[\s\pZ]+|^\+?0*|\.0*$"  # "Acme Ltd." and "acme  ltd" are one group, as are 7, 007 and 7.0
 CALIBRATION_ROWS = 10_000  # ample for two parameters, even with a class of 1%
 
 
@@ -94,7 +95,7 @@ class Splitter:
             table.note(np.flatnonzero(np.isnan(times)), "no time, so the row is never held out", self.column)
             return np.nan_to_num(times, nan=-np.inf)
         names, codes = table.levels(self.column)
-        spellings = pc.utf8_lower(names).cast(pa.binary()).to_pylist()
+        spellings = pc.replace_substring_regex(pc.utf8_lower(names), NOTATION, "").cast(pa.binary()).to_pylist()
         hashes = np.fromiter(map(zlib.crc32, spellings), np.uint64, len(spellings))
         return _scrambled(hashes + np.uint64(self._split.seed << 32))[codes]
 

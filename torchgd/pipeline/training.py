@@ -202,7 +202,9 @@ class Training:
         if learner.model == Kind.REGRESSION:
             self.notes.add(diagnostics.extreme_targets(model, source.everything()))
         penalties = {"C": learner.C, "alpha": learner.alpha}
-        ending = {"converged": solution.converged, "gap": solution.gap, "passes": solution.passes} if solution else {}
+        ending = {}
+        if solution:  # a solver may give NumPy's scalars, which JSON does not take
+            ending = {"converged": bool(solution.converged), "gap": solution.gap, "passes": int(solution.passes)}
         return {
             "model": str(learner.model),
             "task": "classification" if model.target.classes else "regression",

@@ -52,11 +52,15 @@ def table_of(data: object, reading: Reading | None = None) -> Table:
     if pandas and isinstance(data, pandas.Series):  # a frame's row, or its column
         is_row = data.index.inferred_type == "string"
         data = data.to_dict() if is_row else data.to_list() if data.name is None else data.to_frame()
-    if isinstance(data, list) and len(data) == 1 and isinstance(data[0], Mapping):
-        data = data[0]
+    record = data[0] if isinstance(data, list) and len(data) == 1 else data
+    if isinstance(record, Mapping) and not any(map(_is_column, record.values())):
+        table = Table(SOURCE, Record({str(name): cell for name, cell in record.items()}), np.zeros(1, int), "row")
+        table.decimal, table.date_order = (reading.decimal, reading.dates) if reading else (None, None)
+        return table
     if isinstance(data, Mapping):
-        if not any(map(_is_column, data.values())):
-            return Table(SOURCE, Record({str(name): cell for name, cell in data.items()}), np.zeros(1, int), "row")
+        if all(isinstance(cells, Mapping) for cells in data.values()):  # by row label, as a frame's to_dict() gives
+            labels = dict.fromkeys(label for cells in data.values() for label in cells)
+            data = {name: [cells.get(label) for label in labels] for name, cells in data.items()}
         columns = list(data.items())
     elif pandas and isinstance(data, pandas.DataFrame):
         # Categories of intervals, as `pandas.cut` makes, have no type in Arrow.
@@ -78,7 +82,7 @@ def table_of(data: object, reading: Reading | None = None) -> Table:
             columns = list(enumerate(zip(*rows, strict=True), 1))
     else:
         raise TypeError(f"expected a path, a record, a list of records, columns or a table, not {type(data).__name__}")
-    if len({len(cells) if _is_column(cells) else None for _, cells in columns}) > 1:
+    if len({len(cells) if _is_column(cells) and not isinstance(cells, Mapping) else None for _, cells in columns}) > 1:
         raise ValueError(f"{SOURCE} must have a single value under every name, or columns of the same length")
     cells = pa.Table.from_arrays([column_of(cells) for _, cells in columns], [str(name) for name, _ in columns])
     table = table_from_arrow(SOURCE, cells, reading, first=0)
@@ -160,7 +164,9 @@ def _is_column(value: object) -> bool:
 
 
 def _python_value(cell: object) -> object:
-    """None for NaN, and for pandas' NA and NaT."""
+    """None for NaN, and for pandas' NA and NaT. A period is its number, as Arrow stores it."""
+    if type(cell).__name__ == "Period":
+        return cell.ordinal  # type: ignore[attr-defined]
     if isinstance(cell, np.generic):
         cell = (cell.astype(f"{cell.dtype.kind}8[us]") if cell.dtype.kind in "mM" else cell).item()
     is_absent = type(cell).__name__ == "NAType" or (isinstance(cell, Real | datetime.date) and cell != cell)

@@ -36,6 +36,8 @@ def value_key(value: str) -> str:
     if NUMBER.fullmatch(key):
         digits = f"{Decimal(key):f}"
         return digits.rstrip("0").removesuffix(".") if "." in digits else digits
+    if ":" in key:  # typed files differ in how many decimals they give a second
+        key = re.sub(r"(?<=:\d\d)\.0+$", "", key)
     return key.removesuffix(".") or key
 
 
