@@ -245,7 +245,8 @@ def test_every_record_gets_a_prediction():
     assert len(texts.predict("new.csv")) == 4
     assert texts.predict(write("hello text 12 / bye in 7"), header=False).tolist() == ["in", "out"]
     model = exact_fit("a,b,y / 1,0,1 / 2,1,3 / 3,5,8")
-    predicts(model, write("a,b / 1,1 / , /  / 2,1 / ,"), 2, 4, 3)
+    with pytest.warns(UserWarning, match="line 3: an empty row, whose cells all count as missing"):
+        predicts(model, write("a,b / 1,1 / , /  / 2,1 / ,"), 2, 4, 3)
 
 
 @pytest.mark.parametrize("kind", ["frame", "parquet", "csv", "csv twice", "excel"])

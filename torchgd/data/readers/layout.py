@@ -176,6 +176,7 @@ def tidy(table: Table, header: Sequence[str], is_record: Callable[[Rows], NDArra
     if is_record and len(empty):  # but spreadsheets leave rows of separators below their last
         keep[empty] = is_record(empty) & ((empty < end) | (len(table.columns) == 1))
     table.note(empty[(empty < end) & ~keep[empty]], "an empty row, skipped")
+    table.note(empty[keep[empty]], "an empty row, whose cells all count as missing")
     repeats = _repeated_headers(table, header)
     table.note(repeats, "the header again, skipped")
     keep[repeats] = False

@@ -212,10 +212,10 @@ class Table:
         chosen = guess if guess in left else None
         if evidence.doubtful is not None:
             assumed.setdefault(chosen, self._example(evidence.doubtful, name))
-        for convention, (_, where, cell) in assumed.items():
-            if convention not in left:
-                reason = "the parts of the file do not agree" if convention else "nothing in the file shows which"
-                ways = " or ".join(options[way] for way in options if convention or way in left)
+        for used, (_, where, cell) in assumed.items():
+            if used not in left:
+                reason = "the parts of the file do not agree" if used else "nothing in the file shows which"
+                ways = " or ".join(options[way] for way in options if used or way in left)
                 raise ValueError(f"{where}: {cell} can be read in several ways, and {reason}. Add {ways}")
         if saved and chosen and chosen != saved and (evidence.against or evidence.doubtful is not None):
             row = evidence.against.get(saved, evidence.doubtful or 0)
