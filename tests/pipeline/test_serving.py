@@ -151,3 +151,16 @@ def test_columns_may_be_named_by_numbers_and_a_bad_spelling_is_refused():
     assert (model.inputs, model.predict({1: 4})) == (["1"], pytest.approx([8]))
     with pytest.raises(ValueError, match="spelling takes auto, merge or exact"):
         torchgd.train(frame, 0, spelling="same")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("rate,y\n10%,20\n0.2,40\n40%,80\n0.5,100\n", "line 3, column 'rate': '0.2' has no %"),
+        ("x,y\n1,null\n2,alt\n3,null\n4,alt\n", "'null' means missing; in training, spelling='exact' makes it a class"),
+    ],
+)
+def test_shares_among_percentages_and_a_class_named_null_stop_with_the_cause(tmp_path, text, message):
+    (tmp_path / "rows.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        torchgd.train(tmp_path / "rows.csv", "y")

@@ -187,6 +187,8 @@ def _classes(table: Table, column: str, spelling: str, census: Census) -> list[s
     if len(classes) < 2:
         found = f"only {classes[0]!r}" if classes else "no values"
         hint = f". {LABEL_WEIGHTS}" if table.matrix is not None and not classes else ""
+        if classes and (words := [cell for cell in counts if cell and value_key(cell) in MISSING]):
+            hint = f" ({words[0]!r} means missing{KEEP_NA})"
         raise ValueError(f"{source} has {found}, and two classes are needed{hint}")
     if len({value_key(name) for name in classes}) < len(classes) and spelling == "auto":
         table.notes.append(f"{source} has classes that differ only in case or notation; --spelling merge joins them")

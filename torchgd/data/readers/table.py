@@ -167,7 +167,11 @@ class Table:
         """Among percentages 0.25 may mean 25%, and among millions 500 may be no million."""
         column = self.column(name)
         bare = np.abs(np.where(as_mask(pc.match_substring(column.text, unit)), 0, column.numbers("", mark).values))
-        if (bare > 0).any() and (unit != "%" or (unit not in column.units and np.nanmax(bare) <= 1)):
+        if not (bare > 0).any():
+            return
+        written = np.abs(column.numbers(unit, mark).values[bare == 0])
+        may_be_shares = np.nanmax(bare) <= 1 and (unit not in column.units or np.mean(written > 1) > 0.5)
+        if unit != "%" or may_be_shares:
             row = int((bare > 0).argmax())
             raise ValueError(
                 f"{self.where(row, name)}: {self.cell(row, name)} has no {unit} like the column's other numbers, so "
