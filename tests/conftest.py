@@ -29,9 +29,13 @@ def pytest_addoption(parser):
     parser.addoption("--simulated-card", action="store_true", help="run the tests marked cuda on a simulated device")
 
 
-def pytest_configure(config):
-    if config.getoption("--simulated-card"):
+def pytest_collection_finish(session):
+    """No sooner, since torch's own test helpers ask the driver about the card as they are imported."""
+    if session.config.getoption("--simulated-card"):
         runpy.run_path(str(Path(__file__).with_name("simulated_card.py")))["install"]()
+
+
+def pytest_configure():
     # Imports and Numba's compiler make a mass of objects that the collector would look through again and again.
     gc.set_threshold(100_000)
     # A shell's background job ignores Ctrl-C, and a test that sends one would then never end.
