@@ -164,3 +164,20 @@ def test_shares_among_percentages_and_a_class_named_null_stop_with_the_cause(tmp
     (tmp_path / "rows.csv").write_text(text)
     with pytest.raises(ValueError, match=message):
         torchgd.train(tmp_path / "rows.csv", "y")
+
+
+def test_a_first_record_of_unknowns_is_not_taken_for_units(tmp_path):
+    model = torchgd.train({"a": [1, 2, 4], "b": [3, 1, 2], "y": [4, 3, 6]}, "y", holdout=0, alpha=0)
+    (tmp_path / "rows.csv").write_text("a,b\nunknown,unknown\n1,2\n2,3\n3,1\nunknown,4\n")
+    with pytest.warns(UserWarning, match="taken as missing"):
+        assert len(model.predict(tmp_path / "rows.csv")) == 5
+
+
+def test_a_parquet_folders_padded_names_stay_codes(tmp_path):
+    frame = pd.DataFrame(
+        {"zip": ["01234", "99999"] * 4, "year": [2023] * 4 + [2024] * 4, "y": [1, 4, 1, 4, 2, 5, 2, 5]}
+    )
+    frame.to_parquet(tmp_path / "rows", partition_cols=["zip", "year"])
+    model = torchgd.train(tmp_path / "rows", "y", holdout=0, alpha=0)
+    assert [column["kind"] for column in model.report["columns"]] == ["category", "number"]
+    assert model.predict({"zip": "01234", "year": 2025}) == pytest.approx([3], abs=1e-4)

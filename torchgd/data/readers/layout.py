@@ -184,7 +184,12 @@ def tidy(table: Table, header: Sequence[str], is_record: Callable[[Rows], NDArra
     if len(rows) > 3 and (table.is_last or not table.part):
         sample = [_row(table, row) for row in rows[: min(len(rows) - 1, SAMPLE_ROWS // 10)]]
         numeric = [_mostly_numbers(column) for column in _columns(sample[1:], len(table.columns))]
-        if header and not table.part and _is_units(sample[0], numeric):
+        if (
+            header
+            and not table.part
+            and _is_units(sample[0], numeric)
+            and (len(repeats) or not _recurs(table, sample[0], numeric))
+        ):
             table.note(rows[:1], "a row of units and not of numbers, skipped")
             keep[rows[0]] = False
         if table.is_last and _is_total(table, rows[-1], numeric):
@@ -240,6 +245,16 @@ def _is_units(row: Sequence[str], numeric: Sequence[bool]) -> bool:
     return not any(map(is_number, cells)) and sum(map(_is_word, cells)) >= (1 if alone else 2)
 
 
+def _recurs(table: Table, row: Sequence[str], numeric: Sequence[bool]) -> bool:
+    """Whether a word among numbers stands in its column again, as "unknown" does and a unit does not."""
+    cells = zip(table.columns.values(), row, numeric, strict=True)
+    return any(_count(column, cell) > 1 for column, cell, number in cells if number and _is_word(cell))
+
+
+def _count(column: pa.ChunkedArray, word: str) -> int:
+    return int(pc.sum(pc.equal(pc.utf8_trim_whitespace(column), word)).as_py() or 0)
+
+
 def _is_total(table: Table, row: int, numeric: Sequence[bool]) -> bool:
     """A word for "total" that its column has nowhere else, beside nothing but numbers and empty cells."""
     words = [(name, cell) for name, cell in zip(table.columns, _row(table, row), strict=True) if _is_word(cell)]
@@ -248,4 +263,4 @@ def _is_total(table: Table, row: int, numeric: Sequence[bool]) -> bool:
     name, word = words[0]
     if not TOTAL.fullmatch(value_key(word).removesuffix(":")):
         return False
-    return pc.sum(pc.equal(pc.utf8_trim_whitespace(table.columns[name]), word)).as_py() == 1
+    return _count(table.columns[name], word) == 1

@@ -1,6 +1,7 @@
 """Parquet: one file, or a folder of them as Spark and pandas write."""
 
 import base64
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -74,6 +75,11 @@ def _open(path: Path, whole: bool) -> tuple[int, int, Iterator[pa.Table]]:
 
     # A folder such as year=2024 gives its files a column. The files may differ in their columns, too.
     dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
+    # Arrow would take zip=01234 for a number.
+    if codes := {name for file in dataset.files for name in re.findall(r"([^/]+)=0\d+/", file)}:
+        keys = [key.with_type(pa.string()) if key.name in codes else key for key in dataset.partitioning.schema]
+        as_written = pyarrow.dataset.partitioning(pa.schema(keys), flavor="hive")
+        dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning=as_written)
     members = list(dataset.get_fragments())
     schemas = [dataset.schema, *(member.physical_schema for member in members)]
     schema = pa.unify_schemas(schemas, promote_options="permissive")
