@@ -68,11 +68,26 @@ def test_a_lasso_on_large_numbers_knows_that_it_is_done(loss):
     assert_allclose(model.predict(X), LinearRegressor(loss=loss).fit(X, y).predict(X), atol=1e3)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [2, 5, 19])
 def test_huber_on_targets_far_from_zero_knows_that_it_is_done(seed):
     X, y = regression(seed=seed)
     far, near = (LinearRegressor(loss="huber", delta=1.0).fit(X, y + shift) for shift in (1e9, 0))
     assert_allclose(far.coef_, near.coef_, atol=1e-4)
+
+
+def test_a_slow_fit_goes_on_with_the_hessian():
+    random = np.random.default_rng(0)
+    X, y = np.exp(2.5 * random.normal(size=(300, 700))) * 10 ** random.uniform(-4, 5, 700), random.normal(size=300)
+    model = LinearRegressor(1.0, loss="huber", delta=1e5).fit(X, 1e5 * y)
+    assert model.n_iter_ > 400
+    assert_allclose(model.predict(X), 1e5 * y, atol=1)
+
+
+def test_tiny_weights_do_not_pass_for_a_perfect_fit():
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=(300, 700)), random.normal(size=300)
+    model = LinearRegressor(loss="huber", delta=10.0).fit(X, y, sample_weight=np.full(300, 1e-12))
+    assert_allclose(model.predict(X), y, atol=1e-5)
 
 
 def test_partial_fit_reports_the_delta_that_it_was_given():

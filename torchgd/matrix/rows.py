@@ -52,7 +52,7 @@ class Outline(NamedTuple):
     variance: Vector
     usual_spread: Vector  # about what the variance would be without the largest values
     target_mean: Vector  # of numbers; zero for classes
-    target_variance: float  # summed over the outputs
+    target_variance: float  # summed over the outputs, times the rows' mean weight
     blocks: float
 
 
@@ -157,20 +157,20 @@ class Rows:
     @kept
     def outline(self) -> Outline:
         totals, differing, logarithms, *sums = self._over_ranks(self._glance() if self.shards else [])
-        rows, entries, dense, single, sampled, pairs = totals.tolist()
+        rows, entries, dense, single, sampled, weight, pairs = totals.tolist()
         filled, mean, squares, target_mean, target_squares = (own / max(sampled, 1) for own in sums)
         with np.errstate(over="ignore", invalid="ignore"):
             variance, target_variance = (squares - mean**2).clip(0), (target_squares - target_mean**2).clip(0).sum()
             usual = differing / max(pairs, 1) * np.exp(2 * logarithms / differing.clip(1))
         blocks = rows / self._block_rows(entries / rows)
-        facts = filled, mean, variance, usual, target_mean, target_variance, blocks
+        facts = filled, mean, variance, usual, target_mean, target_variance * weight / max(sampled, 1), blocks
         return Outline(rows, entries / rows, dense > 0, single > 0, *facts)
 
     @np.errstate(over="ignore", invalid="ignore")
     def _glance(self) -> Sums:
         X, y, _ = self.read(0)
         rows, entries, dense = len(y), stored_values(X).size, not scipy.sparse.issparse(X)
-        X, y, _ = self.sample(max(64, SAMPLE_ENTRIES * rows // max(1, entries)))
+        X, y, weights = self.sample(max(64, SAMPLE_ENTRIES * rows // max(1, entries)))
         values = stored_values(X).astype(float)
         if dense:
             columns = [np.full(self.features, float(len(X))), values.sum(0), np.einsum("ij,ij->j", values, values)]
@@ -184,8 +184,9 @@ class Rows:
         logarithms = np.log(np.abs(apart[apart != 0] if dense else apart.data), dtype=float)
         differences = [np.bincount(places, own, self.features).astype(float) for own in (None, logarithms)]
         numbers = y.reshape(len(y), -1).astype(float) if y.dtype.kind == "f" else np.zeros((1, self.outputs))
+        weight = len(y) if weights is None else weights.sum()
         totals = np.array(
-            [rows * self.shards, entries * self.shards, dense, X.dtype == np.float32, len(y), pairs], float
+            [rows * self.shards, entries * self.shards, dense, X.dtype == np.float32, len(y), weight, pairs], float
         )
         return [totals, *differences, *columns, numbers.sum(0), np.square(numbers).sum(0)]
 

@@ -56,7 +56,8 @@ def pass_work(outline: Outline, outputs: int) -> float:
     return outline.rows * (2 * outline.entries * products + 400 * outputs) + 800 * len(outline.mean) * outputs
 
 
-def plan_for(objective: Objective, rows: Rows) -> Plan:
+def plan_for(objective: Objective, rows: Rows, worth: float = PASSES_WORTH) -> Plan:
+    """The most that can be measured in the time of `worth` passes."""
     outline, one_pass = rows.outline, pass_work(rows.outline, rows.outputs)
     hessians = 1 if objective.loss is SQUARED else rows.outputs
 
@@ -66,11 +67,13 @@ def plan_for(objective: Objective, rows: Rows) -> Plan:
 
     whole = hessians * (outline.rows * rows.features * (rows.features / 2 + 100) + CALL_WORK)
     whole += rows.features**3 / 2 * hessians + min(hessians, rows.features) * CALL_WORK * outline.blocks
-    if whole <= 3 * FREE_WORK + PASSES_WORTH * one_pass and rows.features <= outline.rows + SPARSE_COLUMNS:
+    if whole <= 3 * FREE_WORK + worth * one_pass and (
+        worth > PASSES_WORTH or rows.features <= outline.rows + SPARSE_COLUMNS
+    ):
         return Plan(np.arange(rows.features), hessians, np.inf, 1 + whole / one_pass, not objective.loss.tied, True)
     width = min(rows.features, max(SPARSE_COLUMNS, int(2 * outline.entries)))
     sampled = min(outline.rows, max(ROWS_PER_COLUMN * width, 1024), SAMPLE_ENTRIES / (hessians * max(width, 1)))
-    while sampled > 8 and work(width, sampled) > FREE_WORK + PASSES_WORTH * one_pass:
+    while sampled > 8 and work(width, sampled) > FREE_WORK + worth * one_pass:
         sampled *= 0.75
         if not outline.dense:  # fewer columns, but enough rows for them
             width = max(min(width, int(sampled / ROWS_PER_COLUMN)), int(np.sum(outline.filled > 0.5)), 1)

@@ -16,7 +16,7 @@ from torchgd.matrix.arrays import Floats, Vector, Weights, require_finite, round
 from torchgd.matrix.block import Block
 from torchgd.matrix.rows import Rows, Sums
 from torchgd.parallel import one_blas_thread
-from torchgd.solvers.curvature import FREE_WORK, bounded_curvature, measure, pass_work, plan_for
+from torchgd.solvers.curvature import FREE_WORK, Plan, bounded_curvature, measure, pass_work, plan_for
 from torchgd.solvers.lbfgs import Memory, dots
 from torchgd.solvers.preconditioner import Preconditioner
 from torchgd.solvers.solution import EXACT, PERFECT_FIT, Solution, Task, remaining_gain
@@ -29,6 +29,8 @@ STILL_STEEP = 0.9  # of the slope at a step's start
 CHEAP_PASSES = 50
 STEADY = 0.2  # the share by which the curvature may have changed
 MOST_CAUTION = 3000  # a factor on the estimate of the distance
+SLOW_PASSES = 400  # a fit that takes so many goes on with the Hessian itself, if that costs no more than
+HESSIAN_PASSES, HESSIAN_ENTRIES = 100, 1 << 22  # this time and this memory
 PATIENCE = 12  # passes without progress, after which only rounding is left
 SINGLE_PRECISION_RANGE = 1e8  # a column's sum of squares over the penalty
 SINGLE_PRECISION_TOL = 1e-5  # float32 resolves no smaller gap
@@ -98,7 +100,7 @@ class SmoothSolver:
     def __init__(self, task: Task) -> None:
         objective, rows, outline = task.objective, task.rows, task.rows.outline
         self._task, self._objective, self._plan = task, objective, plan_for(objective, rows)
-        self._earlier: list[float] = []  # the history before a change of precision
+        self._earlier: list[float] = []  # the history before a change of precision or of plan
         self._tied, self._is_newton = objective.loss.tied, self._plan.exact
         self._small = pass_work(outline, rows.outputs) <= FREE_WORK / 8
         # Rounding the rows to float32 is harmless if they are so already, or if the penalty hides what it changes.
@@ -256,11 +258,22 @@ class SmoothSolver:
         raise ValueError("The objective overflows. Scale the features and the targets.")
 
     def _widen(self) -> None:
-        """Go on in float64."""
+        """Go on in float64, with a new memory."""
         weights, history = self.weights(), self._history()
         self._rows = self._rows.prepared(self._rows.offset, np.dtype(float), self._rows.device)
         self._start(weights)
         self._earlier = history
+        self._adopt_plan()
+
+    def _last_resort(self) -> Plan | None:
+        """The plan for a fit that has proved slow, if there is a better one."""
+        plan = plan_for(self._objective, self._rows, HESSIAN_PASSES)
+        fits = plan.hessians * self._rows.features**2 <= HESSIAN_ENTRIES
+        return plan if fits and plan.exact and not self._is_newton else None
+
+    def _adopt_plan(self) -> None:
+        if len(self._earlier) >= SLOW_PASSES and (plan := self._last_resort()):
+            self._plan, self._is_newton = plan, True
 
     def _distances(self) -> tuple[Vector, Vector]:
         """How far each problem is above its optimum: an estimate, and a bound that is often far too cautious."""
@@ -295,6 +308,7 @@ class SmoothSolver:
     def _restore(self, saved: dict[str, Any]) -> None:
         self.state, self._memory, self._earlier = State(**saved["state"]), Memory(**saved["memory"]), saved["earlier"]
         self._rows = self._rows.prepared(self._rows.offset, self.state.point.dtype, self._rows.device)
+        self._adopt_plan()
         assert self.state.measurement
         with one_blas_thread():
             sums = self._evaluate(self.state.measurement[0], True, self.state.measurement[1])[2]
@@ -313,6 +327,8 @@ class SmoothSolver:
             if not going.any():
                 if self._gaps().max() <= tol or self._rows.dtype != np.float32:
                     break
+                self._widen()
+            elif done == SLOW_PASSES and self._last_resort():
                 self._widen()
             self.step(target)
             if self.state.values:
