@@ -272,7 +272,7 @@ class LinearRegressorCV(_CrossValidated, RegressorBase):
     def _path(self, rows: MemoryRows) -> list[Objective]:
         loss = settled(self._objective(0.0), rows, self._settings())[0].loss  # one δ serves all the folds
         self.alphas_ = _grid(self.alphas, "alphas")[::-1]
-        if isinstance(self.alphas, Integral) and self.alphas > 1:
+        if isinstance(self.alphas, Integral) and len(self.alphas_) > 1:
             self.alphas_ = np.geomspace(*self._ends(rows, loss), self.alphas)
         return [self._objective(alpha)._replace(loss=loss) for alpha in self.alphas_.tolist()]
 
