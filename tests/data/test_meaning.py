@@ -245,8 +245,70 @@ def test_every_record_gets_a_prediction():
     assert len(texts.predict("new.csv")) == 4
     assert texts.predict(write("hello text 12 / bye in 7"), header=False).tolist() == ["in", "out"]
     model = exact_fit("a,b,y / 1,0,1 / 2,1,3 / 3,5,8")
-    with pytest.warns(UserWarning, match="line 3: an empty row, whose cells all count as missing"):
-        predicts(model, write("a,b / 1,1 / , /  / 2,1 / ,"), 2, 4, 3)
+    with pytest.warns(UserWarning, match=r"line 3 \(and 1 more\): an empty row, whose cells all count as missing"):
+        predicts(model, write("a,b / 1,1 / , /  / 2,1 / , / "), 2, 4, 3, 4)
+    predicts(model, write("n,a,b / p,1,1 / q,2,1 / r,3,1 / Total,6,3 / ,,"), 2, 3, 4, 4)
+    predicts(model, write("a,b / -,- / 1,1 / 2,1 / 3,1"), 4, 2, 3, 4)
+
+
+def test_a_workbooks_errors_are_named():
+    table = read_table(workbook(["a", "y"], [1, 1], ["#DIV/0!", 2], [3, 3], ["#REF!", 4]))
+    assert table.notes == ["new.xlsx, row 3, column 'a' (and 1 more): the error #DIV/0! is taken as missing"]
+    np.testing.assert_array_equal(table.numbers("a").values, [1, np.nan, 3, np.nan])
+
+
+def test_a_record_needs_the_same_keys_alone_and_in_a_list():
+    model, whole = exact_fit("a,b,y / 1,0,1 / 2,1,3 / 3,5,8"), {"a": 1, "b": 1}
+    for data in ({"a": 1}, [whole, {"a": 1}]):
+        with pytest.raises(ValueError, match="has no column 'b'"):
+            model.predict(data)
+    predicts(model, [whole, {"A": 2, "b": None, "unused": 0}], 2, 4)
+    with pytest.warns(UserWarning, match="row 1: the record has no key 'b'"):
+        exact_fit([whole | {"y": 1}, {"a": 2, "y": 2}, {"a": 3, "b": 2, "y": 4}])
+
+
+def test_only_what_a_clock_shows_is_a_time():
+    wrong = ["25:61", "24:01", "10:60", "10:00:75", "13:00 am", "10:00+25:00"]
+    times = [*wrong, "24:00", "23:59:60", "12:00 pm"]
+    days, strays, _ = table_of({"at": [f"1970-01-01 {time}" for time in times]}).dates("at")
+    assert (strays.tolist(), days[len(wrong) :].tolist()) == (list(range(len(wrong))), [1, 1, 0.5])
+
+
+def test_a_batch_may_have_only_placeholders_for_a_number():
+    text = " / ".join(["a,b,y", *(f"{2 * row} kg,{row % 3},{row}" for row in range(20)), "-,0,50"])
+    model = exact_fit(text)
+    with pytest.warns(UserWarning, match="'-' is not a number"):
+        predicts(model, write("a,b / -,0 / -,1"), 50, 50)
+    for column in (["5 lb", "6 lb"], ["red", "green", "blue", "grey"]):
+        with pytest.raises(ValueError, match="nor is any other cell"):
+            model.predict({"a": column, "b": [0] * len(column)})
+    with pytest.raises(ValueError, match="nor is any other cell"):
+        exact_fit("a,b,y / -,0,1 / -,1,2 / -,2,3", number=["a"])
+
+
+@pytest.mark.parametrize("label", ["Subtotal,", "North,SUB-TOTAL:", "North Total,", "Total North,", "Итого,"])
+def test_subtotals_are_named(label):
+    table = read_table(
+        write(f"area,shop,y / North,a,1 / North,b,2 / {label},3 / South,Totally,4 / {label},4 / East,c,5")
+    )
+    assert len(table) == 6
+    assert [note.partition(", but")[0] for note in table.notes] == [
+        "new.csv, line 4 (and 1 more): labelled like a total"
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["town,y / 'Bern, BE',1 / 'Chur, GR',2 / Zug,3", "'town','y' / 'Bern',1 / 'Zug',2", "'a','y' / '1','2' / '3','4'"],
+)
+def test_single_quotation_marks_are_named(text):
+    with pytest.raises(ValueError, match="single quotation marks"):
+        exact_fit(text)
+
+
+def test_a_workbook_named_as_text_is_named():
+    with pytest.raises(ValueError, match=r"not text but an \.xlsx"):
+        read_table(workbook(["a", "y"], [1, 2], name="book.csv"))
 
 
 @pytest.mark.parametrize("kind", ["frame", "parquet", "csv", "csv twice", "excel"])

@@ -152,7 +152,9 @@ class TableModel:
         with speaking_python(stacklevel=4) as notes:
             options = Reading(**reading) if reading else None
             is_path = isinstance(data, str | os.PathLike)
-            table = self.read(data, options) if is_path else self._with_known_names(table_of(data, options))
+            table = (
+                self.read(data, options) if is_path else self._with_known_names(table_of(data, options, self.inputs))
+            )
             if not len(table):
                 return np.empty((0, len(self.target.classes or "1")))
             with notes.on(table):

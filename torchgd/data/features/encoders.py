@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from torchgd.data.features.text import Counts, Pieces
-from torchgd.data.readers.column import Numbers, Rows
+from torchgd.data.readers.column import PLACEHOLDERS, Numbers, Rows
 from torchgd.data.readers.dates import REAL_DAYS
 from torchgd.data.readers.numbers import UnitRule
 from torchgd.data.readers.spelling import MISSING, Vocabulary, is_whole_number, value_key
@@ -71,7 +71,7 @@ class Number:
     def encode(self, table: Table) -> Slots:
         values, strays, _ = self.read(table)
         missing = np.isnan(values)
-        words = table.found("words", strays, self.column)
+        words = table.found("words", strays[:0] if self._are_placeholders(table, strays) else strays, self.column)
         numbers = table.total(("numbers", self.column), len(values) - np.count_nonzero(missing))
         if table.is_last and words.count > 1 and not numbers:
             _, where, cell = words.first
@@ -91,6 +91,14 @@ class Number:
             return Slots(0, values)
         values[missing] = 1
         return Slots(missing.astype(np.int32), values)
+
+    def _are_placeholders(self, table: Table, rows: Rows) -> bool:
+        """Whether these cells are a few words such as "-", which may well be all that a later batch has."""
+        if table.is_training or not len(rows):
+            return False
+        cells, codes = table.levels(self.column)
+        words = cells.take(np.unique(codes[rows]))
+        return len(words) <= PLACEHOLDERS and not re.search("[1-9]", "".join(words.to_pylist()))
 
 
 @dataclass

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from torchgd.data.features.text import length_in_words
-from torchgd.data.readers.column import SAMPLE_ROWS, STRAY_SHARE, Column, Floats, Numbers, is_text
+from torchgd.data.readers.column import PLACEHOLDERS, SAMPLE_ROWS, STRAY_SHARE, Column, Floats, Numbers, is_text
 from torchgd.data.readers.numbers import MULTIPLES, UnitRule
 from torchgd.data.readers.reading import FILE, TEXT
 from torchgd.data.readers.spelling import MISSING
@@ -102,7 +102,7 @@ def _fills(column: Column, numbers: Numbers) -> bool:
     found, strays = np.count_nonzero(~np.isnan(numbers.values)), numbers.strays
     if found > len(strays) and len(strays) <= max(1, STRAY_SHARE * (found + len(strays))):
         return True
-    return _distinct(numbers.values) > FEW / 2 and len(np.unique(column.levels.codes[strays])) <= 3
+    return _distinct(numbers.values) > FEW / 2 and len(np.unique(column.levels.codes[strays])) <= PLACEHOLDERS
 
 
 def _numbers(column: Column, role: Role) -> Numbers:

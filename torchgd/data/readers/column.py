@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ Rows = NDArray[np.intp]
 Floats = NDArray[np.float64]
 SAMPLE_ROWS = 200
 STRAY_SHARE = 0.05  # of a column's cells may be unlike the rest, and change nothing about what it is
+PLACEHOLDERS = 3  # different words, such as "-" or "unknown", may stand for a column's missing numbers
 PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 # A workbook's or a data frame's column of both numbers and text. Every cell has `text`, as it is shown.
 MIXED = pa.struct({"text": pa.large_string(), "number": pa.float64()})
@@ -233,15 +235,23 @@ def is_blank(cells: pa.ChunkedArray) -> bool:
 
 def contains(cells: pa.ChunkedArray, char: str) -> bool:
     """Whether any cell has this ASCII character. Searching the cells' joined bytes is far quicker than each cell."""
+    return any((codes == ord(char)).any() for codes in _joined_bytes(cells))
+
+
+def may_match(cells: pa.ChunkedArray, pattern: str) -> bool:
+    """The same for a pattern, which may then also match across neighbouring cells."""
+    texts = (pa.array([codes.tobytes()], pa.large_string()) for codes in _joined_bytes(cells))
+    return any(pc.match_substring_regex(text, pattern)[0].as_py() for text in texts)
+
+
+def _joined_bytes(cells: pa.ChunkedArray) -> Iterator[NDArray[np.uint8]]:
     for chunk in cells.chunks:
         _, offsets, data = chunk.buffers()
         if len(chunk) and data:
             ends = np.frombuffer(
                 offsets, np.int32 if chunk.type == pa.string() else np.int64, chunk.offset + len(chunk) + 1
             )
-            if (np.frombuffer(data, np.uint8)[ends[chunk.offset] : ends[-1]] == ord(char)).any():
-                return True
-    return False
+            yield np.frombuffer(data, np.uint8)[ends[chunk.offset] : ends[-1]]
 
 
 def as_mask(flags: pa.Array | pa.ChunkedArray) -> NDArray[np.bool_]:

@@ -77,11 +77,13 @@ def _day(fields: dict[str, str]) -> float:
 def _time_of_day(
     hour: pa.Array, minute: pa.Array, second: pa.Array, half: pa.Array, sign: pa.Array, *zone: pa.Array
 ) -> NDArray[np.float64]:
-    """As a fraction of a day."""
+    """As a fraction of a day, or NaN for what no clock shows. 24:00 and a leap second are times."""
     hours, minutes, seconds, zone_hours, zone_minutes = (
         as_floats(pc.ascii_lpad(field, 1, "0")) for field in (hour, minute, second, *zone)
     )
     am, pm, west = (as_floats(pc.starts_with(pc.ascii_lower(a), b)) for a, b in ((half, "a"), (half, "p"), (sign, "-")))
+    on_clock = (hours < np.where(am > 0, 13, 24)) | ((hours == 24) & (minutes + seconds + am + pm == 0))
+    on_clock &= (minutes < 60) & (seconds < 61) & (zone_hours < 24) & (zone_minutes < 60)
     hours = np.where(am + pm > 0, hours % 12 + 12 * pm, hours)
     offset = (1 - 2 * west) * (60 * zone_hours + zone_minutes)
-    return (3600 * hours + 60 * (minutes - offset) + seconds) / DAY
+    return np.where(on_clock, (3600 * hours + 60 * (minutes - offset) + seconds) / DAY, np.nan)

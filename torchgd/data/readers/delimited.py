@@ -31,7 +31,7 @@ from torchgd.data.readers.layout import (
 )
 from torchgd.data.readers.numbers import is_number
 from torchgd.data.readers.spelling import value_key
-from torchgd.data.readers.table import Table
+from torchgd.data.readers.table import SINGLE_QUOTES, Table
 
 SEPARATORS = "\t;,|"  # on a tie the first wins: with decimal commas, a comma splits every line evenly too
 BROKEN_SHARE = 0.05  # past it, the file as a whole has been misread
@@ -134,6 +134,10 @@ def _layout(source: str, text: bytearray, separator: str, quotes: bool, reading:
     rows, ends = _split(lines[top:], separator, quotes)
     if not (width := usual_width(rows)[0]):
         raise ValueError(f"{source} has no rows")
+    if reading.quotes is not False and any(cell.lstrip().startswith("'") for row in rows for cell in row):
+        single = list(csv.reader(lines[top:], delimiter=separator, quotechar="'", skipinitialspace=True))
+        if len(single) == len(rows) and usual_width(single)[1] > usual_width(rows)[1]:
+            raise ValueError(f"{source}: a {separator!r} inside a field splits it. {SINGLE_QUOTES}")
     # A line that begins with # and is as wide as the table is its header, as NumPy writes it, or else a row of it.
     while top and len(row := _split([lines[top - 1].removeprefix("# ")], separator, quotes)[0][0]) == width:
         is_names = row_naming([row], reading.names) == 0 if reading.names else looks_like_names(row, rows, reading)

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from torchgd.data.readers.column import MIXED, is_text
 from torchgd.data.readers.layout import Reading, column_names, index_columns
+from torchgd.data.readers.spelling import find_name
 from torchgd.data.readers.table import Table
 
 if TYPE_CHECKING:
@@ -36,12 +37,13 @@ class Record(Mapping[str, pa.ChunkedArray]):
         return len(self.cells)
 
 
-def table_of(data: object, reading: Reading | None = None) -> Table:
+def table_of(data: object, reading: Reading | None = None, needed: Sequence[str] = ()) -> Table:
     """A table of data in memory, with its rows counted from 0.
 
     Args:
         data: a record (a dict of cells), a list of records, a dict of columns, or a pandas, polars or Arrow table.
             A list of rows, an array or a list of cells has columns without names, like a file without a header.
+        needed: the keys that each record of a list must have. Without any, a key that a record lacks gets a note.
 
     >>> len(table_of({"text": "hello"})), len(table_of([{"age": 28}, {"age": None}])), len(table_of({"age": [1, 2]}))
     (1, 2, 2)
@@ -49,6 +51,7 @@ def table_of(data: object, reading: Reading | None = None) -> Table:
     if isinstance(data, Table):
         return data
     pandas, index, header = sys.modules.get("pandas"), [], True
+    lacking: dict[object, list[int]] = {}
     if pandas and isinstance(data, pandas.Series):  # a frame's row, or its column
         is_row = data.index.inferred_type == "string"
         data = data.to_dict() if is_row else data.to_list() if data.name is None else data.to_frame()
@@ -74,6 +77,10 @@ def table_of(data: object, reading: Reading | None = None) -> Table:
     elif isinstance(data, Collection) and _is_column(data):
         if all(isinstance(row, Mapping) for row in data):
             names = dict.fromkeys(name for record in data for name in record)
+            if any(len(record) < len(names) for record in data):
+                if needed:
+                    return table_of([_needed_cells(record, needed, row) for row, record in enumerate(data)], reading)
+                lacking = {name: [row for row, record in enumerate(data) if name not in record] for name in names}
             columns = [(name, [record.get(name) for record in data]) for name in names]
         else:
             header, rows = False, [row if _is_column(row) else [row] for row in data]
@@ -87,7 +94,19 @@ def table_of(data: object, reading: Reading | None = None) -> Table:
     cells = pa.Table.from_arrays([column_of(cells) for _, cells in columns], [str(name) for name, _ in columns])
     table = table_from_arrow(SOURCE, cells, reading, first=0)
     table.header, table.index = header, [*table.index, *map(str, index)]
+    for name, records in lacking.items():
+        table.note(np.array(records), f"the record has no key {name!r}, so that cell is taken as missing")
     return table
+
+
+def _needed_cells(record: Mapping[object, object], needed: Sequence[str], row: int) -> dict[str, object]:
+    """Found as they would be if the record came alone."""
+    cells, found = {str(key): cell for key, cell in record.items()}, {}
+    for name in needed:
+        if (key := find_name(name, cells)) is None:
+            raise ValueError(f"{SOURCE}, row {row}, has no column {name!r}. Give None for a value that is missing")
+        found[name] = cells[key]
+    return found
 
 
 def table_from_arrow(source: str, cells: pa.Table, reading: Reading | None = None, first: int = 1) -> Table:

@@ -4,14 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import islice, takewhile
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from torchgd.data.readers.column import SAMPLE_ROWS, Rows, as_mask, is_blank
+from torchgd.data.readers.column import SAMPLE_ROWS, Rows, as_mask, is_blank, may_match
 from torchgd.data.readers.dates import ORDERS
 from torchgd.data.readers.numbers import MARKS, as_floats, is_number
 from torchgd.data.readers.spelling import MISSING, name_key, value_key
@@ -19,7 +19,12 @@ from torchgd.data.readers.table import Table
 
 TITLE_ROWS = 30  # the most that may stand above the header
 MAX_COLUMNS = 100_000
-TOTAL = re.compile(r"(grand )?totals?|sum|summe|gesamt|totale|totaal|suma|итого|всего|合计|合計|总计|합계")
+LABEL_COLUMNS = 3  # at the left, where a subtotal's label is looked for
+TOTAL = re.compile(
+    r"(grand |sub-?|sous-)?totals?|sum|(zwischen)?summe|gesamt|(sub)?(totale|totaal)|suma|итого|всего|"
+    r"合计|合計|总计|小计|小計|합계|소계"
+)
+TOTAL_LABEL = rf"(?i)^\s*((\S+ ){{0,3}}({TOTAL.pattern})|({TOTAL.pattern}):?( \S+){{1,3}}):?\s*$"  # as "North Total"
 SPELLED_OUT = {"tab": "\t", "\\t": "\t", "space": " ", "point": ".", "comma": ","}
 INDEX_NAME = re.compile(r"|Unnamed: [\d.]+|level_\d|__index_level_\d+__|\.\.\.1")  # as pandas and R name row labels
 
@@ -173,10 +178,9 @@ def tidy(table: Table, header: Sequence[str], is_record: Callable[[Rows], NDArra
     empty = np.setdiff1d(_empty_rows(table), table.broken)
     keep[empty] = False
     end = np.flatnonzero(keep).max(initial=0) if table.is_last else len(table)
-    if is_record and len(empty):  # but spreadsheets leave rows of separators below their last
-        keep[empty] = is_record(empty) & ((empty < end) | (len(table.columns) == 1))
-    table.note(empty[(empty < end) & ~keep[empty]], "an empty row, skipped")
-    table.note(empty[keep[empty]], "an empty row, whose cells all count as missing")
+    records = empty[is_record(empty)] if is_record and len(empty) else empty[:0]
+    table.note(np.setdiff1d(empty[empty < end], records), "an empty row, skipped")
+    table.note(records, "an empty row, whose cells all count as missing")
     repeats = _repeated_headers(table, header)
     table.note(repeats, "the header again, skipped")
     keep[repeats] = False
@@ -195,6 +199,8 @@ def tidy(table: Table, header: Sequence[str], is_record: Callable[[Rows], NDArra
         if table.is_last and _is_total(table, rows[-1], numeric):
             table.note(rows[-1:], "a row of totals, skipped")
             keep[rows[-1]] = False
+    _note_subtotals(table, keep)
+    keep[records] = True
     if keep.all():
         return replace(table, columns=columns)
     mask, places = pa.array(keep), np.cumsum(keep) - 1
@@ -242,7 +248,8 @@ def _repeated_headers(table: Table, header: Sequence[str]) -> Rows:
 def _is_units(row: Sequence[str], numeric: Sequence[bool]) -> bool:
     cells = [cell for cell, number in zip(row, numeric, strict=True) if number]
     alone = not any(cell for cell, number in zip(row, numeric, strict=True) if not number)
-    return not any(map(is_number, cells)) and sum(map(_is_word, cells)) >= (1 if alone else 2)
+    units = sum(_is_word(cell.strip("-–—")) for cell in cells)  # a dash stands for a missing number as well
+    return not any(map(is_number, cells)) and units >= (1 if alone else 2)
 
 
 def _recurs(table: Table, row: Sequence[str], numeric: Sequence[bool]) -> bool:
@@ -253,6 +260,17 @@ def _recurs(table: Table, row: Sequence[str], numeric: Sequence[bool]) -> bool:
 
 def _count(column: pa.ChunkedArray, word: str) -> int:
     return int(pc.sum(pc.equal(pc.utf8_trim_whitespace(column), word)).as_py() or 0)
+
+
+def _note_subtotals(table: Table, kept: NDArray[np.bool_]) -> None:
+    """Amid the rows, "Total" may as well be a category or a name, so dropping its row would be a guess."""
+    labelled = np.zeros(len(table), bool)
+    for column in islice(table.columns.values(), LABEL_COLUMNS):
+        if may_match(column, f"(?i){TOTAL.pattern}"):
+            labelled |= as_mask(pc.match_substring_regex(column, TOTAL_LABEL))
+    rows = np.flatnonzero(labelled & kept)
+    if len(rows) and any(map(is_number, _row(table, rows[0]))):
+        table.note(rows, "labelled like a total, but read as data. Delete such rows if they add up others")
 
 
 def _is_total(table: Table, row: int, numeric: Sequence[bool]) -> bool:

@@ -22,6 +22,7 @@ from torchgd.data.readers.workbook import read_workbook
 TEXT, FILE = "text", "file"  # a folder's columns, beside its label
 LIBSVM_PARTS = 4  # are joined into one: numbers need less memory than words, and fewer parts mean fewer thread switches
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+WORKBOOK_STARTS = {b"PK\3\4": "an .xlsx or .ods workbook, or a ZIP archive", b"\xd0\xcf\x11\xe0": "an .xls workbook"}
 OTHER_FORMATS = {
     ".arff": "ARFF",
     ".feather": "Feather",
@@ -80,6 +81,10 @@ def read_parts(path: str | os.PathLike[str], reading: Reading | None = None, who
 
 
 def _read_lines(path: Path, reading: Reading, whole: bool) -> Iterator[Table]:
+    if path.is_file():  # a pipe's first bytes cannot be read twice
+        with path.open("rb") as file:
+            if kind := WORKBOOK_STARTS.get(file.read(4)):
+                raise ValueError(f"{path} is not text but {kind}. Give its name the right ending, or save it as CSV")
     parts = iter([Part(read_text(path, reading.encoding))]) if whole else text_parts(path, reading.encoding)
     first = next(parts)
     if re.match(rb"(?i)(?:\s*%.*\n)*\s*@relation\s", first.text):

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 LISTED = 40  # names in a message
+SINGLE_QUOTES = (
+    "The file's fields are in single quotation marks. Save it with double ones, as only those enclose a field"
+)
 # The option that names each convention.
 DECIMAL_OPTIONS = {mark: f"--decimal {name}" for mark, name in MARKS.items()}
 DATE_OPTIONS = {order: f"--dates {order}" for order in ORDERS}
@@ -114,6 +117,9 @@ class Table:
         found = self.cached(("name", name), lambda: find_name(name, self.columns))
         if found is None:
             hint = "" if self.header else ". It was read as having no header: if it has one, add --header"
+            if self.separator and len(self):
+                top = [*self.columns, *(cells[0].as_py() or "" for cells in self.columns.values())]
+                hint = f". {SINGLE_QUOTES}" if f"'{name}'".lower() in "".join(top).lower() else hint
             raise ValueError(f"{self.source} has no column {name!r}. Its columns are {listed([*self.columns])}{hint}")
         return found
 

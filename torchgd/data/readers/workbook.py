@@ -48,6 +48,7 @@ def read_workbook(path: Path, reading: Reading) -> Table:
     if len(names) > 1 and not reading.sheet:
         table.notes.append(f"{path}: read the sheet {sheet.name!r}. --sheet chooses among {listed(names)}")
     note_title(table, top_rows[: first - bool(header)])
+    _note_errors(table, sheet.to_python(preserve_errors=True)[first:])
     table = tidy(table, header, (lambda rows: np.ones(len(rows), bool)) if reading.every_record else None)
 
     rows, percent = [cells[place - top - 1] for place in table.places], _percent_columns(path, sheet.name, top + first)
@@ -90,6 +91,15 @@ def _cells(sheet: "CalamineSheet", rows: int | None = None) -> list[list[object]
         [int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53 else cell for cell in row]
         for row in sheet.to_python(nrows=rows, empty_as_none=True)
     ]
+
+
+def _note_errors(table: Table, rows: Sequence[Sequence[object]]) -> None:
+    """Name the cells whose formula failed, which `_cells` gives as empty."""
+    from python_calamine import CellError
+
+    for name, cells in zip(table.columns, zip(*rows, strict=True), strict=False):
+        if errors := {row: cell.value for row, cell in enumerate(cells) if isinstance(cell, CellError)}:
+            table.note(np.array([*errors]), f"the error {errors[min(errors)]} is taken as missing", name)
 
 
 def _shown(rows: Sequence[Sequence[object]]) -> list[list[str]]:
