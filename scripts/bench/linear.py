@@ -101,6 +101,8 @@ def rows() -> Iterator[Row]:
     data: str | MadeUp
     for data, loss in product(("20 Newsgroups", "Banking77", "a9a", "satimage", "iris"), ("hinge", "squared_hinge")):
         yield svm_row(data, loss)
+    for loss in ("hinge", "squared_hinge"):
+        yield svm_row(MadeUp(5_000, 40_000, 8, "float64", 0.003, "CSR"), loss)
     yield svm_row(MadeUp(60_000, 11, 2, "float64"), "squared_hinge")
     yield svm_row(MadeUp(6_000, 170, 6), "hinge")
     yield svm_row(MadeUp(5_000, 45, 40, layout="F"), "squared_hinge")

@@ -1,4 +1,4 @@
-"""Time everything beside its fastest peer, and write the table and the chart of docs/benchmarks.md.
+"""Time everything beside its fastest peer, and write the tables and the charts of docs/benchmarks.md.
 
     TORCHGD_DATA=FOLDER python scripts/bench/run.py [SUITE ...] [-k REGEX]
 
@@ -40,7 +40,8 @@ SUITES = (
 )
 LIBRARIES = ("torch", "numba", "jax", "scikit-learn", "scikit-learn-intelex", "cyanure", "skglm", "vowpalwabbit")
 DOCS = Path(__file__).resolve().parents[2] / "docs"
-PAGE, KEPT, CHART = "benchmarks.md", "benchmarks.json", "images/objective.png"
+PAGE, REST, KEPT = "benchmarks.md", "more-benchmarks.md", "benchmarks.json"
+CHART, RATIOS = "images/objective.png", "images/speed.png"
 
 
 def read(folder: Path) -> dict[str, Any]:
@@ -96,9 +97,11 @@ def publish(folder: Path) -> None:
         for work, record in records.items()
     ]
     versions = ", ".join(f"{name} {number}" for name, number in kept["versions"].items())
-    text = f"Timed with {versions}. {table.markdown(rows)}"
-    page = table.TABLE.sub(lambda _: text, (DOCS / PAGE).read_text(encoding="utf-8"))
-    (folder / PAGE).write_text(page, encoding="utf-8")
+    text = f"Timed with {versions}.\n\n{table.by_job(rows)}"
+    for name, tables in ((PAGE, text), (REST, table.the_rest(rows))):
+        before, after = table.TABLE.split((DOCS / name).read_text(encoding="utf-8"))
+        (folder / name).write_text(before + tables + after, encoding="utf-8")
+    table.draw_ratios(rows, folder / RATIOS)
     if charted := {work: results for _, work, results in rows if any(result.curve for result in results.values())}:
         table.draw(charted, folder / CHART)
     print(f"\n{text}\nWritten to {folder / PAGE}")

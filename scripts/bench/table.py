@@ -1,14 +1,16 @@
-"""Results as one Markdown table sorted by ratio, and as a chart of time against objective."""
+"""Results as Markdown tables, and as charts."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 from pathlib import Path
 from typing import TypeAlias
 
+import headlines
 from timing import OURS, Result
 
 Results: TypeAlias = Mapping[str, Result]
+TimedRow: TypeAlias = tuple[str, str, Results]  # the interface, the work and its results
 
 COLUMNS = ("Ratio", "Through", "Work", "torchgd", "Fastest peer", "Its time")
 TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
@@ -38,13 +40,48 @@ def cells(interface: str, work: str, results: Results) -> list[str]:
     return [shown, interface, work, _described(results[OURS]), peer, _described(results[peer])]
 
 
-def markdown(rows: Iterable[tuple[str, str, Results]]) -> str:
-    """The worst ratio comes first."""
-    rows = sorted(rows, key=lambda row: ratio(row[2]))
-    lines = ["| " + " | ".join(line) + " |" for line in [COLUMNS, *(cells(*row) for row in rows)]]
+def _lines(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    lines = ["| " + " | ".join(line) + " |" for line in [columns, *rows]]
+    return [lines[0], "|" + "---|" * len(columns), *lines[1:], ""]
+
+
+def _matching(rows: Iterable[TimedRow], pattern: str) -> list[TimedRow]:
+    return [row for row in rows if re.search(pattern, row[1])]
+
+
+def by_job(rows: Sequence[TimedRow]) -> str:
+    """A short table for each job."""
+    lines = []
+    for job, patterns in headlines.JOBS.items():
+        chosen = (cells(*row) for pattern in patterns for row in _matching(rows, pattern))
+        lines += [f"### {job}", "", *_lines([COLUMNS[0], *COLUMNS[2:]], ([own[0], *own[2:]] for own in chosen))]
+    return "\n".join(lines)
+
+
+def the_rest(rows: Sequence[TimedRow]) -> str:
+    """The rows that `by_job` leaves out, the worst ratio first."""
+    shown = "|".join(pattern for patterns in headlines.JOBS.values() for pattern in patterns)
+    rest = sorted((row for row in rows if not re.search(shown, row[1])), key=lambda row: ratio(row[2]))
     losses = sum(round(ratio(results), 2) < 1 for _, _, results in rows)
-    summary = f"torchgd is behind in {losses} of these {len(rows)} rows."
-    return "\n".join([summary, "", lines[0], "|" + "---|" * len(COLUMNS), *lines[1:], ""])
+    summary = f"Counting both pages, torchgd is behind in {losses} of {len(rows)} rows."
+    return "\n".join([summary, "", *_lines(COLUMNS, (cells(*row) for row in rest))])
+
+
+def draw_ratios(rows: Sequence[TimedRow], path: Path) -> None:
+    """A bar for each of the README's rows."""
+    from torchgd.report.figures import files, style
+
+    chosen = {label: row[2] for label, pattern in headlines.CHART.items() for row in _matching(rows, pattern)}
+    figure, (panel,) = style.new_figure(None)
+    figure.set_size_inches(8, 3.4)
+    bars = panel.barh(list(chosen), [ratio(results) for results in chosen.values()], 0.6, color=style.BLUE)
+    labels = [f"{ratio(own):.1f}×  {fastest_peer(own).partition(',')[0]}" for own in chosen.values()]
+    panel.bar_label(bars, labels, padding=4, fontsize=9)
+    panel.axvline(1, color=style.GREY, linewidth=1, linestyle="--")
+    panel.set(xlabel="times as fast as the fastest peer, on two CPU cores", xmargin=0.25)
+    panel.invert_yaxis()
+    panel.spines[["top", "right"]].set_visible(False)
+    files.save(style.finish(figure), path)
 
 
 def draw(charted: Mapping[str, Results], path: Path) -> None:
@@ -62,5 +99,4 @@ def draw(charted: Mapping[str, Results], path: Path) -> None:
         panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         panel.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{100 * y:g}%"))
         panel.grid(alpha=0.3)
-    style.add_legend(figure)
-    files.save(figure, path)
+    files.save(style.finish(figure), path)
