@@ -67,8 +67,8 @@ def compare(X: Any, y: Any, ours: Any, peers: dict[str, Ladder], objective: Call
     by_default = "" if OURS not in peers else f"; {seconds:.2g} s by default"
     for name, (model, setting, values) in peers.items():
         results[name] = Result(inf)
-        if setting == "tol":
-            model.set_params(tol=values[0]).fit(X, y)  # skglm compiles
+        if name in ("skglm", OURS):
+            model.set_params(tol=1e-4).fit(X, y)  # which compiles
         for own in values:
             fit, start = partial(model.set_params(**{setting: own}).fit, X, y), perf_counter()
             fit()
@@ -151,7 +151,7 @@ def rows() -> Iterator[Row]:
         ("MNIST", 1, {"Cyanure": 16, "intelex": 160}),
         ("Banking77 embeddings", 30, {"newton-cg": 9, "intelex": 75, "Cyanure": 13}),
         ("20 Newsgroups", 30, {"newton-cg": 7, "Cyanure": 8}),
-        ("made-up embeddings, 1,000 classes", 1, {"intelex": 58}),
+        ("made-up embeddings, 1,000 classes", 1, {"intelex": 50}),
     ):
         yield Row("estimator", f"Logistic regression, C = {C}, {near}: {data}", partial(smooth, data, C, firsts))
     for data in ("20 Newsgroups", "MNIST"):
