@@ -21,7 +21,7 @@ from torchgd.matrix.rows import Outline, Rows, Sums
 
 SPARSE_COLUMNS = 256  # the commonest. A column that few rows have is nearly independent of the others
 ROWS_PER_COLUMN = 4  # in a sample, for its products to stand for those of all the rows
-SAMPLE_ENTRIES = 1 << 25
+SAMPLE_ENTRIES = 1 << 23
 GOLDEN = (5**0.5 - 1) / 2  # its multiples spread over [0, 1) more evenly than random numbers, and need no seed
 # Work is counted in the multiply-adds of a large matrix product.
 FREE_WORK = 3e7  # about a millisecond

@@ -47,7 +47,7 @@ class State:
         values: after each pass.
         idle: the number of passes since the value fell.
         measured_totals: each problem's whole curvature, Σh, when that was last measured.
-        radius: of the trust region of a loss that ties its outputs.
+        radius, held_back: of the trust region of a loss that ties its outputs, and whether it cut most classes' steps.
         next_measurement: the number of passes after which the curvature is measured again.
         totals: each output's whole curvature of late, which sets how thinly the next measurement samples the rows.
         too_far: the length at which a trial along this direction was refused, or 0.
@@ -64,6 +64,7 @@ class State:
     idle: Vector
     measured_totals: Vector
     radius: float = 1.0
+    held_back: bool = False
     next_measurement: float = 0
     totals: Vector | None = None
     too_far: Vector | float = 0.0
@@ -232,7 +233,8 @@ class SmoothSolver:
             distance = np.minimum(np.where(steady | stalled, estimate, np.inf), bound)
             state.distance = np.where(accepted & (first | (length > 0)), distance, state.distance)
             if self._tied:
-                state.radius *= 2 if after[0] < 0.5 * before[0] else 1  # the step ended on half its slope, or more
+                # It doubles if it held most classes back, and the step ended on more than half its slope.
+                state.radius *= 2 if state.held_back and after[0] < 0.5 * before[0] else 1
                 self._keep_within_radius()
 
     def _keep_within_radius(self) -> None:
@@ -244,6 +246,7 @@ class SmoothSolver:
         step = self._shaped(state.direction)
         variance, mean = (own.astype(step.dtype) for own in (outline.variance, outline.mean - self._rows.offset))
         sizes = np.sqrt(variance @ np.square(step[:-1]) + np.square(step[-1] + mean @ step[:-1]))
+        state.held_back = bool(np.median(sizes) > state.radius)
         if sizes.max() > state.radius:
             shortened = self._flat(_without_shift(step * (state.radius / np.maximum(sizes, state.radius))))
             state.direction = shortened if dots(state.gradient, shortened)[0] < 0 else state.direction
