@@ -1,5 +1,6 @@
 """Whole commands, from start to exit, beside scripts that do the same. Peak memory is the whole process's."""
 
+import compileall
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,8 @@ from unittest.mock import patch
 from command import measure
 from table_data import write_table
 from timing import OURS, SMOKE, Result, Row, sized
+
+import torchgd
 
 TABLE_PEER, PEERS, SERVE = map(Path(__file__).with_name, ("cli_peer.py", "process_peers.py", "serve_record.py"))
 
@@ -92,6 +95,8 @@ def one_record(folder: Path) -> dict[str, Result]:
 
 
 def rows() -> Iterator[Row]:
+    # pip does this as it installs a package, so the peers have had it done. A checkout may not.
+    compileall.compile_dir(Path(torchgd.__file__).parent, quiet=1)
     with TemporaryDirectory() as name:
         folder = Path(name)
         for cold, cache in ((False, ""), (True, ", nothing compiled yet")):

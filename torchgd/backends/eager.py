@@ -32,7 +32,8 @@ def _apply(update: Update, columns: Sequence[Sequence[Tensor]], t: int, settings
         return cast(cast(exact.tensors, params).tensors, exact.tensors)
 
     if needs_carry(params[0].dtype):
-        p, g = cast(params, state[-1]), cast(grads, state[-1])
+        widened = cast([*params, *grads], [*state[-1], *state[-1]]).tensors
+        p, g = TensorList(widened[: len(params)]), TensorList(widened[len(params) :])
         if params[0].layout == torch.strided:
             old[-1] = (own_carry if len(params) == 1 or torch.is_grad_enabled() else _own_carries)(p, old[-1], rounded)
         new = apply_with_carry(update, p, g, old, t, settings, rounded)
