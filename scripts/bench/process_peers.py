@@ -51,6 +51,16 @@ def text(file: str, out: str) -> None:
     print(json.dumps({"accuracy": accuracy}))
 
 
+def score(model: str, file: str, target: str) -> None:
+    import joblib
+    import pandas as pd
+
+    is_text = ".tsv" in file
+    table = pd.read_csv(file, sep="\t" if is_text else ",", na_filter=not is_text)
+    y = table.pop(target)
+    print(json.dumps({"accuracy": joblib.load(model).score(table.text if is_text else table, y)}))
+
+
 def predict(model: str, file: str) -> None:
     import joblib
     import pandas as pd

@@ -60,14 +60,25 @@ def table_programs(folder: Path, rows: int) -> dict[str, list[str | Path]]:
     return {OURS: train_command(file, "outcome", folder), "pandas and LogisticRegression": peer}
 
 
+def on_test_rows(results: dict[str, Result], folder: Path, test: Path, target: str) -> dict[str, Result]:
+    """Each side holds out rows of its own, so the saved models are scored afterwards on one file, untimed."""
+    ours: list[str | Path] = ["-m", "torchgd", "evaluate", folder / "ours", test, "--json"]
+    outputs = measure(*ours).output, measure(PEERS, "score", folder / "peer", test, target).output
+    return {name: results[name]._replace(note=accuracy(own)) for name, own in zip(results, outputs, strict=True)}
+
+
 def table(folder: Path, rows: int, turns: int = 1, cold: bool = False) -> dict[str, Result]:
-    return side_by_side(table_programs(folder, rows), turns, cold)
+    writer = Process(target=write_table, args=(test := folder / "test.csv", 20_000, True))
+    writer.start()
+    writer.join()
+    return on_test_rows(side_by_side(table_programs(folder, rows), turns, cold), folder, test, "outcome")
 
 
 def text(folder: Path) -> dict[str, Result]:
     file = Path(os.environ["TORCHGD_DATA"], "text/20newsgroups-train.tsv.gz")
     peer: list[str | Path] = [PEERS, "text", file, folder / "peer"]
-    return side_by_side({OURS: train_command(file, "label", folder), "pandas and SGDClassifier": peer}, 1)
+    results = side_by_side({OURS: train_command(file, "label", folder), "pandas and SGDClassifier": peer}, 1)
+    return on_test_rows(results, folder, file.with_name("20newsgroups-test.tsv.gz"), "label")
 
 
 def predict(folder: Path, rows: int, turns: int) -> dict[str, Result]:

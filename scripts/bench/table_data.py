@@ -10,13 +10,14 @@ NUMBERS, CATEGORIES = 12, (3, 5, 8, 12)
 CHUNK = 250_000
 
 
-def write_table(path: Path, rows: int) -> None:
+def write_table(path: Path, rows: int, for_testing: bool = False) -> None:
     import numpy as np
     import pandas as pd
 
     random = np.random.default_rng(0)
     weights, scales = random.normal(size=NUMBERS), 10.0 ** random.integers(0, 4, NUMBERS)
     effects = [random.normal(size=count) for count in CATEGORIES]
+    random = np.random.default_rng(1) if for_testing else random  # other rows, by the same rule
     for start in range(0, rows, CHUNK):
         size = min(CHUNK, rows - start)
         values = random.normal(size=(size, NUMBERS))
