@@ -1,4 +1,4 @@
-"""The rows that open the benchmarks page, by job, and those of the README's chart. Each is a pattern for a row's work."""
+"""Patterns for the rows that open the benchmarks page, by job, and for those of the README's chart."""
 
 JOBS = {
     "Training with `fit`": (

@@ -19,7 +19,8 @@ from torchgd.matrix.rows import MemoryRows
 from torchgd.parallel import kept, one_blas_thread, over_blocks, side_by_side
 from torchgd.solvers.coordinates import ROUGH, Quadratic, minimise, minimise_by_gram
 from torchgd.solvers.curvature import FREE_WORK, bounded_curvature
-from torchgd.solvers.smooth import ARMIJO, CHEAP_PASSES, PATIENCE
+from torchgd.solvers.line_search import ARMIJO
+from torchgd.solvers.smooth import CHEAP_PASSES, PATIENCE
 from torchgd.solvers.solution import EXACT, Solution, Task
 
 FIRST_FEATURES = 400  # in a working set, which may then double at each iteration

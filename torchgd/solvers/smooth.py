@@ -18,15 +18,14 @@ from torchgd.matrix.rows import Rows, Sums
 from torchgd.parallel import one_blas_thread
 from torchgd.solvers.curvature import FREE_WORK, Plan, bounded_curvature, measure, pass_work, plan_for
 from torchgd.solvers.lbfgs import Memory, dots
+from torchgd.solvers.line_search import Mask, Trial
 from torchgd.solvers.preconditioner import Preconditioner
 from torchgd.solvers.solution import EXACT, PERFECT_FIT, Solution, Task, remaining_gain
 
 AnyRows = TypeVar("AnyRows", bound=Rows)
 
 FAR = 30  # a column whose mean is this many standard deviations from zero is moved there
-ARMIJO = 1e-4  # the share of the promised decrease that a step must bring
-STILL_STEEP = 0.9  # of the slope at a step's start
-CHEAP_PASSES = 50
+CHEAP_PASSES = 50  # for which a small problem aims at the optimum itself
 STEADY = 0.2  # the share by which the curvature may have changed
 MOST_CAUTION = 3000  # a factor on the estimate of the distance
 SLOW_PASSES = 400  # a fit that takes so many goes on with the Hessian itself, if that costs no more than
@@ -69,16 +68,6 @@ class State:
     totals: Vector | None = None
     too_far: Vector | float = 0.0
     measurement: tuple[Floats, Vector | None] | None = None
-
-
-def _shorter(rise: Vector, before: Vector, after: Vector) -> Vector:
-    """The share of a step that went too far at which to try again, from its rise and the slopes at its two ends.
-
-    The objective is taken to be straight at first and then a parabola, as when rows cross a margin.
-    """
-    curved = np.minimum(1, 2 * (rise - before) / (after - before))  # the share of the step that is the parabola
-    share = 1 - curved - before * curved**2 / (2 * (rise - before))
-    return np.where(np.isfinite(share), share.clip(1e-4, 0.7), 1e-2)
 
 
 def _without_shift(models: Floats) -> Floats:
@@ -183,20 +172,18 @@ class SmoothSolver:
         state, first = self.state, not self.state.values
         length = np.where(self._gaps() > target, state.length, 0)
         step = state.direction * length.astype(state.point.dtype)[:, None]
-        trial = state.point + step
+        point = state.point + step
         measuring = len(state.values) >= state.next_measurement
-        value, gradient, sums = self._evaluate(trial, measuring, state.totals)
+        value, gradient, sums = self._evaluate(point, measuring, state.totals)
         finite = measuring and np.isfinite(sums[-1]).all()
         if first and not (np.isfinite(value).all() and finite):
             self._refuse_or_widen()
             return
 
-        before, after, rise = dots(state.gradient, step), dots(gradient, step), value - state.value
-        noise = rounding_of(trial.dtype) * np.abs(value)
-        # The objective is convex, so it has fallen if it is still falling, even where rounding hides that.
-        accepted = (rise < ARMIJO * before) | (after <= 0) | ((np.abs(rise) <= noise) & (after <= -0.5 * before))
-        accepted &= np.isfinite(value) & np.isfinite(after)
-        state.idle = np.where((rise < -noise) | (length == 0), 0, state.idle + 1)
+        trial = Trial(length, dots(state.gradient, step), dots(gradient, step), value - state.value)
+        noise = rounding_of(point.dtype) * np.abs(value)
+        accepted = trial.is_acceptable(noise) & np.isfinite(value)
+        state.idle = np.where((trial.rise < -noise) | (length == 0), 0, state.idle + 1)
         if not (first or self._is_newton):
             self._memory.add(step, gradient - state.gradient, accepted)
         # Rows at a margin hold the step back until they have crossed it. So what the curvature says of the distance
@@ -205,37 +192,48 @@ class SmoothSolver:
         steady = (length == 1) & (np.abs(totals - state.measured_totals) <= STEADY * totals)
         if finite and accepted.any():
             self._preconditioner = Preconditioner(self._objective, self._rows, self._plan, sums)
-            state.measurement, state.measured_totals = (trial.copy(), state.totals), totals
+            state.measurement, state.measured_totals = (point.copy(), state.totals), totals
             state.next_measurement = len(state.values) + self._interval()
-        state.totals = sums[0] if accepted.any() else state.totals
 
         if accepted.all():
-            state.point, state.gradient = trial, gradient
+            state.point, state.gradient = point, gradient
         else:
-            state.point[accepted], state.gradient[accepted] = trial[accepted], gradient[accepted]
+            state.point[accepted], state.gradient[accepted] = point[accepted], gradient[accepted]
         state.value = np.where(accepted, value, state.value)
         state.values.append(state.value)
-        # A step that was cut back to well before the rows that refused it would meet them again, as Newton's method
-        # has not seen their curvature. So it goes on towards them until the slope eases (Wolfe's condition).
-        onward = self._is_newton & accepted & (state.too_far > length) & (after < STILL_STEEP * before)
+        onward = self._next_lengths(trial, accepted)
+        if not accepted.any():
+            return
+        state.totals, direction = sums[0], self._memory.solve(state.gradient, self._precondition)
+        np.negative(direction, out=state.direction, where=(accepted & ~onward)[:, None])
+        estimate = self._update_distances(accepted & (first | (length > 0)), steady)
+        if (accepted & ~steady & (estimate <= target * state.value) & (length > 0)).any() and not measuring:
+            state.next_measurement = 0  # only a fresh measurement stands between this problem and its end
+        if self._tied:
+            # The radius doubles if it held most classes back, and the step ended on more than half its slope.
+            state.radius *= 2 if state.held_back and trial.after[0] < 0.5 * trial.before[0] else 1
+            self._keep_within_radius()
+
+    def _next_lengths(self, trial: Trial, accepted: Mask) -> Mask:
+        """Set the length of each problem's next trial. Returns the problems that keep their direction.
+
+        A step that was cut back to well before the rows that refused it would meet them again, as Newton's method has
+        not seen their curvature. So it goes on towards them until the slope eases (Wolfe's condition).
+        """
+        state, length = self.state, trial.length
+        onward = self._is_newton & accepted & (state.too_far > length) & trial.is_still_steep()
         state.too_far = np.where(accepted, (state.too_far - length) * onward, length)
-        state.length = np.where(
-            accepted, np.where(onward, state.too_far / 2, 1), length * _shorter(rise, before, after)
-        )
-        if accepted.any():
-            direction = self._memory.solve(state.gradient, self._precondition)
-            np.negative(direction, out=state.direction, where=(accepted & ~onward)[:, None])
-            estimate, bound = self._distances()
-            if (accepted & ~steady & (estimate <= target * state.value) & (length > 0)).any() and not measuring:
-                state.next_measurement = 0
-            # At the optimum, rounding may refuse every whole step. float32 has a second chance in float64.
-            stalled = (state.idle >= PATIENCE // 2) & (trial.dtype == float)
-            distance = np.minimum(np.where(steady | stalled, estimate, np.inf), bound)
-            state.distance = np.where(accepted & (first | (length > 0)), distance, state.distance)
-            if self._tied:
-                # It doubles if it held most classes back, and the step ended on more than half its slope.
-                state.radius *= 2 if state.held_back and after[0] < 0.5 * before[0] else 1
-                self._keep_within_radius()
+        state.length = np.where(accepted, np.where(onward, state.too_far / 2, 1), trial.shorter_length())
+        return onward
+
+    def _update_distances(self, moved: Mask, steady: Mask) -> Vector:
+        """Of the problems that moved. Returns the estimates, whether or not they could be trusted."""
+        state, (estimate, bound) = self.state, self._distances()
+        # At the optimum, rounding may refuse every whole step. float32 has a second chance in float64.
+        stalled = (state.idle >= PATIENCE // 2) & (state.point.dtype == float)
+        distance = np.minimum(np.where(steady | stalled, estimate, np.inf), bound)
+        state.distance = np.where(moved, distance, state.distance)
+        return estimate
 
     def _keep_within_radius(self) -> None:
         """Shorten each class's part of the direction to the trust radius, a typical change in its scores.

@@ -12,7 +12,7 @@ from torchgd.report.figures.fonts import choose_fonts
 from torchgd.report.terminal import printable
 
 # Okabe and Ito's colours, which stay apart under every common kind of colour blindness.
-BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"
+BLUE, VERMILION, GREEN, PURPLE, ORANGE = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00"
 GREY = "#666666"
 PANEL_INCHES = 4.6, 3.9
 LONGEST_NAME = 40
