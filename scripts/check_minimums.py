@@ -25,7 +25,7 @@ TESTS = {
     "tests/data": "pyarrow python-calamine openpyxl webencodings regex platformdirs",
     "tests/pipeline": "safetensors lazy-loader",
     "tests/test_storage.py": "safetensors",
-    "tests/training/test_checkpoints.py::test_a_checkpoint_of_format_1_resumes": "safetensors",
+    "tests/training/test_checkpoints.py::test_a_stored_checkpoint_resumes": "safetensors",
     "tests/report": "tensorboard google-crc32c matplotlib pillow rich",
     "tests/cli/test_scripts.py": "typer",
     "tests/cli/test_own_files.py": "typer rich pyarrow",

@@ -87,6 +87,7 @@ def centred(objective: Objective, rows: AnyRows, dtype: np.dtype, device: str) -
 class SmoothSolver:
     """One fit. Inside it a model is an array (features + 1, outputs), with the bias last, for the moved columns."""
 
+    @np.errstate(over="ignore", invalid="ignore")  # the first pass refuses such rows, by name
     def __init__(self, task: Task) -> None:
         objective, rows, outline = task.objective, task.rows, task.rows.outline
         self._task, self._objective, self._plan = task, objective, plan_for(objective, rows)
