@@ -24,17 +24,28 @@ FOLD_SLACK = 5  # a fold's model is only scored, and its score settles well befo
 SHORT_RUN = 4  # iterations
 
 
+def _start(path: dict[float, Solution], objective: Objective) -> Weights | None:
+    """The last solution. A classifier's weights grow about as log C does, so they are carried on along that line."""
+    if len(path) < 2 or objective.penalty.l1 or not objective.loss.takes_classes:
+        return [*path.values()][-1].found if path else None
+    (first, earlier), (second, later) = path.items()
+    share = min(1.0, np.log(objective.penalty.strength / second) / np.log(second / first))
+    return later.weights + share * (later.weights - earlier.weights), later.bias + share * (later.bias - earlier.bias)
+
+
 def _warm_started(folds: Sequence[MemoryRows], settings: Settings) -> Folds:
-    latest: dict[int, Solution] = {}
+    paths: list[dict[float, Solution]] = [{} for _ in folds]  # each fold's last solutions, by the penalty's strength
 
     def advance(objective: Objective, hurried: bool) -> list[tuple[Weights, float]]:
         own = replace(settings, max_iter=min(SHORT_RUN, settings.max_iter)) if hurried else settings
+        strength = objective.penalty.strength
 
         def fit(fold: int, cancelled: Event) -> None:
-            latest[fold] = solve(objective, folds[fold], own, latest[fold].found if fold in latest else None)
+            solution = solve(objective, folds[fold], own, _start(paths[fold], objective))
+            paths[fold] = dict([*(paths[fold] | {strength: solution}).items()][-2:])
 
         side_by_side(fit, range(len(folds)), len(folds) * folds[0].X.size)
-        return [(latest[fold].found, latest[fold].gap) for fold in range(len(folds))]
+        return [(path[strength].found, path[strength].gap) for path in paths]
 
     return advance
 
