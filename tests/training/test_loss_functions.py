@@ -134,6 +134,37 @@ def test_going_on_from_a_perfect_fit_is_not_divergence(wrap):
         fit(model, optim.SGD(model.parameters(), 100), X, y, 20, loss=F.mse_loss)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_going_on_from_a_perfect_fit_with_a_loss_of_ones_own_is_not_divergence(reduction):
+    def own(outputs, y, reduction):
+        return F.mse_loss(outputs, y, reduction=reduction)
+
+    X, model = rows("numbers", 1)[0], nn.Linear(5, 1).double()
+    y, options = model(X).detach() + 1e-12, {"batch_size": None, "loss": own, "reduction": reduction}
+    oracle = deepcopy(model)
+    optimizer = torch.optim.Adam(oracle.parameters())
+    for _ in range(10):
+        optimizer.zero_grad()
+        own(oracle(X), y, reduction).backward()
+        optimizer.step()
+    fit(model, torch.optim.Adam(model.parameters()), X, y, 10, shuffle=False, **options)
+    assert_close(model.state_dict(), oracle.state_dict())
+    with pytest.raises(DivergenceError):
+        fit(model, optim.SGD(model.parameters(), 100), X, y, 20, **options)
+
+
+def test_a_loss_that_refuses_zero_weights_does_not_hide_divergence():
+    def own(outputs, y):
+        if not outputs.any():
+            raise ValueError("The scale must be positive.")
+        return F.mse_loss(outputs, y)
+
+    X, model = rows("numbers", 1)[0], nn.Linear(5, 1).double()
+    with pytest.raises(DivergenceError):
+        fit(model, optim.SGD(model.parameters(), 100), X, X[:, :1], 20, loss=own)
+    assert model.weight.all()
+
+
 def test_a_built_in_function_is_a_loss():
     (X, y), model = rows("numbers", 3), nn.Linear(5, 3).double()
     assert_close(fitted(model, X, y, loss=torch.dist)[0], by_hand(model, torch.dist, [(X, y)]))

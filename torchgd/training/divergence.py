@@ -59,6 +59,21 @@ def reference_loss(task: Task, per_row: float) -> float:
     return per_row if per_row > 0 else 0.0
 
 
+@torch.no_grad()
+def loss_at_zero_weights(task: Task) -> float:
+    """A reference for any loss, the user's own included, at the cost of running the model; 0 where there is none."""
+    sample = task.rows[:1024]
+    with Snapshot(task.model).restored():
+        for parameter in task.model.parameters():
+            if parameter.requires_grad:
+                parameter.zero_()
+        try:
+            loss = task.criterion.loss_on(sample, task.batch_size)
+        except (ValueError, RuntimeError):  # such as a distribution whose scale is a weight
+            return 0.0
+    return loss / (1 if task.reduction == "mean" else len(sample)) if isfinite(loss) else 0.0
+
+
 def ends_in_ruin(task: Task, reference: float | None, last_loss: float, initial: Snapshot) -> bool:
     """Whether a linear model's final weights, whose loss no batch has shown, are far worse than its first."""
     if reference is None or not (task.closed_form or _plain_linear_model(task)):

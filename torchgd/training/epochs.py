@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torchgd.history import Callback, Run, StoppingRule, watching
 from torchgd.training.checkpoint import Checkpoint
-from torchgd.training.divergence import ends_in_ruin, is_calm, is_running_away
+from torchgd.training.divergence import ends_in_ruin, is_calm
 from torchgd.training.passes import Passes
 from torchgd.training.rows import all_finite
 from torchgd.training.snapshots import Average, Snapshot, trained_parameters
@@ -107,7 +107,7 @@ class EpochLoop:
                 history.engine = passes.engine.name
             if history.epochs + 1 == self._average_from:
                 passes.engine.average = Average(trained_parameters(run.optimizer))
-            if not self._train() or is_running_away(history, passes.reference, history.epochs == run.epochs):
+            if not self._train() or passes.runs_away(history, history.epochs == run.epochs):
                 return "diverged"
             paused = perf_counter()
             with self._shown():

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from torchgd.history import History
 from torchgd.training.averaging import RankAveraging
-from torchgd.training.divergence import reference_loss
+from torchgd.training.divergence import is_running_away, loss_at_zero_weights, reference_loss
 from torchgd.training.engine import Engine
 from torchgd.training.engine_choice import choose_engine, kept_faithful
 from torchgd.training.ranks import Ranks
@@ -58,6 +58,7 @@ class Passes:
         self.exchange = RankAveraging(self.task, source.size, ranks, interval) if ranks.size > 1 else None
         self.reference: float | None = None
         self._engine_name = engine_name
+        self._terms = 1  # how many rows' losses an epoch's loss adds up
 
     @property
     def epochs_per_call(self) -> int:
@@ -97,6 +98,13 @@ class Passes:
             self.engine.write_back()
             chunks.close()
 
+    def runs_away(self, history: History, finished: bool) -> bool:
+        """Whether the losses show divergence. Growth from a start near the optimum counts only past zero weights'."""
+        if self.reference is None or not is_running_away(history, self.reference, finished):
+            return False
+        self.reference = max(self.reference, self._terms * max(self.ranks.gather(loss_at_zero_weights(self.task))))
+        return is_running_away(history, self.reference, finished)
+
     def _take(self, chunks: Iterable[Chunk], history: History, epochs: int) -> Tally:
         exchange, mean = self.exchange, self.task.reduction == "mean"
         totals, rows, steps, first_loss, references = np.zeros(epochs), 0, 0, None, [0.0]
@@ -124,7 +132,8 @@ class Passes:
             exchange.finish(self.engine)
 
         all_totals, all_rows, all_references = zip(*self.ranks.gather((totals, rows, max(references))), strict=True)
+        self._terms = 1 if mean else sum(all_rows)
         if not history.epochs:
-            self.reference = float(max(all_references)) * (1 if mean else sum(all_rows)) or None
+            self.reference = float(max(all_references)) * self._terms or None
         with np.errstate(all="ignore"):
             return Tally(np.sum(all_totals, 0) / (sum(all_rows) if mean else 1), steps, _end_to_end(list(recent)))
