@@ -70,14 +70,25 @@ def text_blocks(path: Path, encoding: str) -> Iterator[bytes]:
 
 def read_text(path: Path, encoding: str) -> bytearray:
     """All of the text."""
+    return text_of(within_limit(path, text_parts(path, encoding)))
+
+
+def text_of(parts: Iterator[Part]) -> bytearray:
     text = bytearray()
-    for block in text_blocks(path, encoding):
-        text += block
-        if len(text) > MAX_TEXT_BYTES:
+    for part in parts:
+        text += part.text
+    return text
+
+
+def within_limit(path: Path, parts: Iterator[Part]) -> Iterator[Part]:
+    """The parts of a file that is to be held in memory."""
+    size = 0
+    for part in parts:
+        if (size := size + len(part.text)) > MAX_TEXT_BYTES:
             raise ValueError(
                 f"{path} holds more than the limit of {MAX_TEXT_BYTES >> 30} GiB of text. train --stream has no limit"
             )
-    return text
+        yield part
 
 
 def text_parts(path: Path, encoding: str) -> Iterator[Part]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from torchgd.data.readers.column import SAMPLE_ROWS
 from torchgd.data.readers.files import Part, count_of, first_lines
 from torchgd.data.readers.findings import Findings
 from torchgd.data.readers.table import Table
+from torchgd.parallel import read_ahead
 
 LABEL = "label"
 MAX_INDEX = 100_000_000
@@ -40,6 +42,23 @@ def read_libsvm(source: str, parts: Iterable[Part]) -> Iterator[Table]:
         if (row := pc.index(pc.match_substring(labels, ","), True).as_py()) >= 0:
             raise ValueError(f"{table.where(row)}: {table.cell(row, LABEL)} is several labels, and a row can have one")
         yield table
+
+
+def read_whole_libsvm(source: str, parts: Iterable[Part]) -> Table:
+    """One table. Reading, parsing and appending overlap, and the text is never in memory at once."""
+    labels, places, lengths, values, indices = [], [], [[0]], bytearray(), bytearray()
+    width = 0
+    for table in read_ahead(read_libsvm(source, read_ahead(parts))):
+        matrix = cast(sparse.csr_matrix, table.matrix)
+        labels += table.columns[LABEL].chunks
+        places.append(table.places)
+        lengths.append(np.diff(matrix.indptr))
+        values += matrix.data.data
+        indices += matrix.indices.data
+        width = max(width, matrix.shape[1])
+    ends = np.concatenate(lengths).cumsum()
+    matrix = sparse.csr_matrix((np.frombuffer(values), np.frombuffer(indices, np.int32), ends), (len(ends) - 1, width))
+    return Table(source, {LABEL: pa.chunked_array(labels)}, np.concatenate(places), matrix=matrix)
 
 
 def _parse(source: str, part: Part) -> tuple[pa.ChunkedArray, NDArray[np.int64], sparse.csr_matrix]:

@@ -14,7 +14,7 @@ from torchgd.data.readers import files
 from torchgd.data.readers.delimited import read_delimited
 from torchgd.data.readers.files import Part, read_text, text_parts
 from torchgd.data.readers.layout import Reading
-from torchgd.data.readers.libsvm import LABEL, is_libsvm, read_libsvm
+from torchgd.data.readers.libsvm import LABEL, is_libsvm, read_libsvm, read_whole_libsvm
 from torchgd.data.readers.parquet import is_parquet, read_parquet
 from torchgd.data.readers.table import Table
 from torchgd.data.readers.workbook import read_workbook
@@ -85,13 +85,17 @@ def _read_lines(path: Path, reading: Reading, whole: bool) -> Iterator[Table]:
         with path.open("rb") as file:
             if kind := WORKBOOK_STARTS.get(file.read(4)):
                 raise ValueError(f"{path} is not text but {kind}. Give its name the right ending, or save it as CSV")
-    parts = iter([Part(read_text(path, reading.encoding))]) if whole else text_parts(path, reading.encoding)
+    parts = text_parts(path, reading.encoding)
+    parts = files.within_limit(path, parts) if whole else parts
     first = next(parts)
     if re.match(rb"(?i)(?:\s*%.*\n)*\s*@relation\s", first.text):
         raise _not_read(path, "ARFF")
     if reading.separator is None and is_libsvm(first.text):
-        return read_libsvm(str(path), chain([first], files.joined(parts, LIBSVM_PARTS)))
-    return read_delimited(str(path), chain([first], parts), reading, partial(text_parts, path, reading.encoding))
+        parts = chain([first], files.joined(parts, LIBSVM_PARTS))
+        return iter([read_whole_libsvm(str(path), parts)]) if whole else read_libsvm(str(path), parts)
+    parts = chain([first], parts)
+    parts = iter([Part(files.text_of(parts))]) if whole else parts
+    return read_delimited(str(path), parts, reading, partial(text_parts, path, reading.encoding))
 
 
 def _not_read(path: Path, format_name: str) -> ValueError:
