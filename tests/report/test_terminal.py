@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 
@@ -5,7 +7,7 @@ import torchgd
 from torchgd.nn import Adaline
 from torchgd.optim import SGD
 from torchgd.report import ProgressBar
-from torchgd.report.terminal import note, print_table
+from torchgd.report.terminal import Section, note, show
 
 TEXT, SHOWN = "[/b]:cat:\x1b[2J{0}", r"[/b]:cat:\x1b[2J{0}"
 
@@ -15,11 +17,17 @@ def test_a_note_stays_text_on_one_line_of_standard_error(capsys):
     assert capsys.readouterr() == ("", SHOWN * 20 + "\n")
 
 
-def test_a_table_formats_numbers_and_keeps_text(capsys):
-    print_table(TEXT, {TEXT: "{name}", "share": "{share:.1%}"}, [{"name": TEXT, "share": 0.125}])
+def test_a_table_aligns_numbers_right_and_keeps_text(capsys):
+    show(None, [Section(TEXT, [{TEXT: TEXT}, {"share of all": "12.5%"}], left=[TEXT]), Section("empty", [])], False)
     output = capsys.readouterr().out
     assert output.count(SHOWN) == 3
-    assert "12.5%" in output
+    assert output.splitlines()[-1].endswith(" 12.5% ")
+    assert "empty" not in output
+
+
+def test_json_has_null_for_numbers_that_it_cannot_hold(capsys):
+    show({"C": float("inf"), "scores": [float("nan"), 0.1, "NaN"]}, [], True)
+    assert json.loads(capsys.readouterr().out) == {"C": None, "scores": [None, 0.1, "NaN"]}
 
 
 def fit(*callbacks):

@@ -23,6 +23,6 @@ def command(
     from torchgd.pipeline.comparison import compare
     from torchgd.pipeline.notes import Notes
     from torchgd.pipeline.shards.conversion import Recipe
-    from torchgd.report.summary import show
+    from torchgd.report.terminal import show
 
     show(*compare(file, Recipe(target, reading, False, split=split, **columns), test, Notes()), as_json)

@@ -15,7 +15,8 @@ def command(
     """Score a saved model on a file that has the target."""
     from torchgd.pipeline.evaluation import LabelledFile, figures, open_model
     from torchgd.pipeline.notes import Notes
-    from torchgd.report.summary import score_sections, show
+    from torchgd.report.summary import score_sections
+    from torchgd.report.terminal import show
 
     model, notes = open_model(model_file), Notes()
     rows = LabelledFile(model, file, reading, notes)

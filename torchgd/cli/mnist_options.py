@@ -2,7 +2,6 @@
 
 import math
 import shlex
-import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from torchgd.cli import options
 if TYPE_CHECKING:
     from torchgd.data.mnist import ImageArrays
     from torchgd.experiments.mnist import AnyRecipe
-    from torchgd.report.summary import Section
+    from torchgd.report.terminal import Section
 
 LinearName = StrEnum("LinearName", ["adaline", "svm", "logistic"])
 ModelName = StrEnum("ModelName", [*map(str, LinearName), "kernel-svm"])  # type: ignore[misc]
@@ -129,12 +128,9 @@ class Data:
 
 
 def show_table(table: "Section") -> None:
-    from rich.console import Console
+    from torchgd.report.terminal import show
 
-    from torchgd.report.terminal import note, print_table
-
-    note("")
-    print_table(*table, None if sys.stdout.isatty() else Console(width=200))  # in a file, a row stays on one line
+    show(None, [table], False, 200)
 
 
 def say_how_to_view(logdir: Path) -> None:

@@ -12,13 +12,6 @@ if TYPE_CHECKING:
     from torchgd.data.readers.layout import Reading
 
 MOST_SECONDS = 3600
-COLUMNS = {
-    "method": "{method}",
-    "final loss": "{loss:.10g}{mark}",
-    "distance": "{distance:.1e}",
-    "evaluations": "{evaluations:,}",
-    "time": "{milliseconds:,.1f} ms",
-}
 
 
 @file_options.grouped(source=Source, columns=file_options.columns, reading=file_options.reading)
@@ -40,8 +33,7 @@ def command(
     from torchgd.experiments.problem import worked_example
     from torchgd.experiments.race import Race, verdict
     from torchgd.report.figures.folder import PictureFolder
-    from torchgd.report.summary import Section, show
-    from torchgd.report.terminal import note
+    from torchgd.report.terminal import Section, note, show
 
     example = source.example or Example.ONE_FEATURE
     problem = source.read(reading, columns) if source.file else worked_example(example)
@@ -54,7 +46,13 @@ def command(
             note(f"Ran {record['method']}")
 
     rows = [
-        record | {"milliseconds": 1000 * record["seconds"], "mark": "" if record["arrived"] else " *"}
+        {
+            "method": record["method"],
+            "final loss": f"{record['loss']:.10g}" + ("" if record["arrived"] else " *"),
+            "distance": f"{record['distance']:.1e}",
+            "evaluations": f"{record['evaluations']:,}",
+            "time": f"{1000 * record['seconds']:,.1f} ms",
+        }
         for record in records
         if "left_out" not in record
     ]
@@ -66,9 +64,9 @@ def command(
         picture = str(folder.save(race.picture(records), Path("race.png"), "race/result"))
     except OSError as error:  # the table is still worth having
         note(f"The picture cannot be saved: {error}", "yellow")
-    show(result | {"verdict": verdict(records), "picture": picture}, [Section(title, COLUMNS, rows)], as_json)
+    show(result | {"verdict": verdict(records), "picture": picture}, [Section(title, rows, ["method"])], as_json)
     if not as_json:
-        if any(row["mark"] for row in rows):
+        if any("*" in row["final loss"] for row in rows):
             print(f"\n* short of the finish line, J = {race.goal:.10g}")
         print(f"\n{verdict(records)}")
     if picture:

@@ -38,8 +38,7 @@ def command(
     from torchgd.pipeline.notes import Notes
     from torchgd.pipeline.shards.conversion import Recipe
     from torchgd.pipeline.training import Training
-    from torchgd.report.summary import show
-    from torchgd.report.terminal import note, speaks
+    from torchgd.report.terminal import note, show, speaks
 
     recipe = Recipe(target, reading, learner.regression, split=split, **columns)
     outcome = Training(file, recipe, learner, streaming, Notes(), out, True, test, logdir).run()

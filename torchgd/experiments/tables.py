@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 from torchgd.experiments.comparison import BUDGETS, GOAL_EPOCHS, GOAL_SLACK
 from torchgd.experiments.mnist import Record
 from torchgd.experiments.sweep import Result, by_settings
-from torchgd.report.summary import Section
+from torchgd.report.terminal import Section
 
 HEADINGS = {"batch_size": "batch", "weight_decay": "decay", "lr": "rate"}
 SCORES = {
@@ -36,14 +36,7 @@ def _settings(record: Record, shown: Sequence[str]) -> dict[str, str]:
 
 
 def _section(title: str, rows: Sequence[Mapping[str, str]]) -> Section:
-    """With the columns of the fullest row. All but the names are aligned right."""
-    fullest = max(rows, key=len)
-    keys = {heading: f"column{place}" for place, heading in enumerate(fullest)}
-    columns = {
-        heading: f"{{{key}}}" if heading in ("model", "optimizer", "loss") else f"{{{key}:s}}"
-        for heading, key in keys.items()
-    }
-    return Section(title, columns, [{key: row.get(heading, "") for heading, key in keys.items()} for row in rows])
+    return Section(title, rows, left=("model", "optimizer", "loss"))
 
 
 def sweep_table(results: Sequence[Result], varied: Sequence[str]) -> Section:

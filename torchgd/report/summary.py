@@ -1,12 +1,12 @@
 """A trained model's figures as tables, for the terminal and for TensorBoard."""
 
-import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from math import isfinite
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
-from torchgd.report.terminal import print_table
+from torchgd.report.terminal import Section
+
+Record: TypeAlias = Mapping[str, Any]  # what --json prints, or a part of it
 
 SHOWN = 30  # classes in a table, and columns of one kind
 MANY_CLASSES = 10  # from here on, top-3 accuracy is worth a column
@@ -22,41 +22,6 @@ MEASURES = {
     "rmse": ("RMSE", ".6g"),
     "mae": ("MAE", ".6g"),
 }
-CLASS_COLUMNS = {
-    "class": "{class}",
-    "precision": "{precision:.1%}",
-    "recall": "{recall:.1%}",
-    "F1": "{f1:.1%}",
-    "rows": "{rows:,}",
-}
-
-
-class Section(NamedTuple):
-    """The arguments of `print_table`."""
-
-    title: str
-    columns: Mapping[str, str]
-    rows: Sequence[Mapping[str, Any]]
-
-
-def show(result: Mapping[str, Any] | list[Any], sections: Iterable[Section], as_json: bool) -> None:
-    """Print a command's result."""
-    if as_json:
-        print(json.dumps(_finite(result), indent=2))
-        return
-    for section in sections:
-        if section.rows:
-            print()
-            print_table(*section)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no infinity, as for a hard margin's C, and no NaN. They become null."""
-    if isinstance(value, Mapping):
-        return {key: _finite(part) for key, part in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not isfinite(value) else value
 
 
 def columns_section(columns: Sequence[Mapping[str, str]]) -> Section:
@@ -65,19 +30,19 @@ def columns_section(columns: Sequence[Mapping[str, str]]) -> Section:
     for column in columns:
         kind = "left out" if column["kind"] == "ignore" else column["kind"]
         groups.setdefault(f"{kind} ({column['reason']})" if column.get("reason") else kind, []).append(column["name"])
-    rows = [
-        {"kind": kind, "names": ", ".join(names[:SHOWN]) + (f" and {len(names[SHOWN:]):,} more" * (len(names) > SHOWN))}
-        for kind, names in groups.items()
-    ]
+    rows = []
+    for kind, names in groups.items():
+        more = f" and {len(names) - SHOWN:,} more" if len(names) > SHOWN else ""
+        rows.append({"taken for": kind, "columns": ", ".join(names[:SHOWN]) + more})
     title = "Columns (change with --number, --category, --text or --ignore)"
-    return Section(title, {"taken for": "{kind}", "columns": "{names}"}, rows)
+    return Section(title, rows, left=("taken for", "columns"))
 
 
-def ranking_section(title: str, scores: Sequence[Mapping[str, Any]], **more: str) -> Section:
+def ranking_section(title: str, scores: Sequence[Record], **more: str) -> Section:
     """Each "model"'s score, and below them the baseline's.
 
     Args:
-        more: further columns, by heading, which the baseline leaves blank.
+        more: further columns, which the baseline leaves blank: for each heading, a format string to fill from a score.
     """
     first, baseline = scores[0], scores[0]["baseline"]
     names = [name for name in MEASURES if first.get(name) is not None]
@@ -88,52 +53,62 @@ def ranking_section(title: str, scores: Sequence[Mapping[str, Any]], **more: str
     if first.get("rare_class"):  # a model that never finds that class still has a high accuracy
         names.sort(key=lambda name: name in ("accuracy", "top_3_accuracy"))
 
-    def row(model: str, figures: Mapping[str, Any], others: Mapping[str, str]) -> dict[str, str]:
-        cells = {name: format(figures[name], MEASURES[name][1]) if name in figures else "" for name in names}
-        return {"model": model, **cells, **others}
+    def cells(figures: Record) -> dict[str, str]:
+        return {MEASURES[name][0]: format(figures[name], MEASURES[name][1]) for name in names if name in figures}
 
-    rows = [row(own["model"], own, {key: cell.format_map(own) for key, cell in more.items()}) for own in scores]
+    rows = [
+        {"model": own["model"], **cells(own), **{heading: cell.format_map(own) for heading, cell in more.items()}}
+        for own in scores
+    ]
     guess = baseline["guess"] if "accuracy" in baseline else "the mean"
-    rows.append(row(f"always {guess}", baseline, dict.fromkeys(more, "")))
-    columns = {MEASURES[name][0]: f"{{{name}:s}}" for name in names} | {key: f"{{{key}:s}}" for key in more}
-    return Section(title, {"model": "{model}", **columns}, rows)
+    return Section(title, [*rows, {"model": f"always {guess}", **cells(baseline)}], left=["model"])
 
 
-def score_sections(title: str, record: Mapping[str, Any]) -> Iterator[Section]:
+def _precision_and_recall(row: Record) -> dict[str, str]:
+    return {name: f"{row[name]:.1%}" for name in ("precision", "recall")}
+
+
+def score_sections(title: str, record: Record) -> Iterator[Section]:
     yield ranking_section(title, [record])
     if record.get("rare_class") and (thresholds := record.get("thresholds")):
         by = "probability" if "probability" in thresholds[0] else "score"
-        columns = {f"{by} at least": f"{{{by}:.3g}}", "rows flagged": "{flagged:.1%}"}
-        columns |= {name: CLASS_COLUMNS[name] for name in ("precision", "recall")}
-        yield Section(f"Finding the rare class {record['positive_class']}, by threshold", columns, thresholds)
-    if classes := [row for row in record.get("classes", ()) if row["rows"]]:
-        if len(classes) <= SHOWN:
-            yield Section("By class", CLASS_COLUMNS, classes)
-        else:
-            weakest = sorted(classes, key=lambda row: row["f1"])[:10]
-            yield Section(f"The weakest of {len(classes):,} classes (--json has all)", CLASS_COLUMNS, weakest)
+        rows = [
+            {f"{by} at least": f"{row[by]:.3g}", "rows flagged": f"{row['flagged']:.1%}", **_precision_and_recall(row)}
+            for row in thresholds
+        ]
+        yield Section(f"Finding the rare class {record['positive_class']}, by threshold", rows)
+    title, classes = "By class", [row for row in record.get("classes", ()) if row["rows"]]
+    if len(classes) > SHOWN:
+        title = f"The weakest of {len(classes):,} classes (--json has all)"
+        classes = sorted(classes, key=lambda row: row["f1"])[:10]
+    rows = [
+        {"class": row["class"], **_precision_and_recall(row), "F1": f"{row['f1']:.1%}", "rows": f"{row['rows']:,}"}
+        for row in classes
+    ]
+    yield Section(title, rows, left=["class"])
 
 
-def influence_section(features: Sequence[Mapping[str, Any]]) -> Section:
+def influence_section(features: Sequence[Record]) -> Section:
     title = "Most influential features"
     if features[0]["class"] is None:
         heading = "effect of a usual step from the average row"
-        return Section(title, {"feature": "{feature}", heading: "{effect:+.6g}"}, features)
+        rows = [{"feature": row["feature"], heading: f"{row['effect']:+.6g}"} for row in features]
+        return Section(title, rows, left=["feature"])
     rows = [
-        {"class": label, "features": ", ".join(row["feature"] for row in group)}
+        {"class": label, "what speaks for it": ", ".join(row["feature"] for row in group)}
         for label, group in groupby(features, key=lambda row: row["class"])
     ]
     if len(rows) > SHOWN:
         title, rows = f"{title}, for the first 10 classes", rows[:10]
-    return Section(title, {"class": "{class}", "what speaks for it": "{features}"}, rows)
+    return Section(title, rows, left=("class", "what speaks for it"))
 
 
-def training_sections(title: str, record: Mapping[str, Any]) -> list[Section]:
+def training_sections(title: str, record: Record) -> list[Section]:
     sections = [columns_section(record["columns"]), *(score_sections(title, record) if record["test_rows"] else ())]
     return sections + ([influence_section(record["influential"])] if record["influential"] else [])
 
 
-def model_sections(record: Mapping[str, Any]) -> Iterator[Section]:
+def model_sections(record: Record) -> Iterator[Section]:
     """Of what `inspect` finds."""
     facts = {name: record[name] for name in ("estimator", "task", "target")}
     if record["classes"]:
@@ -141,13 +116,15 @@ def model_sections(record: Mapping[str, Any]) -> Iterator[Section]:
     facts |= {name: value for name, value in record["settings"].items() if value is not None}
     if not record["weights"]:
         facts["weights"] = "none for each feature: the model is not linear"
-    yield Section(
-        "Model", {"setting": "{name}", "value": "{value}"}, [{"name": k, "value": v} for k, v in facts.items()]
-    )
+    rows = [{"setting": name, "value": str(value)} for name, value in facts.items()]
+    yield Section("Model", rows, left=("setting", "value"))
     yield columns_section(record["columns"])._replace(title="Columns")
     outputs = record["average_row"]
     for place, average in enumerate(outputs):
         of = f"the score of {average['class']}" if record["classes"] else record["target"]
-        columns = {"feature": "{feature}", "weight": "{weight:+.6g}", "meaning": "{meaning}"}
         title = f"Effects on {of}, which is {average['score']:.6g} for the average row"
-        yield Section(title, columns, record["weights"][place :: len(outputs)])
+        rows = [
+            {"feature": row["feature"], "weight": f"{row['weight']:+.6g}", "meaning": row["meaning"]}
+            for row in record["weights"][place :: len(outputs)]
+        ]
+        yield Section(title, rows, left=("feature", "meaning"))

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from math import ceil, isfinite, prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +19,7 @@ from rich.console import Console
 from torchgd.history import Callback, Run
 from torchgd.progress import measures_of
 from torchgd.report.events import EventLog, event_files, new_run_folder
-from torchgd.report.terminal import print_table, printable
-
-if TYPE_CHECKING:
-    from torchgd.report.summary import Section
+from torchgd.report.terminal import Section, print_tables, printable
 
 SAMPLE_ROWS = 2048  # a pass over all rows would cost as much as a fused epoch
 SNAPSHOTS = 10  # of the weights in a run, as many as TensorBoard keeps of an image by default
@@ -240,10 +237,7 @@ class TensorBoard(Callback):
             return
         log = EventLog(self.logdir, self.name or "summary", self.folder, ".summary")
         self.folder, text = log.folder, io.StringIO()
-        for section in sections:
-            if section.rows:
-                print_table(*section, Console(file=text, width=120, color_system=None, force_jupyter=False))
-                text.write("\n")
+        print_tables(sections, Console(file=text, width=120, color_system=None, force_jupyter=False))
         log.scalars({f"{name}/held_out": value for name, value in scores.items()}, 0)
         # Indented, it is a block of code, in which Markdown and HTML stay text.
         log.text("summary", textwrap.indent(text.getvalue(), "    "))

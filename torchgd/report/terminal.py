@@ -1,8 +1,10 @@
 """Messages and tables for the terminal. What they show stays text: never markup or a control sequence."""
 
+import json
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from rich import box
 from rich.cells import cell_len
@@ -36,19 +38,41 @@ def note(message: str, style: str = "", *, every_rank: bool = False) -> None:
     Console(stderr=True).print(Text(printable(message), style), soft_wrap=True)
 
 
-def print_table(
-    title: str, columns: Mapping[str, str], rows: Sequence[Mapping[str, Any]], console: Console | None = None
-) -> None:
-    """Write a table to standard output, or to `console`.
+class Section(NamedTuple):
+    """A table of a command's results.
+
+    Attributes:
+        rows: each maps the columns' headings to its cells. A cell that a row lacks is blank.
+        left: the headings of the columns that hold words. The others hold numbers, and are aligned right.
+    """
+
+    title: str
+    rows: Sequence[Mapping[str, str]]
+    left: Collection[str] = ()
+
+
+def print_tables(sections: Iterable[Section], console: Console) -> None:
+    """Each table that has rows, after a blank line."""
+    for title, rows, left in sections:
+        table = Table(title=Text(printable(title), "bold"), title_justify="left", box=box.SIMPLE_HEAD, show_edge=False)
+        table.min_width = cell_len(title)  # or a narrow table folds its title
+        headings = dict.fromkeys(heading for row in rows for heading in row)
+        for heading in headings:
+            table.add_column(Text(printable(heading)), justify="left" if heading in left else "right", overflow="fold")
+        for row in rows:
+            table.add_row(*(Text(printable(row.get(heading, ""))) for heading in headings))
+        if rows:
+            console.print("", table)
+
+
+def show(result: object, sections: Iterable[Section], as_json: bool, file_width: int | None = None) -> None:
+    """Print a command's result on standard output: as JSON, or as its tables.
 
     Args:
-        columns: each column's heading, and the format string that makes its cell from a row, as "{accuracy:.2%}".
-            A column with a format specification holds numbers, and is aligned right.
+        file_width: the room for a table in a file or a pipe, if its rows should stay on one line there.
     """
-    table = Table(title=Text(printable(title), "bold"), title_justify="left", box=box.SIMPLE_HEAD, show_edge=False)
-    table.min_width = cell_len(title)  # or a narrow table folds its title
-    for heading, cell in columns.items():
-        table.add_column(Text(printable(heading)), justify="right" if ":" in cell else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(cell.format_map(row))) for cell in columns.values()))
-    (console or Console()).print(table)
+    if as_json:
+        # JSON has no infinity, as for a hard margin's C, and no NaN. Reading the text back turns them into null.
+        print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=2))
+    else:
+        print_tables(sections, Console(width=None if sys.stdout.isatty() else file_width))
