@@ -223,6 +223,24 @@ def test_a_feature_of_version_1_passes_over_the_time_and_needs_no_unit():
         assert encode(features, table_of({"at": at, "x": 0.5}), float).tolist() == [[2, 0.5]]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_curly_and_straight_marks_are_alike(stream):
+    rows = ["Macy's;I can't pay \"now\" - why;no", "Macy’s;it’s “fine” – thanks;yes", "Aldi;can’t--won't;no"]
+    name = write(" / ".join(["shop;text;y", *rows * 4]))
+    torchgd.train(name, "y", text=["text"], stream=stream, cache="cache" if stream else None, out="model")
+    model = torchgd.load("model")
+    assert model.features[0].width == 2
+    texts = ["it's \"fine\" - I can't--no", "it’s “fine” – I can’t—no", "it´s „fine“ - I canʼt--no"]
+    scores = model.decision_function({"shop": ["Macy's", "Macy’s", "Macy´s"], "text": texts})
+    assert scores[0] == scores[1] == scores[2]
+
+
+def test_features_that_were_stored_without_the_setting_keep_curly_marks_apart():
+    text = {"kind": "text", "column": "x", "analyzer": "characters", "terms": ["'s", "’s"], "idf": np.ones(2, "f")}
+    features = build_features([{"kind": "category", "column": "x", "values": ["it's"]}, text])
+    assert encode(features, table_of({"x": ["it's", "it’s"]}), float).toarray().tolist() == [[1, 1, 0], [0, 0, 1]]
+
+
 def test_joined_exports_need_the_same_columns():
     assert cells(write("a,b,y / 1,7,1 / \ufeffA,B,Y / 8,4,4"))["a"] == ["1", "8"]
     for header in ("b,a,y", "c,b,y"):

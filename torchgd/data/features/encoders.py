@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import repeat
 from typing import Any, ClassVar, NamedTuple, cast
@@ -116,11 +116,16 @@ class Date(Number):
 
 @dataclass
 class Category:
-    """One feature for each of `values`, where "" stands for a missing cell. Any other value sets none."""
+    """One feature for each of `values`, where "" stands for a missing cell. Any other value sets none.
+
+    Attributes:
+        folds_punctuation: whether curly and straight marks are alike. They are not in a model that lacks this setting.
+    """
 
     kind: ClassVar = "category"
     column: str
     values: list[str]
+    folds_punctuation: bool = False
 
     @property
     def width(self) -> int:
@@ -131,7 +136,7 @@ class Category:
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.values)
+        return Vocabulary(self.values, self.folds_punctuation)
 
     def encode_cell(self, cell: object) -> tuple[int, float] | None:
         text, places = "" if cell is None else str(cell).strip(), self._vocabulary.places
@@ -178,13 +183,18 @@ def match_labels(table: Table, column: str, vocabulary: Vocabulary) -> NDArray[n
 
 @dataclass
 class Text:
-    """TF-IDF of the analyzer's terms: (1 + ln count) · idf, and then each row scaled to length 1."""
+    """TF-IDF of the analyzer's terms: (1 + ln count) · idf, and then each row scaled to length 1.
+
+    Attributes:
+        folds_punctuation: as for a `Category`.
+    """
 
     kind: ClassVar = "text"
     column: str
     analyzer: str
     terms: list[str]
     idf: NDArray[np.float32]
+    folds_punctuation: bool = field(default=False, kw_only=True)
 
     @property
     def width(self) -> int:
@@ -196,7 +206,7 @@ class Text:
         return f'"{term}"' if self.analyzer == "words" else f'"*{term}*"'.replace("* ", "").replace(" *", "")
 
     def encode(self, table: Table) -> sparse.csr_matrix:
-        counts = term_counts(table, self.column, self.analyzer, isinstance(self, HashedText))
+        counts = term_counts(table, self.column, self.analyzer, isinstance(self, HashedText), self.folds_punctuation)
         places = self._places(counts)  # which rise, since both lists of terms are sorted
         known, rows_with = counts.matrix[:, places >= 0], np.zeros(self.width + 1, np.int32)
         rows_with[1 + places[places >= 0]] = np.diff(known.indptr)
@@ -296,6 +306,7 @@ def build_features(described: Iterable[dict[str, Any]]) -> list[Feature]:
     return [KINDS[values.pop("kind")](**values) for values in described]
 
 
-def term_counts(table: Table, column: str, analyzer: str, hashed: bool) -> Counts:
+def term_counts(table: Table, column: str, analyzer: str, hashed: bool, folds_punctuation: bool = True) -> Counts:
     pieces = table.cached(("pieces", column), lambda: Pieces.of(table.text(column)))
-    return table.cached(("terms", column, analyzer, hashed), lambda: Counts(pieces, analyzer, hashed))
+    settings = analyzer, hashed, folds_punctuation
+    return table.cached(("terms", column, settings), lambda: Counts(pieces, *settings))

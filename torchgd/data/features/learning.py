@@ -121,7 +121,7 @@ class _Categories:
         if len(values) > MAX_VALUES:
             values = sorted(values, key=counts.__getitem__, reverse=True)[:MAX_VALUES]
         missing = any(value_key(cell) in MISSING for cell in counts.keys() - values)
-        return Category(self._column, [*values, ""] if missing or not values else values)
+        return Category(self._column, [*values, ""] if missing or not values else values, folds_punctuation=True)
 
 
 def _commonest(rows_with: NDArray[np.integer], rows: int) -> tuple[Rows, NDArray[np.float32]]:
@@ -139,7 +139,7 @@ class _Terms:
     def add(self, table: Table, rows: Rows) -> None:
         counts = term_counts(table, *self._source, hashed=False)
         kept, idf = _commonest(counts.rows_with_each(rows), len(rows))
-        self._feature = Text(*self._source, counts.terms.take(kept).to_pylist(), idf)
+        self._feature = Text(*self._source, counts.terms.take(kept).to_pylist(), idf, folds_punctuation=True)
 
     def feature(self) -> Text:
         return self._feature
@@ -160,7 +160,7 @@ class _Buckets:
     def feature(self) -> HashedText:
         kept, idf = _commonest(self._rows_with, self._rows)
         names = [self._names.get(bucket, "") for bucket in kept.tolist()]
-        return HashedText(*self._source, names, idf, kept.astype(np.int32))
+        return HashedText(*self._source, names, idf, kept.astype(np.int32), folds_punctuation=True)
 
 
 class UsedIndices:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from torchgd.data.readers.column import Rows, as_mask
+from torchgd.data.readers.spelling import plain_punctuation
 from torchgd.parallel import side_by_side, thread_count
 
 # Scripts that put no spaces between words, and Korean, which joins its endings on.
@@ -107,9 +108,10 @@ class Counts:
         matrix: rows by terms, stored by columns.
     """
 
-    def __init__(self, pieces: Pieces, analyzer: str, hashed: bool = False) -> None:
+    def __init__(self, pieces: Pieces, analyzer: str, hashed: bool = False, folds_punctuation: bool = True) -> None:
         filled = np.flatnonzero(as_mask(pc.not_equal(pieces.pieces, "")))
         lines = "\n".join(pieces.pieces.take(filled).to_pylist())
+        lines = plain_punctuation(lines) if folds_punctuation else lines
         found, line = ANALYZERS[analyzer](unicodedata.normalize("NFKC", lines).casefold())
         found = found.dictionary_encode()
         if hashed:  # the first of a bucket's terms to occur is likely its commonest

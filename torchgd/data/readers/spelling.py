@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,19 @@ NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,3})?"
 ZERO_PADDED = r"^0\d+$"
 SHORT = 2  # letters in a code such as "a" or "Aa", whose case may carry meaning
 RARE = 0.1  # of the commonest spelling's count: a slip, and not a code of its own
+# Phones and word processors type these in place of a keyboard's marks.
+TYPOGRAPHIC = dict.fromkeys("‘’‚‛‹›ʼ´′", "'") | dict.fromkeys("“”„‟«»″", '"') | {"–": "-", "—": "--"}
+
+
+def plain_punctuation(text: str) -> str:
+    """The text with straight quotation marks and apostrophes, and hyphens for dashes.
+
+    >>> print(plain_punctuation("“It’s 9–5”"))
+    "It's 9-5"
+    """
+    for mark, plain in () if text.isascii() else TYPOGRAPHIC.items():
+        text = text.replace(mark, plain)
+    return text
 
 
 def name_key(name: str) -> str:
@@ -23,15 +36,16 @@ def name_key(name: str) -> str:
     >>> name_key(" Bill Length (mm)") == name_key("bill_length_mm")
     True
     """
-    return re.sub(r"^\s*#|[\s_.()\ufeff-]+", "", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"^\s*#|[\s_.()\ufeff-]+", "", unicodedata.normalize("NFKC", plain_punctuation(name)).casefold())
 
 
-def value_key(value: str) -> str:
-    """What is left of a label without its case, extra spaces, a final full stop, or a number's notation.
+def value_key(value: str, folds_punctuation: bool = True) -> str:
+    """What is left of a label without its case, extra spaces, curly marks, a final full stop, or a number's notation.
 
     >>> [value_key(value) for value in (">50K.", "New  York", "+1.0", "1e1")]
     ['>50k', 'new york', '1', '10']
     """
+    value = plain_punctuation(value) if folds_punctuation else value
     key = " ".join(unicodedata.normalize("NFKC", value).casefold().replace("\0", "").split())
     if NUMBER.fullmatch(key):
         digits = f"{Decimal(key):f}"
@@ -101,16 +115,16 @@ def distinct_values(counts: Mapping[str, int], spelling: str = "auto", kept: Col
 class Vocabulary:
     """The classes or categories that a model knows. A cell matches one of the same spelling, or else of its key."""
 
-    def __init__(self, known: Sequence[str]) -> None:
-        self.known = known
+    def __init__(self, known: Sequence[str], folds_punctuation: bool = True) -> None:
+        self.known, self._key = known, partial(value_key, folds_punctuation=folds_punctuation)
         self.places = {value: index for index, value in enumerate(known)}
 
     @cached_property
     def _by_key(self) -> dict[str, int]:
-        return {value_key(value): index for value, index in reversed(self.places.items())}
+        return {self._key(value): index for value, index in reversed(self.places.items())}
 
     def find(self, cells: Sequence[str]) -> NDArray[np.int32]:
         """Each cell's index among the known values, or −1."""
         exact = self.places
-        places = [exact[cell] if cell in exact else self._by_key.get(value_key(cell), -1) for cell in cells]
+        places = [exact[cell] if cell in exact else self._by_key.get(self._key(cell), -1) for cell in cells]
         return np.array(places, np.int32)
