@@ -19,7 +19,7 @@ from torch.testing import assert_close
 from torchgd import DivergenceError, devices, estimators, fit, nn, optim
 from torchgd.cli import main
 from torchgd.experiments import sweep
-from torchgd.experiments.mnist import KernelRecipe, Recipe
+from torchgd.experiments.mnist import Recipe
 from torchgd.nn.inputs import targets_of
 from torchgd.training.ranks import Ranks
 from torchgd.training.sources import ahead
@@ -56,10 +56,10 @@ def test_mnist_takes_the_cpu_for_the_default_runs_and_cuda_for_long_ones_and_the
         return devices.choose_device("auto", sweep.saving_on_cuda(recipes, (60_000, 784)))
 
     def runs(count, epochs):
-        return [Mock(Recipe, epochs=epochs, batch_size=64)] * count
+        return [Recipe("svm", epochs=epochs, batch_size=64)] * count
 
     assert [device(own) for own in (runs(6, 10), runs(1, 10), runs(1, 300))] == ["cpu", "cpu", "cuda"]
-    assert device([KernelRecipe(10, 0)]) == "cuda"
+    assert device([Recipe("kernel-svm", C=10)]) == "cuda"
 
 
 def test_small_work_is_settled_without_loading_torch():

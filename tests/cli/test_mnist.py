@@ -122,7 +122,7 @@ def test_ctrl_c_ends_quietly(cli, monkeypatch):
             if run.history.stop_reason is None and run.seed == 0:
                 raise KeyboardInterrupt
 
-    monkeypatch.setattr(sweep, "ProgressBar", Interrupted)
+    monkeypatch.setattr(experiment, "ProgressBar", Interrupted)
     assert cli(ONE_RUN, "--json")[:2] == (130, "")
     assert cli(ONE_RUN, "--json", "--seed", 0, "--seed", 1, "--epochs", 10**6)[:2] == (130, "")
 

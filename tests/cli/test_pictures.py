@@ -2,6 +2,7 @@
 
 import csv
 import io
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +55,7 @@ def test_of_a_grid_the_best_on_held_out_rows_is_saved_whatever_the_test_set_says
 
     def with_wrong_test_labels(*arguments, **options):
         data = read(*arguments, **options)
-        return data._replace(test=(data.test[0], (data.test[1] + 1) % 10))
+        return replace(data, test=(data.test[0], (data.test[1] + 1) % 10))
 
     monkeypatch.setattr(mnist, "read_mnist", with_wrong_test_labels)
     poor, good = cli(TRAIN, "--model", "svm", "--lr", 1e-5, "--lr", 0.03).json()

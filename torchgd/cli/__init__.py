@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 
 import typer
 
-from torchgd.cli import compare, compare_optimizers, evaluate, explain, gradcheck, inspect, mnist, predict, race, train
+from torchgd.cli import compare, evaluate, explain, inspect, mnist, predict, race, train
 from torchgd.pipeline.limits import spare_address_space
 from torchgd.pipeline.options import OptionError
 
@@ -19,9 +19,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "evaluate": evaluate.command,
     "inspect": inspect.command,
     "compare": compare.command,
-    "mnist": mnist.command,
-    "compare-optimizers": compare_optimizers.command,
-    "gradcheck": gradcheck.command,
+    "mnist": mnist.mnist,
+    "compare-optimizers": mnist.compare_optimizers,
+    "gradcheck": mnist.gradcheck,
     "explain": explain.command,
     "race": race.command,
 }

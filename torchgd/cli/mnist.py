@@ -1,6 +1,5 @@
-"""`torchgd mnist`, and scripts/train_mnist.py."""
+"""`torchgd mnist`, `compare-optimizers` and `gradcheck`, and the scripts that stand for them."""
 
-import json
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -9,9 +8,13 @@ from typer import Exit, Option
 
 from torchgd.cli import options
 from torchgd.cli.file_options import grouped
-from torchgd.cli.mnist_options import Cs, Data, Grid, Models, epochs_option, say_how_to_view, show_table
+from torchgd.cli.mnist_options import Cs, Data, Dtype, DtypeName, Grid, LinearModels, Losses, Models, epochs_option
 
-EPOCHS = 10
+EPOCHS, COMPARISON_EPOCHS = 10, 3
+FULL_SHAPE = (60_000, 784)  # of the training images, where they may have to be fetched first
+TABLE_WIDTH = 200  # in a file, so that a row stays on one line
+ROUNDING = 1e-5  # a difference in weights that float32's rounding alone can explain
+
 Out = Annotated[
     Path | None,
     Option(dir_okay=False, metavar="FILE", help="Save the model; of several, the best on held-out training rows."),
@@ -20,11 +23,9 @@ Checkpoints = Annotated[
     Path | None, Option("--checkpoint", file_okay=False, help="A folder to keep each run's state in, each epoch.")
 ]
 
-FULL_SHAPE = (60_000, 784)  # of the training images, where they may have to be fetched first
-
 
 @grouped(grid=Grid, source=Data)
-def command(
+def mnist(
     grid: Grid,
     source: Data,
     models: Models = None,
@@ -43,8 +44,7 @@ def command(
     read = source.start_reading()
     from torchgd.experiments import sweep
     from torchgd.experiments.mnist import open_data
-    from torchgd.experiments.tables import sweep_table
-    from torchgd.report.terminal import note
+    from torchgd.report.terminal import note, show
     from torchgd.training.ranks import launched
 
     recipes = grid.recipes(models, epochs or [EPOCHS], C)
@@ -60,7 +60,6 @@ def command(
         if "kernel-svm" in (models or ()) and (checkpoints or ranks.size > 1):
             raise ValueError("the kernel SVM trains in one process and keeps no checkpoint")
         data = open_data(read, str(ranks.device), ranks, in_turns=source.download)
-        sweep.check_gradients(recipes, data)
         results = sweep.sweep(recipes, data, logdir, checkpoints, resume)
         kept = sweep.best(results, data) if out else None
     diverged = [result for result in results if result.model is None]
@@ -71,17 +70,64 @@ def command(
 
             save_trained(picture_model(kept, data), out)
             kept.record["out"] = str(out)
-        if as_json:
-            print(json.dumps([result.record for result in results], indent=2))
-        else:
-            show_table(sweep_table(results, sweep.varied(recipes)))
+        table = sweep.table(results, sweep.varied(recipes))
+        show([result.record for result in results], [table], as_json, TABLE_WIDTH)
         if kept:
             note(f"\nSaved {kept.name} as {out}. To use it, run: torchgd predict {shlex.quote(str(out))} PICTURE")
         elif out:
             note(f"\nNothing was saved as {out}, because every setting diverged.", "red")
         if any(result.record["run_dir"] for result in results):
-            say_how_to_view(logdir)
+            _say_how_to_view(logdir)
     for result in diverged:
         note(f"Error: {result.name}: {result.record['diverged']}", "red")
     if diverged:
         raise Exit(1)
+
+
+@grouped(grid=Grid, source=Data)
+def compare_optimizers(
+    grid: Grid,
+    source: Data,
+    models: LinearModels = None,
+    epochs: Annotated[list[int] | None, epochs_option(COMPARISON_EPOCHS)] = None,
+    dtype: Dtype = DtypeName.float32,
+    logdir: options.Logdir = options.DEFAULT_LOGDIR,
+    as_json: options.Json = False,
+) -> None:
+    """Compare each optimizer with its torch.optim twin on the same batches, and the optimizers with one another."""
+    read = source.start_reading(dtype)
+    from torchgd.experiments import comparison, sweep
+    from torchgd.experiments.mnist import open_data
+    from torchgd.report.terminal import note, show
+
+    recipes = grid.recipes(models, epochs or [COMPARISON_EPOCHS])
+    contests = comparison.compare(recipes, open_data(read, options.chosen_device(source.device)), logdir)
+    records = [result.record for contest in contests for result in contest]
+    show(records, comparison.tables(contests, sweep.varied(recipes)), as_json, TABLE_WIDTH)
+    if any(record["model"] == "svm" and (record["max_weight_difference"] or 0) > ROUNDING for record in records):
+        note("\nRounding can put a row on the other side of the hinge's kink, and two SVM runs then drift apart.")
+    _say_how_to_view(logdir)
+    if any("diverged" in record for record in records):
+        raise RuntimeError("some runs diverged. Try a lower --lr")
+
+
+@grouped(source=Data)
+def gradcheck(source: Data, models: LinearModels = None, losses: Losses = None) -> None:
+    """Check each model's gradient against autograd and finite differences on MNIST, and print the report."""
+    read = source.start_reading()
+    from torchgd.experiments.mnist import open_data
+    from torchgd.experiments.sweep import gradient_reports
+
+    recipes = Grid(losses).recipes(models, [1])
+    reports = gradient_reports(recipes, open_data(read, options.chosen_device(source.device))).values()
+    print(*reports, sep="\n\n")
+    if not all(report.ok for report in reports):
+        raise Exit(1)
+
+
+def _say_how_to_view(logdir: Path) -> None:
+    from torchgd.report.terminal import note
+
+    command = f"tensorboard --logdir {shlex.quote(str(logdir))} --host localhost"
+    make = "  (or: make tensorboard)" if logdir == options.DEFAULT_LOGDIR else ""
+    note(f"\nTo see the curves and pictures, run: {command}{make}\nThen open http://localhost:6006")

@@ -1,7 +1,6 @@
 """The options of the commands that train on MNIST."""
 
 import math
-import shlex
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,9 +14,10 @@ from typer import BadParameter, Option
 from torchgd.cli import options
 
 if TYPE_CHECKING:
-    from torchgd.data.mnist import ImageArrays
-    from torchgd.experiments.mnist import AnyRecipe
-    from torchgd.report.terminal import Section
+    import numpy as np
+
+    from torchgd.data.mnist import ImageSet
+    from torchgd.experiments.mnist import Recipe
 
 LinearName = StrEnum("LinearName", ["adaline", "svm", "logistic"])
 ModelName = StrEnum("ModelName", [*map(str, LinearName), "kernel-svm"])  # type: ignore[misc]
@@ -26,8 +26,18 @@ OptimizerName = StrEnum("OptimizerName", ["sgd", "sgdm", "adagrad", "adam", "ada
 DatasetName = StrEnum("DatasetName", ["mnist", "fashion-mnist"])
 DtypeName = StrEnum("DtypeName", ["float32", "float64"])
 
-DEFAULT_MODELS, DEFAULT_OPTIMIZERS = ("adaline", "svm"), ("sgd", "sgdm", "adagrad")
-DEFAULTS = {"loss": "hinge", "C": 10.0, "batch_size": 64, "lr": None, "momentum": 0.9, "weight_decay": 1e-4, "seed": 0}
+DEFAULTS: dict[str, list[object]] = {
+    "model": ["adaline", "svm"],
+    "loss": ["hinge"],
+    "C": [10.0],
+    "optimizer": ["sgd", "sgdm", "adagrad"],
+    "batch_size": [64],
+    "lr": [None],
+    "momentum": [0.9],
+    "weight_decay": [1e-4],
+    "seed": [0],
+}
+APPLIES_TO = {"--loss": "--model svm", "--momentum": "--optimizer sgdm, adam or adamw", "-C": "--model kernel-svm"}
 
 
 def _each(allowed: Callable[[float], bool], wording: str) -> Callable[[list[float] | None], list[float] | None]:
@@ -45,19 +55,21 @@ _not_negative = _each(lambda value: 0 <= value < math.inf, "a finite number of 0
 _share = _each(lambda value: 0 <= value < 1, "at least 0 and below 1")
 
 
-def _repeated(name: str, default: object, text: str, **more: Any) -> Any:
-    return Option(name, show_default=str(default), help=f"{text} Repeatable.", case_sensitive=False, **more)
-
-
-Models = Annotated[list[ModelName] | None, _repeated("--model", "adaline and svm", "The model.")]
-LinearModels = Annotated[list[LinearName] | None, _repeated("--model", "adaline and svm", "The model.")]
-Losses = Annotated[list[LossName] | None, _repeated("--loss", "hinge", "The linear SVM's loss.")]
-Cs = Annotated[list[float] | None, _repeated("-C", 10, "The kernel SVM's C.", callback=_positive)]
-Dtype = Annotated[DtypeName, Option(case_sensitive=False, help="The precision of the data and the weights.")]
+def _repeated(flag: str, text: str, default: object = None, **more: Any) -> Any:
+    """An option that may be given several times. Its value is None unless it is given at least once."""
+    shown = default or ", ".join(map(str, DEFAULTS[flag.lstrip("-").replace("-", "_")]))
+    return Option(flag, show_default=str(shown), help=f"{text} Repeatable.", case_sensitive=False, **more)
 
 
 def epochs_option(default: int) -> Any:
-    return _repeated("--epochs", default, "Passes over the training set.", min=1)
+    return _repeated("--epochs", "Passes over the training set.", default, min=1)
+
+
+Models = Annotated[list[ModelName] | None, _repeated("--model", "The model.")]
+LinearModels = Annotated[list[LinearName] | None, _repeated("--model", "The model.")]
+Losses = Annotated[list[LossName] | None, _repeated("--loss", "The linear SVM's loss.")]
+Cs = Annotated[list[float] | None, _repeated("-C", "The kernel SVM's C.", callback=_positive)]
+Dtype = Annotated[DtypeName, Option(case_sensitive=False, help="The precision of the data and the weights.")]
 
 
 @dataclass(frozen=True)
@@ -65,40 +77,38 @@ class Grid:
     """The settings to combine. The fields are options."""
 
     loss: Losses = None
-    optimizer: Annotated[
-        list[OptimizerName] | None, _repeated("--optimizer", "sgd, sgdm and adagrad", "The optimizer.")
-    ] = None
+    optimizer: Annotated[list[OptimizerName] | None, _repeated("--optimizer", "The optimizer.")] = None
     batch_size: Annotated[
         list[int] | None,
-        _repeated("--batch-size", 64, "Rows per step: 1 is stochastic descent, all rows is batch descent.", min=1),
+        _repeated("--batch-size", "Rows per step: 1 is stochastic descent, all rows is batch descent.", min=1),
     ] = None
     lr: Annotated[
         list[float] | None,
-        _repeated("--lr", "found by short trials", "The first epoch's rate; it falls linearly.", callback=_positive),
+        _repeated("--lr", "The first epoch's rate; it falls linearly.", "found by short trials", callback=_positive),
     ] = None
     momentum: Annotated[
-        list[float] | None, _repeated("--momentum", 0.9, "SGDM's momentum, and Adam's beta 1.", callback=_share)
+        list[float] | None, _repeated("--momentum", "SGDM's momentum, and Adam's beta 1.", callback=_share)
     ] = None
     weight_decay: Annotated[
         list[float] | None,
-        _repeated("--weight-decay", 1e-4, "L2 penalty on the weights, never on the bias.", callback=_not_negative),
+        _repeated("--weight-decay", "L2 penalty on the weights, never on the bias.", callback=_not_negative),
     ] = None
-    seed: Annotated[
-        list[int] | None, _repeated("--seed", 0, "Decides the order of the rows.", min=0, max=2**32 - 1)
-    ] = None
+    seed: Annotated[list[int] | None, _repeated("--seed", "Decides the order of the rows.", min=0, max=2**32 - 1)] = (
+        None
+    )
 
     def recipes(
         self, models: Sequence[str] | None, epochs: Sequence[int], C: Sequence[float] | None = None
-    ) -> list["AnyRecipe"]:
+    ) -> list["Recipe"]:
         from torchgd.experiments.sweep import grid
 
-        given = vars(self) | {"C": C}
-        values = {name: given[name] or [default] for name, default in DEFAULTS.items()} | {"epochs": epochs}
-        recipes = grid(models or DEFAULT_MODELS, self.optimizer or DEFAULT_OPTIMIZERS, values)
-        owners = {"--loss": "--model svm", "--momentum": "--optimizer sgdm, adam or adamw", "-C": "--model kernel-svm"}
-        for option, owner in owners.items():
+        settings = vars(self) | {"model": models, "epochs": epochs, "C": C}
+        # A choice becomes a plain string, which a checkpoint or a model file can hold.
+        given = {name: [getattr(one, "value", one) for one in values] for name, values in settings.items() if values}
+        recipes = grid(DEFAULTS | given)
+        for option, owner in APPLIES_TO.items():
             name = option.lstrip("-")
-            if given[name] and all(getattr(recipe, name, None) is None for recipe in recipes):
+            if name in given and all(getattr(recipe, name) is None for recipe in recipes):
                 raise BadParameter(f"{option} applies only to {owner}.")
         return recipes
 
@@ -114,7 +124,7 @@ class Data:
     ] = None
     download: Annotated[bool, Option("--download", help="Fetch the data set if it is not on disk.")] = False
 
-    def start_reading(self, dtype: str = "float32") -> Callable[[], "ImageArrays"]:
+    def start_reading(self, dtype: str = "float32") -> Callable[[], "ImageSet[np.ndarray]"]:
         """A function that gives the images. Unless they may need fetching, a thread unpacks them while torch loads."""
         from torchgd.data.mnist import read_mnist
 
@@ -125,17 +135,3 @@ class Data:
         reading = pool.submit(read)
         pool.shutdown(wait=False)
         return reading.result
-
-
-def show_table(table: "Section") -> None:
-    from torchgd.report.terminal import show
-
-    show(None, [table], False, 200)
-
-
-def say_how_to_view(logdir: Path) -> None:
-    from torchgd.report.terminal import note
-
-    command = f"tensorboard --logdir {shlex.quote(str(logdir))} --host localhost"
-    make = "  (or: make tensorboard)" if logdir == options.DEFAULT_LOGDIR else ""
-    note(f"\nTo see the curves and pictures, run: {command}{make}\nThen open http://localhost:6006")

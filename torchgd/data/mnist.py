@@ -1,17 +1,18 @@
-"""MNIST and Fashion-MNIST: where their files are, and the tensors they hold."""
+"""MNIST and Fashion-MNIST: finding or fetching their files, and the tensors that they hold."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
+from http.client import HTTPException
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from platformdirs import user_cache_path
 
-from torchgd.data.download import download_idx_files
 from torchgd.data.idx import read_idx
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ SAMPLE = Path(__file__).with_name("mnist-sample.npz")
 FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 
 Split = tuple[NDArray[np.uint8], NDArray[np.uint8]]
+Array = TypeVar("Array")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ EDITIONS = {
 
 
 @dataclass(frozen=True)
-class ImageSet:
+class ImageSet(Generic[Array]):
     """Labelled images, one per row.
 
     Attributes:
@@ -57,8 +59,8 @@ class ImageSet:
 
     name: str
     source: Path
-    train: tuple[Tensor, Tensor]
-    test: tuple[Tensor, Tensor]
+    train: tuple[Array, Array]
+    test: tuple[Array, Array]
     image_shape: tuple[int, int]
     classes: tuple[str, ...]
 
@@ -67,21 +69,10 @@ class ImageSet:
         """Whether this is the sample in the package, standing in for the whole set."""
         return self.source == SAMPLE
 
-
-class ImageArrays(NamedTuple):
-    """An `ImageSet` in NumPy arrays."""
-
-    name: str
-    source: Path
-    train: tuple[NDArray[np.floating], NDArray[np.int64]]
-    test: tuple[NDArray[np.floating], NDArray[np.int64]]
-    image_shape: tuple[int, int]
-    classes: tuple[str, ...]
-
     def as_tensors(
-        self, device: str | torch.device, shard: tuple[int, int] = (0, 1), dtype: torch.dtype | None = None
-    ) -> ImageSet:
-        """Arguments as for `load_mnist`."""
+        self: ImageSet[Any], device: str | torch.device, shard: tuple[int, int], dtype: torch.dtype | None = None
+    ) -> ImageSet[Tensor]:
+        """Of a set in NumPy arrays. Arguments as for `load_mnist`."""
         import torch
 
         X, y = self.train
@@ -91,7 +82,7 @@ class ImageArrays(NamedTuple):
         train, test = (
             (torch.from_numpy(X).to(device, dtype), torch.from_numpy(y).to(device)) for X, y in ((X, y), self.test)
         )
-        return ImageSet(self.name, self.source, train, test, self.image_shape, self.classes)
+        return replace(self, train=train, test=test)
 
 
 def load_mnist(
@@ -102,7 +93,7 @@ def load_mnist(
     dtype: torch.dtype | None = None,
     device: str | torch.device = "cpu",
     shard: tuple[int, int] = (0, 1),
-) -> ImageSet:
+) -> ImageSet[Tensor]:
     """Load MNIST or Fashion-MNIST.
 
     Args:
@@ -129,7 +120,7 @@ def load_mnist(
     return read_mnist(dataset, data_dir, download=download, dtype=precision).as_tensors(device, shard, dtype)
 
 
-def read_mnist(dataset: str, data_dir: str | Path | None, *, download: bool, dtype: DTypeLike) -> ImageArrays:
+def read_mnist(dataset: str, data_dir: str | Path | None, *, download: bool, dtype: DTypeLike) -> ImageSet[np.ndarray]:
     """`load_mnist` without torch."""
     if dataset not in EDITIONS:
         raise ValueError(f"dataset must be one of {', '.join(EDITIONS)}, not {dataset!r}")
@@ -139,7 +130,7 @@ def read_mnist(dataset: str, data_dir: str | Path | None, *, download: bool, dty
 
     files = _find(dataset, roots)
     if not files and download:
-        download_idx_files(edition.torchvision_name, roots[-1] / dataset)
+        _download(edition.torchvision_name, roots[-1] / dataset)
         files = _find(dataset, roots)
 
     if files:
@@ -161,7 +152,27 @@ def read_mnist(dataset: str, data_dir: str | Path | None, *, download: bool, dty
         (np.divide(images.reshape(len(images), -1), 255, dtype=dtype), labels.astype(np.int64))
         for images, labels in (train, test)
     )
-    return ImageArrays(name, source, train_rows, test_rows, (height, width), edition.classes)
+    return ImageSet(name, source, train_rows, test_rows, (height, width), edition.classes)
+
+
+def _download(torchvision_name: str, folder: Path) -> None:
+    """Put the unpacked IDX files of `torchvision.datasets.<torchvision_name>` into `folder`.
+
+    Raises:
+        OSError: no mirror gave a file with the right checksum. `folder` is then as it was.
+    """
+    import torchvision  # takes a second, and only a download needs it
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # torchvision leaves a failed download where it fell, so it works in a scratch folder on the same disk.
+    with tempfile.TemporaryDirectory(prefix=".download-", dir=folder.parent) as scratch:
+        try:
+            fetched = getattr(torchvision.datasets, torchvision_name)(scratch, download=True)
+        except (RuntimeError, OSError, HTTPException) as error:
+            raise OSError(f"could not download {torchvision_name}. {str(error).strip()}") from error
+        folder.mkdir(exist_ok=True)
+        for file in Path(fetched.raw_folder).glob("*-ubyte"):
+            file.replace(folder / file.name)
 
 
 def _find(dataset: str, roots: list[Path]) -> list[Path]:

@@ -1,20 +1,19 @@
 """Optimizers compared: each with its twin from torch.optim, and with one another on the way to a common objective."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from math import inf, log10
 from pathlib import Path
-from typing import cast
 
 import torch
 from torch.nn.utils import parameters_to_vector
 
 from torchgd import DivergenceError
-from torchgd.experiments.mnist import AnyRecipe, Images, Recipe, Record, run
-from torchgd.experiments.sweep import names, run_all, with_rates
-from torchgd.report import ProgressBar
-from torchgd.report.terminal import note
+from torchgd.experiments.mnist import Images, Recipe, Record, Result, run
+from torchgd.experiments.sweep import WORDS, mean_and_spread, names, run_all, setting_cells, with_rates
+from torchgd.nn import LinearModel
+from torchgd.report.terminal import Section, note
 from torchgd.training.rates import PER_DECADE
 
 # Whose optimizer, and on which engine. The first is the reference for the others.
@@ -24,49 +23,45 @@ GOAL_EPOCHS, GOAL_SLACK = 10, 0.02  # the goal is this share above the least obj
 SEEDS = 3  # in a row, when only one is given
 
 
-def compare(recipes: Sequence[AnyRecipe], data: Images, logdir: Path) -> list[list[Record]]:
-    """The records of each recipe's contenders.
+def compare(recipes: Sequence[Recipe], data: Images, logdir: Path) -> list[list[Result]]:
+    """The results of each recipe's contenders.
 
-    The last of them gains "to_objective", unless an earlier recipe differs only in its epochs, rate or seed.
+    The last one's record gains "to_objective", unless an earlier recipe differs only in its epochs, rate or seed.
     """
-    rated = cast(list[Recipe], with_rates(recipes, data))
+    rated = with_rates(recipes, data)
     contests = [_beside_twin(recipe, name, data, logdir) for recipe, name in zip(rated, names(recipes), strict=True)]
 
-    seeds = list(dict.fromkeys(recipe.seed for recipe in rated))
+    seeds = list(dict.fromkeys(recipe.seed for recipe in recipes))
     seeds = seeds if len(seeds) > 1 else [seeds[0] + i for i in range(SEEDS)]
-    rivals: dict[AnyRecipe, Record] = {}
-    for recipe, contest in zip(rated, contests, strict=True):
-        rivals.setdefault(replace(recipe, epochs=GOAL_EPOCHS, lr=None, seed=seeds[0]), contest[-1])
+    rivals: dict[Recipe, Record] = {}
+    for *_, ours in contests:
+        rivals.setdefault(replace(ours.recipe, epochs=None, lr=None, seed=seeds[0]), ours.record)
     note("Finding each optimizer's best rate, and the epochs that it needs to reach a common objective")
-    found = _to_common_objective(cast(list[Recipe], with_rates(list(rivals), data)), seeds, data)
+    found = _to_common_objective(with_rates(list(rivals), data), seeds, data)
     for record, needs in zip(rivals.values(), found, strict=True):
         record["to_objective"] = needs
     return contests
 
 
-def _beside_twin(recipe: Recipe, name: str, data: Images, logdir: Path) -> list[Record]:
+def _beside_twin(recipe: Recipe, name: str, data: Images, logdir: Path) -> list[Result]:
     """Run every contender, and add to each one's record how it stands against the reference."""
-    weights, records = [], []
+    results = []
     for library, engine in CONTENDERS:
         twin = library == "torch.optim"
         # An untimed start, so that no contender is charged for loading or compiling code. A few batches do for
         # autograd, but the compiled code depends on the number of rows.
-        X, y = (tensor[: 16 * recipe.batch_size] for tensor in data.train)
+        X, y = (tensor[: 16 * (recipe.batch_size or 1)] for tensor in data.train)
         rows = replace(data, train=(X, y)) if engine == "autograd" else data
         _, start = replace(recipe, lr=0.0, epochs=1).fit(rows, twin=twin, engine=engine)
 
-        label = f"{name} {library:<11} {start.engine:<8}"
-        board = recipe.board(data, logdir, label)
-        model, record = run(recipe, data, board, [ProgressBar(label)], twin=twin, engine=engine)
-        record |= {"library": library, "engine": start.engine, "max_weight_difference": None, "speedup": None}
-        records.append(record)
-        weights.append(
-            parameters_to_vector(model.parameters()).detach() if isinstance(model, torch.nn.Module) else None
-        )
-        if weights[0] is not None and weights[-1] is not None:
-            record["max_weight_difference"] = float((weights[-1] - weights[0]).abs().max())
-            record["speedup"] = records[0]["train_seconds"] / record["train_seconds"]
-    return records
+        results.append(run(recipe, f"{name} {library:<11} {start.engine:<8}", data, logdir, twin=twin, engine=engine))
+        reference, own = results[0], results[-1]
+        own.record.update(library=library, engine=start.engine, max_weight_difference=None, speedup=None)
+        if isinstance(reference.model, LinearModel) and isinstance(own.model, LinearModel):
+            gaps = parameters_to_vector(own.model.parameters()) - parameters_to_vector(reference.model.parameters())
+            own.record["max_weight_difference"] = gaps.abs().max().item()
+            own.record["speedup"] = reference.record["train_seconds"] / own.record["train_seconds"]
+    return results
 
 
 class _Tuner:
@@ -84,6 +79,7 @@ class _Tuner:
         if recipe not in self._objectives:
             try:
                 model, _ = recipe.fit(self._data)
+                assert isinstance(model, LinearModel) and recipe.weight_decay is not None
                 value = float(model.loss(*self._data.train) + recipe.weight_decay / 2 * model.weight.square().sum())
             except DivergenceError:
                 value = inf
@@ -137,3 +133,48 @@ def _to_common_objective(recipes: Sequence[Recipe], seeds: Sequence[int], data: 
         }
         for goal, fits in zip(goals, run_all(jobs, recipes, data), strict=True)
     ]
+
+
+def tables(contests: Sequence[Sequence[Result]], varied: Sequence[str]) -> Iterator[Section]:
+    """Each of our two contenders against the twin, and then the optimizers against one another."""
+    titles = (
+        "The optimizers alone: ours and torch.optim's, both on the autograd engine",
+        f"The engine's gain: ours on the {contests[0][-1].record['engine']} engine, torch.optim's on autograd",
+    )
+    for place, title in enumerate(titles, 1):
+        rows = [
+            setting_cells(own[0].recipe, varied) | _twin_cells(own[0].record, own[place].record) for own in contests
+        ]
+        yield Section(title, rows, WORDS)
+
+    shown = [name for name in varied if name not in ("epochs", "lr", "seed")]
+    found = {ours.recipe: ours.record["to_objective"] for *_, ours in contests if "to_objective" in ours.record}
+    rows = [setting_cells(recipe, shown) | _objective_cells(needs) for recipe, needs in found.items()]
+    seeds = len(found[contests[0][-1].recipe]["seeds"])
+    goal = f"within {GOAL_SLACK:.0%} of the best in {GOAL_EPOCHS} epochs"
+    yield Section(f"To a common objective, {goal}, over {seeds} seeds", rows, WORDS)
+
+
+def _twin_cells(twin: Record, ours: Record) -> dict[str, str]:
+    if ours["speedup"] is None:
+        return {"largest\nweight\ndiff.": "diverged"}
+    return {
+        "largest\nweight\ndiff.": f"{ours['max_weight_difference']:.1e}",
+        "test acc.\ntorch": f"{twin['test_accuracy']:.2%}",
+        "test acc.\nours": f"{ours['test_accuracy']:.2%}",
+        "time\ntorch": f"{twin['train_seconds']:.2f}s",
+        "time\nours": f"{ours['train_seconds']:.2f}s",
+        "gain": f"{ours['speedup']:.1f}x",
+    }
+
+
+def _objective_cells(needs: Record) -> dict[str, str]:
+    cells = {"objective": f"{needs['goal']:.4f}"}
+    if missed := needs["epochs"].count(None):
+        some = "" if missed == len(needs["seeds"]) else f" ({missed} of {len(needs['seeds'])} seeds)"
+        return cells | {"best rate": "", "epochs": f"over {BUDGETS[-1]}{some}"}
+    return cells | {
+        "best rate": f"{needs['lr'][0]:g}",
+        "epochs": mean_and_spread(needs["epochs"], ".1f"),
+        "seconds": mean_and_spread(needs["seconds"], ".3f"),
+    }

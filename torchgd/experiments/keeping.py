@@ -4,10 +4,9 @@ from dataclasses import asdict
 
 import numpy as np
 
-from torchgd.data import ImageSet
 from torchgd.data.features.target import Target
 from torchgd.data.pictures import Framing
-from torchgd.experiments.sweep import Result
+from torchgd.experiments.mnist import Images, Result
 from torchgd.nn import LinearModel
 from torchgd.pipeline.pictures import PictureModel
 from torchgd.pipeline.predictor import Predictor, describe_estimator, described
@@ -16,7 +15,7 @@ ESTIMATOR_OF = {"adaline": "AdalineClassifier", "svm": "LinearSVMClassifier", "l
 DIGIT_SHARE = 20 / 28  # of an MNIST image's side. Fashion-MNIST's articles span all of it
 
 
-def picture_model(result: Result, data: ImageSet) -> PictureModel:
+def picture_model(result: Result, data: Images) -> PictureModel:
     """A linear model's weights are kept as an estimator's, so that predicting needs no torch."""
     if isinstance(result.model, LinearModel):
         weights, bias = (parameter.detach().cpu().double().numpy() for parameter in result.model.parameters())

@@ -1,22 +1,24 @@
-"""What the MNIST commands have in common: opening the data, and the recipes for training one model on it."""
+"""What the MNIST commands have in common: opening the data, and training one model on it by a recipe."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LinearLR
 
 import torchgd
 from torchgd import optim
-from torchgd.data.mnist import ImageArrays, ImageSet
-from torchgd.history import Callback, History
+from torchgd.data.mnist import ImageSet
+from torchgd.history import History
 from torchgd.nn import Adaline, LinearModel, LinearSVM, SoftmaxRegression
-from torchgd.report import TensorBoard
+from torchgd.report import ProgressBar, TensorBoard
+from torchgd.report.progress import Bars
 from torchgd.report.terminal import note
 from torchgd.training.ranks import ALONE, Ranks
 from torchgd.training.sweeps import Prepared
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from torchgd.estimators import KernelSVMClassifier
 
 Record: TypeAlias = dict[str, Any]  # one run, as --json prints it
+Trained: TypeAlias = "LinearModel | KernelSVMClassifier"
 
 MODELS: dict[str, Callable[..., LinearModel]] = {"adaline": Adaline, "svm": LinearSVM, "logistic": SoftmaxRegression}
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
@@ -41,12 +44,11 @@ TWINS: dict[str, Callable[..., Optimizer]] = {
     "adam": torch.optim.Adam,
     "adamw": torch.optim.AdamW,
 }
-WITH_MOMENTUM = ("sgdm", "adam", "adamw")  # Adam's is its β₁
 ADAM_BETA_2 = 0.999  # torch's default
 
 
 @dataclass(frozen=True)
-class Images(ImageSet):
+class Images(ImageSet[torch.Tensor]):
     """This rank's part of a data set, for any number of fits."""
 
     ranks: Ranks = ALONE
@@ -64,7 +66,9 @@ class Images(ImageSet):
         return sum(self.ranks.gather(len(self.train[1])))
 
 
-def open_data(read: Callable[[], ImageArrays], device: str, ranks: Ranks = ALONE, in_turns: bool = False) -> Images:
+def open_data(
+    read: Callable[[], ImageSet[np.ndarray]], device: str, ranks: Ranks = ALONE, in_turns: bool = False
+) -> Images:
     """Put this rank's part of the data on the device, and say what was read.
 
     Args:
@@ -86,53 +90,63 @@ def open_data(read: Callable[[], ImageArrays], device: str, ranks: Ranks = ALONE
     return data
 
 
-def new_model(name: str, loss: str | None, data: ImageSet) -> LinearModel:
-    X, options = data.train[0], {"loss": loss.replace("-", "_")} if loss else {}
-    return MODELS[name](X.shape[1], len(data.classes), device=X.device, dtype=X.dtype, **options)
-
-
 @dataclass(frozen=True)
 class Recipe:
-    """How to train one linear model: from zero weights, with a rate that falls linearly, and no decay on the bias.
+    """How to train one model. A setting that does not apply to it is None.
+
+    A linear model starts from zero weights, with a rate that falls linearly, and no decay on the bias. The kernel SVM
+    is RBF, and takes only C and the seed.
 
     Attributes:
-        loss: the SVM's; None for the models that have no choice.
-        lr: the first epoch's; None until `with_rate` finds one.
-        momentum: None for the optimizers that have none.
+        lr: the first epoch's; None also until `suggested_lr` has found one.
+        momentum: SGDM's, or Adam's β₁.
     """
 
     model: str
-    loss: str | None
-    optimizer: str
-    epochs: int
-    batch_size: int
-    lr: float | None
-    momentum: float | None
-    weight_decay: float
-    seed: int
+    loss: str | None = None
+    optimizer: str = "dual"
+    epochs: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    momentum: float | None = None
+    weight_decay: float | None = None
+    seed: int = 0
+    C: float | None = None
 
-    def with_rate(self, data: Images) -> Self:
-        """This recipe, with the rate that trials on the training set suggest if it has none."""
-        if self.lr is not None:
-            return self
-        model, optimizer = replace(self, lr=1.0).build(data)  # the trials replace the rate
-        rate = torchgd.suggest_lr(model, optimizer, data.prepared, batch_size=self.batch_size)
-        return replace(self, lr=min(data.ranks.gather(rate)))
+    @property
+    def is_linear(self) -> bool:
+        return self.model in MODELS
 
-    def build(self, data: ImageSet, twin: bool = False) -> tuple[LinearModel, Optimizer]:
-        """A new model and its optimizer: ours, or its twin from torch.optim."""
-        model = new_model(self.model, self.loss, data)
+    def new_model(self, data: Images) -> LinearModel:
+        X, options = data.train[0], {"loss": self.loss.replace("-", "_")} if self.loss else {}
+        return MODELS[self.model](X.shape[1], len(data.classes), device=X.device, dtype=X.dtype, **options)
+
+    def new_optimizer(self, model: LinearModel, twin: bool = False) -> Optimizer:
+        """Ours, or its twin from torch.optim."""
         groups = [{"params": [model.weight], "weight_decay": self.weight_decay}, {"params": [model.bias]}]
         options: dict[str, object] = {"lr": self.lr, "weight_decay": 0.0}
         if self.optimizer == "sgdm":
             options["momentum"] = self.momentum
         elif self.momentum is not None:
             options["betas"] = (self.momentum, ADAM_BETA_2)
-        return model, (TWINS if twin else OPTIMIZERS)[self.optimizer](groups, **options)
+        return (TWINS if twin else OPTIMIZERS)[self.optimizer](groups, **options)
 
-    def fit(self, data: Images, *, twin: bool = False, **options: Any) -> tuple[LinearModel, History]:
-        """`options` go to `torchgd.fit`."""
-        model, optimizer = self.build(data, twin)
+    def suggested_lr(self, data: Images) -> float:
+        """The rate that trials on the training set suggest."""
+        model = self.new_model(data)
+        optimizer = replace(self, lr=1.0).new_optimizer(model)  # the trials replace the rate
+        return min(data.ranks.gather(torchgd.suggest_lr(model, optimizer, data.prepared, batch_size=self.batch_size)))
+
+    def fit(self, data: Images, *, twin: bool = False, **options: Any) -> tuple[Trained, History]:
+        """`options` go to `torchgd.fit`, or to the kernel SVM's constructor."""
+        if self.C:
+            from torchgd.estimators import KernelSVMClassifier
+
+            machine = KernelSVMClassifier(self.C, random_state=self.seed, device=data.train[0].device, **options)
+            return machine.fit(*data.train), machine.history_
+        assert self.epochs
+        model = self.new_model(data)
+        optimizer = self.new_optimizer(model, twin)
         history = torchgd.fit(
             model,
             optimizer,
@@ -146,69 +160,52 @@ class Recipe:
         )
         return model, history
 
-    def board(self, data: Images, logdir: Path, name: str) -> TensorBoard:
-        own = {"loss": self.loss or "", "momentum": self.momentum or 0.0}
-        return _board(data, logdir, name, image_shape=data.image_shape, hparams=own)
 
-    def describe(self, model: LinearModel, history: History) -> Record:
-        return {"engine": history.engine}
+class Result(NamedTuple):
+    """One run. If it diverged there is no model, and the record says why under "diverged"."""
 
-
-@dataclass(frozen=True)
-class KernelRecipe:
-    """How to train an RBF kernel SVM, which takes no optimizer, rate or epochs."""
-
-    C: float
-    seed: int
-    model: str = "kernel-svm"
-    optimizer: str = "dual"
-    lr: None = None
-
-    def fit(self, data: Images, callbacks: Sequence[Callback] = ()) -> tuple["KernelSVMClassifier", History]:
-        from torchgd.estimators import KernelSVMClassifier
-
-        X, y = data.train
-        model = KernelSVMClassifier(self.C, random_state=self.seed, device=X.device, callbacks=callbacks).fit(X, y)
-        return model, model.history_
-
-    def board(self, data: Images, logdir: Path, name: str) -> TensorBoard:
-        return _board(data, logdir, name, seed=self.seed, hparams={"loss": "hinge", "C": self.C})
-
-    def describe(self, model: "KernelSVMClassifier", history: History) -> Record:
-        return {"epochs": history.epochs, "duality_gap": model.duality_gap_, "support_vectors": len(model.support_)}
-
-
-AnyRecipe: TypeAlias = Recipe | KernelRecipe
-Trained: TypeAlias = "LinearModel | KernelSVMClassifier"
-
-
-def _board(data: ImageSet, logdir: Path, name: str, **options: Any) -> TensorBoard:
-    name = "-".join([data.name, *name.split()])
-    return TensorBoard(logdir, name, test=data.test, classes=data.classes, dataset=data.name, **options)
+    name: str
+    recipe: Recipe
+    model: "Trained | None"
+    record: Record
 
 
 def accuracy(model: Trained, X: torch.Tensor, y: torch.Tensor) -> float:
     return model.accuracy(X, y) if isinstance(model, LinearModel) else float(model.score(X, y.cpu()))
 
 
-def run(
-    recipe: AnyRecipe, data: Images, board: TensorBoard, callbacks: Sequence[Callback], **options: Any
-) -> tuple["Trained | None", Record]:
-    """Fit, log and score one model. If it diverges there is no model, and the record says why under "diverged"."""
+def run(recipe: Recipe, label: str, data: Images, logdir: Path, bars: Bars | None = None, **options: Any) -> Result:
+    """Fit and score one model, with a progress bar and a TensorBoard run. `options` go to `Recipe.fit`."""
     X, y = data.train
+    hparams = {"loss": recipe.loss or "", "momentum": recipe.momentum or 0.0}
+    board = TensorBoard(
+        logdir,
+        "-".join([data.name, *label.split()]),
+        test=data.test,
+        image_shape=data.image_shape if recipe.is_linear else None,
+        classes=data.classes,
+        dataset=data.name,
+        seed=recipe.seed,
+        hparams=hparams if recipe.is_linear else {"loss": "hinge", "C": recipe.C},
+    )
     record: Record = {"dataset": data.name, **asdict(recipe), "device": X.device.type}
     record |= {"train_rows": data.train_rows, "test_rows": len(data.test[1])}
-    model: Any = None
+    model: Trained | None = None
     try:
-        model, history = recipe.fit(data, callbacks=[board, *callbacks], **options)
+        model, history = recipe.fit(data, callbacks=[board, ProgressBar(label, bars)], **options)
     except torchgd.DivergenceError as error:
         record |= dict.fromkeys(["train_loss", "train_accuracy", "test_accuracy", "train_seconds"])
         advice = f"Try --lr {error.suggested_lr:g}" if error.suggested_lr else "Try a lower --lr"
         record["diverged"] = f"the loss diverged at a rate of {recipe.lr:g}. {advice}"
     else:
-        # The kernel SVM's history holds its objective, C·Σ loss + ½‖w‖².
-        record["train_loss"] = history.loss[-1] / (recipe.C * len(y) if isinstance(recipe, KernelRecipe) else 1)
+        record["train_loss"] = history.loss[-1]
         record["train_accuracy"] = data.mean_over_ranks(accuracy(model, X, y), len(y))
         record["test_accuracy"] = accuracy(model, *data.test)
-        record |= {"train_seconds": history.seconds[-1], **recipe.describe(model, history)}
-    return model, record | {"run_dir": board.folder and str(board.folder)}
+        record["train_seconds"] = history.seconds[-1]
+        if isinstance(model, LinearModel):
+            record["engine"] = history.engine
+        else:
+            record["train_loss"] /= model.C * len(y)  # the history holds the objective, C·Σ loss + ½‖w‖²
+            record.update(epochs=history.epochs, duality_gap=model.duality_gap_, support_vectors=len(model.support_))
+    record["run_dir"] = board.folder and str(board.folder)
+    return Result(" ".join(label.split()), recipe, model, record)

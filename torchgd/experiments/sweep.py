@@ -1,116 +1,92 @@
-"""A grid of MNIST runs: making it, naming its runs, running them side by side, and choosing the best."""
+"""A grid of MNIST runs: making it, running them side by side, choosing the best, and the table of their results."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
-from typing import NamedTuple, TypeVar
+from statistics import fmean, stdev
+from typing import Any, TypeVar
 
 import torch
 
 import torchgd
 from torchgd import devices
 from torchgd.backends.cuda.streams import on_own_stream
-from torchgd.experiments.mnist import (
-    WITH_MOMENTUM,
-    AnyRecipe,
-    Images,
-    KernelRecipe,
-    Recipe,
-    Record,
-    Trained,
-    accuracy,
-    new_model,
-    run,
-)
+from torchgd.experiments.mnist import MODELS, Images, Recipe, Result, accuracy, run
 from torchgd.parallel import thread_count
-from torchgd.report.progress import Bars, ProgressBar
-from torchgd.report.terminal import note
+from torchgd.report.progress import Bars
+from torchgd.report.terminal import Section, note
 from torchgd.training.sweeps import side_by_side
 
 SETTINGS = ("loss", "C", "epochs", "batch_size", "lr", "momentum", "weight_decay", "seed")
+HEADINGS = {"batch_size": "batch", "weight_decay": "decay", "lr": "rate"}  # in tables, for those with a shorter name
+WORDS = ("model", "optimizer", "loss")  # the columns that hold no numbers
+WITH_MOMENTUM = ("sgdm", "adam", "adamw")
 HELD_OUT = 1 / 6  # of the training rows: for MNIST the customary 10,000
 MOST_RUNS = 10_000
 ROWS_PER_THREAD = 32  # a step gains from another thread only if each gets about this many rows of the batch
 T = TypeVar("T")
 
 
-class Result(NamedTuple):
-    name: str
-    recipe: AnyRecipe
-    model: "Trained | None"
-    record: Record
+def _applies(setting: str, model: str, optimizer: str) -> bool:
+    if model not in MODELS:
+        return setting in ("C", "seed")
+    return {"C": False, "loss": model == "svm", "momentum": optimizer in WITH_MOMENTUM}.get(setting, True)
 
 
-def grid(models: Sequence[str], optimizers: Sequence[str], values: Mapping[str, Sequence[object]]) -> list[AnyRecipe]:
+def grid(values: Mapping[str, Sequence[Any]]) -> list[Recipe]:
     """Every combination, once. A setting multiplies only the runs that it applies to.
 
     Args:
-        values: for each of SETTINGS, those to try.
+        values: those to try for "model", "optimizer" and each of SETTINGS.
     """
-    recipes: list[AnyRecipe] = []
-    for model, optimizer in itertools.product(map(str, models), map(str, optimizers)):
-        if model == KernelRecipe.model:
-            kind, axes = KernelRecipe, {name: values[name] for name in ("C", "seed")}
-        else:
-            kind = partial(Recipe, model=model, optimizer=optimizer)  # type: ignore[assignment]
-            axes = {name: values[name] for name in SETTINGS if name != "C"}
-            axes["loss"] = [*map(str, axes["loss"])] if model == "svm" else [None]
-            axes["momentum"] = axes["momentum"] if optimizer in WITH_MOMENTUM else [None]
+    recipes = []
+    for model, optimizer in itertools.product(values["model"], values["optimizer"]):
+        plain = Recipe(model, optimizer=optimizer) if model in MODELS else Recipe(model)
+        axes = {name: values[name] for name in SETTINGS if _applies(name, model, optimizer)}
         combinations = itertools.islice(itertools.product(*axes.values()), MOST_RUNS + 1)
-        recipes += [kind(**dict(zip(axes, chosen, strict=True))) for chosen in combinations]  # type: ignore[arg-type]
+        recipes += [replace(plain, **dict(zip(axes, chosen, strict=True))) for chosen in combinations]
     recipes = list(dict.fromkeys(recipes))
     if len(recipes) > MOST_RUNS:
         raise ValueError(f"these options make more than {MOST_RUNS:,} runs")
     return recipes
 
 
-def varied(recipes: Sequence[AnyRecipe]) -> list[str]:
+def varied(recipes: Sequence[Recipe]) -> list[str]:
     """The settings that were given several values."""
-    return [name for name in SETTINGS if len({getattr(recipe, name, None) for recipe in recipes} - {None}) > 1]
+    return [name for name in SETTINGS if len({getattr(recipe, name) for recipe in recipes} - {None}) > 1]
 
 
-def names(recipes: Sequence[AnyRecipe]) -> list[str]:
+def names(recipes: Sequence[Recipe]) -> list[str]:
     """Each run's model and optimizer, and the settings in which the runs differ, aligned in columns."""
     settings, rows = varied(recipes), []
     for recipe in recipes:
-        own = [f"{name}={value}" if (value := getattr(recipe, name, None)) is not None else "" for name in settings]
-        rows.append([recipe.model, recipe.optimizer if isinstance(recipe, Recipe) else "", *own])
+        own = [f"{name}={value}" if (value := getattr(recipe, name)) is not None else "" for name in settings]
+        rows.append([recipe.model, recipe.optimizer if recipe.is_linear else "", *own])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [" ".join(map(str.ljust, row, widths)) for row in rows]
 
 
-def gradient_reports(recipes: Iterable[AnyRecipe], data: Images) -> dict[str, torchgd.GradientReport]:
+def gradient_reports(recipes: Iterable[Recipe], data: Images) -> dict[str, torchgd.GradientReport]:
     """The gradient check of each linear model and loss, by name."""
-    reports = {}
-    for model, loss in dict.fromkeys((recipe.model, recipe.loss) for recipe in recipes if isinstance(recipe, Recipe)):
-        name = model if loss in (None, "hinge") else f"{model}, {loss}"
-        reports[name] = torchgd.gradcheck(new_model(model, loss, data), *data.train)
-    return reports
+    kinds = {own.model if own.loss in (None, "hinge") else f"{own.model}, {own.loss}": own for own in recipes}
+    return {name: torchgd.gradcheck(own.new_model(data), *data.train) for name, own in kinds.items() if own.is_linear}
 
 
-def check_gradients(recipes: Iterable[AnyRecipe], data: Images) -> None:
-    for name, report in gradient_reports(recipes, data).items():
-        if not report.ok:
-            raise RuntimeError(f"the gradient check of {name} failed.\n{report}")
-        note(f"{name}: the gradient check passed")
-
-
-def saving_on_cuda(recipes: Sequence[AnyRecipe], shape: Sequence[int], classes: int = 10) -> float:
+def saving_on_cuda(recipes: Sequence[Recipe], shape: Sequence[int], classes: int = 10) -> float:
     """The seconds that CUDA is expected to save on images of this shape, beside runs that share the CPU's threads."""
     rows, pixels = shape
-    epochs = [own.epochs * (own.batch_size > 1) for own in recipes if isinstance(own, Recipe)]  # single rows gain none
+    epochs = [own.epochs * (own.batch_size != 1) for own in recipes if own.epochs]  # single rows gain none
     at_once = min(len(epochs), thread_count(), 3)  # more gain little, since their reports share one interpreter
     linear = devices.EPOCHS.saving(sum(epochs) * rows * pixels * classes / at_once) if epochs else 0
     return linear + (len(recipes) - len(epochs)) * devices.KERNEL_SOLVER.saving(rows * rows * pixels)
 
 
-def run_all(jobs: Sequence[Callable[[], T]], recipes: Sequence[AnyRecipe], data: Images) -> list[T]:
-    """Each recipe's job: side by side, a thread each, unless one at a time would keep more threads busy."""
-    linear = {place: recipe for place, recipe in enumerate(recipes) if isinstance(recipe, Recipe)}
-    useful_threads = max((recipe.batch_size // ROWS_PER_THREAD for recipe in linear.values()), default=0)
+def run_all(jobs: Sequence[Callable[[], T]], recipes: Sequence[Recipe], data: Images) -> list[T]:
+    """Each recipe's job. Linear ones go side by side, a thread each, unless one at a time keeps more threads busy."""
+    linear = [place for place, recipe in enumerate(recipes) if recipe.is_linear]
+    useful_threads = max((recipe.batch_size or 0 for recipe in recipes), default=0) // ROWS_PER_THREAD
     results: dict[int, T] = {}
     device = data.train[0].device
     if data.ranks.size == 1 and len(linear) >= max(2, min(thread_count(), useful_threads)):
@@ -118,40 +94,44 @@ def run_all(jobs: Sequence[Callable[[], T]], recipes: Sequence[AnyRecipe], data:
     return [results[place] if place in results else job() for place, job in enumerate(jobs)]
 
 
-def with_rates(recipes: Sequence[AnyRecipe], data: Images) -> list[AnyRecipe]:
-    """The recipes, each with a rate. Those that differ only in their seed or epochs share one search."""
-    keys = [replace(recipe, seed=0, epochs=1) if isinstance(recipe, Recipe) else None for recipe in recipes]
-    searches = [key for key in dict.fromkeys(keys) if key and key.lr is None]
-    found = run_all([partial(search.with_rate, data) for search in searches], searches, data)
-    rates: dict[Recipe | None, Recipe] = dict(zip(searches, found, strict=True))
-    return [
-        replace(recipe, lr=rates[key].lr) if key in rates else recipe  # type: ignore[arg-type]
-        for recipe, key in zip(recipes, keys, strict=True)
-    ]
+def with_rates(recipes: Sequence[Recipe], data: Images) -> list[Recipe]:
+    """The recipes, each linear one with a rate. Those that differ only in their seed or epochs share one search."""
+    keys = [replace(recipe, seed=0, epochs=None) for recipe in recipes]
+    searches = [key for key in dict.fromkeys(keys) if key.is_linear and key.lr is None]
+    found = run_all([partial(search.suggested_lr, data) for search in searches], searches, data)
+    rates = dict(zip(searches, found, strict=True))
+    return [replace(recipe, lr=rates.get(key, recipe.lr)) for recipe, key in zip(recipes, keys, strict=True)]
 
 
 def sweep(
-    recipes: Sequence[AnyRecipe], data: Images, logdir: Path, checkpoints: Path | None = None, resume: bool = False
+    recipes: Sequence[Recipe], data: Images, logdir: Path, checkpoints: Path | None, resume: bool
 ) -> list[Result]:
-    """Train every recipe, with a progress bar and a TensorBoard run for each."""
+    """Check the models' gradients, and train every recipe."""
+    for name, report in gradient_reports(recipes, data).items():
+        if not report.ok:
+            raise RuntimeError(f"the gradient check of {name} failed.\n{report}")
+        note(f"{name}: the gradient check passed")
 
-    def job(recipe: AnyRecipe, label: str) -> Result:
+    def job(recipe: Recipe, label: str) -> Result:
         file = checkpoints and checkpoints / f"{'-'.join(label.split())}.safetensors"
         options = {"checkpoint": file, "resume": resume} if file else {}
-        model, record = run(recipe, data, recipe.board(data, logdir, label), [ProgressBar(label, bars)], **options)
-        return Result(" ".join(label.split()), recipe, model, record)
+        return run(recipe, label, data, logdir, bars, **options)
 
     labels, recipes = names(recipes), with_rates(recipes, data)
     with Bars(disable=data.ranks.rank > 0) as bars:
         return run_all([partial(job, *pair) for pair in zip(recipes, labels, strict=True)], recipes, data)
 
 
-def by_settings(results: Iterable[Result]) -> list[list[Result]]:
+def _by_settings(results: Iterable[Result]) -> list[list[Result]]:
     """The results in groups that differ only in their seed."""
-    groups: dict[tuple[object, ...], list[Result]] = {}
+    groups: dict[Recipe, list[Result]] = {}
     for result in results:
-        groups.setdefault(tuple((asdict(result.recipe) | {"seed": None}).values()), []).append(result)
+        groups.setdefault(replace(result.recipe, seed=0), []).append(result)
     return list(groups.values())
+
+
+def _mean(group: Iterable[Result], key: str) -> float:
+    return fmean(result.record[key] for result in group)
 
 
 def best(results: Sequence[Result], data: Images) -> Result | None:
@@ -160,25 +140,70 @@ def best(results: Sequence[Result], data: Images) -> Result | None:
     To score them, each run is repeated without those rows. Its record gains that "held_out_accuracy". The test set
     plays no part.
     """
-    groups = [group for group in by_settings(results) if all(result.model is not None for result in group)]
-    if len(groups) > 1:
-        order = torch.randperm(len(data.train[1]), generator=torch.Generator().manual_seed(0))
-        count = max(1, round(HELD_OUT * len(order)))
-        held, kept = (
-            tuple(tensor[rows.sort().values] for tensor in data.train) for rows in order.tensor_split([count])
+    groups = [group for group in _by_settings(results) if all(result.model is not None for result in group)]
+    if len(groups) < 2:
+        return groups[0][0] if groups else None
+    X, y = data.train
+    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
+    count = max(1, round(HELD_OUT * len(y)))
+    held, kept = order[:count].sort().values, order[count:].sort().values
+    rest = replace(data, train=(X[kept], y[kept]))
+    rest.prepared  # noqa: B018 - once, before the threads
+
+    def score(result: Result) -> None:
+        try:
+            own = data.mean_over_ranks(accuracy(result.recipe.fit(rest)[0], X[held], y[held]), count)
+        except torchgd.DivergenceError:
+            own = 0.0
+        result.record["held_out_accuracy"] = own
+
+    rivals = list(itertools.chain(*groups))
+    note(f"Choosing the model to save, on {count * data.ranks.size:,} rows held out of the training set")
+    run_all([partial(score, result) for result in rivals], [result.recipe for result in rivals], data)
+    return max(groups, key=lambda group: _mean(group, "held_out_accuracy"))[0]
+
+
+def mean_and_spread(values: Sequence[float], style: str) -> str:
+    """The mean, and for several values their standard deviation.
+
+    >>> mean_and_spread([0.91, 0.93], ".1%"), mean_and_spread([2], ".1f")
+    ('92.0% ± 1.4', '2.0')
+    """
+    spread = f" ± {stdev(values):{style}}".removesuffix("%") if len(values) > 1 else ""
+    return f"{fmean(values):{style}}{spread}"
+
+
+def setting_cells(recipe: Recipe, shown: Iterable[str]) -> dict[str, str]:
+    """The cells that begin a run's row in a table."""
+    cells = {}
+    for name in ("model", "optimizer", *shown):
+        value = getattr(recipe, name)
+        cells[HEADINGS.get(name, name)] = (
+            "" if value is None else format(value, "g" if isinstance(value, float) else "")
         )
-        rest = replace(data, train=kept)  # type: ignore[arg-type]
-        rest.prepared  # noqa: B018 - once, before the threads
+    return cells
 
-        def score(result: Result) -> None:
-            try:
-                own = data.mean_over_ranks(accuracy(result.recipe.fit(rest)[0], *held), count)
-            except torchgd.DivergenceError:
-                own = 0.0
-            result.record["held_out_accuracy"] = own
 
-        rivals = list(itertools.chain(*groups))
-        note(f"Choosing the model to save, on {count * data.ranks.size:,} rows held out of the training set")
-        run_all([partial(score, result) for result in rivals], [result.recipe for result in rivals], data)
-        groups.sort(key=lambda group: -fmean(result.record["held_out_accuracy"] for result in group))
-    return groups[0][0] if groups else None
+def table(results: Sequence[Result], varied: Sequence[str]) -> Section:
+    """A row for each setting, with the means over its seeds. With every spread, it would not fit a terminal."""
+    rows, groups = [], _by_settings(results)
+    for group in groups:
+        row = setting_cells(group[0].recipe, [*(name for name in varied if name not in ("lr", "seed")), "lr"])
+        if diverged := sum(result.model is None for result in group):
+            row["train loss"] = "diverged" if diverged == len(group) else f"{diverged} of {len(group)} diverged"
+        else:
+            row["train loss"] = f"{_mean(group, 'train_loss'):.4f}"
+            row["train acc."] = f"{_mean(group, 'train_accuracy'):.2%}"
+            if "held_out_accuracy" in group[0].record:
+                row["held out"] = f"{_mean(group, 'held_out_accuracy'):.2%}"
+            row["test acc."] = mean_and_spread([result.record["test_accuracy"] for result in group], ".2%")
+            row["seconds"] = f"{_mean(group, 'train_seconds'):.2f}"
+        rows.append(row)
+
+    title = results[0].record["dataset"]
+    if linear := next((result.record for result in results if result.recipe.is_linear), None):
+        fixed = [name for name in ("epochs", "batch_size") if name not in varied]
+        title += "".join(f", {name.replace('_', ' ')}: {linear[name]}" for name in fixed)
+    if "seed" in varied:
+        title += f"; mean ± standard deviation over {len(groups[0])} seeds"
+    return Section(title, rows, WORDS)
