@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge, RidgeClassifier
 
 from torchgd.estimators import AdalineClassifier, LinearRegressor
+from torchgd.matrix import gram
 from torchgd.solvers.least_squares import direct
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
@@ -184,7 +185,7 @@ def test_stopping_short_says_so(rng, solver):
 
 @pytest.mark.parametrize("intercept", [True, False])
 def test_narrow_rows_in_several_blocks_are_centred(rng, monkeypatch, intercept):
-    monkeypatch.setattr(direct, "BLOCK_ELEMENTS", 700)
+    monkeypatch.setattr(gram, "BLOCK_ELEMENTS", 700)
     X = rng.normal(5, 1, (300, 7))
     y = X @ rng.normal(size=(7, 2)) + rng.normal(3, 1, (300, 2))
     ours, ridge = (kind(2.0, fit_intercept=intercept).fit(X, y) for kind in (LinearRegressor, Ridge))

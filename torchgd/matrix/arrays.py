@@ -60,6 +60,11 @@ def rounding_of(dtype: Any) -> float:
     return max(2 * float(np.finfo(dtype).eps), 1e-14)
 
 
+def is_rounding(variance: Floats, mean: Floats, dtype: Any) -> NDArray[np.bool_]:
+    """Whether a column's values differ by rounding alone. It is then constant, and the bias stands for it."""
+    return np.sqrt(variance) <= rounding_of(dtype) * np.abs(mean)
+
+
 def signs_of(labels: Targets, output: Any, outputs: int) -> Vector:
     """The ±1 targets of one output, or of an array of them. A single output stands for the second class."""
     return (labels == (output if outputs > 1 else 1)) * 2.0 - 1.0

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from torchgd.matrix.arrays import Features, Vector, Weights, require_finite, rounding_of, stored_values
+from torchgd.matrix.arrays import Features, Vector, Weights, is_rounding, require_finite, stored_values
 from torchgd.matrix.compiled import Matrix, as_matrix, column_sums, score_rows
 
 FAR = 4.0  # a column whose mean is this many standard deviations from zero is moved there
@@ -45,8 +45,7 @@ class Design:
             self._measure(scipy.sparse.csr_array((X.data - self._offset[X.indices], X.indices, X.indptr), X.shape))
         elif far.any():
             self._measure(self.X - self._offset)
-        # A column whose values differ by rounding alone is constant, and the bias stands for it.
-        constant = far & (self.variance > 0) & (self.variance <= np.square(rounding_of(X.dtype) * self._offset))
+        constant = far & (self.variance > 0) & is_rounding(self.variance, self._offset, X.dtype)
         if constant.any():
             stored_values(self.X)[constant[self.X.indices] if sparse else np.s_[:, constant]] = 0
             self._measure(self.X)

@@ -5,7 +5,6 @@ loss over them by coordinate descent, and searches the line to that point (Yuan,
 exact zeros. The fit stops on a duality gap.
 """
 
-from collections.abc import Iterator
 from threading import Event
 
 import numpy as np
@@ -13,10 +12,11 @@ import scipy.sparse
 
 from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty, soft_threshold
-from torchgd.matrix.arrays import Indices, Vector, Weights, as_dense, rounding_of
+from torchgd.matrix.arrays import Indices, Vector, Weights, rounding_of
 from torchgd.matrix.compiled import add_rows, as_matrix, matrix_of, score_rows
+from torchgd.matrix.gram import Augmented, about_mean
 from torchgd.matrix.rows import MemoryRows
-from torchgd.parallel import kept, one_blas_thread, over_blocks, side_by_side
+from torchgd.parallel import kept, one_blas_thread, side_by_side
 from torchgd.solvers.coordinates import ROUGH, Quadratic, minimise, minimise_by_gram
 from torchgd.solvers.curvature import FREE_WORK, bounded_curvature
 from torchgd.solvers.line_search import ARMIJO
@@ -25,7 +25,6 @@ from torchgd.solvers.solution import EXACT, Solution, Task
 
 FIRST_FEATURES = 400  # in a working set, which may then double at each iteration
 GRAM_SWEEPS = 500  # a Gram matrix is worth this many visits to each entry: a matrix product is that much quicker
-GRAM_ROWS = 1024  # in one product
 NO_GAIN = 1e-10  # a share of the objective
 SMALL_SCORES = 1 << 16  # entries times outputs, up to which the aim is the optimum itself
 
@@ -120,21 +119,9 @@ class ProximalSolver:
         """Σ hᵢ(xᵢ − μ)(xᵢ − μ)ᵀ over these columns, and μ."""
         X, centre = self._design.X, self._design.centre[chosen]
         dtype = X.dtype if len(h) * len(chosen) ** 2 > 100 * FREE_WORK else np.dtype(float)
-        X, columns = (X[:, chosen], None) if scipy.sparse.issparse(X) else (X, chosen)
-
-        def share(slices: Iterator[slice]) -> Vector:
-            sums = np.zeros((len(chosen) + 1, len(chosen) + 1))
-            for taken in slices:
-                rows = np.ones((len(h[taken]), len(chosen) + 1), dtype)
-                own = as_dense(X[taken]) if columns is None else X[taken].take(columns, axis=1)
-                np.subtract(own, centre.astype(dtype), out=rows[:, :-1])
-                rows *= np.sqrt(h[taken], dtype=dtype)[:, None]
-                sums += rows.T @ rows
-            return sums
-
-        sums = np.sum(over_blocks(share, len(h), GRAM_ROWS), axis=0)
-        moved = sums[-1, :-1] / (sums[-1, -1] or 1.0) * self._objective.intercept
-        return sums[:-1, :-1] - np.outer(moved, sums[-1, :-1]), centre + moved
+        rows = Augmented(X, np.empty((len(h), 0)), h, centre, np.empty(0), columns=chosen)
+        gram, mean = about_mean(rows.gram(dtype), self._objective.intercept)
+        return gram, centre + mean
 
     def _minimise_model(self, output: int, accuracy: float) -> tuple[Vector, float]:
         """One output's new weights and bias."""

@@ -14,6 +14,7 @@ from scipy.linalg import lapack
 
 from torchgd.matrix.arrays import Vector, as_dense, moved, require_finite, stored_values
 from torchgd.matrix.block import Block
+from torchgd.matrix.gram import centred_row_products
 from torchgd.matrix.rows import Rows, Sums
 
 LARGEST = 1500  # side of the matrix that is factorised
@@ -43,8 +44,7 @@ def _by_rows(rows: Rows) -> tuple[Vector, Vector]:
     X, y, _ = rows.sample(LARGEST)
     X = moved(X.astype(float), rows.outline.mean * (rows.outline.filled > 0.5))
     products, Y = as_dense(X @ X.T), Block(X, y, None, rows.outputs, np.dtype(float)).targets()
-    means = products.mean(0)
-    return products - means - means[:, None] + means.mean(), Y - Y.mean(0)
+    return centred_row_products(products, np.full(len(Y), 1 / len(Y))), Y - Y.mean(0)
 
 
 def _surprise(rows: Rows) -> Callable[[float], float]:
