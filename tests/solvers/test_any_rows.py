@@ -295,3 +295,18 @@ def test_rare_classes_do_not_stop_with_all_the_other_rows_at_their_margin(featur
         for own in (streamed, proved)
     ]
     assert streamed.converged and np.all(values[0] <= 1.001 * values[1])
+
+
+@pytest.mark.parametrize(("outputs", "intercept"), [(1, True), (3, True), (1, False)])
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_an_svm_on_far_more_features_than_rows_takes_few_passes(form, outputs, intercept):
+    """As with gene expression. Every row ends at its margin, and L-BFGS would use up its thousand passes."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(60, 8000)) + rng.normal(size=(60, 5)) @ rng.normal(size=(5, 8000)) / 2 + 1
+    y = (X @ rng.normal(size=(8000, max(2, outputs)))).argsort(0).argsort(0).argmax(1)
+    objective, X = Objective(losses.SQUARED_HINGE, Penalty(1.0), intercept), form(X)
+    proved = solve(objective, MemoryRows(X, y, outputs), Settings("dual", tol=1e-6, certify=True))
+    solutions = [solve(objective, rows) for rows in (MemoryRows(X, y, outputs), in_shards(X, y, outputs, 3))]
+    for solution in solutions + on_two_ranks(X, y, outputs, lambda rows: solve(objective, rows)):
+        assert solution.converged and solution.passes < 30
+        assert MemoryRows(X, y, outputs).objective(objective, solution.found) <= proved.bound * 1.001

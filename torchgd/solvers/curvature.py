@@ -4,7 +4,8 @@ With the bias eliminated, an output's Hessian is Σ hᵢ(xᵢ − μ)(xᵢ − �
 i and μ is the rows' mean under h. A pass gives μ and the diagonal exactly. For the products between columns it keeps a
 sample of the rows, drawn in proportion to h, on the commonest columns, which is where correlated features are.
 
-A narrow problem takes all its columns and all its rows, and so gets the Hessian itself.
+A narrow problem takes all its columns and all its rows, and so gets the Hessian itself. A short one may get
+it too, by keeping its rows.
 """
 
 from dataclasses import dataclass
@@ -21,7 +22,8 @@ from torchgd.matrix.rows import Outline, Rows, Sums
 
 SPARSE_COLUMNS = 256  # the commonest. A column that few rows have is nearly independent of the others
 ROWS_PER_COLUMN = 4  # in a sample, for its products to stand for those of all the rows
-SAMPLE_ENTRIES = 1 << 23
+SAMPLE_ENTRIES, ALL_ROWS_ENTRIES = 1 << 23, 1 << 24  # limits on memory
+WOODBURY_RANGE = 1e12  # X's sum of squares over the penalty. Woodbury's identity loses as many digits as this has
 GOLDEN = (5**0.5 - 1) / 2  # its multiples spread over [0, 1) more evenly than random numbers, and need no seed
 # Work is counted in the multiply-adds of a large matrix product.
 FREE_WORK = 3e7  # about a millisecond
@@ -40,6 +42,7 @@ class Plan(NamedTuple):
         cost: of measuring, in passes.
         exact: whether it gives the Hessian itself.
         thorough: whether it takes every column, and enough rows to show any flat direction between them.
+        by_rows: whether it keeps all the rows, to invert the Hessian through the products between those.
     """
 
     columns: Indices
@@ -48,12 +51,29 @@ class Plan(NamedTuple):
     cost: float
     exact: bool
     thorough: bool
+    by_rows: bool = False
 
 
 def pass_work(outline: Outline, outputs: int) -> float:
     """Thin products wait on memory, sparse ones more so, and each score and each weight takes its time."""
     products = max(outputs, 16) if outline.dense else 16 * max(outputs, 4)
     return outline.rows * (2 * outline.entries * products + 400 * outputs) + 800 * len(outline.mean) * outputs
+
+
+def _plan_by_rows(objective: Objective, rows: Rows) -> Plan | None:
+    """Newton's method for a loss with a margin, on fewer rows than features, if that is the quicker way.
+
+    Nearly all such rows end at their margin, where the curvature jumps from the penalty's to a row's squared length.
+    L-BFGS then takes some ten passes for each unit in the root of that ratio, and Newton's method about ten steps.
+    """
+    outline, l2, count = rows.outline, objective.penalty.l2, rows.outline.rows
+    fits = count * max(rows.features, rows.outputs * count) <= ALL_ROWS_ENTRIES
+    if not (objective.loss.margin and l2 and count <= rows.features and fits):
+        return None
+    work = count**2 * rows.features / 2 + rows.outputs * (count**3 / 6 + 32 * count * rows.features + CALL_WORK)
+    cost, ratio = 1 + work / pass_work(outline, rows.outputs), (outline.variance + outline.mean**2).sum() / l2
+    worthwhile = cost**2 <= ratio <= WOODBURY_RANGE / count
+    return Plan(np.arange(rows.features), rows.outputs, np.inf, cost, True, True, by_rows=True) if worthwhile else None
 
 
 def plan_for(objective: Objective, rows: Rows, worth: float = PASSES_WORTH) -> Plan:
@@ -71,6 +91,8 @@ def plan_for(objective: Objective, rows: Rows, worth: float = PASSES_WORTH) -> P
         worth > PASSES_WORTH or rows.features <= outline.rows + SPARSE_COLUMNS
     ):
         return Plan(np.arange(rows.features), hessians, np.inf, 1 + whole / one_pass, not objective.loss.tied, True)
+    if by_rows := _plan_by_rows(objective, rows):
+        return by_rows
     width = min(rows.features, max(SPARSE_COLUMNS, int(2 * outline.entries)))
     sampled = min(outline.rows, max(ROWS_PER_COLUMN * width, 1024), SAMPLE_ENTRIES / (hessians * max(width, 1)))
     while sampled > 8 and work(width, sampled) > FREE_WORK + worth * one_pass:
@@ -159,7 +181,7 @@ def _products(block: Block, curvatures: Floats, centre: Vector) -> Vector:
 
 
 def measure(block: Block, curvature: Number, plan: Plan, rows: Rows, totals: Vector | None) -> Sums:
-    """One block's part of what `Preconditioner` takes besides Σh: the exact products, or a sample, Σhx and Σhx².
+    """One block's part of what `Preconditioner` takes besides Σh: the exact products, or rows, Σhx and Σhx².
 
     Args:
         curvature: each row's, for each output.
@@ -167,11 +189,11 @@ def measure(block: Block, curvature: Number, plan: Plan, rows: Rows, totals: Vec
     """
     curvature = curvature[:, : plan.hessians]
     on_host = block.fetch(curvature).T
-    if plan.sampled == np.inf:
+    if plan.sampled == np.inf and not plan.by_rows:
         return [_products(block, on_host, rows.outline.mean - rows.offset)]
     totals = block.total(curvature) * (rows.outline.rows / len(block)) if totals is None else totals[: plan.hessians]
     return [
-        _draw(block, on_host, plan, totals),
+        [(block.X, on_host)] if plan.by_rows else _draw(block, on_host, plan, totals),
         block.column_sums(curvature),
         block.column_sums(curvature, squared=True),
     ]

@@ -8,7 +8,8 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from torchgd.formulas.objective import Objective
-from torchgd.matrix.arrays import Floats, Indices, Vector, rounding_of
+from torchgd.matrix.arrays import Features, Floats, Indices, Vector, as_dense, is_rounding, rounding_of
+from torchgd.matrix.gram import centred_row_products
 from torchgd.matrix.rows import Rows, Sums
 from torchgd.parallel import side_by_side
 from torchgd.solvers.curvature import Drawn, Plan
@@ -62,6 +63,28 @@ def _by_rows(rows: Floats, diagonal: Floats) -> Inverse:
     return lambda vectors: ((scaled := vectors * scale) - scaled @ rows.T @ half.T @ half @ rows) * scale
 
 
+class _AllRows:
+    """Of the Hessian itself, by Woodbury's identity. The outputs share the rows, and the products between them."""
+
+    def __init__(self, blocks: list[tuple[Features, Floats]]) -> None:
+        parts, curvatures = zip(*blocks, strict=True)
+        self._X, self._curvatures = np.vstack([as_dense(X) for X in parts], dtype=float), np.hstack(curvatures)
+        self._products = self._X @ self._X.T
+
+    def inverse(self, output: int, l2: float, intercept: bool) -> Inverse:
+        """The Hessian is l2·I + AᵀA, where A's rows are √h·(x − μ)."""
+        X, h = self._X, self._curvatures[output]
+        roots, shares = np.sqrt(h), intercept * h / (h.sum() or 1.0)
+        factor = _cholesky(centred_row_products(self._products, shares) * np.outer(roots, roots) + l2 * np.eye(len(h)))
+
+        def inverse(vectors: Floats) -> Floats:
+            scores = vectors @ X.T
+            factors = roots * lapack.dpotrs(factor, (roots * (scores - scores @ shares[:, None])).T, lower=True)[0].T
+            return (vectors - (factors - np.outer(factors.sum(1), shares)) @ X) / l2
+
+        return inverse
+
+
 def _from_sample(
     drawn: Drawn, columns: Indices, centre: Floats, spreads: Floats, l2: float, dtype: np.dtype
 ) -> Inverse:
@@ -97,7 +120,7 @@ class Preconditioner:
         # A bias without curvature takes a step of the gradient's size, for the line search to cut.
         totals = np.where(totals > 0, totals, 1)[: plan.hessians]
         if moments:
-            measured = measured.by_output()
+            measured = _AllRows(measured) if plan.by_rows else measured.by_output()
             centres = moments[0] * (intercept / totals).astype(moments[0].dtype)
             spreads = np.maximum(moments[1] - centres * moments[0], rounding_of(dtype) * moments[1])
         else:
@@ -107,9 +130,8 @@ class Preconditioner:
             if not intercept:
                 measured += totals[:, None, None] * centres[:, :, None] * centres[:, None]
             centres, spreads = centres.T * intercept, measured.diagonal(0, 1, 2).T.clip(0)
-        # A column whose values differ by rounding alone is constant, and the bias stands for it.
-        far, rounding = np.flatnonzero(rows.offset), rounding_of(np.float32 if rows.outline.single_precision else float)
-        spreads[far] *= spreads[far] > np.square(rounding * rows.offset[far, None]) * totals
+        far, stored = np.flatnonzero(rows.offset), np.float32 if rows.outline.single_precision else float
+        spreads[far] *= ~is_rounding(spreads[far] / totals, rows.offset[far, None], stored)
         self._inverse = 1 / (spreads + l2) if l2 else np.divide(1, spreads, out=0 * spreads, where=spreads > 0)
         # Curvature that comes from a few huge values is lost as soon as those rows are fitted.
         lasting = rows.outline.usual_spread[plan.columns, None] * totals
@@ -121,6 +143,9 @@ class Preconditioner:
         work = plan.hessians * len(plan.columns) ** 2 * min(plan.sampled, rows.outline.rows)
 
         def invert(output: int, cancelled: Event) -> None:
+            if plan.by_rows:
+                self._blocks[output] = plan.columns, measured.inverse(output, l2, intercept)
+                return
             own = spreads[plan.columns, output]
             order = np.argsort(own)
             kept = np.sort(order[own[order].cumsum() > NEGLIGIBLE * l2]) if moments else np.flatnonzero(own)

@@ -99,7 +99,7 @@ class SmoothSolver:
         quicker = outline.dense or rows.outputs > 1
         harmless = outline.single_precision or (quicker and largest <= SINGLE_PRECISION_RANGE * objective.penalty.l2)
         single = harmless and objective.loss.takes_classes and task.tol >= SINGLE_PRECISION_TOL
-        dtype = np.dtype(np.float32 if single and not self._small else float)
+        dtype = np.dtype(np.float32 if single and not (self._small or self._plan.by_rows) else float)
         self._rows = centred(objective, rows, dtype, task.settings.device)
         self._floor = 0.0 if objective.loss.takes_classes else PERFECT_FIT * outline.rows * outline.target_variance
         self._start(task.start)
