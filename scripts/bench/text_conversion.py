@@ -12,19 +12,12 @@ import numpy as np
 from timing import print_header, print_row
 
 from torchgd.data import Reading
+from torchgd.pipeline.examples import Recipe
+from torchgd.pipeline.notes import Notes
 from torchgd.pipeline.options import Split
-from torchgd.pipeline.shards.cache import cache_path, open_converted
-from torchgd.pipeline.shards.conversion import Recipe
+from torchgd.pipeline.shards.cache import cache_path, open_cache
 
 VOCABULARY, WORDS = 30_000, 12_500_000
-
-
-class Silent:
-    def __init__(self) -> None:
-        self.notes: list[str] = []
-
-    def tick(self, status: str) -> None:
-        pass
 
 
 def write_texts(path: Path, length: int, count: int) -> None:
@@ -37,8 +30,8 @@ def write_texts(path: Path, length: int, count: int) -> None:
 
 
 def seconds_to_convert(file: Path) -> float:
-    recipe, start = Recipe("label", Reading(), None, {}, "auto", Split()), time.perf_counter()
-    open_converted(file, recipe, cache_path(file, file.parent), Silent())
+    recipe, start = Recipe("label", Reading(), Split(), {}, "auto"), time.perf_counter()
+    open_cache(file, recipe, cache_path(file, file.parent), lambda status: None, Notes(show=False))
     return time.perf_counter() - start
 
 

@@ -21,8 +21,10 @@ from torchgd import storage
 from torchgd.data import Reading
 from torchgd.data.readers import files
 from torchgd.pipeline import limits, streaming
+from torchgd.pipeline.examples import Recipe
+from torchgd.pipeline.notes import Notes
 from torchgd.pipeline.options import Split
-from torchgd.pipeline.shards import array_file, cache, conversion
+from torchgd.pipeline.shards import cache, conversion, shard_file
 from torchgd.pipeline.shards import disk_shuffle as piles
 
 ROWS = 3000
@@ -190,6 +192,9 @@ def test_the_cache_is_used_until_the_file_or_an_option_changes(cli, table):
     assert (converts("--ignore town"), converts("--ignore town")) == (True, False)
     os.truncate(shards, 5000)
     assert converts("--ignore town")
+    for blank in (0, 4, 5000):  # as a crash can leave it
+        shards.write_bytes(bytes(blank))
+        assert converts("--ignore town")
 
 
 def test_the_cache_clears_up_after_itself_and_nothing_else(cli, table, monkeypatch):
@@ -204,20 +209,15 @@ def test_the_cache_clears_up_after_itself_and_nothing_else(cli, table, monkeypat
     def no_room(self, array):
         raise OSError(errno.ENOSPC, "full")
 
-    monkeypatch.setattr(array_file.ArrayWriter, "put", no_room)
+    monkeypatch.setattr(shard_file.ShardWriter, "_put", no_room)
     result = cli(f"{QUICK} --cache mine")
     assert (result.status, "No space left on device. --cache" in result.err) == (1, True)
     assert ([file.name for file in scratch.iterdir()], shards.exists()) == (["letter.txt"], False)
 
 
-class Observer:
-    def __init__(self, tick):
-        self.notes, self.tick = [], tick
-
-
 def opened(tick=lambda status: None):
-    recipe = conversion.Recipe("kind", Reading(), None, {}, "auto", Split())
-    return cache.open_converted(Path("rows.csv"), recipe, Path("rows.shards"), Observer(tick))
+    recipe = Recipe("kind", Reading(), Split(), {}, "auto")
+    return shard_file.ShardSource(*cache.open_cache(Path("rows.csv"), recipe, Path("rows.shards"), tick, Notes(False)))
 
 
 def test_one_process_converts_and_the_other_waits(table):
@@ -243,7 +243,7 @@ def test_a_file_that_changes_meanwhile_is_not_cached(table):
 @pytest.mark.parametrize("ranks", [1, 3, 50])
 def test_ranks_get_even_shares_of_all_the_rows(table, ranks):
     data = opened()
-    for trained, held, total in ((True, False, data.trained_rows), (False, True, 600), (True, True, ROWS - 2)):
+    for trained, held, total in ((True, False, ROWS - 602), (False, True, 600), (True, True, ROWS - 2)):
         shares = [
             [(span.shard, row) for span in data.spans(trained, held, rank, ranks) for row in range(*span[1:])]
             for rank in range(ranks)
@@ -341,7 +341,7 @@ def test_running_out_of_memory_after_all_streams_too(cli, table, monkeypatch):
     def no_room(*arguments):
         raise MemoryError
 
-    monkeypatch.setattr("torchgd.pipeline.training.read_table", no_room)
+    monkeypatch.setattr("torchgd.pipeline.sources.read_table", no_room)
     assert "so it is streamed" in cli("train rows.csv --target kind --json").json()["notes"][0]
 
 

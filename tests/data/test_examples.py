@@ -11,6 +11,8 @@ from torchgd.data.features import text
 from torchgd.data.readers.frames import table_from_arrow
 from torchgd.pipeline import examples
 from torchgd.pipeline.examples import Examples
+from torchgd.pipeline.options import Split
+from torchgd.pipeline.splits import Splitter
 
 N = 60
 AMOUNTS = [f"{index * 37 % 101 + 0.5}" for index in range(N)]
@@ -122,10 +124,10 @@ def test_sizes_past_the_limits_are_refused(monkeypatch):
 
 def test_the_split_is_stratified_and_leaves_every_class_a_training_row():
     ready = examples_of("a" * 49 + "b" * 10 + "c", x=AMOUNTS)
-    train, held = ready.split(0.2, seed=0)
+    train, held = Splitter(Split(0.2, seed=0), ready, N)(ready)
     assert np.bincount(ready.y[held], minlength=3).tolist() == [10, 2, 0]
     assert sorted([*train, *held]) == list(range(N))
-    assert held.tolist() != ready.split(0.2, seed=1)[1].tolist()
+    assert held.tolist() != Splitter(Split(0.2, seed=1), ready, N)(ready)[1].tolist()
 
 
 def test_text_that_several_threads_split_has_the_same_terms(monkeypatch):

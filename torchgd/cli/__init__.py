@@ -9,16 +9,16 @@ from importlib.machinery import ModuleSpec
 
 import typer
 
-from torchgd.cli import compare, evaluate, explain, inspect, mnist, predict, race, train
+from torchgd.cli import explain, mnist, race, train, use_model
 from torchgd.pipeline.limits import spare_address_space
 from torchgd.pipeline.options import OptionError
 
 COMMANDS: dict[str, Callable[..., None]] = {
-    "train": train.command,
-    "predict": predict.command,
-    "evaluate": evaluate.command,
-    "inspect": inspect.command,
-    "compare": compare.command,
+    "train": train.train,
+    "predict": use_model.predict,
+    "evaluate": use_model.evaluate,
+    "inspect": use_model.inspect,
+    "compare": train.compare,
     "mnist": mnist.mnist,
     "compare-optimizers": mnist.compare_optimizers,
     "gradcheck": mnist.gradcheck,

@@ -3,33 +3,15 @@
 import functools
 import inspect
 from collections.abc import Callable
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from torchgd.pipeline.options import column_kinds
+from torchgd.pipeline.options import columns as columns
 
 if TYPE_CHECKING:
     from torchgd.data.readers.layout import Reading
-
-
-class Mark(StrEnum):
-    POINT = "point"
-    COMMA = "comma"
-
-
-class DateOrder(StrEnum):
-    DMY = "dmy"
-    MDY = "mdy"
-    YMD = "ymd"
-
-
-class Spelling(StrEnum):
-    AUTO = "auto"
-    MERGE = "merge"
-    EXACT = "exact"
 
 
 File = Annotated[
@@ -39,40 +21,23 @@ File = Annotated[
         help="CSV, TSV or LIBSVM (compressed too), Parquet, a workbook, or a folder with a folder of texts per class.",
     ),
 ]
-ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file from torchgd train.")]
 Target = Annotated[str | None, Option(metavar="COLUMN", help="The column to predict. Without a header: 1, 2, ...")]
-Test = Annotated[Path | None, Option(metavar="FILE", help="Score on this file, and not on held-out rows.")]
-Holdout = Annotated[float, Option(help="The share of the rows to hold out for the score.")]
-Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides which rows are held out, and the solver's order.")]
 
 
 def reading(
     encoding: Annotated[str, Option(help="Of a text file without a byte-order mark, as windows-1252.")] = "utf-8",
     separator: Annotated[str | None, Option(help="Between fields: a character, or tab.")] = None,
-    decimal: Annotated[Mark | None, Option(case_sensitive=False, help="The decimal mark.")] = None,
-    dates: Annotated[DateOrder | None, Option(case_sensitive=False, help="The order in dates like 01/02/03.")] = None,
+    decimal: Annotated[Literal["point", "comma"] | None, Option(case_sensitive=False, help="The decimal mark.")] = None,
+    dates: Annotated[
+        Literal["dmy", "mdy", "ymd"] | None, Option(case_sensitive=False, help="The order in dates like 01/02/03.")
+    ] = None,
     header: Annotated[bool | None, Option(help="Whether a row names the columns.", show_default=False)] = None,
     quotes: Annotated[bool | None, Option(help="Whether quotation marks enclose fields.", show_default=False)] = None,
     sheet: Annotated[str | None, Option(help="A workbook's sheet.", show_default="the first with the columns")] = None,
 ) -> "Reading":
     from torchgd.data.readers.layout import Reading
 
-    return Reading(encoding, separator, decimal, header, quotes, sheet, dates=dates and dates.value)
-
-
-def columns(
-    number: Annotated[list[str] | None, Option(metavar="COLUMN", help="Take it for numbers. Repeatable.")] = None,
-    category: Annotated[list[str] | None, Option(metavar="COLUMN", help="Take it for categories. Repeatable.")] = None,
-    text: Annotated[list[str] | None, Option(metavar="COLUMN", help="Take it for free text. Repeatable.")] = None,
-    ignore: Annotated[list[str] | None, Option(metavar="COLUMN", help="Leave it out. Repeatable.")] = None,
-    spelling: Annotated[
-        Spelling,
-        Option(case_sensitive=False, help='Whether "Spam", "spam" and "spam." are one label; exact also keeps "NA".'),
-    ] = Spelling.AUTO,
-) -> dict[str, Any]:
-    """Arguments for `Examples.of`."""
-    kinds = column_kinds(number=number, category=category, text=text, ignore=ignore)
-    return {"kinds": kinds, "spelling": str(spelling)}
+    return Reading(encoding, separator, decimal, header, quotes, sheet, dates=dates)
 
 
 def grouped(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -51,10 +51,9 @@ def mnist(
     if resume and not checkpoints:
         raise ValueError("--resume needs --checkpoint, with the folder to resume from")
     if out:
-        from torchgd.pipeline.destination import check_destinations, save_trained
-        from torchgd.pipeline.options import Streaming
+        from torchgd.pipeline.destination import check_destination, save_trained
 
-        check_destinations(out, Streaming())
+        check_destination(out)
     saving = sweep.saving_on_cuda(recipes, FULL_SHAPE if source.download else read().train[0].shape)
     with launched(options.chosen_device(source.device, saving)) as ranks:
         if "kernel-svm" in (models or ()) and (checkpoints or ranks.size > 1):

@@ -51,5 +51,4 @@ Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides the order of th
 Device = Annotated[DeviceName, Option(case_sensitive=False, help="auto takes the quicker, and says why.")]
 Logdir = Annotated[Path, Option(file_okay=False, help="Each run gets a new TensorBoard folder in here.")]
 Json = Annotated[bool, Option("--json", help="Print the results as JSON instead of a table.")]
-Checkpoint = Annotated[Path | None, Option(dir_okay=False, help="A file to keep the training's state in, each epoch.")]
 Resume = Annotated[bool, Option("--resume", help="Go on from the checkpoint, if there is one yet.")]

@@ -1,27 +1,24 @@
-"""`torchgd train`."""
+"""`torchgd train` and `torchgd compare`, which fit models to a user's file."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from torchgd.cli import file_options, options, train_options
+from torchgd.cli import file_options, options
 from torchgd.pipeline.options import Learner, Split, Streaming
 
 if TYPE_CHECKING:
     from torchgd.data.readers.layout import Reading
 
 Out = Annotated[Path | None, Option(metavar="MODEL", show_default="FILE's name", help="Where to save the model.")]
+Test = Annotated[Path | None, Option(metavar="FILE", help="Score on this file, and not on held-out rows.")]
 
 
 @file_options.grouped(
-    learner=train_options.learner,
-    split=train_options.split,
-    streaming=train_options.streaming,
-    columns=file_options.columns,
-    reading=file_options.reading,
+    learner=Learner, split=Split, streaming=Streaming, columns=file_options.columns, reading=file_options.reading
 )
-def command(
+def train(
     file: file_options.File,
     learner: Learner,
     split: Split,
@@ -30,20 +27,40 @@ def command(
     reading: "Reading",
     target: file_options.Target = None,
     out: Out = None,
-    test: file_options.Test = None,
+    test: Test = None,
     logdir: options.Logdir = options.DEFAULT_LOGDIR,
     as_json: options.Json = False,
 ) -> None:
     """Train a model on your own file, score it on rows that it has not seen, and save it."""
+    from torchgd.pipeline.examples import Recipe
     from torchgd.pipeline.notes import Notes
-    from torchgd.pipeline.shards.conversion import Recipe
     from torchgd.pipeline.training import Training
     from torchgd.report.terminal import note, show, speaks
 
-    recipe = Recipe(target, reading, learner.regression, split=split, **columns)
-    outcome = Training(file, recipe, learner, streaming, Notes(), out, True, test, logdir).run()
+    options.explain_device_choices()
+    recipe = Recipe(target, reading, split, **columns)
+    training = Training(file, recipe, learner, streaming, Notes(), out, default_out=True, test=test, logdir=logdir)
+    record = training.run().report
     if speaks():
-        record = outcome.record
-        show(record, outcome.sections, as_json)
+        show(record, training.sections(record), as_json)
         logged = f" TensorBoard's log is in {record['run_dir']}" if record["run_dir"] else ""
         note(f"\nSaved {record['out']}, trained on all {record['train_rows']:,} rows.{logged}")
+
+
+@file_options.grouped(split=Split, columns=file_options.columns, reading=file_options.reading)
+def compare(
+    file: file_options.File,
+    split: Split,
+    columns: dict[str, Any],
+    reading: "Reading",
+    target: file_options.Target = None,
+    test: Test = None,
+    as_json: options.Json = False,
+) -> None:
+    """Put naive Bayes, the linear SVM and the kernel SVM side by side on your own classes: held-out score and time."""
+    from torchgd.pipeline.comparison import compare_models
+    from torchgd.pipeline.examples import Recipe
+    from torchgd.pipeline.notes import Notes
+    from torchgd.report.terminal import show
+
+    show(*compare_models(file, Recipe(target, reading, split, **columns, regression=False), test, Notes()), as_json)

@@ -18,6 +18,8 @@ from torchgd.data.readers.table import Rows, listed
 from torchgd.nn import Adaline
 from torchgd.pipeline.examples import Examples, take
 from torchgd.pipeline.notes import Notes
+from torchgd.pipeline.options import Split
+from torchgd.pipeline.splits import Splitter
 from torchgd.report.terminal import note
 
 START = -0.9  # of every weight, as in the worked examples
@@ -159,7 +161,7 @@ def _rows_to_draw(examples: Examples, most: int) -> Rows:
         raise ValueError(f"{table.source} has fewer than two complete rows to draw")
     if len(examples.rows) <= most:
         return examples.rows
-    rows, _ = examples.split(1 - most / len(examples.rows), seed=0)
+    rows, _ = Splitter(Split(holdout=1 - most / len(examples.rows)), examples, len(examples.rows))(examples)
     table.notes.append(f"{table.source}: the pictures use a sample of {len(rows):,} rows")
     return rows
 

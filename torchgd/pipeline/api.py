@@ -1,17 +1,18 @@
 """`torchgd.train`: the command, from Python."""
 
 import os
-from dataclasses import fields
+from collections.abc import Callable
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from torchgd.data.readers.frames import table_of
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.table import Table
+from torchgd.pipeline.examples import Recipe
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.notes import speaking_python
-from torchgd.pipeline.options import Learner, Split, Streaming, column_kinds
-from torchgd.pipeline.shards.conversion import Recipe
+from torchgd.pipeline.options import Learner, Split, Streaming, columns
 from torchgd.pipeline.training import Training
 
 PATHS = ("cache", "checkpoint", "out", "logdir")
@@ -38,24 +39,21 @@ def train(
         [201.0]
     """
     options |= {name: Path(options[name]) for name in PATHS if options.get(name) is not None}
+    # A frame's columns may be named by numbers, where a table's names are all text.
+    options |= {name: str(options[name]) for name in ("group", "time") if options.get(name) is not None}
 
-    def taken(kind: type) -> Any:
-        return kind(**{field.name: options.pop(field.name) for field in fields(kind) if field.name in options})
+    def taken(group: Callable[..., Any]) -> Any:
+        return group(**{name: options.pop(name) for name in signature(group).parameters if name in options})
 
     with speaking_python(verbose) as notes:
-        kinds = column_kinds(**{kind: options.pop(kind, None) for kind in ("number", "category", "text", "ignore")})
-        if (spelling := options.pop("spelling", "auto")) not in ("auto", "merge", "exact"):
-            raise ValueError(f"spelling takes auto, merge or exact, and not {spelling!r}")
-        # A frame's columns may be named by numbers, where a table's names are all text.
-        options |= {name: str(options[name]) for name in ("group", "time") if options.get(name) is not None}
-        recipe = Recipe(None if target is None else str(target), taken(Reading), None, kinds, spelling, taken(Split))
+        recipe = Recipe(None if target is None else str(target), taken(Reading), taken(Split), **taken(columns))
         learner, streaming = taken(Learner), taken(Streaming)
-        places = {name: options.pop(name, None) for name in ("out", "logdir")}
+        out, logdir = options.pop("out", None), options.pop("logdir", None)
         if options:
             raise TypeError(f"train() got an unexpected keyword argument {next(iter(options))!r}")
         data = _file_or_table(data, recipe.reading)
         test = None if test is None else _file_or_table(test, recipe.reading)
-        return Training(data, recipe, learner, streaming, notes, test=test, **places).run().model
+        return Training(data, recipe, learner, streaming, notes, out, test=test, logdir=logdir).run()
 
 
 def _file_or_table(data: Any, reading: Reading) -> Path | Table:

@@ -11,11 +11,26 @@ from torchgd import storage
 from torchgd.data.features.encoders import Indexed
 from torchgd.data.features.moments import Moments
 from torchgd.matrix.arrays import Vector, Weights
-from torchgd.pipeline.shards.converted import Converted
-from torchgd.pipeline.sources import Processes
+from torchgd.pipeline.options import Streaming
+from torchgd.pipeline.shards.shard_file import ShardSource
 from torchgd.progress import Watcher
 
 KIND = "checkpoint"
+
+
+def check_checkpoints(streaming: Streaming, out: Path | None) -> None:
+    """Raise before the training if a checkpoint is in the way."""
+    first, second = streaming.checkpoints
+    if not (first and second):
+        return
+    if out and streaming.resume:
+        storage.discard_drafts(out)
+    if second.exists() and not first.exists():
+        raise ValueError(f"{second} is left from a run whose {first} is gone. Delete it too, to start afresh")
+    if out and out.resolve() in (first.resolve(), second.resolve()):
+        raise ValueError(f"--out and --checkpoint would both write to {out}. Give each its own name")
+    if first.exists() and not streaming.resume:
+        raise ValueError(f"{first} exists. Add --resume to go on from it, or delete it to start afresh")
 
 
 class FitCheckpoint:
@@ -30,22 +45,20 @@ class FitCheckpoint:
         watcher: the fit's, once it has one.
     """
 
-    def __init__(self, path: Path, settings: Mapping[str, object], data: Converted, ranks: Processes) -> None:
+    def __init__(self, path: Path, settings: Mapping[str, object], data: ShardSource) -> None:
+        ranks = data.ranks
         self.path, self._ranks = path, ranks
         self._settings = {**settings, "the number of ranks": ranks.size, "the data's fingerprint": data.fingerprint}
-        self.state: Any = None
-        self.watched: dict[str, Any] | None = None
-        self.start: Weights | None = None
         self.watcher = Watcher()
         with ranks.together():
-            found = self._read(data) if ranks.rank == 0 else None
-        self.state, self.watched, self.start = ranks.first(found) or (None, None, None)
+            found = self._read(data) if ranks.rank == 0 else (None, None, None)
+        self.state, self.watched, self.start = ranks.first(found)
 
-    def _read(self, data: Converted) -> tuple[Any, Any, Weights | None] | None:
+    def _read(self, data: ShardSource) -> tuple[Any, Any, Weights | None]:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         storage.discard_drafts(self.path)
         if not self.path.exists():
-            return None
+            return None, None, None
         saved = storage.read(self.path, KIND)
         with storage.blaming(self.path):
             current = "solver" in saved
@@ -80,7 +93,7 @@ def _version_1_settings(saved: Any) -> dict[str, Any]:
     return {"--target": group["--target"], "--balanced": group["--balanced"], "--C": group["--C"]}
 
 
-def _version_1_start(saved: Any, data: Converted) -> Weights | None:
+def _version_1_start(saved: Any, data: ShardSource) -> Weights | None:
     """Its weights, which were for centred and scaled features and targets. None if the features have changed since."""
     weights, bias = (saved["model"][name].double().numpy() for name in ("weight", "bias"))
     if weights.shape[1] != data.width:
@@ -95,9 +108,9 @@ def _version_1_start(saved: Any, data: Converted) -> Weights | None:
     return weights * factor, (bias - weights @ centre) * factor + offset
 
 
-def _version_1_coordinates(data: Converted, decay: float) -> tuple[Vector, Vector]:
+def _version_1_coordinates(data: ShardSource, decay: float) -> tuple[Vector, Vector]:
     """The centre and scale that version 1 gave each feature. It left alone those within a factor of 4 of size 1."""
-    sums, (counts, squares, unmoved) = data.sums, np.zeros((3, data.width))
+    sums, (counts, squares, unmoved) = data.means() * data.rows, np.zeros((3, data.width))
     for span in data.spans():
         X = sparse.csr_matrix(data.read(span)[0], dtype=float)
         counts += X.getnnz(0)

@@ -9,25 +9,24 @@ from typing import Any
 import numpy as np
 
 from torchgd.pipeline import evaluation, fitting
+from torchgd.pipeline.examples import Recipe
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.notes import Notes
 from torchgd.pipeline.options import Kind, Learner
-from torchgd.pipeline.shards.conversion import Recipe
-from torchgd.pipeline.sources import EncodedRows
-from torchgd.pipeline.training import announce, describe_columns, open_table
+from torchgd.pipeline.sources import EncodedRows, MemorySource
 from torchgd.report import summary
 
 KERNEL_ROWS = 30_000  # the kernel SVM's time grows with the square of the rows
 KERNEL_WEIGHTS = 250_000  # and with rows times classes
 
 
-def compare(
+def compare_models(
     file: Path, recipe: Recipe, test: Path | None, notes: Notes
 ) -> tuple[list[dict[str, Any]], list[summary.Section]]:
     """A record for each model, and the same as tables."""
-    source = open_table(file, replace(recipe, split=replace(recipe.split, holdout=0)) if test else recipe, notes)
+    source = MemorySource(file, replace(recipe, split=replace(recipe.split, holdout=0)) if test else recipe, notes)
     training, held = source.split()
-    announce(file, source, training, False, notes)
+    notes.say(f"{file}: {source.describe_task(training, regression=False)}")
     scored = list(evaluation.LabelledFile(training.model, test, recipe.reading, notes) if test else held)
     if not (test or len(held)):
         raise ValueError("no rows are held out to compare the models on. Raise --holdout, or give --test")
@@ -40,16 +39,16 @@ def compare(
             notes.say(f"{kind} is left out: {error}", "yellow")
             continue
         started = time.perf_counter()
-        score = replace(model, calibration=None).score(scored)
+        score = evaluation.score(replace(model, calibration=None), scored)
         times = {"train_seconds": seconds, "predict_seconds": time.perf_counter() - started}
-        figures = evaluation.figures(model, score, evaluation.baseline_guess(training))
+        figures = evaluation.figures(model, score, training.usual_target())
         records.append({"model": str(kind), "train_rows": len(training), "test_rows": score.rows, **figures, **times})
 
     title = evaluation.score_title(score.rows, test)
     ranking = summary.ranking_section(
         title, records, training="{train_seconds:.2f} s", scoring="{predict_seconds:.2f} s"
     )
-    return records, [summary.columns_section(describe_columns(source)), ranking]
+    return records, [summary.columns_section(source.columns()), ranking]
 
 
 def _timed_fit(learner: Learner, rows: EncodedRows, seed: int, notes: Notes) -> tuple[TableModel, float]:

@@ -16,7 +16,13 @@ EXTREME = 0.01  # the share of the rows that count as a few
 ROUNDING = 1e-12  # of the target's variance: errors as small are those of a perfect fit
 
 
-def leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str]:
+def warning_signs(model: TableModel, rows: EncodedRows) -> Iterator[str]:
+    yield from _leaking_columns(model, *rows.read(0))
+    if model.target.classes is None:
+        yield from _extreme_targets(model, rows)
+
+
+def _leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str]:
     """Notes on the numbers and categories that each alone predict the target almost perfectly.
 
     The rows are sorted by the column. If it settles the target, then neighbours agree on that, whatever the shape of
@@ -33,22 +39,18 @@ def leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str]
     else:
         y = np.searchsorted(np.sort(y), y)  # ranks, so that a few large targets do not decide
         by_chance = 2 * y.var()
-    start, found = 0, list[str]()
-    for feature in model.features:
-        block, start = X[:, start : start + feature.width], start + feature.width
+    for feature, span in model.spans():
         if isinstance(feature, Number | Category):
-            key = _sort_key(feature, block)
+            key = _sort_key(feature, X[:, span])
             order = np.argsort(key, kind="stable")
             steps = np.diff(y[order])
             if isinstance(feature, Category):
                 steps = steps[~_between_repeated_values(key[order])]
             if np.mean(steps != 0 if model.target.classes else np.square(steps, dtype=float)) < LEAK * by_chance:
-                found.append(feature.column)
-    for column in found:
-        yield (
-            f"The column {column!r} alone predicts {model.target.column!r} almost perfectly. If it is a leak, which "
-            "will not be known when you predict, leave it out with --ignore"
-        )
+                yield (
+                    f"The column {feature.column!r} alone predicts {model.target.column!r} almost perfectly. If it is "
+                    "a leak, which will not be known when you predict, leave it out with --ignore"
+                )
 
 
 def _between_repeated_values(keys: Vector) -> np.ndarray:
@@ -64,7 +66,7 @@ def _sort_key(feature: Number | Category, block: Features) -> Vector:
     return np.where(block[:, 1], np.inf, block[:, 0]) if feature.flags_missing else block[:, 0]
 
 
-def extreme_targets(model: TableModel, rows: EncodedRows) -> Iterator[str]:
+def _extreme_targets(model: TableModel, rows: EncodedRows) -> Iterator[str]:
     """A note if a few rows have most of the target's variance, and most of the model's squared error too."""
     middle = rows.ranks.first(float(np.median(rows.read(0)[1])))
     extreme_rows, farthest, squares = 0, 0.0, np.zeros((2, 2))

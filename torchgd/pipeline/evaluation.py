@@ -1,6 +1,6 @@
 """Scoring a fitted model on held-out rows or on a file, and calibrating its probabilities."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,29 +10,15 @@ import numpy as np
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.table import Table
 from torchgd.matrix.arrays import Features, Targets
-from torchgd.pipeline.calibration import Calibration, Calibrator
+from torchgd.pipeline.calibration import Calibration, Calibrator, in_turns
 from torchgd.pipeline.examples import take
 from torchgd.pipeline.model import TableModel
-from torchgd.pipeline.model_file import load
 from torchgd.pipeline.notes import Notes
-from torchgd.pipeline.scoring import ClassScore, Score
+from torchgd.pipeline.scoring import ClassScore, RegressionScore, Score
 from torchgd.pipeline.sources import EncodedRows
 from torchgd.pipeline.splits import FOLDS
 
 CALIBRATION_ROWS, CALIBRATION_SCORES = 50_000, 2**21  # more of either would only take longer
-
-
-def open_model(path: Path, pictures: bool = False) -> TableModel:
-    """A model that `train` wrote, or with `pictures` also one that `mnist` did."""
-    model = load(path)
-    if hasattr(model, "framing") and not pictures:
-        raise ValueError(f"{path} classifies pictures, and has no columns. Use it with torchgd predict {path} PICTURE")
-    if not isinstance(model, TableModel):
-        raise ValueError(
-            f"{path} holds a {type(model).__name__} saved from Python, which does not know how to read a file's "
-            "columns. Use it through torchgd.load, or make a model with torchgd train"
-        )
-    return model
 
 
 def calibrate(model: TableModel, held: EncodedRows, trained_sizes: np.ndarray) -> list[Calibration]:
@@ -53,9 +39,24 @@ def calibrate(model: TableModel, held: EncodedRows, trained_sizes: np.ndarray) -
     return [calibrator.fitted(), *(calibrator.fitted(np.flatnonzero(folds != fold)) for fold in range(FOLDS))]
 
 
-def score_held_out(model: TableModel, held: EncodedRows, calibrations: list[Calibration]) -> Score:
-    first, *others = held.ranks.gather(model.score(held, calibrations))
-    return sum(others, first)
+def score(
+    model: TableModel, shards: Iterable[tuple[Features, Targets]], calibrations: Sequence[Calibration] = ()
+) -> Score:
+    """How well the model predicts the numbers or class indices of these (X, y).
+
+    Args:
+        calibrations: to use for each shard's rows in turn, in place of the model's own.
+    """
+    classes = model.target.classes
+    calibrations = calibrations or ([model.calibration] if model.calibration else [])
+    total: Any = ClassScore(classes) if classes else RegressionScore()
+    for X, y in shards:
+        for rows, scores in model.blocks(X):
+            if classes:
+                total += ClassScore.of(classes, y[rows], scores, in_turns(calibrations, scores, rows.start))
+            else:
+                total += RegressionScore.of(y[rows], scores[:, 0])
+    return total
 
 
 class LabelledFile:
@@ -87,13 +88,6 @@ def figures(model: TableModel, score: Score, guess: float | None = None) -> dict
     if not score.rows:
         return {}
     return score.figures(guess, model.calibration) if isinstance(score, ClassScore) else score.figures(guess)
-
-
-def baseline_guess(rows: EncodedRows) -> float:
-    """Their commonest class, or their mean."""
-    if rows.model.target.classes:
-        return int(rows.sizes.argmax())
-    return float(sum(rows.ranks.gather(sum(np.sum(y / len(rows)) for _, y in rows))))
 
 
 def score_title(rows: int, test: Path | None = None) -> str:

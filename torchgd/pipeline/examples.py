@@ -1,4 +1,4 @@
-"""A table made ready for training: its target, what its other columns are, and a split of its rows."""
+"""A table made ready for training: its target, and what its other columns are."""
 
 import re
 from collections.abc import Mapping
@@ -13,11 +13,13 @@ from torchgd.data.features.encoding import encode
 from torchgd.data.features.learning import learn_features
 from torchgd.data.features.roles import FEW, Role, assign_roles
 from torchgd.data.features.target import Census, Target
+from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.libsvm import LABEL
 from torchgd.data.readers.reading import FILE
 from torchgd.data.readers.table import Rows, Table, listed
 from torchgd.matrix.arrays import Features, Vector, row_view
 from torchgd.pipeline.model import TableModel
+from torchgd.pipeline.options import Split
 
 MAX_WEIGHTS = 500_000_000  # features times classes
 SUMMED_ROWS = 2**14
@@ -109,25 +111,6 @@ class Examples:
             lone = self.rows[self.sizes[self.y[self.rows]] == 1]
             self.table.note(lone, "the only row of its class: is the label right?", self.target.column)
 
-    def split(self, share: float, seed: Any, before: NDArray[np.int64] | None = None) -> tuple[Rows, Rows]:
-        """Rows to train on, and `share` of each class to hold out. Every class keeps a row to train on.
-
-        Args:
-            before: how many rows each class had in the file's earlier parts. This part's are added to it.
-        """
-        order = np.random.default_rng(seed).permutation(len(self.rows))
-        groups = self.y[self.rows].astype(np.int16) if self.target.classes else np.zeros(len(order), np.int16)
-        order = order[np.argsort(groups[order], kind="stable")]
-        sizes = np.bincount(groups, minlength=max(1, len(self.sizes)))
-        before = np.zeros_like(sizes) if before is None else before
-        seen = np.stack([before, before + sizes])
-        due = np.minimum(np.rint(share * seen).astype(int), np.maximum(seen - 1, 0))
-        before += sizes
-        held = np.zeros(len(order), bool)
-        for start, count in zip(np.cumsum(sizes) - sizes, due[1] - due[0], strict=True):
-            held[order[start : start + count]] = True
-        return self.rows[~held], self.rows[held]
-
     def prepare(self, rows: Rows) -> tuple[TableModel, Any]:
         """A model with its features learned from `rows` and no estimator yet, and the matrix of the whole table."""
         model = self.untrained(learn_features([(self.table, rows)], self.roles, self.spelling))
@@ -142,6 +125,31 @@ class Examples:
                 f"{MAX_WEIGHTS:,} weights"
             )
         return TableModel(features, self.target, None if self.table.header else self.table.filled_width())
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that shapes a file's features and shards. Most fields are as for `Examples.of`.
+
+    Attributes:
+        calibration_only: another file gives the score, so the held-out rows serve only to calibrate probabilities.
+    """
+
+    target: str | None
+    reading: Reading
+    split: Split
+    kinds: Mapping[str, str]
+    spelling: str
+    regression: bool | None = None
+    calibration_only: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reading", replace(self.reading, names=[self.target] if self.target else []))
+
+    def examples(self, table: Table, census: Census | None = None) -> Examples:
+        return Examples.of(
+            table, self.target, regression=self.regression, kinds=self.kinds, spelling=self.spelling, census=census
+        )
 
 
 def target_column(table: Table, target: str | None) -> str:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from torchgd.matrix.rows import MemoryRows, Rows
 from torchgd.measures import Linear
 from torchgd.pipeline.checkpoint import FitCheckpoint
 from torchgd.pipeline.model import TableModel
-from torchgd.pipeline.options import LINEAR, WITH_C, Kind, Learner, RegressionLoss
+from torchgd.pipeline.options import LINEAR, WITH_C, Kind, Learner
 from torchgd.pipeline.predictor import Predictor, describe_estimator, described
 from torchgd.pipeline.sources import EncodedRows
 from torchgd.progress import watch
@@ -37,17 +37,16 @@ class TooLarge(ValueError):
     """This kind of model cannot take data of this size."""
 
 
-@dataclass
-class Fit:
+class Fit(NamedTuple):
     """A fitted model, its settings, and the solver's own account of it where it is linear."""
 
     model: TableModel
     learner: Learner
-    solution: Solution | None = None
+    solution: Solution | None
 
 
 def objective_of(learner: Learner, outputs: int) -> Objective:
-    loss = losses.huber(None) if learner.loss == RegressionLoss.HUBER else losses.SQUARED
+    loss = losses.huber(None) if learner.loss == "huber" else losses.SQUARED
     if learner.model in WITH_C:
         loss = losses.SQUARED_HINGE if learner.model == Kind.SVM else losses.SOFTMAX if outputs > 1 else losses.LOGISTIC
     strength = 1 / (learner.C or 1) if learner.model in WITH_C else learner.alpha or 0.0

@@ -1,6 +1,6 @@
 """A linear model's weights in the user's terms: per unit of a column, or for a category against the average row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,6 @@ from torchgd.data.features.encoders import Category, Date, Feature, Indexed, Num
 from torchgd.data.features.encoding import feature_name, usual_steps
 from torchgd.matrix.arrays import Features, Floats, Vector
 from torchgd.pipeline.model import TableModel
-
-
-def _spans(model: TableModel) -> Iterator[tuple[Feature, slice]]:
-    start = 0
-    for feature in model.features:
-        yield feature, slice(start, start := start + feature.width)
 
 
 def _means(model: TableModel) -> Floats:
@@ -27,7 +21,7 @@ def _means(model: TableModel) -> Floats:
 def _against_the_average(model: TableModel, weights: Vector, means: Floats) -> Vector:
     """A column's categories and the bias can trade any constant, so a category's own weight means nothing."""
     weights = weights.copy()
-    for feature, span in _spans(model):
+    for feature, span in model.spans():
         if isinstance(feature, Category):
             weights[:, span] -= (weights[:, span] @ means[span])[:, None]
     return weights
@@ -89,7 +83,7 @@ def inspect_model(model: TableModel) -> dict[str, Any]:
     weights, labels = _against_the_average(model, linear[0], means), classes[-len(linear[0]) :] if classes else [None]
     for label, score in zip(labels, linear[1] + linear[0] @ means, strict=True):
         record["average_row"].append({"class": label, "score": float(score)})
-    for feature, span in _spans(model):
+    for feature, span in model.spans():
         for index, own in enumerate(weights[:, span].T.tolist()):
             (meaning, divisor), column = _meaning(feature, index), getattr(feature, "column", None)
             facts = {"column": column, "feature": feature.name(index), "meaning": meaning}

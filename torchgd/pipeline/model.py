@@ -1,26 +1,25 @@
 """The model that the command line trains: an estimator, with what it needs to read a user's file."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torchgd.data.features.encoders import Feature, Indexed, width_of
+from torchgd.data.features.encoders import Feature, Indexed, build_features, describe_features, width_of
 from torchgd.data.features.encoding import encode
 from torchgd.data.features.target import Target
 from torchgd.data.readers.frames import table_of
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.reading import read_parts
 from torchgd.data.readers.table import Table
-from torchgd.matrix.arrays import Features, Floats, Targets, Vector, row_view
-from torchgd.pipeline.calibration import Calibration, in_turns
+from torchgd.matrix.arrays import Features, Floats, Indices, Targets, Vector, row_view
+from torchgd.pipeline.calibration import Calibration
 from torchgd.pipeline.notes import speaking_python
 from torchgd.pipeline.predictor import Predictor
-from torchgd.pipeline.scoring import ClassScore, RegressionScore, Score
 
 BLOCK_CELLS = 2**20  # scored at a time
 
@@ -49,11 +48,34 @@ class TableModel:
     calibration: Calibration | None = None
     means: Floats | None = None
     training: dict[str, Any] = field(default_factory=dict)
-    report: dict[str, Any] | None = None
+    report: dict[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         kind = self.predictor.name if self.predictor else "not fitted"
         return f"TableModel({kind}, target={self.target.column!r}, {width_of(self.features):,} features)"
+
+    def describe(self) -> dict[str, Any]:
+        """The model as plain data, as a file holds it."""
+        return {
+            "type": "table",
+            "features": describe_features(self.features),
+            "target": asdict(self.target),
+            "width": self.width,
+            "estimator": self.predictor and self.predictor.content,
+            "calibration": self.calibration and asdict(self.calibration),
+            "means": self.means,
+            "training": self.training,
+        }
+
+    @classmethod
+    def build(cls, content: dict[str, Any], **more: Any) -> Self:
+        """The reverse of `describe`. Version 1 has no calibration, means or training."""
+        model = cls(build_features(content["features"]), Target(**content["target"]), content["width"], **more)
+        model.means, model.training = content.get("means"), content.get("training", {})
+        if content["estimator"]:
+            model.predictor, saved = Predictor(content["estimator"]), content.get("calibration")
+            model.calibration = Calibration(**saved) if saved else model.predictor.own_calibration()
+        return model
 
     @property
     def fitted(self) -> Predictor:
@@ -81,6 +103,16 @@ class TableModel:
     def inputs(self) -> list[str]:
         """The columns that a prediction needs."""
         return list(dict.fromkeys(feature.column for feature in self.features if not isinstance(feature, Indexed)))
+
+    def spans(self) -> Iterator[tuple[Feature, slice]]:
+        """Each feature, with its columns of the matrix."""
+        start = 0
+        for feature in self.features:
+            yield feature, slice(start, start := start + feature.width)
+
+    def class_sizes(self, y: Targets) -> Indices:
+        """How many of these rows each class has. A regression's rows count as one class."""
+        return np.bincount(y, minlength=len(self.target.classes)) if self.target.classes else np.array([len(y)])
 
     def read(self, path: str | os.PathLike[str], reading: Reading | None = None) -> Table:
         """Read a file, helped by knowing which columns it should have."""
@@ -189,23 +221,6 @@ class TableModel:
         """A column for each class, of which the largest wins; or one with the predicted number."""
         blocks = [scores for _, scores in self.blocks(X)]
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-
-    def score(self, shards: Iterable[tuple[Features, Targets]], calibrations: Sequence[Calibration] = ()) -> Score:
-        """How well it predicts the numbers or class indices of these (X, y).
-
-        Args:
-            calibrations: to use for each shard's rows in turn, in place of its own.
-        """
-        classes = self.target.classes
-        calibrations = calibrations or ([self.calibration] if self.calibration else [])
-        total: Any = ClassScore(classes) if classes else RegressionScore()
-        for X, y in shards:
-            for rows, scores in self.blocks(X):
-                if classes:
-                    total += ClassScore.of(classes, y[rows], scores, in_turns(calibrations, scores, rows.start))
-                else:
-                    total += RegressionScore.of(y[rows], scores[:, 0])
-        return total
 
 
 def _renamed(table: Table, names: Sequence[str]) -> Table:

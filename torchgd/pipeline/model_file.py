@@ -1,13 +1,12 @@
 """What a model file holds. docs/model-format.md is the specification, and files of every version must load for ever."""
 
 import os
-from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torchgd
 from torchgd import storage
-from torchgd.pipeline.calibration import Calibration
-from torchgd.pipeline.predictor import Predictor, build_estimator, describe_estimator, is_estimator
+from torchgd.pipeline.predictor import build_estimator, describe_estimator, is_estimator
 
 KIND = "model"
 MODULES = ("Adaline", "KernelSVM", "LinearSVM", "SoftmaxRegression")  # the only ones that a file can name
@@ -33,29 +32,28 @@ def load(path: str | os.PathLike[str]) -> Any:
         return _build(content)
 
 
+def open_model(path: Path, pictures: bool = False) -> "torchgd.TableModel":
+    """For a command: a model that `train` wrote, or with `pictures` also one that `mnist` did."""
+    model = load(path)
+    if hasattr(model, "framing") and not pictures:
+        raise ValueError(f"{path} classifies pictures, and has no columns. Use it with torchgd predict {path} PICTURE")
+    if not isinstance(model, torchgd.TableModel):
+        raise ValueError(
+            f"{path} holds a {type(model).__name__} saved from Python, which does not know how to read a file's "
+            "columns. Use it through torchgd.load, or make a model with torchgd train"
+        )
+    return model
+
+
 def _describe(model: Any) -> dict[str, Any]:
     name = type(model).__name__
     if name in MODULES and type(model) is getattr(torchgd.nn, name):
         return {"type": "module", "class": name, "arguments": _arguments(model), "state": model.state_dict()}
     if is_estimator(model):
         return describe_estimator(model)
-    from torchgd.data.features.encoders import describe_features
-    from torchgd.pipeline.model import TableModel
-
-    if not isinstance(model, TableModel):
-        raise TypeError(f"torchgd.save takes torchgd's own estimators, modules and models, and not a {name}")
-    content = {
-        "type": "table",
-        "features": describe_features(model.features),
-        "target": asdict(model.target),
-        "width": model.width,
-        "estimator": model.fitted.content,
-        "calibration": model.calibration and asdict(model.calibration),
-        "means": model.means,
-        "training": model.training,
-    }
-    framing = getattr(model, "framing", None)
-    return content | {"type": "pictures", "framing": framing._asdict()} if framing else content
+    if isinstance(model, torchgd.TableModel):
+        return model.describe()
+    raise TypeError(f"torchgd.save takes torchgd's own estimators, modules and models, and not a {name}")
 
 
 def _build(content: dict[str, Any]) -> Any:
@@ -83,25 +81,17 @@ def _arguments(module: Any) -> dict[str, Any]:
     return arguments
 
 
-def _build_table_model(content: dict[str, Any]) -> Any:
-    from torchgd.data.features.encoders import build_features, width_of
-    from torchgd.data.features.target import Target
-    from torchgd.pipeline.model import TableModel
-
-    features, predictor = build_features(content["features"]), Predictor(content["estimator"])
-    parts = features, Target(**content["target"]), content["width"], predictor
+def _build_table_model(content: dict[str, Any]) -> "torchgd.TableModel":
     if content["type"] == "pictures":
         from torchgd.data.pictures import Framing
         from torchgd.pipeline.pictures import PictureModel
 
         framing = Framing(**content["framing"])
-        model, inputs = PictureModel(*parts, framing=framing), framing.height * framing.width
+        model: torchgd.TableModel = PictureModel.build(content, framing=framing)
+        inputs = framing.height * framing.width
     else:
-        model, inputs = TableModel(*parts), width_of(features)  # type: ignore[assignment]
-    if inputs != predictor.attributes["n_features_in_"]:
+        model = torchgd.TableModel.build(content)
+        inputs = sum(feature.width for feature in model.features)
+    if inputs != content["estimator"]["attributes"]["n_features_in_"]:
         raise ValueError("its features do not fit its weights")
-    # Version 1 has none of these.
-    saved = content.get("calibration")
-    model.calibration = Calibration(**saved) if saved else predictor.own_calibration()
-    model.means, model.training = content.get("means"), content.get("training", {})
     return model

@@ -1,14 +1,16 @@
-"""The settings of a training, checked. This imports only the standard library, so that --help stays quick."""
+"""The settings of a training, checked. Each field is an option of `torchgd train` and a keyword of `torchgd.train`.
+
+This imports no numerical library, so that --help stays quick.
+"""
 
 import math
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-DEFAULT_HOLDOUT = 0.2
+from typer import Option
 
 
 class OptionError(ValueError):
@@ -24,18 +26,9 @@ class Kind(StrEnum):
     NAIVE_BAYES = "naive-bayes"
 
 
-class Kernel(StrEnum):
-    RBF = "rbf"
-    POLY = "poly"
-    LINEAR = "linear"
-    SIGMOID = "sigmoid"
-
-
-class RegressionLoss(StrEnum):
-    SQUARED = "squared"
-    HUBER = "huber"
-
-
+Kernel = Literal["rbf", "poly", "linear", "sigmoid"]
+RegressionLoss = Literal["squared", "huber"]
+Spelling = Literal["auto", "merge", "exact"]
 WITH_C = (Kind.SVM, Kind.LOGISTIC, Kind.KERNEL_SVM)
 WITH_ALPHA = (Kind.ADALINE, Kind.REGRESSION)
 LINEAR = (Kind.SVM, Kind.LOGISTIC, *WITH_ALPHA)
@@ -60,20 +53,32 @@ def flag(name: str) -> str:
 class Learner:
     """A kind of model and its settings. What is None takes its default, or is chosen from the rows."""
 
-    model: Kind | None = None
-    C: float | None = None
-    cv: bool = False
-    alpha: float | None = None
-    l1_ratio: float | None = None
-    loss: RegressionLoss | None = None
-    kernel: Kernel | None = None
-    gamma: float | None = None
-    solver: str | None = None
-    balanced: bool = False
-    device: str = "cpu"
+    model: Annotated[
+        Kind | None,
+        Option(case_sensitive=False, show_default="regression for a number, svm for classes", help="The model."),
+    ] = None
+    C: Annotated[
+        float | None, Option("--C", "-C", show_default="1", help="The loss's weight in an SVM or logistic regression.")
+    ] = None
+    alpha: Annotated[
+        float | None, Option(show_default="chosen from the rows", help="The penalty of a regression or of ADALINE.")
+    ] = None
+    cv: Annotated[bool, Option("--cv", help="Choose C or alpha by cross-validation on the training rows.")] = False
+    l1_ratio: Annotated[
+        float | None, Option(show_default="0", help="The penalty's share of L1, which sets weights to zero.")
+    ] = None
+    loss: Annotated[
+        RegressionLoss | None,
+        Option(case_sensitive=False, show_default="squared", help="A regression's loss. huber resists outliers."),
+    ] = None
+    kernel: Annotated[Kernel | None, Option(case_sensitive=False, show_default="rbf", help="The SVM's kernel.")] = None
+    gamma: Annotated[float | None, Option(show_default="by the features' variance", help="The kernel's scale.")] = None
+    solver: Annotated[str | None, Option(show_default="auto", help="A linear model's, as sgd, sgdm, adagrad.")] = None
+    balanced: Annotated[bool, Option("--balanced", help="Weigh every class alike, however rare.")] = False
+    device: Annotated[Literal["auto", "cpu", "cuda"], Option(case_sensitive=False, help="Where to fit.")] = "cpu"
 
     def __post_init__(self) -> None:
-        for name, choices in {"model": Kind, "loss": RegressionLoss, "kernel": Kernel}.items():
+        for name, choices in {"model": Kind, "loss": get_args(RegressionLoss), "kernel": get_args(Kernel)}.items():
             if getattr(self, name) not in (None, *choices):
                 raise OptionError(f"--{name} takes {', '.join(choices)}, and not {getattr(self, name)!r}.")
         for name in ("C", "alpha"):
@@ -100,6 +105,11 @@ class Learner:
         """Logistic regression's own probabilities are right, unless its classes were reweighted or C suits accuracy."""
         return not self.regression and (self.model != Kind.LOGISTIC or self.balanced or self.cv)
 
+    @property
+    def needs_cross_validation(self) -> bool:
+        """An L1 regression has no other way to choose its alpha."""
+        return self.cv or bool(self.model == Kind.REGRESSION and self.l1_ratio and self.alpha is None)
+
     def for_target(self, regression: bool) -> Self:
         return replace(self, model=self.model or (Kind.REGRESSION if regression else Kind.SVM))
 
@@ -111,20 +121,16 @@ class Learner:
 
 @dataclass(frozen=True)
 class Split:
-    """Which rows to hold out.
+    """Which rows to hold out."""
 
-    Attributes:
-        holdout: their share.
-        group: a column whose equal values stay on one side.
-        time: a column whose latest rows are held out.
-        calibration_only: another file gives the score, so these rows serve only to calibrate probabilities.
-    """
-
-    holdout: float = DEFAULT_HOLDOUT
-    seed: int = 0
-    group: str | None = None
-    time: str | None = None
-    calibration_only: bool = False
+    holdout: Annotated[float, Option(help="The share of the rows to hold out for the score.")] = 0.2
+    seed: Annotated[
+        int, Option(min=0, max=2**32 - 1, help="Decides which rows are held out, and the solver's order.")
+    ] = 0
+    group: Annotated[
+        str | None, Option(metavar="COLUMN", help="Keep rows with the same value, such as a customer, on one side.")
+    ] = None
+    time: Annotated[str | None, Option(metavar="COLUMN", help="Hold out the latest rows by this column.")] = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.holdout < 1:
@@ -137,11 +143,20 @@ class Split:
 class Streaming:
     """Whether and how to train from shards on disk."""
 
-    stream: bool = False
-    cache: Path | None = None
-    epochs: int | None = None
-    checkpoint: Path | None = None
-    resume: bool = False
+    stream: Annotated[bool, Option("--stream", help="Train from shards on disk, even if the file fits in memory.")] = (
+        False
+    )
+    cache: Annotated[
+        Path | None,
+        Option(file_okay=False, metavar="FOLDER", show_default="the user's cache", help="Where to keep the shards."),
+    ] = None
+    epochs: Annotated[
+        int | None, Option(show_default="until it converges", help="A fixed budget of passes over the shards.")
+    ] = None
+    checkpoint: Annotated[
+        Path | None, Option(dir_okay=False, help="A file to keep the training's state in, each epoch.")
+    ] = None
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint, if there is one yet.")] = False
 
     def __post_init__(self) -> None:
         if self.resume and not self.checkpoint:
@@ -160,14 +175,25 @@ class Streaming:
         return first, first and first.with_name(f"{first.name}.all")
 
 
-def column_kinds(**columns: Sequence[str] | None) -> dict[str, str]:
-    """From the columns of each kind, such as `ignore`, to the kind of each column."""
+def columns(
+    number: Annotated[list[str] | None, Option(metavar="COLUMN", help="Take it for numbers. Repeatable.")] = None,
+    category: Annotated[list[str] | None, Option(metavar="COLUMN", help="Take it for categories. Repeatable.")] = None,
+    text: Annotated[list[str] | None, Option(metavar="COLUMN", help="Take it for free text. Repeatable.")] = None,
+    ignore: Annotated[list[str] | None, Option(metavar="COLUMN", help="Leave it out. Repeatable.")] = None,
+    spelling: Annotated[
+        Spelling,
+        Option(case_sensitive=False, help='Whether "Spam", "spam" and "spam." are one label; exact also keeps "NA".'),
+    ] = "auto",
+) -> dict[str, Any]:
+    """The `kinds` and `spelling` that `Examples.of` takes. From Python, one name may stand for a list of one."""
+    if spelling not in get_args(Spelling):
+        raise OptionError(f"spelling takes auto, merge or exact, and not {spelling!r}")
     kinds: dict[str, str] = {}
-    for kind, names in columns.items():
+    for kind, names in {"number": number, "category": category, "text": text, "ignore": ignore}.items():
         for name in map(str, () if names is None else [names] if isinstance(names, str | int) else names):
             if kinds.setdefault(name, kind) != kind:
                 raise OptionError(f"{name!r} is given to both --{kinds[name]} and --{kind}.")
-    return kinds
+    return {"kinds": kinds, "spelling": spelling}
 
 
 def under_torchrun() -> bool:

@@ -30,6 +30,9 @@ class PictureModel(TableModel):
     def __repr__(self) -> str:
         return f"PictureModel({self.fitted.name}, {self.framing.height} × {self.framing.width} pixels)"
 
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"type": "pictures", "framing": self.framing._asdict()}
+
     def tables(self, paths: Iterable[Path]) -> Iterator[Table]:
         """The files, some at a time, as tables whose one column names them."""
         files = list(map(str, _without_folders(paths)))

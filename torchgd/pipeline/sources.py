@@ -1,21 +1,23 @@
-"""Where a training's rows come from. This is the source for a table in memory; `shards.source` has the other."""
+"""Where a training's rows come from. This has the source for a table in memory, and `shards` has the other."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from torchgd.data.features.roles import Role
+from torchgd.data.features.roles import FEW, Role
 from torchgd.data.features.target import Target
-from torchgd.data.readers.table import Rows, Table
-from torchgd.matrix.arrays import Features, Floats, Indices, Targets
-from torchgd.pipeline.examples import Examples, column_sums, take
+from torchgd.data.readers.reading import read_table
+from torchgd.data.readers.table import SAMPLE_ROWS, Rows, Table
+from torchgd.matrix.arrays import Features, Indices, Targets, Vector
+from torchgd.pipeline.examples import Recipe, column_sums, take
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.notes import Notes
-from torchgd.pipeline.shards.conversion import Recipe
-from torchgd.pipeline.splits import Splitter
+from torchgd.pipeline.splits import Folds, Splitter
 
 if TYPE_CHECKING:
     from torchgd.training.ranks import Ranks
@@ -37,6 +39,7 @@ class OneProcess:
 
 
 Processes: TypeAlias = "OneProcess | Ranks"
+ONE_PROCESS = OneProcess()
 
 
 @dataclass
@@ -45,7 +48,7 @@ class EncodedRows:
 
     Attributes:
         model: has the features, and is not fitted.
-        read: gives one of this process's `shards` as (X, y).
+        read: gives one of this process's `shards` as (X, y). Each is a fair sample of the rows.
         sizes: the number of rows of each class, in all the processes. For a regression, of all rows as one.
         streamed: whether they lie on disk. If not, there is one shard.
     """
@@ -55,13 +58,11 @@ class EncodedRows:
     shards: int
     sizes: Indices
     streamed: bool = False
-    ranks: Processes = OneProcess()  # noqa: RUF009
+    ranks: Processes = ONE_PROCESS
 
     @classmethod
     def of(cls, model: TableModel, X: Features, y: Targets) -> "EncodedRows":
-        classes = model.target.classes
-        sizes = np.bincount(y, minlength=len(classes)) if classes else np.array([len(y)])
-        return cls(model, lambda index: (X, y), 1, sizes)
+        return cls(model, lambda index: (X, y), 1, model.class_sizes(y))
 
     def __len__(self) -> int:
         return int(self.sizes.sum())
@@ -69,55 +70,75 @@ class EncodedRows:
     def __iter__(self) -> Iterator[tuple[Features, Targets]]:
         return map(self.read, range(self.shards))
 
+    def usual_target(self) -> float:
+        """What a baseline would always say: their commonest class, or their mean."""
+        if self.model.target.classes:
+            return int(self.sizes.argmax())
+        return float(sum(self.ranks.gather(sum(np.sum(y / len(self)) for _, y in self))))
 
-class Source(Protocol):
-    """A file's rows that have a target."""
+
+class Source(ABC):
+    """A file's `rows` that have a target, out of its `rows_read`."""
 
     target: Target
     roles: Mapping[str, Role]
     rows_read: int
     rows: int
 
+    @abstractmethod
     def split(self) -> tuple[EncodedRows, EncodedRows]:
         """The rows to train on and those held out. The features are not learned from rows that are to be scored."""
 
+    @abstractmethod
     def everything(self) -> EncodedRows: ...
 
-    def means(self) -> Floats:
+    @abstractmethod
+    def means(self) -> Vector:
         """Each feature's mean in `everything`."""
 
-    def sample(self) -> tuple[Features, Targets]:
-        """All the rows of `everything`, or a fair sample of them."""
+    def columns(self) -> list[dict[str, str]]:
+        """What --json prints of the roles."""
+        return [{"name": name, "kind": role.kind, "reason": role.reason} for name, role in self.roles.items()]
 
-    def folds(self, of_everything: bool) -> list[tuple[Rows, Rows]]:
-        """For cross-validation on the rows to train on, or on all."""
+    def describe_task(self, rows: EncodedRows, regression: bool | None) -> str:
+        """`regression` is what the user asked for."""
+        if self.target.classes:
+            task = f"classification: {self.target.column!r} has {len(self.target.classes):,} classes"
+        else:
+            task = f"regression: {self.target.column!r} is a number"
+            values = set(rows.read(0)[1][:SAMPLE_ROWS])
+            if regression is None and len(values) <= FEW and not any(value % 1 for value in values):
+                task += ". If its values are classes, add --model svm"
+        return f"{self.rows_read:,} rows, of which {self.rows:,} are used. The task is {task}"
 
 
-class MemorySource:
+class MemorySource(Source):
     """The features of `everything` are learned again, from all the rows."""
 
-    def __init__(self, table: Table, recipe: Recipe, notes: Notes) -> None:
-        self._notes = notes
-        choices = {"regression": recipe.regression, "kinds": recipe.kinds, "spelling": recipe.spelling}
-        with notes.on(table):
-            examples = self._examples = Examples.of(table, recipe.target, **choices)  # type: ignore[arg-type]
-            self._splitter = Splitter(recipe.split, examples, len(examples.rows))
+    def __init__(self, data: Path | Table, recipe: Recipe, notes: Notes) -> None:
+        self._recipe, self._notes = recipe, notes
+        with notes.on(read_table(data, recipe.reading) if isinstance(data, Path) else data) as table:
+            examples = self._examples = recipe.examples(table)
+            self._splitter = Splitter(recipe.split, examples, len(examples.rows), recipe.calibration_only)
             self._trained, self._held = self._splitter(examples)
-        # A LIBSVM file's features are used as they are, so there is nothing to learn from the rows to be scored.
-        self._learns_once = recipe.split.calibration_only or not len(self._held) or table.matrix is not None
         self._everything: EncodedRows | None = None
-        self.target, self.rows_read, self.rows = examples.target, len(table), len(examples.rows)
-        self.roles: Mapping[str, Role] = examples.roles
+        self.target, self.roles = examples.target, examples.roles
+        self.rows_read, self.rows = len(table), len(examples.rows)
 
     def _encoded(self, model: TableModel, X: Features, rows: Rows) -> EncodedRows:
         return EncodedRows.of(model, take(X, rows), take(self._examples.y, rows))
 
     def split(self) -> tuple[EncodedRows, EncodedRows]:
-        with self._notes.on(self._examples.table):
-            model, X = self._examples.prepare(self._examples.rows if self._learns_once else self._trained)
+        examples = self._examples
+        # A LIBSVM file's features are used as they are, so there is nothing to learn from the rows to be scored.
+        learns_once = self._recipe.calibration_only or not len(self._held) or examples.table.matrix is not None
+        with self._notes.on(examples.table):
+            model, X = examples.prepare(examples.rows if learns_once else self._trained)
+        if examples.table.matrix is not None:  # X takes its place, which makes room for the copies below
+            examples.table = replace(examples.table, matrix=None)
         training, held = self._encoded(model, X, self._trained), self._encoded(model, X, self._held)
-        if self._learns_once:
-            self._everything = self._encoded(model, X, self._examples.rows) if len(held) else training
+        if learns_once:
+            self._everything = self._encoded(model, X, examples.rows) if len(held) else training
         return training, held
 
     def everything(self) -> EncodedRows:
@@ -125,11 +146,10 @@ class MemorySource:
             self._everything = self._encoded(*self._examples.prepare(self._examples.rows), self._examples.rows)
         return self._everything
 
-    def sample(self) -> tuple[Features, Targets]:
-        return self.everything().read(0)
+    def means(self) -> Vector:
+        return column_sums(self.everything().read(0)[0]) / self.rows
 
-    def means(self) -> Floats:
-        return column_sums(self.sample()[0]) / self.rows
-
-    def folds(self, of_everything: bool) -> list[tuple[Rows, Rows]]:
-        return self._splitter.folds(self._examples, self._examples.rows if of_everything else self._trained)
+    def folds(self) -> Folds:
+        """For cross-validation on the rows that are not to be scored."""
+        rows = self._examples.rows if self._recipe.calibration_only else self._trained
+        return self._splitter.folds(self._examples, rows)

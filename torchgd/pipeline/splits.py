@@ -17,13 +17,14 @@ from torchgd.data.features.encoders import Number
 from torchgd.data.features.learning import learn_features
 from torchgd.data.features.roles import Role, assign_roles
 from torchgd.data.readers.table import Rows, Table
-from torchgd.matrix.arrays import Vector
+from torchgd.matrix.arrays import Indices, Vector
 from torchgd.pipeline.examples import Examples
 from torchgd.pipeline.options import Split
 
 FOLDS = 5
 NOTATION = r"[\s\pZ]+|^\+?0*|\.0*$"  # "Acme Ltd." and "acme  ltd" are one group, as are 7, 007 and 7.0
 CALIBRATION_ROWS = 10_000  # ample for two parameters, even with a class of 1%
+Folds = list[tuple[Rows, Rows]]
 
 
 class Splitter:
@@ -32,12 +33,13 @@ class Splitter:
     Args:
         sample: all the rows, or a random sample of them. A column of groups is left out of its roles.
         rows: how many there are in all.
+        calibration_only: hold out no more rows than calibrating probabilities needs.
     """
 
-    def __init__(self, split: Split, sample: Examples, rows: int) -> None:
+    def __init__(self, split: Split, sample: Examples, rows: int, calibration_only: bool = False) -> None:
         self._split, self._share, self._cut = split, split.holdout, np.inf
         self._classes = max(1, len(sample.sizes))
-        if split.calibration_only:
+        if calibration_only:
             self._share = min(split.holdout, CALIBRATION_ROWS / rows) if sample.target.classes else 0
         self.column = sample.table.find(name) if (name := split.group or split.time) else ""
         if self.column and self.column == sample.target.column:
@@ -58,21 +60,28 @@ class Splitter:
         """The rows to train on, and those to hold out."""
         if not self._share:
             return examples.rows, examples.rows[:0]
-        if not self.column:
-            part = examples.table.part
-            return examples.split(self._share, [self._split.seed, part] if part else [self._split.seed], self._seen)
-        held = self._keys(examples.table)[examples.rows] > self._cut
+        held = self._keys(examples.table)[examples.rows] > self._cut if self.column else self._at_random(examples)
         return examples.rows[~held], examples.rows[held]
 
-    def folds(self, examples: Examples, rows: Rows) -> list[tuple[Rows, Rows]]:
+    def _at_random(self, examples: Examples) -> np.ndarray:
+        """A mask of the same share of each class, counting the earlier parts. Every class keeps a row to train on."""
+        seed, part = self._split.seed, examples.table.part
+        order, sizes = _shuffled_by_class(examples, examples.rows, [seed, part] if part else [seed])
+        seen = np.stack([self._seen, self._seen + sizes])
+        due = np.minimum(np.rint(self._share * seen).astype(int), np.maximum(seen - 1, 0))
+        self._seen += sizes
+        held = np.zeros(len(order), bool)
+        for start, count in zip(np.cumsum(sizes) - sizes, due[1] - due[0], strict=True):
+            held[order[start : start + count]] = True
+        return held
+
+    def folds(self, examples: Examples, rows: Rows) -> Folds:
         """Pairs of places in `rows` to train on and to score. By time, each fold trains on all that came before it."""
         if self.column:
             keys, pieces = self._keys(examples.table)[rows], FOLDS + bool(self._split.time)
             edges = [-np.inf, *np.unique(self._cuts(keys, np.arange(1, pieces) / pieces)), np.inf]
         else:
-            order = np.random.default_rng(self._split.seed).permutation(len(rows))
-            if examples.target.classes:  # dealt class by class, so that each fold has its share of each
-                order = order[np.argsort(examples.y[rows][order], kind="stable")]
+            order, _ = _shuffled_by_class(examples, rows, [self._split.seed])  # each fold gets its share of each
             keys, edges = np.empty(len(rows)), list(range(-1, FOLDS))
             keys[order] = np.arange(len(rows)) % FOLDS
         folds = []
@@ -98,6 +107,15 @@ class Splitter:
         spellings = pc.replace_substring_regex(pc.utf8_lower(names), NOTATION, "").cast(pa.binary()).to_pylist()
         hashes = np.fromiter(map(zlib.crc32, spellings), np.uint64, len(spellings))
         return _scrambled(hashes + np.uint64(self._split.seed << 32))[codes]
+
+
+def _shuffled_by_class(examples: Examples, rows: Rows, seed: list[int]) -> tuple[Rows, Indices]:
+    """Places in `rows`, class by class and otherwise in a random order; and how many each class has."""
+    order = np.random.default_rng(seed).permutation(len(rows))
+    if not examples.target.classes:
+        return order, np.array([len(rows)])
+    y = examples.y[rows].astype(np.int16)  # which is quick to sort
+    return order[np.argsort(y[order], kind="stable")], np.bincount(y, minlength=len(examples.sizes))
 
 
 def _time_reader(sample: Examples, column: str) -> Number:

@@ -11,15 +11,13 @@ from torchgd.data.features.learning import learn_features
 from torchgd.data.features.roles import as_number, assign_roles
 from torchgd.data.readers import files
 from torchgd.data.readers.parquet import is_parquet
-from torchgd.data.readers.reading import read_parts
+from torchgd.data.readers.reading import WORKBOOKS, read_parts
 from torchgd.data.readers.table import Table
-from torchgd.pipeline.examples import target_column
+from torchgd.pipeline.examples import Recipe, target_column
 from torchgd.pipeline.fitting import objective_of, settings_of
 from torchgd.pipeline.limits import memory_left
 from torchgd.pipeline.notes import Notes
 from torchgd.pipeline.options import LINEAR, Learner, OptionError, Streaming
-from torchgd.pipeline.shards.cache import can_stream
-from torchgd.pipeline.shards.conversion import Recipe
 from torchgd.solvers.linear import require_streamable
 
 RESERVE = 2**28  # bytes for the libraries that a large fit has yet to load
@@ -29,12 +27,24 @@ PARSED_CELL = 12  # bytes: a number, and the index of its spelling
 TERMS = 100  # the most bytes of features that a byte of text gives, as runs of characters
 
 
+def can_stream(data: Path | Table) -> bool:
+    return isinstance(data, Path) and (is_parquet(data) or (data.is_file() and data.suffix.lower() not in WORKBOOKS))
+
+
 def must_stream(data: Path | Table, recipe: Recipe, learner: Learner, streaming: Streaming, notes: Notes) -> bool:
     """Raises at once if it must, and an option cannot go with that."""
     if streaming.is_asked_for:
         if not isinstance(data, Path):
             raise OptionError("--stream and --checkpoint need a file, and this table is in memory already.")
         _refuse_what_cannot_stream(learner, "--stream, which --checkpoint and torchrun imply")
+        if not data.exists():
+            raise FileNotFoundError(f"{data} does not exist")
+        if not can_stream(data):
+            kind = "a workbook" if data.is_file() else "a folder of texts" if data.is_dir() else "a pipe or a device"
+            raise ValueError(
+                f"{data} is {kind}, and only a CSV, TSV, LIBSVM or Parquet file can be streamed. Save it as one, or "
+                "train without --stream, --checkpoint and torchrun"
+            )
         return True
     if isinstance(data, Path) and can_stream(data) and _exceeds_memory(data, recipe):
         stream_unasked(data, learner, notes)

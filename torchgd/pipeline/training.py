@@ -5,53 +5,34 @@ split the rows → choose the penalty → fit → calibrate and score on the hel
 
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from torchgd import report
-from torchgd.data.features.roles import FEW
-from torchgd.data.readers.reading import read_table
-from torchgd.data.readers.table import SAMPLE_ROWS, Table, listed
+from torchgd.data.readers.table import Table, listed
 from torchgd.devices import choose_device
 from torchgd.history import Callback
 from torchgd.matrix.arrays import Weights
 from torchgd.pipeline import destination, diagnostics, evaluation, fitting
-from torchgd.pipeline.checkpoint import FitCheckpoint
+from torchgd.pipeline.checkpoint import FitCheckpoint, check_checkpoints
+from torchgd.pipeline.examples import Recipe
 from torchgd.pipeline.inspection import influential
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.notes import Notes
-from torchgd.pipeline.options import TAKEN_BY, Kind, Learner, Streaming, flag, under_torchrun
+from torchgd.pipeline.options import TAKEN_BY, Learner, Streaming, flag, under_torchrun
 from torchgd.pipeline.scoring import ClassScore, Score
-from torchgd.pipeline.shards.cache import can_stream
-from torchgd.pipeline.shards.conversion import Recipe
-from torchgd.pipeline.shards.source import ShardSource, open_shards
-from torchgd.pipeline.sources import EncodedRows, MemorySource, OneProcess, Processes, Source
-from torchgd.pipeline.streaming import must_stream, stream_unasked
+from torchgd.pipeline.shards.shard_file import ShardSource
+from torchgd.pipeline.sources import ONE_PROCESS, EncodedRows, MemorySource, Processes, Source
+from torchgd.pipeline.streaming import can_stream, must_stream, stream_unasked
 from torchgd.pipeline.tuning import cross_validated, with_penalty
 from torchgd.report import summary
 
 if TYPE_CHECKING:
     from torchgd.report.tensorboard import TensorBoard
-
-
-@dataclass
-class Outcome:
-    """A finished training.
-
-    Attributes:
-        model: of all the rows that have a target.
-        record: what --json prints.
-        sections: the same as tables.
-    """
-
-    model: TableModel
-    record: dict[str, Any]
-    sections: list[summary.Section] = field(default_factory=list)
 
 
 @dataclass
@@ -76,83 +57,96 @@ class Training:
     logdir: Path | None = None
 
     def __post_init__(self) -> None:
-        split = self.recipe.split
-        if self.test is not None:
-            split = replace(split, holdout=split.holdout * self.learner.needs_calibration, calibration_only=True)
-        self.recipe = replace(self.recipe, regression=self.learner.regression, split=split)
+        split, has_test = self.recipe.split, self.test is not None
+        if has_test and not self.learner.needs_calibration:
+            split = replace(split, holdout=0.0)
+        self.recipe = replace(self.recipe, regression=self.learner.regression, split=split, calibration_only=has_test)
         self._name = self.data.resolve().name if isinstance(self.data, Path) else "table"
         self._board: TensorBoard | None = None
         self._test_rows: evaluation.LabelledFile | None = None
 
-    def run(self) -> Outcome:
-        """Train, save and log. Of torchrun's processes only the first saves and reports."""
+    def run(self) -> TableModel:
+        """Train, save and log. Of torchrun's processes only the first saves, and has a `report` with the scores."""
+        if self.learner.device != "auto":  # which needs the data's size
+            choose_device(self.learner.device)
         streamed = must_stream(self.data, self.recipe, self.learner, self.streaming, self.notes)
         with self.notes.on_warnings(), self._processes() as ranks:
             with ranks.together():
                 if ranks.rank == 0:
-                    destination.check_destinations(self._destination(), self.streaming)
-                    if isinstance(self.test, Path) and not self.test.exists():
-                        raise FileNotFoundError(f"{self.test} does not exist")
-            try:
-                outcome, score = self._train(streamed, ranks)
-            except MemoryError:
-                if streamed or not (isinstance(self.data, Path) and can_stream(self.data)):
-                    raise
-                outcome = None
-            if outcome is None:  # out here, where the failed attempt's arrays have been let go
-                stream_unasked(self.data, self.learner, self.notes)
-                outcome, score = self._train(True, ranks)
-        return self._conclude(outcome, score) if ranks.rank == 0 else outcome
+                    self._check_paths()
+            model, score = self._train_streamed(ranks) if streamed else self._train_in_memory()
+        if ranks.rank == 0:
+            self._conclude(model, score)
+        return model
 
     def _destination(self) -> Path | None:
-        return self.out or (destination.free_name(Path(self._name)) if self.default_out else None)
+        return self.out or (destination.free_name(self._name) if self.default_out else None)
+
+    def _check_paths(self) -> None:
+        if out := self._destination():
+            destination.check_destination(out)
+        check_checkpoints(self.streaming, out)
+        if isinstance(self.test, Path) and not self.test.exists():
+            raise FileNotFoundError(f"{self.test} does not exist")
 
     @contextmanager
     def _processes(self) -> Iterator[Processes]:
         if not under_torchrun():
-            yield OneProcess()
+            yield ONE_PROCESS
             return
         from torchgd.training.ranks import launched
 
         with launched(choose_device(self.learner.device)) as ranks:
-            self.learner = replace(self.learner, device=str(ranks.device))
+            self.learner = replace(self.learner, device=str(ranks.device))  # type: ignore[arg-type]
             yield ranks
 
-    def _source(self, streamed: bool, ranks: Processes) -> AbstractContextManager[Source]:
-        if streamed and isinstance(self.data, Path):
-            return open_shards(self.data, self.recipe, self.streaming.cache, ranks, self.notes)
-        return nullcontext(open_table(self.data, self.recipe, self.notes))
+    def _train_in_memory(self) -> tuple[TableModel, Score]:
+        try:
+            return self._train(MemorySource(self.data, self.recipe, self.notes))
+        except MemoryError:
+            if not can_stream(self.data):
+                raise
+        stream_unasked(self.data, self.learner, self.notes)  # out here, the failed attempt's arrays have been let go
+        return self._train_streamed(ONE_PROCESS)
 
-    def _train(self, streamed: bool, ranks: Processes) -> tuple[Outcome, Score]:
+    def _train_streamed(self, ranks: Processes) -> tuple[TableModel, Score]:
+        from torchgd.pipeline.shards.opening import open_shards
+
+        assert isinstance(self.data, Path)
+        with open_shards(self.data, self.recipe, self.streaming.cache, ranks, self.notes) as source:
+            return self._train(source)
+
+    def _train(self, source: Source) -> tuple[TableModel, Score]:
         """The model of all the rows, and the first fit's score on the held-out ones."""
-        with self._source(streamed, ranks) as source:
-            learner, split = self.learner.for_target(source.target.classes is None), self.recipe.split
-            training, held = source.split()
-            announce(self.data, source, training, self.recipe.regression, self.notes)
-            with ranks.together():
-                if self.test is not None and ranks.rank == 0:
-                    test = evaluation.LabelledFile(training.model, self.test, self.recipe.reading, self.notes)
-                    self._test_rows = test
+        recipe, learner = self.recipe, self.learner.for_target(source.target.classes is None)
+        training, held = source.split()
+        name = self.data if isinstance(self.data, Path) else self.data.source
+        self.notes.say(f"{name}: {source.describe_task(training, recipe.regression)}")
+        with training.ranks.together():
+            if self.test is not None and training.ranks.rank == 0:
+                self._test_rows = evaluation.LabelledFile(training.model, self.test, recipe.reading, self.notes)
 
-            started = time.perf_counter()
-            known = source.everything() if split.calibration_only else training  # all that is not to be scored
-            folds = partial(source.folds, split.calibration_only)
-            calibrated = bool(len(held) and source.target.classes and learner.needs_calibration)
-            learner = cross_validated(learner, known, folds, calibrated, split.seed, self.notes)
-            self._guess, fit = evaluation.baseline_guess(known), self._fit(learner, source, training)
-            calibrations, score = [], fit.model.score([])
-            if len(held):
-                if calibrated:
-                    calibrations = evaluation.calibrate(fit.model, held, training.sizes)
-                if not split.calibration_only:
-                    score = evaluation.score_held_out(fit.model, held, calibrations[1:])
-                self._note_absent_classes(training)
-                del training, held, known  # to make room for the features of all the rows
-                fit = self._fit(learner, source, source.everything(), fit.model.fitted.linear, is_refit=True)
-            seconds, model = time.perf_counter() - started, fit.model
-            model.calibration = calibrations[0] if calibrations else model.calibration
-            model.means, model.training = source.means().astype(np.float32), self._settings(fit.learner, source)
-            return Outcome(model, self._record(fit, source, seconds)), score
+        started = time.perf_counter()
+        known = source.everything() if recipe.calibration_only else training  # all that is not to be scored
+        calibrated = len(held) > 0 and learner.needs_calibration
+        if learner.needs_cross_validation:
+            assert isinstance(source, MemorySource)
+            learner = cross_validated(learner, known, source.folds(), calibrated, recipe.split.seed, self.notes)
+        self._guess, fit = known.usual_target(), self._fit(learner, source, training)
+        calibrations = evaluation.calibrate(fit.model, held, training.sizes) if calibrated else []
+        score = evaluation.score(fit.model, [] if recipe.calibration_only or not len(held) else held, calibrations[1:])
+        if len(held):
+            first, *others = held.ranks.gather(score)
+            score = sum(others, first)
+            self._note_absent_classes(training)
+            del training, held, known  # to make room for the features of all the rows
+            fit = self._fit(learner, source, source.everything(), fit.model.fitted.linear, is_refit=True)
+        seconds, model = time.perf_counter() - started, fit.model
+        model.calibration = calibrations[0] if calibrations else model.calibration
+        model.means, model.training = source.means().astype(np.float32), self._settings(fit.learner, source)
+        self.notes.add(diagnostics.warning_signs(model, source.everything()))
+        model.report = _record(fit, source, seconds)
+        return model, score
 
     def _fit(
         self, learner: Learner, source: Source, rows: EncodedRows, start: Weights | None = None, is_refit: bool = False
@@ -168,10 +162,9 @@ class Training:
             callbacks.append(report.ProgressBar("on all rows" if is_refit else str(learner.model)))
         checkpoint = None
         if (path := self.streaming.checkpoints[is_refit]) and isinstance(source, ShardSource):
-            agreed = {flag(name): getattr(learner, name) for name in ("model", *TAKEN_BY)}
-            agreed |= {flag(name): getattr(self.recipe.split, name) for name in ("holdout", "seed", "group", "time")}
-            agreed |= {"--target": source.target.column, "--epochs": epochs}
-            checkpoint = FitCheckpoint(path, agreed, source.data, rows.ranks)
+            agreed = {name: getattr(learner, name) for name in ("model", *TAKEN_BY)} | vars(self.recipe.split)
+            agreed |= {"target": source.target.column, "epochs": epochs}
+            checkpoint = FitCheckpoint(path, {flag(name): value for name, value in agreed.items()}, source)
         fit = fitting.fit(learner, rows, fitting.settings_of(learner, seed, epochs), callbacks, start, checkpoint)
         if fit.solution and (epochs or not fit.solution.converged):
             ending = "converged" if fit.solution.converged else "ended" if epochs else "stopped"
@@ -195,72 +188,48 @@ class Training:
             **{"file": self._name, "rows": source.rows, "holdout": split.holdout, "seed": split.seed},
         }
 
-    def _record(self, fit: fitting.Fit, source: Source, seconds: float) -> dict[str, Any]:
-        model, learner, solution = fit.model, fit.learner, fit.solution
-        X, y = source.sample()
-        self.notes.add(diagnostics.leaking_columns(model, X, y))
-        if learner.model == Kind.REGRESSION:
-            self.notes.add(diagnostics.extreme_targets(model, source.everything()))
-        penalties = {"C": learner.C, "alpha": learner.alpha}
-        ending = {}
-        if solution:  # a solver may give NumPy's scalars, which JSON does not take
-            ending = {"converged": bool(solution.converged), "gap": solution.gap, "passes": int(solution.passes)}
-        return {
-            "model": str(learner.model),
-            "task": "classification" if model.target.classes else "regression",
-            "target": model.target.column,
-            "rows_read": source.rows_read,
-            "train_rows": source.rows,
-            **{name: value for name, value in penalties.items() if value is not None},
-            **ending,
-            "columns": describe_columns(source),
-            "features": X.shape[1],
-            "influential": influential(model, X),
-            "train_seconds": seconds,
-        }
-
-    def _conclude(self, outcome: Outcome, score: Score) -> Outcome:
+    def _conclude(self, model: TableModel, score: Score) -> None:
         """Saving comes first, so that neither a fault far down the test file nor the log can cost the training."""
-        model, record, out = outcome.model, outcome.record, self._destination()
-        if out:
+        if out := self._destination():
             destination.save_trained(model, out)
         try:
-            score = model.score(self._test_rows) if self._test_rows else score
+            score = evaluation.score(model, self._test_rows) if self._test_rows else score
         except (ValueError, OSError):
             self.notes.say(f"Saved {out}, without a score" if out else "")
             raise
         if not score.rows:
             self.notes.say("No rows are held out, so there is no score", "yellow")
         figures = evaluation.figures(model, score, self._guess)
-        record |= {"test_rows": score.rows, **figures, "notes": self.notes.told, "out": out and str(out)}
-        title = evaluation.score_title(score.rows, self.test if isinstance(self.test, Path) else None)
-        outcome.sections = summary.training_sections(title, record)
+        model.report |= {"test_rows": score.rows, **figures, "notes": self.notes.told, "out": out and str(out)}
         if self._board:
             curve = score.curve_rows(model.calibration) if isinstance(score, ClassScore) else None
             measures = {name: figures[name] for name in summary.MEASURES if figures.get(name) is not None}
-            self._board.log_summary(measures, outcome.sections, curve)
-        record["run_dir"] = str(self._board.folder) if self._board and self._board.folder else None
-        model.report = record
-        return outcome
+            self._board.log_summary(measures, self.sections(model.report), curve)
+        model.report["run_dir"] = str(self._board.folder) if self._board and self._board.folder else None
+
+    def sections(self, record: dict[str, Any]) -> list[summary.Section]:
+        """A model's `report` as tables."""
+        title = evaluation.score_title(record["test_rows"], self.test if isinstance(self.test, Path) else None)
+        return summary.training_sections(title, record)
 
 
-def open_table(data: Path | Table, recipe: Recipe, notes: Notes) -> MemorySource:
-    return MemorySource(read_table(data, recipe.reading) if isinstance(data, Path) else data, recipe, notes)
-
-
-def describe_columns(source: Source) -> list[dict[str, str]]:
-    return [{"name": name, "kind": role.kind, "reason": role.reason} for name, role in source.roles.items()]
-
-
-def announce(data: Path | Table, source: Source, rows: EncodedRows, regression: bool | None, notes: Notes) -> None:
-    """Say what the task is. `regression` is what the user asked for."""
-    target = source.target
-    if target.classes:
-        task = f"classification: {target.column!r} has {len(target.classes):,} classes"
-    else:
-        task = f"regression: {target.column!r} is a number"
-        values = set(rows.read(0)[1][:SAMPLE_ROWS])
-        if regression is None and len(values) <= FEW and not any(value % 1 for value in values):
-            task += ". If its values are classes, add --model svm"
-    name = data if isinstance(data, Path) else data.source
-    notes.say(f"{name}: {source.rows_read:,} rows, of which {source.rows:,} are used. The task is {task}")
+def _record(fit: fitting.Fit, source: Source, seconds: float) -> dict[str, Any]:
+    """The start of what --json prints."""
+    (model, learner, solution), X = fit, source.everything().read(0)[0]
+    penalties = {"C": learner.C, "alpha": learner.alpha}
+    ending = {}
+    if solution:  # a solver may give NumPy's scalars, which JSON does not take
+        ending = {"converged": bool(solution.converged), "gap": solution.gap, "passes": int(solution.passes)}
+    return {
+        "model": str(learner.model),
+        "task": "classification" if model.target.classes else "regression",
+        "target": model.target.column,
+        "rows_read": source.rows_read,
+        "train_rows": source.rows,
+        **{name: value for name, value in penalties.items() if value is not None},
+        **ending,
+        "columns": source.columns(),
+        "features": X.shape[1],
+        "influential": influential(model, X),
+        "train_seconds": seconds,
+    }

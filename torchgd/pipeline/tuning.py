@@ -1,32 +1,28 @@
 """Choosing a model's penalty from its training rows."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from torchgd.data.readers.table import Rows
 from torchgd.pipeline.fitting import new_estimator, row_weights, solver_rows
 from torchgd.pipeline.notes import Notes
-from torchgd.pipeline.options import WITH_C, Kind, Learner, RegressionLoss
+from torchgd.pipeline.options import WITH_C, Kind, Learner
 from torchgd.pipeline.scoring import has_rare_class, positive_class
 from torchgd.pipeline.sources import EncodedRows
+from torchgd.pipeline.splits import Folds
 from torchgd.solvers.ridge import choose_ridge
 
-Folds = list[tuple[Rows, Rows]]
 KERNEL_CS = (0.1, 1.0, 10.0, 100.0)
 FEW_FEATURES, ROWS_PER_FEATURE = 50, 20
 TRIMMED = 0.05  # the share of the targets at each end that may be outliers, for Huber's loss
 
 
 def cross_validated(
-    learner: Learner, rows: EncodedRows, folds: Callable[[], Folds], calibrated: bool, seed: int, notes: Notes
+    learner: Learner, rows: EncodedRows, folds: Folds, calibrated: bool, seed: int, notes: Notes
 ) -> Learner:
-    """The learner with C or alpha chosen by cross-validation, if it asks for that. L1's alpha has no other way."""
-    if not (learner.cv or (learner.model == Kind.REGRESSION and learner.l1_ratio and learner.alpha is None)):
-        return learner
+    """The learner with its C or alpha chosen by cross-validation."""
     name, (measure, scoring) = "C" if learner.model in WITH_C else "alpha", _measure(learner, rows, calibrated)
-    value = _cross_validate(learner, rows, folds(), scoring, seed)
+    value = _cross_validate(learner, rows, folds, scoring, seed)
     notes.say(f"Cross-validation chose {name} = {value:.4g}, by {measure}")
     return replace(learner, cv=False, **{name: value})  # type: ignore[arg-type]
 
@@ -40,7 +36,7 @@ def with_penalty(learner: Learner, rows: EncodedRows) -> Learner:
     X, y = rows.read(0)
     if learner.model == Kind.ADALINE:  # which is exact on a narrow table, and fits the noise of a wide one or of text
         return replace(learner, alpha=float(X.shape[1] > max(FEW_FEATURES, len(rows) / ROWS_PER_FEATURE)))
-    if learner.loss == RegressionLoss.HUBER:  # outliers would pass for noise, and call for far too large a penalty
+    if learner.loss == "huber":  # outliers would pass for noise, and call for far too large a penalty
         bounds = rows.ranks.first(np.quantile(y, [TRIMMED, 1 - TRIMMED], method="nearest"))
         return replace(learner, alpha=choose_ridge(solver_rows(learner, rows, within=bounds)))
     return replace(learner, alpha=choose_ridge(solver_rows(learner, rows)))
@@ -54,7 +50,7 @@ def _measure(learner: Learner, rows: EncodedRows, calibrated: bool) -> tuple[str
     from sklearn.metrics import average_precision_score, log_loss, make_scorer, recall_score
 
     if learner.model == Kind.REGRESSION:
-        kind = "absolute" if learner.loss == RegressionLoss.HUBER else "squared"
+        kind = "absolute" if learner.loss == "huber" else "squared"
         return f"mean {kind} error", f"neg_mean_{kind}_error"
     if learner.model == Kind.LOGISTIC and (has_rare_class(rows.sizes) or not calibrated):
         labels = np.flatnonzero(rows.sizes)  # of which a fold may lack some

@@ -4,62 +4,35 @@ The file is read once, and dealt into random piles. The first pile, a sample of 
 One pass over the piles then learns the features, and another encodes them.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from math import ceil
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, TypeAlias
 
 import numpy as np
-import pyarrow as pa
-from scipy import sparse
 
-from torchgd.data.features.encoders import describe_features, term_counts, width_of
+from torchgd.data.features.encoders import term_counts
 from torchgd.data.features.learning import UsedIndices, analyzers_for, learn_features
 from torchgd.data.features.target import Census
 from torchgd.data.readers import files
-from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.parquet import is_parquet
 from torchgd.data.readers.reading import read_parts
 from torchgd.data.readers.table import Rows, Table
-from torchgd.parallel import read_ahead
-from torchgd.pipeline.examples import Examples, column_sums, target_column
+from torchgd.matrix.arrays import Features, Targets
+from torchgd.parallel import read_ahead, thread_count
+from torchgd.pipeline.examples import Examples, Recipe, target_column
 from torchgd.pipeline.model import TableModel
-from torchgd.pipeline.options import Split
-from torchgd.pipeline.shards.array_file import ArrayWriter
-from torchgd.pipeline.shards.disk_shuffle import Piles, prepared
+from torchgd.pipeline.notes import Notes
+from torchgd.pipeline.shards.disk_shuffle import Piles
+from torchgd.pipeline.shards.shard_file import ShardWriter
 from torchgd.pipeline.splits import Splitter
 
 PACKING = 4  # the usual factor by which a file is compressed
 TEXT_BYTES = 2**21  # in a shard, whose terms take twenty times as much
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that shapes a file's features and shards. The fields are as for `Examples.of`."""
-
-    target: str | None
-    reading: Reading
-    regression: bool | None
-    kinds: Mapping[str, str]
-    spelling: str
-    split: Split
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "reading", replace(self.reading, names=[self.target] if self.target else []))
-
-
-class Observer(Protocol):
-    """Follows a conversion.
-
-    Attributes:
-        notes: gets the file's, also if the conversion fails.
-    """
-
-    notes: list[str]
-
-    def tick(self, status: str) -> None:
-        """Called often. An exception from it ends the conversion."""
+MOST_PREPARED = 4  # parts at once, each of which takes memory
+Tick: TypeAlias = Callable[[str], None]  # is often told the status. An exception from it ends the conversion
 
 
 def files_of(path: Path) -> list[Path]:
@@ -67,108 +40,82 @@ def files_of(path: Path) -> list[Path]:
     return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
 
 
-def convert(path: Path, recipe: Recipe, scratch: Path, writer: ArrayWriter, observer: Observer) -> dict[str, Any]:
-    """Write the shards, and return the index that `Converted` reads them by."""
-    census, used, seen = Census(), UsedIndices(), list[Table]()
+def convert(path: Path, recipe: Recipe, scratch: Path, file: IO[bytes], key: object, tick: Tick, notes: Notes) -> None:
+    """Write a shard file with this key in its index. The piles go to the folder `scratch`."""
+    census, used = Census(), UsedIndices()
 
-    def counted() -> Iterator[Table]:
-        for table in read_ahead(read_parts(path, recipe.reading)):
+    def counted(tables: Iterator[Table]) -> Iterator[Table]:
+        classes = None
+        for table in tables:
             census.add(table, target_column(table, recipe.target), count=not recipe.regression)
-            if not seen:
-                seen.append(table)
-                classes = not (recipe.regression or (recipe.regression is None and census.has_over_two()))
+            if classes is None:
+                classes = not census.has_over_two() if recipe.regression is None else not recipe.regression
             if table.matrix is not None:
                 used.add(table)
                 if classes:  # whose model has no use for more digits, which would be a third more to write
                     table.matrix.data = table.matrix.data.astype(np.float32)
-            observer.tick(f"{census.rows:,} rows read")
+            tick(f"{census.rows:,} rows read")
             yield table
 
     packed = path.suffix.lower() in files.OPENERS or is_parquet(path)
-    parts = sum(file.stat().st_size for file in files_of(path)) * PACKING**packed / files.PART_BYTES
-    try:
-        piles = Piles(counted(), parts, scratch, recipe.split.seed)
-        return _from_piles(piles, census, used, recipe, writer, observer)
-    finally:
-        pa.default_memory_pool().release_unused()  # for the training, which has no use for Arrow
-        observer.notes += seen[0].notes if seen else []
+    parts = sum(own.stat().st_size for own in files_of(path)) * PACKING**packed / files.PART_BYTES
+    with notes.on_parts(read_ahead(read_parts(path, recipe.reading))) as tables:
+        piles = Piles(counted(tables), parts, scratch, recipe.split.seed)
+        sample = recipe.examples(next(piles.tables()), census)
+        passes = _Passes(piles, sample, recipe, census.rows, tick)
+        model = passes.learn() if sample.table.matrix is None else sample.untrained([used.feature()])
+        writer = ShardWriter(file, model)
+        for shard in read_ahead(passes.encode(model)):
+            writer.add(*shard)
+        writer.finish(sample.roles, key=key, rows_read=census.rows, notes=sample.table.notes)
 
 
-def _from_piles(
-    piles: Piles, census: Census, used: UsedIndices, recipe: Recipe, writer: ArrayWriter, observer: Observer
-) -> dict[str, Any]:
-    choices = {"regression": recipe.regression, "kinds": recipe.kinds, "spelling": recipe.spelling}
-    sample = Examples.of(next(piles.tables()), recipe.target, census=census, **choices)  # type: ignore[arg-type]
-    splitter = Splitter(recipe.split, sample, census.rows)
-    texts = {name: analyzers_for(sample.table, name) for name, role in sample.roles.items() if role.kind == "text"}
-    pieces = ceil(sum(sample.table.columns[name].nbytes for name in texts) / TEXT_BYTES) or 1
+class _Passes:
+    """The two passes over the piles, which split their rows alike."""
 
-    def count_terms(table: Table) -> None:
-        for name, analyzers in texts.items():
-            for analyzer in analyzers:
-                term_counts(table, name, analyzer, hashed=True)
+    def __init__(self, piles: Piles, sample: Examples, recipe: Recipe, rows: int, tick: Tick) -> None:
+        self._piles, self._sample, self._recipe, self._rows, self._tick = piles, sample, recipe, rows, tick
+        self._splitter = Splitter(recipe.split, sample, rows, recipe.calibration_only)
+        texts = [name for name, role in sample.roles.items() if role.kind == "text"]
+        self._terms = [(name, analyzer) for name in texts for analyzer in analyzers_for(sample.table, name)]
+        self._pieces = ceil(sum(sample.table.columns[name].nbytes for name in texts) / TEXT_BYTES) or 1
 
-    def parts(status: str, last_use: bool = False) -> Iterator[tuple[Examples, Rows, Rows]]:
-        done = 0
-        splitter.restart()
-        sample.table.findings.recount()
-        tables = piles.tables(pieces, last_use)
-        for table in prepared(tables, count_terms) if texts else read_ahead(tables):
-            observer.tick(f"{status}: {done / census.rows:.0%}")
-            examples, done = sample.with_part(table), done + len(table)
-            yield examples, *splitter(examples)
+    def learn(self) -> TableModel:
+        parts, everything = self._parts("learning the features"), self._recipe.calibration_only
+        known = ((part.table, part.rows if everything else trained) for part, trained, _ in parts)
+        return self._sample.untrained(learn_features(known, self._sample.roles, self._recipe.spelling, hashed=True))
 
-    if sample.table.matrix is None:
-        everything = recipe.split.calibration_only
-        trained = ((part.table, part.rows if everything else rows) for part, rows, _ in parts("learning the features"))
-        model = sample.untrained(learn_features(trained, sample.roles, recipe.spelling, hashed=True))
-    else:
-        model = sample.untrained([used.feature()])
-    shards = _ShardWriter(model, writer)
-    for shard in read_ahead(_encoded(model, parts("writing the shards", last_use=True), recipe.split.seed)):
-        shards.add(*shard)
-    return {
-        "features": describe_features(model.features),
-        "target": asdict(model.target),
-        "width": model.width,
-        "roles": list(sample.roles.items()),
-        "rows_read": census.rows,
-        "notes": sample.table.notes,
-        **shards.index(),
-    }
+    def encode(self, model: TableModel) -> Iterator[tuple[Features, Targets, int]]:
+        """Each part's X and y in a random order, but with the held-out rows last; and the number of the others."""
+        random = np.random.default_rng(self._recipe.split.seed)
+        for part, trained, held in self._parts("writing the shards", last_use=True):
+            order = np.concatenate([random.permutation(trained), random.permutation(held)])
+            X = model.matrix(part.table)  # also where no row has a target, for what it finds in the cells
+            if len(order):
+                yield X[order], part.y[order], len(trained)
+
+    def _parts(self, status: str, last_use: bool = False) -> Iterator[tuple[Examples, Rows, Rows]]:
+        self._splitter.restart()
+        self._sample.table.findings.recount()
+        tables, done = self._piles.tables(self._pieces, last_use), 0
+        for table in _on_threads(self._with_terms_counted, tables) if self._terms else read_ahead(tables):
+            self._tick(f"{status}: {done / self._rows:.0%}")
+            part, done = self._sample.with_part(table), done + len(table)
+            yield part, *self._splitter(part)
+
+    def _with_terms_counted(self, table: Table) -> Table:
+        for name, analyzer in self._terms:
+            term_counts(table, name, analyzer, hashed=True)  # which the table keeps
+        return table
 
 
-def _encoded(
-    model: TableModel, parts: Iterator[tuple[Examples, Rows, Rows]], seed: int
-) -> Iterator[tuple[Any, Any, int]]:
-    """Each part's X and y in a random order, but with the held-out rows last; and the number of the others."""
-    random = np.random.default_rng(seed)
-    for examples, rows, held in parts:
-        order = np.concatenate([random.permutation(rows), random.permutation(held)])
-        X = model.matrix(examples.table)  # also where no row has a target, for what it finds in the cells
-        if len(order):
-            yield X[order], examples.y[order], len(rows)
-
-
-class _ShardWriter:
-    """Stores shards, all dense or all sparse, and keeps the totals that a fit needs before it has read them."""
-
-    def __init__(self, model: TableModel, writer: ArrayWriter) -> None:
-        self._writer, self._classes = writer, len(model.target.classes or ())
-        self._shards: list[dict[str, Any]] = []
-        self._dense = False
-        self._sizes = np.zeros((2, self._classes), np.int64)
-        self._sums = np.zeros(width_of(model.features))
-
-    def add(self, X: Any, y: Any, trained: int) -> None:
-        self._dense = self._dense if self._shards else not sparse.issparse(X)
-        if self._dense == sparse.issparse(X):
-            X = X.toarray() if self._dense else sparse.csr_matrix(X)
-        if self._classes:
-            self._sizes += [np.bincount(part, minlength=self._classes) for part in (y[:trained], y)]
-        self._sums += column_sums(X)
-        places = [self._writer.put(array) for array in ([X] if self._dense else [X.data, X.indices, X.indptr])]
-        self._shards.append({"X": places, "y": self._writer.put(y), "rows": [trained, len(y)]})
-
-    def index(self) -> dict[str, Any]:
-        return {"shards": self._shards, "sizes": self._sizes, "sums": self._sums}
+def _on_threads(prepare: Callable[[Table], Table], tables: Iterator[Table]) -> Iterator[Table]:
+    """The same as `map`, with several being prepared while an earlier one is used."""
+    threads, waiting = min(thread_count(), MOST_PREPARED), deque[Future[Table]]()
+    with ThreadPoolExecutor(threads) as pool:
+        for table in tables:
+            waiting.append(pool.submit(prepare, table))
+            if len(waiting) > threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()

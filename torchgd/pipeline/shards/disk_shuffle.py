@@ -1,14 +1,11 @@
 """Deal a file's rows at random into piles on disk, each small enough for memory and a fair sample of the whole."""
 
 import itertools
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from math import ceil
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,26 +13,11 @@ from scipy import sparse
 
 from torchgd.data.readers import files
 from torchgd.data.readers.table import Table, is_text
-from torchgd.parallel import thread_count
 
-T = TypeVar("T")
 SUFFIX = ".pile"
 PILE_BYTES = 2**24
-MOST_PREPARED = 4  # parts at once, each of which takes memory
 MOST_OPEN = 128  # files. More piles than that take another round of dealing
 MOST_WRITES = 20_000  # of one column's cells to one pile, for each part of the file
-
-
-def prepared(items: Iterable[T], prepare: Callable[[T], object]) -> Iterator[T]:
-    """The same items, on several of which `prepare` works at once while an earlier one is used."""
-    threads, waiting = min(thread_count(), MOST_PREPARED), deque[tuple[T, Future[object]]]()
-    with ThreadPoolExecutor(threads) as pool:
-        for item in itertools.chain(items, [None] * threads):
-            if item is not None:
-                waiting.append((item, pool.submit(prepare, item)))
-            if waiting and (item is None or len(waiting) > threads):
-                waiting[0][1].result()
-                yield waiting.popleft()[0]
 
 
 class Piles:

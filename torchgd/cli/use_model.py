@@ -1,4 +1,4 @@
-"""`torchgd predict`."""
+"""`torchgd predict`, `evaluate` and `inspect`, which use a saved model."""
 
 import shutil
 import sys
@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from torchgd.cli import file_options
+from torchgd.cli import file_options, options
 
 if TYPE_CHECKING:
     from torchgd.data.readers.layout import Reading
 
 HELD_BYTES = 2**24  # of the output in memory; the rest waits in a temporary file
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file from torchgd train.")]
 Files = Annotated[
     list[Path], Argument(metavar="FILE...", help="A file as train reads it; for a model from mnist, pictures.")
 ]
@@ -25,8 +26,8 @@ Keep = Annotated[list[str] | None, Option(metavar="COLUMN", help="Copy this colu
 
 
 @file_options.grouped(reading=file_options.reading)
-def command(
-    model_file: file_options.ModelFile,
+def predict(
+    model_file: ModelFile,
     files: Files,
     reading: "Reading",
     probabilities: Probabilities = False,
@@ -36,7 +37,7 @@ def command(
 ) -> None:
     """Write a prediction for each row of a file, or for each picture, as CSV on standard output."""
     from torchgd.parallel import read_ahead
-    from torchgd.pipeline.evaluation import open_model
+    from torchgd.pipeline.model_file import open_model
     from torchgd.pipeline.notes import Notes
     from torchgd.pipeline.predictions import Wanted, predictions_csv
 
@@ -63,3 +64,31 @@ def _harmless(lines: memoryview) -> bytes:
     from torchgd.report.terminal import printable
 
     return printable(bytes(lines).decode()).encode()
+
+
+@file_options.grouped(reading=file_options.reading)
+def evaluate(model_file: ModelFile, file: file_options.File, reading: "Reading", as_json: options.Json = False) -> None:
+    """Score a saved model on a file that has the target."""
+    from torchgd.pipeline import evaluation
+    from torchgd.pipeline.model_file import open_model
+    from torchgd.pipeline.notes import Notes
+    from torchgd.report.summary import score_sections
+    from torchgd.report.terminal import show
+
+    model, notes = open_model(model_file), Notes()
+    rows = evaluation.LabelledFile(model, file, reading, notes)
+    score = evaluation.score(model, rows)
+    record = {"model": model_file.name, "rows_read": rows.rows_read, "rows": score.rows}
+    record |= {**evaluation.figures(model, score), "notes": notes.told}
+    show(record, score_sections(f"Score on {score.rows:,} rows of {file.name}", record), as_json)
+
+
+def inspect(model_file: ModelFile, as_json: options.Json = False) -> None:
+    """Show a saved model's columns, classes and settings, and every weight in your own units."""
+    from torchgd.pipeline.inspection import inspect_model
+    from torchgd.pipeline.model_file import open_model
+    from torchgd.report.summary import model_sections
+    from torchgd.report.terminal import show
+
+    record = inspect_model(open_model(model_file))
+    show(record, model_sections(record), as_json)
