@@ -29,7 +29,7 @@ from torchgd import plot
 from torchgd.cli import main
 from torchgd.data import mnist
 from torchgd.experiments import explain as lesson
-from torchgd.report.figures import files
+from torchgd.plot import files
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

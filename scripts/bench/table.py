@@ -69,7 +69,7 @@ def the_rest(rows: Sequence[TimedRow]) -> str:
 
 def draw_ratios(rows: Sequence[TimedRow], path: Path) -> None:
     """A bar for each of the README's rows."""
-    from torchgd.report.figures import files, style
+    from torchgd.plot import files, style
 
     chosen = {label: row[2] for label, pattern in headlines.CHART.items() for row in _matching(rows, pattern)}
     figure, (panel,) = style.new_figure(None)
@@ -88,7 +88,7 @@ def draw(charted: Mapping[str, Results], path: Path) -> None:
     """A panel for each work, and in it a line for each contender."""
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-    from torchgd.report.figures import files, style
+    from torchgd.plot import files, style
 
     figure, panels = style.new_figure(*[None] * len(charted))
     for panel, (work, results) in zip(panels, charted.items(), strict=True):

@@ -8,12 +8,12 @@ import pytest
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from torchgd.cli.problem_options import Source
+from torchgd.cli.explain_and_race import Source
 from torchgd.data import Reading
 from torchgd.experiments import explain as lesson
 from torchgd.experiments.problem import worked_example
 from torchgd.experiments.race import COORDINATE, GRADIENT, verdict
-from torchgd.report.figures import animations
+from torchgd.plot import style
 
 PICTURES = {"surface", "contours", "slice", "activation", "rates", "rate-finder", "margin", "kernels", "path", "line"}
 
@@ -52,10 +52,10 @@ def test_explain_draws_every_picture_of_a_file_into_a_folder_and_tensorboard(cli
 
 def test_numbers_get_labelled_pictures_and_no_svm(cli, shop, monkeypatch):
     monkeypatch.setattr(lesson, "PATH_POINTS", 3)
-    monkeypatch.setattr(animations, "_animate", lambda figure, *_: figure)
-    problem = Source(Path("shop.csv"), target="<b>size", feature=["$cost^$"]).read(Reading(), {}, most_drawn=30)
+    monkeypatch.setattr(style, "animate", lambda figure, *_: figure)
+    (problem,) = Source(Path("shop.csv"), target="<b>size", feature=["$cost^$"]).problems(Reading(), {}, most_drawn=30)
     assert problem.X.shape == (30, 1)
-    figures = {Path(name).stem: figure for name, figure, *_ in lesson.Lesson(problem, lesson.Descent()).pictures()}
+    figures = {Path(name).stem: figure for name, figure, *_ in lesson.Lesson(problem).pictures()}
     assert set(figures) == PICTURES - {"margin", "kernels"}
     panels = [panel for figure in figures.values() for panel in figure.axes if panel.get_label() != "<colorbar>"]
     assert all(panel.get_xlabel() and panel.get_ylabel() for panel in panels)
@@ -116,8 +116,8 @@ def test_bad_input_is_named_and_nothing_is_written(cli, shop, words, message):
 
 def test_explain_draws_the_users_descent_step_by_step_and_says_so():
     problem = worked_example("one-feature")
-    descent = lesson.Descent(lr=0.004, momentum=0.5, batch_size=1, epochs=3)
-    contours = next(one for one in lesson.Lesson(problem, descent).pictures() if one.file == "contours.png")
+    descent = lesson.Lesson(problem, lr=0.004, momentum=0.5, batch_size=1, epochs=3)
+    contours = next(one for one in descent.pictures() if one.file == "contours.png")
     path = next(line for line in contours.drawing.axes[0].lines if line.get_label() == "SGD").get_xydata()
     assert len(path) == 1 + 3 * 5
     for before, after in pairwise(path):  # each step follows the slope of one row
@@ -130,7 +130,7 @@ def test_explain_draws_the_users_descent_step_by_step_and_says_so():
 
 @pytest.mark.parametrize("lr", [0.02, 1e30])
 def test_a_rate_that_diverges_is_drawn_and_explained(lr):
-    pictures = islice(lesson.Lesson(worked_example("one-feature"), lesson.Descent(lr, epochs=50)).pictures(), 2)
+    pictures = islice(lesson.Lesson(worked_example("one-feature"), lr, epochs=50).pictures(), 2)
     contours = list(pictures)[-1]
     assert "SGD (diverged)" in contours.drawing.axes[0].get_legend_handles_labels()[1]
     assert "diverged" in contours.text

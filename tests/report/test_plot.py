@@ -13,7 +13,7 @@ from torchgd import History, fit, plot
 from torchgd.estimators import AdalineClassifier, KernelSVMClassifier, LinearRegressor, LinearSVMClassifier
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.optim import SGD
-from torchgd.report.figures.fonts import choose_fonts
+from torchgd.plot.fonts import choose_fonts
 
 X, Y = np.array([[1.0], [2], [6], [8], [10]]), np.array([-1, -1, 1, 1, 1])
 

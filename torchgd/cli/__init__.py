@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 
 import typer
 
-from torchgd.cli import explain, mnist, race, train, use_model
+from torchgd.cli import explain_and_race, mnist, train, use_model
 from torchgd.pipeline.limits import spare_address_space
 from torchgd.pipeline.options import OptionError
 
@@ -22,8 +22,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "mnist": mnist.mnist,
     "compare-optimizers": mnist.compare_optimizers,
     "gradcheck": mnist.gradcheck,
-    "explain": explain.command,
-    "race": race.command,
+    "explain": explain_and_race.explain,
+    "race": explain_and_race.race,
 }
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
 

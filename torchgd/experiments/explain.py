@@ -1,8 +1,8 @@
 """The descents that `torchgd explain` runs on a problem, the pictures that it draws of them, and what each shows."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
+from html import escape
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,9 +17,8 @@ from torchgd import DivergenceError, History, estimators, fit, plot
 from torchgd.experiments.problem import START, Problem
 from torchgd.nn import Adaline
 from torchgd.optim import SGD, SGDM, Adagrad
-from torchgd.report.figures.folder import PictureFolder
-from torchgd.report.figures.trace import batches
-from torchgd.report.page import Chapter, Exhibit, write_page
+from torchgd.plot.files import PictureFolder, data_url
+from torchgd.plot.style import batches
 from torchgd.training.surface import point_of
 
 PATH_POINTS, MOST_POINTS = 1000, 100_000  # on a path, by default and at most
@@ -28,22 +27,15 @@ ADAGRAD_LR = 0.5  # the length of its first step, whatever the curvature
 SHARES = 0.01, 0.1, 0.5, 1.1  # of the rate 2/L at which descent begins to diverge
 SVM_C = 10
 KERNELS = ("linear", "rbf", "poly", "sigmoid")
-
-
-@dataclass(frozen=True)
-class Descent:
-    """The settings of the paths. What is None is chosen to suit the problem.
-
-    Attributes:
-        by_step: draw a point for each step, and not for each epoch. By default, whenever an epoch has several steps.
-    """
-
-    lr: float | None = None
-    momentum: float = 0.9
-    batch_size: int | None = None
-    epochs: int | None = None
-    by_step: bool | None = None
-    seed: int = 0
+PAGE_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<title>Gradient descent in pictures</title>
+<style>
+body { font: 18px/1.5 sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em } img { max-width: 100% }
+</style>
+<h1>Gradient descent in pictures</h1>"""
 
 
 class Picture(NamedTuple):
@@ -54,28 +46,43 @@ class Picture(NamedTuple):
 
 
 class Lesson:
-    """One problem's descents and pictures."""
+    """One problem's descents and pictures. A setting that is None is chosen to suit the problem.
 
-    def __init__(self, problem: Problem, descent: Descent) -> None:
-        self._problem, self._descent, self._data = problem, descent, (problem.X, problem.y)
+    Args:
+        by_step: draw a point for each step, and not for each epoch. By default, whenever an epoch has several steps.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        lr: float | None = None,
+        momentum: float = 0.9,
+        batch_size: int | None = None,
+        epochs: int | None = None,
+        by_step: bool | None = None,
+        seed: int = 0,
+    ) -> None:
+        self._problem, self._data = problem, (problem.X, problem.y)
+        self._given_lr, self._momentum, self._seed = lr, momentum, seed
+        self._classifies = bool((np.abs(problem.y) == 1).all())
         self.title = problem.name if problem.features else f"The worked example with {problem.name.replace('-', ' ')}"
         rows = len(problem.y)
-        self._batch_size = min(descent.batch_size or rows, rows)
+        self._batch_size = min(batch_size or rows, rows)
         self._stochastic = self._batch_size < rows
-        self._by_step = self._stochastic if descent.by_step is None else descent.by_step
+        self._by_step = self._stochastic if by_step is None else by_step
         points_in_epoch = ceil(rows / self._batch_size) if self._by_step else 1
-        self._epochs = descent.epochs or ceil(PATH_POINTS / points_in_epoch)
+        self._epochs = epochs or ceil(PATH_POINTS / points_in_epoch)
         if self._epochs * points_in_epoch > MOST_POINTS:
             raise ValueError(f"a path can have at most {MOST_POINTS:,} points, so lower --epochs")
 
         # A batch's curvature is at most that of all the rows, and at most the sum of its rows' squared lengths.
         lengths = np.sort(np.square(problem.design).sum(1))[::-1]
         self._edge = 2 / min(problem.curvatures[0][-1], lengths[: self._batch_size].sum())
-        self._batch_lr = descent.lr or problem.lr or float(f"{0.2 / problem.curvatures[0][-1]:.2g}")
+        self._batch_lr = lr or problem.lr or float(f"{0.2 / problem.curvatures[0][-1]:.2g}")
         self._lr = self._sgdm_lr = self._batch_lr
-        if self._stochastic and not descent.lr:
+        if self._stochastic and not lr:
             # The noise shows at a high rate. Momentum multiplies a rate's effect by 1/(1 − momentum).
-            self._lr, self._sgdm_lr = (float(f"{self._edge / 2 * share:.2g}") for share in (1, 1 - descent.momentum))
+            self._lr, self._sgdm_lr = (float(f"{self._edge / 2 * share:.2g}") for share in (1, 1 - momentum))
         solved = estimators.LinearRegressor().fit(*self._data)
         self._best = problem.model(np.r_[solved.intercept_, solved.coef_])
         features = [f"{name[:25]}, standardised" for name in problem.features]
@@ -95,8 +102,7 @@ class Lesson:
     def _fit(self, model: Adaline, optimizer: Optimizer, epochs: int, size: int, *traces: plot.Trace) -> History:
         """A descent that diverges is worth drawing too."""
         try:
-            options: dict[str, Any] = {"reduction": "sum", "seed": self._descent.seed, "callbacks": traces}
-            return fit(model, optimizer, *self._data, epochs, size, **options)
+            return fit(model, optimizer, *self._data, epochs, size, reduction="sum", seed=self._seed, callbacks=traces)
         except DivergenceError as error:
             assert error.history
             return error.history
@@ -104,7 +110,7 @@ class Lesson:
     def _paths(self) -> dict[str, plot.Trace]:
         optimizers: dict[str, Callable[..., Optimizer]] = {
             "SGD": partial(SGD, lr=self._lr),
-            "SGDM": partial(SGDM, lr=self._sgdm_lr, momentum=self._descent.momentum),
+            "SGDM": partial(SGDM, lr=self._sgdm_lr, momentum=self._momentum),
             "Adagrad": partial(Adagrad, lr=ADAGRAD_LR),
         }
         traces = {name: plot.Trace(steps=self._by_step) for name in optimizers}
@@ -118,20 +124,20 @@ class Lesson:
         yield from self._landscapes(traces)
         yield from self._lines(traces["SGD"])
         yield from self._rates()
-        if (np.abs(self._problem.y) == 1).all():
+        if self._classifies:
             yield from self._margins()
 
     def _landscapes(self, traces: Mapping[str, plot.Trace]) -> Iterator[Picture]:
         scene = (self._best, *self._data, traces)
-        held = " The bias is held at its best value, so the paths are seen in projection." * (
-            self._best.in_features > 1
-        )
+        held = " The bias is held at its best value, so the paths are seen in projection."
         yield Picture(
             "surface.png",
             plot.loss_surface(*scene),
             "The loss is a landscape",
             "Each point of the floor is one choice of weights, and the height above it is the loss. The star is the "
-            f"minimum. The logarithmic scale shows the bottom of the valley, which looks flat on the linear one.{held}",
+            "minimum. The logarithmic scale shows the bottom of the valley, which looks flat on the linear one."
+            + held
+            * (self._best.in_features > 1),
         )
         noise = (
             " Each step sees only some rows, whose slope is not quite that of all the rows. So the paths zigzag, and "
@@ -168,7 +174,7 @@ class Lesson:
 
     def _lines(self, trace: plot.Trace) -> Iterator[Picture]:
         shape = "line" if self._best.in_features == 1 else "plane"
-        classes = " A row is put in class +1 where z ≥ 0." * bool((np.abs(self._problem.y) == 1).all())
+        classes = " A row is put in class +1 where z ≥ 0." * self._classifies
         yield Picture(
             "activation.png",
             plot.activation(self._best, *self._data, names=self._names),
@@ -184,7 +190,7 @@ class Lesson:
         )
 
     def _rates(self) -> Iterator[Picture]:
-        rates = {float(f"{share * self._edge:.2g}") for share in SHARES} | {self._descent.lr} - {None}
+        rates = {float(f"{share * self._edge:.2g}") for share in SHARES} | {self._given_lr} - {None}
         histories = {}
         for lr in sorted(filter(None, rates)):
             model = self._problem.model()
@@ -198,7 +204,7 @@ class Lesson:
             "is the greatest curvature of the loss that a step can meet.",
         )
         model = self._problem.model()
-        options: dict[str, Any] = {"reduction": "sum", "seed": self._descent.seed, "epochs": CURVE_EPOCHS}
+        options: dict[str, Any] = {"reduction": "sum", "seed": self._seed, "epochs": CURVE_EPOCHS}
         yield Picture(
             "rate-finder.png",
             plot.rate_curve(model, SGD(model.parameters()), *self._data, self._batch_size, **options),
@@ -235,12 +241,13 @@ def _kernel_svm(kernel: str, X: NDArray[np.float64]) -> estimators.KernelSVMClas
 
 def explain(lessons: Mapping[str, Lesson], folder: PictureFolder) -> Iterator[Path]:
     """Write each lesson's pictures into the subfolder of its name, and last the page. Yields each file."""
-    chapters = []
+    page = [PAGE_HEAD]
     for part, lesson in lessons.items():
-        exhibits = []
+        page += [f"<h2>{escape(lesson.title)}</h2>", f"<p>{escape(lesson.introduction())}</p>"]
         for name, drawing, title, text in lesson.pictures():
-            yield (file := folder.save(drawing, Path(part, name), tag=f"{part or 'explain'}/{Path(name).stem}"))
-            exhibits.append(Exhibit(file, title, text))
-        chapters.append(Chapter(lesson.title, lesson.introduction(), exhibits))
-    write_page(page := folder.path / "index.html", "Gradient descent in pictures", chapters)
-    yield page
+            yield (file := folder.add(drawing, Path(part, name), tag=f"{part or 'explain'}/{Path(name).stem}"))
+            page += [f"<h3>{escape(title)}</h3>", f"<p>{escape(text)}</p>"]
+            page.append(f'<img src="{data_url(file)}" alt="{escape(title)}">')  # inside, so the page can travel alone
+    index = folder.path / "index.html"
+    index.write_text("\n".join([*page, "</html>\n"]), encoding="utf-8", errors="backslashreplace")
+    yield index

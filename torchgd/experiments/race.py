@@ -5,10 +5,10 @@ the normal equations.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -21,15 +21,20 @@ from torchgd.estimators import LinearRegressor
 from torchgd.experiments.problem import START, Problem
 from torchgd.history import CustomRule
 from torchgd.optim.grid import GridTooLarge
-from torchgd.report.figures.curves import race_bars
-from torchgd.report.figures.style import literal
+from torchgd.plot.style import BLUE, VERMILION, finish, literal, new_figure
+from torchgd.report.terminal import Section
 from torchgd.training.surface import point_of
+
+Record: TypeAlias = dict[str, Any]  # one method's result, as --json prints it
 
 GRADIENT, COORDINATE = "gradient descent (SGD)", "coordinate descent"
 MOST_ITERATIONS = 10**7
 DIRECTIONS = 4  # of a stochastic estimate
-GRIDS = {"grid search": (200, 0), "grid search, zooming": (40, 4)}  # points on an axis, and zooms
 GRID_PACE = 5e7  # rows scored in a second, to refuse a grid that would take too long
+BARS = {  # by whether the method arrived
+    True: {"color": BLUE, "label": "reached the finish line"},
+    False: {"color": "white", "edgecolor": VERMILION, "hatch": "///", "label": "stopped short of it"},
+}
 
 
 class Finish(NamedTuple):
@@ -37,6 +42,7 @@ class Finish(NamedTuple):
 
     point: NDArray[np.float64]
     evaluations: int
+    seconds: float
     iterations: int = 1
 
 
@@ -62,39 +68,61 @@ class Race:
     def _loss(self, point: Any) -> float:
         return float(self._surface(point[None]))
 
-    def results(self) -> Iterator[dict[str, Any]]:
+    def results(self) -> Iterator[Record]:
         """A record of each method. One that could not run has only its name, and why it is "left_out"."""
-        for name, method in self._methods():
+        methods = {
+            "normal equations": partial(self._solve, "normal"),
+            "Newton's method": partial(self._solve, "newton"),
+            COORDINATE: partial(self._rehearsed, self._sweep),
+            **{name: partial(self._descent, *settings) for name, settings in self._optimizers().items()},
+            "grid search": partial(self._grid, points=200, zooms=0),
+            "grid search, zooming": partial(self._grid, points=40, zooms=4),
+        }
+        for name, method in methods.items():
             try:
-                timed = method()
-                start = perf_counter()
-                finish = timed()
-                seconds = perf_counter() - start
+                point, evaluations, seconds, _ = method()
             except (GridTooLarge, DivergenceError, OutOfTime) as error:
                 yield {"method": name, "left_out": str(error)}
                 continue
             # Where features depend on each other there are many optima, and this is the distance to the nearest.
-            distance = np.linalg.norm((finish.point - self._optimum) @ self._problem.curvatures[1])
-            loss = self._loss(finish.point)
-            record = {"loss": loss, "distance": float(distance), "evaluations": finish.evaluations, "seconds": seconds}
-            yield {"method": name, **record, "arrived": loss <= self.goal}
+            distance = float(np.linalg.norm((point - self._optimum) @ self._problem.curvatures[1]))
+            record = {"loss": self._loss(point), "distance": distance, "evaluations": evaluations, "seconds": seconds}
+            yield {"method": name, **record, "arrived": record["loss"] <= self.goal}
 
-    def picture(self, records: list[dict[str, Any]]) -> Figure:
+    def table(self, records: Sequence[Record]) -> Section:
+        """Of the methods that ran. Those that stopped short of the finish line are marked *."""
+        rows = [
+            {
+                "method": record["method"],
+                "final loss": f"{record['loss']:.10g}" + ("" if record["arrived"] else " *"),
+                "distance": f"{record['distance']:.1e}",
+                "evaluations": f"{record['evaluations']:,}",
+                "time": f"{1000 * record['seconds']:,.1f} ms",
+            }
+            for record in records
+        ]
+        return Section(f"{self._problem.name}: the least J = SSE/2 is {self.least:.10g}", rows, left=["method"])
+
+    def picture(self, records: Sequence[Record]) -> Figure:
+        """The evaluations and the time of the methods that ran, as bars."""
+        records = sorted(records, key=lambda record: (not record["arrived"], record["evaluations"]))
+        names, arrived, evaluations, seconds = (
+            np.array([record[key] for record in records]) for key in ("method", "arrived", "evaluations", "seconds")
+        )
+        figure, (work, time) = new_figure(None, None)
+        figure.set_figwidth(11)
+        for panel, values, style in ((work, evaluations, "{:,.0f}"), (time, 1000 * seconds, "{:,.1f}")):
+            for outcome in sorted(set(arrived), reverse=True):
+                places = np.flatnonzero(arrived == outcome)
+                panel.bar_label(panel.barh(places, values[places], **BARS[outcome]), fmt=style, padding=3, size=9)
+            panel.set(xscale="log", xlim=(values.min() / 2, values.max() * 8), ylim=(len(names) - 0.4, -0.6))
+        work.set(title="Work", xlabel="passes over the rows", yticks=range(len(names)), yticklabels=names)
+        time.set(title="Time", xlabel="milliseconds", yticks=range(len(names)), yticklabels=[])
         settings = (
             f"{literal(self._problem.name)}: to J = {self.goal:.8g}, where the least is {self.least:.8g}, from all "
             f"weights at {START}, in at most {self._seconds:g} s each"
         )
-        return race_bars([record for record in records if "left_out" not in record], settings)
-
-    def _methods(self) -> Iterator[tuple[str, Callable[[], Callable[[], Finish]]]]:
-        """Each one prepares when called, and returns the run to time."""
-        yield "normal equations", lambda: partial(self._solve, "normal")
-        yield "Newton's method", lambda: partial(self._solve, "newton")
-        yield COORDINATE, partial(self._rehearsed, self._sweep)
-        for name, (kind, lr) in self._optimizers().items():
-            yield name, partial(self._prepare_descent, kind, lr)
-        for name, (points, zooms) in GRIDS.items():
-            yield name, partial(lambda *size: partial(self._grid, *size), points, zooms)
+        return finish(figure, settings)
 
     def _optimizers(self) -> dict[str, tuple[Callable[..., Optimizer], float | None]]:
         """With the rates that theory gives for this curvature; None leaves the choice to `suggest_lr`."""
@@ -115,7 +143,7 @@ class Race:
             "random search": (partial(optim.RandomSearch, seed=seed), 1.0),
         }
 
-    def _rehearsed(self, method: Callable[[int, list[CustomRule]], Finish]) -> Callable[[], Finish]:
+    def _rehearsed(self, method: Callable[[int, list[CustomRule]], Finish]) -> Finish:
         """Count the iterations to the finish line first. Watching for it, and compiling, are then not timed."""
         method(1, [])
 
@@ -124,47 +152,46 @@ class Race:
             loss = self._loss(point_of(run.model)) if run.optimizer else run.history.loss[-1]
             return loss <= self.goal or run.history.seconds[-1] > self._seconds
 
-        return partial(method, method(MOST_ITERATIONS, [CustomRule(done)]).iterations, [])
+        return method(method(MOST_ITERATIONS, [CustomRule(done)]).iterations, [])
 
     def _solve(self, solver: str) -> Finish:
+        started = perf_counter()
         solved = LinearRegressor(solver=solver).fit(self._problem.X, self._problem.y)
-        return Finish(np.r_[solved.intercept_, solved.coef_], solved.n_iter_)
+        return Finish(np.r_[solved.intercept_, solved.coef_], solved.n_iter_, perf_counter() - started)
 
     def _sweep(self, sweeps: int, rules: list[CustomRule]) -> Finish:
         """The estimator starts from zero and eliminates its bias. Fitting the start's errors undoes both advantages."""
-        design, start = self._problem.design, self._problem.start
+        design, start, started = self._problem.design, self._problem.start, perf_counter()
         solver = LinearRegressor(solver="coordinate", fit_intercept=False, tol=1e-12, max_iter=sweeps, callbacks=rules)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             solver.fit(design, self._problem.y - design @ start)
-        return Finish(start + solver.coef_, solver.n_iter_, solver.n_iter_)
+        return Finish(start + solver.coef_, solver.n_iter_, perf_counter() - started, solver.n_iter_)
 
-    def _prepare_descent(self, kind: Callable[..., Optimizer], lr: float | None) -> Callable[[], Finish]:
-        problem, model = self._problem, self._problem.model()
-        lr = lr or suggest_lr(model, kind(model.parameters()), problem.X, problem.y, None, reduction="sum")
-        if kind is optim.ConstantStepDescent:
-            self._require_time_for(10 * len(problem.start))  # a round tries several moves along every axis
-        return self._rehearsed(partial(self._descend, kind, float(lr)))
+    def _descent(self, kind: Callable[..., Optimizer], lr: float | None) -> Finish:
+        X, y, model = self._problem.X, self._problem.y, self._problem.model()
+        lr = float(lr or suggest_lr(model, kind(model.parameters()), X, y, None, reduction="sum"))
+        if kind is optim.ConstantStepDescent:  # a round tries about ten moves along every axis
+            started = perf_counter()
+            model.loss(X, y)
+            if (seconds := 10 * len(self._optimum) * (perf_counter() - started)) > 2 * self._seconds:
+                raise OutOfTime(f"One round of the axes would take about {seconds:.2g} s. See --seconds.")
 
-    def _require_time_for(self, evaluations: int) -> None:
-        start = perf_counter()
-        self._problem.model().loss(self._problem.X, self._problem.y)
-        if (seconds := evaluations * (perf_counter() - start)) > 2 * self._seconds:
-            raise OutOfTime(f"One round of the axes would take about {seconds:.2g} s. See --seconds.")
+        def descend(epochs: int, rules: list[CustomRule]) -> Finish:
+            started, model = perf_counter(), self._problem.model()
+            optimizer = kind(model.parameters(), lr=lr)
+            epochs = fit(model, optimizer, X, y, epochs, None, reduction="sum", stop=rules).epochs
+            evaluations = getattr(optimizer, "evaluations", epochs)
+            return Finish(point_of(model).numpy(), evaluations, perf_counter() - started, epochs)
 
-    def _descend(self, kind: Callable[..., Optimizer], lr: float, epochs: int, rules: list[CustomRule]) -> Finish:
-        model = self._problem.model()
-        optimizer = kind(model.parameters(), lr=lr)
-        history = fit(model, optimizer, self._problem.X, self._problem.y, epochs, None, reduction="sum", stop=rules)
-        return Finish(point_of(model).numpy(), getattr(optimizer, "evaluations", history.epochs), history.epochs)
+        return self._rehearsed(descend)
 
     def _grid(self, points: int, zooms: int) -> Finish:
-        affordable = max(1, int(self._seconds * GRID_PACE / len(self._problem.y)))
+        affordable, started = max(1, int(self._seconds * GRID_PACE / len(self._problem.y))), perf_counter()
         found = grid_search(self._surface, self._problem.box, points, zooms, max_evaluations=affordable)
-        return Finish(found.point.numpy(), found.evaluations)
+        return Finish(found.point.numpy(), found.evaluations, perf_counter() - started)
 
 
-def verdict(records: list[dict[str, Any]]) -> str:
+def verdict(records: Sequence[Record]) -> str:
     """Whether exact coordinate descent beat gradient descent."""
     by_name = {record["method"]: record for record in records}
     ours, theirs = by_name[COORDINATE], by_name[GRADIENT]

@@ -5,62 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from matplotlib.animation import FuncAnimation
 from matplotlib.figure import Figure
 from mpl_toolkits.mplot3d.art3d import Line3DCollection
 
-from torchgd.report.figures.scene import Scene, Scorer
-from torchgd.report.figures.style import (
-    BLUE,
-    GREEN,
-    GREY,
-    UNNAMED,
-    VERMILION,
-    Names,
-    finish,
-    literal,
-    new_figure,
-    weight_name,
-)
-from torchgd.report.figures.trace import counted
-
-RESOLUTION = 150
-ACTIVATION = "activation z = w·x + b"
-BOUNDARY = "boundary z = 0"
-
-
-def draw_line_frame(panel: Any, scene: Scene) -> None:
-    """What stays put while the line over one feature moves."""
-    scene.draw_rows(panel, scene.targets)
-    if scene.classifies:
-        scene.draw_level(panel, 0, "threshold z = 0", linestyle="--")
-        for level in (-1, 1):
-            scene.draw_level(panel, level, "class levels ±1", linestyle=":")
-
-
-def draw_line(panel: Any, scene: Scene, scores: Scorer) -> list[Any]:
-    """The line and each row's error. Returns what it drew."""
-    width = scene.marker_area / 30
-    errors = panel.vlines(scene.X[:, 0], scene.targets, scores(scene.X), GREEN, linewidth=width, label="errors")
-    return [errors, *panel.plot(*scene.grid(scores, 2), color="black", label=ACTIVATION)]
-
-
-def draw_regions(panel: Any, scene: Scene, scores: Scorer, resolution: int = RESOLUTION) -> list[Any]:
-    """Over two features, each class's side and the boundary, or the levels of a number. Returns what it drew."""
-    grid = scene.grid(scores, resolution)
-    if not scene.classifies:
-        lines = panel.contour(*grid, colors="black", linewidths=0.8)
-        panel.clabel(lines, fontsize=8)
-        return [lines]
-    reach = np.abs(grid[-1]).max() + 1
-    # The quantizer gives a score of exactly zero to class +1.
-    sides = panel.contourf(*grid, [-reach, -1e-300, reach], colors=[BLUE, VERMILION], alpha=0.12)
-    return [sides, panel.contour(*grid, [0], colors="black")]
-
-
-def draw_region_frame(panel: Any, scene: Scene) -> None:
-    """What stays put while the boundary over two features moves."""
-    scene.draw_rows(panel)
-    panel.plot([], [], color="black", label=BOUNDARY if scene.classifies else "levels of z")
+from torchgd.nn import LinearModel
+from torchgd.plot import style
+from torchgd.plot.scene import ACTIVATION, BOUNDARY, Scene, linear_scorer
+from torchgd.plot.style import GREEN, GREY, UNNAMED, Names, counted, finish, literal, new_figure, weight_name
+from torchgd.plot.trace import Trace
 
 
 def activation(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
@@ -72,12 +25,10 @@ def activation(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
     scene = Scene(model, X, y, names)
     if scene.features == 1:
         figure, (panel,) = new_figure(None)
-        draw_line_frame(panel, scene)
-        draw_line(panel, scene, scene.scores)
         panel.set_title("The activation line")
     else:
-        figure, (space, flat) = new_figure("3d", None)
-        *places, plane = scene.grid(scene.scores, 9)
+        figure, (space, panel) = new_figure("3d", None)
+        *places, plane = scene.grid(9)
         space.plot_surface(
             *places, plane, color=GREY, alpha=0.15, edgecolor=GREY, linewidth=0.3, shade=False, label=ACTIVATION
         )
@@ -91,13 +42,34 @@ def activation(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
             axis.set_label_text(textwrap.fill(axis.get_label_text(), 20), size=9)
             axis.labelpad += 6 * axis.get_label_text().count("\n")
         space.set_title("The activation plane")
-        draw_region_frame(flat, scene)
-        draw_regions(flat, scene, scene.scores)
-        flat.set_title("From above")
+        panel.set_title("From above")
+    scene.draw_frame(panel)
+    scene.draw_model(panel)
     bias, *at_ones = scene.scores(np.eye(1 + scene.features, scene.features, -1))
     weights = enumerate([bias, *(score - bias for score in at_ones)])
     values = ", ".join(f"{weight_name(axis, 1 + scene.features)} = {value:z.3g}" for axis, value in weights)
     return finish(figure, f"{type(model).__name__}: {values}")
+
+
+def line_animation(
+    model: LinearModel, X: Any, y: Any, trace: Trace, *, names: Names = UNNAMED, frames: int = style.FRAMES
+) -> FuncAnimation:
+    """The activation line settling among the rows; for two features, the boundary."""
+    scene, (figure, (panel,)) = Scene(model, X, y, names), new_figure(None)
+    points = trace.path(1 + scene.features)
+    scene.draw_frame(panel)
+    if scene.features == 1:
+        spread = np.ptp(scene.targets) or 1.0
+        panel.set_ylim(scene.targets.min() - spread, scene.targets.max() + spread / 2)
+    drawn = scene.draw_model(panel, 9)  # now, for the legend
+
+    def draw(epoch: int) -> None:
+        for artist in drawn:
+            artist.remove()
+        scene.scores = linear_scorer(points[epoch])
+        drawn[:] = scene.draw_model(panel, 9)
+
+    return style.animate(finish(figure, ", ".join(trace.settings)), draw, len(points) - 1, trace.unit, frames)
 
 
 def _draw_margin(panel: Any, model: Any, scene: Scene) -> int:
@@ -113,16 +85,16 @@ def _draw_margin(panel: Any, model: Any, scene: Scene) -> int:
     if scene.features == 1:
         places = np.c_[scene.X, scene.targets]
         scene.draw_rows(panel, scene.targets)
-        panel.plot(*scene.grid(scene.scores, RESOLUTION), color=GREEN, label="score z")
-        scene.draw_level(panel, 0, BOUNDARY, color="black")
+        panel.plot(*scene.grid(), color=GREEN, label="score z")
+        panel.axhline(0, color="black", linewidth=1, label=BOUNDARY)
         for level in (-1, 1):
-            scene.draw_level(panel, level, **edges)
+            panel.axhline(level, linewidth=1, **edges)
         panel.set_ylim(-3, 3)
     else:
         places = scene.X
-        draw_region_frame(panel, scene)
-        draw_regions(panel, scene, scene.scores)
-        panel.contour(*scene.grid(scene.scores, RESOLUTION), [-1, 1], colors=GREY, linestyles="--", linewidths=1)
+        scene.draw_frame(panel)
+        scene.draw_model(panel)
+        panel.contour(*scene.grid(), [-1, 1], colors=GREY, linestyles="--", linewidths=1)
         panel.plot([], [], **edges)
     rings = {"s": 4 * scene.marker_area, "facecolors": "none", "edgecolors": "black", "linewidths": 0.8}
     panel.scatter(*places[support].T, **rings, label="support vectors")

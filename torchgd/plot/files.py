@@ -1,4 +1,4 @@
-"""Pictures as small files, and in a notebook."""
+"""Pictures as small files, in TensorBoard, and in a notebook."""
 
 import io
 from base64 import b64encode
@@ -9,6 +9,8 @@ import numpy as np
 from matplotlib.animation import Animation, FuncAnimation, PillowWriter
 from matplotlib.figure import Figure
 from PIL import Image
+
+from torchgd.report.events import EventLog
 
 FRAMES_PER_SECOND = 4
 GIF_COLOURS = 96
@@ -44,6 +46,29 @@ def save(picture: Figure | Animation, path: str | Path) -> None:
     else:
         picture.savefig(plain := io.BytesIO(), format="png", pil_kwargs={"compress_level": 0})
         _with_palette(Image.open(plain)).save(path)
+
+
+class PictureFolder:
+    """Where a command's pictures go: into a new TensorBoard run in `logdir`, and as files into `out` or else that run.
+
+    Attributes:
+        path: the folder of the files.
+        log: the run's.
+    """
+
+    def __init__(self, logdir: Path, name: str, out: Path | None) -> None:
+        self.log = EventLog(logdir, name)
+        if not (path := out or self.log.folder):
+            raise OSError("there is no folder for the pictures. Name one with --out or --logdir")
+        self.path = path
+
+    def add(self, picture: Figure | Animation, name: Path, tag: str) -> Path:
+        (file := self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        save(picture, file)
+        with Image.open(file) as image:
+            self.log.image(tag, image, 0, file.read_bytes())
+        self.log.flush()
+        return file
 
 
 def data_url(path: Path) -> str:

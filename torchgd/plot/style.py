@@ -1,21 +1,27 @@
 """What all figures have in common. None goes through pyplot, so none needs a display or is kept alive by it."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+from matplotlib.animation import FuncAnimation
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
-from torchgd.report.figures.files import ShownFigure
-from torchgd.report.figures.fonts import choose_fonts
+from torchgd.plot.files import FRAMES_PER_SECOND, ShownAnimation, ShownFigure
+from torchgd.plot.fonts import choose_fonts
 from torchgd.report.terminal import printable
 
+Array: TypeAlias = NDArray[np.float64]
 # Okabe and Ito's colours, which stay apart under every common kind of colour blindness.
 BLUE, VERMILION, GREEN, PURPLE, ORANGE = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00"
 GREY = "#666666"
 PANEL_INCHES = 4.6, 3.9
 LONGEST_NAME = 40
+FRAMES = 24
+ANIMATION_DPI = 180  # about 1,100 × 860 pixels, to fill a projector's picture
 
 
 class Names(NamedTuple):
@@ -43,6 +49,17 @@ def _subscript(number: int, count: int) -> str:
 def weight_name(axis: int, dimensions: int) -> str:
     """Of one entry of (b, w₁, w₂, …)."""
     return "weight w" + _subscript(axis, dimensions - 1) if axis else "bias b"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def batches(batch_size: int | None, rows: int | None) -> str:
+    """How a fit used its rows, in words."""
+    if batch_size is None or (rows is not None and batch_size >= rows):
+        return "all rows in each step"
+    return f"{counted(batch_size, 'row')} in each step"
 
 
 def literal(text: object) -> str:
@@ -91,3 +108,23 @@ def finish(figure: Figure, *settings: str) -> Figure:
         )
     choose_fonts(figure)
     return figure
+
+
+def animate(figure: Figure, draw: Callable[[int], None], epochs: int, unit: str, frames: int) -> FuncAnimation:
+    """A descent slows down, so the frames show every early epoch and ever fewer of the late ones."""
+    if frames < 2:
+        raise ValueError(f"An animation needs at least 2 frames, not {frames}.")
+    count = min(frames, epochs + 1)
+    shown = np.maximum(np.geomspace(1, epochs + 1, count).round().astype(int) - 1, np.arange(count))
+
+    def show(epoch: int) -> list[Any]:
+        draw(epoch)
+        figure.axes[0].set_title(f"After {unit} {epoch:,}" if epoch else "At the start", y=1)
+        return []
+
+    # Laying out once is quicker, and keeps the panel from trembling.
+    figure.set_dpi(ANIMATION_DPI)
+    show(epochs)
+    figure.draw_without_rendering()
+    figure.set_layout_engine(None)
+    return ShownAnimation(figure, show, shown.tolist(), interval=1000 // FRAMES_PER_SECOND)

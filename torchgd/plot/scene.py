@@ -1,4 +1,4 @@
-"""Rows with one or two features, as the pictures of a model's decisions draw them."""
+"""Rows with one or two features, and a model's line, errors and boundary among them."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from torchgd.nn import LinearModel
 from torchgd.nn.inputs import as_tensor
-from torchgd.report.figures.style import BLUE, GREY, VERMILION, Names, literal
+from torchgd.plot.style import BLUE, GREEN, GREY, VERMILION, Array, Names, literal
 from torchgd.training.rows import checked_rows
 from torchgd.training.surface import point_of
 
-Array: TypeAlias = NDArray[np.float64]
 Scorer: TypeAlias = Callable[[Array], Array]
+RESOLUTION = 150
+ACTIVATION, BOUNDARY = "activation z = w·x + b", "boundary z = 0"
 CLASS_STYLES = {-1: {"color": BLUE, "marker": "o"}, 1: {"color": VERMILION, "marker": "^"}}
 
 
@@ -36,7 +37,7 @@ class Scene:
     Attributes:
         X, targets: the rows; classes are ±1.
         classifies: whether the targets are classes.
-        scores: the model's z for any rows.
+        scores: the model's z for any rows. An animation replaces it for each frame.
     """
 
     scores: Scorer
@@ -72,10 +73,10 @@ class Scene:
         self.targets = np.where(y == classes[1], 1.0, -1.0)
         return names if names.classes or list(classes) == [-1, 1] else names._replace(classes=list(classes))
 
-    def grid(self, scores: Scorer, count: int) -> tuple[Array, ...]:
+    def grid(self, count: int = RESOLUTION) -> tuple[Array, ...]:
         """Points that cover the rows: a coordinate for each feature, and then z."""
         places = np.meshgrid(*(np.linspace(low, high, count) for low, high in self.limits))
-        return *places, scores(np.stack(places, -1).reshape(-1, self.features)).reshape(places[0].shape)
+        return *places, self.scores(np.stack(places, -1).reshape(-1, self.features)).reshape(places[0].shape)
 
     def draw_rows(self, panel: Any, *heights: Array) -> None:
         """Mark each row at its features, and then its height if one is given, and label the axes."""
@@ -90,6 +91,33 @@ class Scene:
         panel.set(**dict(zip(("xlabel", "ylabel", "zlabel"), labels, strict=False)))
         panel.set(**dict(zip(("xlim", "ylim"), self.limits, strict=False)))
 
-    def draw_level(self, panel: Any, level: float, label: str, **style: Any) -> None:
-        """A level line of the score, over one feature."""
-        panel.axhline(level, **{"color": GREY, "linewidth": 1, "label": label} | style)
+    def draw_frame(self, panel: Any) -> None:
+        """What stays put while the model moves: the rows, and over one feature the threshold and the classes."""
+        if self.features == 2:
+            self.draw_rows(panel)
+            panel.plot([], [], color="black", label=BOUNDARY if self.classifies else "levels of z")
+            return
+        self.draw_rows(panel, self.targets)
+        if self.classifies:
+            panel.axhline(0, color=GREY, linewidth=1, linestyle="--", label="threshold z = 0")
+            for level in (-1, 1):
+                panel.axhline(level, color=GREY, linewidth=1, linestyle=":", label="class levels ±1")
+
+    def draw_model(self, panel: Any, resolution: int = RESOLUTION) -> list[Any]:
+        """Over one feature, the line and the errors. Over two, each class's side, or the levels of a number.
+
+        Returns what it drew.
+        """
+        if self.features == 1:
+            ends = self.targets, self.scores(self.X)
+            errors = panel.vlines(self.X[:, 0], *ends, GREEN, linewidth=self.marker_area / 30, label="errors")
+            return [errors, *panel.plot(*self.grid(2), color="black", label=ACTIVATION)]
+        grid = self.grid(resolution)
+        if not self.classifies:
+            lines = panel.contour(*grid, colors="black", linewidths=0.8)
+            panel.clabel(lines, fontsize=8)
+            return [lines]
+        reach = np.abs(grid[-1]).max() + 1
+        # The quantizer gives a score of exactly zero to class +1.
+        sides = panel.contourf(*grid, [-reach, -1e-300, reach], colors=[BLUE, VERMILION], alpha=0.12)
+        return [sides, panel.contour(*grid, [0], colors="black")]

@@ -4,20 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.hooks import RemovableHandle
 
-from torchgd.history import Callback, History, Run
+from torchgd.history import Callback, Run
+from torchgd.plot.style import batches, counted
 from torchgd.training.surface import point_of
 
 DIVERGING_REACH = 2  # a path that diverges is drawn until it is this many times as far away as after two steps
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def batches(batch_size: int | None, rows: int | None) -> str:
-    """How a fit used its rows, in words."""
-    whole = batch_size is None or (rows is not None and batch_size >= rows)
-    return "all rows in each step" if whole else f"{counted(batch_size or 0, 'row')} in each step"
 
 
 class Trace(Callback):
@@ -29,7 +20,6 @@ class Trace(Callback):
 
     Attributes:
         history, reduction, lr: that fit's.
-        optimizer, batches: its settings in words.
 
     Example:
         >>> from torchgd import fit, nn, optim
@@ -38,12 +28,6 @@ class Trace(Callback):
         >>> trace.points.tolist()
         [[0.0, 0.0], [0.25, 0.5]]
     """
-
-    history: History
-    reduction: str
-    lr: float
-    optimizer: str
-    batches: str
 
     def __init__(self, steps: bool = False) -> None:
         self.unit = "step" if steps else "epoch"
@@ -54,8 +38,8 @@ class Trace(Callback):
         self._points, self.history, self.reduction = [], run.history, run.reduction
         group = run.optimizer.param_groups[0] if run.optimizer else {}
         settings = "".join(f", {name} = {float(group[name]):g}" for name in ("lr", "momentum") if group.get(name))
-        self.optimizer = type(run.optimizer).__name__ + settings if run.optimizer else run.history.engine
-        self.lr, self.batches = float(group.get("lr", 0)), batches(run.batch_size, run.rows)
+        self._optimizer = type(run.optimizer).__name__ + settings if run.optimizer else run.history.engine
+        self.lr, self._batches = float(group.get("lr", 0)), batches(run.batch_size, run.rows)
         self._keep(run)
         if self.unit == "step" and run.optimizer:
             self._hook = run.optimizer.register_step_post_hook(lambda *_: self._keep(run))
@@ -78,6 +62,11 @@ class Trace(Callback):
         if not self._points:
             raise ValueError("This Trace is empty. Pass it to fit first, as callbacks=[trace].")
         return np.array(self._points)
+
+    @property
+    def settings(self) -> list[str]:
+        """The optimizer, the batches and the length, in words."""
+        return [self._optimizer, self._batches, counted(len(self.points) - 1, self.unit)]
 
     @property
     def diverged(self) -> bool:

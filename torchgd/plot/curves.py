@@ -1,6 +1,6 @@
 """The loss against the epoch, and against the learning rate."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -11,8 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchgd.history import History
-from torchgd.report.figures.style import BLUE, GREEN, GREY, VERMILION, finish, line_styles, literal, new_figure
-from torchgd.report.figures.trace import batches, counted
+from torchgd.plot.style import BLUE, GREEN, GREY, VERMILION, batches, counted, finish, line_styles, literal, new_figure
 from torchgd.training.divergence import DivergenceError
 from torchgd.training.fit import fit
 from torchgd.training.rates import PER_DECADE, rate_trials, suggest_lr, trial_steps
@@ -102,25 +101,3 @@ def rate_curve(
     panel.set(xscale="log", xlabel="learning rate", ylabel="loss at the end", title="Finding a rate")
     length = f"Each trial takes {counted(trial_steps(task, 'auto'), 'step')}"
     return finish(figure, f"{type(optimizer).__name__}, {batches(batch_size, len(task.rows))}. {length}")
-
-
-def race_bars(records: Sequence[Mapping[str, Any]], settings: str) -> Figure:
-    """Each method's evaluations and time, from the records of `torchgd race`."""
-    records = sorted(records, key=lambda record: (not record["arrived"], record["evaluations"]))
-    figure, panels = new_figure(None, None)
-    figure.set_figwidth(11)
-    arrived = np.array([record["arrived"] for record in records])
-    styles: dict[bool, dict[str, Any]] = {
-        True: {"color": BLUE, "label": "reached the finish line"},
-        False: {"color": "white", "edgecolor": VERMILION, "hatch": "///", "label": "stopped short of it"},
-    }
-    measures = ("evaluations", 1, "passes over the rows", "{:,.0f}"), ("seconds", 1000, "milliseconds", "{:,.1f}")
-    for panel, (key, factor, unit, style) in zip(panels, measures, strict=True):
-        values = factor * np.array([record[key] for record in records], float)
-        for outcome in sorted(set(arrived), reverse=True):
-            places = np.flatnonzero(arrived == outcome)
-            panel.bar_label(panel.barh(places, values[places], **styles[outcome]), fmt=style, padding=3, size=9)
-        panel.set(xscale="log", xlabel=unit, xlim=(values.min() / 2, values.max() * 8), ylim=(len(records) - 0.4, -0.6))
-        panel.set_yticks(range(len(records)), [record["method"] * (panel is panels[0]) for record in records])
-        panel.set_title("Work" if key == "evaluations" else "Time")
-    return finish(figure, settings)

@@ -1,1 +1,0 @@
-"""The pictures of a descent. `torchgd.plot` is their public face."""
