@@ -259,7 +259,7 @@ def test_an_edited_formula_is_never_served_stale(tmp_path, monkeypatch, capsys):
     (program := tmp_path / "program.py").write_text(
         "import sys, torch\n"
         "from torchgd.jit.compiler import traced_kernel\n"
-        "from torchgd.backends.cpu.updates import update_range\n"
+        "from torchgd.backends.cpu.step import _step\n"
         "from torchgd.formulas.rules import Rule, Update\n"
         "from torchgd.optim import SGD\n"
         "scaled = eval(sys.argv[1])\n"
@@ -267,7 +267,7 @@ def test_an_edited_formula_is_never_served_stale(tmp_path, monkeypatch, capsys):
         "p.grad, optimizer = torch.ones(1), SGD([p], lr=0.25)\n"
         "optimizer.rule = lambda group: rule\n"
         "optimizer.step()\n"
-        "print(p.item(), traced_kernel(update_range, Update(rule), p.numpy().dtype)._code.cache_hits)\n"
+        "print(p.item(), traced_kernel(_step, Update(rule), p.numpy().dtype)._code.cache_hits)\n"
     )
     monkeypatch.setattr(numba.config, "CACHE_DIR", cache := str(tmp_path / "cache"))
     for helper in ("lambda x: 3 * x", "lambda x: 2 * x"):

@@ -90,6 +90,28 @@ def test_a_rule_gets_the_step_number_and_its_own_decay(engine, fused):
     assert_close(models[1].state_dict(), models[0].state_dict())
 
 
+def by_signs(p, g, lr):
+    return (p - lr * (g > 0) + 0.1 * (g < 0) - (lr > 0) * 0.3 * ((g > 1) * 2 - 1),)
+
+
+def test_a_comparison_counts_as_0_or_1_in_a_rule(back_end):
+    p = torch.zeros(3, dtype=torch.float64, device=back_end.device)
+    p.grad = p.new_tensor([-1, 0.5, 3])
+    optimizer_of(by_signs, [p], lr=0.2, fused=back_end.fused).step()
+    assert p.tolist() == pytest.approx([0.4, 0.1, -0.5], rel=1e-14)
+
+
+@pytest.mark.parametrize(("outputs", "batch_size"), [(1, 1), (1, 4), (3, 4)])
+def test_a_comparison_counts_as_0_or_1_in_a_loss(outputs, batch_size):
+    loss = Loss(lambda z, y: 2 * abs(z - y), lambda z, y: (z > y) * 4 - 2)
+    X, y, results = torch.randn(8, 3, dtype=torch.float64), torch.randn(8, outputs, dtype=torch.float64), []
+    for engine in ("fused", "autograd"):
+        model = LinearModel(loss, 3, outputs, dtype=torch.float64)
+        fit(model, SGD(model.parameters(), 0.1), X, y, 2, batch_size, engine=engine)
+        results.append(model.state_dict())
+    assert_close(*results)
+
+
 def no_tuple(p, g, lr):
     return p - lr * g
 

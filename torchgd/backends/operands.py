@@ -137,8 +137,8 @@ class WorkspaceCache:
 class EpochKernel(Protocol):
     """A back end's `Epoch`: compiled code that takes many training steps on one `LinearProblem` in one call."""
 
-    def lazy_decay(self, update: Update | None, averaged: bool) -> Update | None:
-        """The update that runs in place of the weight's, if its decay is kept in a scale factor."""
+    def lazy_decay(self, update: Update | None, averaged: bool) -> bool:
+        """Whether the weight's decay is kept in a scale factor, which rounds the weights at each `write_back`."""
 
     def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
         """Compile for the weight's and the bias's updates."""

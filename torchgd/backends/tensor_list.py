@@ -1,6 +1,7 @@
 """A list of tensors that a formula treats as one number, so that an accelerator gets one launch for each operation."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import torch
@@ -9,12 +10,14 @@ from torch import Tensor
 Operand: TypeAlias = "TensorList | Tensor | float"
 
 
-def _each(operation: Callable[..., Tensor]) -> Callable[..., Any]:
-    def method(self: "TensorList", *others: Operand) -> "TensorList":
-        columns = [other.tensors if isinstance(other, TensorList) else [other] * len(self._tensors) for other in others]
-        return TensorList(list(map(operation, self.tensors, *columns)))
+def _each(operation: Callable[..., Tensor], tensors: list[Tensor], *others: Operand) -> list[Tensor]:
+    """For the operations that torch has no list form of."""
+    columns = [other.tensors if isinstance(other, TensorList) else [other] * len(tensors) for other in others]
+    return list(map(operation, tensors, *columns))
 
-    return method
+
+def _comparison(operation: Callable[..., Tensor]) -> Callable[["TensorList", Any], Any]:
+    return lambda self, other: _Conditions(_each(operation, self.tensors, other), self.tensors[0].dtype)
 
 
 def _all_at_once(name: str) -> Callable[["TensorList"], "TensorList"]:
@@ -49,8 +52,7 @@ class TensorList:
         return TensorList(self._tensors, self._factor * other)
 
     def __truediv__(self, other: Operand) -> "TensorList":
-        divisor = _operand(other)
-        return TensorList(torch._foreach_div(self._tensors, divisor), self._factor)
+        return TensorList(torch._foreach_div(self._tensors, _operand(other)), self._factor)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -76,7 +78,19 @@ class TensorList:
         return TensorList([base**tensor for tensor in self.tensors])
 
     sqrt, exp, log, log1p, __abs__ = map(_all_at_once, ("sqrt", "exp", "log", "log1p", "abs"))
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, (torch.lt, torch.le, torch.gt, torch.ge))
+    __eq__, __ne__ = map(_comparison, (torch.eq, torch.ne))
 
-    # torch has no list form of these.
-    __lt__, __le__, __gt__, __ge__ = map(_each, (torch.lt, torch.le, torch.gt, torch.ge))
-    __eq__, __ne__, choose = _each(torch.eq), _each(torch.ne), _each(torch.where)
+
+class _Conditions(TensorList):
+    """The results of comparisons. In arithmetic they count as 0 or 1, in the type that was compared."""
+
+    def __init__(self, truths: list[Tensor], dtype: torch.dtype) -> None:
+        self._truths, self._dtype, self._factor = truths, dtype, 1
+
+    @cached_property
+    def _tensors(self) -> list[Tensor]:  # type: ignore[override]
+        return [truth.to(self._dtype) for truth in self._truths]
+
+    def choose(self, if_true: Operand, if_false: Operand) -> TensorList:
+        return TensorList(_each(torch.where, self._truths, if_true, if_false))

@@ -1,4 +1,4 @@
-"""Compile kernels through Numba.
+"""Compile through Numba: ordinary functions with `njit`, and traced ones into *kernels*.
 
 Kernels call each other by address. A loss, a rule and a row format are therefore compiled once each, and not once
 for each combination. All share one C signature: six integers, most of them addresses, in and a double out.
@@ -6,23 +6,47 @@ for each combination. All share one C signature: six integers, most of them addr
 
 import ctypes
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import numba
+import numpy as np
 from llvmlite import ir
 from numba import extending, types
+from numba.core import cgutils
 from numba.core.ccallback import CFunc
+from numba.core.compiler_lock import global_compiler_lock
 
-from torchgd.jit.cache import cached, digest, source_key
-from torchgd.jit.simd import I64, Value
-from torchgd.jit.switch import compiler_enabled, njit
+from torchgd.jit.cache import cached, digest
+from torchgd.jit.simd import I64, Pointer, Value
 
+config: Any = numba.config  # which makes its attributes at run time
 intrinsic: Any = extending.intrinsic  # its stubs describe the typing function, not the call
 
 ARGUMENTS = 6
 _SIGNATURE = types.float64(*[types.int64] * ARGUMENTS)
 _FUNCTION_TYPE = ir.FunctionType(ir.DoubleType(), [I64] * ARGUMENTS)
+
+
+@contextmanager
+def _compiler_enabled() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT lets users debug their own functions as Python. Ours cannot run so."""
+    with global_compiler_lock:
+        before, config.DISABLE_JIT = config.DISABLE_JIT, False
+        try:
+            yield
+        finally:
+            config.DISABLE_JIT = before
+
+
+def njit(function: Callable, /, **options: Any) -> Any:
+    """`numba.njit`, whatever NUMBA_DISABLE_JIT says."""
+    with _compiler_enabled():
+        dispatcher: Any = numba.njit(function, **options)
+    dispatcher.compile = _compiler_enabled()(dispatcher.compile)
+    return dispatcher
 
 
 class NativeFunction:
@@ -32,7 +56,7 @@ class NativeFunction:
         signature = _SIGNATURE.args, _SIGNATURE.return_type
         compiler = partial(CFunc, sig=signature, locals={}, options={"error_model": "numpy"})
         self._code = cached(compiler, _entry, key, _body=body)
-        with compiler_enabled():
+        with _compiler_enabled():
             self._code.compile()
         self.address = int(self._code.address or 0)
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(self.address)
@@ -67,37 +91,23 @@ def traced_kernel(function: Callable[..., Value | None], *constants: Any) -> Nat
     return NativeFunction(body, f"{function.__name__}_{digest(str(trial))}")
 
 
-class Stage(NamedTuple):
-    """A traced function with its constants."""
-
-    function: Callable[..., Any]
-    constants: tuple[Any, ...]
-
-    def compiled(self) -> NativeFunction:
-        return traced_kernel(self.function, *self.constants)
-
-
 def _emit_call(builder: ir.IRBuilder, address: ir.Value, arguments: list[ir.Value]) -> ir.Value:
     function = builder.inttoptr(address, _FUNCTION_TYPE.as_pointer())
     return builder.call(function, arguments + [I64(0)] * (ARGUMENTS - len(arguments)))
 
 
-def call_traced(address: Any, *arguments: Any) -> Value:
+def on_stack(record: Sequence[Value | Pointer]) -> Value:
+    """In traced code: write a record for a kernel to read, and return its address."""
+    words = [field.address if isinstance(field, Pointer) else field for field in record]
+    memory = Pointer(words[0].wrap(cgutils.alloca_once(words[0].builder, I64, len(words))), np.int64)
+    for i, word in enumerate(words):
+        memory[i] = word
+    return memory.address
+
+
+def call_traced(address: Value, *arguments: Value) -> Value:
     """In traced code: call the kernel at an address."""
     return address.wrap(_emit_call(address.builder, address.ir, [argument.ir for argument in arguments]))
-
-
-@cache
-def plain_kernel(function: Callable[[int, int], None]) -> NativeFunction:
-    """Compile `function(job, part)`, which is ordinary Numba code."""
-    inner = njit(error_model="numpy", inline="always")(function)
-
-    @njit(inline="always")
-    def body(job: int, part: int, c: int, d: int, e: int, f: int) -> float:
-        inner(job, part)
-        return 0.0
-
-    return NativeFunction(body, f"{function.__name__}_{source_key(function)}")
 
 
 @intrinsic
@@ -108,18 +118,3 @@ def call(context: Any, address: Any, arguments: Any) -> Any:
         return _emit_call(builder, values[0], [builder.extract_value(values[1], i) for i in range(len(arguments))])
 
     return types.float64(types.int64, types.UniTuple(types.int64, len(arguments))), emit
-
-
-@intrinsic
-def array_at(context: Any, address: Any, element: Any) -> Any:
-    """In Numba code: the array at an address. Its elements are NumPy scalars or NamedTuples of integers."""
-    if isinstance(element, types.NamedTupleClass):
-        record = element.instance_class
-        pointer = types.CPointer(types.NamedUniTuple(types.int64, len(record._fields), record))
-    else:
-        pointer = types.CPointer(element.instance_type)
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.inttoptr(values[0], context.get_value_type(pointer))
-
-    return pointer(types.int64, element), emit

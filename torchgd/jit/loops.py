@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,9 +11,8 @@ from numba import extending, types
 
 from torchgd.formulas import duality, losses, operations, penalties
 from torchgd.jit.cache import cached, source_key
-from torchgd.jit.compiler import intrinsic
+from torchgd.jit.compiler import intrinsic, njit
 from torchgd.jit.simd import I64, Value
-from torchgd.jit.switch import njit
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -39,12 +39,12 @@ for _module in (losses, penalties, duality):
 
 def inner(function: Function, **options: object) -> Function:
     """Compile a function that only other compiled functions call. The options are Numba's."""
-    return njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS | options)(function)
+    return njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS | options)
 
 
 def entry(function: Function, **options: object) -> Function:
     """Compile a function that Python calls, with the GIL released. What it calls must be defined above it."""
-    return cached(njit(nogil=True, **_OPTIONS | options), function, source_key(function, inner))
+    return cached(partial(njit, nogil=True, **_OPTIONS | options), function, source_key(function, inner))
 
 
 @intrinsic

@@ -51,7 +51,10 @@ class SharedCounter(Pointer):
 
 @contextmanager
 def subnormals_flushed(anchor: Value) -> Iterator[None]:
-    """Have x86 round results too small for a normal float to 0. It takes many times longer over such numbers."""
+    """Have x86 round results too small for a normal float to 0. It takes many times longer over such numbers.
+
+    Training needs this because momentum decays into them wherever the gradient stays 0.
+    """
     if not IS_X86:
         yield
         return

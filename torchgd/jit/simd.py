@@ -7,7 +7,7 @@ function unroll and specialise; `loop` and `when` emit the ones that happen at r
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -24,6 +24,8 @@ HAS_AVX512 = "+avx512vl" in CPU_FEATURES
 REGISTER_BYTES, REGISTERS = (64, 32) if HAS_AVX512 else (VECTOR_BYTES, 16)
 I32, I64 = ir.IntType(32), ir.IntType(64)
 FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}  # by size
+
+Operand: TypeAlias = "Value | float"
 
 
 def lanes_of(dtype: DTypeLike) -> int:
@@ -45,11 +47,9 @@ def _suffix(kind: ir.Type) -> str:
     return f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
 
 
-def _arithmetic(
-    on_floats: str, on_integers: str, reflected: bool = False
-) -> Callable[["Value", "Value | float"], "Value"]:
-    def operator(self: "Value", other: "Value | float") -> "Value":
-        a, b = self.alike(other)[:: -1 if reflected else 1]
+def _arithmetic(on_floats: str, on_integers: str, reflected: bool = False) -> Callable[["Value", Operand], "Value"]:
+    def operator(self: "Value", other: Operand) -> "Value":
+        a, b = _number(self).alike(_number(other))[:: -1 if reflected else 1]
         if a.is_float:
             # Fusing a product into a sum is the only liberty: the rest of fast-math would hide NaN.
             return a.wrap(getattr(a.builder, on_floats)(a.ir, b.ir, flags=("contract",)))
@@ -58,20 +58,38 @@ def _arithmetic(
     return operator
 
 
-def _comparison(symbol: str) -> Callable[["Value", Any], Any]:
-    def operator(self: "Value", other: "Value | float") -> "Value":
+def _bitwise(name: str) -> Callable[["Value", Operand], "Value"]:
+    def operator(self: "Value", other: Operand) -> "Value":
         a, b = self.alike(other)
-        on_floats = a.builder.fcmp_unordered if symbol == "!=" else a.builder.fcmp_ordered
-        return a.wrap((on_floats if a.is_float else a.builder.icmp_signed)(symbol, a.ir, b.ir))
+        widest = other if isinstance(other, Value) and other.lanes > self.lanes else self
+        return Value(a.builder, getattr(a.builder, name)(a.ir, b.ir), widest.compared)
 
     return operator
 
 
-class Value:
-    """A scalar or a vector. A scalar that meets a vector takes the vector's type, as in torch."""
+def _comparison(symbol: str) -> Callable[["Value", Any], Any]:
+    def operator(self: "Value", other: Operand) -> "Value":
+        a, b = _number(self).alike(_number(other))
+        on_floats = a.builder.fcmp_unordered if symbol == "!=" else a.builder.fcmp_ordered
+        return Value(a.builder, (on_floats if a.is_float else a.builder.icmp_signed)(symbol, a.ir, b.ir), a.element)
 
-    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
-        self.builder, self.ir = builder, value
+    return operator
+
+
+def _number(x: Any) -> Any:
+    """In arithmetic a condition counts as 0 or 1, in the type that was compared."""
+    return x._converted(x.compared) if isinstance(x, Value) and x.compared else x
+
+
+class Value:
+    """A scalar or a vector. A scalar that meets a vector takes the vector's type, as in torch.
+
+    Attributes:
+        compared: for the result of a comparison, the type of its operands.
+    """
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value, compared: ir.Type | None = None) -> None:
+        self.builder, self.ir, self.compared = builder, value, compared
         self.lanes: int = getattr(value.type, "count", 0)
         self.element = value.type.element if self.lanes else value.type
         self.is_float = not isinstance(self.element, ir.IntType)
@@ -80,12 +98,12 @@ class Value:
     __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", reflected=True)
     __mul__, __rmul__ = _arithmetic("fmul", "mul"), _arithmetic("fmul", "mul", reflected=True)
     __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", reflected=True)
-    __floordiv__, __and__, __or__ = _arithmetic("", "sdiv"), _arithmetic("", "and_"), _arithmetic("", "or_")
-    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
+    __floordiv__ = _arithmetic("", "sdiv")
+    __and__, __or__, __lshift__, __rshift__ = map(_bitwise, ("and_", "or_", "shl", "lshr"))
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_comparison, ("<", "<=", ">", ">=", "==", "!="))
 
     def __neg__(self) -> "Value":
-        return self.wrap(self.builder.fneg(self.ir))
+        return self.wrap(self.builder.fneg(_number(self).ir))
 
     def __bool__(self) -> bool:
         raise TypeError("A formula cannot branch on a number: use where(condition, a, b).")
@@ -147,14 +165,14 @@ class Value:
         """This integer and the ones after it, as a vector."""
         return self + self.wrap(ir.VectorType(I32, lanes)(list(range(lanes))))
 
-    def like(self, other: "Value | float") -> "Value":
+    def like(self, other: Operand) -> "Value":
         """A scalar or a Python number, as a value of this one's type."""
         if not isinstance(other, Value):
             other = self.wrap(self.element(float(other) if self.is_float else other))
         other = other._converted(self.element)
         return other.spread(self.lanes) if self.lanes and not other.lanes else other
 
-    def alike(self, other: "Value | float") -> tuple["Value", "Value"]:
+    def alike(self, other: Operand) -> tuple["Value", "Value"]:
         if isinstance(other, Value) and (other.lanes, other.is_float) > (self.lanes, self.is_float):
             return other.like(self), other
         return self, self.like(other)
@@ -170,15 +188,15 @@ class Value:
 
     exp, log, log1p = elementary.exp, elementary.log, elementary.log1p
 
-    def __pow__(self, exponent: "Value | float") -> "Value":
+    def __pow__(self, exponent: Operand) -> "Value":
         """LLVM turns a constant exponent of 2 or ½ into a product or a root. Others take a lane at a time."""
-        base, exponent = self.alike(exponent)
+        base, exponent = _number(self).alike(_number(exponent))
         return base._function("pow", exponent)
 
     def __rpow__(self, base: float) -> "Value":
-        return self.like(base) ** self
+        return _number(self).like(base) ** self
 
-    def choose(self, if_true: "Value | float", if_false: "Value | float") -> "Value":
+    def choose(self, if_true: Operand, if_false: Operand) -> "Value":
         """Select by this condition."""
         if not isinstance(if_true, Value):
             if_true = (if_false if isinstance(if_false, Value) else self.zeros(np.float64)).like(if_true)
@@ -187,7 +205,7 @@ class Value:
             a, b = a.spread(self.lanes), b.spread(self.lanes)
         return self.wrap(self.builder.select(self.ir, a.ir, b.ir))
 
-    def at_most(self, limit: "Value | float") -> "Value":
+    def at_most(self, limit: Operand) -> "Value":
         return (self < limit).choose(self, limit)
 
     def maximum(self, other: "Value") -> "Value":
@@ -221,28 +239,13 @@ class Value:
         """This address as an array."""
         return Pointer(self.wrap(self.builder.inttoptr(self.ir, _element(dtype).as_pointer())), dtype)
 
-    def read(self, record: Any, index: "Value | int" = 0) -> Any:
-        """A NamedTuple of integers from the array of them at this address."""
-        fields = self.pointer(np.int64) + index * len(record._fields)
-        return record._make(map(fields.constant, range(len(record._fields))))
-
-
-def joined(vectors: list[Value]) -> Value:
-    """One vector from a power of two of them, end to end."""
-    while len(vectors) > 1:
-        vectors = [a.shuffled(b, range(2 * a.lanes)) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
-    return vectors[0]
-
-
-def lane_sums(vectors: list[Value]) -> Value:
-    """A vector of each one's sum, in far fewer operations than they would take one by one."""
-    while vectors[0].lanes > max(4, len(vectors)):  # halving is quicker than shuffling across a wide vector
-        vectors = [low + high for low, high in (vector.halves() for vector in vectors)]
-    total = joined(vectors)
-    while total.lanes > len(vectors):
-        even, odd = (total.shuffled(total, range(first, total.lanes, 2)) for first in (0, 1))
-        total = even + odd
-    return total
+    def read(self, record: Any, index: "Value | int" = 0, dtype: DTypeLike = np.float64) -> Any:
+        """One of the array of records at this address: see `records`. The dtype is that of its `Reals`."""
+        words, fields = self.pointer(np.int64) + index * len(record._fields), []
+        for i, kind in enumerate(record.__annotations__.values()):
+            word, elements = words.constant(i), getattr(kind, "__metadata__", None)
+            fields.append(word.pointer(elements[0] or dtype) if elements else word)
+        return record._make(fields)
 
 
 class Pointer:
@@ -254,6 +257,10 @@ class Pointer:
     def __add__(self, offset: Value | int) -> "Pointer":
         index = offset.to(np.int64).ir if isinstance(offset, Value) else I64(offset)
         return Pointer(self.start.wrap(self.builder.gep(self.start.ir, [index])), self.dtype)
+
+    @property
+    def address(self) -> Value:
+        return self.start.wrap(self.builder.ptrtoint(self.start.ir, I64))
 
     def __getitem__(self, index: Value | int) -> Value:
         return self.start.wrap(self.builder.load((self + index).start.ir))
@@ -280,6 +287,11 @@ class Pointer:
         value = value.to(self.dtype)
         address = self.builder.bitcast(self.start.ir, value.ir.type.as_pointer())
         self.builder.store(value.ir, address, align=self.dtype.itemsize)
+
+    def add(self, value: Value, afresh: Value | None = None) -> None:
+        """Add to what is here, or if the condition `afresh` holds, to zero."""
+        before = self.load(value.lanes) if value.lanes else self[0]
+        self.store(value + (before if afresh is None else afresh.choose(0.0, before)))
 
     def prefetch(self, level: int = 1, count: int = 1, write: bool = False) -> None:
         """Ask for so many elements' lines in the first or second level of cache. Any address is safe."""
@@ -316,14 +328,6 @@ def loop(start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Val
 def when(condition: Value) -> AbstractContextManager[object]:
     """`if` at run time, as a context manager."""
     return condition.builder.if_then(condition.ir)
-
-
-def tiles(length: Value, most: int) -> Iterator[tuple[Value, int]]:
-    """Cover a range in tiles of `most` and one smaller, with code for each size. Yields position and size."""
-    for at in loop(0, length, most):
-        for size in range(1, most + 1):
-            with when((length - at).at_most(most) == size):
-                yield at, size
 
 
 def strides(start: Value | int, stop: Value, *steps: int) -> Iterator[tuple[Value, int]]:

@@ -1,4 +1,8 @@
-"""Run the independent parts of a job on OpenMP's threads, which torch shares."""
+"""Run the independent parts of a kernel's job on OpenMP's threads, which torch shares.
+
+Those spin between jobs, so they start within microseconds. Python's threads, which `parallel` uses for work that needs
+the interpreter, take longer to wake than an optimizer's whole step.
+"""
 
 import os
 import sys
@@ -10,8 +14,7 @@ import numba
 import numpy as np
 
 from torchgd.jit.cache import cached, source_key
-from torchgd.jit.compiler import NativeFunction, call
-from torchgd.jit.switch import njit
+from torchgd.jit.compiler import NativeFunction, call, config, njit
 from torchgd.parallel import thread_count
 
 # Numba's thread pools kill the process when they are entered from two threads at once, or in a child forked after
@@ -22,7 +25,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def available_threads() -> int:
-    return min(thread_count(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+    return min(thread_count(), config.NUMBA_NUM_THREADS)
 
 
 def _spread(kernel: int, job: bytes, parts: int) -> None:
@@ -35,7 +38,6 @@ def _spread(kernel: int, job: bytes, parts: int) -> None:
 def _compiled_spread() -> Any:
     torch = sys.modules.get("torch")
     threads = torch and torch.get_num_threads()
-    config: Any = numba.config
     priority = config.THREADING_LAYER_PRIORITY
     if "NUMBA_THREADING_LAYER_PRIORITY" not in os.environ:
         # Where TBB is installed Numba prefers it, and its threads would compete with those that torch leaves spinning.
@@ -44,7 +46,7 @@ def _compiled_spread() -> Any:
     config.THREADING_LAYER_PRIORITY = priority
     if torch:
         torch.set_num_threads(threads)
-    spread = cached(njit(parallel=True, nogil=True), _spread, source_key(_spread))
+    spread = cached(partial(njit, parallel=True, nogil=True), _spread, source_key(_spread))
     return spread.compile((numba.int64, numba.typeof(b""), numba.int64))
 
 

@@ -1,6 +1,5 @@
 """Pack a dense matrix that is mostly zeros, such as images, to its non-zeros."""
 
-from array import array
 from math import ceil
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from torchgd.jit.compiler import traced_kernel
+from torchgd.jit.records import Integers, Reals, Word, words
 from torchgd.jit.simd import HAS_AVX512, Value, Variable, loop, register_lanes, strides, when
 from torchgd.jit.threads import available_threads, run_parts
 
@@ -25,28 +25,27 @@ class PackedRows(NamedTuple):
 
 
 class _Job(NamedTuple):
-    dense: int
-    rows: int
-    features: int
-    stride: int
-    parts: int
-    capacity: int  # entries that each part may write
-    values: int
-    columns: int
-    starts: int
-    stops: int
+    dense: Reals
+    rows: Word
+    features: Word
+    stride: Word
+    parts: Word
+    capacity: Word  # entries that each part may write
+    values: Reals
+    columns: Word
+    starts: Integers
+    stops: Integers
 
 
-def _pack(dtype: np.dtype, column_dtype: np.dtype, job: Value, part: Value) -> None:
+def _pack(dtype: np.dtype, column_dtype: np.dtype, job_at: Value, part: Value) -> None:
     """Pack one part's rows of a dense matrix into its share of the entries. Rows that do not fit are left unset."""
-    task = job.read(_Job)
-    values, columns = task.values.pointer(dtype), task.columns.pointer(column_dtype)
-    end, ahead = Variable(part * task.capacity), (part.like(1024) // task.features + 1) * task.stride
-    for row in loop(task.rows * part // task.parts, task.rows * (part + 1) // task.parts):
-        start = end.value
-        with when(start + task.features + UNROLL <= (part + 1) * task.capacity):
-            x = task.dense.pointer(dtype) + row * task.stride
-            for feature, step in strides(0, task.features, register_lanes(dtype) if HAS_AVX512 else UNROLL):
+    job = job_at.read(_Job, dtype=dtype)
+    values, columns = job.values, job.columns.pointer(column_dtype)
+    end, ahead = Variable(part * job.capacity), (part.like(1024) // job.features + 1) * job.stride
+    for row in loop(job.rows * part // job.parts, job.rows * (part + 1) // job.parts):
+        start, x = end.value, job.dense + row * job.stride
+        with when(start + job.features + UNROLL <= (part + 1) * job.capacity):
+            for feature, step in strides(0, job.features, register_lanes(dtype) if HAS_AVX512 else UNROLL):
                 (x + ahead + feature).prefetch()
                 # Writing every element and advancing past the non-zeros needs no branch.
                 if HAS_AVX512 and step > 1:
@@ -63,8 +62,7 @@ def _pack(dtype: np.dtype, column_dtype: np.dtype, job: Value, part: Value) -> N
             (values + end.value).store(row.zeros(dtype, UNROLL))
             (columns + end.value).store(row.zeros(column_dtype, UNROLL))
             end.add((start - end.value) & (UNROLL - 1))
-            task.starts.pointer(np.int64)[row] = start
-            task.stops.pointer(np.int64)[row] = end.value
+            job.starts[row], job.stops[row] = start, end.value
 
 
 def sampled_density(X: NDArray[np.floating]) -> float:
@@ -84,14 +82,6 @@ def pack_rows(X: NDArray[np.floating], column_type: DTypeLike) -> PackedRows | N
     # Pages that are never written take no memory.
     values, columns = np.empty(threads * capacity, X.dtype), np.empty(threads * capacity, column_type)
     packed = PackedRows(values, columns, np.full(rows, -1), np.full(rows, -1))
-    job = _Job(
-        X.ctypes.data,
-        rows,
-        features,
-        X.strides[0] // X.itemsize,
-        threads,
-        capacity,
-        *(part.ctypes.data for part in packed),
-    )
-    run_parts(traced_kernel(_pack, X.dtype, columns.dtype), array("q", job).tobytes(), threads)
+    job = _Job(X, rows, features, X.strides[0] // X.itemsize, threads, capacity, *packed)
+    run_parts(traced_kernel(_pack, X.dtype, columns.dtype), bytes(words(job)), threads)
     return packed if packed.stops.min() >= 0 else None

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from torchgd.backends.cpu.labels import batch_share, row_weights, targets
-from torchgd.backends.cpu.records import Labels, Part
+from torchgd.backends.cpu.records import Block, Part
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.operations import evaluate
-from torchgd.jit.simd import Value, Variable, loop
+from torchgd.jit.simd import Pointer, Value, Variable, loop
+
+_ARITHMETIC: tuple[Callable, ...] = operator.add, operator.sub, operator.mul, operator.truediv, operator.pow
 
 
 def _lifted(function: Callable[..., Value], reflected: bool = False) -> Callable[..., Any]:
@@ -42,13 +44,6 @@ class Outputs:
             self.row.emitted[self.key] = self._compute(output)
         return self.row.emitted[self.key]
 
-    _ARITHMETIC: tuple[Callable[..., Value], ...] = (
-        operator.add,
-        operator.sub,
-        operator.mul,
-        operator.truediv,
-        operator.pow,
-    )
     __add__, __sub__, __mul__, __truediv__, __pow__ = map(_lifted, _ARITHMETIC)
     __radd__, __rsub__, __rmul__, __rtruediv__, __rpow__ = (_lifted(each, reflected=True) for each in _ARITHMETIC)
     __lt__, __le__, __gt__, __ge__ = map(_lifted, (operator.lt, operator.le, operator.gt, operator.ge))
@@ -102,46 +97,29 @@ class Row:
         return Outputs(self, key, lambda output: self._reductions[key])
 
 
-def compare(
-    loss: Loss,
-    dtype: np.dtype,
-    lanes: int,
-    one_vector: bool,
-    part_at: Value,
-    order_at: Value,
-    count: Value,
-    done: Value,
-    batch_size: Value,
-    scale_at: Value,
-) -> Value:
+def compare(loss: Loss, dtype: np.dtype, lanes: int, one_vector: bool, part_at: Value, block_at: Value) -> Value:
     """Add the bias to the block's scores, replace them with their slopes, and return the block's share of the loss.
 
-    `done` rows of the batch came before the block: the bias gradient starts afresh when that is 0. The true weights
-    are the stored ones times the double at `scale_at`.
+    The slopes are added to the bias's gradient too.
     """
-    part = part_at.read(Part)
-    labels, bias = part.labels.read(Labels), part.bias.pointer(dtype)
-    share, scale = batch_share(labels, batch_size), scale_at.pointer(np.float64).constant(0)
-    total = Variable(count.zeros(np.float64, lanes))
+    part, block = part_at.read(Part, dtype=dtype), block_at.read(Block)
+    share, scale, zeros = batch_share(part, block), part.scale[0], part_at.zeros(dtype, lanes)
+    total = Variable(zeros.to(np.float64))
 
-    def compare_row(i: Value) -> None:
-        index, scores = order_at.pointer(np.int64)[i], part.scores.pointer(dtype) + i * part.pitch
-        row, weight = (
-            Row(part.width, i.zeros(dtype, lanes), one_vector, loss.tied),
-            row_weights(labels, dtype, [index]).lane(0),
-        )
-        z = Outputs(row, "z", lambda output: (scores + output).load(lanes) * scale + (bias + output).load(lanes))
-        y = Outputs(row, "y", lambda output: targets(part, dtype, [index], output, lanes))
+    def compare_row(number: Value, scores: Pointer) -> None:
+        row, weight = Row(part.width, zeros, one_vector, loss.tied), row_weights(part, [number]).lane(0)
+        z = Outputs(row, "z", lambda output: (scores + output).load(lanes) * scale + (part.bias + output).load(lanes))
+        y = Outputs(row, "y", lambda output: targets(part, [number], output, lanes))
         value, slope = evaluate(loss.value, z, y), evaluate(loss.slope, z, y)
         for output, real in row.vectors():
             total.add(real.choose(value.at(output) * weight, 0.0).to(np.float64))
-            (scores + output).store(real.choose(slope.at(output) * (share * weight), 0.0))
+            scores[output] = real.choose(slope.at(output) * (share * weight), 0.0)
 
-    for i in loop(0, count):
-        compare_row(i)
+    for i in loop(0, block.size):
+        compare_row(block.rows[i], part.scores_of(i))
     for output in [0] if one_vector else loop(0, part.width, lanes):
-        slope_sum, bias_gradient = Variable(count.zeros(dtype, lanes)), part.bias_gradient.pointer(dtype) + output
-        for i in loop(0, count):
-            slope_sum.add((part.scores.pointer(dtype) + i * part.pitch + output).load(lanes))
-        bias_gradient.store(slope_sum.value + (done == 0).choose(0.0, bias_gradient.load(lanes)))
+        slope_sum = Variable(zeros)
+        for i in loop(0, block.size):
+            slope_sum.add((part.scores_of(i) + output).load(lanes))
+        (part.bias_gradient + output).add(slope_sum.value, afresh=block.done == 0)
     return total.value.sum() * share

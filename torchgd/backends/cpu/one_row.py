@@ -1,21 +1,20 @@
-"""The traced loop over steps on one dense row each.
+"""The traced loop over steps on one dense row each, in the layout of `dense_by_feature`.
 
 Such a step is so short that its time is the wait for each result in turn. So one kernel does it all, an output at a
 time, and neither the score nor the gradient goes to memory.
 """
 
-from collections.abc import Callable
 from contextlib import nullcontext
 
 import numpy as np
 
-from torchgd.backends.cpu.dense_by_feature import masked_strides
 from torchgd.backends.cpu.labels import prefetch_labels, row_weights, targets
-from torchgd.backends.cpu.records import Job, Labels, Part, RowArrays, Schedule, UpdateCall
-from torchgd.backends.cpu.updates import element_updater
+from torchgd.backends.cpu.records import Job, Part, UpdateCall
+from torchgd.backends.cpu.tiles import masked_strides
+from torchgd.backends.cpu.updates import Updater, Updates
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.operations import evaluate
-from torchgd.formulas.rules import RUNNING_MEAN, Update
+from torchgd.jit.processor import subnormals_flushed
 from torchgd.jit.simd import Pointer, Value, Variable, loop, register_lanes, when
 
 SUMS = 4  # a lone sum would wait on itself at every addition
@@ -39,56 +38,44 @@ def _dot(row: Pointer, weights: Pointer, features: Value, coming: Pointer) -> Va
     return total.value.sum().spread(1)
 
 
-def train_row_by_row(
-    loss: Loss,
-    dtype: np.dtype,
-    updates: tuple[Update | None, Update | None],
-    averaged: tuple[bool, bool],
-    job_at: Value,
-    number: Value,
-) -> None:
-    """Take one range of outputs through all the job's steps. The updates are the weight's and the bias's."""
+def _step(loss: Loss, updates: Updates, part: Part, step: Value, number: Value, coming: Pointer) -> Value:
+    """Take a step on the row of that number, and return its loss."""
+    row, lanes = part.dense_row(number), register_lanes(part.dtype)
+    update_weights, average_weights, update_bias, average_bias = (
+        update and Updater.at_step(update, part.dtype, part.updates.read(UpdateCall, i), step)
+        for i, update in enumerate(updates)
+    )
+    factor, total = row_weights(part, [number]), Variable(step.zeros(np.float64, 1))
+    for output in loop(0, part.width):
+        first, bias = output * part.output_stride, part.bias + output
+        z = _dot(row, part.weight + first, part.features, coming) + bias.load(1)
+        y = targets(part, [number], output, 1)
+        slope = evaluate(loss.slope, z, y) * factor
+        total.add((evaluate(loss.value, z, y) * factor).to(np.float64))
+        if update_weights:
+            with when((slope != 0).any()) if update_weights.update.rests else nullcontext():
+                for at, mask in masked_strides(0, part.features, lanes):
+                    update_weights(first + at, (row + at).load(lanes, mask) * slope.lane(0))
+        if average_weights:
+            for at in loop(first, first + part.output_stride, lanes):
+                average_weights(at, (part.weight + at).load(lanes))
+        if update_bias:
+            update_bias(output, slope)
+        if average_bias:
+            average_bias(output, bias.load(1))
+    return total.value
+
+
+def train_row_by_row(loss: Loss, updates: Updates, dtype: np.dtype, job_at: Value, number: Value) -> None:
+    """Take one range of outputs through all the job's steps."""
     job = job_at.read(Job)
-    part = job.parts.read(Part, number)
-    rows, labels, order = part.rows.read(RowArrays), part.labels.read(Labels), job.order.pointer(np.int64)
-    X, lanes, padded = rows.values.pointer(dtype), register_lanes(dtype), part.output_stride
-    ahead = (number.like(AHEAD_BYTES // dtype.itemsize) // rows.features + 1).at_most(MOST_AHEAD)
-    means = [Update(RUNNING_MEAN) if own else None for own in averaged]
-    kinds = updates[0], means[0], updates[1], means[1]
-
-    def updater(kind: int, step: Value) -> Callable[[Value, Value], None] | None:
-        update, i = kinds[kind], sum(map(bool, kinds[:kind]))
-        call, schedule = job.updates.read(UpdateCall, number * job.update_count + i), job.schedules.read(Schedule, i)
-        settings = schedule.settings + step * schedule.stride
-        return update and element_updater(update, dtype, call.tensors, schedule.t + step, settings)
-
-    for step in loop(0, job.steps):
-        start = job.starts.pointer(np.int64)[step]
-        index, coming = order[start], order[(start + ahead).at_most(job.order_size - 1)]
-        row, coming_row = X + index * rows.features, X + coming * rows.features
-        (coming_row + rows.features + -1).prefetch()
-        prefetch_labels(part, dtype, coming)
-        update_weights, average_weights, update_bias, average_bias = (updater(kind, step) for kind in range(4))
-        factor, total = row_weights(labels, dtype, [index]), Variable(step.zeros(np.float64, 1))
-
-        for output in loop(0, part.width):
-            first, bias = output * padded, part.bias.pointer(dtype) + output
-            weights = part.weight.pointer(dtype) + first
-            z, y = (
-                _dot(row, weights, rows.features, coming_row) + bias.load(1),
-                targets(part, dtype, [index], output, 1),
-            )
-            slope = evaluate(loss.slope, z, y) * factor
-            total.add((evaluate(loss.value, z, y) * factor).to(np.float64))
-            if update_weights:
-                with when((slope != 0).any()) if updates[0] and updates[0].rests else nullcontext():
-                    for at, mask in masked_strides(step.like(0), rows.features, lanes):
-                        update_weights(first + at, (row + at).load(lanes, mask) * slope.lane(0))
-            if average_weights:
-                for at in loop(0, padded, lanes):
-                    average_weights(first + at, (weights + at).load(lanes))
-            if update_bias:
-                update_bias(output, slope)
-            if average_bias:
-                average_bias(output, bias.load(1))
-        (job.losses.pointer(np.float64) + number * job.steps + step).store(total.value)
+    part = job.parts.read(Part, number, dtype)
+    ahead = (number.like(AHEAD_BYTES // dtype.itemsize) // part.features + 1).at_most(MOST_AHEAD)
+    with subnormals_flushed(job_at):
+        for step in loop(0, job.steps):
+            start = job.starts[step]
+            later = job.order[(start + ahead).at_most(job.order_size - 1)]
+            coming = part.dense_row(later)
+            (coming + (part.features - 1)).prefetch()
+            prefetch_labels(part, later)
+            job.losses[number * job.steps + step] = _step(loss, updates, part, step, job.order[start], coming)

@@ -4,22 +4,23 @@ A part's weights lie as (features, width), so that each non-zero is one multiply
 Weights too wide for the registers are worked on a tile at a time. A *line* is one feature's weights in one tile.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from torchgd.backends.cpu.labels import prefetch_labels
-from torchgd.backends.cpu.records import Part, RowArrays, upcoming
-from torchgd.backends.cpu.updates import arrays, element_updater
+from torchgd.backends.cpu.records import Block, Part, UpdateCall
+from torchgd.backends.cpu.updates import Updater
 from torchgd.formulas.rules import Update
-from torchgd.jit.simd import Pointer, Value, Variable, lanes_of, loop, register_lanes, strides, when
+from torchgd.jit.simd import Value, Variable, lanes_of, loop, register_lanes, strides, when
 from torchgd.matrix.packing import UNROLL
 
 TILE_VECTORS = 6
 LOOK_AHEAD = 3  # rows whose entries are prefetched; their bounds are prefetched from twice as far
 LIST_AHEAD = 16  # listed features whose weights are prefetched
 MOST_LISTED = 1 << 32
+SMALLEST_SCALE = 1e-6  # past it the scale is applied to the stored weights, before they can overflow
 
 
 class Packing(NamedTuple):
@@ -35,13 +36,10 @@ class Packing(NamedTuple):
 class _Row:
     """One row's entries."""
 
-    def __init__(self, packing: Packing, rows_at: Value, row: Value) -> None:
-        rows = rows_at.read(RowArrays)
-        self.bounds = [bound.pointer(np.int64) + row for bound in (rows.starts, rows.stops)]
-        start, self.length = self.bounds[0][0], self.bounds[1][0] - self.bounds[0][0]
-        self._tiles = packing.tiles
-        self.columns = rows.columns.pointer(packing.column_dtype) + start
-        self.values = rows.values.pointer(packing.dtype) + start
+    def __init__(self, packing: Packing, part: Part, row: Value) -> None:
+        start, self._tiles = part.starts[row], packing.tiles
+        self.length = part.stops[row] - start
+        self.columns, self.values = part.columns.pointer(packing.column_dtype) + start, part.X + start
 
     def feature(self, entry: Value) -> Value:
         return self.columns[entry].to(np.int64)
@@ -49,65 +47,56 @@ class _Row:
     def line(self, entry: Value, tile: Value | int) -> Value:
         return self.feature(entry) * self._tiles + tile
 
-    def prefetch(self, entry: Value) -> None:
-        for array in (self.values, self.columns):
-            (array + entry).prefetch()
 
-
-def _rows_and_tiles(packing: Packing, count: Value) -> Iterator[tuple[Value, Value | int]]:
-    for i in loop(0, count):
-        for tile in loop(0, count.like(packing.tiles)) if packing.tiles > 1 else [0]:
+def _rows_and_tiles(packing: Packing, block: Block) -> Iterator[tuple[Value, Value | int]]:
+    for i in loop(0, block.size):
+        for tile in loop(0, i.like(packing.tiles)) if packing.tiles > 1 else [0]:
             yield i, tile
 
 
-def score(
-    packing: Packing, part_at: Value, order_at: Value, count: Value, visible: Value, left: Value, skip: Value
-) -> None:
-    """scores = rows · weights. The last arguments are those of `upcoming`."""
-    row_at = upcoming(order_at, visible, left, skip)
-    part, order, dtype, width = part_at.read(Part), order_at.pointer(np.int64), packing.dtype, packing.width
-    for i, tile in _rows_and_tiles(packing, count):
-        row, coming, later = (_Row(packing, part.rows, row_at(i + k * LOOK_AHEAD) if k else order[i]) for k in range(3))
-        for bound in later.bounds:
-            bound.prefetch()
-        prefetch_labels(part, dtype, row_at(i + LOOK_AHEAD))
+def score(packing: Packing, part_at: Value, block_at: Value) -> None:
+    """scores = rows · weights"""
+    dtype, width = packing.dtype, packing.width
+    part, block = part_at.read(Part, dtype=dtype), block_at.read(Block)
+    for i, tile in _rows_and_tiles(packing, block):
+        row, coming = _Row(packing, part, block.rows[i]), _Row(packing, part, block.upcoming(i + LOOK_AHEAD))
+        for bounds in (part.starts, part.stops):
+            (bounds + block.upcoming(i + 2 * LOOK_AHEAD)).prefetch()
+        prefetch_labels(part, block.upcoming(i + LOOK_AHEAD))
         if packing.distant and width >= lanes_of(dtype):  # narrower loads are few enough to overlap by themselves
-            following = _Row(packing, part.rows, row_at(i + 1))
+            following = _Row(packing, part, block.upcoming(i + 1))
             for entry in loop(0, following.length):
-                (part.weight.pointer(dtype) + following.line(entry, tile) * width).prefetch(count=width)
+                (part.weight + following.line(entry, tile) * width).prefetch(count=width)
         # Enough separate sums to keep the adders busy, and no more than the registers hold.
-        sums = [Variable(count.zeros(dtype, width)) for _ in range(UNROLL // max(2, width // register_lanes(dtype)))]
+        sums = [Variable(i.zeros(dtype, width)) for _ in range(UNROLL // max(2, width // register_lanes(dtype)))]
         for entry, step in strides(0, row.length, UNROLL):
-            coming.prefetch(entry)
+            for array in (coming.values, coming.columns):
+                (array + entry).prefetch()
             for u in range(step):
-                weights = (part.weight.pointer(dtype) + row.line(entry + u, tile) * width).load(width)
+                weights = (part.weight + row.line(entry + u, tile) * width).load(width)
                 sums[u % len(sums)].add(weights * row.values[entry + u])
-        (part.scores.pointer(dtype) + i * part.pitch + tile * packing.width).store(
-            sum((s.value for s in sums[1:]), sums[0].value)
-        )
+        part.scores_of(i)[tile * width] = sum((own.value for own in sums[1:]), sums[0].value)
 
 
-def _gradients(packing: Packing, part: Part, order_at: Value, count: Value) -> Iterator[tuple[Value, Value]]:
+def _gradients(packing: Packing, part: Part, block: Block) -> Iterator[tuple[Value, Value]]:
     """Each entry's line, and its term of that line's gradient."""
-    for i, tile in _rows_and_tiles(packing, count):
-        slopes = (part.scores.pointer(packing.dtype) + i * part.pitch + tile * packing.width).load(packing.width)
+    for i, tile in _rows_and_tiles(packing, block):
+        slopes = (part.scores_of(i) + tile * packing.width).load(packing.width)
         with when((slopes != 0).any()):
-            row = _Row(packing, part.rows, order_at.pointer(np.int64)[i])
+            row = _Row(packing, part, block.rows[i])
             for entry, step in strides(0, row.length, UNROLL):
                 for u in range(step):
                     yield row.line(entry + u, tile), slopes * row.values[entry + u]
 
 
-def accumulate(packing: Packing, part_at: Value, order_at: Value, count: Value, done: Value) -> None:
-    """gradient += rowsᵀ · slopes, starting from zero when no rows of the batch are `done`."""
-    part, width = part_at.read(Part), packing.width
-    gradient = part.weight_gradient.pointer(packing.dtype)
-    with when(done == 0):
-        for line in loop(0, part.rows.read(RowArrays).features * packing.tiles):
-            (gradient + line * width).store(count.zeros(packing.dtype, width))
-    for line, term in _gradients(packing, part, order_at, count):
-        place = gradient + line * width
-        place.store(place.load(width) + term)
+def accumulate(packing: Packing, part_at: Value, block_at: Value) -> None:
+    """gradient += rowsᵀ · slopes"""
+    part, block = part_at.read(Part, dtype=packing.dtype), block_at.read(Block)
+    with when(block.done == 0):
+        for at in loop(0, part.weight_size, packing.width):
+            part.weight_gradient[at] = at.zeros(packing.dtype, packing.width)
+    for line, term in _gradients(packing, part, block):
+        (part.weight_gradient + line * packing.width).add(term)
 
 
 def scratch_bytes(packing: Packing, features: int) -> int:
@@ -122,58 +111,64 @@ def _is_increasing(row: _Row) -> Value:
     return increasing.value != 0
 
 
-def update_touched(
-    packing: Packing,
-    update: Update,
-    tensors: Value,
-    part_at: Value,
-    t: Value,
-    settings: Value,
-    order_at: Value,
-    count: Value,
-) -> None:
-    """Update the weights of the batch's features alone, from its slopes. The update must rest at zero."""
-    part, update_at = part_at.read(Part), element_updater(update, packing.dtype, tensors, t, settings)
+def _decay_lazily(packing: Packing, part: Part, updater: Updater) -> None:
+    """Lazy L2 decay: store the weights as scale × v, so that a sparse step touches only its own columns.
+
+    Under plain SGD, decay multiplies every weight by one number. The scale takes that, and the updater is left with a
+    step without decay, at a rate divided by the scale (Bottou, "Stochastic gradient descent tricks").
+    """
+    (shrink,) = updater.update.apply(1.0, 0.0, (), 1, updater.settings)  # what the step makes of a weight of 1
+    scale = Variable(part.scale[0] * shrink)
+    with when((scale.value <= SMALLEST_SCALE) | (scale.value > 1)):
+        for at in loop(0, part.weight_size, packing.width):
+            part.weight[at] = (part.weight + at).load(packing.width) * scale.value
+        scale.set(shrink.like(1.0))
+    part.scale[0] = scale.value
+    updater.update = updater.update._replace(decay=False)
+    updater.settings[1] /= scale.value
+
+
+def update_touched(packing: Packing, update: Update, part_at: Value, block_at: Value) -> None:
+    """In place of `accumulate` and the weight's update: update only the features that the block, a whole batch, has.
+
+    The rule must rest at zero, and may have weight decay only if it is proportional.
+    """
+    part, block = part_at.read(Part, dtype=packing.dtype), block_at.read(Block)
+    updater = Updater.at_step(update, packing.dtype, part.updates.read(UpdateCall), block.step)
+    if update.decay:
+        _decay_lazily(packing, part, updater)
     # Terms need no adding up if the steps for them add up, or if no feature has two. The latter saves time only
     # where the weights are narrow: wide ones gain more from being prefetched through the list.
-    separate = Variable(count.like(int(update.rule.proportional)) != 0)
+    separate = Variable(block.size.like(int(update.rule.proportional)) != 0)
     if not update.rule.proportional and packing.width < lanes_of(packing.dtype):
-        with when(count == 1):
-            separate.set(_is_increasing(_Row(packing, part.rows, order_at.pointer(np.int64)[0])))
+        with when(block.size == 1):
+            separate.set(_is_increasing(_Row(packing, part, block.rows[0])))
     with when(separate.value):
-        for line, term in _gradients(packing, part, order_at, count):
-            update_at(line * packing.width, term)
+        for line, term in _gradients(packing, part, block):
+            updater(line * packing.width, term)
     if not update.rule.proportional:
         with when(separate.value == 0):
-            terms = _gradients(packing, part, order_at, count)
-            _update_sums(packing, part, terms, update_at, arrays(update, packing.dtype, tensors))
+            _update_sums(packing, part, block, updater)
 
 
-def _update_sums(
-    packing: Packing,
-    part: Part,
-    terms: Iterator[tuple[Value, Value]],
-    update_at: Callable[[Value, Value], None],
-    updated: list[Pointer],
-) -> None:
+def _update_sums(packing: Packing, part: Part, block: Block, updater: Updater) -> None:
     """Add up the terms in a list, which stays in cache however far apart the lines lie, and leave it all zero."""
-    dtype, width, lines = packing.dtype, packing.width, part.rows.read(RowArrays).features * packing.tiles
+    dtype, width, lines = packing.dtype, packing.width, part.features * packing.tiles
     sums = part.scratch.pointer(dtype)
-    places = (part.scratch + lines * (width * dtype.itemsize)).pointer(np.int32)
+    places = (sums + lines * width).address.pointer(np.int32)
     listed, length = places + lines, Variable(lines.like(0))
-    for line, term in terms:
+    for line, term in _gradients(packing, part, block):
         known = places[line].to(np.int64)  # from 1; 0 for none
         new = (known - 1) >> 63  # a comparison would become a branch, which no processor could predict
         length.add(new)
         place = known + new * length.value
         places[line], listed[place - 1] = place, line
-        total = sums + (place - 1) * width
-        total.store(total.load(width) + term)
+        (sums + (place - 1) * width).add(term)
     for i in loop(0, length.value):
         line, total = listed[i].to(np.int64), sums + i * width
         if packing.distant:
-            for array in updated:
+            for array in updater.arrays:
                 (array + listed[i + LIST_AHEAD].to(np.int64) * width).prefetch(count=width)
-        update_at(line * width, total.load(width))
+        updater(line * width, total.load(width))
         total.store(i.zeros(dtype, width))
         places[line] = i.like(0)

@@ -1,10 +1,11 @@
 """The traced loop that applies an update rule to a run of elements. The optimizer step and the epoch share it."""
 
-from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from torchgd.backends.cpu.records import UpdateCall
 from torchgd.backends.precision import apply_with_carry, own_carry
 from torchgd.formulas.rules import Update
 from torchgd.jit.simd import Pointer, Value, lanes_of, strides
@@ -12,12 +13,17 @@ from torchgd.jit.simd import Pointer, Value, lanes_of, strides
 BFLOAT16 = np.dtype(np.uint16)  # see `numpy_dtype`
 
 
-def _is_half(dtype: np.dtype) -> bool:
-    return dtype.itemsize == 2
+class Updates(NamedTuple):
+    """What follows each batch, in the order of a part's `updates`. None is nothing."""
+
+    weight: Update | None
+    weight_average: Update | None
+    bias: Update | None
+    bias_average: Update | None
 
 
 def _working_dtype(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float32) if _is_half(dtype) else dtype
+    return np.dtype(np.float32) if dtype.itemsize == 2 else dtype
 
 
 def _load(source: Pointer, lanes: int) -> Value:
@@ -40,52 +46,47 @@ def _rounded(value: Value, dtype: np.dtype) -> Value:
     return (value != value).choose(float("nan"), nearest)
 
 
-def arrays(update: Update, dtype: np.dtype, tensors: Value) -> list[Pointer]:
-    dtypes = [dtype, *[_working_dtype(dtype)] * (len(update.rule.state) + _is_half(dtype))]
-    return [tensors.pointer(np.int64).constant(i).pointer(own) for i, own in enumerate(dtypes)]
-
-
-def element_updater(
-    update: Update, dtype: np.dtype, tensors: Value, t: Value, settings: Value
-) -> Callable[[Value, Value], None]:
-    """A traced function of a position and the gradient there, which updates that many elements.
+class Updater:
+    """Traced code for one step of an update.
 
     Args:
         tensors: the address of the addresses of the parameter, its state, and in half precision its carry.
         settings: the address of the update's settings, as doubles.
     """
-    parameter, *state = arrays(update, dtype, tensors)
-    scalars = [settings.pointer(np.float64).constant(i) for i in range(1 + len(update.rule.settings))]
-    step = t.to(np.float64)
 
-    def update_at(at: Value, g: Value) -> None:
-        p, old = _load(parameter + at, g.lanes), [(tensor + at).load(g.lanes) for tensor in state]
-        if _is_half(dtype):
-            rounded = partial(_rounded, dtype=dtype)
-            new = apply_with_carry(update, p, g, [*old[:-1], own_carry(p, old[-1], rounded)], step, scalars, rounded)
+    def __init__(self, update: Update, dtype: np.dtype, tensors: Value, t: Value, settings: Value) -> None:
+        self.update, self._dtype, self._t = update, dtype, t.to(np.float64)
+        self._has_carry = _working_dtype(dtype) != dtype
+        dtypes = [dtype, *[_working_dtype(dtype)] * (len(update.rule.state) + self._has_carry)]
+        self.arrays = [tensors.pointer(np.int64).constant(i).pointer(own) for i, own in enumerate(dtypes)]
+        self.settings = [settings.pointer(np.float64).constant(i) for i in range(1 + len(update.rule.settings))]
+
+    @classmethod
+    def at_step(cls, update: Update, dtype: np.dtype, call: UpdateCall, step: Value) -> Self:
+        return cls(update, dtype, call.tensors, call.t + step, call.settings + step * call.settings_stride)
+
+    def __call__(self, at: Value, g: Value) -> None:
+        """Update a vector of elements from this position on, given their gradient."""
+        p, *state = (_load(array + at, g.lanes) for array in self.arrays)
+        if self._has_carry:
+            rounded = partial(_rounded, dtype=self._dtype)
+            state[-1] = own_carry(p, state[-1], rounded)
+            new = apply_with_carry(self.update, p, g, state, self._t, self.settings, rounded)
         else:
-            new = update.apply(p, g, old, step, scalars)
-        for tensor, value in zip((parameter, *state), new, strict=True):
-            _store(tensor + at, value)
+            new = self.update.apply(p, g, state, self._t, self.settings)
+        for array, value in zip(self.arrays, new, strict=True):
+            _store(array + at, value)
 
-    return update_at
+    def update_range(self, gradient_at: Value, start: Value | int, stop: Value) -> None:
+        gradient, vector = gradient_at.pointer(self._dtype), lanes_of(_working_dtype(self._dtype))
+        for at, lanes in strides(start, stop, 2 * vector, vector):
+            if lanes > vector:  # the processor's own prefetching stops at the end of each page
+                for array in (gradient, *self.arrays):
+                    (array + at + 16 * vector).prefetch()
+            self(at, _load(gradient + at, lanes))
 
 
-def update_range(
-    update: Update,
-    dtype: np.dtype,
-    tensors: Value,
-    gradient: Value,
-    t: Value,
-    settings: Value,
-    start: Value,
-    stop: Value,
-) -> None:
-    """Update the elements from `start` up to `stop`."""
-    update_at = element_updater(update, dtype, tensors, t, settings)
-    vector = lanes_of(_working_dtype(dtype))
-    for at, lanes in strides(start, stop, 2 * vector, vector):
-        if lanes > vector:  # the processor's own prefetching stops at the end of each page
-            for array in (gradient.pointer(dtype), *arrays(update, dtype, tensors)):
-                (array + at + 16 * vector).prefetch()
-        update_at(at, _load(gradient.pointer(dtype) + at, lanes))
+def update_all(update: Update, dtype: np.dtype, call_at: Value, step: Value) -> None:
+    """The kernel of an `UpdateCall`."""
+    call = call_at.read(UpdateCall)
+    Updater.at_step(update, dtype, call, step).update_range(call.gradient, 0, call.size)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgd.backends.cpu.records import UpdateCall
+from torchgd.backends.operands import TrainedParameter
 
 _GAP = 128  # bytes between buffers, which keeps them aligned and takes any overhang
 _THREAD_GAP = 4096  # and between different threads' buffers, further than any prefetching runs ahead
@@ -21,62 +22,59 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def buffers(owners: int, count: int, size: int, dtype: np.dtype) -> tuple[Tensor, NDArray[np.int64]]:
-    """So many zeroed buffers for each of some threads, and their addresses."""
+def buffers(owners: int, count: int, size: int, dtype: np.dtype) -> NDArray:
+    """So many zeroed buffers for each of some threads, as an array of shape (owners, count, at least size)."""
     pitch = round_up(size * dtype.itemsize, _GAP) + _GAP
     each = count * pitch + _THREAD_GAP
     # NumPy asks for huge pages, which are quicker to fill and to read at random. Unwritten ones take no memory.
     raw = np.zeros(owners * each + _GAP, np.uint8)
-    aligned = raw[-raw.ctypes.data % _GAP :][: owners * each].reshape(owners, each)
-    memory = torch.from_numpy(aligned[:, : count * pitch].reshape(owners, count, pitch).view(dtype))
-    return memory, memory.data_ptr() + np.arange(owners)[:, None] * each + np.arange(count) * pitch
+    aligned = -raw.ctypes.data % _GAP
+    return np.ndarray((owners, count, pitch // dtype.itemsize), dtype, raw, aligned, (each, pitch, dtype.itemsize))
 
 
 class WeightBlock(NamedTuple):
-    """The weights of a range of outputs for a range of features. A bias is a weight with one feature."""
+    """The weights of some outputs for some features. A bias is a weight with one feature."""
 
-    outputs: tuple[int, int]
-    features: tuple[int, int]
-
-
-class Shape(NamedTuple):
-    """How the copy of one block lies."""
-
-    size: int
-    strides: tuple[int, int]  # from one output to the next, and from one feature to the next
+    outputs: range
+    features: range
 
 
 class Geometry(NamedTuple):
-    """All that decides where a workspace's elements lie."""
+    """Where the elements of a parameter's blocks lie."""
 
-    shape: Shape
-    dtype: np.dtype
     blocks: tuple[WeightBlock, ...]
-    copies: int
+    size: int  # of one block's copy
+    strides: tuple[int, int]  # from one output to the next, and from one feature to the next
+    dtype: np.dtype
     shards: int
 
 
 class Workspace:
-    """For each block: copies of a parameter, its state and its average, and then each shard's gradient.
+    """For each block: `copies` buffers for a parameter, its state and its average, and then each shard's gradient.
 
     Attributes:
-        scale: the parameter is its copy times this (see lazy_decay).
+        addresses: of the buffers, with a row for each block.
+        scales: each row starts with the factor on its block's copy of the parameter. All are the same between runs.
     """
 
-    def __init__(self, geometry: Geometry) -> None:
-        self.geometry, self.scale = geometry, 1.0
-        slots = geometry.copies + geometry.shards
-        self._memory, self.addresses = buffers(len(geometry.blocks), slots, geometry.shape.size, geometry.dtype)
-        self.stride = self._memory.stride(1)
+    def __init__(self, geometry: Geometry, copies: int) -> None:
+        self.geometry, self.copies = geometry, copies
+        blocks, slots = len(geometry.blocks), copies + geometry.shards
+        memory = buffers(blocks, slots, geometry.size, geometry.dtype)
+        self._memory, self.stride = torch.from_numpy(memory), memory.shape[2]
+        offsets = np.add.outer(np.arange(blocks) * memory.strides[0], np.arange(slots) * memory.strides[1])
+        self.addresses = self._memory.data_ptr() + offsets
+        self.scales = np.ones((blocks, _THREAD_GAP // 8))
         self._tensors: list[Tensor] = []
         self._pairs: list[tuple[Tensor, Tensor]] = []
 
     def _pieces(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each piece of a copy beside the piece that it stands for."""
-        strides = self.geometry.shape.strides
+        strides = self.geometry.strides
         for number, (outputs, features) in enumerate(self.geometry.blocks):
             for slot, tensor in enumerate(self._tensors):
-                original = tensor.detach().view(len(tensor), -1)[slice(*outputs), slice(*features)]
+                matrix = tensor.detach().view(len(tensor), -1)
+                original = matrix[outputs.start : outputs.stop, features.start : features.stop]
                 copy = self._memory[number, slot].as_strided(original.shape, strides)
                 if strides[1] > 1 and copy.numel() > _TRANSPOSED_TOGETHER:
                     length = ceil(_TRANSPOSED_TOGETHER / len(copy))
@@ -95,9 +93,9 @@ class Workspace:
 
     def apply_scale(self) -> None:
         """Multiply the copy by the scale, which is then 1."""
-        if self.scale != 1:
-            self._memory[:, 0].mul_(self.scale)
-            self.scale = 1.0
+        if (scale := self.scales.item(0)) != 1:
+            self._memory[:, 0].mul_(scale)
+            self.scales[:, 0] = 1
 
     def write_back(self) -> None:
         if self._tensors:
@@ -106,6 +104,11 @@ class Workspace:
             torch._foreach_copy_(originals, copies)
             self._tensors, self._pairs = [], []
 
-    def calls(self, kernel: int, size: int, slot: int, gradient_slot: int) -> list[UpdateCall]:
-        """For each block, a call on the buffers from `slot` on."""
-        return [UpdateCall(kernel, row[slot:].ctypes.data, row[gradient_slot], size) for row in self.addresses]
+    def calls(self, block: int, trained: TrainedParameter, update: int, average: int) -> list[UpdateCall]:
+        """The calls to these kernels that update a block, and then its average, whose "gradient" is the parameter."""
+        addresses, size, settings = self.addresses[block], self.geometry.size, trained.settings
+        stride = settings.strides[0] if len(settings) > 1 else 0
+        return [
+            UpdateCall(update, addresses, addresses[self.copies], size, trained.t, settings, stride),
+            UpdateCall(average, addresses[self.copies - 1 :], addresses[0], size, trained.averaged + 1, settings, 0),
+        ]

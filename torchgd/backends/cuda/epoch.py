@@ -69,8 +69,9 @@ class Epoch:
         self._problem, self._layout = problem, _layout(problem, batch_size)
         self._places: tuple[tuple[bytes, bytes], Tensor, Tensor] | None = None
 
-    def lazy_decay(self, update: Update | None, averaged: bool) -> None:
+    def lazy_decay(self, update: Update | None, averaged: bool) -> bool:
         """Weight decay is applied at every step."""
+        return False
 
     def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
         """Nothing: Triton compiles at the first launch."""
