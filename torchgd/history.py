@@ -1,11 +1,13 @@
-"""What a fit records, and the callbacks and stopping rules that watch it."""
+"""How a fit reports its progress: its `Run` keeps the `History`, and calls the callbacks and stopping rules."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from itertools import chain, repeat
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,8 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
+
+Part: TypeAlias = tuple[Any, Any]
 
 
 @dataclass
@@ -64,22 +68,53 @@ class History:
         return f"History({', '.join(parts)}, stop_reason={self.stop_reason!r})"
 
 
-@dataclass(repr=False, eq=False)
+class Measures(Protocol):
+    """Measures a run's current model, and leaves the model and its gradients untouched.
+
+    A part of the data is a pair (X, y): of tensors for a torch module, and of arrays for a linear solver.
+    """
+
+    model_name: str
+    device: str
+    shape: tuple[int, int] | None  # a linear model's outputs and features
+    validation: Part | None
+
+    def checked(self, X: Any, y: Any) -> Part:
+        """The user's rows as a part, or an error that says why they do not fit the model."""
+
+    def sample(self, rows: int) -> Part:
+        """At most this many of the training rows, the same ones each time."""
+
+    def evaluate(self, part: Part) -> tuple[float, float | None]:
+        """The loss, and the accuracy if the labels are classes."""
+
+    def gradient_norm(self, part: Part) -> float:
+        """The length of the mean loss's gradient."""
+
+    def classified(self, part: Part) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
+        """Each row's true and predicted class index, if this is a linear classifier."""
+
+    def parameters(self) -> dict[str, NDArray[np.float64]]: ...
+
+
 class Run:
-    """A fit in progress.
+    """A fit in progress. Callbacks read its attributes, and `fit` or a solver calls its methods.
+
+    Args:
+        gather: gives every rank's value, so that the ranks share validation scores and the decision to stop.
 
     Attributes:
         optimizer: None for an estimator's solver.
         X, y: the training data as tensors on the model's device; X is dense or sparse CSR. Of streamed data they are a
             sample: rows from all over a memory map, the first shard, or the first chunks.
         validation: the validation data in the same form.
+        measures: the means to evaluate the model.
         epochs: the epoch limit.
         batch_size: rows per step, at most the number of rows.
         step_losses: the loss of each batch of the latest epoch; for streamed data, of its last million or so.
         rows: the number of this rank's training rows, or None where chunks hide it.
         rank: this process's, in a distributed fit. Only rank 0 should log.
         seed: the one that the fit was given.
-        loss: the function that the fit was given in place of the model's own loss, if any.
     """
 
     model: nn.Module
@@ -87,15 +122,84 @@ class Run:
     X: Tensor
     y: Tensor
     validation: tuple[Tensor, Tensor] | None
-    epochs: int
+    measures: Measures
     batch_size: int
-    reduction: str
-    history: History
-    step_losses: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
+    reduction: str = "mean"
     rows: int | None = None
     rank: int = 0
     seed: int | None = None
-    loss: Callable[..., Tensor] | None = None
+
+    def __init__(
+        self,
+        history: History,
+        epochs: int,
+        callbacks: Sequence[Callback],
+        gather: Callable[[Any], list[Any]] = lambda value: [value],
+    ) -> None:
+        self.history, self.epochs, self.callbacks, self._gather = history, epochs, callbacks, gather
+        self.step_losses: NDArray[np.float64] = np.empty(0)
+        self._counted_until = perf_counter()  # the history's seconds hold the time up to here
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """For work that is not training."""
+        start = perf_counter()
+        yield
+        self._counted_until += perf_counter() - start
+
+    @contextmanager
+    def watched(self, states: Sequence[Any] = ()) -> Iterator[None]:
+        """Start the callbacks, or resume those that have a saved state, and end them however the fit ends."""
+        started = []
+        try:
+            with self.off_the_clock():
+                for callback, state in zip(self.callbacks, chain(states, repeat(None)), strict=False):
+                    if state is None:
+                        callback.on_start(self)
+                    else:
+                        callback.on_resume(self, state)
+                    started.append(callback)
+            yield
+        except KeyboardInterrupt:
+            self.history.stop_reason = "interrupted"
+            raise
+        finally:
+            for callback in started:
+                callback.on_end(self)
+
+    def add_epochs(self, losses: Iterable[float]) -> None:
+        """Record some more epochs, which share the time since the last ones equally."""
+        history, new, now = self.history, list(map(float, losses)), perf_counter()
+        if new:
+            before, each = sum(history.seconds[-1:]), (now - self._counted_until) / len(new)
+            history.seconds += [before + each * count for count in range(1, len(new) + 1)]
+            history.loss += new
+            self._counted_until = now
+
+    def validate(self) -> None:
+        """Record the scores on every rank's validation data."""
+        held_out = self.measures.validation
+        assert held_out
+        own = len(held_out[1]), *self.measures.evaluate(held_out)
+        sizes, losses, accuracies = zip(*self._gather(own), strict=True)
+
+        def mean(values: Sequence[float]) -> float:
+            return sum(value * (size / sum(sizes)) for value, size in zip(values, sizes, strict=True))
+
+        self.history.validation_loss.append(mean(losses) if self.reduction == "mean" else sum(losses))
+        if None not in accuracies:
+            self.history.validation_accuracy.append(mean(accuracies))
+
+    def report(self) -> str | None:
+        """Show the latest epoch to the callbacks. Returns a stopping rule's reason to stop, if there is one."""
+        for callback in self.callbacks:
+            callback.on_epoch(self)
+        return self.reason_to_stop(self.callbacks)
+
+    def reason_to_stop(self, rules: Sequence[Callback]) -> str | None:
+        """Every rule is asked, on every rank, since each counts the epochs for which its condition has held."""
+        own = [rule.reason for rule in rules if isinstance(rule, StoppingRule) and rule.should_stop(self)]
+        return next(chain(*self._gather(own)), None)
 
 
 class Callback:
@@ -163,29 +267,3 @@ def as_callbacks(callbacks: Callbacks, stop: Callbacks = None) -> list[Callback]
         *(rule if isinstance(rule, StoppingRule) else CustomRule(rule) for rule in _listed(stop)),
         *(callback if isinstance(callback, Callback) else _OnEpoch(callback) for callback in _listed(callbacks)),
     ]
-
-
-@contextmanager
-def watching(run: Run, callbacks: Sequence[Callback], states: Mapping[int, Any] | None = None) -> Iterator[None]:
-    """Start the callbacks, or resume those whose place has a state, and end them however the loop ends."""
-    started = []
-    try:
-        for place, callback in enumerate(callbacks):
-            if states and place in states:
-                callback.on_resume(run, states[place])
-            else:
-                callback.on_start(run)
-            started.append(callback)
-        yield
-    except KeyboardInterrupt:
-        if started:
-            run.history.stop_reason = "interrupted"
-        raise
-    finally:
-        for callback in started:
-            callback.on_end(run)
-
-
-def reasons_to_stop(run: Run, callbacks: Sequence[Callback]) -> list[str]:
-    """Ask every stopping rule, since each counts the epochs for which its condition has held."""
-    return [rule.reason for rule in callbacks if isinstance(rule, StoppingRule) and rule.should_stop(run)]

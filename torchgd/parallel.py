@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -87,20 +88,21 @@ _readers: set[ThreadPoolExecutor] = set()
 
 
 def read_ahead(
-    items: Iterable[Item], start: Callable[[], object] | None = None, patience: float | None = None
+    items: Iterable[Item], start: Callable[[], object] | None = None, patience: float | None = None, depth: int = 1
 ) -> Generator[Item, None, None]:
     """The same items, each made in another thread while the one before it is used.
 
     Args:
         start: called first in that thread.
         patience: the most seconds that Ctrl-C or an error waits for the item being made, which may have stalled.
+        depth: how many items to be ahead.
     """
     reader, iterator = ThreadPoolExecutor(1, "torchgd-reader", start), iter(items)
     _readers.add(reader)
     try:
-        coming = reader.submit(next, iterator, None)
-        while (item := coming.result()) is not None:
-            coming = reader.submit(next, iterator, None)
+        coming = deque(reader.submit(next, iterator, None) for _ in range(depth))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(reader.submit(next, iterator, None))
             yield item
     finally:
         closed = wait([reader.submit(getattr(iterator, "close", lambda: None))], patience).done

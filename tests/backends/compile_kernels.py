@@ -21,10 +21,11 @@ from torchgd import optim
 from torchgd.backends import selection
 from torchgd.backends.cuda import epoch, launch
 from torchgd.nn import Adaline, LinearSVM, SoftmaxRegression
-from torchgd.training.engine_choice import choose_engine
+from torchgd.training.criterion import Criterion
+from torchgd.training.engine import Engine
 from torchgd.training.rows import cut
 from torchgd.training.snapshots import Average
-from torchgd.training.task import checked_task
+from torchgd.training.task import sample_task
 
 RULES = [optim.SGD, optim.SGDM, partial(optim.SGDM, nesterov=True), optim.Adagrad, optim.AdamW]
 SVMS = [partial(LinearSVM, loss=loss) for loss in ("squared_hinge", "multiclass_hinge")]
@@ -87,7 +88,7 @@ def steps():
 
 def train(model, optimizer, batch_size, weights=None, averaged=False):
     X, y = torch.ones(300, model.in_features), torch.arange(300) % 2
-    engine = choose_engine(checked_task(model, optimizer, X, y, batch_size, "mean", weights, 1), "fused")
+    engine = Engine(sample_task(Criterion(model), optimizer, X, y, batch_size, weights)._replace(engine="fused"))
     engine.average = Average([p for p in model.parameters() if p.requires_grad]) if averaged else None
     engine._pace = 300
     engine.train(cut(300, engine.task.batch_size))

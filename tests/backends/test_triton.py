@@ -23,11 +23,13 @@ from torchgd.formulas import operations
 from torchgd.formulas.rules import Rule
 from torchgd.nn import Adaline, LinearSVM, SoftmaxRegression
 from torchgd.optim import SGD, SGDM, Adagrad, AdamW, RuleOptimizer
-from torchgd.training.engine_choice import choose_engine
+from torchgd.training.criterion import Criterion
+from torchgd.training.engine import Engine
 from torchgd.training.rows import cut
-from torchgd.training.sources.orders import OrdersAhead, draw_orders
+from torchgd.training.sources.ahead import OrdersAhead
+from torchgd.training.sources.memory import draw_orders
 from torchgd.training.sweeps import side_by_side
-from torchgd.training.task import checked_task
+from torchgd.training.task import sample_task
 
 triton = pytest.importorskip("triton")
 
@@ -168,10 +170,8 @@ def test_a_step_does_not_wait_for_the_device(kind, fused):
 @pytest.mark.real_card
 def test_a_dense_epoch_of_matrix_products_does_not_wait_for_the_device():
     model = LinearSVM(4, 3, device="cuda")
-    task = checked_task(
-        model, Adagrad(model.parameters()), torch.randn(40, 4), torch.arange(40) % 3, 4, "mean", None, 1
-    )
-    engine = choose_engine(task, "eager")
+    task = sample_task(Criterion(model), Adagrad(model.parameters()), torch.randn(40, 4), torch.arange(40) % 3, 4)
+    engine = Engine(task._replace(engine="eager"))
     engine.train(cut(40, 4))
     order = torch.randperm(40, device="cuda")
     with no_synchronisation():
@@ -287,7 +287,7 @@ def test_fits_on_their_own_streams_give_what_they_give_alone():
 
 
 def test_orders_drawn_ahead_are_the_same_and_leave_the_generator_in_step(monkeypatch):
-    monkeypatch.setattr("torchgd.training.sources.orders.ROWS_AHEAD", 150)
+    monkeypatch.setattr("torchgd.training.sources.ahead.ROWS_AHEAD", 150)
     ahead, generators = OrdersAhead(torch.device("cpu")), [torch.Generator().manual_seed(1) for _ in range(2)]
     for epochs, seed in [(1, None), (1, None), (2, None), (2, None), (7, 5), (2, None)]:
         for generator in generators if seed else ():

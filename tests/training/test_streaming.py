@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchgd import DivergenceError, Shards, fit, suggest_lr
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.optim import SGD, SGDM
-from torchgd.training import passes
+from torchgd.training import trainer
 from torchgd.training.sources import iterated, mapped
 
 
@@ -232,7 +232,7 @@ def test_a_long_epoch_keeps_only_its_last_step_losses(blobs, monkeypatch):
         trained(*data, epochs=1, batch_size=5, shuffle=False, callbacks=[runs.append])
         return runs[0].step_losses
 
-    monkeypatch.setattr(passes, "KEPT_STEPS", 10)
+    monkeypatch.setattr(trainer, "KEPT_STEPS", 10)
     streamed = kept(DataLoader(TensorDataset(*blobs), batch_size=10))
     assert 10 <= len(streamed) < 20 and streamed == pytest.approx(kept(*blobs)[-len(streamed) :])
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torchgd import report
 from torchgd.estimators.inputs import checked_features
 from torchgd.history import as_callbacks
-from torchgd.measures import Features, Linear
+from torchgd.matrix.arrays import Features
+from torchgd.measures import Linear
 from torchgd.progress import Watcher, watch
 
 if TYPE_CHECKING:

@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 
 from torchgd.history import History
 from torchgd.plot.style import BLUE, GREEN, GREY, VERMILION, batches, counted, finish, line_styles, literal, new_figure
+from torchgd.training.criterion import Criterion
 from torchgd.training.divergence import DivergenceError
 from torchgd.training.fit import fit
 from torchgd.training.rates import PER_DECADE, rate_trials, suggest_lr, trial_steps
-from torchgd.training.task import checked_task
+from torchgd.training.task import sample_task
 
 HEADROOM = 30  # times the starting loss: a curve that diverges leaves the picture there, and does not flatten the rest
 
@@ -69,8 +70,8 @@ def rate_curve(
     """
     options: dict[str, Any] = {"reduction": reduction, "sample_weight": sample_weight, "seed": seed}
     chosen = suggest_lr(model, optimizer, X, y, batch_size, **options)
-    task = checked_task(model, optimizer, X, y, batch_size, reduction, sample_weight, passes=1)
-    trial = rate_trials(task, "auto", seed)
+    task = sample_task(Criterion(model, None, reduction), optimizer, X, y, batch_size, sample_weight)
+    trial = rate_trials(task, seed)
 
     def last_loss(rate: float) -> float:
         copied, own = deepcopy((model, optimizer))
@@ -99,5 +100,5 @@ def rate_curve(
         panel.plot(rates[lost], [0.96] * lost.sum(), "x", **along_top, label="diverged")
     _scale_losses(panel, np.r_[losses, 2 * losses[0]], losses[0])
     panel.set(xscale="log", xlabel="learning rate", ylabel="loss at the end", title="Finding a rate")
-    length = f"Each trial takes {counted(trial_steps(task, 'auto'), 'step')}"
+    length = f"Each trial takes {counted(trial_steps(task), 'step')}"
     return finish(figure, f"{type(optimizer).__name__}, {batches(batch_size, len(task.rows))}. {length}")

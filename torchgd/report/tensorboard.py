@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from rich.console import Console
 
 from torchgd.history import Callback, Run
-from torchgd.progress import measures_of
 from torchgd.report.events import EventLog, event_files, new_run_folder
 from torchgd.report.terminal import Section, print_tables, printable
 
@@ -100,7 +99,7 @@ class TensorBoard(Callback):
         return folder if event_files(folder) else None
 
     def _open(self, run: Run, resumed: Path | None) -> None:
-        self._measures, self.folder = measures_of(run), None
+        self._measures, self.folder = run.measures, None
         self._names, key = self._checked_names(self._measures.shape)
         if run.rank:
             return

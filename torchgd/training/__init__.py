@@ -1,6 +1,9 @@
 """`fit`, and what it is made of.
 
-From `fit` to the kernel: `task` checks the arguments, and `sources` opens the rows. `engine_choice` picks an engine,
-and `epochs` runs the loop over epochs, in which `passes` takes the engine over each chunk of rows. The engine in
-`fused` hands runs of steps to a back end's `epoch` module; those in `engine` take one step at a time.
+From `fit` to the kernel:
+
+1. `task` checks what is to be trained, and `sources` opens the rows.
+2. `fit` loops over the epochs, with the callbacks, the scheduler and the checkpoint between them.
+3. `trainer` takes an epoch's chunks of rows to the engine, and adds up their losses.
+4. `engine` takes the steps on a chunk: one at a time, or by handing runs of them to `fused`, which calls the kernel.
 """

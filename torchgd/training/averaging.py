@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from math import ceil
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,15 +69,16 @@ class RankAveraging:
         shared: the optimizer's state that is averaged, as (the parameter's number, the entry's name).
     """
 
-    def __init__(self, task: Task, size: int | None, ranks: Ranks, interval: int | None) -> None:
-        self._task, self._ranks = task, ranks
+    def __init__(self, engine: Engine, size: int | None, ranks: Ranks, interval: int | None) -> None:
+        task = self._task = engine.task
+        self._engine, self._ranks = engine, ranks
         own = [*tensors_of(task.model), *trained_parameters(task.optimizer)]
         tensors = [tensor.detach() for tensor in dict.fromkeys(own)]
         assign(tensors, ranks.first([tensor.cpu() for tensor in tensors]))
         self.interval = interval or default_interval(task, size, ranks)
         self.shared: list[tuple[int, str]] = []
         # A mean over a smaller batch gives each row more say, which the average takes back.
-        sizes = ranks.gather(task.batch_size if task.reduction == "mean" else 1)
+        sizes = ranks.gather(task.batch_size if task.criterion.mean else 1)
         self._say, self._all_say = sizes[ranks.rank] / max(sizes), sum(sizes) / max(sizes)
 
     def _agree(self, steps: int = 0) -> Sequence[int]:
@@ -95,19 +95,19 @@ class RankAveraging:
         )
         self._steps = self._rounds = 0
 
-    def pieces(self, engine: Engine, steps: Batches) -> Iterator[Batches]:
+    def pieces(self, steps: Batches) -> Iterator[Batches]:
         """The steps, with the rounds that fall due held between the pieces."""
         done = 0
         while done < len(steps.sizes):
             while self._rounds + 1 <= self._steps * self._rounds_per_step:
-                self._round(engine, more=True)
+                self._round(more=True)
             count = min(ceil((self._rounds + 1) / self._rounds_per_step) - self._steps, len(steps.sizes) - done)
             yield steps.part(done, done + count).trimmed()
             done, self._steps = done + count, self._steps + count
 
-    def finish(self, engine: Engine) -> None:
+    def finish(self) -> None:
         """End the epoch, with the same weights on every rank."""
-        while self._round(engine, more=False):
+        while self._round(more=False):
             pass
 
     def _state(self) -> dict[tuple[int, str], Tensor]:
@@ -119,23 +119,23 @@ class RankAveraging:
             if isinstance(value, Tensor) and (value.shape, value.layout) == (p.shape, torch.strided) and name != "step"
         }
 
-    def _tensors(self, engine: Engine) -> list[Tensor]:
-        model, state = self._task.model, self._state()
+    def _tensors(self) -> list[Tensor]:
+        model, state, average = self._task.model, self._state(), self._engine.average
         if not (self._rounds or self.shared):  # a first step has made the state, if there is any
             self._agree()
         return [
             *trained_parameters(self._task.optimizer),
             *(() if isinstance(model, LinearModel) else model.buffers()),  # a linear model's are constants
             *(state[key] for key in self.shared),
-            *(engine.average.means.values() if engine.average else ()),
+            *(average.means.values() if average else ()),
         ]
 
     @torch.no_grad()
-    def _round(self, engine: Engine, more: bool) -> bool:
+    def _round(self, more: bool) -> bool:
         """Returns whether any rank has more steps to take."""
-        engine.write_back()
-        kinds: dict[Any, list[Tensor]] = defaultdict(list)
-        for tensor in self._tensors(engine):
+        self._engine.write_back()
+        kinds: dict[tuple[torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
+        for tensor in self._tensors():
             if tensor.is_floating_point() or tensor.is_complex():
                 kinds[working_dtype(tensor.dtype), tensor.device].append(tensor)
         self._rounds += 1
@@ -143,7 +143,7 @@ class RankAveraging:
             flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_full((1,), more, dtype=dtype)])
             self._ranks.add_up(flat.mul_(self._say))
             *means, flag = flat.div_(self._all_say).split([*(tensor.numel() for tensor in tensors), 1])
-            with engine.uninterrupted:
+            with self._engine.uninterrupted:
                 for tensor, mean in zip(tensors, means, strict=True):
                     tensor.copy_(mean.view(tensor.shape))
         return bool(flag)

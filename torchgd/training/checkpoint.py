@@ -3,7 +3,7 @@
 import os
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 
 from torchgd import storage
-from torchgd.history import Callback, Run
-from torchgd.training.passes import Passes
+from torchgd.history import StoppingRule
 from torchgd.training.rows import TensorRows
-from torchgd.training.settings import by_name, differences, model_settings, optimizer_settings, rule_settings
+from torchgd.training.settings import by_name, differences, optimizer_settings
 from torchgd.training.snapshots import Average, assign, held_parameters
 from torchgd.training.sources.base import checksums
+from torchgd.training.trainer import Trainer
 
 KIND = "checkpoint"
 
@@ -57,36 +57,33 @@ class Checkpoint:
     """A fit's file. With `resume`, making this puts the fit back as the file has it. Rank 0 alone touches the file.
 
     Args:
-        options: those arguments of `fit` that must stay the same.
+        settings: those of the fit that must stay the same, besides the data and the optimizer's.
 
     Attributes:
-        reason: the stopping rule's that ended the saved fit, if one did.
-        callback_states: what callbacks had saved, by their place in the list.
+        callback_states: what each callback had saved, or None.
     """
 
     def __init__(
         self,
         path: str | os.PathLike[str],
         resume: bool,
-        passes: Passes,
-        run: Run,
+        trainer: Trainer,
         scheduler: LRScheduler | None,
-        callbacks: Sequence[Callback],
-        options: Mapping[str, Any],
+        settings: Mapping[str, object],
     ) -> None:
-        self._path, self._passes, self._run, self._scheduler = Path(path).expanduser(), passes, run, scheduler
-        self._callbacks, ranks = callbacks, passes.ranks
-        kinds = [type(callback).__name__ for callback in callbacks]
+        run, ranks = trainer.run, trainer.ranks
+        self._path, self._trainer, self._run, self._scheduler = Path(path).expanduser(), trainer, run, scheduler
+        kinds = [type(callback).__name__ for callback in run.callbacks]
         self._callback_names = [f"{kind} {kinds[:place].count(kind)}" for place, kind in enumerate(kinds)]
-        self.reason: str | None = None
-        self.callback_states: dict[int, Any] = {}
+        self._reason: str | None = None  # the stopping rule's that ended the saved fit
+        self.callback_states: list[Any] = []
         self._random = None
         with ranks.together():
             saved = self._read(resume) if ranks.rank == 0 else None
         with ranks.together():
             validation = run.validation and checksums([TensorRows(*run.validation)])
-            fixed = {"number of ranks": ranks.size, **options, **model_settings(run.model), **rule_settings(callbacks)}
-            self._fixed = {**fixed, "data's": passes.source.fingerprint(), "validation data's": validation}
+            data = {"data's": trainer.source.fingerprint(), "validation data's": validation}
+        self._fixed = {"number of ranks": ranks.size, **settings, **data}
         self._settings = self._settings_now()
         if saved := ranks.first(saved):
             with ranks.together():
@@ -112,22 +109,30 @@ class Checkpoint:
     def _counters(self) -> list[Tensor]:
         """The buffers that ranks do not average."""
         return [
-            buffer for buffer in self._run.model.buffers() if not buffer.is_floating_point() and self._passes.ranks.rank
+            buffer
+            for buffer in self._run.model.buffers()
+            if not buffer.is_floating_point() and self._trainer.ranks.rank
         ]
 
     def _generators(self) -> list[torch.Generator]:
-        return [generator for generator in (self._passes.generator, *self._passes.source.generators()) if generator]
+        return [generator for generator in (self._trainer.generator, *self._trainer.source.generators()) if generator]
 
-    def begin(self) -> None:
-        """Call once the callbacks have started, since they may draw random numbers as they do."""
-        if self._random:
-            _set_random_state(self._random, self._run.X.device)
+    def begin(self) -> str | None:
+        """Call once the callbacks have started. Returns the reason that still ends the saved fit, if there is one."""
+        run, reason = self._run, self._reason
+        if reason == StoppingRule.reason:  # the user's own, such as a limit on time, which may no longer hold
+            with self._trainer.averaged():
+                reason = run.reason_to_stop([rule for rule in run.callbacks if getattr(rule, "reason", None) == reason])
+        if self._random:  # only now, since callbacks may draw random numbers as they start
+            _set_random_state(self._random, run.X.device)
+        self.save(reason)  # what cannot be saved is refused now, and not after an epoch's work
+        return reason
 
     def save(self, reason: str | None) -> None:
-        run, passes, held = self._run, self._passes, held_parameters(self._run.optimizer)
-        optimizer, average = run.optimizer.state_dict(), passes.engine.average
-        if passes.ranks.rank and passes.exchange:  # what is averaged is the same as rank 0's
-            shared = set(passes.exchange.shared)
+        run, trainer, held = self._run, self._trainer, held_parameters(self._run.optimizer)
+        optimizer, average = run.optimizer.state_dict(), trainer.engine.average
+        if trainer.ranks.rank and trainer.exchange:  # what is averaged is the same as rank 0's
+            shared = set(trainer.exchange.shared)
             optimizer["state"] = {
                 number: {name: value for name, value in own.items() if (number, name) not in shared}
                 for number, own in optimizer["state"].items()
@@ -142,26 +147,26 @@ class Checkpoint:
             "step_losses": run.step_losses[: None if reason else 0],
             "generators": [generator.get_state() for generator in self._generators()],
             "random": _random_state(run.X.device),
-            "callbacks": {name: each.state() for name, each in zip(self._callback_names, self._callbacks, strict=True)},
+            "callbacks": {name: each.state() for name, each in zip(self._callback_names, run.callbacks, strict=True)},
         }
         content = {
             "model": run.model.state_dict(),
             "other_parameters": self._outside_the_model(),
             "average": average and [average.means.get(p) for p in held],
             "trained": [p.requires_grad for p in held],
-            "interval": passes.exchange and passes.exchange.interval,
-            "reference": passes.reference,
+            "interval": trainer.exchange and trainer.exchange.interval,
+            "reference": trainer.divergence.reference,
             "reason": reason,
-            "ranks": passes.ranks.gather(tree_map_only(Tensor, Tensor.cpu, own)),  # or each would load on its own GPU
+            "ranks": trainer.ranks.gather(tree_map_only(Tensor, Tensor.cpu, own)),  # or each would load on its own GPU
         }
-        with passes.ranks.together():
-            if passes.ranks.rank == 0:
+        with trainer.ranks.together():
+            if trainer.ranks.rank == 0:
                 storage.write(self._path, KIND, content)
 
     def _resume(self, saved: Any) -> None:
-        run, passes, held = self._run, self._passes, held_parameters(self._run.optimizer)
+        run, trainer, held = self._run, self._trainer, held_parameters(self._run.optimizer)
         with storage.blaming(self._path):
-            own = saved["ranks"][min(passes.ranks.rank, len(saved["ranks"]) - 1)]
+            own = saved["ranks"][min(trainer.ranks.rank, len(saved["ranks"]) - 1)]
             # The objects of a fit that was interrupted in this process have moved on with it, and may be used again.
             differing, done = differences(self._settings, *own["settings"]), len(own["history"]["loss"])
         if differing:
@@ -183,15 +188,14 @@ class Checkpoint:
                 self._scheduler.load_state_dict(_with_counters(own["scheduler"], self._scheduler.state_dict()))
             if saved["average"] is not None:
                 means = {p: mean for p, mean in zip(held, saved["average"], strict=True) if mean is not None}
-                average = passes.engine.average = Average(list(means))
+                average = trainer.engine.average = Average(list(means))
                 average.count = own["averaged"]
                 assign(list(average.means.values()), list(means.values()))
             for generator, position in zip(self._generators(), own["generators"], strict=False):
                 generator.set_state(position)
-            if passes.exchange:
-                passes.exchange.interval = saved["interval"]
+            if trainer.exchange:
+                trainer.exchange.interval = saved["interval"]
             self._settings, self._random, run.step_losses = own["settings"][0], own["random"], own["step_losses"]
             vars(run.history).update(own["history"], engine=run.history.engine)
-            passes.reference, self.reason = saved["reference"], saved["reason"]
-            states = map(own["callbacks"].get, self._callback_names)
-            self.callback_states = {place: state for place, state in enumerate(states) if state is not None}
+            trainer.divergence.reference, self._reason = saved["reference"], saved["reason"]
+            self.callback_states = list(map(own["callbacks"].get, self._callback_names))

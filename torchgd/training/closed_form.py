@@ -73,8 +73,10 @@ def _labels(loss: losses.Loss, y: Tensor, outputs: int) -> Tensor | None:
     return y
 
 
-def closed_form(criterion: Criterion, rows: TensorRows, reduction: str) -> ClosedForm | None:
-    """For a model with nothing against it; None if the rows do not suit."""
+def closed_form(criterion: Criterion, rows: TensorRows) -> ClosedForm | str:
+    """The fit in closed form, or why its gradient might not be autograd's."""
+    if reason := against_model(criterion):
+        return reason
     model = criterion.model
     if isinstance(model, LinearModel):
         labels = model.labels(rows.y, len(rows)) if rows.labels is None else rows.labels
@@ -83,12 +85,12 @@ def closed_form(criterion: Criterion, rows: TensorRows, reduction: str) -> Close
     loss, outputs, weight = _LOSSES[criterion.function], model.out_features, model.weight
     y = _labels(loss, criterion.targets(rows.y, (outputs,), weight.dtype), outputs)
     if y is None or rows.X.dim() != 2:
-        return None
+        return "the rows are not a matrix with one class, or one target for each output, in each row"
     twin = LinearModel(loss, model.in_features, outputs, device="meta")
     twin.register_parameter("weight", cast(nn.Parameter, weight))
     twin.bias = nn.Parameter(weight.new_zeros(outputs), requires_grad=False) if model.bias is None else model.bias
     # torch's squared error has no ½, and its elementwise losses take their mean over the outputs too.
-    factor = (2 if loss is losses.SQUARED else 1) / (outputs if reduction == "mean" and not loss.tied else 1)
+    factor = (2 if loss is losses.SQUARED else 1) / (outputs if criterion.mean and not loss.tied else 1)
     weights = rows.weights
     if factor != 1:
         weights = weight.new_full((len(rows),), factor) if weights is None else weights * factor

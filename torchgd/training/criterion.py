@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
-from functools import partial
-from math import isfinite, log, nan
+from functools import cached_property, partial
+from math import isfinite, nan
 from typing import TypeAlias, cast
 
 import torch
@@ -79,19 +79,6 @@ def _option(loss: LossFunction, name: str) -> object:
     return getattr(loss, name, default)
 
 
-def _with_reduction(loss: LossFunction, reduction: str, name: str) -> LossFunction:
-    if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
-        module = copy(loss)
-        vars(module)["reduction"] = reduction
-        return module
-    arguments = _arguments(loss).values()
-    if any(argument.name == "reduction" or argument.kind is argument.VAR_KEYWORD for argument in arguments):
-        return partial(loss, reduction=reduction)
-    if reduction != "mean":
-        raise TypeError(f"{name} must take reduction={reduction!r} for these options.")
-    return loss
-
-
 @contextmanager
 def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
     """Train or evaluate for a while. A model in that mode already keeps its layers' own, frozen ones included."""
@@ -110,14 +97,11 @@ class Criterion:
 
     Args:
         function: of the model's output and y; None for the model's method `loss(X, y)`.
-        weighted: whether the batches have a weight for each row.
     """
 
-    def __init__(
-        self, model: nn.Module, function: LossFunction | None = None, reduction: str = "mean", weighted: bool = False
-    ) -> None:
+    def __init__(self, model: nn.Module, function: LossFunction | None = None, reduction: str = "mean") -> None:
         check_reduction(reduction)
-        self.model, self._mean = model, reduction == "mean"
+        self.model, self.reduction, self.mean = model, reduction, reduction == "mean"
         self.function = None if function is None else _as_function(function)
         # Where loss and accuracy are both functions of the scores, one forward pass serves the two.
         plain = isinstance(model, LinearModel) and not overridden(model, LinearModel, ("loss", "predict", "accuracy"))
@@ -128,13 +112,32 @@ class Criterion:
         own = cast(str, _option(loss, "reduction")) if self.function else getattr(loss, "reduction", "mean")
         if own not in ("mean", reduction) and (own, reduction) != ("batchmean", "mean"):
             raise ValueError(f"The loss has reduction={own!r}, but fit has reduction={reduction!r}. Make them agree.")
-        wanted = "none" if weighted else own if self._mean else reduction
-        self._loss = _with_reduction(loss, wanted, "The loss" if self.function else f"{name}.loss")
+        self._given: LossFunction = loss
+        self._loss = self._with_reduction(own if self.mean else reduction)
         self._mean_over_rows = not self.function or own == "batchmean"
         self._bare = _FUNCTION_OF.get(type(loss), loss.func if isinstance(loss, partial) else loss)  # without options
         self._of_classes, self._elementwise = self._bare in _OF_CLASSES.values(), self._bare in _ELEMENTWISE.values()
         self._ignored = cast(int, _option(loss, "ignore_index") if self.function else _OPTIONS["ignore_index"])
         self._class_weights = cast(Tensor | None, _option(loss, "weight")) if self._of_classes else None
+
+    def _with_reduction(self, reduction: str) -> LossFunction:
+        """The loss with another reduction, or an error if it takes none."""
+        loss = self._given
+        if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
+            module = copy(loss)
+            vars(module)["reduction"] = reduction
+            return module
+        arguments = _arguments(loss).values()
+        if any(argument.name == "reduction" or argument.kind is argument.VAR_KEYWORD for argument in arguments):
+            return partial(loss, reduction=reduction)
+        if reduction != "mean":
+            name = "The loss" if self.function else f"{type(self.model).__name__}.loss"
+            raise TypeError(f"{name} must take reduction={reduction!r} for these options.")
+        return loss
+
+    @cached_property
+    def _unreduced(self) -> LossFunction:
+        return self._with_reduction("none")
 
     def targets(self, y: Tensor, outputs: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """y in the type that torch's losses insist on, and in the output's shape where they would broadcast it.
@@ -148,7 +151,7 @@ class Criterion:
 
     def _divisor(self, y: Tensor) -> Tensor | None:
         """With class indices, torch's mean is over the weights of those that it does not ignore."""
-        if not (self._of_classes and self._mean) or y.is_floating_point():
+        if not (self._of_classes and self.mean) or y.is_floating_point():
             return None
         counted = y.long() != self._ignored
         return (counted if self._class_weights is None else self._class_weights[y.long() * counted] * counted).sum()
@@ -162,7 +165,8 @@ class Criterion:
 
     def _loss_from(self, inputs: Tensor, batch: TensorRows) -> Tensor:
         scored = self.function and isinstance(inputs, Tensor)
-        loss = self._loss(inputs, self.targets(batch.y, inputs.shape[1:], inputs.dtype) if scored else batch.y)
+        targets = self.targets(batch.y, inputs.shape[1:], inputs.dtype) if scored else batch.y
+        loss = (self._loss if batch.weights is None else self._unreduced)(inputs, targets)
         divisor = self._divisor(batch.y)
         if batch.weights is None:  # where every row is ignored, torch gives NaN with a gradient of zero
             return loss if divisor is None else loss.where(divisor > 0, 0)
@@ -172,7 +176,7 @@ class Criterion:
             )
         terms: Tensor | int = len(batch) if self._mean_over_rows else loss.numel()
         terms = terms if divisor is None else divisor.where(divisor > 0, 1)
-        return total(loss.reshape(len(batch), -1) * batch.weights[:, None]) / (terms if self._mean else 1)
+        return total(loss.reshape(len(batch), -1) * batch.weights[:, None]) / (terms if self.mean else 1)
 
     def _has_classes(self, y: Tensor) -> bool:
         if self._bare in (F.binary_cross_entropy_with_logits, F.binary_cross_entropy):
@@ -209,20 +213,11 @@ class Criterion:
                 inputs = self._inputs(piece)
                 value, divisor = float(self._loss_from(inputs, piece)), self._divisor(piece.y)
                 share = (len(piece) if divisor is None else float(divisor)) / len(rows)
-                loss, divisors = loss + value * (share if self._mean else 1), divisors + share
+                loss, divisors = loss + value * (share if self.mean else 1), divisors + share
                 if accuracy:  # scores that overflow have none, and that error would take the place of the fit's own
                     own = self._right_and_counted(inputs, piece.y) if isfinite(loss) else (nan, 1)
                     right, counted = right + own[0], counted + own[1]
-        return loss / divisors if self._mean and divisors else loss, right / counted if counted else None
-
-    @torch.no_grad()
-    def untrained_loss(self, rows: TensorRows) -> float:
-        """A row's loss at outputs of zero, as far as torch's losses tell it without running the model; otherwise 0."""
-        if not self._elementwise:
-            return log(2) if self._of_classes else 0.0
-        sample = rows[:1024]
-        zeros = torch.zeros_like(sample.y, dtype=next(self.model.parameters()).dtype)
-        return float(self._loss_from(zeros, sample)) / (1 if self._mean else len(sample))
+        return loss / divisors if self.mean and divisors else loss, right / counted if counted else None
 
     def loss_on(self, rows: TensorRows, batch_size: int) -> float:
         return self.evaluate(rows, batch_size, accuracy=False)[0]

@@ -1,15 +1,18 @@
 """Tell a descent that is running away, or has collapsed, from one that is only noisy."""
 
 import warnings
-from math import isfinite
+from collections.abc import Callable
+from math import inf, isfinite
 
 import torch
 
 from torchgd.formulas.losses import HINGE, CollapsedWeightsWarning
 from torchgd.history import History
 from torchgd.nn import LinearModel, LinearSVM
-from torchgd.nn.inputs import targets_of
+from torchgd.training.closed_form import against_model
 from torchgd.training.criterion import in_mode
+from torchgd.training.ranks import Ranks
+from torchgd.training.rows import TensorRows
 from torchgd.training.snapshots import Snapshot
 from torchgd.training.task import Task
 
@@ -20,6 +23,7 @@ LEAP = 1e15
 CLIMB, CLIMB_EPOCHS = 1e6, 2
 FINAL_CLIMB, FINAL_CLIMB_EPOCHS = 2.0, 5
 RUIN = 1e3  # a linear model that ends this far above its reference has diverged, however it got there
+FEW_ROWS = 1024  # enough to clear most fits of suspicion
 
 
 class DivergenceError(RuntimeError):
@@ -35,79 +39,100 @@ class DivergenceError(RuntimeError):
         self.history, self.suggested_lr = history, suggested_lr
 
 
-def _plain_linear_model(task: Task) -> LinearModel | None:
-    model = task.model
-    return model if isinstance(model, LinearModel) and type(model).loss is LinearModel.loss and not task.loss else None
+class DivergenceCheck:
+    """Judges a fit's losses against a reference: a loss for an epoch that any sound descent gets below.
 
+    The reference is the first batch's loss. A model that is trained already may start from almost nothing, which any
+    step raises manyfold. So before a fit is condemned, the reference is raised to the loss at weights of zero.
 
-def reference_loss(task: Task, per_row: float) -> float:
-    """A loss for a row that any sound descent gets below; 0 where growth means nothing.
-
-    It is `per_row`, the first batch's, or that of outputs of zero if that is known and higher: a model that is
-    trained already may start from almost nothing, which any step raises manyfold.
+    Attributes:
+        reference: None before the first epoch, and where growth means nothing.
     """
-    if any(group.get("maximize") for group in task.optimizer.param_groups):
-        return 0.0
-    if model := _plain_linear_model(task):
-        labels = model.labels(task.rows.y, len(task.rows)) if task.rows.labels is None else task.rows.labels
-        targets = labels if labels.is_floating_point() else targets_of(labels[:1], model.weight)
-        per_row = max(per_row, float(model.objective.value(torch.zeros_like(targets), targets).sum()) / len(targets))
-    else:
-        per_row = max(per_row, task.criterion.untrained_loss(task.rows))
-    if task.reduction == "sum" and task.rows.weights is not None:
-        per_row *= max(1, float(task.rows.weights.mean()))
-    return per_row if per_row > 0 else 0.0
+
+    def __init__(self, task: Task, ranks: Ranks) -> None:
+        self._task, self._ranks = task, ranks
+        self.reference: float | None = None
+        self._terms = 1  # how many rows' losses an epoch's loss adds up
+        self._hardest: TensorRows | None = None  # a few rows of the latest epoch's chunk with the highest loss
+        self._highest = -inf
+
+    def note_chunk(self, rows: TensorRows, mean_loss: float) -> None:
+        """A stream's later chunks may have far larger losses than its sample, even at weights of zero."""
+        if mean_loss > self._highest:
+            self._highest, self._hardest = mean_loss, rows.sample(FEW_ROWS)
+
+    def note_epoch(self, rows: int, first_loss: float | None) -> None:
+        """An epoch over this many rows has ended. The fit's first epoch gives its first batch's loss for a row."""
+        self._terms, self._highest = 1 if self._task.criterion.mean else rows, -inf
+        if first_loss is not None and not any(group.get("maximize") for group in self._task.optimizer.param_groups):
+            self.reference = max(0.0, first_loss) * self._terms
+
+    def has_climbed(self, loss: float) -> bool:
+        """Whether this loss could count as running away before the last epoch."""
+        return self._holds(lambda reference: loss > CLIMB * reference)
+
+    def is_running_away(self, history: History, finished: bool) -> bool:
+        """Whether the finite losses so far show divergence."""
+        return self._holds(lambda reference: _runs_away(history, reference, finished))
+
+    def ends_in_ruin(self, history: History, initial: Snapshot) -> bool:
+        """Whether a linear model's final weights, whose loss no batch has shown, are far worse than its first."""
+        criterion, model, rows = self._task.criterion, self._task.model, self._task.rows
+        plain = isinstance(model, LinearModel) and type(model).loss is LinearModel.loss and not criterion.function
+        if not plain and against_model(criterion):
+            return False
+        # A sound last epoch and a few rows clear a model. It takes all the rows, at both weights, to condemn one.
+        glimpse = max(history.loss[-1], *self._ranks.gather(self._loss_on(rows[:64])))
+        if not self._holds(lambda reference: glimpse > RUIN * reference):
+            return False
+        final = max(self._ranks.gather(self._loss_on(rows)))
+        with initial.restored():
+            first = max(self._ranks.gather(self._loss_on(rows)))
+        return self._holds(lambda reference: final > RUIN * max(reference, first))
+
+    def _holds(self, test: Callable[[float], bool]) -> bool:
+        """Whether a test of the reference holds, even after raising it: on a few rows, and then on all at hand."""
+        if self.reference is None or not test(self.reference):
+            return False
+        for rows in (self._hardest or self._task.rows[:FEW_ROWS], self._task.rows):
+            self.reference = max(self.reference, *self._ranks.gather(self._loss_at_zero_weights(rows)))
+            if not test(self.reference):
+                return False
+        self.reference = self.reference or None
+        return self.reference is not None
+
+    def _loss_on(self, rows: TensorRows) -> float:
+        """On the scale of an epoch's loss. NaN counts as infinite."""
+        criterion = self._task.criterion
+        loss = criterion.loss_on(rows, self._task.batch_size) * (1 if criterion.mean else self._terms / len(rows))
+        return loss if isfinite(loss) else inf
+
+    @torch.no_grad()
+    def _loss_at_zero_weights(self, rows: TensorRows) -> float:
+        """0 where there is no such loss."""
+        with Snapshot(self._task.model).restored():
+            for parameter in self._task.model.parameters():
+                if parameter.requires_grad:
+                    parameter.zero_()
+            try:
+                loss = self._loss_on(rows)
+            except (ValueError, RuntimeError):  # such as a distribution whose scale is a weight
+                return 0.0
+        return loss if isfinite(loss) else 0.0
 
 
-@torch.no_grad()
-def loss_at_zero_weights(task: Task) -> float:
-    """A reference for any loss, the user's own included, at the cost of running the model; 0 where there is none."""
-    sample = task.rows[:1024]
-    with Snapshot(task.model).restored():
-        for parameter in task.model.parameters():
-            if parameter.requires_grad:
-                parameter.zero_()
-        try:
-            loss = task.criterion.loss_on(sample, task.batch_size)
-        except (ValueError, RuntimeError):  # such as a distribution whose scale is a weight
-            return 0.0
-    return loss / (1 if task.reduction == "mean" else len(sample)) if isfinite(loss) else 0.0
-
-
-def ends_in_ruin(task: Task, reference: float | None, last_loss: float, initial: Snapshot) -> bool:
-    """Whether a linear model's final weights, whose loss no batch has shown, are far worse than its first."""
-    if reference is None or not (task.closed_form or _plain_linear_model(task)):
-        return False
-
-    def loss(rows: int | None = None) -> float:
-        return task.criterion.loss_on(task.rows[:rows], task.batch_size)
-
-    # A sound last epoch and a few rows clear a model. It takes all the rows, at both weights, to condemn one.
-    limit = RUIN * reference
-    if (last_loss <= limit and loss(64) <= limit) or (final := loss()) <= limit:
-        return False
-    with initial.restored():
-        return not final <= RUIN * loss()
-
-
-def is_calm(highest: float, reference: float | None) -> bool:
-    """Whether no loss up to this one could count as running away before the last epoch."""
-    return isfinite(highest) and (reference is None or highest <= CLIMB * reference)
-
-
-def is_running_away(history: History, reference: float | None, finished: bool) -> bool:
-    """Whether the finite losses so far show divergence."""
+def _runs_away(history: History, reference: float, finished: bool) -> bool:
     loss, lr = history.loss, history.lr
-    if reference is None or not loss or loss[-1] <= (FINAL_CLIMB if finished else CLIMB) * reference:
+    if loss[-1] <= (FINAL_CLIMB if finished else CLIMB) * reference:
         return False
     start = len(loss) - 1
     while start > 0 and loss[start] > loss[start - 1]:
         start -= 1
-    epochs, growth = len(loss) - 1 - start, loss[-1] / max(loss[start], reference)
+    epochs, low = len(loss) - 1 - start, max(loss[start], reference)
     return (
         loss[-1] > LEAP * reference
-        or (epochs >= CLIMB_EPOCHS and growth > CLIMB)
-        or (finished and epochs >= FINAL_CLIMB_EPOCHS and growth > FINAL_CLIMB and lr[-1] <= lr[start])
+        or (epochs >= CLIMB_EPOCHS and loss[-1] > CLIMB * low)
+        or (finished and epochs >= FINAL_CLIMB_EPOCHS and loss[-1] > FINAL_CLIMB * low and lr[-1] <= lr[start])
     )
 
 
@@ -117,7 +142,7 @@ def warn_of_collapse(task: Task, history: History, size: int | None) -> None:
     model, rows = task.model, task.rows
     if not (isinstance(model, LinearSVM) and model.objective == HINGE and model.out_features > 2 and history.loss):
         return
-    if rows.y.is_floating_point() or history.loss[-1] < 1.9 * (1 if task.reduction == "mean" else size or len(rows)):
+    if rows.y.is_floating_point() or history.loss[-1] < 1.9 * (1 if task.criterion.mean else size or len(rows)):
         return
     sample = rows[torch.arange(0, len(rows), len(rows) // 256 + 1, device=rows.X.device)]
     with in_mode(model, training=False):

@@ -4,8 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from operator import index
-from time import perf_counter
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
@@ -16,18 +15,19 @@ from torch.utils.data import DataLoader, Dataset
 from torchgd.history import Callback, History, Run, StoppingRule, as_callbacks
 from torchgd.nn.inputs import Data
 from torchgd.training.checkpoint import Checkpoint
-from torchgd.training.criterion import LossFunction, in_mode
+from torchgd.training.criterion import Criterion, LossFunction, in_mode
 from torchgd.training.divergence import DivergenceError, warn_of_collapse
-from torchgd.training.engine_choice import choose_engine
-from torchgd.training.epochs import EpochLoop, current_lr
+from torchgd.training.engine import Engine
+from torchgd.training.evaluation import ModuleMeasures
 from torchgd.training.forks import safe_after_fork
-from torchgd.training.passes import Passes
-from torchgd.training.ranks import ALONE, Ranks, joined
+from torchgd.training.ranks import ALONE, joined
 from torchgd.training.rates import search_rate
-from torchgd.training.settings import by_name, differences, loss_setting, model_settings, rule_settings
-from torchgd.training.snapshots import Snapshot, held_parameters, trained_parameters
+from torchgd.training.settings import fit_settings, require_agreement
+from torchgd.training.snapshots import Average, held_parameters, trained_parameters
+from torchgd.training.sources import InMemory, ReadOptions, open_source
 from torchgd.training.sources.datasets import default_batch_size, validation_rows
-from torchgd.training.task import Task, opened_task
+from torchgd.training.task import Task, check_optimizer
+from torchgd.training.trainer import Trainer, current_lr
 
 
 @safe_after_fork()
@@ -98,7 +98,6 @@ def fit(
         >>> model.accuracy(X, y), history.stop_reason
         (1.0, 'epochs')
     """
-    started = perf_counter()
     if index(epochs) < 0 or index(average) < 0 or average > max(epochs, 1):
         raise ValueError(
             f"epochs must not be negative, nor average outside 0 to epochs, but they are {epochs} and {average}."
@@ -107,69 +106,103 @@ def fit(
         raise ValueError("resume=True needs a checkpoint to resume from.")
     if sync_every is not None and index(sync_every) < 1:
         raise ValueError(f"sync_every must be at least 1, not {sync_every}.")
-    ranks, watchers = joined() if distributed else ALONE, as_callbacks(callbacks, stop)
+    ranks, history = joined() if distributed else ALONE, History(engine)
+    run = Run(history, epochs, as_callbacks(callbacks, stop), ranks.gather)
     per_step = _steps_per_batch(scheduler, scheduler_interval, optimizer)
-    reading = {"prefetch": prefetch, "single_pass": epochs <= 1 and checkpoint is None}
     batch_size = default_batch_size(X) if batch_size == "auto" else batch_size
-    task, source = opened_task(
-        model, optimizer, X, y, batch_size, reduction, sample_weight, epochs, ranks, loss, **reading
-    )
-    with closing(source):
-        with ranks.together():
-            chosen = choose_engine(task, engine)
-            held_out = None if validation is None else validation_rows(model, validation)
-        chosen.scheduler = scheduler if per_step else None
-        history = History(chosen.name)
-        run = Run(model, optimizer, task.rows.X, task.rows.y, held_out, epochs, task.batch_size, reduction, history)
-        run.rows, run.rank, run.seed = source.size, ranks.rank, seed
+    with ranks.together():
+        criterion = Criterion(model, loss, reduction)
+        check_optimizer(model, optimizer)
+        reading = ReadOptions(model, batch_size, prefetch, single_pass=epochs <= 1 and checkpoint is None)
+        source = open_source(reading, X, y, sample_weight)
 
-        options: dict[str, object] = {
+    with closing(source):
+        source.scale_weights(criterion.mean, ranks)
+        passes = epochs if isinstance(source, InMemory) else 1
+        task = Task(criterion, optimizer, source.sample, source.batch_size, passes, engine)
+        with ranks.together():
+            chosen = Engine(task, scheduler if per_step else None)
+            run.validation = None if validation is None else validation_rows(model, validation)
+        history.engine = chosen.name
+        run.model, run.optimizer, run.X, run.y = model, optimizer, task.rows.X, task.rows.y
+        run.batch_size, run.reduction, run.seed = task.batch_size, reduction, seed
+        run.rows, run.rank = source.size, ranks.rank
+        run.measures = ModuleMeasures(criterion, task.rows.pair, run.validation, task.batch_size)
+
+        settings: dict[str, object] = {
             "batch_size": batch_size,
             "reduction": reduction,
             "average": int(average),
             "sync_every": sync_every,
         }
-        options["loss"], run.loss = loss_setting(task.criterion.function), loss
+        if distributed or checkpoint is not None:
+            settings |= fit_settings(run, criterion.function)
         if distributed:
-            given: dict[str, Any] = {
-                "epochs": epochs,
-                "validation": validation is not None,
-                "checkpoint": checkpoint is not None,
-            }
-            trained = set(trained_parameters(optimizer))
-            given["optimizer"] = (
-                type(optimizer).__name__,
-                [name for name, p in model.named_parameters() if p in trained],
-            )
-            _require_agreement(ranks, options | given | model_settings(model) | rule_settings(watchers))
+            require_agreement(ranks, run, settings | {"checkpoint": checkpoint is not None})
         generator = _generator(seed) if shuffle and task.batch_size != source.size else None
-        passes = Passes(source, chosen, engine, generator, ranks, sync_every)
-        file = None
+        trainer, file = Trainer(run, source, chosen, generator, ranks, sync_every), None
         if checkpoint is not None:
-            options |= {"shuffle": shuffle, "seed": seed, "scheduler_interval": "step" if per_step else "epoch"}
-            file = Checkpoint(checkpoint, resume, passes, run, scheduler, watchers, options)
-        descent = EpochLoop(passes, run, None if per_step else scheduler, int(average), watchers, file, started)
+            settings |= {"shuffle": shuffle, "seed": seed, "scheduler_interval": "step" if per_step else "epoch"}
+            file = Checkpoint(checkpoint, resume, trainer, scheduler, settings)
+
         for p in held_parameters(optimizer):
             p.grad = None
-        first_lr = current_lr(optimizer)
-        with in_mode(model, training=True):
-            descent.run()
+        first_lr, states = current_lr(optimizer), file.callback_states if file else ()
+        with in_mode(model, training=True), run.watched(states), chosen.uninterrupted.installed():
+            history.stop_reason = _run_epochs(trainer, None if per_step else scheduler, int(average), file)
     if history.stop_reason == "diverged":
-        raise _divergence_error(task, engine, descent.initial, history, first_lr)
+        raise _divergence_error(trainer, first_lr)
     warn_of_collapse(task, history, source.size)
     return history
 
 
+def _run_epochs(trainer: Trainer, scheduler: LRScheduler | None, average_from: int, file: Checkpoint | None) -> str:
+    """Train from the epochs that the history holds on. Returns the reason for ending.
+
+    Args:
+        scheduler: stepped after each epoch.
+        average_from: the first epoch (from 1) whose iterates are averaged; 0 for none.
+    """
+    run, history, engine = trainer.run, trainer.run.history, trainer.engine
+    watched = run.callbacks or run.validation or scheduler or engine.scheduler or average_from or file
+    editable = any(not isinstance(callback, StoppingRule) for callback in run.callbacks)
+    reason = file.begin() if file else None
+    while not reason and history.epochs < run.epochs:
+        if editable:
+            engine.keep_faithful()
+            history.engine = engine.name
+        if history.epochs + 1 == average_from:
+            engine.average = Average(trained_parameters(run.optimizer))
+        if not trainer.train(1 if watched else run.epochs - history.epochs):
+            return "diverged"
+        with run.off_the_clock():
+            with trainer.averaged():
+                if run.validation:
+                    run.validate()
+                reason = run.report()
+            if isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step(_plateau_metric(scheduler, history))
+            elif scheduler:
+                scheduler.step()
+            if file:
+                file.save(reason)
+    if engine.average:
+        engine.average.install()
+    if trainer.initial and trainer.divergence.ends_in_ruin(history, trainer.initial):
+        return "diverged"
+    return reason or "epochs"
+
+
+def _plateau_metric(scheduler: ReduceLROnPlateau, history: History) -> float:
+    if scheduler.mode == "min":
+        return (history.validation_loss or history.loss)[-1]
+    if not history.validation_accuracy:
+        raise ValueError("ReduceLROnPlateau(mode='max') watches accuracy, and needs validation data with classes.")
+    return history.validation_accuracy[-1]
+
+
 def _generator(seed: int | None) -> torch.Generator:
     return torch.Generator().manual_seed(int(torch.randint(1 << 62, (), device="cpu")) if seed is None else index(seed))
-
-
-def _require_agreement(ranks: Ranks, settings: dict[str, Any]) -> None:
-    """Ranks that differed in these would wait for each other for ever, or average what does not belong together."""
-    first, *others = ranks.gather(by_name(settings))
-    for rank, own in enumerate(others, 1):
-        if differing := differences(first, own):
-            raise ValueError(f"Rank 0 (here) and rank {rank} (there) were given different fits: {differing}")
 
 
 def _steps_per_batch(scheduler: LRScheduler | None, interval: str | None, optimizer: Optimizer) -> bool:
@@ -182,10 +215,12 @@ def _steps_per_batch(scheduler: LRScheduler | None, interval: str | None, optimi
     return interval == "step" if interval else isinstance(scheduler, OneCycleLR | CyclicLR)
 
 
-def _divergence_error(task: Task, engine: str, initial: Snapshot, history: History, first_lr: float) -> DivergenceError:
+def _divergence_error(trainer: Trainer, first_lr: float) -> DivergenceError:
+    history, task = trainer.run.history, trainer.engine.task
     lr = max(first_lr, *history.lr, current_lr(task.optimizer))
-    with initial.restored():
-        rate = search_rate(task, engine, below=lr)
+    assert trainer.initial
+    with trainer.initial.restored():
+        rate = search_rate(task, below=lr)
     advice = f"Try lr={rate:g} from the starting weights" if rate else "No rate that was tried lowers the loss"
     return DivergenceError(
         f"The loss diverged at lr={lr:g}; the model keeps its last finite weights, from after {history.epochs} "

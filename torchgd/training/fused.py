@@ -1,21 +1,29 @@
-"""The engine that hands whole runs of steps to compiled code."""
+"""The fused engine's loop, which hands whole runs of steps to compiled code."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
 from math import ceil
 from time import perf_counter
-from typing import Self, cast
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
-from torchgd.backends.operands import Batches, EpochKernel, LinearProblem, TrainedParameter
+from torchgd.backends.memory import is_plain, overlapping
+from torchgd.backends.operands import Batches, EpochKernel, LinearProblem, TrainedParameter, WorkspaceCache
+from torchgd.backends.selection import compiled_back_end
 from torchgd.formulas.rules import Update
-from torchgd.optim.base import Group, RuleOptimizer
+from torchgd.optim.base import Group, RuleOptimizer, has_step_hooks
 from torchgd.optim.plan import COUNTER
-from torchgd.training.engine import Engine
-from torchgd.training.sources.orders import ROWS_AHEAD
+from torchgd.training.closed_form import ClosedForm
+from torchgd.training.criterion import overridden
+from torchgd.training.interrupts import InterruptGuard
+from torchgd.training.snapshots import Average, held_parameters
+from torchgd.training.sources.ahead import ROWS_AHEAD
 from torchgd.training.task import Task
 
 CALL_SECONDS = 0.2  # Ctrl-C waits for the call in progress
@@ -23,58 +31,74 @@ FIRST_CALL_WORK = 1 << 26  # multiply-adds: within that time on any machine, bef
 MOST_ROWS_PER_CALL = 1 << 16  # so that their order and their losses stay in cache
 
 
-def problem_of(task: Task) -> LinearProblem:
-    assert task.closed_form and isinstance(task.optimizer, RuleOptimizer)
-    model, rows = task.closed_form
+def against_fusing(task: Task) -> str | None:
+    """Why compiled code cannot stand in for the optimizer's own step, if there is a reason."""
+    optimizer = task.optimizer
+    if not isinstance(optimizer, RuleOptimizer):
+        return f"{type(optimizer).__module__}.{type(optimizer).__name__} is not one of torchgd's optimizers"
+    if has_step_hooks(optimizer):
+        return "the optimizer has hooks"
+    if optimizer.defaults["differentiable"]:
+        return "the optimizer is differentiable"
+    listed = held_parameters(optimizer)
+    if len(set(listed)) < len(listed):
+        return "the optimizer lists a parameter twice"
+    own = list(task.model.parameters())
+    if not all(map(is_plain, own)) or overlapping(dict(enumerate([p] for p in own))):
+        return "the parameters are not plain tensors with memory of their own"
+    if not all(is_plain(tensor) or tensor.is_sparse_csr for tensor in task.rows.pair):
+        return "the data is a tensor subclass"
+    return overridden(optimizer, RuleOptimizer, ("step", "zero_grad"))
+
+
+def compiled_epoch(task: Task, form: ClosedForm, workspaces: WorkspaceCache) -> EpochKernel | None:
+    """A back end's kernel for the task, if the device has one and the shape suits it."""
+    (model, rows), optimizer = form, cast(RuleOptimizer, task.optimizer)
     y, weights = (None if tensor is None else tensor.resolve_neg().contiguous() for tensor in (rows.y, rows.weights))
-    state = max(len(task.optimizer.rule(group).state) for group in task.optimizer.param_groups)
-    mean = task.reduction == "mean"
-    return LinearProblem(model.objective, rows.X, cast(Tensor, y), weights, model.out_features, mean, rows.memo, state)
+    state, mean = max(len(optimizer.rule(group).state) for group in optimizer.param_groups), task.criterion.mean
+    problem = LinearProblem(
+        model.objective, rows.X, cast(Tensor, y), weights, model.out_features, mean, rows.memo, state
+    )
+    wanted = task.engine == "fused" or all(group.get("fused") is not False for group in optimizer.param_groups)
+    back_end = compiled_back_end("epoch", rows.X.device, wanted)
+    if back_end and back_end.suits(problem, task.batch_size):
+        return back_end.Epoch(problem, task.batch_size, task.passes, workspaces)
+    return None
 
 
-class FusedEngine(Engine):
-    """A linear model with one of our optimizers.
+class FusedLoop:
+    """Trains a linear model with one of our optimizers, in calls of the kernel that are short enough for Ctrl-C.
 
     Args:
-        epoch: a back end's loop for the task's problem.
+        previous: the loop on the last chunk of rows, whose pace is known.
     """
 
-    name = "fused"
-
-    def __init__(self, task: Task, epoch: EpochKernel) -> None:
-        super().__init__(task)
-        assert task.closed_form
-        self._epoch, self._optimizer = epoch, cast(RuleOptimizer, task.optimizer)
-        weight, bias = self._parameters = tuple(task.closed_form.model.parameters())
-        self._batch_entries = task.batch_size * (task.rows.entries / len(task.rows) + 8)
-        self._steps_per_call = max(1, int(FIRST_CALL_WORK / (self._batch_entries * len(bias) + weight.numel())))
-
-    def following(self, other: Engine) -> Self:
-        if isinstance(other, FusedEngine):
-            self._steps_per_call = max(
-                1, int(other._steps_per_call * min(1, other._batch_entries / self._batch_entries))
-            )
-        return super().following(other)
+    def __init__(self, task: Task, form: ClosedForm, epoch: EpochKernel, previous: FusedLoop | None) -> None:
+        self._task, self._epoch, self._optimizer = task, epoch, cast(RuleOptimizer, task.optimizer)
+        weight, bias = self._parameters = tuple(form.model.parameters())
+        self._batch_entries: float = task.batch_size * (task.rows.entries / len(task.rows) + 8)
+        if previous:
+            steps = previous._steps_per_call * min(1, previous._batch_entries / self._batch_entries)
+        else:
+            steps = FIRST_CALL_WORK / (self._batch_entries * len(bias) + weight.numel())
+        self._steps_per_call: int = max(1, int(steps))
 
     @property
     def epochs_per_call(self) -> int:
-        rows = len(self.task.rows)
-        steps = ceil(rows / self.task.batch_size)
-        most_rows = MOST_ROWS_PER_CALL if self.task.rows.X.is_cpu else ROWS_AHEAD
-        return 1 if self._fixed_steps_per_call() else max(1, min(self._steps_per_call // steps, most_rows // rows))
+        """How many epochs are worth one call, without averaging."""
+        rows = self._task.rows
+        if self._fixed_steps_per_call(self._updates(self._groups())[0][0], averaged=False):
+            return 1
+        most_rows = MOST_ROWS_PER_CALL if rows.X.is_cpu else ROWS_AHEAD
+        return max(1, min(self._steps_per_call // ceil(len(rows) / self._task.batch_size), most_rows // len(rows)))
 
     @cached_property
     def _in_order(self) -> Tensor:
-        return torch.arange(len(self.task.rows), device=self.task.rows.X.device)
+        return torch.arange(len(self._task.rows), device=self._task.rows.X.device)
 
-    def _preparation(self) -> tuple[list[Update | None], list[bool]]:
-        averaged = [self.average is not None and p in self.average.means for p in self._parameters]
-        return self._updates(self._groups())[0], averaged
-
-    def _fixed_steps_per_call(self) -> int | None:
+    def _fixed_steps_per_call(self, weight_update: Update | None, averaged: bool) -> int | None:
         """Lazy decay is rounded at the end of each call, and where that falls must not depend on the clock."""
-        updates, averaged = self._preparation()
-        if not self._epoch.lazy_decay(updates[0], averaged[0]):
+        if not self._epoch.lazy_decay(weight_update, averaged):
             return None
         return ceil(FIRST_CALL_WORK / (self._batch_entries * ceil(len(self._parameters[1]) / 16)))
 
@@ -87,7 +111,9 @@ class FusedEngine(Engine):
         pairs = [(None, []) if group is None else self._optimizer.update(group) for group in groups]
         return [update for update, _ in pairs], [list(map(float, settings)) for _, settings in pairs]
 
-    def _plan(self, most: int) -> tuple[list[TrainedParameter], int]:
+    def _plan(
+        self, most: int, scheduler: LRScheduler | None, average: Average | None
+    ) -> tuple[list[TrainedParameter], int]:
         """Describe at most so many steps, move the scheduler and the counters past them, and count them."""
         optimizer, groups = self._optimizer, self._groups()
         updates, settings = self._updates(groups)
@@ -99,9 +125,9 @@ class FusedEngine(Engine):
         vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it steps before the optimizer
 
         table, count = [settings], most
-        if self.scheduler:
+        if scheduler:
             for count in range(1, most + 1):
-                self.scheduler.step()
+                scheduler.step()
                 next_updates, settings = self._updates(groups)
                 if count == most or next_updates != updates:
                     break
@@ -114,22 +140,27 @@ class FusedEngine(Engine):
                 t = int(own[COUNTER]) + 1
                 own[COUNTER] += count
             state = [own[name] for name in update.rule.state] if update else []
-            average = (self.average.means.get(p), self.average.count) if self.average else (None, 0)
-            parameters.append(TrainedParameter(p, update, state, t, np.array([row[i] for row in table]), *average))
-        if self.average:
-            self.average.count += count
+            mean = (average.means.get(p), average.count) if average else (None, 0)
+            parameters.append(TrainedParameter(p, update, state, t, np.array([row[i] for row in table]), *mean))
+        if average:
+            average.count += count
         return parameters, count
 
-    def _steps(self, steps: Batches) -> Tensor:
+    def train(
+        self, steps: Batches, scheduler: LRScheduler | None, average: Average | None, uninterrupted: InterruptGuard
+    ) -> Tensor:
+        """Take the steps, and return the loss of each."""
         steps = steps._replace(order=self._in_order) if steps.order is None else steps
-        # Compiling can take seconds, so it happens while Ctrl-C is not held.
-        self._epoch.prepare(*self._preparation())
-        fixed = self._fixed_steps_per_call()
+        updates = self._updates(self._groups())[0]
+        averaged = [average is not None and p in average.means for p in self._parameters]
+        self._epoch.prepare(updates, averaged)  # compiling can take seconds, so it happens while Ctrl-C is not held
+        fixed = self._fixed_steps_per_call(updates[0], averaged[0])
         losses, done = [], 0
         while done < len(steps.sizes):
-            with self.uninterrupted, torch.no_grad():
+            with uninterrupted, torch.no_grad():
                 start = perf_counter()
-                parameters, count = self._plan(min(fixed or self._steps_per_call, len(steps.sizes) - done))
+                most = min(fixed or self._steps_per_call, len(steps.sizes) - done)
+                parameters, count = self._plan(most, scheduler, average)
                 losses.append(self._epoch.run(parameters, steps.part(done, done + count)))
                 seconds = perf_counter() - start
             done += count

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torchgd.nn import LinearModel
 from torchgd.nn.inputs import Data, as_tensor, squared_lengths, targets_of
 from torchgd.optim import SGDM
 from torchgd.training.criterion import Criterion
-from torchgd.training.engine_choice import choose_engine, fused_refusal
+from torchgd.training.engine import Engine
 from torchgd.training.forks import safe_after_fork
 from torchgd.training.rows import TensorRows, checked_rows, cut
 from torchgd.training.task import Task
@@ -160,17 +160,15 @@ def _gradients(model: Any, rows: TensorRows) -> dict[str, Sequence[Tensor]]:
     gradients: dict[str, Sequence[Tensor]] = {"closed form": tuple(model.gradient(rows.X, rows.y))}
     if [g.shape for g in gradients["closed form"]] != [p.shape for p in model.parameters()]:
         raise ValueError(f"{type(model).__name__}.gradient must return one tensor for each parameter, of its shape.")
-    for name in ("fused, packed",) if rows.X.is_sparse_csr else ("fused, dense", "fused, packed"):
+    layouts = {} if rows.X.is_sparse_csr else {"fused, dense": rows.X}
+    if rows.X.is_cpu and isinstance(model, LinearModel):
+        layouts["fused, packed"] = as_tensor(rows.X.to_sparse(), "X")
+    for name, X in layouts.items():
         # At its first step SGDM's velocity is the gradient itself, and at a rate of 0 the weights stay.
         optimizer = SGDM(model.parameters(), lr=0.0)
-        task = Task(model, optimizer, rows, len(rows), "mean", passes=1)
-        if fused_refusal(task) or (name == "fused, packed" and not rows.X.is_cpu):
-            break
-        if name == "fused, packed":
-            task = replace(task, rows=TensorRows(as_tensor(rows.X.to_sparse(), "X"), rows.y))
-        engine = choose_engine(task, "auto")
+        engine = Engine(Task(Criterion(model), optimizer, TensorRows(X, rows.y), len(rows)))
         if engine.name == "fused":
-            engine.train(cut(len(rows), task.batch_size))
+            engine.train(cut(len(rows), len(rows)))
             gradients[name] = [optimizer.state[p]["momentum_buffer"] for p in model.parameters()]
     return gradients
 

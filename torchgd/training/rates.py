@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import replace
 from functools import cache
 from math import ceil, floor, inf, isfinite, log10
 from typing import Any
@@ -12,12 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchgd.nn.inputs import Data, squared_lengths
-from torchgd.training.criterion import LossFunction, in_mode
-from torchgd.training.engine_choice import choose_engine, fused_refusal
+from torchgd.training.closed_form import ClosedForm, closed_form
+from torchgd.training.criterion import Criterion, LossFunction, in_mode
+from torchgd.training.engine import Engine
 from torchgd.training.forks import safe_after_fork
+from torchgd.training.fused import against_fusing
 from torchgd.training.rows import TensorRows, all_finite, cut
 from torchgd.training.snapshots import Snapshot
-from torchgd.training.task import Task, checked_task
+from torchgd.training.task import Task, sample_task
 
 TRIAL_ROWS = 16384
 FEWEST_STEPS, MOST_STEPS = 32, 256  # a trial passes over those rows once, within these limits
@@ -57,8 +58,8 @@ def suggest_lr(
         >>> suggest_lr(model, SGD(model.parameters()), [[100.0], [300.0]], [1.0, 3.0]) < 2 / 50000
         True
     """
-    task = checked_task(model, optimizer, X, y, batch_size, reduction, sample_weight, passes=1, loss=loss)
-    rate = search_rate(task, "auto", seed=seed)
+    task = sample_task(Criterion(model, loss, reduction), optimizer, X, y, batch_size, sample_weight)
+    rate = search_rate(task, seed)
     if rate is None:
         raise ValueError("No learning rate keeps the loss finite. Are the features or targets too large for the dtype?")
     return rate
@@ -84,25 +85,31 @@ def _copies(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimize
     return model_copy, optimizer_copy
 
 
-def trial_steps(task: Task, engine_name: str) -> int:
-    compiled = engine_name in ("auto", "fused") and task.rows.X.is_cpu and not fused_refusal(task)
+def trial_steps(task: Task) -> int:
+    compiled = (
+        task.engine in ("auto", "fused")
+        and task.rows.X.is_cpu
+        and isinstance(closed_form(task.criterion, task.rows), ClosedForm)
+        and not against_fusing(task)
+    )
     most = max(MOST_STEPS, compiled * FUSED_UPDATES // sum(p.numel() for p in task.model.parameters()))
     return min(max(TRIAL_ROWS // task.batch_size, FEWEST_STEPS), most)
 
 
-def rate_trials(task: Task, engine_name: str, seed: int) -> Callable[[float], float]:
+def rate_trials(task: Task, seed: int) -> Callable[[float], float]:
     """A function from a rate to the loss that a trial ends with: infinite if it blew up, and for 0 the start's."""
     model, optimizer = _copies(task.model, task.optimizer)
-    steps = trial_steps(task, engine_name)
+    steps = trial_steps(task)
     generator = torch.Generator().manual_seed(seed)
     # A smaller batch stands in for a huge one. Under "sum" that would change the gradient's scale.
-    batch_size = min(task.batch_size, TRIAL_ROWS) if task.reduction == "mean" else task.batch_size
+    batch_size = min(task.batch_size, TRIAL_ROWS) if task.criterion.mean else task.batch_size
     rows = _sample(
         task.rows, max(batch_size, min(steps * batch_size, TRIAL_ROWS) // batch_size * batch_size), generator
     )
     epochs = ceil(steps / ceil(len(rows) / batch_size))
-    trial = replace(task, model=model, optimizer=optimizer, rows=rows, batch_size=batch_size, passes=10 * epochs)
-    engine, start = choose_engine(trial, engine_name), Snapshot(model, optimizer)
+    criterion = Criterion(model, task.criterion.function, task.criterion.reduction)
+    engine = Engine(Task(criterion, optimizer, rows, batch_size, 10 * epochs, task.engine))
+    start = Snapshot(model, optimizer)
     rates = [float(group["lr"]) for group in optimizer.param_groups]
     ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
     sign = -1 if optimizer.param_groups[0].get("maximize") else 1
@@ -117,20 +124,20 @@ def rate_trials(task: Task, engine_name: str, seed: int) -> Callable[[float], fl
             with in_mode(model, training=True):
                 running = engine.train(cut(len(rows), batch_size, epochs))
             finite = all(all_finite(p.detach()) for p in model.parameters())
-            last = trial.criterion.loss_on(rows, batch_size) if finite else inf
+            last = criterion.loss_on(rows, batch_size) if finite else inf
         # The last weights alone could be a lucky point of a wide orbit, so the last quarter's batches count as much.
-        scale = 1 if task.reduction == "mean" else len(rows) / batch_size
+        scale = 1 if task.criterion.mean else len(rows) / batch_size
         loss = sign * (last + scale * sum(running[-steps // 4 :].tolist()) / (steps // 4))
         return loss if isfinite(loss) else inf
 
     return final_loss
 
 
-def search_rate(task: Task, engine: str, seed: int = 0, below: float = inf) -> float | None:
+def search_rate(task: Task, seed: int = 0, below: float = inf) -> float | None:
     """The best rate under half of `below`, or None if every trial blew up."""
     if "lr" not in task.optimizer.param_groups[0]:
         return None
-    final_loss = rate_trials(task, engine, seed)
+    final_loss = rate_trials(task, seed)
     untrained = final_loss(0.0)
     top = min(DECADES[-1] * PER_DECADE, floor(PER_DECADE * log10(below / 2)) if 0 < below < inf else inf)
 

@@ -1,19 +1,19 @@
 """Checked training data, and batches of it."""
 
 import cmath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Self, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from torchgd.backends.memory import is_plain
 from torchgd.backends.operands import Batches, Memo
 from torchgd.nn import LinearModel
 from torchgd.nn.inputs import Data, as_features, as_tensor, csr_matrix, take_rows
-from torchgd.nn.linear import total
 
 
 def all_finite(tensor: Tensor) -> bool:
@@ -21,7 +21,7 @@ def all_finite(tensor: Tensor) -> bool:
     return cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
-def require_finite(tensor: Tensor, name: str, numbers: Any = None) -> None:
+def require_finite(tensor: Tensor, name: str, numbers: Sequence[int] | NDArray[np.int64] | None = None) -> None:
     """`numbers` are those by which the user knows the rows, if they are not counted from 0."""
     values = tensor.values() if tensor.is_sparse_csr else tensor
     if values.is_floating_point() and not all_finite(values):
@@ -82,17 +82,30 @@ class TensorRows:
         return (self.X.values() if self.X.is_sparse_csr else self.X).numel()
 
     @property
-    def total_weight(self) -> float:
-        return len(self) if self.weights is None else float(total(self.weights))
+    def pair(self) -> tuple[Tensor, Tensor]:
+        return self.X, self.y
 
-    def with_weights_over(self, divisor: float) -> "TensorRows":
-        return self if self.weights is None else replace(self, weights=self.weights / divisor)
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.X, self.y] if self.weights is None else [self.X, self.y, self.weights]
+
+    @classmethod
+    def of(cls, tensors: Iterable[Tensor]) -> Self:
+        """The reverse of `tensors`."""
+        X, y, *weights = tensors
+        return cls(X, y, weights[0] if weights else None)
+
+    def sample(self, most: int) -> "TensorRows":
+        """At most this many rows, the same ones each time."""
+        if len(self) <= most:
+            return self
+        chosen = np.sort(np.random.default_rng(0).choice(len(self), most, replace=False))
+        return self[torch.from_numpy(chosen).to(self.X.device)]
 
     def __getitem__(self, rows: Tensor | slice) -> "TensorRows":
         if isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1):
             return self
-        weights = None if self.weights is None else take_rows(self.weights, rows)
-        return TensorRows(take_rows(self.X, rows), take_rows(self.y, rows), weights)
+        return TensorRows.of([take_rows(tensor, rows) for tensor in self.tensors])
 
     def batches(self, steps: Batches) -> Iterator["TensorRows"]:
         """Each step's rows. No batch waits for the device."""
@@ -109,6 +122,22 @@ class TensorRows:
             shape = (run.stop - run.start, self.X.shape[1])
             X = csr_matrix(bounds[run.start : run.stop + 1] - first, columns[first:last], values[first:last], shape)
             yield TensorRows(X, rows.y[run], None if rows.weights is None else rows.weights[run])
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    if not tensors[0].is_sparse_csr:
+        return torch.cat(list(tensors))
+    lengths = torch.cat([tensor.crow_indices().diff() for tensor in tensors])
+    bounds = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    columns = torch.cat([tensor.col_indices() for tensor in tensors]).long()
+    values = torch.cat([tensor.values() for tensor in tensors])
+    return csr_matrix(bounds, columns, values, (len(lengths), tensors[0].shape[1]))
+
+
+def joined(pieces: Sequence[TensorRows]) -> TensorRows:
+    if len(pieces) == 1:
+        return pieces[0]
+    return TensorRows.of(map(_stacked, zip(*(piece.tensors for piece in pieces), strict=True)))
 
 
 def _converted(X: Tensor, weight: Tensor) -> Tensor:

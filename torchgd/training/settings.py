@@ -1,7 +1,7 @@
 """A fit's settings by name, to tell what differs between two fits."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from torchgd.history import Callback
+from torchgd.history import Run
+from torchgd.training.ranks import Ranks
+from torchgd.training.snapshots import trained_parameters
 from torchgd.training.stopping import Patient
 
 PROGRESS = ("last_epoch", "_step_count", "_last_lr")  # where a scheduler has got to, which is no setting
@@ -38,22 +40,24 @@ def _without_addresses(text: str) -> str:
     return re.sub(r" at 0x\w+", "", text)
 
 
-def loss_setting(loss: object) -> object:
+def _loss_setting(loss: object) -> object:
     if isinstance(loss, nn.Module):
         return _described(loss, {**{k: v for k, v in vars(loss).items() if not k.startswith("_")}, **loss.state_dict()})
     return loss and _without_addresses(repr(loss))
 
 
-def model_settings(model: nn.Module) -> dict[str, object]:
+def fit_settings(run: Run, loss: object) -> dict[str, object]:
+    """The model, the loss and our stopping rules."""
     layers = {
         name: _without_addresses(f"{type(layer).__name__}({layer.extra_repr()})")
-        for name, layer in model.named_modules()
+        for name, layer in run.model.named_modules()
     }
     parameters = {
         name: f"{list(p.shape)} of {p.dtype}" + ", frozen" * (not p.requires_grad)
-        for name, p in model.named_parameters()
+        for name, p in run.model.named_parameters()
     }
-    return {"model": layers, "parameter": parameters}
+    rules = [_described(rule, asdict(rule)) for rule in run.callbacks if isinstance(rule, Patient)]
+    return {"loss": _loss_setting(loss), "model": layers, "parameter": parameters, "stopping rule": rules or None}
 
 
 def _described(instance: object, own: Mapping[str, object]) -> dict[str, object]:
@@ -65,12 +69,6 @@ def _group_settings(group: Mapping[str, Any]) -> dict[str, object]:
     driven = {"momentum": None, "betas": None} if "max_momentum" in group else {}
     rates = {"lr": group.get("initial_lr", group.get("lr")), "initial_lr": None}
     return {**group, "params": [list(p.shape) for p in group["params"]], **rates, **driven}
-
-
-def rule_settings(callbacks: Sequence[Callback]) -> dict[str, object]:
-    return {
-        "stopping rule": [_described(rule, asdict(rule)) for rule in callbacks if isinstance(rule, Patient)] or None
-    }
 
 
 def optimizer_settings(optimizer: Optimizer, scheduler: LRScheduler | None) -> dict[str, object]:
@@ -88,3 +86,14 @@ def differences(ours: Mapping[str, str], *theirs: Mapping[str, str]) -> str:
     names = [name for name in names if name in ours and name in theirs[0]] or names
     told = [f"{name} is {ours.get(name)} here and {theirs[0].get(name)} there" for name in names[:SHOWN]]
     return "; ".join(told) + (f"; and {len(names) - SHOWN} more" if len(names) > SHOWN else "")
+
+
+def require_agreement(ranks: Ranks, run: Run, settings: Mapping[str, object]) -> None:
+    """Ranks that differed in these would wait for each other for ever, or average what does not belong together."""
+    trained = set(trained_parameters(run.optimizer))
+    optimizer = type(run.optimizer).__name__, [name for name, p in run.model.named_parameters() if p in trained]
+    more = {"epochs": run.epochs, "validation": run.validation is not None, "optimizer": optimizer}
+    first, *others = ranks.gather(by_name({**settings, **more}))
+    for rank, own in enumerate(others, 1):
+        if differing := differences(first, own):
+            raise ValueError(f"Rank 0 (here) and rank {rank} (there) were given different fits: {differing}")

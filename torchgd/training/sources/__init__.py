@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 from torchgd.nn.inputs import Data
 from torchgd.training.rows import Prepared, checked_rows
-from torchgd.training.sources.base import Chunk, InMemory, ReadOptions, Source
+from torchgd.training.sources.base import Chunk, ReadOptions, Source
 from torchgd.training.sources.datasets import tensors_in
 from torchgd.training.sources.iterated import Iterated
 from torchgd.training.sources.mapped import MemoryMapped, is_large_map
+from torchgd.training.sources.memory import InMemory
 from torchgd.training.sources.shards import Sharded, Shards
 
 __all__ = ["Chunk", "InMemory", "ReadOptions", "Shards", "Source", "open_source"]

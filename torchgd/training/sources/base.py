@@ -1,9 +1,10 @@
-"""What every source of rows offers, and the simplest: arrays in memory."""
+"""What every source of rows offers."""
 
 import zlib
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass, replace
+from operator import index
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 
 from torchgd.backends.operands import Batches
 from torchgd.nn import LinearModel
-from torchgd.training.rows import TensorRows, checked_rows, cut
+from torchgd.nn.linear import total
+from torchgd.training.ranks import Ranks
+from torchgd.training.rows import TensorRows, checked_rows
 from torchgd.training.sources.ahead import read_ahead
-from torchgd.training.sources.orders import FEWEST_ROWS, OrdersAhead, draw_orders
 
 T = TypeVar("T")
 
@@ -33,8 +35,12 @@ class ReadOptions:
     prefetch: bool | None = False
     single_pass: bool = False
 
+    def __post_init__(self) -> None:
+        if self.batch_size is not None and index(self.batch_size) < 1:
+            raise ValueError(f"batch_size must be at least 1, or None for all the rows, not {self.batch_size}.")
+
     def batch_of(self, rows: TensorRows) -> int:
-        return min(self.batch_size or len(rows), len(rows))
+        return int(min(self.batch_size or len(rows), len(rows)))
 
 
 class Chunk(NamedTuple):
@@ -44,32 +50,54 @@ class Chunk(NamedTuple):
     steps: Batches
 
 
+Chunks: TypeAlias = Generator[Chunk, None, None]
+
+
 class Source:
     """Gives each epoch's rows in chunks.
 
     Attributes:
         sample: the rows that stand for all the rest, wherever they cannot all be looked at.
-        size: the number of rows in an epoch, where it is known beforehand.
+        rows: all of them, where they are known beforehand.
     """
 
     options: ReadOptions
     sample: TensorRows
-    size: int | None = None
+    rows: TensorRows | None = None
     _kind_of_y: str | None = None
 
-    def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
-        """An epoch (from 0), shuffled if there is a generator. A chunk may be let go once the next is asked for."""
+    @property
+    def size(self) -> int | None:
+        return None if self.rows is None else len(self.rows)
+
+    @property
+    def batch_size(self) -> int:
+        return self.options.batch_of(self.sample)
+
+    def chunks(self, epochs: range, generator: torch.Generator | None) -> Chunks:
+        """The epochs (from 0), shuffled if there is a generator. Only rows in memory are asked for more than one.
+
+        A chunk may be let go once the next is asked for.
+        """
         raise NotImplementedError
 
     def fingerprint(self) -> Mapping[str, object]:
         """What tells this data from any other, under names that an error can use."""
         raise NotImplementedError
 
-    def total_weight(self) -> float | None:
-        """Of all the rows, where they are all known."""
-
-    def divide_weights(self, divisor: float) -> None:
-        """Scale the weights that `total_weight` counts."""
+    def scale_weights(self, mean: bool, ranks: Ranks) -> None:
+        """Dividing by the whole set's mean weight, not each batch's, lets a weight count even in a batch of one."""
+        rows = self.rows
+        own = float(total(rows.weights)) if rows and rows.weights is not None else self.size
+        weights, sizes = zip(*ranks.gather((own, self.size)), strict=True)
+        if None in weights:
+            return
+        if not sum(weights):
+            raise ValueError("sample_weight must not be negative, and not all zero.")
+        if mean and rows and rows.weights is not None and self.sample.weights is not None:
+            divisor = sum(weights) / sum(sizes)
+            self.rows = replace(rows, weights=rows.weights / divisor)
+            self.sample = replace(self.sample, weights=self.sample.weights / divisor)
 
     def generators(self) -> list[torch.Generator]:
         """Those of its own that it shuffles by."""
@@ -126,33 +154,3 @@ def checksums(pieces: Iterable[TensorRows]) -> dict[str, int]:
                 key = f"checksum of {name}"
                 sums[key] = zlib.crc32(bytes_of(tensor), sums.get(key, 0))
     return sums
-
-
-class InMemory(Source):
-    """All the rows as one chunk."""
-
-    def __init__(self, options: ReadOptions, rows: TensorRows) -> None:
-        self.options, self.sample = options, rows
-        self.size = len(self.sample)
-        self._batch_size = options.batch_of(self.sample)
-        ahead = not (rows.X.is_cpu or options.single_pass) and self.size >= FEWEST_ROWS
-        self._draw = OrdersAhead(rows.X.device) if ahead else draw_orders
-
-    def total_weight(self) -> float:
-        return self.sample.total_weight
-
-    def divide_weights(self, divisor: float) -> None:
-        self.sample = self.sample.with_weights_over(divisor)
-
-    def repeated(self, epochs: int, generator: torch.Generator | None) -> Chunk:
-        """Several epochs as one chunk."""
-        size, order = len(self.sample), None
-        if generator and self._batch_size < size:
-            order = self._draw(size, epochs, generator)
-        return Chunk(self.sample, cut(size, self._batch_size, epochs, order))
-
-    def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
-        yield self.repeated(1, generator)
-
-    def fingerprint(self) -> Mapping[str, object]:
-        return checksums([self.sample])

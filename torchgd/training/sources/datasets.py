@@ -5,8 +5,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from torchgd.nn.inputs import Data
-from torchgd.training.rows import checked_rows
-from torchgd.training.sources.iterated import joined
+from torchgd.training.rows import checked_rows, joined
 
 BATCH_SIZE = 64
 
@@ -43,5 +42,4 @@ def validation_rows(model: nn.Module, data: object) -> tuple[Tensor, Tensor]:
         raise ValueError(f"In the validation data: {error}") from None
     if len({(rows.X.shape[1:], rows.y.shape[1:]) for rows in pieces}) > 1:
         raise ValueError("The validation batches differ in shape. Pad them alike, or evaluate them in a callback.")
-    rows = joined(pieces)
-    return rows.X, rows.y
+    return joined(pieces).pair

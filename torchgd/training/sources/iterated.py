@@ -1,54 +1,29 @@
 """Rows from any iterable of chunks, in the order that they come."""
 
 import zlib
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchgd.nn import LinearModel
-from torchgd.nn.inputs import csr_matrix
-from torchgd.training.rows import TensorRows, cut
-from torchgd.training.sources.base import Chunk, ReadOptions, Source, bytes_of, given_fingerprint
+from torchgd.training.rows import TensorRows, cut, joined
+from torchgd.training.sources.base import Chunk, Chunks, ReadOptions, Source, bytes_of, given_fingerprint
 
 # Small chunks are joined until they have this many numbers or rows, so that compiled code has work worth a call.
 JOINED_NUMBERS, JOINED_ROWS = 1 << 20, 1 << 14
 
 
-def _tensors(rows: TensorRows) -> list[Tensor]:
-    return [rows.X, rows.y] if rows.weights is None else [rows.X, rows.y, rows.weights]
-
-
-def _rows_of(tensors: Iterable[Tensor]) -> TensorRows:
-    X, y, *weights = tensors
-    return TensorRows(X, y, weights[0] if weights else None)
-
-
 def _form(rows: TensorRows) -> list[Any]:
-    return [(tensor.layout, tensor.dtype, tensor.shape[1:]) for tensor in _tensors(rows)]
-
-
-def _stacked(tensors: Sequence[Tensor]) -> Tensor:
-    if not tensors[0].is_sparse_csr:
-        return torch.cat(list(tensors))
-    lengths = torch.cat([tensor.crow_indices().diff() for tensor in tensors])
-    bounds = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-    columns = torch.cat([tensor.col_indices() for tensor in tensors]).long()
-    values = torch.cat([tensor.values() for tensor in tensors])
-    return csr_matrix(bounds, columns, values, (len(lengths), tensors[0].shape[1]))
-
-
-def joined(pieces: Sequence[TensorRows]) -> TensorRows:
-    return pieces[0] if len(pieces) == 1 else _rows_of(map(_stacked, zip(*map(_tensors, pieces), strict=True)))
+    return [(tensor.layout, tensor.dtype, tensor.shape[1:]) for tensor in rows.tensors]
 
 
 def _row_checksums(rows: TensorRows) -> Iterator[int]:
     fields = []
-    for tensor in _tensors(rows):
+    for tensor in rows.tensors:
         parts = [tensor.col_indices().long(), tensor.values()] if tensor.is_sparse_csr else [tensor]
         for part in parts:
             bounds = tensor.crow_indices() if tensor.is_sparse_csr else torch.arange(len(rows) + 1) * part[0].numel()
@@ -86,7 +61,7 @@ class Iterated(Source):
             if rows := self.checked_chunk(chunk, f"chunk {number}"):
                 empty = False
                 # Copied, since a reader may fill the same buffer again while these rows wait or train.
-                yield _rows_of(tensor.clone() for tensor in _tensors(rows))
+                yield TensorRows.of(tensor.clone() for tensor in rows.tensors)
         if empty:
             raise ValueError(f"The chunks have no rows in epoch {epoch + 1}. Each epoch iterates over them afresh.")
 
@@ -125,8 +100,8 @@ class Iterated(Source):
             self.close()
             yield from self._opened(epoch)
 
-    def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
-        for rows in self._pieces(epoch):
+    def chunks(self, epochs: range, generator: torch.Generator | None) -> Chunks:
+        for rows in self._pieces(epochs.start):
             yield Chunk(rows, cut(len(rows), self.options.batch_of(rows)))
 
     def fingerprint(self) -> Mapping[str, object]:

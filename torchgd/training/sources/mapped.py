@@ -2,7 +2,7 @@
 
 import mmap
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from torchgd.nn.inputs import Data, as_tensor
 from torchgd.training.rows import TensorRows, checked_features, cut, labelled, require_finite
-from torchgd.training.sources.base import Chunk, ReadOptions, Source, checksums
+from torchgd.training.sources.base import Chunk, Chunks, ReadOptions, Source, checksums
 
 BLOCK_BYTES = 1 << 20  # a disk reads this much in a row at nearly its full speed
 BLOCKS = 128  # in a window
@@ -41,29 +41,18 @@ class MemoryMapped(Source):
     Rows that the model can take as they lie are trained on in the map. Others are copied, a window at a time.
     """
 
+    rows: TensorRows  # where X must be copied, only its shape is true
+
     def __init__(self, options: ReadOptions, X: NDArray[Any], y: Data, sample_weight: Data) -> None:
-        self.options, self.size, self._X, self._map = options, len(X), np.asarray(X), _map_of(X)
+        self.options, self._X, self._map = options, np.asarray(X), _map_of(X)
         first = checked_features(options.model, self._X[:1])
         self._in_place = X.flags.c_contiguous and X.flags.aligned and first.data_ptr() == X.ctypes.data
         features = as_tensor(self._X, "X") if self._in_place else first.expand(len(X), *first.shape[1:])
-        self._rows = labelled(options.model, features, y, sample_weight)
-        self._block = max(
-            1, BLOCK_BYTES // (max(first.nbytes, _row_bytes(X)) + 16)
-        )  # with the row's place in the order
-        self._unchecked = True
-        self._take_sample()
-
-    def _take_sample(self) -> None:
+        self.rows = labelled(options.model, features, y, sample_weight)
+        row_bytes = max(first.nbytes, _row_bytes(X)) + 16  # with the row's place in the order
+        self._block, self._unchecked = max(1, BLOCK_BYTES // row_bytes), True
         starts = self._windows(torch.Generator().manual_seed(0))[0]
         self.sample = self._copied(self._indices(starts, max(1, self._block // SAMPLE_SHARE)))
-
-    def total_weight(self) -> float:
-        return self._rows.total_weight
-
-    def divide_weights(self, divisor: float) -> None:
-        self._rows = self._rows.with_weights_over(divisor)
-        if self._rows.weights is not None:
-            self._take_sample()
 
     def _windows(self, generator: torch.Generator | None) -> list[NDArray[np.int64]]:
         """The first row of each block of each window."""
@@ -95,18 +84,18 @@ class MemoryMapped(Source):
         X = checked_features(self.options.model, self._X[indices])
         self._release()
         require_finite(X, "X", indices)
-        chosen, weights = torch.from_numpy(indices).to(X.device), self._rows.weights
-        return TensorRows(X, self._rows.y[chosen], None if weights is None else weights[chosen])
+        chosen, weights = torch.from_numpy(indices).to(X.device), self.rows.weights
+        return TensorRows(X, self.rows.y[chosen], None if weights is None else weights[chosen])
 
     def _fetch(self, start: int) -> None:
         """Bring a block into memory."""
         block = self._X[start : start + self._block]
         if self._unchecked:
-            require_finite(self._rows.X[start : start + len(block)], "X", range(start, start + len(block)))
+            require_finite(self.rows.X[start : start + len(block)], "X", range(start, start + len(block)))
         else:
             block.reshape(-1)[:: mmap.PAGESIZE // block.itemsize].max()
 
-    def _chunks(self, generator: torch.Generator | None) -> Generator[Chunk, None, None]:
+    def _chunks(self, generator: torch.Generator | None) -> Chunks:
         batch_size, left = self.options.batch_size or 1, np.empty(0, np.int64)
         held: deque[NDArray[np.int64]] = deque()
         windows = self._windows(generator)
@@ -125,10 +114,10 @@ class MemoryMapped(Source):
             order = torch.randperm(count, generator=generator, device="cpu") if generator else None
             if self._in_place:
                 order = torch.from_numpy(indices if order is None else indices[order.numpy()])
-            yield Chunk(self._rows if self._in_place else self._copied(indices), cut(count, batch_size, order=order))
+            yield Chunk(self.rows if self._in_place else self._copied(indices), cut(count, batch_size, order=order))
         self._unchecked = False
 
-    def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
+    def chunks(self, epochs: range, generator: torch.Generator | None) -> Chunks:
         yield from self.ahead(self._chunks(generator))
         self._release()
 

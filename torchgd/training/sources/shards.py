@@ -1,7 +1,7 @@
 """Rows in numbered shards, which can be read in any order."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Mapping
 from math import ceil
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torchgd.backends.operands import Batches
 from torchgd.nn.inputs import Data
 from torchgd.training.rows import TensorRows
-from torchgd.training.sources.base import Chunk, ReadOptions, Source, checksums, given_fingerprint
+from torchgd.training.sources.base import Chunk, Chunks, ReadOptions, Source, checksums, given_fingerprint
 
 
 class Shards(ABC):
@@ -42,7 +42,7 @@ class Sharded(Source):
     def _read(self, index: int) -> TensorRows | None:
         return self._kept.get(index) or self.checked_chunk(self._shards.read(index), f"shard {index}")
 
-    def _chunks(self, generator: torch.Generator | None) -> Generator[Chunk, None, None]:
+    def _chunks(self, generator: torch.Generator | None) -> Chunks:
         count = len(self._shards)
         for index in torch.randperm(count, generator=generator, device="cpu").tolist() if generator else range(count):
             if rows := self._read(index):
@@ -52,9 +52,9 @@ class Sharded(Source):
                 order = torch.randperm(len(rows), generator=generator, device="cpu") if generator else None
                 yield Chunk(rows, Batches(order, bounds[:-1], np.diff(bounds)))
 
-    def chunks(self, epoch: int, generator: torch.Generator | None) -> Iterator[Chunk]:
+    def chunks(self, epochs: range, generator: torch.Generator | None) -> Chunks:
         return self.ahead(self._chunks(generator), by_default=len(self._shards) > 1)
 
     def fingerprint(self) -> Mapping[str, object]:
-        own = given_fingerprint(self._shards) or checksums(chunk.rows for chunk in self.chunks(0, None))
+        own = given_fingerprint(self._shards) or checksums(chunk.rows for chunk in self.chunks(range(1), None))
         return {"number of shards": len(self._shards), **own}

@@ -1,0 +1,62 @@
+"""The `Measures` of a run whose model is a torch module."""
+
+from typing import Self, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from torchgd.nn import LinearModel
+from torchgd.nn.inputs import Data
+from torchgd.training.criterion import Criterion, in_mode
+from torchgd.training.rows import TensorRows, checked_rows
+
+Part: TypeAlias = tuple[Tensor, Tensor]
+
+
+class ModuleMeasures:
+    def __init__(self, criterion: Criterion, data: Part, validation: Part | None, batch_size: int) -> None:
+        self._criterion, self.data, self.validation, self._batch_size = criterion, data, validation, batch_size
+        model = self._model = criterion.model
+        self.model_name, self.device = type(model).__name__, data[0].device.type
+        self.shape = (model.out_features, model.in_features) if isinstance(model, LinearModel | nn.Linear) else None
+
+    @classmethod
+    def of_arrays(cls, model: nn.Module, data: tuple[Data, Data], validation: tuple[Data, Data] | None) -> Self:
+        """For a solver, which holds its rows in NumPy and takes them all at once."""
+        held_out = validation and checked_rows(model, *validation).pair
+        return cls(Criterion(model), checked_rows(model, *data).pair, held_out, len(data[1]))
+
+    def checked(self, X: Data, y: Data) -> Part:
+        return checked_rows(self._model, X, y).pair
+
+    def sample(self, rows: int) -> Part:
+        return TensorRows(*self.data).sample(rows).pair
+
+    def evaluate(self, part: Part) -> tuple[float, float | None]:
+        return self._criterion.evaluate(TensorRows(*part), self._batch_size)
+
+    @torch.enable_grad()
+    def gradient_norm(self, part: Part) -> float:
+        """From the closed form if the model has one, else from autograd."""
+        model, criterion = self._model, self._criterion
+        with in_mode(model, training=False):  # so as to draw no dropout masks and move no running statistics
+            if not criterion.function and callable(gradient := getattr(model, "gradient", None)):
+                gradients = gradient(*part)
+            else:
+                trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+                loss = criterion(TensorRows(*part)) / (1 if criterion.mean else len(part[1]))
+                gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
+        return float(torch.nn.utils.get_total_norm(gradients))
+
+    def classified(self, part: Part) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
+        X, y = part
+        if not isinstance(self._model, LinearModel) or y.is_floating_point():
+            return None
+        # One output has the classes −1 and +1.
+        true, predicted = (labels.flatten().long().clamp(min=0) for labels in (y, self._model.predict(X)))
+        return true.cpu().numpy(), predicted.cpu().numpy()
+
+    def parameters(self) -> dict[str, NDArray[np.float64]]:
+        return {name: parameter.detach().cpu().double().numpy() for name, parameter in self._model.named_parameters()}
