@@ -103,6 +103,7 @@ def test_an_animation_is_saved_frame_by_frame_and_names_stay_text(descent, tmp_p
         (lambda: plot.loss_surface(torch.nn.Linear(1, 1), X, Y), "linear models"),
         (lambda: plot.loss_contours(Adaline(1), X, Y, axes=(1, 2)), "two different numbers"),
         (lambda: plot.loss_contours(Adaline(1), X, Y, {"new": plot.Trace()}), "Trace is empty"),
+        (lambda: plot.loss_contours(Adaline(1), X, Y, {"new": plot.Trace()}, reduction="sum"), "Trace is empty"),
         (lambda: plot.activation(Adaline(3), np.ones((5, 3)), Y), "one or two features"),
         (lambda: plot.activation(AdalineClassifier(), X, Y), "fitted estimator"),
         (lambda: plot.activation(AdalineClassifier().fit(X, [0, 1, 2, 2, 2]), X, Y), "two classes"),

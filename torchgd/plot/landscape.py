@@ -101,10 +101,9 @@ class Landscape(Slice):
         super().__init__(model, X, y, reduction, axes or ((0, 1) if size == 2 else (1, 2)))
         if len(self.axes) != 2 or len(set(self.axes) & set(range(size))) != 2:
             raise ValueError(f"axes must be two different numbers from 0 (the bias) to {size - 1}, not {axes}.")
-        self.paths = {
-            literal(name) + " (diverged)" * trace.diverged: trace.path(size)[:, self.axes]
-            for name, trace in traces.items()
-        }
+        self.paths: dict[str, Array] = {}
+        for name, trace in traces.items():
+            self.paths[literal(name) + " (diverged)" * trace.diverged] = trace.path(size)[:, self.axes]
         seen = np.vstack([self.centre[self.axes], *self.paths.values()])
         self.minimum = self.lowest(seen)
         seen = np.vstack([seen, self.minimum])

@@ -6,6 +6,7 @@ import io
 import itertools
 import os
 import re
+import shutil
 import struct
 import time
 from collections.abc import Iterator, Mapping
@@ -29,11 +30,9 @@ if TYPE_CHECKING:
 
 BINS = 48  # of a histogram
 THRESHOLDS = 201  # on a precision-recall curve, as in TensorBoard's own
+HEADER_BYTES = 128  # an event file no longer than this has no points yet
+SUMMARY = ".summary"  # ends the name of a file that holds final scores, and no curves
 _serial = itertools.count()
-
-
-def event_files(folder: Path) -> list[Path]:
-    return list(folder.glob("events.out.tfevents.*"))
 
 
 def new_run_folder(logdir: Path, name: str) -> Path:
@@ -46,6 +45,26 @@ def new_run_folder(logdir: Path, name: str) -> Path:
             folder.mkdir()
             break
     return folder
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    """How far a run's log has come."""
+    return {file.name: file.stat().st_size for file in folder.glob("events.out.tfevents.*")}
+
+
+def rewound(folder: Path, earlier: Mapping[str, int], name: str) -> Path | None:
+    """The run's folder, cut back to its `earlier` sizes; None if nothing is left of it.
+
+    If a later fit has already gone on from there, its curves stay, and the result is a copy called `name`.
+    """
+    sizes = file_sizes(folder)
+    if any(size > HEADER_BYTES and file not in earlier and not file.endswith(SUMMARY) for file, size in sizes.items()):
+        original, folder = folder, new_run_folder(folder.parent, name)
+        for file in sizes.keys() & earlier:
+            shutil.copy(original / file, folder)
+    for file in sizes.keys() & earlier:
+        os.truncate(folder / file, min(sizes[file], earlier[file]))
+    return folder if file_sizes(folder) else None
 
 
 def _with_checksum(data: bytes) -> bytes:
@@ -61,8 +80,9 @@ def _for_plugin(name: str, content: bytes = b"") -> SummaryMetadata:
 class EventLog:
     """One new event file. Events are gathered in memory, and `flush` appends them.
 
-    Only TensorBoard's message classes are used. Its `EventFileWriter` takes four times as long to import, computes
-    checksums in Python, and answers a full disk with a traceback from its thread.
+    Only TensorBoard's message classes are used. Its writers, and its functions that fill the messages, would add 60 ms
+    of imports to every command. The writers also compute checksums in Python, and `EventFileWriter` answers a full
+    disk with a traceback from its thread.
 
     Args:
         name: how the name of a new folder in `logdir` begins.

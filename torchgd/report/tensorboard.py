@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
-import shutil
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -17,13 +15,12 @@ from numpy.typing import NDArray
 from rich.console import Console
 
 from torchgd.history import Callback, Run
-from torchgd.report.events import EventLog, event_files, new_run_folder
+from torchgd.report.events import SUMMARY, EventLog, file_sizes, rewound
 from torchgd.report.terminal import Section, print_tables, printable
 
 SAMPLE_ROWS = 2048  # a pass over all rows would cost as much as a fused epoch
 SNAPSHOTS = 10  # of the weights in a run, as many as TensorBoard keeps of an image by default
 STEP_POINTS = 200  # on the curve of the loss by step
-HEADER_BYTES = 128  # an event file no longer than this has no points yet
 LONGEST_NAME = 50  # of a class in a picture
 MOST_CLASSES = 1000  # in a confusion matrix
 
@@ -73,30 +70,15 @@ class TensorBoard(Callback):
         self._open(run, None)
 
     def state(self) -> Any:
-        if self.folder is None:
-            return None
-        sizes = {file.name: file.stat().st_size for file in event_files(self.folder)}
-        return {"folder": self.folder.name, "sizes": sizes}
+        return self.folder and {"folder": self.folder.name, "sizes": file_sizes(self.folder)}
 
     def on_resume(self, run: Run, state: Any) -> None:
         """Go on in the same folder, without what was logged after the checkpoint: it is about to be logged again."""
         folder = None
         with suppress(OSError):  # the log starts afresh, and says so if it cannot be written either
-            folder = None if run.rank else self._rewound(self.logdir / Path(state["folder"]).name, state["sizes"])
+            if not run.rank:
+                folder = rewound(self.logdir / Path(state["folder"]).name, state["sizes"], self.name or "resumed")
         self._open(run, folder)
-
-    def _rewound(self, folder: Path, sizes: Mapping[str, int]) -> Path | None:
-        later = [file for file in event_files(folder) if file.name not in sizes and file.suffix != ".summary"]
-        if any(file.stat().st_size > HEADER_BYTES for file in later):
-            # The run went on past this checkpoint, which must be an old copy. Its curves stay, and this one branches.
-            kept, folder = event_files(folder), new_run_folder(self.logdir, self.name or "resumed")
-            for file in kept:
-                if file.name in sizes:
-                    shutil.copy(file, folder)
-        for file in event_files(folder):
-            if file.name in sizes and file.stat().st_size > sizes[file.name]:
-                os.truncate(file, sizes[file.name])
-        return folder if event_files(folder) else None
 
     def _open(self, run: Run, resumed: Path | None) -> None:
         self._measures, self.folder = run.measures, None
@@ -234,7 +216,7 @@ class TensorBoard(Callback):
         """
         if hasattr(self, "_log") and self._log.failed:
             return
-        log = EventLog(self.logdir, self.name or "summary", self.folder, ".summary")
+        log = EventLog(self.logdir, self.name or "summary", self.folder, SUMMARY)
         self.folder, text = log.folder, io.StringIO()
         print_tables(sections, Console(file=text, width=120, color_system=None, force_jupyter=False))
         log.scalars({f"{name}/held_out": value for name, value in scores.items()}, 0)
