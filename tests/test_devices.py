@@ -21,7 +21,7 @@ from torchgd.cli import main
 from torchgd.experiments import sweep
 from torchgd.experiments.mnist import Recipe
 from torchgd.nn.inputs import targets_of
-from torchgd.training.ranks import Ranks
+from torchgd.ranks import Ranks
 from torchgd.training.sources import ahead
 
 ESTIMATORS = [getattr(estimators, name) for name in estimators.__all__ if hasattr(getattr(estimators, name), "fit")]

@@ -21,6 +21,7 @@ from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
 from torchgd.matrix import rows as rows_module
 from torchgd.matrix.rows import MemoryRows, Rows
+from torchgd.ranks import ALONE
 from torchgd.solvers import curvature, smooth
 from torchgd.solvers.linear import solve
 from torchgd.solvers.ridge import choose_ridge
@@ -64,7 +65,7 @@ def optimum(name, X, y, outputs, strength):
     ).fun
 
 
-def in_shards(X, y, outputs, count, ranks=None):
+def in_shards(X, y, outputs, count, ranks=ALONE):
     parts = np.array_split(np.arange(len(y)), count)
     return Rows(lambda index: (X[parts[index]], y[parts[index]], None), count, X.shape[1], outputs, ranks)
 

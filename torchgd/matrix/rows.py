@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -18,6 +18,7 @@ from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights, moved, row_view, stored_values
 from torchgd.matrix.block import FEW_OUTPUTS, Block
 from torchgd.parallel import kept, over_blocks
+from torchgd.ranks import ALONE, Ranks
 
 if TYPE_CHECKING:
     from torchgd.matrix.design import Design
@@ -29,15 +30,6 @@ BLOCK_ENTRIES, BLOCK_SCORES = 1 << 20, 1 << 18  # so that a block and its scores
 DEVICE_FACTOR = 256  # a device's blocks are this much larger
 COMPILED_WORK = 1 << 24  # entries times outputs
 SAMPLE_ENTRIES, PAIRED_ROWS = 1 << 15, 32
-
-
-class Group(Protocol):
-    """The processes that share a fit: `torchgd.training.ranks.Ranks`."""
-
-    @property
-    def size(self) -> int: ...
-
-    def gather(self, value: Any) -> list[Any]: ...
 
 
 class Outline(NamedTuple):
@@ -82,7 +74,7 @@ class Rows:
     """
 
     def __init__(
-        self, read: Callable[[int], Shard], shards: int, features: int, outputs: int, ranks: Group | None = None
+        self, read: Callable[[int], Shard], shards: int, features: int, outputs: int, ranks: Ranks = ALONE
     ) -> None:
         self.read, self.shards, self.features, self.outputs, self.ranks = read, shards, features, outputs, ranks
         self.offset, self.dtype, self.device = np.zeros(0), np.dtype(float), "cpu"
@@ -143,7 +135,7 @@ class Rows:
 
     def _over_ranks(self, sums: Sums) -> Sums:
         """Every rank adds the same parts in the same order, and so takes the very same steps."""
-        return _add_up(self.ranks.gather(sums)) if self.ranks and self.ranks.size > 1 else sums
+        return _add_up(self.ranks.gather(sums)) if self.ranks.size > 1 else sums
 
     def sample(self, rows: int) -> Shard:
         """At most this many rows, spread evenly over this process's first shard."""

@@ -4,13 +4,14 @@ This imports no numerical library, so that --help stays quick.
 """
 
 import math
-import os
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from typer import Option
+
+from torchgd.ranks import under_torchrun
 
 
 class OptionError(ValueError):
@@ -194,7 +195,3 @@ def columns(
             if kinds.setdefault(name, kind) != kind:
                 raise OptionError(f"{name!r} is given to both --{kinds[name]} and --{kind}.")
     return {"kinds": kinds, "spelling": spelling}
-
-
-def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ

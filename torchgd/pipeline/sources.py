@@ -2,10 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -18,28 +16,7 @@ from torchgd.pipeline.examples import Recipe, column_sums, take
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.notes import Notes
 from torchgd.pipeline.splits import Folds, Splitter
-
-if TYPE_CHECKING:
-    from torchgd.training.ranks import Ranks
-
-
-class OneProcess:
-    """Stands in for torchrun's `Ranks`, which need torch."""
-
-    rank, size = 0, 1
-
-    def gather(self, value: Any) -> list[Any]:
-        return [value]
-
-    def first(self, value: Any) -> Any:
-        return value
-
-    def together(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-
-Processes: TypeAlias = "OneProcess | Ranks"
-ONE_PROCESS = OneProcess()
+from torchgd.ranks import ALONE, Ranks
 
 
 @dataclass
@@ -58,7 +35,7 @@ class EncodedRows:
     shards: int
     sizes: Indices
     streamed: bool = False
-    ranks: Processes = ONE_PROCESS
+    ranks: Ranks = ALONE
 
     @classmethod
     def of(cls, model: TableModel, X: Features, y: Targets) -> "EncodedRows":

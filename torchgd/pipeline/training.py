@@ -23,12 +23,13 @@ from torchgd.pipeline.examples import Recipe
 from torchgd.pipeline.inspection import influential
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.notes import Notes
-from torchgd.pipeline.options import TAKEN_BY, Learner, Streaming, flag, under_torchrun
+from torchgd.pipeline.options import TAKEN_BY, Learner, Streaming, flag
 from torchgd.pipeline.scoring import ClassScore, Score
 from torchgd.pipeline.shards.shard_file import ShardSource
-from torchgd.pipeline.sources import ONE_PROCESS, EncodedRows, MemorySource, Processes, Source
+from torchgd.pipeline.sources import EncodedRows, MemorySource, Source
 from torchgd.pipeline.streaming import can_stream, must_stream, stream_unasked
 from torchgd.pipeline.tuning import cross_validated, with_penalty
+from torchgd.ranks import ALONE, Ranks, under_torchrun
 from torchgd.report import summary
 
 if TYPE_CHECKING:
@@ -90,9 +91,9 @@ class Training:
             raise FileNotFoundError(f"{self.test} does not exist")
 
     @contextmanager
-    def _processes(self) -> Iterator[Processes]:
+    def _processes(self) -> Iterator[Ranks]:
         if not under_torchrun():
-            yield ONE_PROCESS
+            yield ALONE
             return
         from torchgd.training.ranks import launched
 
@@ -107,9 +108,9 @@ class Training:
             if not can_stream(self.data):
                 raise
         stream_unasked(self.data, self.learner, self.notes)  # out here, the failed attempt's arrays have been let go
-        return self._train_streamed(ONE_PROCESS)
+        return self._train_streamed(ALONE)
 
-    def _train_streamed(self, ranks: Processes) -> tuple[TableModel, Score]:
+    def _train_streamed(self, ranks: Ranks) -> tuple[TableModel, Score]:
         from torchgd.pipeline.shards.opening import open_shards
 
         assert isinstance(self.data, Path)

@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from torchgd.ranks import under_torchrun
+
 # Not printable to Python, but part of ordinary writing: joiners in Persian and Hindi, and other spaces.
 KEPT = "\n\u200b\u200c\u200d\u00a0\u202f\u3000"
 
@@ -27,7 +29,7 @@ def printable(text: str) -> str:
 
 def speaks() -> bool:
     """Whether this process reports: of those that torchrun starts, only the first does."""
-    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0"
+    return not under_torchrun() or os.environ["RANK"] == "0"
 
 
 def note(message: str, style: str = "", *, every_rank: bool = False) -> None:

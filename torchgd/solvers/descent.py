@@ -159,7 +159,7 @@ class GradientDescent:
         """Average the iterates after the first few, with the rate falling as 1/√epoch. The options are `fit`'s."""
         for index in range(rows.shards):
             self._observe(*_weighted_rows(*rows.read(index)))
-        shared = rows.ranks.gather if rows.ranks else lambda value: [value]
+        shared = rows.ranks.gather
         facts = shared((self._x_facts, self._y_facts, self.seen))  # every rank takes the first one's scales
         (self._x_facts, self._y_facts, _), self.seen = facts[0], sum(own[2] for own in facts)
         X, y, weights = _weighted_rows(*rows.read(0))

@@ -81,4 +81,4 @@ def choose_ridge(rows: Rows) -> float:
     if surprise(STEP**LOWEST) < surprise(STEP**power):  # the targets have no noise
         power = LOWEST
     chosen = np.array(float(f"{STEP**power:.2g}"))
-    return float(rows.ranks.gather([chosen])[0][0] if rows.ranks else chosen)  # a sample differs between ranks
+    return float(rows.ranks.gather(chosen)[0])  # a sample differs between ranks

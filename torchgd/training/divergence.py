@@ -9,9 +9,9 @@ import torch
 from torchgd.formulas.losses import HINGE, CollapsedWeightsWarning
 from torchgd.history import History
 from torchgd.nn import LinearModel, LinearSVM
+from torchgd.ranks import Ranks
 from torchgd.training.closed_form import against_model
 from torchgd.training.criterion import in_mode
-from torchgd.training.ranks import Ranks
 from torchgd.training.rows import TensorRows
 from torchgd.training.snapshots import Snapshot
 from torchgd.training.task import Task

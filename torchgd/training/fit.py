@@ -14,13 +14,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from torchgd.history import Callback, History, Run, StoppingRule, as_callbacks
 from torchgd.nn.inputs import Data
+from torchgd.ranks import ALONE
 from torchgd.training.checkpoint import Checkpoint
 from torchgd.training.criterion import Criterion, LossFunction, in_mode
 from torchgd.training.divergence import DivergenceError, warn_of_collapse
 from torchgd.training.engine import Engine
 from torchgd.training.evaluation import ModuleMeasures
 from torchgd.training.forks import safe_after_fork
-from torchgd.training.ranks import ALONE, joined
+from torchgd.training.ranks import joined
 from torchgd.training.rates import search_rate
 from torchgd.training.settings import fit_settings, require_agreement
 from torchgd.training.snapshots import Average, held_parameters, trained_parameters

@@ -1,65 +1,14 @@
-"""The processes that share a fit, over torch.distributed."""
+"""Starting and joining the group of processes that share a fit."""
 
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 
-
-@dataclass(frozen=True)
-class Ranks:
-    """This process's place among `size`. Every rank must call the same methods in the same order."""
-
-    rank: int = 0
-    size: int = 1
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-
-    @contextmanager
-    def _talking(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            raise RuntimeError(f"Rank {self.rank} lost touch with another rank, which may have died") from error
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's value."""
-        values = [value] * self.size
-        if self.size > 1:
-            with self._talking():
-                distributed.all_gather_object(values, value)
-        return values
-
-    def first(self, value: Any) -> Any:
-        """Rank 0's value."""
-        values = [value]
-        if self.size > 1:
-            with self._talking():
-                distributed.broadcast_object_list(values, 0)
-        return values[0]
-
-    def add_up(self, tensor: Tensor) -> None:
-        """Replace the tensor with the sum of every rank's."""
-        with self._talking():
-            distributed.all_reduce(tensor)
-
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """Bad input or a failed write on any rank is an error on all of them, so that none is left waiting."""
-        try:
-            yield
-        except (ValueError, TypeError, OSError) as error:
-            self.gather(f"On rank {self.rank}: {error}")
-            raise
-        if failure := next(filter(None, self.gather(None)), None):
-            raise RuntimeError(failure)
-
-
-ALONE = Ranks()
+from torchgd.ranks import Ranks, under_torchrun
 
 
 def joined() -> Ranks:
@@ -94,7 +43,7 @@ def launched(device: str | torch.device = "cpu") -> Iterator[Ranks]:
     """The processes that torchrun started, each with a GPU of its own on CUDA; without torchrun, this one alone."""
     device = torch.device(device)
     # A cluster's own WORLD_SIZE, in a shell where one command runs alone, must not make it wait for others.
-    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["WORLD_SIZE"] == "1":
+    if not under_torchrun() or os.environ["WORLD_SIZE"] == "1":
         yield Ranks(device=device)
         return
     if device.type == "cuda":

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch.optim import Optimizer
 
 from torchgd.history import Run
+from torchgd.ranks import Ranks
 from torchgd.training.averaging import RankAveraging
 from torchgd.training.divergence import DivergenceCheck
 from torchgd.training.engine import Engine
-from torchgd.training.ranks import Ranks
 from torchgd.training.rows import all_finite
 from torchgd.training.snapshots import Snapshot, trained_parameters
 from torchgd.training.sources import Chunk, InMemory, Source

@@ -12,16 +12,14 @@ from torchgd.pipeline.examples import Recipe
 from torchgd.pipeline.notes import Notes
 from torchgd.pipeline.shards.cache import cache_path, open_cache
 from torchgd.pipeline.shards.shard_file import ShardSource
-from torchgd.pipeline.sources import Processes
+from torchgd.ranks import Ranks
 from torchgd.report.terminal import speaks
 
 BEAT_SECONDS = 0.5
 
 
 @contextmanager
-def open_shards(
-    path: Path, recipe: Recipe, folder: Path | None, ranks: Processes, notes: Notes
-) -> Iterator[ShardSource]:
+def open_shards(path: Path, recipe: Recipe, folder: Path | None, ranks: Ranks, notes: Notes) -> Iterator[ShardSource]:
     """Convert the file, unless the cache has it.
 
     Another thread does that, while the ranks meet at short intervals: one long wait for each other would time out.

@@ -18,7 +18,8 @@ from torchgd.data.features.roles import Role
 from torchgd.matrix.arrays import Features, Indices, Targets, Vector, as_dense, row_view, sparse_view
 from torchgd.pipeline.examples import column_sums
 from torchgd.pipeline.model import TableModel
-from torchgd.pipeline.sources import ONE_PROCESS, EncodedRows, Processes, Source
+from torchgd.pipeline.sources import EncodedRows, Source
+from torchgd.ranks import ALONE, Ranks
 
 MAGIC = b"torchgd shards\n"
 ALIGNMENT = 64
@@ -121,7 +122,7 @@ class ShardSource(Source):
         fingerprint: names the shards' content, wherever they lie.
     """
 
-    def __init__(self, file: IO[bytes], index: dict[str, Any], ranks: Processes = ONE_PROCESS) -> None:
+    def __init__(self, file: IO[bytes], index: dict[str, Any], ranks: Ranks = ALONE) -> None:
         self._file, self._shards, self.ranks = file, index["shards"], ranks
         self._trained_sizes, self._held_sizes = index["sizes"]
         self.model, self.fingerprint = TableModel.build(index["model"]), index["fingerprint"]
