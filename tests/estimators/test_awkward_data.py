@@ -60,6 +60,13 @@ def test_an_l1_fit_never_climbs(seed):
     assert model.history_.loss[-1] <= min(model.history_.loss) * (1 + 1e-6)
 
 
+def test_an_l1_softmax_on_correlated_columns_does_not_zigzag():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(300, 200)) + 3 * random.normal(size=(300, 10)) @ random.normal(size=(10, 200))
+    y = (X[:, :50] @ random.normal(size=(50, 3))).argmax(1)
+    assert LogisticRegression(l1_ratio=1).fit(X / X.std(0), y).n_iter_ < 100
+
+
 @pytest.mark.parametrize("loss", ["squared", "huber"])
 def test_a_lasso_on_large_numbers_knows_that_it_is_done(loss):
     X, y = regression(2000)

@@ -54,6 +54,7 @@ class ProximalSolver:
         zero = np.zeros((rows.outputs, self._design.features)), constant
         found: Weights = zero if start is None else self._design.as_prepared(*start)
         self._weights, self._bias = found
+        self._trail = [found, found]  # the last two iterates
         self._scores, self.bound = self._scores_of(self._weights, self._bias), 0.0
         self.value = self._value(self._scores, self._weights)
 
@@ -179,6 +180,20 @@ class ProximalSolver:
             self._weights[:, used] -= _least_shift(self._weights[:, used], penalty)
             self._scores = self._scores_of(self._weights, self._bias)
             self.value = self._value(self._scores, self._weights)
+            self._extrapolate()
+
+    def _extrapolate(self) -> None:
+        """Steps that are modelled apart zigzag, so go on along the last two together (parallel tangents)."""
+        weights, bias = self._weights, self._bias
+        (earlier, earlier_bias), self._trail = self._trail[0], [self._trail[1], (weights, bias)]
+        for length in 2.0 ** np.arange(-1, 10):
+            further, further_bias = weights + length * (weights - earlier), bias + length * (bias - earlier_bias)
+            further[further * weights <= 0] = 0
+            value = self._value(scores := self._scores_of(further, further_bias), further)
+            if not value < self.value:
+                break
+            self._weights, self._bias, self._scores, self.value = further, further_bias, scores, value
+        self._trail[1] = self._weights, self._bias
 
 
 @one_blas_thread()
