@@ -268,6 +268,22 @@ def test_the_chosen_ridge_is_nearly_the_ideal_one_with_few_rows(rows, features):
     assert chosen.min() > 0.15 and chosen.mean() > ideal.mean() - 0.05
 
 
+@pytest.mark.parametrize(("rows", "features", "copies"), [(46, 45, 46), (100, 110, 15), (150, 400, 1), (150, 400, 50)])
+@pytest.mark.parametrize("jitter", [0, 0.01])
+def test_copied_rows_do_not_pass_for_targets_without_noise(rows, features, copies, jitter):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(rows, features))
+    y, again = X.sum(1) + features**0.5 * rng.normal(size=rows), np.r_[:rows, :copies]
+    copied = X[again] + jitter * rng.normal(size=(len(again), features))
+    chosen = [choose_ridge(MemoryRows(copied, y[again], 1)), *on_two_ranks(copied, y[again], 1, choose_ridge)]
+    assert chosen == 3 * [choose_ridge(MemoryRows(X, y, 1))] and chosen[0] > 1
+
+
+def test_a_price_list_that_repeats_is_fitted_exactly():
+    item = np.arange(150) % 30
+    assert choose_ridge(MemoryRows(np.eye(30)[item], np.random.default_rng(0).normal(size=30)[item], 1)) < 1e-8
+
+
 def test_the_chosen_ridge_leaves_an_exact_fit_exact_and_is_the_same_streamed():
     X, y, _ = made_up("squared", 1, 0, 0, 1, False, False)
     assert (

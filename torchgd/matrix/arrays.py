@@ -45,6 +45,11 @@ def row_view(X: Features, start: int, stop: int) -> Features:
     return sparse_view(scipy.sparse.csr_array, shape, X.data[entries], X.indices[entries], bounds - bounds[0])
 
 
+def evenly_spaced(length: int, most: int) -> Indices:
+    """At most this many of the indices below a length."""
+    return np.linspace(0, length - 1, min(length, most)).astype(int)
+
+
 def moved(X: Features, offset: Floats) -> Features:
     """X − offset. Of a sparse matrix, the columns whose offset is zero stay sparse."""
     if not offset.any():

@@ -15,7 +15,7 @@ import scipy.sparse
 
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.objective import Objective
-from torchgd.matrix.arrays import Features, Targets, Vector, Weights, moved, row_view, stored_values
+from torchgd.matrix.arrays import Features, Targets, Vector, Weights, evenly_spaced, moved, row_view, stored_values
 from torchgd.matrix.block import FEW_OUTPUTS, Block
 from torchgd.parallel import kept, over_blocks
 from torchgd.ranks import ALONE, Ranks
@@ -143,7 +143,7 @@ class Rows:
         usable = np.arange(len(y)) if weights is None else np.flatnonzero(weights)
         if len(usable) == len(y) <= rows:
             return X, y, weights
-        taken = usable[np.linspace(0, len(usable) - 1, min(rows, len(usable))).astype(int)]
+        taken = usable[evenly_spaced(len(usable), rows)]
         return X[taken], y[taken], None if weights is None else weights[taken]
 
     @kept

@@ -6,13 +6,15 @@ steadier than cross-validation's where rows are few, and it does not depend on t
 sample of its rows.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 
 import numpy as np
+import scipy.sparse
 from scipy.linalg import lapack
 
-from torchgd.matrix.arrays import Vector, as_dense, moved, require_finite, stored_values
+from torchgd.matrix.arrays import Features, Vector, as_dense, evenly_spaced, moved, require_finite, stored_values
 from torchgd.matrix.block import Block
 from torchgd.matrix.gram import centred_row_products
 from torchgd.matrix.rows import Rows, Sums
@@ -20,6 +22,8 @@ from torchgd.matrix.rows import Rows, Sums
 LARGEST = 1500  # side of the matrix that is factorised
 MOST_WORK = 1e10  # multiply-adds in it
 STEP, LOWEST, HIGHEST = 10**0.5, -18, 14  # the values tried are powers of the step
+ROWS_PER_FEATURE = 4  # with as many, copied rows are unlikely to make a perfect fit possible
+NEAR = 0.05  # of the usual squared distance between rows: a nearer one with the same target is a copy
 DOUBT = 12  # where rows are too few to decide, a prior keeps alpha near 1. This much evidence overrules it
 
 
@@ -39,19 +43,41 @@ def _by_columns(rows: Rows) -> tuple[Vector, Vector, Vector, float]:
     return gram, mixed[:, :-1] - np.outer(means, sums[:-1]), squares - sums[:-1] ** 2 / count, count
 
 
+def _sample(rows: Rows) -> tuple[Features, Vector]:
+    """At most `LARGEST` rows and their targets, from all the shards. Every rank gets the same."""
+    share, outline = min(1.0, LARGEST / rows.outline.rows), rows.outline
+
+    def of_block(block: Block) -> Sums:
+        taken = evenly_spaced(len(block), math.ceil(share * len(block)))
+        return [[block.X[taken].astype(float)], [block.targets()[taken]]]
+
+    Xs, Ys = rows.sum(of_block)
+    X, Y = np.vstack(Xs) if outline.dense else scipy.sparse.vstack(Xs, "csr"), np.vstack(Ys)
+    taken = evenly_spaced(len(Y), LARGEST)
+    return moved(X[taken], outline.mean * (outline.filled > 0.5)), Y[taken]
+
+
 def _by_rows(rows: Rows) -> tuple[Vector, Vector]:
-    """XXᵀ and Y for a sample, about its means."""
-    X, y, _ = rows.sample(LARGEST)
-    X = moved(X.astype(float), rows.outline.mean * (rows.outline.filled > 0.5))
-    products, Y = as_dense(X @ X.T), Block(X, y, None, rows.outputs, np.dtype(float)).targets()
+    """XXᵀ and Y for a sample, about its means.
+
+    Copied rows are left out: each agrees exactly with its original, and would pass for proof that there is no noise.
+    But rows that differ in few places, as in one category, repeat by chance, which is real evidence.
+    """
+    X, Y = _sample(rows)
+    products, apart = as_dense(X @ X.T), stored_values(X[1:] - X[:-1])
+    if np.count_nonzero(apart) > 2 * len(Y) * np.log2(len(Y)):
+        distances = products.diagonal() + products.diagonal()[:, None] - 2 * products
+        copies = (distances < NEAR * np.median(distances)) & (Y[:, None] == Y).all(2)
+        kept = ~np.tril(copies, -1).any(1)
+        products, Y = products[np.ix_(kept, kept)], Y[kept]
     return centred_row_products(products, np.full(len(Y), 1 / len(Y))), Y - Y.mean(0)
 
 
 def _surprise(rows: Rows) -> Callable[[float], float]:
     """−2·log of the evidence, but for a constant, as a function of alpha."""
     outline = rows.outline
-    tall = rows.features <= min(LARGEST, outline.rows) and outline.rows * outline.entries**2 <= MOST_WORK
-    if tall or rows.features <= LARGEST // 10:
+    tall = rows.features <= LARGEST and outline.rows >= min(ROWS_PER_FEATURE * rows.features, 2 * LARGEST)
+    if tall and (rows.features <= LARGEST // 10 or outline.rows * outline.entries**2 <= MOST_WORK):
         matrix, right, squares, count = _by_columns(rows)
     else:
         (matrix, right), squares = _by_rows(rows), None
@@ -80,5 +106,4 @@ def choose_ridge(rows: Rows) -> float:
     power += surprise(STEP ** (power + 1)) < surprise(STEP**power) + 1
     if surprise(STEP**LOWEST) < surprise(STEP**power):  # the targets have no noise
         power = LOWEST
-    chosen = np.array(float(f"{STEP**power:.2g}"))
-    return float(rows.ranks.gather(chosen)[0])  # a sample differs between ranks
+    return float(f"{STEP**power:.2g}")
