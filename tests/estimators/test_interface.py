@@ -22,6 +22,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torchgd import EarlyStopping
 from torchgd.estimators import (
     AdalineClassifier,
+    KernelSVMClassifier,
     LinearRegressor,
     LinearRegressorCV,
     LinearSVMClassifier,
@@ -47,6 +48,28 @@ each_estimator = pytest.mark.parametrize("model", [*CLASSIFIERS, LinearRegressor
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "tol"),
+    [
+        (AdalineClassifier, "alpha", 1e-4),
+        (KernelSVMClassifier, "C", 0.02),
+        (LinearRegressor, "alpha", 1e-4),
+        (LinearRegressorCV, "alphas", 1e-4),
+        (LinearSVMClassifier, "C", 1e-2),
+        (LinearSVMClassifierCV, "Cs", 1e-2),
+        (LogisticRegression, "C", 1e-3),
+        (LogisticRegressionCV, "Cs", 1e-3),
+    ],
+)
+def test_only_the_penalty_is_positional_and_every_parameter_is_checked(kind, first, tol, three_classes):
+    assert repr(kind(3)) == f"{kind.__name__}({first}=3)" and kind().tol == tol
+    with pytest.raises(TypeError, match="positional"):
+        kind(3, 3)
+    for name in kind().get_params().keys() - {"device"}:  # torch checks that
+        with pytest.raises(ValueError, match=f"The '{name}' parameter of {kind.__name__}"):
+            kind(**{name: object()}).fit(*three_classes)
 
 
 def with_int64_indices(X):

@@ -140,6 +140,15 @@ def test_the_gap_is_a_true_bound_within_the_cache_size(rng, cache_size):
     assert len(model.support_) > 500 and peak < cache_size * 1e6 + 3e6
 
 
+def test_the_gap_counts_the_rows_that_were_set_aside(rng):
+    """Most of these rows lie far outside the margins, so the solver goes on with fewer and fewer."""
+    X = rng.normal(size=(15_000, 2))
+    y = np.digitize(X[:, 0] * X[:, 1], [-0.5, 0.5])
+    model = KernelSVMClassifier(30).fit(X, y)
+    low, high = bounds(model, X, y)
+    assert 1 - low / high == approx(model.duality_gap_, abs=1e-4) and model.duality_gap_ <= model.tol
+
+
 def test_large_coefficients_are_scored_to_three_digits(rng):
     X, y = rng.normal(size=(1300, 2)), np.arange(1300) % 2
     model = KernelSVMClassifier(100, random_state=0).fit(X, y)

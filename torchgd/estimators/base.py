@@ -1,44 +1,88 @@
-"""What all the estimators share: parameters' checks, labels, and warnings."""
+"""What all the estimators share: their common parameters, checking input, running a solver, and classes.
+
+Each estimator is a dataclass, so its parameters are its own fields and those of its bases. The repr and equality are
+left to scikit-learn.
+"""
+
+from __future__ import annotations
 
 import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
+from math import inf, isnan
 from numbers import Integral, Real
 from os import PathLike
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
-from sklearn.utils import check_random_state
+from sklearn.utils import Tags
 from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.class_weight import compute_class_weight
 
+from torchgd import report
 from torchgd.devices import choose_device
 from torchgd.estimators import inputs
-from torchgd.matrix.arrays import Vector
+from torchgd.formulas.kernels import KERNELS
+from torchgd.history import CallbackLike, as_callbacks
+from torchgd.matrix.arrays import Features, Targets, Vector
+from torchgd.matrix.rows import MemoryRows
+from torchgd.measures import Linear
+from torchgd.progress import Watcher, watch
+from torchgd.solvers.solution import Solution
 
-NON_NEGATIVE = Interval(Real, 0, None, closed="left")
-L1_RATIO = [Interval(Real, 0, 1, closed="both")]
-CLASS_WEIGHT = [dict, StrOptions({"balanced"}), None]
+if TYPE_CHECKING:
+    import torch
+
+Validation: TypeAlias = tuple[ArrayLike, ArrayLike] | None
+
+_POSITIVE, _NON_NEGATIVE = Interval(Real, 0, None, closed="neither"), Interval(Real, 0, None, closed="left")
+_COUNT = Interval(Integral, 1, None, closed="left")
+_CONSTRAINTS = {
+    "C": [Interval(Real, 0, inf, closed="right")],
+    "Cs": [_COUNT, "array-like"],
+    "alpha": [_NON_NEGATIVE],
+    "alphas": [_COUNT, "array-like"],
+    "cache_size": [_POSITIVE],
+    "callbacks": [list, tuple],
+    "class_weight": [dict, StrOptions({"balanced"}), None],
+    "coef0": [Interval(Real, None, None, closed="neither")],
+    "cv": ["cv_object"],
+    "degree": [Interval(Integral, 0, None, closed="left")],
+    "delta": [_POSITIVE, None],
+    "fit_intercept": ["boolean"],
+    "gamma": [StrOptions({"scale", "auto"}), _NON_NEGATIVE],
+    "kernel": [StrOptions(set(KERNELS))],
+    "l1_ratio": [Interval(Real, 0, 1, closed="both")],
+    "logdir": [str, PathLike, None],
+    "max_iter": [_COUNT],
+    "outlier_fraction": [Interval(Real, 0, 1, closed="left")],
+    "random_state": ["random_state"],
+    "scoring": [str, callable, None],
+    "tol": [_NON_NEGATIVE],
+    "verbose": ["verbose"],
+}
 
 
+def constraints(solvers: Sequence[str] = (), losses: Sequence[str] = ()) -> dict[str, Any]:
+    """The values that each parameter may take. Only the solvers besides "auto", and the losses, vary by estimator."""
+    return _CONSTRAINTS | {"solver": [StrOptions({"auto", *solvers})], "loss": [StrOptions(set(losses))]}
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
 class Estimator(BaseEstimator):
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        "tol": [NON_NEGATIVE],
-        "max_iter": [Interval(Integral, 1, None, closed="left")],
-        "random_state": ["random_state"],
-        "device": "no_validation",  # torch checks any other than "cpu"
-        "verbose": ["verbose"],
-        "logdir": [str, PathLike, None],
-        "callbacks": [list, tuple],
-    }
-    tol: float
-    max_iter: int
-    random_state: Any
+    """A subclass adds `tol`, whose default depends on the model."""
 
-    def _keep(self, arguments: dict[str, Any]) -> None:
-        """Store a constructor's arguments as they are, which is all that scikit-learn lets it do."""
-        self.__dict__.update((name, value) for name, value in arguments.items() if name != "self")
+    max_iter: int = 1000
+    random_state: int | np.random.RandomState | None = None
+    device: str | torch.device = "cpu"
+    verbose: bool = False
+    logdir: str | Path | None = None
+    callbacks: Sequence[CallbackLike] = ()
 
     @classmethod
     @cache
@@ -46,7 +90,7 @@ class Estimator(BaseEstimator):
         """scikit-learn would read the constructor's signature at every fit, which takes a fifth of a small one."""
         return super()._get_param_names()
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
@@ -54,7 +98,7 @@ class Estimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "intercept_")
 
-    def _begin_fit(self, X: Any) -> Any:
+    def _begin_fit(self, X: ArrayLike) -> Features:
         """Check the parameters and X. A fit that fails must not leave parts of the last one to be taken for its own."""
         self._validate_params()
         if self.device != "auto":
@@ -63,59 +107,113 @@ class Estimator(BaseEstimator):
             delattr(self, name)
         return inputs.checked_features(self, X, reset=True)
 
-    def _fitted_features(self, X: Any) -> Any:
+    def _fitted_features(self, X: ArrayLike) -> Features:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first.")
         return inputs.checked_features(self, X, reset=False, training=False)
 
     def _seed(self) -> int:
         """Without a `random_state` it is 0, so that the same data gives the same model."""
-        if self.random_state is None or isinstance(self.random_state, Integral):
-            return int(self.random_state or 0)
-        return int(check_random_state(self.random_state).randint(1 << 31))
+        if isinstance(self.random_state, np.random.RandomState):
+            return int(self.random_state.randint(1 << 31))
+        return int(self.random_state or 0)
 
-    def _warn_short(self, shortfall: str) -> None:
-        more = (
-            "raise max_iter or tol"
-            if self.n_iter_ >= self.max_iter
-            else "raise the penalty, since progress had stalled"
-        )
-        message = f"{type(self).__name__} stopped after {self.n_iter_} iterations {shortfall}."
-        warnings.warn(f"{message} Scale the features, or {more}.", ConvergenceWarning, stacklevel=2)
+    def _checked_validation(self, validation: Validation) -> tuple[Features, Targets] | None:
+        if validation is None:
+            return None
+        if not isinstance(validation, tuple | list) or len(validation) != 2:
+            raise TypeError("validation must be a pair (X, y).")
+        X = inputs.checked_features(self, validation[0], reset=False)
+        return X, np.array(self._encoded(validation[1], X.shape[0]))
+
+    def _run(
+        self,
+        solve: Callable[[Watcher], Solution],
+        method: str,
+        model: Linear | Callable[[], torch.nn.Module],
+        rows: MemoryRows,
+        validation: Validation,
+    ) -> Solution:
+        """Run a solver under the callbacks, keep its history and its gap, and warn if it stopped short.
+
+        Args:
+            method, model: as for `progress.watch`.
+
+        Returns:
+            The solution; if early stopping went back to earlier weights, with those.
+        """
+        name, callbacks = type(self).__name__, as_callbacks(self.callbacks)
+        if self.verbose:
+            callbacks.append(report.ProgressBar(name))
+        if self.logdir is not None:
+            classes = [str(label) for label in self.classes_] if hasattr(self, "classes_") else None
+            callbacks.append(report.TensorBoard(self.logdir, f"{name}-{method}", classes=classes))
+        held_out = self._checked_validation(validation)
+        with watch(method, callbacks, model, (rows.X, rows.y), self.max_iter, validation=held_out) as watcher:
+            solution = solve(watcher)
+            watcher.finish(solution.converged)
+
+        history = watcher.history
+        if restored := watcher.restored():
+            gap = max(solution.gap, 1 - solution.bound / (history.loss[(history.best_epoch or 0) - 1] or 1.0))
+            solution = replace(solution, weights=restored[0], bias=restored[1], gap=gap)
+        self.history_, self.n_iter_, self.duality_gap_ = history, history.epochs, solution.gap
+        if history.stop_reason in ("epochs", "rounding"):
+            self._warn_short()
+        return solution
+
+    def _warn_short(self) -> None:
+        where = "short of" if isnan(self.duality_gap_) else f"with a duality gap of {self.duality_gap_:.2g}, above"
+        remedy = "max_iter or tol" if self.n_iter_ >= self.max_iter else "the penalty, since progress had stalled"
+        message = f"{type(self).__name__} stopped after {self.n_iter_} iterations {where} tol={self.tol}."
+        warnings.warn(f"{message} Scale the features, or raise {remedy}.", ConvergenceWarning, stacklevel=2)
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class Classifier(ClassifierMixin, Estimator):
-    """One output for two classes, and otherwise one for each class against the rest."""
+    """Has one score for two classes, and otherwise one for each class."""
 
-    class_weight: Any
+    class_weight: dict[Any, float] | str | None = None
 
     @property
     def _outputs(self) -> int:
         return 1 if len(self.classes_) == 2 else len(self.classes_)
 
-    def _labels(self, X: Any, y: Any, sample_weight: Any) -> tuple[NDArray[np.intp], Vector | None]:
-        """Set `classes_`. Returns each row's class index, and its weight with its class's."""
-        self.classes_, labels = inputs.encode(inputs.checked_labels(self, y, X.shape[0]))
-        weights = inputs.checked_weights(sample_weight, X)
-        weights = inputs.with_class_weights(self.class_weight, self.classes_, labels, weights)
-        inputs.require_two_classes(labels, weights)
-        return labels, weights
-
-    def _encoded(self, y: Any, rows: int) -> NDArray[np.intp]:
+    def _encoded(self, y: ArrayLike, rows: int) -> NDArray[np.intp]:
+        """Each row's index in `classes_`."""
         return inputs.encode(inputs.checked_labels(self, y, rows), self.classes_)[1]
 
-    def _best_outputs(self, X: Any) -> NDArray[np.int64]:
-        return self._scores(X).argmax(1)
+    def _with_class_weights(self, labels: NDArray[np.intp], weights: Vector | None) -> Vector | None:
+        if self.class_weight is None:
+            return weights
+        if isinstance(self.class_weight, dict):
+            factors = compute_class_weight(self.class_weight, classes=self.classes_, y=self.classes_)
+        else:
+            totals = np.bincount(labels, weights, len(self.classes_))
+            factors = totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1)
+        if not (np.isfinite(factors) & (factors >= 0)).all():
+            raise ValueError(f"class_weight must be finite and not negative, but is {self.class_weight}.")
+        return factors[labels] * (1 if weights is None else weights)
 
-    def _class_indices(self, X: Any) -> NDArray[np.integer]:
-        return self._best_outputs(X) if self._outputs > 1 else (self._scores(X)[:, 0] > 0).view(np.uint8)
+    def _rows(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None) -> MemoryRows:
+        """The rows of a new fit, which sets `classes_`."""
+        self.classes_, labels = inputs.encode(inputs.checked_labels(self, y, X.shape[0]))
+        weights = self._with_class_weights(labels, inputs.checked_weights(sample_weight, X))
+        if (count := np.count_nonzero(np.bincount(labels, weights))) < 2:
+            where = "the data" if weights is None else "the rows with a weight above zero"
+            raise ValueError(f"A classifier needs at least 2 classes, but there is only {count} class in {where}.")
+        return MemoryRows(X, labels, self._outputs, weights)
 
-    def decision_function(self, X: Any) -> Vector:
+    def _class_indices(self, X: Features) -> NDArray[np.integer]:
+        scores = self._scores(X)
+        return scores.argmax(1) if self._outputs > 1 else (scores[:, 0] > 0).view(np.uint8)
+
+    def decision_function(self, X: ArrayLike) -> Vector:
         """The scores: (rows,) for two classes, where a positive one means `classes_[1]`, or (rows, classes)."""
         scores = self._scores(self._fitted_features(X))
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
-    def predict(self, X: Any) -> NDArray[Any]:
+    def predict(self, X: ArrayLike) -> NDArray[Any]:
         """Each row's class."""
         indices = self._class_indices(self._fitted_features(X))
         return self.classes_[indices]

@@ -1,34 +1,35 @@
 """The linear estimators with their penalty chosen by cross-validation."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable
 from copy import copy
+from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import is_classifier
 from sklearn.metrics import get_scorer, r2_score
 from sklearn.model_selection import check_cv
-from sklearn.utils._param_validation import Interval
 from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping
 from sklearn.utils.metaestimators import available_if
 
 from torchgd.estimators import inputs
-from torchgd.estimators.least_squares import RegressorBase
-from torchgd.estimators.linear import LinearClassifier, LinearEstimator, Validation, solvers
-from torchgd.estimators.linear_svm import LinearSVMBase
+from torchgd.estimators.base import Validation, constraints
+from torchgd.estimators.least_squares import REGRESSION_LOSSES, RegressorBase
+from torchgd.estimators.linear import LinearClassifier, LinearEstimator
 from torchgd.estimators.logistic import LogisticBase
+from torchgd.estimators.svm import SVM_LOSSES, LinearSVMBase
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.objective import Objective
-from torchgd.matrix.arrays import Indices, Vector, Weights
+from torchgd.matrix.arrays import Features, Indices, Targets, Vector, Weights
 from torchgd.matrix.rows import MemoryRows
 from torchgd.solvers.linear import SVM_METHODS, settled
 from torchgd.solvers.paths import cross_validate
 
-_GRID = [Interval(Integral, 1, None, closed="left"), "array-like"]
-_CONSTRAINTS = {"cv": ["cv_object"], "scoring": [str, callable, None]}
+Scoring: TypeAlias = str | Callable[..., float] | None
 
 
 def _grid(values: Any, name: str) -> Vector:
@@ -39,12 +40,14 @@ def _grid(values: Any, name: str) -> Vector:
     return grid
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class _CrossValidated(LinearEstimator):
     """Scores each penalty on the folds, and then fits all the rows with the best; of equals, the strongest."""
 
+    cv: Any = 5
+    scoring: Scoring = None
+
     __metadata_request__fit: ClassVar[dict[str, str]] = {"groups": UNUSED}  # they are the splitter's to ask for
-    cv: Any
-    scoring: Any
 
     def _path(self, rows: MemoryRows) -> list[Objective]:
         """Keep the values to try. Returns their objectives, the strongest penalty first."""
@@ -53,20 +56,17 @@ class _CrossValidated(LinearEstimator):
     def _keep_choice(self, best: int) -> None:
         raise NotImplementedError
 
-    def _objective(self, strength: float | None = None) -> Objective:
-        return super()._objective(self._strength_ if strength is None else strength)
-
     def _fold_weights(self, rows: MemoryRows, train: Indices, own: Vector | None) -> Vector:
         weights: Any = np.bincount(np.arange(len(rows.y))[train], minlength=len(rows.y)) * (1.0 if own is None else own)
         if is_classifier(self):
-            weights = inputs.with_class_weights(self.class_weight, self.classes_, rows.y, weights)
+            weights = self._with_class_weights(rows.y, weights)
             if np.count_nonzero(np.bincount(rows.y, weights)) < 2:
                 raise ValueError("A fold has only 1 class to train on: the others have too few rows to cross-validate.")
         elif not weights.any():
             raise ValueError("A fold has no row of a weight above zero to train on.")
         return weights
 
-    def _score_fold(self, scoring: Any, found: Weights, X: Any, y: Any, weights: Vector | None) -> float:
+    def _score_fold(self, scoring: Scoring, found: Weights, X: Features, y: Targets, weights: Vector | None) -> float:
         model, options = copy(self), {} if weights is None else {"sample_weight": weights}
         model.__dict__.pop("feature_names_in_", None)
         model._set_weights(*found)
@@ -85,7 +85,7 @@ class _CrossValidated(LinearEstimator):
         groups: ArrayLike | None = None,
     ) -> Self:
         """Choose the penalty, then fit all the rows. `groups` goes to the splitter."""
-        rows = self._rows(X, y, sample_weight)
+        rows = self._rows(self._begin_fit(X), y, sample_weight)
         own = inputs.checked_weights(sample_weight, rows.X)
         splits = check_cv(self.cv, rows.y, classifier=is_classifier(self)).split(rows.X, rows.y, groups)
         # A fold with nothing to score says nothing about the penalty.
@@ -103,26 +103,26 @@ class _CrossValidated(LinearEstimator):
         if np.isnan(self.scores_).any():
             raise ValueError("A fold's score is NaN. Does every fold hold the rows or classes that the scorer needs?")
         best = int(self.scores_.mean(0).argmax())
-        self._strength_ = objectives[best].penalty.strength
         self._keep_choice(best)
-        self._solve(rows, validation, start)
+        self._solve(self._objective(objectives[best].penalty.strength), rows, validation, start)
         return self
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """By `scoring`; without one, the accuracy or R²."""
         scorer = get_scorer(self.scoring or ("accuracy" if is_classifier(self) else "r2"))
-        return scorer(
-            self, X, inputs.from_torch(y), **{} if sample_weight is None else {"sample_weight": sample_weight}
-        )
+        options = {} if sample_weight is None else {"sample_weight": sample_weight}
+        return scorer(self, X, inputs.from_torch(y), **options)
 
     def get_metadata_routing(self) -> MetadataRouter:
         router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
         return router.add(splitter=self.cv, method_mapping=MethodMapping().add(caller="fit", callee="split"))
 
 
+@dataclass(repr=False, eq=False)
 class _ClassifierCV(_CrossValidated):
+    Cs: int | ArrayLike = 10
+
     partial_fit = available_if(lambda self: False)(LinearClassifier.partial_fit)  # choosing C takes all the rows
-    Cs: Any
 
     def _path(self, rows: MemoryRows) -> list[Objective]:
         self.Cs_ = _grid(self.Cs, "Cs")
@@ -132,6 +132,7 @@ class _ClassifierCV(_CrossValidated):
         self.C_ = float(self.Cs_[best])
 
 
+@dataclass(repr=False, eq=False)
 class LinearSVMClassifierCV(_ClassifierCV, LinearSVMBase):
     """`LinearSVMClassifier` at the C with the best cross-validated score; of equals, the smallest.
 
@@ -152,35 +153,10 @@ class LinearSVMClassifierCV(_ClassifierCV, LinearSVMBase):
         1.0
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        **LinearSVMBase._parameter_constraints,
-        **_CONSTRAINTS,
-        "Cs": _GRID,
-        "solver": solvers(*SVM_METHODS),
-    }
-
-    def __init__(
-        self,
-        Cs: Any = 10,
-        *,
-        cv: Any = 5,
-        scoring: Any = None,
-        loss: str = "squared_hinge",
-        l1_ratio: float = 0.0,
-        fit_intercept: bool = True,
-        class_weight: Any = None,
-        solver: str = "auto",
-        tol: float = 1e-2,
-        max_iter: int = 1000,
-        random_state: Any = None,
-        device: Any = "cpu",
-        verbose: bool = False,
-        logdir: str | Path | None = None,
-        callbacks: Sequence[Any] = (),
-    ) -> None:
-        self._keep(locals())
+    _parameter_constraints = constraints(SVM_METHODS, SVM_LOSSES)
 
 
+@dataclass(repr=False, eq=False)
 class LogisticRegressionCV(_ClassifierCV, LogisticBase):
     """`LogisticRegression` at the C with the best cross-validated score; of equals, the smallest.
 
@@ -192,34 +168,10 @@ class LogisticRegressionCV(_ClassifierCV, LogisticBase):
         1.0
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        **LogisticBase._parameter_constraints,
-        **_CONSTRAINTS,
-        "Cs": _GRID,
-        "solver": solvers(),
-    }
-
-    def __init__(
-        self,
-        Cs: Any = 10,
-        *,
-        cv: Any = 5,
-        scoring: Any = None,
-        l1_ratio: float = 0.0,
-        fit_intercept: bool = True,
-        class_weight: Any = None,
-        solver: str = "auto",
-        tol: float = 1e-3,
-        max_iter: int = 1000,
-        random_state: Any = None,
-        device: Any = "cpu",
-        verbose: bool = False,
-        logdir: str | Path | None = None,
-        callbacks: Sequence[Any] = (),
-    ) -> None:
-        self._keep(locals())
+    _parameter_constraints = constraints()
 
 
+@dataclass(repr=False, eq=False)
 class LinearRegressorCV(_CrossValidated, RegressorBase):
     """`LinearRegressor` at the alpha with the best cross-validated score; of equals, the largest.
 
@@ -241,33 +193,9 @@ class LinearRegressorCV(_CrossValidated, RegressorBase):
         0.01
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        **RegressorBase._parameter_constraints,
-        **_CONSTRAINTS,
-        "alphas": _GRID,
-        "solver": solvers(),
-    }
+    alphas: int | ArrayLike = 10
 
-    def __init__(
-        self,
-        alphas: Any = 10,
-        *,
-        cv: Any = 5,
-        scoring: Any = None,
-        l1_ratio: float = 0.0,
-        loss: str = "squared",
-        delta: float | None = None,
-        fit_intercept: bool = True,
-        solver: str = "auto",
-        tol: float = 1e-4,
-        max_iter: int = 1000,
-        random_state: Any = None,
-        device: Any = "cpu",
-        verbose: bool = False,
-        logdir: str | Path | None = None,
-        callbacks: Sequence[Any] = (),
-    ) -> None:
-        self._keep(locals())
+    _parameter_constraints = constraints(losses=REGRESSION_LOSSES)
 
     def _path(self, rows: MemoryRows) -> list[Objective]:
         loss = settled(self._objective(0.0), rows, self._settings())[0].loss  # one δ serves all the folds

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
-from sklearn.utils.class_weight import compute_class_weight
+from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_array, column_or_1d, validate_data
 
-from torchgd.matrix.arrays import Vector, require_finite
+from torchgd.matrix.arrays import Features, Vector, require_finite
 
 MOST_FEATURES = 1 << 31
 
@@ -24,17 +24,12 @@ def from_torch(data: Any) -> Any:
     torch = sys.modules.get("torch")
     if not (torch and isinstance(data, torch.Tensor)):
         return data
-    from torchgd.nn.inputs import as_tensor
+    from torchgd.nn.inputs import as_array, as_tensor
 
-    tensor = as_tensor(data.detach(), "X").cpu()
-    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
-    if tensor.is_sparse_csr:
-        arrays = (array.numpy() for array in (tensor.values(), tensor.col_indices(), tensor.crow_indices()))
-        return scipy.sparse.csr_array(tuple(arrays), tuple(tensor.shape))
-    return tensor.numpy(force=True)
+    return as_array(as_tensor(data.detach(), "X"))
 
 
-def checked_features(estimator: Any, X: Any, reset: bool, training: bool = True) -> Any:
+def checked_features(estimator: BaseEstimator, X: Any, reset: bool, training: bool = True) -> Features:
     """A float32 or float64 array, or such a CSR matrix in canonical form. Types that float32 holds become float32."""
     X = from_torch(X)
     plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf"
@@ -54,7 +49,7 @@ def checked_features(estimator: Any, X: Any, reset: bool, training: bool = True)
     return X
 
 
-def _require_y(estimator: Any, y: Any) -> Any:
+def _require_y(estimator: BaseEstimator, y: Any) -> Any:
     if y is None:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
     return from_torch(y)
@@ -66,7 +61,7 @@ def _require_rows(y: Any, rows: int) -> Any:
     return y
 
 
-def checked_labels(estimator: Any, y: Any, rows: int) -> NDArray[Any]:
+def checked_labels(estimator: BaseEstimator, y: Any, rows: int) -> NDArray[Any]:
     y = _require_y(estimator, y)
     kind = y.dtype.kind if type(y) is np.ndarray and y.ndim == 1 else "other"
     if not (kind in "biuU" or (kind == "f" and np.isfinite(y).all() and (y == y.round()).all())):
@@ -76,7 +71,7 @@ def checked_labels(estimator: Any, y: Any, rows: int) -> NDArray[Any]:
     return _require_rows(y, rows)
 
 
-def checked_targets(estimator: Any, y: Any, rows: int) -> Vector:
+def checked_targets(estimator: BaseEstimator, y: Any, rows: int) -> Vector:
     y = _require_y(estimator, y)
     if not (type(y) is np.ndarray and y.ndim in (1, 2) and y.size and y.dtype.kind in "biuf"):
         y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
@@ -85,7 +80,7 @@ def checked_targets(estimator: Any, y: Any, rows: int) -> Vector:
     return _require_rows(y, rows)
 
 
-def checked_weights(sample_weight: Any, X: Any) -> Vector | None:
+def checked_weights(sample_weight: ArrayLike | None, X: Features) -> Vector | None:
     if sample_weight is None:
         return None
     weights = _check_sample_weight(from_torch(sample_weight), X, dtype=np.float64, ensure_non_negative=True)
@@ -108,24 +103,3 @@ def encode(y: NDArray[Any], classes: NDArray[Any] | None = None) -> tuple[NDArra
     if not known.all():
         raise ValueError(f"y has the label {y[~known][0]!r}, which is not among the classes {classes.tolist()}.")
     return classes, labels
-
-
-def with_class_weights(
-    class_weight: Any, classes: NDArray[Any], labels: NDArray[np.intp], weights: Vector | None
-) -> Vector | None:
-    if class_weight is None:
-        return weights
-    if isinstance(class_weight, dict):
-        factors = compute_class_weight(class_weight, classes=classes, y=classes)
-    else:
-        totals = np.bincount(labels, weights, len(classes))
-        factors = totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1)
-    if not (np.isfinite(factors) & (factors >= 0)).all():
-        raise ValueError(f"class_weight must be finite and not negative, but is {class_weight}.")
-    return factors[labels] * (1 if weights is None else weights)
-
-
-def require_two_classes(labels: NDArray[np.intp], weights: Vector | None) -> None:
-    if (count := np.count_nonzero(np.bincount(labels, weights))) < 2:
-        where = "the data" if weights is None else "the rows with a weight above zero"
-        raise ValueError(f"A classifier needs at least 2 classes, but there is only {count} class in {where}.")

@@ -1,40 +1,32 @@
 """Linear regression and ADALINE: least squares and its robust kin, for numbers and for classes."""
 
-from collections.abc import Sequence
-from numbers import Real
-from pathlib import Path
-from typing import Any, ClassVar, Self
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
 
 from numpy.typing import ArrayLike
 from sklearn.base import MultiOutputMixin, RegressorMixin
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
 
 from torchgd.estimators import inputs
-from torchgd.estimators.base import L1_RATIO, NON_NEGATIVE
-from torchgd.estimators.linear import LinearClassifier, LinearEstimator, Validation, solvers, takes_chunks
+from torchgd.estimators.base import constraints
+from torchgd.estimators.linear import LinearClassifier, LinearEstimator
 from torchgd.formulas.losses import SQUARED, huber
 from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
-from torchgd.matrix.arrays import Vector
+from torchgd.matrix.arrays import Features, Vector
 from torchgd.matrix.rows import MemoryRows
 from torchgd.solvers.least_squares import METHODS
 from torchgd.solvers.solution import GRADIENT_METHODS
 
-_CONSTRAINTS = {"alpha": [NON_NEGATIVE], "solver": solvers(*METHODS, *GRADIENT_METHODS)}
+REGRESSION_LOSSES = ("squared", "huber")
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class RegressorBase(MultiOutputMixin, RegressorMixin, LinearEstimator):
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        **LinearEstimator._parameter_constraints,
-        "l1_ratio": L1_RATIO,
-        "loss": [StrOptions({"squared", "huber"})],
-        "delta": [Interval(Real, 0, None, closed="neither"), None],
-    }
-    alpha: float
-    l1_ratio: float
-    loss: str
-    delta: float | None
+    l1_ratio: float = 0.0
+    loss: str = "squared"
+    delta: float | None = None
+    tol: float = 1e-4
 
     def _objective(self, strength: float | None = None) -> Objective:
         penalty = Penalty(self.alpha if strength is None else strength, self.l1_ratio)
@@ -43,17 +35,14 @@ class RegressorBase(MultiOutputMixin, RegressorMixin, LinearEstimator):
     def _encoded(self, y: ArrayLike, rows: int) -> Vector:
         return inputs.checked_targets(self, y, rows).reshape(rows, -1)
 
-    def _rows(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None, chunk: bool = False) -> MemoryRows:
-        """Begin a fit, or go on with a chunk."""
-        features = self._begin_chunk(X) if chunk else self._begin_fit(X)
-        checked = inputs.checked_targets(self, y, features.shape[0])
+    def _rows(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None) -> MemoryRows:
+        checked = inputs.checked_targets(self, y, X.shape[0])
         targets, self._flat_ = checked.reshape(len(checked), -1), checked.ndim == 1
-        return MemoryRows(features, targets, targets.shape[1], inputs.checked_weights(sample_weight, features))
+        return MemoryRows(X, targets, targets.shape[1], inputs.checked_weights(sample_weight, X))
 
     def _set_weights(self, coefficients: Vector, intercepts: Vector) -> None:
-        self.coef_, self.intercept_ = (
-            (coefficients[0], float(intercepts[0])) if self._flat_ else (coefficients, intercepts)
-        )
+        self.coef_ = coefficients[0] if self._flat_ else coefficients
+        self.intercept_: Any = float(intercepts[0]) if self._flat_ else intercepts
 
     def predict(self, X: ArrayLike) -> Vector:
         """w·x + b for each row."""
@@ -61,6 +50,7 @@ class RegressorBase(MultiOutputMixin, RegressorMixin, LinearEstimator):
         return scores[:, 0] if self.coef_.ndim == 1 else scores
 
 
+@dataclass(repr=False, eq=False)
 class LinearRegressor(RegressorBase):
     """Linear regression, in place of LinearRegression, Ridge, Lasso, ElasticNet, HuberRegressor and SGDRegressor.
 
@@ -83,44 +73,21 @@ class LinearRegressor(RegressorBase):
         (array([2.]), 1.0)
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {**RegressorBase._parameter_constraints, **_CONSTRAINTS}
+    alpha: float = 0.0
 
-    def __init__(
-        self,
-        alpha: float = 0.0,
-        *,
-        l1_ratio: float = 0.0,
-        loss: str = "squared",
-        delta: float | None = None,
-        fit_intercept: bool = True,
-        solver: str = "auto",
-        tol: float = 1e-4,
-        max_iter: int = 1000,
-        random_state: Any = None,
-        device: Any = "cpu",
-        verbose: bool = False,
-        logdir: str | Path | None = None,
-        callbacks: Sequence[Any] = (),
-    ) -> None:
-        self._keep(locals())
+    _parameter_constraints = constraints([*METHODS, *GRADIENT_METHODS], REGRESSION_LOSSES)
 
-    def fit(
-        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, validation: Validation = None
-    ) -> Self:
-        """Fit targets y of shape (rows,) or (rows, outputs). `validation` is scored into `history_`."""
-        self._solve(self._rows(X, y, sample_weight), validation)
-        return self
-
-    @available_if(takes_chunks)
+    @available_if(LinearEstimator._has_partial_fit)
     def partial_fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Take one pass over a chunk of rows with a gradient solver: `solver` if it is one, or else Adagrad."""
-        rows = self._rows(X, y, sample_weight, chunk=True)
+        rows = self._rows(self._begin_chunk(X), y, sample_weight)
         if self.__sklearn_is_fitted__() and rows.outputs != len(self._weights()[1]):
             raise ValueError(f"y has {rows.outputs} outputs, but the model has {len(self._weights()[1])}.")
-        self._learn_chunk(rows.X, rows.y, rows.weights, rows.outputs)
+        self._learn_chunk(rows)
         return self
 
 
+@dataclass(repr=False, eq=False)
 class AdalineClassifier(LinearClassifier):
     """ADALINE: least squares on targets of ±1, in place of RidgeClassifier.
 
@@ -135,24 +102,11 @@ class AdalineClassifier(LinearClassifier):
         ['a', 'b']
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {**LinearClassifier._parameter_constraints, **_CONSTRAINTS}
+    alpha: float = 0.0
+    _: KW_ONLY
+    tol: float = 1e-4
 
-    def __init__(
-        self,
-        alpha: float = 0.0,
-        *,
-        fit_intercept: bool = True,
-        class_weight: Any = None,
-        solver: str = "auto",
-        tol: float = 1e-4,
-        max_iter: int = 1000,
-        random_state: Any = None,
-        device: Any = "cpu",
-        verbose: bool = False,
-        logdir: str | Path | None = None,
-        callbacks: Sequence[Any] = (),
-    ) -> None:
-        self._keep(locals())
+    _parameter_constraints = constraints([*METHODS, *GRADIENT_METHODS])
 
     def _objective(self, strength: float | None = None) -> Objective:
         return Objective(SQUARED, Penalty(self.alpha), self.fit_intercept)

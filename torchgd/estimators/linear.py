@@ -1,57 +1,36 @@
-"""What the linear estimators share: calling a solver and keeping its solution, scores, and `partial_fit`."""
+"""What the linear estimators share: `fit` by a solver, `partial_fit` by gradient descent, and scores."""
 
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
-from sklearn.utils._param_validation import StrOptions
+from numpy.typing import ArrayLike, NDArray
 from sklearn.utils.metaestimators import available_if
 
 from torchgd.devices import choose_device
 from torchgd.estimators import inputs
-from torchgd.estimators.base import CLASS_WEIGHT, Classifier, Estimator
-from torchgd.estimators.progress import progress_of
+from torchgd.estimators.base import Classifier, Estimator, Validation
 from torchgd.formulas.objective import Objective
-from torchgd.matrix.arrays import Features, Indices, Targets, Vector, Weights
+from torchgd.matrix.arrays import Features, Vector, Weights
 from torchgd.matrix.rows import MemoryRows
 from torchgd.matrix.scores import best_outputs, linear_scores
 from torchgd.measures import Linear
 from torchgd.solvers.linear import choose, settled, solve, with_device
 from torchgd.solvers.solution import GRADIENT_METHODS, Settings, Solution
 
-Validation = tuple[Any, Any] | None
 
-
-def solvers(*names: str) -> list[StrOptions]:
-    """The constraint on a `solver` parameter."""
-    return [StrOptions({"auto", *names})]
-
-
-def takes_chunks(estimator: BaseEstimator) -> bool:
-    """Whether it has `partial_fit`."""
-    if getattr(estimator, "l1_ratio", 0):
-        raise AttributeError("partial_fit takes no L1 penalty. Set l1_ratio=0, or use fit.")
-    return True
-
-
+@dataclass(repr=False, eq=False, kw_only=True)
 class LinearEstimator(Estimator):
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        **Estimator._parameter_constraints,
-        "fit_intercept": ["boolean"],
-    }
-    _certifies = False
-    solver: str
-    coef_: Any
-    intercept_: Any
-    fit_intercept: bool
+    fit_intercept: bool = True
+    solver: str = "auto"
 
     def _objective(self, strength: float | None = None) -> Objective:
         """At the estimator's own C or alpha, or with a penalty of this strength."""
         raise NotImplementedError
 
     def _settings(self) -> Settings:
-        return Settings(self.solver, self.tol, self.max_iter, None, self._seed(), str(self.device), self._certifies)
+        return Settings(self.solver, self.tol, self.max_iter, seed=self._seed(), device=str(self.device))
 
     def _weights(self) -> Weights:
         return np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
@@ -62,86 +41,75 @@ class LinearEstimator(Estimator):
     def _scores(self, X: Features) -> Vector:
         return linear_scores(X, *self._weights())
 
-    def _solve(self, rows: MemoryRows, validation: Validation, start: Weights | None = None) -> Solution:
-        """Fit, and keep the weights, the history and the gap."""
-        settings = with_device(self._objective(), rows, self._settings())
-        objective, near = settled(self._objective(), rows, settings)
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, validation: Validation = None
+    ) -> Self:
+        """Fit a classifier to labels of any type, or a regressor to targets of shape (rows,) or (rows, outputs).
+
+        Args:
+            validation: a pair (X, y), which is scored into `history_`.
+        """
+        rows = self._rows(self._begin_fit(X), y, sample_weight)
+        self._solve(self._objective(), rows, validation)
+        return self
+
+    def _solve(
+        self, objective: Objective, rows: MemoryRows, validation: Validation, start: Weights | None = None
+    ) -> Solution:
+        """Minimise the objective, and keep the result."""
+        settings = with_device(objective, rows, self._settings())
+        objective, near = settled(objective, rows, settings)
         method, model = choose(objective, rows, settings).name, Linear(objective.loss, rows.outputs)
-        with progress_of(self, method, model, rows.X, rows.y, validation) as watcher:
-            solution = solve(objective, rows, settings, start or near, watcher)
-            watcher.finish(solution.converged)
-        gap = solution.gap
-        if best := watcher.history.best_epoch:  # early stopping went back
-            gap = max(gap, 1 - solution.bound / (watcher.history.loss[best - 1] or 1.0))
-        self._set_weights(*(watcher.restored() or solution.found))
-        self.duality_gap_ = gap
+        solution = self._run(partial(solve, objective, rows, settings, start or near), method, model, rows, validation)
+        self._set_weights(*solution.found)
         self.n_samples_seen_ = float(len(rows.y) if rows.weights is None else rows.weights.sum())
         if objective.loss.parameters:
             (self.delta_,) = objective.loss.parameters
-        if self.history_.stop_reason in ("epochs", "rounding"):
-            self._warn_short(f"with a duality gap of {gap:.2g}, above tol={self.tol}")
         return solution
 
+    def _has_partial_fit(self) -> bool:
+        if getattr(self, "l1_ratio", 0):
+            raise AttributeError("partial_fit takes no L1 penalty. Set l1_ratio=0, or use fit.")
+        return True
+
     def _begin_chunk(self, X: ArrayLike) -> Features:
-        if not self.__sklearn_is_fitted__():
-            return self._begin_fit(X)
-        return inputs.checked_features(self, X, reset=False)
+        return inputs.checked_features(self, X, reset=False) if self.__sklearn_is_fitted__() else self._begin_fit(X)
 
     def _start_descent(self, rows: MemoryRows) -> None:
         from torchgd.solvers.descent import GradientDescent
 
         self._validate_params()
-        objective, settings = self._objective(), self._settings()
-        if None in objective.loss.parameters:  # the fit's δ, or else the first chunk's
-            if "delta_" not in vars(self):
-                (self.delta_,) = settled(objective, rows, settings)[0].loss.parameters
+        objective, fitted = self._objective(), self.__dict__
+        if objective.loss.parameters:  # Huber's δ is the one given, or the fit's, or else the first chunk's
+            known = self.delta or fitted.get("delta_")
+            self.delta_ = known or settled(objective, rows, self._settings())[0].loss.parameters[0]
             objective = objective._replace(loss=objective.loss.with_parameters(self.delta_))
-        elif objective.loss.parameters:
-            (self.delta_,) = objective.loss.parameters
         method = self.solver if self.solver in GRADIENT_METHODS else "adagrad"
         zero = np.zeros((rows.outputs, rows.features)), np.zeros(rows.outputs)
-        start = self._weights() if self.__sklearn_is_fitted__() else zero, vars(self).get("n_samples_seen_", 0.0)
+        start, seen = self._weights() if self.__sklearn_is_fitted__() else zero, fitted.get("n_samples_seen_", 0.0)
         device = choose_device(self.device)
-        self._descent_ = GradientDescent(objective, method, device, *start, solved="history_" in vars(self))
+        self._descent_ = GradientDescent(objective, method, device, start, seen, solved="history_" in fitted)
         # What a fit proved about its weights does not hold for the next ones.
         for name in ("history_", "duality_gap_", "support_", "dual_coef_", "n_support_", "outliers_"):
-            self.__dict__.pop(name, None)
+            fitted.pop(name, None)
 
-    def _learn_chunk(self, X: Features, y: Targets, weights: Vector | None, outputs: int) -> None:
+    def _learn_chunk(self, rows: MemoryRows) -> None:
         settings = self._objective(), self.solver, self.device  # set_params may change them
         if settings != vars(self).get("_settings_"):
-            self._start_descent(MemoryRows(X, y, outputs, weights))
+            self._start_descent(rows)
             self._settings_, self.n_iter_ = settings, 0
-        self._descent_.one_pass(X, y, weights, self._seed() + self.n_iter_)
+        self._descent_.one_pass(rows.X, rows.y, rows.weights, self._seed() + self.n_iter_)
         self.n_iter_, self.n_samples_seen_ = self.n_iter_ + 1, self._descent_.seen
         self._set_weights(*self._descent_.weights())
 
 
 class LinearClassifier(Classifier, LinearEstimator):
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        **LinearEstimator._parameter_constraints,
-        "class_weight": CLASS_WEIGHT,
-    }
+    def _class_indices(self, X: Features) -> NDArray[np.integer]:
+        return best_outputs(X, *self._weights()) if self._outputs > 1 else super()._class_indices(X)
 
-    def _best_outputs(self, X: Features) -> Indices:
-        return best_outputs(X, *self._weights())
-
-    def _rows(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None) -> MemoryRows:
-        """Begin a fit."""
-        features = self._begin_fit(X)
-        labels, weights = self._labels(features, y, sample_weight)
-        return MemoryRows(features, labels, self._outputs, weights)
-
-    def fit(
-        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, validation: Validation = None
-    ) -> Self:
-        """Fit labels y of any type. `validation` is scored into `history_`."""
-        self._solve(self._rows(X, y, sample_weight), validation)
-        return self
-
-    @available_if(takes_chunks)
+    @available_if(LinearEstimator._has_partial_fit)
     def partial_fit(
-        self, X: ArrayLike, y: ArrayLike, classes: Any = None, sample_weight: ArrayLike | None = None
+        self, X: ArrayLike, y: ArrayLike, classes: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
         """Take one pass over a chunk of rows with a gradient solver: `solver` if it is one, or else Adagrad.
 
@@ -151,14 +119,14 @@ class LinearClassifier(Classifier, LinearEstimator):
         if self.class_weight == "balanced":
             raise ValueError("class_weight='balanced' needs all the rows at once. Give partial_fit a dict of weights.")
         known = self.classes_ if self.__sklearn_is_fitted__() else None
-        classes = known if classes is None else np.unique(inputs.from_torch(classes))
-        if classes is None or len(classes) < 2:
+        given = known if classes is None else np.unique(inputs.from_torch(classes))
+        if given is None or len(given) < 2:
             raise ValueError("classes must be passed on the first call to partial_fit, and hold at least 2 classes.")
-        if known is not None and not np.array_equal(classes, known):
-            raise ValueError(f"classes={classes} is not the same as on the last call to partial_fit: {known}.")
+        if known is not None and not np.array_equal(given, known):
+            raise ValueError(f"classes={given} is not the same as on the last call to partial_fit: {known}.")
         features = self._begin_chunk(X)
-        self.classes_ = classes
-        labels, weights = self._encoded(y, features.shape[0]), inputs.checked_weights(sample_weight, features)
-        weights = inputs.with_class_weights(self.class_weight, classes, labels, weights)
-        self._learn_chunk(features, labels, weights, self._outputs)
+        self.classes_ = given
+        labels = self._encoded(y, features.shape[0])
+        weights = self._with_class_weights(labels, inputs.checked_weights(sample_weight, features))
+        self._learn_chunk(MemoryRows(features, labels, self._outputs, weights))
         return self

@@ -1,16 +1,13 @@
 """Logistic regression, for two classes or many."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, ClassVar
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import log_softmax
 
-from torchgd.estimators import svm
-from torchgd.estimators.base import L1_RATIO
-from torchgd.estimators.linear import LinearClassifier, solvers
+from torchgd.estimators.base import constraints
+from torchgd.estimators.linear import LinearClassifier
 from torchgd.formulas.losses import LOGISTIC, SOFTMAX, probabilities
 from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
@@ -18,10 +15,10 @@ from torchgd.matrix.arrays import Vector
 from torchgd.solvers.solution import GRADIENT_METHODS
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class LogisticBase(LinearClassifier):
-    _parameter_constraints: ClassVar[dict[str, Any]] = {**LinearClassifier._parameter_constraints, "l1_ratio": L1_RATIO}
-    C: float
-    l1_ratio: float
+    l1_ratio: float = 0.0
+    tol: float = 1e-3
 
     def _objective(self, strength: float | None = None) -> Objective:
         penalty = Penalty(1 / self.C if strength is None else strength, self.l1_ratio)
@@ -41,6 +38,7 @@ class LogisticBase(LinearClassifier):
         return log_softmax(self._class_scores(X), axis=1)
 
 
+@dataclass(repr=False, eq=False)
 class LogisticRegression(LogisticBase):
     """Logistic regression; for more than two classes, softmax regression. The objective is scikit-learn's.
 
@@ -61,26 +59,6 @@ class LogisticRegression(LogisticBase):
         [[0.5, 0.5], [0.12, 0.88]]
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        **LogisticBase._parameter_constraints,
-        "C": svm.CONSTRAINTS["C"],
-        "solver": solvers(*GRADIENT_METHODS),
-    }
+    C: float = 1.0
 
-    def __init__(
-        self,
-        C: float = 1.0,
-        *,
-        l1_ratio: float = 0.0,
-        fit_intercept: bool = True,
-        class_weight: Any = None,
-        solver: str = "auto",
-        tol: float = 1e-3,
-        max_iter: int = 1000,
-        random_state: Any = None,
-        device: Any = "cpu",
-        verbose: bool = False,
-        logdir: str | Path | None = None,
-        callbacks: Sequence[Any] = (),
-    ) -> None:
-        self._keep(locals())
+    _parameter_constraints = constraints(GRADIENT_METHODS)

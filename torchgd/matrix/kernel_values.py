@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.sparse
@@ -20,9 +19,6 @@ from torchgd.matrix import kernel_loops
 from torchgd.matrix.arrays import Features, Floats, Indices, Vector, as_dense, moved, row_view
 from torchgd.matrix.packing import PackedRows, pack_rows
 from torchgd.parallel import side_by_side
-
-if TYPE_CHECKING:
-    import torch
 
 BLOCK_VALUES = 1 << 19  # numbers that are worked on at a time: 2 MiB of float32, which stays in cache
 BLOCK_COLUMNS = 256  # the fewest rows on the right with which a matrix product runs at full speed
@@ -103,21 +99,22 @@ class KernelSpace:
 
     Args:
         precise: compute in float64, even where float32 would keep five digits.
-        device: a torch device to compute on, or None for NumPy.
+        device: a torch device to compute on; on "cpu", NumPy computes.
 
     Attributes:
         points: the rows of X, prepared.
+        device: the torch device that is used, if any.
         dtype: of the kernel's values.
         diagonal: |K(x, x)| for each of those rows.
     """
 
-    def __init__(self, kernel: Kernel, X: Features, precise: bool, device: torch.device | None = None) -> None:
+    def __init__(self, kernel: Kernel, X: Features, precise: bool, device: str = "cpu") -> None:
         self.kernel, (rows, self._features) = kernel, X.shape
         movable, density = kernel.name == "rbf", 1.0
         if 2 * rows * self._features >= BLOCK_VALUES:  # a smaller X is quick either way
             self._origin, density = _sparse_origin(X, movable)
-        self._sparse = density < (DEVICE_DENSITY if device else CPU_DENSITY)
-        self.device = None if self._sparse else device
+        self._sparse = density < (CPU_DENSITY if device == "cpu" else DEVICE_DENSITY)
+        self.device = None if self._sparse or device == "cpu" else device
         if not self._sparse:
             sample = as_dense(_sample(X, 1024))
             self._origin = (sample[0] + (sample - sample[0]).mean(0)) * movable  # exact for a constant column

@@ -76,6 +76,18 @@ def _from_scipy(matrix: Any, name: str) -> Tensor:
     return csr_matrix(bounds, columns, values, matrix.shape)
 
 
+def as_array(tensor: Tensor) -> Data:
+    """The reverse of `as_tensor`: a NumPy array or a SciPy matrix. bfloat16, which NumPy lacks, becomes float32."""
+    tensor = tensor.detach().cpu()
+    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    if not tensor.is_sparse_csr:
+        return tensor.numpy(force=True)
+    from scipy.sparse import csr_array
+
+    arrays = tensor.values(), tensor.col_indices(), tensor.crow_indices()
+    return csr_array(tuple(array.numpy() for array in arrays), tuple(tensor.shape))
+
+
 def as_features(X: Data, weight: Tensor) -> Tensor:
     """X as rows for this weight matrix, in its dtype and on its device."""
     X = as_tensor(X, "X")
@@ -86,13 +98,14 @@ def as_features(X: Data, weight: Tensor) -> Tensor:
     return X.to(weight.device, weight.dtype)
 
 
-def as_labels(y: Data, rows: int, weight: Tensor, signs_only: bool) -> Tensor:
+def as_labels(y: Data, rows: int, outputs: int, weight: Tensor, signs_only: bool) -> Tensor:
     """Checked labels in one of two forms: class indices (rows,) for several outputs, or targets (rows, outputs).
 
     Args:
+        weight: gives the device, and the targets' dtype.
         signs_only: refuse targets other than ±1.
     """
-    y, outputs = as_tensor(y, "y").to_dense(), len(weight)
+    y = as_tensor(y, "y").to_dense()
     if y.is_complex():
         raise TypeError(f"y must hold real numbers, not {y.dtype}.")
     if y.dim() == 0 or len(y) != rows:

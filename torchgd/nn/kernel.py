@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor, nn
 
@@ -13,20 +12,17 @@ from torchgd.formulas.losses import HINGE
 from torchgd.matrix.arrays import Features, Indices, Vector
 from torchgd.matrix.kernel_values import KernelSpace, Points, gamma_value
 from torchgd.matrix.one_vs_one import Pairs
-from torchgd.nn.inputs import as_features, as_labels, as_tensor
+from torchgd.nn.inputs import Data, as_array, as_features, as_tensor
 from torchgd.nn.linear import LinearModel, check_reduction
 
 SMALLEST_EIGENVALUE = 1e-10  # of the largest: directions below it are rounding, or for the sigmoid not convex
 MOST_CENTRES = 16384  # of a KernelSVM, whose matrices then take 2 GiB each
 
 
-def _on_host(X: Any, centres: Tensor) -> Features:
+def _on_host(X: Data, centres: Tensor) -> Features:
     """X, checked against the centres, as a NumPy array or a SciPy matrix."""
     dtype = torch.promote_types(centres.dtype, torch.float32)
-    X = as_features(X, torch.empty(0, centres.shape[1], dtype=dtype, device="cpu")).detach()
-    if not X.is_sparse_csr:
-        return X.numpy()
-    return scipy.sparse.csr_array((X.values().numpy(), X.col_indices().numpy(), X.crow_indices().numpy()), X.shape)
+    return as_array(as_features(X, torch.empty(0, centres.shape[1], dtype=dtype, device="cpu")))
 
 
 class KernelExpansion(LinearModel):
@@ -36,7 +32,7 @@ class KernelExpansion(LinearModel):
     sum of its hinge losses in the pairs that its class is part of.
     """
 
-    def __init__(self, X: Features, labels: Indices, kernel: Kernel, device: torch.device | None) -> None:
+    def __init__(self, X: Features, labels: Indices, kernel: Kernel, device: str) -> None:
         self._pairs, centres = Pairs(np.bincount(labels)), as_tensor(X, "X")
         classes = len(self._pairs.sizes)
         super().__init__(HINGE, len(labels), classes if classes > 2 else 1, device="cpu", dtype=torch.float64)
@@ -52,31 +48,24 @@ class KernelExpansion(LinearModel):
         pairs = Pairs(np.bincount(self._labels[rows], minlength=len(self._pairs.sizes)))
         return pairs, (self._space, self._space.points[rows], beta[:, rows], bias)
 
-    def labels(self, y: Any, rows: int) -> Tensor:
-        return as_labels(y, rows, self.weight.new_empty(self.out_features, 0), signs_only=True)
-
-    def accuracy(self, X: Any, y: Any) -> float:
-        predicted = self.predict(X)
-        return float((predicted == self.labels(y, len(predicted)).flatten()).double().mean())
-
-    def forward(self, X: Any) -> Tensor:
+    def forward(self, X: Data) -> Tensor:
         pairs, model = self._support()
         return torch.from_numpy(pairs.class_scores(*model, _on_host(X, self.centres)))
 
-    def _scores_and_targets(self, X: Features, y: Any) -> tuple[Vector, Vector]:
+    def _scores_and_targets(self, X: Features, y: Data) -> tuple[Vector, Vector]:
         """As (pairs, rows). The target is 0 where the row's class is not in the pair."""
         (pairs, model), rows = self._support(), X.shape[0]
         labels, targets = self.labels(y, rows).flatten().long().clamp(min=0).numpy(), np.zeros((len(pairs), rows))
         targets[pairs.numbers[:, labels], np.arange(rows)] = pairs.signs[:, labels]
         return pairs.scores(*model, X), targets
 
-    def loss(self, X: Any, y: Any, reduction: str = "mean") -> Tensor:
+    def loss(self, X: Data, y: Data, reduction: str = "mean") -> Tensor:
         check_reduction(reduction, ("mean", "sum", "none"))
         scores, targets = self._scores_and_targets(_on_host(X, self.centres), y)
         losses = torch.from_numpy((self.objective.value(scores, targets) * np.abs(targets)).sum(0))
         return losses if reduction == "none" else getattr(losses, reduction)()
 
-    def gradient(self, X: Any, y: Any, reduction: str = "mean") -> tuple[Tensor, Tensor]:
+    def gradient(self, X: Data, y: Data, reduction: str = "mean") -> tuple[Tensor, Tensor]:
         check_reduction(reduction)
         X, space, pairs = _on_host(X, self.centres), self._space, self._pairs
         slopes = self.objective.slope(*self._scores_and_targets(X, y)) / (X.shape[0] if reduction == "mean" else 1)
@@ -124,7 +113,7 @@ class KernelSVM(LinearModel):
 
     def __init__(
         self,
-        centres: Any,
+        centres: Data,
         out_features: int = 1,
         init: str = "zeros",
         *,
@@ -168,7 +157,7 @@ class KernelSVM(LinearModel):
         require_float64(centres.device, "KernelSVM")
         key = id(centres), centres._version, centres.dtype, centres.device, self.kernel
         if self._kept is None or self._kept.key != key:
-            device = centres.device if centres.is_cuda else None  # other devices may lack float64
+            device = str(centres.device) if centres.is_cuda else "cpu"  # other devices may lack float64
             space = KernelSpace(self.kernel, _on_host(centres, centres), True, device)
             gram = torch.from_numpy(space.gram(space.points)).to(device)
             if not gram.isfinite().all():
@@ -186,21 +175,21 @@ class KernelSVM(LinearModel):
         inverse_root = self._basis().inverse_root
         return self.weight.to(inverse_root.device).double() @ inverse_root
 
-    def features(self, X: Any) -> Tensor:
+    def features(self, X: Data) -> Tensor:
         X, centres, (_, _, space, root, inverse_root) = as_tensor(X, "X"), self.centres, self._basis()
         if X.layout == torch.strided and X.device == centres.device and torch.equal(X, centres):
             return root
         values = torch.from_numpy(space.matrix(space.prepare(_on_host(X, centres)), space.points))
         return (values.to(inverse_root.device) @ inverse_root).to(self.weight.dtype).to(centres.device)
 
-    def _share(self, X: Any, reduction: str) -> float:
+    def _share(self, X: Data, reduction: str) -> float:
         """Of the penalty."""
         return (len(as_tensor(X, "X")) if reduction == "sum" else 1) / len(self.centres)
 
-    def loss(self, X: Any, y: Any, reduction: str = "mean") -> Tensor:
+    def loss(self, X: Data, y: Data, reduction: str = "mean") -> Tensor:
         return self._share(X, reduction) / 2 * self.weight.square().sum() + self.C * super().loss(X, y, reduction)
 
     @torch.no_grad()
-    def gradient(self, X: Any, y: Any, reduction: str = "mean") -> tuple[Tensor, Tensor]:
+    def gradient(self, X: Data, y: Data, reduction: str = "mean") -> tuple[Tensor, Tensor]:
         weight, bias = super().gradient(X, y, reduction)
         return self._share(X, reduction) * self.weight + self.C * weight, self.C * bias

@@ -65,7 +65,7 @@ class LinearModel(nn.Module):
 
     def labels(self, y: Data, rows: int) -> Tensor:
         """y, checked, as class indices (rows,) or targets (rows, out_features)."""
-        labels = as_labels(y, rows, self.weight, signs_only=self.objective.takes_classes)
+        labels = as_labels(y, rows, self.out_features, self.weight, signs_only=self.objective.takes_classes)
         if self.objective.tied and labels.is_floating_point() and ((labels > 0).sum(1) != 1).any():
             raise ValueError(f"The {self.objective.name} loss needs exactly one class, a target of +1, in each row.")
         return labels
@@ -95,7 +95,7 @@ class LinearModel(nn.Module):
         return self._share_right(self._classes_of(scores), y)
 
     def _share_right(self, predicted: Tensor, y: Data) -> float:
-        labels = as_labels(y, len(predicted), self.weight, signs_only=True)
+        labels = as_labels(y, len(predicted), self.out_features, self.weight, signs_only=True)
         if self.out_features == 1:
             right = predicted == labels[:, 0]
         else:

@@ -1,7 +1,5 @@
 """The kernel SVM's dual variables for all pairs of classes, and how far they are from the optimum."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
@@ -34,28 +32,36 @@ class Dual:
     """Arrays of shape (slots, rows), laid out as `one_vs_one` describes, with the names that `smo.Subproblem` explains.
 
     Args:
-        rows: which of the training rows take part, sorted by class.
-        labels, weights: their classes, and the factors on their C.
+        labels, weights: the training rows' classes, and the factors on their C.
+
+    Attributes:
+        rows: which of the training rows take part, sorted by class. The other attributes hold only these.
     """
 
-    def __init__(self, rows: Indices, labels: Indices, weights: Vector, C: float) -> None:
-        self.rows, self.labels, self.weights, self.C = rows, labels, weights, C
-        self.pairs = Pairs(np.bincount(labels))
-        self.signs = self.pairs.signs[:, labels].copy()
-        limits = self.signs * (np.where(weights > 0, C, 0.0) * weights)
+    def __init__(self, labels: Indices, weights: Vector, C: float) -> None:
+        used = weights > 0
+        for label in np.flatnonzero(np.bincount(labels, weights) == 0):
+            used[np.argmax(labels == label)] = True  # a class without weight keeps one row, whose α stays at 0
+        self.rows = np.flatnonzero(used)[np.argsort(labels[used], kind="stable")]
+        self.labels, self.weights, self.C = labels[self.rows], weights[self.rows], C
+        self.pairs = Pairs(np.bincount(self.labels))
+        self.signs = self.pairs.signs[:, self.labels].copy()
+        limits = self.signs * (np.where(self.weights > 0, C, 0.0) * self.weights)
         self.lower, self.upper = np.minimum(limits, 0), np.maximum(limits, 0)
         self.beta, self.residuals = np.zeros_like(self.signs), self.signs.copy()
-        # What the rows that `shrunk` left out add to each pair's Σα and Σα(1 − yz).
-        self._other_total, self._other_slack = np.zeros((2, len(self.pairs)))
 
-    def shrunk(self, kept: Mask, bias: Vector) -> Dual:
-        """The same problem over fewer rows. The others must be at a bound, and are taken to stay as they are."""
-        smaller, pairs = Dual(self.rows[kept], self.labels[kept], self.weights[kept], self.C), self.pairs
-        smaller.beta[:], smaller.residuals[:] = self.beta[:, kept], self.residuals[:, kept]
-        others = self.beta * ~kept
-        smaller._other_total = self._other_total + pairs.reduce(np.add, np.abs(others))
-        smaller._other_slack = self._other_slack + pairs.reduce(np.add, others * (self.residuals - pairs.by_row(bias)))
+    def shrunk(self, kept: Mask) -> "Dual":
+        """A copy without the other rows, whose β must be 0."""
+        smaller = Dual(self.labels, self.weights * kept, self.C)
+        smaller.beta[:], smaller.residuals[:] = self.beta[:, smaller.rows], self.residuals[:, smaller.rows]
+        smaller.rows = self.rows[smaller.rows]
         return smaller
+
+    def catch_up(self, space: KernelSpace, smaller: "Dual") -> None:
+        """Take over the progress that a shrunk copy has made."""
+        kept, before, self.beta = np.isin(self.rows, smaller.rows), self.beta, np.zeros_like(self.beta)
+        self.beta[:, kept], self.residuals[:, kept] = smaller.beta, smaller.residuals
+        self.subtract_scores(space, self.beta - before, ~kept)
 
     def subtract_scores(self, space: KernelSpace, change: Vector, wanted: Mask) -> None:
         """Bring the wanted rows' residuals up to date with a change in β. Each kernel value is computed once."""
@@ -78,7 +84,7 @@ class Dual:
     def assess(self) -> Assessment:
         pairs, beta, residuals = self.pairs, self.beta, self.residuals
         alpha = np.abs(beta)
-        total = pairs.reduce(np.add, alpha) + self._other_total
+        total = pairs.reduce(np.add, alpha)
         # Keeping Σβ at 0 can leave a coefficient a rounding error short of its bound. It must not decide the bias.
         leftover = pairs.by_row(1e-14 * total)
         can_rise, can_fall = beta + leftover < self.upper, beta - leftover > self.lower
@@ -92,14 +98,14 @@ class Dual:
         biases = pairs.by_row(bias)
 
         shortfalls = self.signs * (residuals - biases)  # 1 − yz
-        loss = pairs.reduce(np.add, positive_part(shortfalls) * self.weights) + self._other_slack / self.C
-        norm = total - pairs.reduce(np.add, alpha * shortfalls) - self._other_slack
+        loss = pairs.reduce(np.add, positive_part(shortfalls) * self.weights)
+        norm = total - pairs.reduce(np.add, alpha * shortfalls)
         if not np.isfinite(norm).all():
             raise ValueError("The SVM's objective overflows. Lower C, or scale the features.")
         # A hair less, or rounding could leave a margin just under 1 after scaling, which a huge C would magnify.
         margin = (1 - pairs.reduce(np.maximum, shortfalls)) * (1 - 1e-14)
         soft, hard = soft_objective(norm, loss, self.C), hard_objective(norm, margin)
-        scaled = (hard < soft) & (self._other_slack == 0)
+        scaled = hard < soft
         if scaled.any():  # no α may be scaled past its limit
             scaled &= pairs.reduce(np.fmax, alpha / (self.upper - self.lower)) <= margin
         return Assessment(

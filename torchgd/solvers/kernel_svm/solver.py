@@ -2,33 +2,28 @@
 
 This is the decomposition method of Joachims's SVMlight (1999). In each *round*, every unfinished pair solves its dual
 over a working set of rows. The other rows' residuals are then updated for all pairs together, so that one kernel
-value serves every pair that needs it. Rows far from all their margins are set aside ("shrinking"). An *iteration* is
+value serves every pair that needs it. Rows far outside all their margins are set aside ("shrinking"). An *iteration* is
 some rounds, after which those rows catch up, and the duality gap is exact.
 
 `dual` holds the variables and measures the gap. `working_set` takes a round, with `smo` or `interior_point` for each
 subproblem. `small_classes` gives pairs of few rows a head start.
 """
 
-from __future__ import annotations
-
-from math import inf
-from typing import TYPE_CHECKING, NamedTuple
+from math import inf, nan
 
 import numpy as np
 
 from torchgd.formulas.kernels import Kernel
-from torchgd.matrix.arrays import Features, Indices, Vector, Weights
+from torchgd.matrix.arrays import Indices, Vector, Weights
 from torchgd.matrix.kernel_values import KernelSpace
+from torchgd.matrix.rows import MemoryRows
 from torchgd.parallel import one_blas_thread
 from torchgd.progress import Watcher
 from torchgd.solvers.kernel_svm.dual import Assessment, Dual, Mask
 from torchgd.solvers.kernel_svm.small_classes import solve_small_pairs
 from torchgd.solvers.kernel_svm.working_set import PRECISION, WorkingSets
-from torchgd.solvers.solution import EXACT
+from torchgd.solvers.solution import EXACT, Solution
 from torchgd.solvers.svm.margins import Goal, gap_of
-
-if TYPE_CHECKING:
-    import torch
 
 EXACT_ROWS = 200  # up to here, the exact optimum takes a millisecond longer
 ROUNDS = 32  # the most in one iteration
@@ -38,104 +33,102 @@ CLEARANCE = 0.25  # a row is set aside if it is further from its margins than th
 WORTH_SHRINKING = 0.25  # the share of the rows that must be that far
 
 
-class Settings(NamedTuple):
-    kernel: Kernel
-    cache_bytes: float
-    seed: int
-    device: torch.device | None  # computes the kernel's values; None is NumPy
-
-
 class KernelSolver:
     """The state of one fit.
 
     Args:
-        labels: each row's class. Every class from 0 up must have a row.
-        weights: a factor on each row's C.
+        rows: their weights are factors on C. Every class from 0 up must have a row.
+        cache_bytes: the most memory for kernel values.
+        device: computes the kernel's values.
     """
 
-    _now: Assessment
+    _now: Assessment  # of the present coefficients
 
-    def __init__(self, X: Features, labels: Indices, weights: Vector, goal: Goal, settings: Settings) -> None:
-        if inf == goal.C and not settings.kernel.is_positive:
+    def __init__(
+        self, rows: MemoryRows, kernel: Kernel, goal: Goal, cache_bytes: float, seed: int, device: str
+    ) -> None:
+        if inf == goal.C and not kernel.is_positive:
             raise ValueError("A hard margin (C=inf) needs a positive definite kernel, and this is not. Use a finite C.")
-        self._X, self._goal, self._settings = X, goal, settings
-        used = weights > 0
-        for label in np.flatnonzero(np.bincount(labels, weights) == 0):
-            used[np.argmax(labels == label)] = True  # a class without weight keeps one row, whose α stays at 0
-        rows = np.flatnonzero(used)[np.argsort(labels[used], kind="stable")]
-        self._dual, self._rounds_left = Dual(rows, labels[rows], weights[rows], goal.C), 0
-        self._target = goal.target(cheap=len(rows) <= EXACT_ROWS)
+        self._X, self._kernel, self._goal, self.device = rows.X, kernel, goal, device
+        self._cache_bytes, self._seed = cache_bytes, seed
+        self._dual = Dual(rows.y, np.ones(len(rows.y)) if rows.weights is None else rows.weights, goal.C)
+        self._target = goal.target(cheap=len(self._dual.rows) <= EXACT_ROWS)
         self._set_precision(precise=self._target < 1e-3)
 
     def _set_precision(self, precise: bool) -> None:
-        kernel, cache_bytes, seed, device = self._settings
-        self._space = KernelSpace(kernel, self._X, precise, device)
+        self._space = KernelSpace(self._kernel, self._X, precise, self.device)
         if not self._space.diagonal.max() < np.finfo(float).max ** 0.5:
             raise ValueError("The kernel's values overflow. Scale the features, or lower gamma or degree.")
-        self._working_sets = WorkingSets(self._space, len(self._dual.pairs), cache_bytes, seed)
+        self._working_sets = WorkingSets(self._space, len(self._dual.pairs), self._cache_bytes, self._seed)
 
-    def _needs_float64(self, now: Assessment) -> bool:
+    def _needs_float64(self) -> bool:
         """Whether float32's rounding of the scores could be more than a small part of the gap that is claimed."""
         if self._space.dtype == np.float64:
             return False
+        dual, now = self._dual, self._now
         # An error in a support vector's score costs C times as much. Under a huge C, scaling the model up costs less.
-        at_stake = min(self._goal.C * ((self._dual.beta != 0).sum(0) @ self._dual.weights), 10 * now.total.sum())
-        return self._space.rounding_error(self._dual.beta) * at_stake > PRECISION * self._goal.tol * now.dual.sum()
+        at_stake = min(dual.C * ((dual.beta != 0).sum(0) @ dual.weights), 10 * now.total.sum())
+        return self._space.rounding_error(dual.beta) * at_stake > PRECISION * self._goal.tol * now.dual.sum()
 
-    def _rounding(self, dual: Dual) -> float:
+    def _rounding(self) -> float:
         """The error in a score that even float64 leaves. It is large if the kernel's values dwarf their differences."""
-        return self._space.rounding_error(dual.beta) if self._space.dtype == np.float64 else 0.0
+        return self._space.rounding_error(self._dual.beta) if self._space.dtype == np.float64 else 0.0
 
-    def _unfinished(self, dual: Dual, now: Assessment) -> Indices:
+    def _unfinished(self) -> Indices:
         """The pairs that are short of the target, and that rounding does not keep from getting closer.
 
         Where classes overlap, the loss of rows that no model gets right makes up most of the objective, and a small
         relative gap says little. But ½‖w − w*‖² is at most the gap, so that is measured against ½‖w‖² instead, down to
         a hundredth of the objective.
         """
+        now = self._now
         allowed = self._target * np.maximum(np.abs(now.norm) / 2, now.dual / 100)
-        return np.flatnonzero((now.primal - now.dual > allowed) & (now.violation > 4 * self._rounding(dual)))
+        return np.flatnonzero((now.primal - now.dual > allowed) & (now.violation > 4 * self._rounding()))
 
-    def _near_a_margin(self, dual: Dual, now: Assessment) -> Mask:
-        near = (now.urgency + dual.pairs.by_row(CLEARANCE * now.violation + PRECISION)).max(0) >= 0
-        near[[rows.start for rows in dual.pairs.rows_of]] = True  # no class may be left empty
-        return near
+    def _take_round(self, unfinished: Indices) -> bool:
+        """Returns whether the iteration should end here."""
+        before = self._now
+        precisions = np.maximum(PRECISION * np.minimum(self._target, before.violation), 4 * self._rounding())
+        gain, took_all_rows = self._working_sets.improve(self._dual, before, unfinished, precisions)
+        self._now = self._dual.assess()
+        is_stuck = gain <= STUCK * gap_of(before.primal.sum(), before.dual.sum()) * before.dual.sum()
+        return took_all_rows or is_stuck or self._needs_float64()
 
-    def _improve(self, dual: Dual, now: Assessment, outermost: bool) -> Assessment:
-        """Take rounds, and whenever many rows are far from the margins, go on with the others alone."""
-        may_shrink = outermost
-        while self._rounds_left and len(unfinished := self._unfinished(dual, now)):
-            if may_shrink and (near := self._near_a_margin(dual, now)).mean() < 1 - WORTH_SHRINKING:
-                smaller, before = dual.shrunk(near, now.bias), dual.beta.copy()
-                self._improve(smaller, smaller.assess(), outermost=False)
-                dual.beta[:, near], dual.residuals[:, near] = smaller.beta, smaller.residuals
-                dual.subtract_scores(self._space, dual.beta - before, ~near)
-                ends_iteration, may_shrink = True, False
-            else:
-                precisions = np.maximum(PRECISION * np.minimum(self._target, now.violation), 4 * self._rounding(dual))
-                gain, ends_iteration = self._working_sets.improve(dual, now, unfinished, precisions)
-                is_stuck = gain <= STUCK * gap_of(now.primal.sum(), now.dual.sum()) * now.dual.sum()
-                self._rounds_left, may_shrink = 0 if is_stuck else self._rounds_left - 1, True
-            now = dual.assess()
-            if outermost and (ends_iteration or self._needs_float64(now)):
-                break
-        return now
+    def _rows_that_matter(self) -> Mask:
+        """The support vectors, and the rows near a margin."""
+        clearance = self._dual.pairs.by_row(CLEARANCE * self._now.violation + PRECISION)
+        return ((self._dual.beta != 0) | (self._now.urgency >= -clearance)).any(0)
+
+    def _go_on_with(self, dual: Dual) -> None:
+        self._dual, self._now = dual, dual.assess()
 
     def _iterate(self) -> None:
-        dual, self._rounds_left = self._dual, ROUNDS
-        self._now = self._improve(dual, self._now, outermost=True)
-        if self._needs_float64(self._now):
+        """Take rounds, and whenever many rows do not matter, go on without them."""
+        set_aside = []
+        for _ in range(ROUNDS):
+            if not len(unfinished := self._unfinished()):
+                break
+            if (kept := self._rows_that_matter()).mean() < 1 - WORTH_SHRINKING:
+                set_aside.append(self._dual)
+                self._go_on_with(self._dual.shrunk(kept))
+            if self._take_round(unfinished):
+                break
+        for larger in reversed(set_aside):
+            larger.catch_up(self._space, self._dual)
+            self._go_on_with(larger)
+        if self._needs_float64():
             self._set_precision(precise=True)
+            dual = self._dual
             dual.residuals[:] = dual.signs
             dual.subtract_scores(self._space, dual.beta, np.ones(len(dual.rows), bool))
-            self._now = dual.assess()
+            self._go_on_with(dual)
 
-    def bounds(self) -> tuple[float, float]:
+    def _bounds(self) -> tuple[float, float]:
         """The objective and the dual's value, each summed over the pairs and moved apart by what rounding may hide."""
-        doubt = self._rounding(self._dual) * self._now.total.sum()
+        doubt = self._rounding() * self._now.total.sum()
         return float(self._now.primal.sum() + doubt), float(self._now.dual.sum() - doubt)
 
-    def model(self) -> Weights:
+    def _model(self) -> Weights:
         """β as (slots, the rows of X), and each pair's bias."""
         dual, now = self._dual, self._now
         beta = np.zeros((len(dual.beta), self._X.shape[0]))
@@ -165,15 +158,21 @@ class KernelSolver:
             self._goal.require_separable(inf, distances.min(), exhausted)
 
     @one_blas_thread()
-    def run(self, watcher: Watcher) -> KernelSolver:
-        """Iterate until every pair is finished, progress stalls, `max_iter` is reached or the watcher says stop."""
-        solve_small_pairs(self._dual, self._space, self._settings.cache_bytes, PRECISION * max(self._target, EXACT))
-        self._now, history = self._dual.assess(), []
+    def run(self, watcher: Watcher) -> Solution:
+        """Iterate until every pair is finished, progress stalls, `max_iter` is reached or the watcher says stop.
+
+        Where the problem is not convex, the gap is NaN. The same sum then shows only that no single α wants to move.
+        """
+        solve_small_pairs(self._dual, self._space, self._cache_bytes, PRECISION * max(self._target, EXACT))
+        self._go_on_with(self._dual)
+        history = []
         while True:
             self._iterate()
-            history.append(self.bounds())
-            exhausted = len(history) == self._goal.max_iter or self._has_stalled(history)
-            ends = exhausted or not len(self._unfinished(self._dual, self._now))
+            history.append(self._bounds())
+            ends = len(history) == self._goal.max_iter or self._has_stalled(history) or not len(self._unfinished())
             self._require_separable(exhausted=ends)
-            if watcher.record([history[-1][0]], self.model) or ends:
-                return self
+            if watcher.record([history[-1][0]], self._model) or ends:
+                break
+        gap, objectives = gap_of(*history[-1]), [primal for primal, _ in history]
+        converged = gap <= max(self._goal.tol, 10 * EXACT)
+        return Solution(*self._model(), gap if self._kernel.is_positive else nan, converged, "dual", objectives)
