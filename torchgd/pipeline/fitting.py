@@ -59,10 +59,8 @@ def settings_of(learner: Learner, seed: int = 0, epochs: int | None = None) -> S
 
 def parameters_of(learner: Learner, seed: int) -> dict[str, Any]:
     """The arguments that make the learner's estimator."""
-    own = {name: value for name, value in learner.given().items() if name not in ("model", "cv", "balanced")}
-    return {name: str(value) if isinstance(value, str) else value for name, value in own.items()} | {
-        "random_state": seed
-    }
+    given = {name: value for name, value in learner.given().items() if name not in ("model", "cv", "balanced")}
+    return given | {"random_state": seed}
 
 
 def row_weights(learner: Learner, rows: EncodedRows, y: Targets) -> Vector | None:
@@ -78,9 +76,10 @@ def solver_rows(learner: Learner, rows: EncodedRows, within: Vector | None = Non
         within: the lowest and the highest target of a regression's rows. Any others get the weight 0.
     """
     present = rows.sizes > 0
-    if rows.model.target.classes and np.count_nonzero(present) < 2:
+    classes, places = int(present.sum()), present.cumsum() - 1
+    if rows.model.target.classes and classes < 2:
         raise ValueError("the split leaves only one class to train on. Hold out other rows, or fewer")
-    outputs, places = count if (count := np.count_nonzero(present)) > 2 else 1, present.cumsum() - 1
+    outputs = classes if classes > 2 else 1
 
     def read(index: int) -> tuple[Features, Targets, Vector | None]:
         X, y = rows.read(index)
@@ -90,8 +89,8 @@ def solver_rows(learner: Learner, rows: EncodedRows, within: Vector | None = Non
 
     X, y, weights = read(0)
     if not rows.streamed:
-        return MemoryRows(X, y, int(outputs), weights)
-    return Rows(read, rows.shards, X.shape[1], int(outputs), rows.ranks)
+        return MemoryRows(X, y, outputs, weights)
+    return Rows(read, rows.shards, X.shape[1], outputs, rows.ranks)
 
 
 def fit(
