@@ -126,6 +126,18 @@ def test_sgds_decay_on_sparse_rows_is_exact(chosen, lr, decay, per_step):
     assert_close(*results, rtol=1e-10, atol=1e-12)
 
 
+def test_lazy_decay_does_not_depend_on_how_the_steps_are_cut_into_calls(monkeypatch):
+    X = scipy.sparse.random_array((200, 900), density=0.005, format="csr", dtype=np.float32, rng=0)
+    weights = []
+    for work in (1, 1 << 26):
+        monkeypatch.setattr("torchgd.training.fused.FIRST_CALL_WORK", work)
+        monkeypatch.setattr("torchgd.training.fused.CALL_SECONDS", 0)
+        model = Adaline(900)
+        fit(model, SGD(model.parameters(), 0.3, weight_decay=0.5), X, np.arange(200) % 2, 2, 1)
+        weights.append(model.weight)
+    assert weights[0].any() and torch.equal(*weights)
+
+
 @pytest.mark.parametrize(
     ("update", "settings"),
     [(Update(rules.SGD, decay=True), [0.5, 0.5]), (Update(rules.ADAGRAD), [0, 0.1, 0, 1e-10])],

@@ -112,6 +112,18 @@ def test_a_comparison_counts_as_0_or_1_in_a_loss(outputs, batch_size):
     assert_close(*results)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_result_that_no_element_enters_reaches_them_all(dtype):
+    class Remembering(RuleOptimizer):
+        def rule(self, group):
+            return Rule(lambda p, g, last_rate, lr: (where(g > 0, -1.0, 1.0) * lr + p, lr), state=("last_rate",))
+
+    p = torch.ones(40, dtype=dtype)
+    p.grad, optimizer = torch.ones_like(p), Remembering([p], {"lr": 0.5})
+    optimizer.step()
+    assert p.tolist() == optimizer.state[p]["last_rate"].tolist() == [0.5] * 40
+
+
 def no_tuple(p, g, lr):
     return p - lr * g
 

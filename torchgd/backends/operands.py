@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -134,14 +134,16 @@ class WorkspaceCache:
             workspace.write_back()
 
 
-class EpochKernel(Protocol):
+class EpochKernel:
     """A back end's `Epoch`: compiled code that takes many training steps on one `LinearProblem` in one call."""
 
     def lazy_decay(self, update: Update | None, averaged: bool) -> bool:
         """Whether the weight's decay is kept in a scale factor, which rounds the weights at each `write_back`."""
+        return False
 
     def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
-        """Compile for the weight's and the bias's updates."""
+        """Compile for the weight's and the bias's updates, if that can be done before the first `run`."""
 
     def run(self, parameters: Sequence[TrainedParameter], batches: Batches) -> Tensor:
         """Train the weight and the bias on the batches, and return each batch's loss."""
+        raise NotImplementedError

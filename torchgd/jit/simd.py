@@ -199,7 +199,7 @@ class Value:
     def choose(self, if_true: Operand, if_false: Operand) -> "Value":
         """Select by this condition."""
         if not isinstance(if_true, Value):
-            if_true = (if_false if isinstance(if_false, Value) else self.zeros(np.float64)).like(if_true)
+            if_true = (if_false if isinstance(if_false, Value) else _number(self)).like(if_true)
         a, b = if_true.alike(if_false)
         if self.lanes and not a.lanes:
             a, b = a.spread(self.lanes), b.spread(self.lanes)

@@ -87,20 +87,14 @@ class FusedLoop:
     def epochs_per_call(self) -> int:
         """How many epochs are worth one call, without averaging."""
         rows = self._task.rows
-        if self._fixed_steps_per_call(self._updates(self._groups())[0][0], averaged=False):
-            return 1
+        if self._epoch.lazy_decay(self._updates(self._groups())[0][0], averaged=False):
+            return 1  # the weights are rounded after each call, and where that falls must not depend on the clock
         most_rows = MOST_ROWS_PER_CALL if rows.X.is_cpu else ROWS_AHEAD
         return max(1, min(self._steps_per_call // ceil(len(rows) / self._task.batch_size), most_rows // len(rows)))
 
     @cached_property
     def _in_order(self) -> Tensor:
         return torch.arange(len(self._task.rows), device=self._task.rows.X.device)
-
-    def _fixed_steps_per_call(self, weight_update: Update | None, averaged: bool) -> int | None:
-        """Lazy decay is rounded at the end of each call, and where that falls must not depend on the clock."""
-        if not self._epoch.lazy_decay(weight_update, averaged):
-            return None
-        return ceil(FIRST_CALL_WORK / (self._batch_entries * ceil(len(self._parameters[1]) / 16)))
 
     def _groups(self) -> list[Group | None]:
         """The group that trains the weight and the one that trains the bias; None for one that is left alone."""
@@ -154,12 +148,11 @@ class FusedLoop:
         updates = self._updates(self._groups())[0]
         averaged = [average is not None and p in average.means for p in self._parameters]
         self._epoch.prepare(updates, averaged)  # compiling can take seconds, so it happens while Ctrl-C is not held
-        fixed = self._fixed_steps_per_call(updates[0], averaged[0])
         losses, done = [], 0
         while done < len(steps.sizes):
             with uninterrupted, torch.no_grad():
                 start = perf_counter()
-                most = min(fixed or self._steps_per_call, len(steps.sizes) - done)
+                most = min(self._steps_per_call, len(steps.sizes) - done)
                 parameters, count = self._plan(most, scheduler, average)
                 losses.append(self._epoch.run(parameters, steps.part(done, done + count)))
                 seconds = perf_counter() - start

@@ -12,7 +12,7 @@ from torchgd.backends.cpu.records import Job, Part, UpdateCall
 from torchgd.backends.cpu.training_loop import COUNTER_PITCH
 from torchgd.backends.cpu.updates import Updates
 from torchgd.backends.cpu.workspace import Geometry, Workspace, buffers
-from torchgd.backends.operands import Batches, LinearProblem, TrainedParameter, WorkspaceCache
+from torchgd.backends.operands import Batches, EpochKernel, LinearProblem, TrainedParameter, WorkspaceCache
 from torchgd.formulas.rules import RUNNING_MEAN, Update
 from torchgd.jit.records import words
 from torchgd.jit.threads import available_threads, run_parts, start_threads
@@ -23,7 +23,7 @@ def suits(problem: LinearProblem, batch_size: int) -> bool:
     return True
 
 
-class Epoch:
+class Epoch(EpochKernel):
     """Trains on one problem, a run of steps at a time.
 
     Args:
@@ -42,7 +42,6 @@ class Epoch:
         self._prepared_for: object = None
 
     def lazy_decay(self, update: Update | None, averaged: bool) -> bool:
-        """Whether the weight's decay is kept in a scale factor until `write_back`."""
         return bool(update and update.decay and self._layout.updates_touched(update, averaged))
 
     def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
@@ -100,21 +99,20 @@ class Epoch:
             )
 
     def run(self, parameters: Sequence[TrainedParameter], batches: Batches) -> Tensor:
-        """Train the weight and the bias on the batches, and return each batch's loss."""
+        """Copy the parameters in, describe their updates, and run the job."""
         updates, averaged = [own.update for own in parameters], [own.average is not None for own in parameters]
         self.prepare(updates, averaged)
-        (weight, bias), kernels, (_, shards, slices) = self._spaces, self._kernels, self._layout.split
-        weight.load(parameters[0].tensors)
-        bias.load(parameters[1].tensors)
+        (weight, bias), (weight_space, bias_space) = parameters, self._spaces
+        weight_space.load(weight.tensors)
+        bias_space.load(bias.tensors)
         if not self.lazy_decay(updates[0], averaged[0]):
-            weight.apply_scale()
+            weight_space.apply_scale()
         for block, row in enumerate(self._calls):
-            calls = (
-                *weight.calls(block, parameters[0], *kernels.updates[:2]),
-                *bias.calls(block, parameters[1], *kernels.updates[2:]),
-            )
-            row[:] = list(map(words, calls))
+            row[:] = [words(call) for call in weight_space.calls(block, weight) + bias_space.calls(block, bias)]
+        return self._run_job(batches)
 
+    def _run_job(self, batches: Batches) -> Tensor:
+        kernels, (_, shards, slices) = self._kernels, self._layout.split
         parts, steps = len(self._parts), len(batches.sizes)
         order, starts, sizes = (np.ascontiguousarray(own, np.int64) for own in (batches.order.numpy(), *batches[1:]))
         job = Job(
@@ -124,6 +122,7 @@ class Epoch:
             score=kernels.score,
             compare=kernels.compare,
             accumulate=kernels.accumulate,
+            update=np.array(kernels.update, np.int64),
             block_size=self._layout.block_size,
             blocks=(-(-sizes // self._layout.block_size)).sum() if slices > 1 else 0,
             steps=steps,

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchgd.backends.cpu import dense_by_feature, dense_by_output, losses, one_output, one_row, packed
+from torchgd.backends.cpu.tiles import LONE_VECTORS
 from torchgd.backends.cpu.training_loop import train_by_features, train_by_outputs, train_by_rows
 from torchgd.backends.cpu.updates import Updates, update_all
 from torchgd.backends.cpu.workspace import Geometry, WeightBlock, round_up
@@ -44,13 +45,13 @@ class Split(NamedTuple):
 
 
 class Kernels(NamedTuple):
-    """A training loop, and the addresses of the kernels that it calls: those of a `Job`, and one for each `Updates`."""
+    """A training loop, and the addresses of the kernels that it calls, as in `Job`."""
 
     train: NativeFunction
     score: int = 0
     compare: int = 0
     accumulate: int = 0
-    updates: tuple[int, ...] = (0, 0, 0, 0)
+    update: tuple[int, ...] = ()
 
 
 def _address(function: Callable, *constants: object) -> int:
@@ -172,7 +173,8 @@ class ByFeatureLayout(Layout):
     def kernels(self, updates: Updates) -> Kernels:
         loss, dtype = self._problem.loss, self.dtype
         if self._batch_size == 1 and self.split.slices == 1 and not loss.tied:
-            return Kernels(traced_kernel(one_row.train_row_by_row, loss, updates, dtype))
+            long = self._features >= LONE_VECTORS * self._lanes
+            return Kernels(traced_kernel(one_row.train_row_by_row, loss, updates, long, dtype))
         if self._one_output:
             group = min(self._lanes, one_output.MAX_GROUP, 1 << (self._batch_size - 1).bit_length())
             return self._in_loop(0, _address(one_output.differentiate, loss, dtype, group), 0, updates)

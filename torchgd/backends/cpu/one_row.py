@@ -10,35 +10,17 @@ import numpy as np
 
 from torchgd.backends.cpu.labels import prefetch_labels, row_weights, targets
 from torchgd.backends.cpu.records import Job, Part, UpdateCall
-from torchgd.backends.cpu.tiles import masked_strides
+from torchgd.backends.cpu.tiles import dot_products, masked_strides
 from torchgd.backends.cpu.updates import Updater, Updates
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.operations import evaluate
 from torchgd.jit.processor import subnormals_flushed
 from torchgd.jit.simd import Pointer, Value, Variable, loop, register_lanes, when
 
-SUMS = 4  # a lone sum would wait on itself at every addition
 AHEAD_BYTES, MOST_AHEAD = 4096, 16  # how far on rows are prefetched
 
 
-def _dot(row: Pointer, weights: Pointer, features: Value, coming: Pointer) -> Value:
-    lanes = register_lanes(row.dtype)
-    whole, total = features & -(SUMS * lanes), Variable(features.zeros(row.dtype, lanes))
-    with when(whole > 0):
-        sums = [Variable(total.value) for _ in range(SUMS)]
-        for at in loop(0, whole, SUMS * lanes):
-            for i, own in enumerate(sums):
-                if i % 2 == 0:
-                    (coming + at + i * lanes).prefetch()
-                own.add((row + at + i * lanes).load(lanes) * (weights + at + i * lanes).load(lanes))
-        total.set(sum((own.value for own in sums[1:]), sums[0].value))
-    for at, mask in masked_strides(whole, features, lanes):
-        (coming + at).prefetch()
-        total.add((row + at).load(lanes, mask) * (weights + at).load(lanes, mask))
-    return total.value.sum().spread(1)
-
-
-def _step(loss: Loss, updates: Updates, part: Part, step: Value, number: Value, coming: Pointer) -> Value:
+def _step(loss: Loss, updates: Updates, long: bool, part: Part, step: Value, number: Value, coming: Pointer) -> Value:
     """Take a step on the row of that number, and return its loss."""
     row, lanes = part.dense_row(number), register_lanes(part.dtype)
     update_weights, average_weights, update_bias, average_bias = (
@@ -48,7 +30,7 @@ def _step(loss: Loss, updates: Updates, part: Part, step: Value, number: Value, 
     factor, total = row_weights(part, [number]), Variable(step.zeros(np.float64, 1))
     for output in loop(0, part.width):
         first, bias = output * part.output_stride, part.bias + output
-        z = _dot(row, part.weight + first, part.features, coming) + bias.load(1)
+        z = dot_products([row], [part.weight + first], 0, part.features, [coming], long)[0] + bias.load(1)
         y = targets(part, [number], output, 1)
         slope = evaluate(loss.slope, z, y) * factor
         total.add((evaluate(loss.value, z, y) * factor).to(np.float64))
@@ -66,8 +48,8 @@ def _step(loss: Loss, updates: Updates, part: Part, step: Value, number: Value, 
     return total.value
 
 
-def train_row_by_row(loss: Loss, updates: Updates, dtype: np.dtype, job_at: Value, number: Value) -> None:
-    """Take one range of outputs through all the job's steps."""
+def train_row_by_row(loss: Loss, updates: Updates, long: bool, dtype: np.dtype, job_at: Value, number: Value) -> None:
+    """Take one range of outputs through all the job's steps. `long` is that of `dot_products`."""
     job = job_at.read(Job)
     part = job.parts.read(Part, number, dtype)
     ahead = (number.like(AHEAD_BYTES // dtype.itemsize) // part.features + 1).at_most(MOST_AHEAD)
@@ -76,6 +58,5 @@ def train_row_by_row(loss: Loss, updates: Updates, dtype: np.dtype, job_at: Valu
             start = job.starts[step]
             later = job.order[(start + ahead).at_most(job.order_size - 1)]
             coming = part.dense_row(later)
-            (coming + (part.features - 1)).prefetch()
             prefetch_labels(part, later)
-            job.losses[number * job.steps + step] = _step(loss, updates, part, step, job.order[start], coming)
+            job.losses[number * job.steps + step] = _step(loss, updates, long, part, step, job.order[start], coming)

@@ -17,6 +17,7 @@ class Job(NamedTuple):
     score: Word  # these three kernels take a `Part` and a `Block`
     compare: Word
     accumulate: Word
+    update: Integers  # a kernel for each of a part's `updates`, which takes that record and the step
     block_size: Word
     blocks: Word  # in all the steps
     steps: Word
@@ -98,7 +99,6 @@ class Block(NamedTuple):
 class UpdateCall(NamedTuple):
     """An update that a part makes at each step."""
 
-    kernel: Word  # takes this record and the step
     tensors: Word  # the addresses of what is updated, and of its state
     gradient: Word
     size: Word

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
 from torchgd.jit.simd import Pointer, Value, Variable, loop, register_lanes, when
+
+LONE_VECTORS = 4
 
 
 def tiles(length: Value, most: int) -> Iterator[tuple[Value, int]]:
@@ -63,19 +63,26 @@ def _lane_sums(vectors: Sequence[Value]) -> Value:
 
 
 def dot_products(
-    rows: list[Pointer], weights: list[Pointer], start: Value | int, stop: Value, coming: list[Pointer]
+    rows: list[Pointer],
+    weights: list[Pointer],
+    start: Value | int,
+    stop: Value,
+    coming: list[Pointer],
+    long: bool = True,
 ) -> list[Value]:
     """For each of the weights, a vector of its products with the rows, over a range of features.
 
-    The same range of the `coming` rows is prefetched meanwhile.
+    Args:
+        coming: rows whose same range is prefetched meanwhile.
+        long: whether the range is likely to fill several vectors.
     """
-    dtype: np.dtype = rows[0].dtype
+    dtype = rows[0].dtype
     # A lone sum would wait on itself at every addition, so it takes wider vectors.
-    step = register_lanes(dtype) * (4 if len(rows) == len(weights) == 1 else 1)
+    step = register_lanes(dtype) * (LONE_VECTORS if long and len(rows) == len(weights) == 1 else 1)
     tile = Tile(stop.zeros(dtype, step), len(rows), len(weights))
     for at, mask in masked_strides(start, stop, step):
         for row in coming:
-            (row + at).prefetch(level=2)
+            (row + at).prefetch(level=2, count=step)
         tile.add(((row + at).load(step, mask) for row in rows), [(own + at).load(step, mask) for own in weights])
     for row in coming:
         (row + (stop - 1)).prefetch(level=2)

@@ -59,10 +59,8 @@ class _Worker:
     def update(self, step: Value) -> None:
         """Update the part's weights and bias, and their averages."""
         for i in range(len(Updates._fields)):
-            call_at = self.part.updates + i * 8 * len(UpdateCall._fields)
-            kernel = call_at.read(UpdateCall).kernel
-            with when(kernel != 0):
-                call_traced(kernel, call_at, step)
+            with when(self._job.update[i] != 0):
+                call_traced(self._job.update[i], self.part.updates + i * 8 * len(UpdateCall._fields), step)
 
 
 class _Rounds:

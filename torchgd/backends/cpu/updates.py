@@ -75,7 +75,7 @@ class Updater:
         else:
             new = self.update.apply(p, g, state, self._t, self.settings)
         for array, value in zip(self.arrays, new, strict=True):
-            _store(array + at, value)
+            _store(array + at, p.like(value))
 
     def update_range(self, gradient_at: Value, start: Value | int, stop: Value) -> None:
         gradient, vector = gradient_at.pointer(self._dtype), lanes_of(_working_dtype(self._dtype))
@@ -87,6 +87,6 @@ class Updater:
 
 
 def update_all(update: Update, dtype: np.dtype, call_at: Value, step: Value) -> None:
-    """The kernel of an `UpdateCall`."""
+    """The kernel that makes an `UpdateCall` on every element."""
     call = call_at.read(UpdateCall)
     Updater.at_step(update, dtype, call, step).update_range(call.gradient, 0, call.size)

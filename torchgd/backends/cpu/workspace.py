@@ -104,11 +104,11 @@ class Workspace:
             torch._foreach_copy_(originals, copies)
             self._tensors, self._pairs = [], []
 
-    def calls(self, block: int, trained: TrainedParameter, update: int, average: int) -> list[UpdateCall]:
-        """The calls to these kernels that update a block, and then its average, whose "gradient" is the parameter."""
+    def calls(self, block: int, trained: TrainedParameter) -> list[UpdateCall]:
+        """The update of a block, and that of its average, which takes the parameter in place of a gradient."""
         addresses, size, settings = self.addresses[block], self.geometry.size, trained.settings
         stride = settings.strides[0] if len(settings) > 1 else 0
         return [
-            UpdateCall(update, addresses, addresses[self.copies], size, trained.t, settings, stride),
-            UpdateCall(average, addresses[self.copies - 1 :], addresses[0], size, trained.averaged + 1, settings, 0),
+            UpdateCall(addresses, addresses[self.copies], size, trained.t, settings, stride),
+            UpdateCall(addresses[self.copies - 1 :], addresses[0], size, trained.averaged + 1, settings, 0),
         ]

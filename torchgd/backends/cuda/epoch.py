@@ -11,8 +11,7 @@ from triton import cdiv, next_power_of_2
 from torchgd.backends.cuda.epoch_kernel import epoch_kernel
 from torchgd.backends.cuda.launch import Launcher, processors
 from torchgd.backends.cuda.tracing import Traced, traced_loss, traced_update
-from torchgd.backends.operands import Batches, LinearProblem, TrainedParameter, WorkspaceCache
-from torchgd.formulas.rules import Update
+from torchgd.backends.operands import Batches, EpochKernel, LinearProblem, TrainedParameter, WorkspaceCache
 
 # `scripts/check_cuda.py` searches over the first three.
 SLICE_BYTES = 256  # of a row, for one program
@@ -60,21 +59,12 @@ def suits(problem: LinearProblem, batch_size: int) -> bool:
     )
 
 
-class Epoch:
+class Epoch(EpochKernel):
     """Trains on one problem that `suits`, a run of steps at a time. It borrows nothing between runs."""
 
-    def __init__(
-        self, problem: LinearProblem, batch_size: int, passes: float, workspaces: WorkspaceCache | None = None
-    ) -> None:
+    def __init__(self, problem: LinearProblem, batch_size: int, passes: float, workspaces: WorkspaceCache) -> None:
         self._problem, self._layout = problem, _layout(problem, batch_size)
         self._places: tuple[tuple[bytes, bytes], Tensor, Tensor] | None = None
-
-    def lazy_decay(self, update: Update | None, averaged: bool) -> bool:
-        """Weight decay is applied at every step."""
-        return False
-
-    def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
-        """Nothing: Triton compiles at the first launch."""
 
     def _order(self, batches: Batches) -> Tensor:
         """Each batch's rows, filled with −1 to whole tiles, and then two batches of none."""
@@ -101,7 +91,7 @@ class Epoch:
         return torch.from_numpy(table).to(X.device, non_blocking=True)
 
     def run(self, parameters: Sequence[TrainedParameter], batches: Batches) -> Tensor:
-        """Train the weight and the bias on the batches, and return each batch's loss once they are done."""
+        """Launch the kernel, and wait for its losses."""
         problem, (wide, slices, tall, tiles), steps = self._problem, self._layout, len(batches.sizes)
         X, outputs, tied = problem.X, problem.outputs, _tied_outputs(problem)
         weight, bias = updates = [traced_update(own.update, own.average is not None) for own in parameters]
