@@ -19,7 +19,7 @@ from sklearn.datasets import dump_svmlight_file
 import torchgd
 from torchgd import storage
 from torchgd.data import Reading
-from torchgd.data.readers import files
+from torchgd.data.readers import files, totals
 from torchgd.pipeline import limits, streaming
 from torchgd.pipeline.examples import Recipe
 from torchgd.pipeline.notes import Notes
@@ -36,6 +36,7 @@ def small_shards(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "user_cache_path", lambda name: tmp_path / "cache")
     monkeypatch.setattr(files, "PART_BYTES", 20_000)
     monkeypatch.setattr(files, "BLOCK_BYTES", 5000)
+    monkeypatch.setattr(totals, "TOP_BYTES", 20_000)
     monkeypatch.setattr(piles, "PILE_BYTES", 40_000)
     monkeypatch.setattr(conversion, "TEXT_BYTES", 10_000)
 

@@ -98,6 +98,7 @@ def test_text_features_are_scikit_learns_tf_idf():
         (["Spam", "spam.", "Spam", "ham", "NA", "ham"], "auto", ["ham", "Spam"]),
         (["1", "1.0", "-1", "+1", "1", "?"], "auto", ["-1", "1"]),
         (["a", "A", "b"] * 2, "auto", ["A", "a", "b"]),
+        (["no", "no.", "ｎｏ", "ok", "ok", "no"], "auto", ["no", "ok"]),
         (["a", "A", "b"] * 2, "merge", ["A", "b"]),
         (["EU", "NA", "eu"] * 2, "exact", ["EU", "eu", "NA"]),
         (["1", "2", "3"] * 2, "auto", None),

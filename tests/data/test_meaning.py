@@ -305,7 +305,7 @@ def test_a_batch_may_have_only_placeholders_for_a_number():
 
 
 @pytest.mark.parametrize("label", ["Subtotal,", "North,SUB-TOTAL:", "North Total,", "Total North,", "Итого,"])
-def test_subtotals_are_named(label):
+def test_subtotals_that_may_be_chance_are_named(label):
     table = read_table(
         write(f"area,shop,y / North,a,1 / North,b,2 / {label},3 / South,Totally,4 / {label},4 / East,c,5")
     )

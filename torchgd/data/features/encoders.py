@@ -77,9 +77,7 @@ class Number:
             _, where, cell = words.first
             unit = f" in {self.unit}" if self.unit else ""
             raise ValueError(f"{where}: {cell} is not a {self.kind}{unit}, and nor is any other cell of the column")
-        if len(strays):
-            cell = table.cell(strays[0], self.column)
-            table.note(strays, f"{cell} is not a {self.kind}, and is taken as missing", self.column, "stray")
+        table.note(strays, f"{{cell}} is not a {self.kind}, and is taken as missing", self.column)
         with np.errstate(over="ignore"):
             values = values - self.mean
             values /= self.scale
@@ -152,8 +150,7 @@ class Category:
         codes = table.levels(self.column).codes
         if (places == UNKNOWN).any() and not table.is_training:
             rows = np.flatnonzero((places == UNKNOWN)[codes])
-            cell = table.cell(rows[0], self.column)
-            table.note(rows, f"the model does not know {cell}, so it counts for no category", self.column, "unseen")
+            table.note(rows, "the model does not know {cell}, so it counts for no category", self.column)
         return Slots(np.maximum(places, 0)[codes], (places >= 0)[codes])
 
 
@@ -168,16 +165,12 @@ def match_labels(table: Table, column: str, vocabulary: Vocabulary) -> NDArray[n
         if places[index] == UNKNOWN:
             places[index] = ABSENT if value_key(cell) in MISSING else UNKNOWN
         else:  # formats differ in how they write whole numbers and booleans, which is no news
-            same = cell.lower() in ("true", "false") or (
-                is_whole_number(cell) and is_whole_number(known[places[index]])
-            )
-            respelled[index] = not same
+            are_whole = is_whole_number(cell) and is_whole_number(known[places[index]])
+            respelled[index] = not are_whole and cell.lower() not in ("true", "false")
     if respelled.any():
         rows = np.flatnonzero(respelled[levels.codes])
-        message = f"{table.cell(rows[0], column)} is read as {known[places[levels.codes[rows[0]]]]!r}"
-        table.note(
-            rows, message + "; --spelling exact keeps such labels apart" * table.is_training, column, "respelled"
-        )
+        hint = "; --spelling exact keeps such labels apart" if table.is_training else ""
+        table.note(rows, f"{{cell}} is read as {known[places[levels.codes[rows[0]]]]!r}{hint}", column, "respelled")
     return places
 
 

@@ -67,8 +67,7 @@ def assign_roles(table: Table, target: str, overrides: Mapping[str, str] | None,
 
 def number_role(column: Column) -> Role:
     """The role that the column has if it holds numbers, with the unit that most of them have."""
-    units = column.units
-    unit = max(units.keys() - {""}, key=lambda unit: (units[unit], unit), default="")
+    units, unit = column.units, column.usual_unit
     currency = re.sub(r"(k|K|M|B|bn)$", "", unit)
     endings = {written.removeprefix(currency) for written in units} & MULTIPLES.keys() - {"", "%"}
     # k means a thousand. K, M or B may be a unit or a code, unless the column has two of them.
@@ -83,11 +82,8 @@ def number_role(column: Column) -> Role:
 
 def as_number(table: Table, name: str) -> Role | None:
     """The role of a column of numbers, perhaps with a unit or a few stray words; None for any other column."""
-    return None if name in table.not_numbers else _as_number(table.column(name))
-
-
-def _as_number(column: Column) -> Role | None:
-    if not column.units or pa.types.is_boolean(column.cells.type):
+    column = table.column(name)
+    if name in table.not_numbers or not column.units or pa.types.is_boolean(column.cells.type):
         return None
     role = number_role(column)
     numbers = _numbers(column, role)
@@ -166,8 +162,7 @@ def _why_not_numbers(table: Table, name: str, many: bool) -> str:
     if name in table.not_numbers and is_text(column.cells):
         rows, fault = np.flatnonzero(~np.isnan(values)), "is stored as text"
         if not column.is_zero_padded:
-            message = f"{table.cell(rows[0], name)} {fault}, so the column holds codes; --number reads it as numbers"
-            table.note(rows, message, name)
+            table.note(rows, f"{{cell}} {fault}, so the column holds codes; --number reads it as numbers", name)
     elif len(strays):
         rows, fault = strays, "is not a number like most of the column"
     else:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from torchgd.data.features.encoders import ABSENT, UNKNOWN, match_labels
 from torchgd.data.features.roles import FEW, as_number, number_role
-from torchgd.data.readers.column import SAMPLE_ROWS, Floats, Rows, is_text
+from torchgd.data.readers.column import SAMPLE_ROWS, Floats, Mask, Rows, is_text
 from torchgd.data.readers.libsvm import LABEL_WEIGHTS
 from torchgd.data.readers.numbers import UnitRule
 from torchgd.data.readers.reading import FILE
@@ -121,45 +121,41 @@ class Target:
 
     def read(self, table: Table) -> tuple[Floats | NDArray[np.int32], Rows]:
         """Every row's number or class index, and the rows that have one."""
-        values, missing = self._numbers(table) if self.classes is None else self._codes(table, self.classes)
-        rows = np.flatnonzero(~missing)
+        values, known, absent = self._numbers(table) if self.classes is None else self._codes(table, self.classes)
+        known[table.totals] = absent[table.totals] = absent[table.broken] = False  # which have their own notes
+        rows = np.flatnonzero(known)
         if not table.total("targets", len(rows)) and table.is_last:
             raise ValueError(f"{table.source} has no row with a value for {self.column!r}")
-        missing[table.broken] = False  # they have their own note
-        if self.classes is None:
-            missing[table.numbers(self.column, self.unit, self.convention, self.unit_rule).strays] = False
-        if missing.any():
-            first = table.cell(int(missing.argmax()), self.column)
+        if len(gaps := np.flatnonzero(absent)):
+            first = table.cell(gaps[0], self.column)
             word = "" if first == "''" else f" ({first} means missing{'' if self.classes is None else KEEP_NA})"
-            table.note(
-                np.flatnonzero(missing), f"no value for {self.column!r}{word}, so the row is left out", topic="gap"
-            )
+            table.note(gaps, f"no value for {self.column!r}{word}, so the row is left out", topic="gap")
         return values, rows
 
-    def _numbers(self, table: Table) -> tuple[Floats, NDArray[np.bool_]]:
+    def _numbers(self, table: Table) -> tuple[Floats, Mask, Mask]:
+        """The values, whether each row has one, and whether its cell is missing."""
         values, strays, _ = table.numbers(self.column, self.unit, self.convention, self.unit_rule)
-        missing = np.isnan(values)
+        absent = np.isnan(values)
+        known, absent[strays] = ~absent, False
         words = table.found("words", strays, self.column)
-        if words.count > table.total("target numbers", np.count_nonzero(~missing)) and table.is_last:
+        if words.count > table.total("target numbers", np.count_nonzero(known)) and table.is_last:
             raise ValueError(f"{words.first.where}: {words.first.text} is not a number, and regression needs numbers")
-        if len(strays):
-            fault = f"{table.cell(strays[0], self.column)} is not a number"
-            table.note(strays, f"{fault}, so the row is left out", self.column, "stray")
+        table.note(strays, "{cell} is not a number, so the row is left out", self.column)
         if len(huge := np.flatnonzero(np.abs(values) > LARGEST)):
             raise ValueError(f"{table.where(huge[0], self.column)}: {table.cell(huge[0], self.column)} is too large")
-        return values, missing
+        return values, known, absent
 
-    def _codes(self, table: Table, classes: list[str]) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+    def _codes(self, table: Table, classes: list[str]) -> tuple[NDArray[np.int32], Mask, Mask]:
+        """The same, with the classes' indices as values."""
         places = match_labels(table, self.column, Vocabulary(classes))[table.levels(self.column).codes]
-        unknown, missing, fault = np.flatnonzero(places == UNKNOWN), places == ABSENT, "is none of the model's classes"
+        places[table.totals] = ABSENT
+        unknown, absent, fault = np.flatnonzero(places == UNKNOWN), places == ABSENT, "is none of the model's classes"
         others = table.found("other labels", unknown, self.column)
-        if 2 * others.count > table.total("labels", np.count_nonzero(~missing)) and table.is_last:
+        if 2 * others.count > table.total("labels", np.count_nonzero(~absent)) and table.is_last:
             _, where, cell = others.first
             raise ValueError(f"{where}: {cell} {fault}, and nor are most labels. The classes are {listed(classes)}")
-        if len(unknown):
-            cell = table.cell(unknown[0], self.column)
-            table.note(unknown, f"{cell} {fault}, and counts as an error", self.column, "unknown")
-        return np.maximum(places, UNKNOWN), missing
+        table.note(unknown, f"{{cell}} {fault}, and counts as an error", self.column)
+        return np.maximum(places, UNKNOWN), ~absent, absent
 
 
 def _classes(table: Table, column: str, spelling: str, census: Census) -> list[str]:

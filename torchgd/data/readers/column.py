@@ -2,7 +2,6 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from torchgd.parallel import kept
 
 Rows = NDArray[np.intp]
 Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 SAMPLE_ROWS = 200
 STRAY_SHARE = 0.05  # of a column's cells may be unlike the rest, and change nothing about what it is
 PLACEHOLDERS = 3  # different words, such as "-" or "unknown", may stand for a column's missing numbers
@@ -68,7 +68,6 @@ class Column:
 
     def __init__(self, cells: pa.ChunkedArray) -> None:
         self.cells = cells
-        self._days: dict[bool, dict[str, Floats]] = {}
 
     @kept
     def text(self) -> pa.ChunkedArray:
@@ -89,7 +88,7 @@ class Column:
     def numbers(self, unit: str = "", mark: str | None = None, unit_rule: UnitRule = "optional") -> Numbers:
         """The cells as numbers in `unit`. Without a decimal `mark`, each cell is read with whichever fits it."""
         if self.cells.type == MIXED:
-            stored = numbers.as_floats(pc.struct_field(self.cells, "number"))
+            stored = numbers.as_floats(self._stored)
             if unit == "%":  # a spreadsheet stores 25% as 0.25
                 stored = np.where(as_mask(pc.ends_with(self.text, "%")), 100 * stored, stored)
             values, strays, _ = self._typed_by_hand.numbers(unit, mark, unit_rule)
@@ -128,17 +127,21 @@ class Column:
         return Counter(units.filter(np.isfinite(np.fmin(*by_mark.values()))).cast(pa.string()).to_pylist())
 
     @property
-    def stores_percentages(self) -> bool:
-        """Whether it is a workbook's, with numbers that are shown as percentages."""
-        if self.cells.type != MIXED:
-            return False
-        return bool(
-            (as_mask(pc.ends_with(self.text, "%")) & as_mask(pc.struct_field(self.cells, "number").is_valid())).any()
-        )
+    def usual_unit(self) -> str:
+        """The unit that most numbers have, of those that have one."""
+        return max(self.units.keys() - {""}, key=lambda unit: (self.units[unit], unit), default="")
 
     def is_mostly_numbers(self) -> bool:
-        values, strays, _ = self.numbers(max(self.units.keys() - {""}, key=self.units.__getitem__, default=""))
+        values, strays, _ = self.numbers(self.usual_unit)
         return bool(np.count_nonzero(~np.isnan(values)) > len(strays))
+
+    @property
+    def stores_percentages(self) -> bool:
+        """Whether it is a workbook's, with numbers that are shown as percentages."""
+        return self.cells.type == MIXED and contains(self.text.filter(self._stored.is_valid()), "%")
+
+    def count(self, word: str) -> int:
+        return int(as_mask(pc.equal(pc.utf8_trim_whitespace(self.text), word)).sum())
 
     @kept
     def is_zero_padded(self) -> bool:
@@ -156,17 +159,20 @@ class Column:
         """The cells as days since 1970. Without an `order`, each cell is read in whichever fits it."""
         if (stored := self._timestamps) is not None and (with_time or stored is self.cells):
             return _finite(stored_days(stored, with_time))
-        by_order = self._parsed_days(with_time)
-        return self._by_row(by_order[order] if order else np.fmin.reduce(list(by_order.values())))
+        by_order, time = self._written_dates
+        days = by_order[order] if order else np.fmin.reduce(list(by_order.values()))
+        return self._by_row(days + time if with_time else days)
 
     @kept
     def order_evidence(self) -> Evidence:
-        return Evidence({}) if self._timestamps is not None else self._evidence(self._parsed_days(True))
+        if self._timestamps is not None:
+            return Evidence({})
+        by_order, time = self._written_dates
+        return self._evidence({order: days + time for order, days in by_order.items()})
 
-    def _parsed_days(self, with_time: bool) -> dict[str, Floats]:
-        if with_time not in self._days:
-            self._days[with_time] = parse_dates(self.levels.values, with_time)
-        return self._days[with_time]
+    @kept
+    def _written_dates(self) -> tuple[dict[str, Floats], Floats]:
+        return parse_dates(self.levels.values)
 
     @kept
     def _timestamps(self) -> pa.ChunkedArray | None:
@@ -184,13 +190,11 @@ class Column:
         """The quick way, for typed numbers and for numbers as programs write them, with the mark that they have."""
         if pa.types.is_duration(self.cells.type):
             return _finite(numbers.as_floats(self.cells.cast(pa.int64())))
+        if self.cells.type == MIXED or pa.types.is_temporal(self.cells.type):
+            return None
         if not is_text(self.cells):
-            return (
-                None
-                if self.cells.type == MIXED or pa.types.is_temporal(self.cells.type)
-                else _finite(numbers.as_floats(self.cells))
-            )
-        marks = [mark for mark in numbers.MARKS if contains(self.cells, mark)]
+            return _finite(numbers.as_floats(self.cells))
+        marks = [mark for mark in numbers.MARKS if contains(self.cells, f"[{mark}]")]
         for prepare in (lambda cells: cells, _without_missing) if len(marks) < 2 else ():
             with suppress(pa.ArrowInvalid):
                 for cells in map(prepare, (self.cells[:SAMPLE_ROWS], self.cells)):  # a cast is slow to fail
@@ -204,10 +208,15 @@ class Column:
         digits, units = numbers.split_units(self.levels.values)
         return {mark: numbers.parse(digits, mark) for mark in numbers.MARKS}, units.fill_null("").dictionary_encode()
 
+    @property
+    def _stored(self) -> pa.ChunkedArray:
+        """The cells of a mixed column that are stored as numbers."""
+        return pc.struct_field(self.cells, "number")
+
     @kept
     def _typed_by_hand(self) -> "Column":
         """The cells of a mixed column that are stored as text."""
-        return Column(pc.if_else(pc.struct_field(self.cells, "number").is_null(), self.text, None))
+        return Column(pc.if_else(self._stored.is_null(), self.text, None))
 
     def _evidence(self, readings: dict[str, Floats]) -> Evidence:
         """From each distinct cell's value in each convention."""
@@ -220,41 +229,34 @@ class Column:
 
     def _by_row(self, values: Floats) -> Numbers:
         """From the value of each distinct cell."""
-        cells, codes = self.levels
-        stray = ~np.isfinite(values) & as_mask(_without_missing(cells).is_valid())
+        stray, codes = ~np.isfinite(values) & self._is_filled, self.levels.codes
         return Numbers(np.where(stray, np.nan, values)[codes], np.flatnonzero(stray[codes]))
+
+    @kept
+    def _is_filled(self) -> Mask:
+        return as_mask(_without_missing(self.levels.values).is_valid())
 
 
 def is_text(cells: pa.ChunkedArray) -> bool:
     return pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
 
 
-def is_blank(cells: pa.ChunkedArray) -> bool:
-    return is_text(cells) and not pc.any(pc.not_equal(pc.utf8_trim_whitespace(cells), "")).as_py()
+def blank_cells(text: pa.ChunkedArray) -> Mask:
+    return ~as_mask(pc.and_not(pc.not_equal(text, ""), pc.utf8_is_space(text)))
 
 
-def contains(cells: pa.ChunkedArray, char: str) -> bool:
-    """Whether any cell has this ASCII character. Searching the cells' joined bytes is far quicker than each cell."""
-    return any((codes == ord(char)).any() for codes in _joined_bytes(cells))
+def contains(cells: pa.ChunkedArray, pattern: str) -> bool:
+    """Whether the cells' joined text has a match, which is far quicker to find than one in each cell."""
+    for chunk in filter(len, cells.chunks):
+        _, offsets, text = chunk.buffers()
+        ends = np.frombuffer(offsets, f"i{4 if chunk.type == pa.string() else 8}", chunk.offset + len(chunk) + 1)
+        joined = pa.Array.from_buffers(chunk.type, 1, [None, pa.py_buffer(ends[[chunk.offset, -1]]), text])
+        if pc.match_substring_regex(joined, pattern)[0].as_py():
+            return True
+    return False
 
 
-def may_match(cells: pa.ChunkedArray, pattern: str) -> bool:
-    """The same for a pattern, which may then also match across neighbouring cells."""
-    texts = (pa.array([codes.tobytes()], pa.large_string()) for codes in _joined_bytes(cells))
-    return any(pc.match_substring_regex(text, pattern)[0].as_py() for text in texts)
-
-
-def _joined_bytes(cells: pa.ChunkedArray) -> Iterator[NDArray[np.uint8]]:
-    for chunk in cells.chunks:
-        _, offsets, data = chunk.buffers()
-        if len(chunk) and data:
-            ends = np.frombuffer(
-                offsets, np.int32 if chunk.type == pa.string() else np.int64, chunk.offset + len(chunk) + 1
-            )
-            yield np.frombuffer(data, np.uint8)[ends[chunk.offset] : ends[-1]]
-
-
-def as_mask(flags: pa.Array | pa.ChunkedArray) -> NDArray[np.bool_]:
+def as_mask(flags: pa.Array | pa.ChunkedArray) -> Mask:
     return flags.fill_null(False).to_numpy(zero_copy_only=False)
 
 

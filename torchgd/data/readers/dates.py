@@ -36,22 +36,21 @@ _DATE_AND_TIME = (
 )
 
 
-def parse_dates(cells: pa.Array, with_time: bool = True) -> dict[str, NDArray[np.float64]]:
-    """The cells' values in each of the `ORDERS`, with NaN for what is no date. A time with an offset becomes UTC.
+def parse_dates(cells: pa.Array) -> tuple[dict[str, NDArray[np.float64]], NDArray[np.float64]]:
+    """The cells' days in each of the `ORDERS`, with NaN for what is no date; and their times, in days from 0:00 UTC.
 
-    >>> days = parse_dates(pa.array(["1970-01-03T08:00+02:00", "4 Jan 1970", "01/02/1970", "13/01/70"]))
-    >>> days["dmy"].tolist(), days["mdy"].tolist()
-    ([2.25, 3.0, 31.0, 12.0], [2.25, 3.0, 1.0, nan])
+    >>> days, times = parse_dates(pa.array(["1970-01-03T08:00+02:00", "4 Jan 1970", "01/02/1970", "13/01/70"]))
+    >>> days["dmy"].tolist(), days["mdy"].tolist(), times[:2].tolist()
+    ([2.0, 3.0, 31.0, 12.0], [2.0, 3.0, 1.0, nan], [0.25, 0.0])
     """
     dates, *clock = pc.extract_regex(cells, _DATE_AND_TIME).flatten()
     dates = pc.utf8_lower(dates.fill_null("")).dictionary_encode()  # many times share a date
     days = np.array([_days(date) for date in dates.dictionary.to_pylist()]).reshape(-1, len(ORDERS))
-    time = _time_of_day(*clock) if with_time else 0
-    return {order: column[dates.indices.to_numpy()] + time for order, column in zip(ORDERS, days.T, strict=True)}
+    return dict(zip(ORDERS, days[dates.indices.to_numpy()].T, strict=True)), _time_of_day(*clock)
 
 
 def stored_days(cells: pa.ChunkedArray, with_time: bool = True) -> NDArray[np.float64]:
-    """The same, of Arrow's dates or timestamps."""
+    """Of Arrow's dates or timestamps."""
     if not with_time:
         cells = cells.cast(pa.date32())
     return as_floats(cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64())) / (DAY * 1e6)

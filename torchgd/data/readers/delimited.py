@@ -5,50 +5,34 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, takewhile
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import regex
-from numpy.typing import NDArray
 
 from torchgd.data.readers import quoting
-from torchgd.data.readers.column import SAMPLE_ROWS, Rows, contains
+from torchgd.data.readers.column import SAMPLE_ROWS, Mask, Rows, contains
 from torchgd.data.readers.files import MAX_ROW_BYTES, Part, first_lines, too_long
 from torchgd.data.readers.findings import Findings
 from torchgd.data.readers.layout import (
     Grid,
+    Layout,
     Reading,
     column_names,
-    find_header,
+    find_layout,
     looks_like_names,
-    note_title,
     row_naming,
-    tidy,
     usual_width,
 )
 from torchgd.data.readers.numbers import is_number
 from torchgd.data.readers.spelling import value_key
 from torchgd.data.readers.table import SINGLE_QUOTES, Table
+from torchgd.data.readers.tidying import tidy
 
 SEPARATORS = "\t;,|"  # on a tie the first wins: with decimal commas, a comma splits every line evenly too
 BROKEN_SHARE = 0.05  # past it, the file as a whole has been misread
-
-
-class Layout(NamedTuple):
-    """What a file's first lines show.
-
-    Attributes:
-        above: the rows above the header.
-        skipped: the number of lines before the data.
-    """
-
-    header: Sequence[str]
-    width: int
-    above: Grid
-    skipped: int
 
 
 def read_delimited(
@@ -59,7 +43,7 @@ def read_delimited(
     Args:
         again: gives the parts anew, where it takes them all to know how to read the first.
     """
-    first, findings, layout = next(parts), Findings(), None
+    first, findings = next(parts), Findings()
     separator, asked = _separator(source, first.text, reading), reading.quotes
     if not first.last and quoting.is_optional(separator, asked):
         for part in quoting.whole_rows(again(), separator):
@@ -70,34 +54,29 @@ def read_delimited(
     parts = map(_without_padding, chain([first], parts)) if separator == " " else chain([first], parts)
     for number, part in enumerate(parts if asked is False else quoting.whole_rows(parts, separator)):
         text, quotes = quoting.settle(source, part, separator, asked, findings.notes)
-        layout = layout or _layout(source, text, separator, quotes, reading)
-        skipped = max(0, layout.skipped - part.before)
+        if not number:
+            layout, names, top_lines = _read_top(source, first_lines(text, SAMPLE_ROWS), separator, quotes, reading)
+        skipped = max(0, top_lines - part.before)
         body = pa.py_buffer(text)[sum(len(line.encode()) for line in first_lines(text, skipped)) :]
         try:
-            cells, ragged = _parse(body, column_names(layout.header, layout.width), separator, quotes)
+            cells, spans, broken = _parse(body, names, separator, quotes)
         except pa.ArrowInvalid as error:
             raise ValueError(f"{too_long(source)} ({error})") from error
-        cells, broken = _with_ragged_rows(cells, ragged, separator, quotes)
-        spans = _line_spans(cells, ragged, broken) if quotes else np.ones(len(cells), np.int64)
         table = Table(
             source,
-            dict(zip(cells.column_names, cells.columns, strict=True)),
+            dict(zip(names, cells.columns, strict=True)),
             places=part.before + skipped + 1 + np.cumsum(spans) - spans,
+            reading=reading,
             header=bool(layout.header),
             broken=np.array(list(broken), np.intp),
             separator=separator,
-            decimal=reading.decimal,
-            date_order=reading.dates,
             findings=findings,
             part=number,
             is_last=part.last,
         )
-        note_title(table, () if number else layout.above)
         table.note(np.flatnonzero(spans > 1), "a quoted cell runs over several lines, which make one row")
-        _judge_broken(table, f"{next(iter(broken.values()), 0)} field(s) where the table has {layout.width}")
-        yield tidy(
-            table, layout.header, partial(_is_written, table, text, part.before) if reading.every_record else None
-        )
+        _judge_broken(table, f"{next(iter(broken.values()), 0)} field(s) where the table has {len(names)}")
+        yield tidy(table, layout, partial(_is_written, table, text, part.before))
 
 
 def _separator(source: str, text: bytearray, reading: Reading) -> str:
@@ -116,7 +95,7 @@ def _without_padding(part: Part) -> Part:
     return part._replace(text=bytearray(text.replace(b" \n", b"\n").replace(b"\n ", b"\n").strip(b" ")))
 
 
-def _is_written(table: Table, text: bytearray, before: int, rows: Rows) -> NDArray[np.bool_]:
+def _is_written(table: Table, text: bytearray, before: int, rows: Rows) -> Mask:
     """Whether each of these rows has separators or quotation marks, and so is more than a blank line."""
     lines = text.split(b"\n")
     return np.array([bool(lines[place - before - 1].strip(b" ")) for place in table.places[rows]])
@@ -128,8 +107,10 @@ def _comment_lines(lines: Sequence[str]) -> int:
     return count if count < len(lines) else 0
 
 
-def _layout(source: str, text: bytearray, separator: str, quotes: bool, reading: Reading) -> Layout:
-    lines = first_lines(text, SAMPLE_ROWS)
+def _read_top(
+    source: str, lines: Sequence[str], separator: str, quotes: bool, reading: Reading
+) -> tuple[Layout, list[str], int]:
+    """From a file's first lines: its layout, its columns' names, and the number of lines before its data."""
     top = _comment_lines(lines)
     rows, ends = _split(lines[top:], separator, quotes)
     if not (width := usual_width(rows)[0]):
@@ -141,18 +122,18 @@ def _layout(source: str, text: bytearray, separator: str, quotes: bool, reading:
     # A line that begins with # and is as wide as the table is its header, as NumPy writes it, or else a row of it.
     while top and len(row := _split([lines[top - 1].removeprefix("# ")], separator, quotes)[0][0]) == width:
         is_names = row_naming([row], reading.names) == 0 if reading.names else looks_like_names(row, rows, reading)
-        if lines[top - 1].startswith("# ") and ((find_header(rows, reading)[0] and width > 1) or not is_names):
+        if lines[top - 1].startswith("# ") and ((find_layout(rows, reading).header and width > 1) or not is_names):
             break
         top, rows, ends = top - 1, [row, *rows], [1, *(end + 1 for end in ends)]
-    header, first = find_header(rows, reading)
-    if first <= 1 and _lacks_first_name(rows, reading) and (header or width > 2) and len(header) != width:
-        header, first = ["", *rows[0]], 1
-    width = usual_width(rows[first:])[0]
+    above, header = layout = find_layout(rows, reading)
+    if layout.start <= 1 and _lacks_first_name(rows, reading) and (header or width > 2) and len(header) != width:
+        above, header = layout = Layout([], ["", *rows[0]])
+    width = usual_width(rows[layout.start :])[0]
     if header:  # which may end in separators that the rows lack
         named = max((index for index, name in enumerate(header, 1) if name.strip()), default=1)
         width = max(named, min(width, len(header)))
-    above = [*([line] for line in lines[:top]), *rows[: first - bool(header)]]
-    return Layout(header, width, above, top + (ends[first - 1] if first else 0))
+    comments = [[line] for line in lines[:top]]
+    return Layout([*comments, *above], header), column_names(header, width), top + [0, *ends][layout.start]
 
 
 def _lacks_first_name(rows: Grid, reading: Reading) -> bool:
@@ -224,8 +205,8 @@ def _brings_out_labels(rows: Grid, width: int, reading: Reading, header: int | N
     )
 
 
-def _parse(body: pa.Buffer, names: list[str], separator: str, quotes: bool) -> tuple[pa.Table, dict[int, str]]:
-    """The rows with the right number of fields, as text; and the others, by their index among all rows."""
+def _parse(body: pa.Buffer, names: list[str], separator: str, quotes: bool) -> tuple[pa.Table, Rows, dict[int, int]]:
+    """The rows as text; how many lines each takes; and by their index, the width of those that do not fit the names."""
     ragged: dict[int, str] = {}
 
     def set_aside(row: pyarrow.csv.InvalidRow) -> str:
@@ -234,7 +215,7 @@ def _parse(body: pa.Buffer, names: list[str], separator: str, quotes: bool) -> t
 
     schema = pa.schema(dict.fromkeys(names, pa.string()))
     if not body.size:
-        return schema.empty_table(), ragged
+        return schema.empty_table(), np.empty(0, np.intp), {}
     cells = pyarrow.csv.read_csv(
         pa.BufferReader(body),
         # With threads, Arrow cannot tell which row is ragged.
@@ -248,17 +229,21 @@ def _parse(body: pa.Buffer, names: list[str], separator: str, quotes: bool) -> t
         ),
         pyarrow.csv.ConvertOptions(column_types=schema, null_values=[""], strings_can_be_null=True, check_utf8=False),
     )
-    return cells, ragged
+    rows = dict(zip(ragged, _split(ragged.values(), separator, quotes)[0], strict=True))
+    cells, broken = _with_ragged_rows(cells, rows) if rows else (cells, {})
+    spans = np.ones(len(cells), np.intp)
+    for column in cells.columns:
+        if quotes and contains(column, "\n"):
+            spans += pc.count_substring(column, "\n").fill_null(0).to_numpy()
+    for index in broken:
+        spans[index] += ragged[index].count("\n")
+    return cells, spans, broken
 
 
-def _with_ragged_rows(
-    cells: pa.Table, ragged: dict[int, str], separator: str, quotes: bool
-) -> tuple[pa.Table, dict[int, int]]:
+def _with_ragged_rows(cells: pa.Table, ragged: dict[int, list[str]]) -> tuple[pa.Table, dict[int, int]]:
     """Put the ragged rows back in place. Those that are more than blank or padded come back empty, and are listed."""
-    if not ragged:
-        return cells, {}
     width, rows, broken = cells.num_columns, [], {}
-    for index, row in zip(ragged, _split(ragged.values(), separator, quotes)[0], strict=True):
+    for index, row in ragged.items():
         padded = len(row) > width and not "".join(row[width:]).strip()
         if not padded and "".join(row).strip():
             broken[index] = len(row)
@@ -267,14 +252,3 @@ def _with_ragged_rows(
     order = np.insert(np.arange(len(cells)), list(ragged) - np.arange(len(rows)), len(cells) + np.arange(len(rows)))
     wide = pa.schema(dict.fromkeys(cells.column_names, pa.large_string()))  # `take` joins a column's chunks
     return pa.concat_tables([cells, extra]).cast(wide).take(order), broken
-
-
-def _line_spans(cells: pa.Table, ragged: dict[int, str], broken: dict[int, int]) -> NDArray[np.int64]:
-    """How many lines each row takes."""
-    spans = np.ones(len(cells), np.int64)
-    for column in cells.columns:
-        if contains(column, "\n"):
-            spans += pc.count_substring(column, "\n").fill_null(0).to_numpy()
-    for index in broken:
-        spans[index] += ragged[index].count("\n")
-    return spans

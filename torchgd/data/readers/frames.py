@@ -4,6 +4,7 @@ import datetime
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from torchgd.data.readers.column import MIXED, is_text
-from torchgd.data.readers.layout import Reading, column_names, index_columns
+from torchgd.data.readers.findings import Findings
+from torchgd.data.readers.layout import DEFAULTS, Reading, column_names, index_columns
 from torchgd.data.readers.spelling import find_name
 from torchgd.data.readers.table import Table
 
@@ -50,52 +52,60 @@ def table_of(data: object, reading: Reading | None = None, needed: Sequence[str]
     """
     if isinstance(data, Table):
         return data
-    pandas, index, header = sys.modules.get("pandas"), [], True
-    lacking: dict[object, list[int]] = {}
+    pandas, reading = sys.modules.get("pandas"), reading or DEFAULTS
     if pandas and isinstance(data, pandas.Series):  # a frame's row, or its column
         is_row = data.index.inferred_type == "string"
         data = data.to_dict() if is_row else data.to_list() if data.name is None else data.to_frame()
     record = data[0] if isinstance(data, list) and len(data) == 1 else data
     if isinstance(record, Mapping) and not any(map(_is_column, record.values())):
-        table = Table(SOURCE, Record({str(name): cell for name, cell in record.items()}), np.zeros(1, int), "row")
-        table.decimal, table.date_order = (reading.decimal, reading.dates) if reading else (None, None)
-        return table
+        cells = Record({str(name): cell for name, cell in record.items()})
+        return Table(SOURCE, cells, np.zeros(1, int), "row", reading)
     if isinstance(data, Mapping):
         if all(isinstance(cells, Mapping) for cells in data.values()):  # by row label, as a frame's to_dict() gives
             labels = dict.fromkeys(label for cells in data.values() for label in cells)
             data = {name: [cells.get(label) for label in labels] for name, cells in data.items()}
-        columns = list(data.items())
-    elif pandas and isinstance(data, pandas.DataFrame):
-        # Categories of intervals, as `pandas.cut` makes, have no type in Arrow.
-        columns = [
-            (name, cells.cat.rename_categories(str) if _has_intervals(cells) else cells) for name, cells in data.items()
-        ]
-        index = [name for name in data.index.names if name is not None and name not in data.columns]
-        columns += [(name, data.index.get_level_values(name)) for name in index]
-    elif hasattr(data, "__arrow_c_stream__"):
+        return _from_columns(data.items(), reading)
+    if pandas and isinstance(data, pandas.DataFrame):
+        return _from_frame(data, reading)
+    if hasattr(data, "__arrow_c_stream__"):
         return table_from_arrow(SOURCE, pa.table(data), reading, first=0)
-    elif isinstance(data, Collection) and _is_column(data):
-        if all(isinstance(row, Mapping) for row in data):
-            names = dict.fromkeys(name for record in data for name in record)
-            if any(len(record) < len(names) for record in data):
-                if needed:
-                    return table_of([_needed_cells(record, needed, row) for row, record in enumerate(data)], reading)
-                lacking = {name: [row for row, record in enumerate(data) if name not in record] for name in names}
-            columns = [(name, [record.get(name) for record in data]) for name in names]
-        else:
-            header, rows = False, [row if _is_column(row) else [row] for row in data]
-            if len(set(map(len, rows))) > 1:
-                raise ValueError(f"the rows of {SOURCE} differ in length")
-            columns = list(enumerate(zip(*rows, strict=True), 1))
-    else:
+    if not (isinstance(data, Collection) and _is_column(data)):
         raise TypeError(f"expected a path, a record, a list of records, columns or a table, not {type(data).__name__}")
+    if all(isinstance(row, Mapping) for row in data):
+        return _from_records(data, reading, needed)
+    rows = [row if _is_column(row) else [row] for row in data]
+    if len(set(map(len, rows))) > 1:
+        raise ValueError(f"the rows of {SOURCE} differ in length")
+    return replace(_from_columns(list(enumerate(zip(*rows, strict=True), 1)), reading), header=False)
+
+
+def _from_columns(columns: Collection[tuple[object, Collection[object]]], reading: Reading) -> Table:
     if len({len(cells) if _is_column(cells) and not isinstance(cells, Mapping) else None for _, cells in columns}) > 1:
         raise ValueError(f"{SOURCE} must have a single value under every name, or columns of the same length")
     cells = pa.Table.from_arrays([column_of(cells) for _, cells in columns], [str(name) for name, _ in columns])
-    table = table_from_arrow(SOURCE, cells, reading, first=0)
-    table.header, table.index = header, [*table.index, *map(str, index)]
-    for name, records in lacking.items():
-        table.note(np.array(records), f"the record has no key {name!r}, so that cell is taken as missing")
+    return table_from_arrow(SOURCE, cells, reading, first=0)
+
+
+def _from_frame(frame: "pandas.DataFrame", reading: Reading) -> Table:
+    columns = []
+    for name, cells in frame.items():
+        # Categories of intervals, as `pandas.cut` makes, have no type in Arrow.
+        has_intervals = cells.dtype == "category" and cells.cat.categories.inferred_type == "interval"
+        columns.append((name, cells.cat.rename_categories(str) if has_intervals else cells))
+    index = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    table = _from_columns([*columns, *((name, frame.index.get_level_values(name)) for name in index)], reading)
+    return replace(table, index=[*table.index, *map(str, index)])
+
+
+def _from_records(records: Collection[Mapping[object, object]], reading: Reading, needed: Sequence[str]) -> Table:
+    names = dict.fromkeys(name for record in records for name in record)
+    is_uneven = any(len(record) < len(names) for record in records)
+    if is_uneven and needed:
+        return table_of([_needed_cells(record, needed, row) for row, record in enumerate(records)], reading)
+    table = _from_columns([(name, [record.get(name) for record in records]) for name in names], reading)
+    for name in names if is_uneven else ():
+        lacking = np.flatnonzero([name not in record for record in records])
+        table.note(lacking, f"the record has no key {name!r}, so that cell is taken as missing")
     return table
 
 
@@ -109,32 +119,26 @@ def _needed_cells(record: Mapping[object, object], needed: Sequence[str], row: i
     return found
 
 
-def table_from_arrow(source: str, cells: pa.Table, reading: Reading | None = None, first: int = 1) -> Table:
+def table_from_arrow(source: str, cells: pa.Table, reading: Reading = DEFAULTS, first: int = 1) -> Table:
     """Every column keeps its type. `first` is the first row's number."""
-    reading, names = reading or Reading(), column_names(cells.column_names, cells.num_columns)
-    stored_index = (cells.schema.pandas_metadata or {}).get("index_columns", ())
-    columns, not_numbers, notes = {}, [], []
+    names, columns, not_numbers = column_names(cells.column_names, cells.num_columns), {}, []
+    findings = Findings()
     for name, column in zip(names, cells.columns, strict=True):
         try:
             columns[name] = _plain_type(column)
         except pa.ArrowException:
-            notes.append(f"{source}: column {name!r} holds {column.type}, not numbers or text, and is left out")
+            findings.notes.append(
+                f"{source}: column {name!r} holds {column.type}, not numbers or text, and is left out"
+            )
             continue
         if is_text(columns[name]) or pa.types.is_dictionary(column.type):
             not_numbers.append(name)
-    table = Table(
-        source,
-        columns,
-        np.arange(first, first + len(cells)),
-        "row",
-        decimal=reading.decimal,
-        date_order=reading.dates,
-        not_numbers=not_numbers,
-        has_nulls=True,
-        index=[*index_columns(cells.column_names, names), *(name for name in names if name in stored_index)],
+    stored_index = (cells.schema.pandas_metadata or {}).get("index_columns", ())
+    index = [*index_columns(cells.column_names, names), *(name for name in names if name in stored_index)]
+    places = np.arange(first, first + len(cells))
+    return Table(
+        source, columns, places, "row", reading, not_numbers=not_numbers, has_nulls=True, index=index, findings=findings
     )
-    table.notes.extend(notes)
-    return table
 
 
 def column_of(cells: Collection[object]) -> pa.ChunkedArray:
@@ -170,10 +174,6 @@ def _plain_type(cells: pa.ChunkedArray) -> pa.ChunkedArray:
         return pa.chunked_array([chunk for part in values for chunk in part.chunks] or [pa.array([], pa.string())])
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean, pa.types.is_temporal)
     return cells if cells.type == MIXED or any(kind(cells.type) for kind in kinds) else cells.cast(pa.large_string())
-
-
-def _has_intervals(cells: "pandas.Series") -> bool:
-    return cells.dtype == "category" and cells.cat.categories.inferred_type == "interval"
 
 
 def _is_column(value: object) -> bool:

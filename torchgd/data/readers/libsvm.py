@@ -8,12 +8,10 @@ from typing import cast
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 from scipy import sparse
 
 from torchgd.data.readers.column import SAMPLE_ROWS
 from torchgd.data.readers.files import Part, count_of, first_lines
-from torchgd.data.readers.findings import Findings
 from torchgd.data.readers.table import Table
 from torchgd.parallel import read_ahead
 
@@ -35,13 +33,7 @@ def is_libsvm(text: bytearray) -> bool:
 
 def read_libsvm(source: str, parts: Iterable[Part]) -> Iterator[Table]:
     """For each part, a table with the one column "label", empty on lines that have none, and a `matrix`."""
-    findings = Findings()
-    for number, part in enumerate(parts):
-        labels, places, matrix = _parse(source, part)
-        table = Table(source, {LABEL: labels}, places, matrix=matrix, findings=findings, part=number, is_last=part.last)
-        if (row := pc.index(pc.match_substring(labels, ","), True).as_py()) >= 0:
-            raise ValueError(f"{table.where(row)}: {table.cell(row, LABEL)} is several labels, and a row can have one")
-        yield table
+    return (_parse(source, part) for part in parts)
 
 
 def read_whole_libsvm(source: str, parts: Iterable[Part]) -> Table:
@@ -61,9 +53,9 @@ def read_whole_libsvm(source: str, parts: Iterable[Part]) -> Table:
     return Table(source, {LABEL: pa.chunked_array(labels)}, np.concatenate(places), matrix=matrix)
 
 
-def _parse(source: str, part: Part) -> tuple[pa.ChunkedArray, NDArray[np.int64], sparse.csr_matrix]:
-    """The labels, which stay text as in any other table; each row's line; and the features."""
-    from torchgd.data.compiled import scan_libsvm  # Numba is slow to import, and only these files need it
+def _parse(source: str, part: Part) -> Table:
+    """The labels stay text, as in any other table."""
+    from torchgd.data.readers.libsvm_scanner import scan_libsvm  # Numba is slow to import, and only these files need it
 
     text, entries = np.frombuffer(part.text, np.uint8), count_of(":", part.text)
     values, indices, letters = np.empty(entries), np.empty(entries, np.int32), np.empty(len(text), np.uint8)
@@ -78,12 +70,14 @@ def _parse(source: str, part: Part) -> tuple[pa.ChunkedArray, NDArray[np.int64],
     labels = pa.chunked_array([pa.LargeStringArray.from_buffers(count, *buffers)])
     values, indices = values[: ends[-1]], indices[: ends[-1]]
     matrix = sparse.csr_matrix((values, indices, ends), (count, indices.max(initial=0) + 1))
-    places = part.before + lines[1:]
+    table = Table(source, {LABEL: labels}, part.before + lines[1:], matrix=matrix)
     if not matrix.has_canonical_format:  # some line's indices do not rise
         matrix.sum_duplicates()
         if len(shorter := np.flatnonzero(matrix.indptr[1:] < rows[1 : count + 1, 1])):
-            raise ValueError(f"{source}, line {places[shorter[0]]}: has the same index twice. {LABEL_WEIGHTS}")
-    return labels, places, matrix
+            raise ValueError(f"{table.where(shorter[0])}: has the same index twice. {LABEL_WEIGHTS}")
+    if (row := pc.index(pc.match_substring(labels, ","), True).as_py()) >= 0:
+        raise ValueError(f"{table.where(row)}: {table.cell(row, LABEL)} is several labels, and a row can have one")
+    return table
 
 
 def _fault_of(pair: str) -> str:

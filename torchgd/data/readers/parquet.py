@@ -3,7 +3,6 @@
 import base64
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import pyarrow as pa
 
 from torchgd.data.readers import files
 from torchgd.data.readers.column import SAMPLE_ROWS
-from torchgd.data.readers.findings import Findings
 from torchgd.data.readers.frames import table_from_arrow
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.table import Table
@@ -33,18 +31,17 @@ def is_parquet(path: Path) -> bool:
 def read_parquet(path: Path, reading: Reading, whole: bool) -> Iterator[Table]:
     if (path / "_delta_log").is_dir():  # whose files hold deleted rows too
         raise ValueError(f"{path} is a Delta Lake table, which torchgd does not read. Save it as plain Parquet")
-    findings, before = Findings(), 0
+    first = 1
     try:
         rows, columns, parts = _open(path, whole)
         categorical = _categorical_columns(next(_members(path)) if path.is_dir() else path)
         if whole and (size := rows * columns) > MAX_CELLS:
             raise ValueError(f"{path} has {size:,} cells, and the limit is {MAX_CELLS:,}. train --stream has none")
-        for part, cells in enumerate([pa.concat_tables(parts)] if whole else parts):
-            table = table_from_arrow(str(path), cells, reading, first=before + 1)
+        for cells in [pa.concat_tables(parts)] if whole else parts:
+            table = table_from_arrow(str(path), cells, reading, first)
             table.not_numbers = [*table.not_numbers, *categorical]
-            findings.notes += [] if part else table.notes
-            before += len(table)
-            yield replace(table, findings=findings, part=part, is_last=before == rows)
+            first += len(table)
+            yield table
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{path} is damaged, or is not a Parquet file: {error}") from error
 

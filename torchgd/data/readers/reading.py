@@ -12,11 +12,12 @@ import pyarrow as pa
 
 from torchgd.data.readers import files
 from torchgd.data.readers.delimited import read_delimited
-from torchgd.data.readers.files import Part, read_text, text_parts
+from torchgd.data.readers.files import joined, text_parts
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.libsvm import LABEL, is_libsvm, read_libsvm, read_whole_libsvm
 from torchgd.data.readers.parquet import is_parquet, read_parquet
 from torchgd.data.readers.table import Table
+from torchgd.data.readers.totals import without_totals
 from torchgd.data.readers.workbook import read_workbook
 
 TEXT, FILE = "text", "file"  # a folder's columns, beside its label
@@ -68,12 +69,12 @@ def read_parts(path: str | os.PathLike[str], reading: Reading | None = None, who
         tables = _read_lines(path, reading, whole or not path.is_file())
     # A part without rows is passed over, so each is held back until it is known whether it is the last with any.
     held = None
-    for table in tables:
-        if len(table):
-            if held is not None:
-                held.top_marks()  # while the first rows are at hand
-                yield held
-            held = table
+    for table in filter(len, tables):
+        if held is not None:
+            held.top_marks()  # while the first rows are at hand
+            held.is_last, table.part, table.findings = False, held.part + 1, held.findings
+            yield held
+        held = table
     if held is None:
         raise ValueError(f"{path} has no rows of data")
     held.is_last = True
@@ -85,17 +86,15 @@ def _read_lines(path: Path, reading: Reading, whole: bool) -> Iterator[Table]:
         with path.open("rb") as file:
             if kind := WORKBOOK_STARTS.get(file.read(4)):
                 raise ValueError(f"{path} is not text but {kind}. Give its name the right ending, or save it as CSV")
-    parts = text_parts(path, reading.encoding)
-    parts = files.within_limit(path, parts) if whole else parts
+    parts = text_parts(path, reading.encoding, whole)
     first = next(parts)
     if re.match(rb"(?i)(?:\s*%.*\n)*\s*@relation\s", first.text):
         raise _not_read(path, "ARFF")
     if reading.separator is None and is_libsvm(first.text):
-        parts = chain([first], files.joined(parts, LIBSVM_PARTS))
+        parts = chain([first], joined(parts, LIBSVM_PARTS))
         return iter([read_whole_libsvm(str(path), parts)]) if whole else read_libsvm(str(path), parts)
-    parts = chain([first], parts)
-    parts = iter([Part(files.text_of(parts))]) if whole else parts
-    return read_delimited(str(path), parts, reading, partial(text_parts, path, reading.encoding))
+    parts = joined(chain([first], parts), None if whole else 1)
+    return without_totals(read_delimited(str(path), parts, reading, partial(text_parts, path, reading.encoding)))
 
 
 def _not_read(path: Path, format_name: str) -> ValueError:
@@ -109,7 +108,7 @@ def _read_folder(path: Path, reading: Reading) -> Table:
     cells = {
         FILE: [file.as_posix() for file in shown],
         LABEL: [file.parts[0] if file.parent.name else "" for file in shown],
-        TEXT: [read_text(path / file, reading.encoding).decode() for file in shown],
+        TEXT: [next(joined(text_parts(path / file, reading.encoding, whole=True))).text.decode() for file in shown],
     }
     columns = {name: pa.chunked_array([values], pa.large_string()) for name, values in cells.items()}
     table = Table(str(path), columns, np.array(cells[FILE]), FILE)

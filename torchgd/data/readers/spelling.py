@@ -107,8 +107,9 @@ def distinct_values(counts: Mapping[str, int], spelling: str = "auto", kept: Col
         if spelling == "exact" or (has_codes and NUMBER.fullmatch(key)):
             values += sorted(groups[key])
         else:
-            code = spelling == "auto" and len(key) <= SHORT and key.isalpha()
-            values += sorted([commonest, *(value for value, count in others if code and count > RARE * most)])
+            is_code = spelling == "auto" and len(key) <= SHORT and key.isalpha()
+            common = (value for value, count in others if is_code and count > RARE * most)
+            values += sorted([commonest, *(value for value in common if value.lower() == commonest.lower())])
     return values
 
 

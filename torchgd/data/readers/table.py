@@ -1,17 +1,29 @@
 """The rows of a user's file, each with its place in the file, and the conventions that its columns are read in."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, SupportsInt, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, SupportsInt, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from torchgd.data.readers.column import SAMPLE_ROWS, Column, Evidence, Levels, Numbers, Rows, as_mask, is_blank, is_text
+from torchgd.data.readers.column import (
+    SAMPLE_ROWS,
+    Column,
+    Evidence,
+    Levels,
+    Numbers,
+    Rows,
+    as_mask,
+    blank_cells,
+    is_text,
+)
 from torchgd.data.readers.dates import ORDERS
 from torchgd.data.readers.findings import Example, Finding, Findings
+from torchgd.data.readers.layout import DEFAULTS, Reading
 from torchgd.data.readers.numbers import MARKS, UnitRule
 from torchgd.data.readers.spelling import find_name
 
@@ -37,11 +49,12 @@ class Table:
         columns: text as it was written, or typed cells.
         places: each row's line or row number from 1, or its file in a folder.
         place_word: what `places` counts.
+        reading: the user's options.
         header: whether the file named its columns. If not, they are "1", "2", ...
         broken: the rows that could not be split into the columns. Their cells are empty.
+        totals: the rows that add up others, if they were kept so that every record gets a prediction.
         matrix: a LIBSVM file's features, as a SciPy CSR matrix with a column for each index from 0.
         separator: a CSV file's.
-        decimal, date_order: the conventions that the user named.
         not_numbers: the columns that a typed file stores as text or as categories.
         has_nulls: whether the format marks missing cells itself, as Parquet and data frames do.
         index: the columns that hold a data frame's row labels.
@@ -54,12 +67,12 @@ class Table:
     columns: Mapping[str, pa.ChunkedArray]
     places: NDArray[Any]
     place_word: str = "line"
+    reading: Reading = DEFAULTS
     header: bool = True
     broken: Rows = field(default_factory=lambda: np.empty(0, np.intp))
+    totals: Rows = field(default_factory=lambda: np.empty(0, np.intp))
     matrix: "csr_matrix | None" = None
     separator: str | None = None
-    decimal: str | None = None
-    date_order: str | None = None
     not_numbers: Collection[str] = ()
     has_nulls: bool = False
     index: Collection[str] = ()
@@ -84,9 +97,33 @@ class Table:
     def filled_width(self) -> int:
         """The number of columns, not counting empty ones at the end."""
         columns = list(self.columns.values())
-        while columns and is_blank(columns[-1]):
+        while columns and is_text(columns[-1]) and blank_cells(columns[-1]).all():
             columns.pop()
         return len(columns)
+
+    def row(self, row: int) -> list[str]:
+        """A row of a table of text."""
+        return [(cells[row].as_py() or "").strip() for cells in self.columns.values()]
+
+    def empty_rows(self) -> Rows:
+        """Those of a table of text."""
+        empty = np.ones(len(self), bool)
+        for cells in self.columns.values():
+            if empty.all():
+                empty = blank_cells(cells)
+            elif empty.any():
+                empty[empty] = blank_cells(cells.filter(empty))
+        return np.flatnonzero(empty)
+
+    def without(self, rows: Rows) -> Self:
+        if not len(rows):
+            return self
+        keep = np.ones(len(self), bool)
+        keep[rows] = False
+        columns, moved = {name: cells.filter(keep) for name, cells in self.columns.items()}, np.cumsum(keep) - 1
+        return replace(
+            self, columns=columns, places=self.places[keep], broken=moved[self.broken], totals=moved[self.totals]
+        )
 
     def where(self, row: int, column: str | None = None) -> str:
         return f"{self.source}, {self.place_word} {self.places[row]}" + (f", column {column!r}" if column else "")
@@ -105,9 +142,15 @@ class Table:
         return self.findings[topic].count
 
     def note(self, rows: Rows, message: str, column: str | None = None, topic: str = "") -> None:
-        """Record something about these rows, if there are any. A message that quotes the first needs a `topic`."""
+        """Tell the user something about these rows, if there are any.
+
+        Args:
+            message: in which "{cell}" stands for the column's cell in the first of them.
+            topic: joins the notes of a file's parts, if their messages differ.
+        """
         if len(rows):
-            self.found(topic or message, rows, column, message)
+            text = message.replace("{cell}", self.cell(rows[0], column), 1) if column else message
+            self.found(topic or message, rows, column, text)
             self.findings.note((topic or message, column))
 
     def find(self, name: str) -> str:
@@ -118,7 +161,7 @@ class Table:
         if found is None:
             hint = "" if self.header else ". It was read as having no header: if it has one, add --header"
             if self.separator and len(self):
-                top = [*self.columns, *(cells[0].as_py() or "" for cells in self.columns.values())]
+                top = [*self.columns, *self.row(0)]
                 hint = f". {SINGLE_QUOTES}" if f"'{name}'".lower() in "".join(top).lower() else hint
             raise ValueError(f"{self.source} has no column {name!r}. Its columns are {listed([*self.columns])}{hint}")
         return found
@@ -157,17 +200,11 @@ class Table:
             ValueError: the column mixes decimal marks, or nothing shows whether 1.234 or 1,234 is over a thousand.
         """
         name, column = self.find(name), self.column(name)
-
-        def compute() -> Numbers:
-            evidence = column.mark_evidence
-            mark = self.decimal or self._settle(
-                name, DECIMAL_OPTIONS, evidence, decimal, lambda: self._likely_mark(name, evidence, decimal)
-            )
-            if unit_rule == "required":
-                self._require_unit(name, unit, mark)
-            return column.numbers(unit, mark, unit_rule)._replace(convention=mark)
-
-        return self.cached(("numbers", name, unit, decimal, unit_rule), compute)
+        likely = partial(self._likely_mark, name, decimal)
+        mark = self.reading.decimal or self._settle(name, DECIMAL_OPTIONS, column.mark_evidence, decimal, likely)
+        if unit_rule == "required":
+            self._require_unit(name, unit, mark)
+        return column.numbers(unit, mark, unit_rule)._replace(convention=mark)
 
     def _require_unit(self, name: str, unit: str, mark: str | None) -> None:
         """Among percentages 0.25 may mean 25%, and among millions 500 may be no million."""
@@ -191,12 +228,8 @@ class Table:
             ValueError: the column mixes orders, or nothing shows which day 01/02/2024 is.
         """
         name, column = self.find(name), self.column(name)
-
-        def compute() -> Numbers:
-            found = self.date_order or self._settle(name, DATE_OPTIONS, column.order_evidence, order, lambda: order)
-            return column.dates(found, with_time)._replace(convention=found)
-
-        return self.cached(("dates", name, order, with_time), compute)
+        found = self.reading.dates or self._settle(name, DATE_OPTIONS, column.order_evidence, order, lambda: order)
+        return column.dates(found, with_time)._replace(convention=found)
 
     def _settle(
         self,
@@ -236,19 +269,20 @@ class Table:
     def _example(self, row: int, name: str) -> Example:
         return Example(self.places[row], self.where(row, name), self.cell(row, name))
 
-    def _likely_mark(self, name: str, evidence: Evidence, saved: str | None) -> str | None:
+    def _likely_mark(self, name: str, saved: str | None) -> str | None:
         """The decimal mark of a column whose own cells prove none."""
-        if saved and evidence.doubtful is None:
+        doubtful = self.column(name).mark_evidence.doubtful
+        if saved and doubtful is None:
             return saved
         # Where training settled the mark, only columns that had the same one then can show that it has changed.
         trained = self.findings.trained_marks
         shown = {mark for other, mark in self.top_marks().items() if not saved or trained.get(other) == saved}
         if shown:
             return shown.pop() if len(shown) == 1 else None
-        if saved or evidence.doubtful is None:
+        if saved or doubtful is None:
             return saved
         # Files with decimal commas have semicolons or tabs between their fields.
-        has_comma = "," in self.cell(evidence.doubtful, name)
+        has_comma = "," in self.cell(doubtful, name)
         return "." if self.separator == "," or (self.separator != ";" and not has_comma) else None
 
     def top_marks(self) -> dict[str, str]:

@@ -13,18 +13,11 @@ import pyarrow as pa
 
 from torchgd.data.readers.column import SAMPLE_ROWS, is_text
 from torchgd.data.readers.frames import column_of, mixed_column
-from torchgd.data.readers.layout import (
-    TITLE_ROWS,
-    Reading,
-    column_names,
-    find_header,
-    note_title,
-    row_naming,
-    tidy,
-    usual_width,
-)
+from torchgd.data.readers.layout import TITLE_ROWS, Reading, column_names, find_layout, row_naming, usual_width
 from torchgd.data.readers.spelling import find_name
 from torchgd.data.readers.table import Table, listed
+from torchgd.data.readers.tidying import tidy
+from torchgd.data.readers.totals import without_totals
 
 if TYPE_CHECKING:
     from python_calamine import CalamineSheet
@@ -35,21 +28,23 @@ def read_workbook(path: Path, reading: Reading) -> Table:
     (top, left), cells = sheet.start or (0, 0), _cells(sheet)
     if not usual_width(top_rows := _shown(cells[:SAMPLE_ROWS]))[0]:
         raise ValueError(f"{path} has no rows of data")
-    header, first = find_header(top_rows, reading)
+    layout = find_layout(top_rows, reading)
+    header, first = layout.header, layout.start
     # Only the first of merged cells holds their value, which is meant for each row that they span.
     for (start, column), (end, _) in sheet.merged_cell_ranges if _has_merges(path) else ():
         if start - top >= first and 0 <= column - left < len(cells[0]):
             for row in cells[start - top : end - top + 1]:
                 row[column - left] = cells[start - top][column - left]
     columns, shown = column_names(header, len(cells[0])), _shown(cells[first:])
-    texts = {name: pa.chunked_array([[row[at] for row in shown]], pa.string()) for at, name in enumerate(columns)}
+    texts = {
+        name: pa.chunked_array([[row[at] or None for row in shown]], pa.string()) for at, name in enumerate(columns)
+    }
     places = top + 1 + np.arange(first, len(cells))
-    table = Table(str(path), texts, places, "row", bool(header), decimal=reading.decimal, date_order=reading.dates)
+    table = Table(str(path), texts, places, "row", reading, bool(header))
     if len(names) > 1 and not reading.sheet:
         table.notes.append(f"{path}: read the sheet {sheet.name!r}. --sheet chooses among {listed(names)}")
-    note_title(table, top_rows[: first - bool(header)])
     _note_errors(table, sheet.to_python(preserve_errors=True)[first:])
-    table = tidy(table, header, (lambda rows: np.ones(len(rows), bool)) if reading.every_record else None)
+    (table,) = without_totals(iter([tidy(table, layout, is_record=lambda rows: np.ones(len(rows), bool))]))
 
     rows, percent = [cells[place - top - 1] for place in table.places], _percent_columns(path, sheet.name, top + first)
     typed = {

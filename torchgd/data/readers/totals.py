@@ -1,0 +1,215 @@
+"""The rows of a report that add up others.
+
+A report sets its totals apart in one way: by a label such as "Total North", by leaving some column empty, or not at
+all. Each way is tried on the file's first rows, and one is believed only if the rows that it marks add up so often, and
+to so many digits, that chance is ruled out. Evidence is counted in digits: n of them are a chance of 1 in 10ⁿ.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from torchgd.data.readers.column import Column, Floats, Mask, Rows, as_mask, blank_cells, contains
+from torchgd.data.readers.layout import is_word, numeric_columns
+from torchgd.data.readers.spelling import value_key
+from torchgd.data.readers.table import Table
+
+TOTAL = (
+    r"(grand |sub-?|sous-)?totals?|sum|(zwischen)?summe|gesamt|(sub)?(totale|totaal)|suma|итого|всего|"
+    r"合计|合計|总计|小计|小計|합계|소계"
+)
+LABEL = rf"(?i)^\s*((\S+ ){{0,3}}({TOTAL})|({TOTAL}):?( \S+){{1,3}}):?\s*$"  # as "North Total" or "Total North"
+LABEL_COLUMNS, SUMMED_COLUMNS = 3, 30  # at the left, where labels and where numbers are looked for
+FEW_ROWS, TOP_ROWS, TOP_BYTES = 20, 10_000, 2**22  # that show which columns hold numbers; and whether it is a report
+LEVELS = 4  # of totals within totals
+UNIT = 1e-4  # numbers are counted in whole units, so that their sums are exact
+# In digits of evidence: what is certain, what labels are worth, and what each total that nothing marks must pay.
+CERTAIN, LABELLED, UNMARKED = 4, 3, 2
+
+Marking = Literal["labelled", "unmarked"] | int  # or else labelled or empty in the column of this index
+
+
+def without_totals(tables: Iterator[Table]) -> Iterator[Table]:
+    """The parts of a file without their totals. Where every record is to stay, they are listed in `totals` instead."""
+    ahead: list[Table] = []
+
+    def top(rows: int) -> pa.Table:
+        while sum(map(len, ahead)) < rows and (table := next(tables, None)) is not None:
+            ahead.append(table)
+        return pa.concat_tables(map(_left_columns, ahead), promote_options="permissive")[:rows]
+
+    sample = [[cell or "" for cell in row.values()] for row in top(FEW_ROWS).to_pylist()]
+    numeric = np.flatnonzero(numeric_columns(sample)).tolist()
+    report = None
+    if numeric:
+        row_bytes = sum(len(cell) for row in sample for cell in row) // len(sample) + 10 * len(ahead[0].columns)
+        mark = _decimal_mark(ahead[0], [row[index] for row in sample for index in numeric])
+        report = _report_of(top(min(TOP_ROWS, TOP_BYTES // row_bytes)), numeric, mark)
+    while (table := ahead.pop(0) if ahead else next(tables, None)) is not None:
+        yield _without(table, report) if numeric and len(table) else table
+
+
+def _without(table: Table, report: "_Report | None") -> Table:
+    cells, footer = _left_columns(table), _footer(table)
+    totals = np.setdiff1d(report.totals(cells), footer) if report else footer[:0]
+    doubtful = np.setdiff1d(np.flatnonzero(_labelled(cells)), [*totals, *footer])
+    table.note(doubtful, "labelled like a total, but read as data. Delete such rows if they add up others")
+    if table.reading.every_record:
+        table.note(totals, "a total of the rows above it, which gets a prediction but counts in no score")
+        table = replace(table, totals=totals)
+    else:
+        table.note(totals, "a total of the rows above it, skipped")
+    table.note(footer, "a row of totals, skipped")
+    return table.without(footer if table.reading.every_record else np.append(totals, footer))
+
+
+def _footer(table: Table) -> Rows:
+    """The file's last row, whatever its numbers, if its only word is one for "total" that its column has just there."""
+    rows = np.arange(len(table) if table.is_last else 0)
+    if len(rows) and not any(table.row(rows[-1])):
+        rows = np.delete(rows, table.empty_rows())
+    if len(rows) > 3:
+        words = [(name, cell) for name, cell in zip(table.columns, table.row(rows[-1]), strict=True) if is_word(cell)]
+        for name, word in words if len(words) == 1 else ():
+            if re.fullmatch(TOTAL, value_key(word).removesuffix(":")) and table.column(name).count(word) == 1:
+                return rows[-1:]
+    return rows[:0]
+
+
+def _left_columns(table: Table) -> pa.Table:
+    return pa.table(dict(islice(table.columns.items(), SUMMED_COLUMNS)))
+
+
+def _labelled(cells: pa.Table) -> Mask:
+    labelled = np.zeros(len(cells), bool)
+    for column in cells.columns[:LABEL_COLUMNS]:
+        if contains(column, f"(?i){TOTAL}"):
+            labelled |= as_mask(pc.match_substring_regex(column, LABEL))
+    return labelled
+
+
+def _decimal_mark(table: Table, numbers: list[str]) -> str:
+    against = Column(pa.chunked_array([numbers])).mark_evidence.against
+    has_commas = "." in against or (table.separator == ";" and "," not in against)
+    return table.reading.decimal or ("," if has_commas else ".")
+
+
+def _report_of(top: pa.Table, numeric: list[int], mark: str) -> "_Report | None":
+    """The way of marking totals that the first rows bear out best, if that is certain."""
+    numbers, labelled = _numbers(top, numeric, mark), _labelled(top)
+    evidence: dict[Marking, float] = {"unmarked": _Sums(len(numeric)).evidence(numbers, None)}
+    if labelled.any():
+        evidence["labelled"] = LABELLED + _Sums(len(numeric)).evidence(numbers, labelled)
+    tried = {labelled.tobytes()}
+    for index, column in enumerate(top.columns):
+        if (marked := labelled | blank_cells(column)).tobytes() not in tried:
+            tried.add(marked.tobytes())
+            evidence[index] = _Sums(len(numeric)).evidence(numbers, marked)
+    best = max(evidence, key=evidence.__getitem__)
+    return _Report(numeric, mark, best, _Sums(len(numeric))) if evidence[best] >= CERTAIN else None
+
+
+def _numbers(cells: pa.Table, numeric: list[int], mark: str) -> Floats:
+    values = np.column_stack([Column(cells.column(index)).numbers("", mark).values for index in numeric])
+    return np.rint(values.clip(-(2**62) * UNIT, 2**62 * UNIT) / UNIT)
+
+
+@dataclass
+class _Report:
+    """Finds the totals in each part of a report in turn."""
+
+    numeric: list[int]
+    mark: str
+    marking: Marking
+    sums: "_Sums"
+
+    def totals(self, cells: pa.Table) -> Rows:
+        numbers, marked = _numbers(cells, self.numeric, self.mark), _labelled(cells)
+        if isinstance(self.marking, int):
+            marked |= blank_cells(cells.column(self.marking))
+        checked = self.sums.check(numbers, None if self.marking == "unmarked" else marked)
+        return np.array([row for row, digits in checked if digits >= 0], np.intp)
+
+
+class _Sums:
+    """Running sums, as the program that wrote a report keeps them.
+
+    The first is of the rows since the last marked one. The others are since the last total of each level or above.
+    """
+
+    def __init__(self, width: int) -> None:
+        self._sums = np.zeros((1 + LEVELS, width))
+        self._steps = np.zeros((1 + LEVELS, width), np.int64)  # the greatest common divisors of what was added
+        self._counts = np.zeros((1 + LEVELS, 1), np.int64)
+        self._last = np.zeros(width)
+
+    def evidence(self, numbers: Floats, marked: Mask | None) -> float:
+        """That the marked rows are totals."""
+        total = 0.0
+        for _, digits in self.check(numbers, marked):
+            if (total := total + digits) < -2 * CERTAIN:
+                break
+        return total
+
+    def check(self, numbers: Floats, marked: Mask | None) -> Iterator[tuple[int, float]]:
+        """Each row that may be a total, with its evidence: −1 for one that is none, or not certainly one."""
+        rows = np.flatnonzero(~np.isnan(numbers).all(1))
+        numbers, start = numbers[rows], 0
+        for at in self._unmarked(numbers) if marked is None else np.flatnonzero(marked[rows]).tolist():
+            self._add(numbers[start:at])
+            level, digits, all_fit = self._compare(numbers[at])
+            if not (adds_up := digits >= 0 and (all_fit or marked is not None)):
+                self._add(numbers[at : at + 1])
+            ended = slice(max(level, 1) + 1 if adds_up else 1)
+            self._sums[ended] = self._steps[ended] = self._counts[ended] = 0
+            start, digits = at + 1, digits - UNMARKED if marked is None else digits
+            yield rows[at], digits if adds_up and digits >= 0 else -1
+        self._add(numbers[start:])
+
+    def _unmarked(self, numbers: Floats) -> Iterator[int]:
+        """The rows whose numbers, all taken together, are about those of one of the sums as they then stand."""
+        sizes, start = np.nansum(numbers, 1), 0
+        added = np.cumsum(sizes) - sizes
+        before = self._sums.sum(1, keepdims=True)
+        while start < len(sizes):
+            rows = slice(start, start + TOP_ROWS // 10)
+            misses = np.abs(before + added[rows] - sizes[rows]).min(0)
+            if len(near := np.flatnonzero(misses < 1e-3 * np.abs(sizes[rows]))):
+                yield (at := start + near[0])
+                start, before = at + 1, self._sums.sum(1, keepdims=True) - added[at] - sizes[at]
+            else:
+                start = rows.stop
+
+    def _add(self, numbers: Floats) -> None:
+        if len(numbers):
+            whole: NDArray[np.int64] = np.where(np.isnan(numbers), 0, numbers).astype(np.int64)
+            self._sums += whole.sum(0, dtype=float)
+            self._steps = np.gcd(self._steps, np.gcd.reduce(whole))
+            self._counts += len(numbers)
+            self._last = numbers[-1]
+
+    def _compare(self, row: Floats) -> tuple[int, float, bool]:
+        """The level that the row fits best, the evidence that this is no chance, and whether several numbers all fit.
+
+        A sum counts for its digits in steps of what was added: so 100 + 200 for as little as 1 + 2, and zeros or a
+        group of one for nothing. It may be off by rounding. A number that is no sum, as a mean is, costs a digit.
+        """
+        filled, misses = ~np.isnan(row), np.abs(self._sums - row)
+        rounding = np.minimum(self._counts // 2 * self._steps.astype(float), np.abs(row) / 100)
+        fits = (misses <= rounding) & (self._counts > 0)
+        digits = np.log10(np.fmax(np.abs(row) / (self._steps + 2 * misses + 0.5), 1))
+        totals = np.where(fits, digits, -1.0 * filled).sum(1)
+        level = int(totals.argmax())
+        total, telling = totals[level], fits[level] & (digits[level] > 0)
+        # Columns that are multiples of one another, as of miles and kilometres, all add up if one does.
+        shares = self._last[telling] / row[telling]
+        if len(shares) > 1 and np.ptp(shares) < np.abs(shares[0]) / 1000:
+            total = min(total, digits[level, telling].min())
+        return level, total, bool(1 < fits[level].sum() == filled.sum())
