@@ -32,7 +32,7 @@ class Augmented:
     Y: Vector
     weights: Vector | None
     origin: Floats
-    target_origin: Vector
+    target_origin: Floats
     columns: Indices | None = field(default=None, kw_only=True)
 
     @property
@@ -108,7 +108,7 @@ def about_mean(gram: Vector, intercept: bool = True) -> tuple[Vector, Vector]:
     return gram[1:, 1:] - np.outer(gram[0, 1:], mean), mean
 
 
-def centred_row_products(products: Vector, shares: Vector) -> Vector:
+def centred_row_products(products: Floats, shares: Vector) -> Vector:
     """From XXᵀ, the same for the rows less their mean, in which each row has this share."""
     with_mean = products @ shares
     return products - with_mean[:, None] + (shares @ with_mean - with_mean)
