@@ -1,7 +1,6 @@
 """What the linear estimators share: `fit` by a solver, `partial_fit` by gradient descent, and scores."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -16,7 +15,7 @@ from torchgd.matrix.arrays import Features, Vector, Weights
 from torchgd.matrix.rows import MemoryRows
 from torchgd.matrix.scores import best_outputs, linear_scores
 from torchgd.measures import Linear
-from torchgd.solvers.linear import choose, settled, solve, with_device
+from torchgd.solvers.linear import prepare, settled
 from torchgd.solvers.solution import GRADIENT_METHODS, Settings, Solution
 
 
@@ -57,14 +56,13 @@ class LinearEstimator(Estimator):
         self, objective: Objective, rows: MemoryRows, validation: Validation, start: Weights | None = None
     ) -> Solution:
         """Minimise the objective, and keep the result."""
-        settings = with_device(objective, rows, self._settings())
-        objective, near = settled(objective, rows, settings)
-        method, model = choose(objective, rows, settings).name, Linear(objective.loss, rows.outputs)
-        solution = self._run(partial(solve, objective, rows, settings, start or near), method, model, rows, validation)
+        prepared = prepare(objective, rows, self._settings(), start)
+        loss = prepared.task.objective.loss
+        solution = self._run(prepared.run, prepared.method, Linear(loss, rows.outputs), rows, validation)
         self._set_weights(*solution.found)
         self.n_samples_seen_ = float(len(rows.y) if rows.weights is None else rows.weights.sum())
-        if objective.loss.parameters:
-            (self.delta_,) = objective.loss.parameters
+        if loss.parameters:
+            (self.delta_,) = loss.parameters
         return solution
 
     def _has_partial_fit(self) -> bool:

@@ -20,7 +20,7 @@ from torchgd.pipeline.options import LINEAR, WITH_C, Kind, Learner
 from torchgd.pipeline.predictor import Predictor, describe_estimator, described
 from torchgd.pipeline.sources import EncodedRows
 from torchgd.progress import watch
-from torchgd.solvers.linear import choose, settled, solve, with_device
+from torchgd.solvers.linear import prepare
 from torchgd.solvers.solution import Settings, Solution
 
 MAX_DENSE_CELLS = 200_000_000
@@ -110,15 +110,13 @@ def fit(
     if learner.model not in LINEAR or (learner.model, learner.C) == (Kind.SVM, math.inf):
         predictor = _fit_estimator(learner, rows, settings.seed, callbacks)
     else:
-        objective = objective_of(learner, problem.outputs)
-        settings = with_device(objective, problem, settings)
-        objective, near = settled(objective, problem, settings)
         start = (checkpoint.start if checkpoint else None) or start
-        start = start if start and start[0].shape == (problem.outputs, problem.features) else near
+        start = start if start and start[0].shape == (problem.outputs, problem.features) else None
+        prepared = prepare(objective_of(learner, problem.outputs), problem, settings, start)
         with watch(
-            choose(objective, problem, settings).name,
+            prepared.method,
             callbacks,
-            Linear(objective.loss, problem.outputs),
+            Linear(prepared.task.objective.loss, problem.outputs),
             problem.read(0)[:2],
             settings.passes or settings.max_iter,
             rows=len(rows),
@@ -127,7 +125,7 @@ def fit(
         ) as watcher:
             if checkpoint:
                 checkpoint.watcher = watcher
-            solution = solve(objective, problem, settings, start, watcher, checkpoint)
+            solution = prepared.run(watcher, checkpoint)
             watcher.finish(solution.converged)
         predictor = _linear_predictor(learner, rows, solution, settings.seed)
     return Fit(replace(rows.model, predictor=predictor, calibration=predictor.own_calibration()), learner, solution)

@@ -36,9 +36,16 @@ MOST_SCORES = 1 << 22  # rows times outputs. The compiled solvers keep eight num
 TALL = 1 << 23  # entries. Dual ascent visits rows at random, which is slow once they are far beyond the cache
 
 
-class Choice(NamedTuple):
-    name: str
+class Prepared(NamedTuple):
+    """A fit that is ready to run, with the name of the method that it starts with."""
+
+    method: str
     solver: Solver
+    task: Task
+
+    def run(self, watcher: Watcher, checkpoint: Checkpoint | None = None) -> Solution:
+        """A fit that resumes from the checkpoint ends exactly as it would have. Only methods that stream use it."""
+        return self.solver(self.task._replace(watcher=watcher, checkpoint=checkpoint))
 
 
 def _refusal(objective: Objective, method: str, where: str = "") -> ValueError:
@@ -68,7 +75,7 @@ def takes_compiled_svm(objective: Objective, rows: MemoryRows, settings: Setting
     return settings.certify or (pass_work(rows.outline, rows.outputs) > COMPILED_WORK and not many_scores)
 
 
-def with_device(objective: Objective, rows: Rows, settings: Settings) -> Settings:
+def _with_device(objective: Objective, rows: Rows, settings: Settings) -> Settings:
     """The settings, with the device chosen. A GPU helps the smooth solver to classify dense rows that it can keep."""
     loss, saving = objective.loss, 0.0
     smooth = loss.curvature and loss.takes_classes and not objective.penalty.l1 and settings.method == "auto"
@@ -77,8 +84,7 @@ def with_device(objective: Objective, rows: Rows, settings: Settings) -> Setting
     return replace(settings, device=choose_device(settings.device, saving))
 
 
-def choose(objective: Objective, rows: Rows, settings: Settings) -> Choice:
-    """The method that a fit starts with."""
+def _choose(objective: Objective, rows: Rows, settings: Settings) -> tuple[str, Solver]:
     (loss, penalty, _), method = objective, settings.method
     if not isinstance(rows, MemoryRows):
         require_streamable(objective, settings)
@@ -87,20 +93,20 @@ def choose(objective: Objective, rows: Rows, settings: Settings) -> Choice:
             raise _refusal(objective, method)
         from torchgd.solvers.proximal import solve_proximal
 
-        return Choice("proximal", solve_proximal)
+        return "proximal", solve_proximal
     if method in GRADIENT_METHODS:
-        return Choice(method, _descend)
+        return method, _descend
     if isinstance(rows, MemoryRows):
         if loss is SQUARED and method in ("auto" if settings.device == "cpu" else "", *least_squares.METHODS):
-            return Choice(least_squares.choose_method(objective, rows, method), least_squares.solve)
+            return least_squares.choose_method(objective, rows, method), least_squares.solve
         if takes_compiled_svm(objective, rows, settings):
             from torchgd.solvers.svm import linear
 
-            return Choice(linear.first_method(objective, rows, settings), linear.solve_svm)
+            return linear.first_method(objective, rows, settings), linear.solve_svm
     if method not in ("auto", "newton") or not loss.curvature:
         raise _refusal(objective, method)
     name = "newton" if plan_for(objective, rows).exact else "lbfgs"
-    return Choice(name, solve_certified if settings.certify else solve_smooth)
+    return name, solve_certified if settings.certify else solve_smooth
 
 
 def _descend(task: Task) -> Solution:
@@ -119,19 +125,23 @@ def settled(objective: Objective, rows: Rows, settings: Settings) -> tuple[Objec
     return with_threshold(objective, rows, lambda own, start: solve(own, rows, rough, start).found)
 
 
+def prepare(objective: Objective, rows: Rows, settings: Settings, start: Weights | None = None) -> Prepared:
+    """Choose the device, the loss's parameters and the method. Some methods can use a `start` near the optimum."""
+    settings = _with_device(objective, rows, settings)
+    objective, near = settled(objective, rows, settings)
+    return Prepared(
+        *_choose(objective, rows, settings), Task(objective, rows, settings, start or near, Watcher(), None)
+    )
+
+
 def solve(
     objective: Objective,
     rows: Rows,
     settings: Settings | None = None,
     start: Weights | None = None,
-    watcher: Watcher | None = None,
     checkpoint: Checkpoint | None = None,
 ) -> Solution:
-    """Minimise the objective over the rows.
-
-    Args:
-        start: weights near the optimum, for the methods that can use them.
-        checkpoint: for the methods that stream. A fit that resumes from it ends exactly as it would have.
+    """Minimise the objective over the rows, unwatched.
 
     Example:
         >>> import numpy as np
@@ -142,7 +152,4 @@ def solve(
         >>> solution.converged, (-solution.bias / solution.weights).round(6).item()
         (True, 2.0)
     """
-    settings = with_device(objective, rows, settings or Settings())
-    objective, near = settled(objective, rows, settings)
-    task = Task(objective, rows, settings, start or near, watcher or Watcher(), checkpoint)
-    return choose(objective, rows, settings).solver(task)
+    return prepare(objective, rows, settings or Settings(), start).run(Watcher(), checkpoint)

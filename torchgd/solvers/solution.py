@@ -90,7 +90,7 @@ def default_tol(objective: Objective) -> float:
 
 
 class Task(NamedTuple):
-    """The arguments of `linear.solve`, as each solver gets them."""
+    """What each solver is given."""
 
     objective: Objective
     rows: Rows
