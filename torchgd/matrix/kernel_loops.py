@@ -4,15 +4,15 @@ For sparse products, a few rows of the right side are written out as a dense *pa
 feature that any of them uses. Each non-zero on the left then costs one vector multiply-add of a line.
 """
 
-from array import array
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from torchgd.formulas.kernels import Kernel
 from torchgd.jit.compiler import traced_kernel
 from torchgd.jit.loops import entry
+from torchgd.jit.records import Doubles, Integers, Reals, Word, words
 from torchgd.jit.simd import LINE_BYTES, Pointer, Value, Variable, loop, strides, when
 from torchgd.matrix.arrays import Floats
 from torchgd.matrix.packing import PackedRows
@@ -20,35 +20,37 @@ from torchgd.matrix.packing import PackedRows
 PANEL_BYTES = 4 * LINE_BYTES  # in one line of a panel
 RESERVED_LINES = 2  # before the features' own: a line of zeros, and the results of a panel that is not full
 
+Int32s: TypeAlias = Annotated[Any, np.int32]
+
 
 class _Rows(NamedTuple):
-    """The addresses of a `PackedRows`."""
+    """A `PackedRows`, and its number of rows."""
 
-    values: Value
-    columns: Value
-    starts: Value
-    stops: Value
-    length: Value
+    values: Reals
+    columns: Int32s
+    starts: Integers
+    stops: Integers
+    length: Word
 
 
 class _ProductJob(NamedTuple):
     """The left and the right `_Rows` follow this record."""
 
-    out: Value
-    stride: Value
-    lines: Value  # where each feature's line starts in the panel. It is 0, the zeros, for a feature that has none
-    panel: Value
+    out: Reals
+    stride: Word
+    lines: Int32s  # where each feature's line starts in the panel. It is 0, the zeros, for a feature that has none
+    panel: Reals
 
 
 def _multiply(dtype: np.dtype, address: Value) -> None:
-    job, width = address.read(_ProductJob), PANEL_BYTES // dtype.itemsize
-    left, right = ((address + 8 * len(job)).read(_Rows, side) for side in (0, 1))
-    panel, lines, zeros = job.panel.pointer(dtype), job.lines.pointer(np.int32), address.zeros(dtype, width)
+    job, width = address.read(_ProductJob, dtype=dtype), PANEL_BYTES // dtype.itemsize
+    left, right = ((address + 8 * len(job)).read(_Rows, side, dtype) for side in (0, 1))
+    panel, zeros = job.panel, address.zeros(dtype, width)
 
     def entries(rows: _Rows, row: Value, *unroll: int) -> Iterator[tuple[Pointer, Value]]:
-        for at, step in strides(rows.starts.pointer(np.int64)[row], rows.stops.pointer(np.int64)[row], *unroll):
+        for at, step in strides(rows.starts[row], rows.stops[row], *unroll):
             for u in range(step):
-                yield lines + rows.columns.pointer(np.int32)[at + u], rows.values.pointer(dtype)[at + u]
+                yield job.lines + rows.columns[at + u], rows.values[at + u]
 
     panel[0] = zeros
     for first in loop(0, right.length, width):
@@ -64,7 +66,7 @@ def _multiply(dtype: np.dtype, address: Value) -> None:
             sums = Variable(zeros)
             for line, value in entries(left, row, 4):
                 sums.add((panel + line[0]).load(width) * value)
-            out = job.out.pointer(dtype) + row * job.stride + first
+            out = job.out + row * job.stride + first
             with when(count == width):
                 out[0] = sums.value
             with when(count < width):
@@ -83,40 +85,36 @@ def sparse_products(left: PackedRows, right: PackedRows, features: int, out: Flo
     panel = np.empty((RESERVED_LINES + most_lines + 1) * PANEL_BYTES, np.uint8)
     lines = np.zeros(features, np.int32)  # NumPy's zeros cost nothing until they are touched
     aligned = panel.ctypes.data + -panel.ctypes.data % PANEL_BYTES
-    job = [out.ctypes.data, out.strides[0] // out.itemsize, lines.ctypes.data, aligned]
-    for rows in (left, right):
-        job += [*(part.ctypes.data for part in rows), len(rows.starts)]
-    traced_kernel(_multiply, out.dtype).run(array("q", job).tobytes(), 0)
+    job = _ProductJob(out, out.strides[0] // out.itemsize, lines, aligned)
+    sides = _Rows(*left, len(left.starts)), _Rows(*right, len(right.starts))
+    traced_kernel(_multiply, out.dtype).run(b"".join(map(words, [job, *sides])), 0)
 
 
 class _FormulaJob(NamedTuple):
-    """γ and c follow this record, as float64."""
-
-    products: Value
-    stride: Value
-    rows: Value
-    columns: Value
-    left_lengths: Value
-    right_lengths: Value
+    products: Reals
+    stride: Word
+    rows: Word
+    columns: Word
+    left_lengths: Reals
+    right_lengths: Reals
+    parameters: Doubles  # γ and c
 
 
 def _apply(name: str, degree: int, dtype: np.dtype, address: Value) -> None:
-    job, lanes = address.read(_FormulaJob), LINE_BYTES // dtype.itemsize
-    gamma, coef0 = ((address + 8 * len(job)).pointer(np.float64)[k].to(dtype) for k in (0, 1))
-    kernel = Kernel(name, gamma, degree, coef0)
+    job, lanes = address.read(_FormulaJob, dtype=dtype), LINE_BYTES // dtype.itemsize
+    kernel = Kernel(name, job.parameters[0].to(dtype), degree, job.parameters[1].to(dtype))
     for row in loop(0, job.rows):
-        products, length = job.products.pointer(dtype) + row * job.stride, job.left_lengths.pointer(dtype)[row]
+        products, length = job.products + row * job.stride, job.left_lengths[row]
         for at, step in strides(0, job.columns, lanes):
-            others = (job.right_lengths.pointer(dtype) + at).load(step)
-            products[at] = kernel((products + at).load(step), length, others)
+            products[at] = kernel((products + at).load(step), length, (job.right_lengths + at).load(step))
 
 
 def apply_kernel(kernel: Kernel, products: Floats, left_lengths: Floats, right_lengths: Floats) -> None:
     """Turn a block of products into kernel values, in place and in one pass."""
-    job = products.ctypes.data, products.strides[0] // products.itemsize, *products.shape
-    addresses = array("q", [*job, left_lengths.ctypes.data, right_lengths.ctypes.data])
-    parameters = array("d", [kernel.gamma, kernel.coef0])
-    traced_kernel(_apply, kernel.name, kernel.degree, products.dtype).run(bytes(addresses) + bytes(parameters), 0)
+    (rows, columns), stride = products.shape, products.strides[0] // products.itemsize
+    parameters = np.array([kernel.gamma, kernel.coef0], float)
+    job = _FormulaJob(products, stride, rows, columns, left_lengths, right_lengths, parameters)
+    traced_kernel(_apply, kernel.name, kernel.degree, products.dtype).run(bytes(words(job)), 0)
 
 
 @entry

@@ -4,8 +4,6 @@ The same code runs on NumPy arrays and, given a device, on torch's tensors. Rows
 by a compiled loop on the CPU instead. Arguments and results are NumPy arrays either way.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -84,7 +82,7 @@ class Points:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, taken: slice | Indices) -> Points:
+    def __getitem__(self, taken: slice | Indices) -> "Points":
         rows = self.rows
         if isinstance(rows, PackedRows):
             return Points(rows._replace(starts=rows.starts[taken], stops=rows.stops[taken]), self.lengths[taken])
