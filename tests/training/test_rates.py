@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from torchgd import DivergenceError, fit, suggest_lr
 from torchgd.data.mnist import load_mnist
+from torchgd.formulas.losses import CollapsedWeightsWarning
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.optim import SGD, SGDM, Adagrad
 
@@ -117,3 +118,20 @@ def test_a_long_row_outside_the_sample_counts_in_sparse_data_too():
     y, model = torch.randn(200_000) + X[:, 0], Adaline(2)
     dense, sparse = (suggest_lr(model, SGD(model.parameters()), form, y) for form in (X, X.to_sparse()))
     assert dense == sparse < 0.01
+
+
+@pytest.mark.filterwarnings("error")
+def test_trials_outlast_the_stage_at_which_many_classes_are_all_rejected():
+    y = torch.arange(11_000) % 600
+    X = ((torch.randn(600, 32)[y] + 0.9 * torch.randn(11_000, 32)) @ torch.randn(32, 64) / 8.5).relu()
+    model = LinearSVM(64, 600)
+    lr = suggest_lr(model, SGDM(model.parameters()), X[1000:], y[1000:])
+    fit(model, SGDM(model.parameters(), lr), X[1000:], y[1000:])
+    assert model.accuracy(X[:1000], y[:1000]) > 0.7  # under 0.4 at the rate that the shortest trials favour
+
+
+def test_a_hinge_that_collapses_at_every_rate_is_told_which_loss_to_use():
+    X, y, model = torch.randn(2000, 4), torch.arange(2000) % 20, LinearSVM(4, 20)
+    with pytest.warns(CollapsedWeightsWarning, match="No rate.*multiclass_hinge") as caught:
+        suggest_lr(model, SGD(model.parameters()), X, y)
+    assert caught[0].filename == __file__

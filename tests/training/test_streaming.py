@@ -220,10 +220,11 @@ def test_divergence_on_chunks_names_a_rate(blobs):
     assert 0 < caught.value.suggested_lr < 1 and model.weight.isfinite().all()
 
 
-def test_a_first_chunk_of_tiny_targets_is_no_measure_of_divergence():
+@pytest.mark.parametrize("loss", [None, lambda scores, y: (scores - y).square().mean()], ids=["model's", "user's"])
+def test_a_first_chunk_of_tiny_targets_is_no_measure_of_divergence(loss):
     X, model = torch.ones(100, 6), Adaline(6, 3, dtype=torch.float64)
     chunks = [(X, torch.full((100, 3), target)) for target in (1e-9, 1.0)]
-    assert fit(model, SGDM(model.parameters(), lr=0.01), chunks, batch_size=10).stop_reason == "epochs"
+    assert fit(model, SGDM(model.parameters(), lr=0.01), chunks, batch_size=10, loss=loss).stop_reason == "epochs"
 
 
 def test_a_long_epoch_keeps_only_its_last_step_losses(blobs, monkeypatch):

@@ -15,7 +15,7 @@ from torchgd.plot.style import BLUE, GREEN, GREY, VERMILION, batches, counted, f
 from torchgd.training.criterion import Criterion
 from torchgd.training.divergence import DivergenceError
 from torchgd.training.fit import fit
-from torchgd.training.rates import PER_DECADE, rate_trials, suggest_lr, trial_steps
+from torchgd.training.rates import PER_DECADE, search_rate
 from torchgd.training.task import sample_task
 
 HEADROOM = 30  # times the starting loss: a curve that diverges leaves the picture there, and does not flatten the rest
@@ -69,9 +69,8 @@ def rate_curve(
         epochs: also draw the last loss of a fit this long at each rate.
     """
     options: dict[str, Any] = {"reduction": reduction, "sample_weight": sample_weight, "seed": seed}
-    chosen = suggest_lr(model, optimizer, X, y, batch_size, **options)
     task = sample_task(Criterion(model, None, reduction), optimizer, X, y, batch_size, sample_weight)
-    trial = rate_trials(task, seed)
+    chosen, trials = search_rate(task, seed)
 
     def last_loss(rate: float) -> float:
         copied, own = deepcopy((model, optimizer))
@@ -83,7 +82,7 @@ def rate_curve(
             return np.nan
 
     rates = np.r_[0, chosen * 10 ** (np.arange(-5 * PER_DECADE, 2 * PER_DECADE + 1) / PER_DECADE)]
-    losses = np.array([trial(float(rate)) for rate in rates]) / 2  # a trial adds two measures of its last loss
+    losses = np.array([trials.loss_at(float(rate)) for rate in rates])
 
     lost = losses > losses[0] + (HEADROOM - 1) * abs(losses[0])
     losses[lost] = np.nan
@@ -100,5 +99,5 @@ def rate_curve(
         panel.plot(rates[lost], [0.96] * lost.sum(), "x", **along_top, label="diverged")
     _scale_losses(panel, np.r_[losses, 2 * losses[0]], losses[0])
     panel.set(xscale="log", xlabel="learning rate", ylabel="loss at the end", title="Finding a rate")
-    length = f"Each trial takes {counted(trial_steps(task), 'step')}"
+    length = f"Each trial takes {counted(trials.steps, 'step')}"
     return finish(figure, f"{type(optimizer).__name__}, {batches(batch_size, len(task.rows))}. {length}")

@@ -1,14 +1,15 @@
 """Tell a descent that is running away, or has collapsed, from one that is only noisy."""
 
-import warnings
 from collections.abc import Callable
 from math import inf, isfinite
 
 import torch
+from torch import nn
 
-from torchgd.formulas.losses import HINGE, CollapsedWeightsWarning
+from torchgd.formulas.losses import HINGE
 from torchgd.history import History
 from torchgd.nn import LinearModel, LinearSVM
+from torchgd.nn.inputs import targets_of
 from torchgd.ranks import Ranks
 from torchgd.training.closed_form import against_model
 from torchgd.training.criterion import in_mode
@@ -23,6 +24,7 @@ LEAP = 1e15
 CLIMB, CLIMB_EPOCHS = 1e6, 2
 FINAL_CLIMB, FINAL_CLIMB_EPOCHS = 2.0, 5
 RUIN = 1e3  # a linear model that ends this far above its reference has diverged, however it got there
+HARDLY_BELOW = 0.95  # times the loss of rejecting every class
 FEW_ROWS = 1024  # enough to clear most fits of suspicion
 
 
@@ -137,22 +139,28 @@ def _runs_away(history: History, reference: float, finished: bool) -> bool:
 
 
 @torch.no_grad()
-def warn_of_collapse(task: Task, history: History, size: int | None) -> None:
-    """With many classes, the hinge can settle on scores of −1 for them all, at a loss of 2 for each row."""
-    model, rows = task.model, task.rows
-    if not (isinstance(model, LinearSVM) and model.objective == HINGE and model.out_features > 2 and history.loss):
-        return
-    if rows.y.is_floating_point() or history.loss[-1] < 1.9 * (1 if task.criterion.mean else size or len(rows)):
-        return
-    sample = rows[torch.arange(0, len(rows), len(rows) // 256 + 1, device=rows.X.device)]
+def has_collapsed(task: Task, loss: float, rows: int) -> bool:
+    """Whether a linear model has learned little more than to reject every class.
+
+    With many classes, each against the rest, scores of −1 for them all are nearly right, and descent can linger there.
+
+    Args:
+        loss, rows: the model's latest loss, and the number of rows that it is a mean or a sum over.
+    """
+    model, y = task.model, task.rows.y
+    if task.criterion.function or not isinstance(model, LinearModel) or model.out_features < 3 or y.is_floating_point():
+        return False
+    targets = targets_of(y.new_zeros(1), model.weight)
+    rejecting = float(model.objective.value(-torch.ones_like(targets), targets).sum())  # the same for any class
+    if loss < HARDLY_BELOW * rejecting * (1 if task.criterion.mean else rows):
+        return False
+    sample = task.rows.sample(256)
     with in_mode(model, training=False):
         scores, classes = model(sample.X), sample.y.long().reshape(-1, 1)
     mostly_wrong = 2 * (scores.argmax(1, keepdim=True) == classes).sum() < len(sample)
-    if mostly_wrong and scores.gather(1, classes).median() < -0.5:
-        warnings.warn(
-            "The weights collapsed: under the hinge loss, with each class against the rest, they do hardly better "
-            "than zero, and get most rows wrong. Use LinearSVM(loss='multiclass_hinge'), a higher rate, more epochs "
-            "or less weight decay.",
-            CollapsedWeightsWarning,
-            stacklevel=5,  # past `fit`, and a decorator on each
-        )
+    return bool(mostly_wrong and scores.gather(1, classes).median() < -0.5)
+
+
+def is_plain_hinge(model: nn.Module) -> bool:
+    """Whether a collapse is worth a warning: under this loss it can be the optimum, and another loss is the remedy."""
+    return isinstance(model, LinearSVM) and model.objective == HINGE

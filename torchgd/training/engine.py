@@ -56,7 +56,7 @@ class Engine:
         return self._fused.epochs_per_call if self._fused else 1
 
     def _choose(self, task: Task) -> None:
-        form = _permitted_form(task)
+        form = permitted_form(task)
         epoch = form and task.engine != "eager" and compiled_epoch(task, form, self._workspaces)
         self._fused = FusedLoop(task, form, epoch, self._fused) if form and epoch else None
         self._current, self._form = task, form
@@ -140,7 +140,7 @@ def _differentiate_linear(model: LinearModel, batch: TensorRows, mean: bool) -> 
     return total(model.objective.value(scores, targets) * share)
 
 
-def _permitted_form(task: Task) -> ClosedForm | None:
+def permitted_form(task: Task) -> ClosedForm | None:
     """The closed form, unless autograd is asked for, or is needed to be faithful."""
     if task.engine not in ENGINES:
         raise ValueError(f"engine must be one of {', '.join(map(repr, ENGINES))}, not {task.engine!r}.")

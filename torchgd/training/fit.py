@@ -1,8 +1,9 @@
 """`fit`: train a model with the optimizer that it is given, step for step."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from operator import index
 from typing import Literal
 
@@ -12,12 +13,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 from torch.utils.data import DataLoader, Dataset
 
+from torchgd.formulas.losses import CollapsedWeightsWarning
 from torchgd.history import Callback, History, Run, StoppingRule, as_callbacks
 from torchgd.nn.inputs import Data
 from torchgd.ranks import ALONE
 from torchgd.training.checkpoint import Checkpoint
 from torchgd.training.criterion import Criterion, LossFunction, in_mode
-from torchgd.training.divergence import DivergenceError, warn_of_collapse
+from torchgd.training.divergence import DivergenceError, has_collapsed, is_plain_hinge
 from torchgd.training.engine import Engine
 from torchgd.training.evaluation import ModuleMeasures
 from torchgd.training.forks import safe_after_fork
@@ -153,7 +155,14 @@ def fit(
             history.stop_reason = _run_epochs(trainer, None if per_step else scheduler, int(average), file)
     if history.stop_reason == "diverged":
         raise _divergence_error(trainer, first_lr)
-    warn_of_collapse(task, history, source.size)
+    if is_plain_hinge(model) and history.loss and has_collapsed(task, history.loss[-1], source.size or len(task.rows)):
+        warnings.warn(
+            "The weights collapsed: under the hinge loss, with each class against the rest, they do hardly better "
+            "than zero, and get most rows wrong. Use LinearSVM(loss='multiclass_hinge'), a higher rate, more epochs "
+            "or less weight decay.",
+            CollapsedWeightsWarning,
+            stacklevel=3,  # past the decorator
+        )
     return history
 
 
@@ -220,8 +229,9 @@ def _divergence_error(trainer: Trainer, first_lr: float) -> DivergenceError:
     history, task = trainer.run.history, trainer.engine.task
     lr = max(first_lr, *history.lr, current_lr(task.optimizer))
     assert trainer.initial
-    with trainer.initial.restored():
-        rate = search_rate(task, below=lr)
+    rate = None
+    with trainer.initial.restored(), suppress(ValueError):
+        rate, _ = search_rate(task, below=lr)
     advice = f"Try lr={rate:g} from the starting weights" if rate else "No rate that was tried lowers the loss"
     return DivergenceError(
         f"The loss diverged at lr={lr:g}; the model keeps its last finite weights, from after {history.epochs} "

@@ -1,8 +1,7 @@
 """Find a learning rate by short trials."""
 
-from collections.abc import Callable
+import warnings
 from copy import deepcopy
-from functools import cache
 from math import ceil, floor, inf, isfinite, log10
 from typing import Any
 
@@ -10,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchgd.formulas.losses import CollapsedWeightsWarning
 from torchgd.nn.inputs import Data, squared_lengths
-from torchgd.training.closed_form import ClosedForm, closed_form
 from torchgd.training.criterion import Criterion, LossFunction, in_mode
-from torchgd.training.engine import Engine
+from torchgd.training.divergence import has_collapsed, is_plain_hinge
+from torchgd.training.engine import Engine, permitted_form
 from torchgd.training.forks import safe_after_fork
-from torchgd.training.fused import against_fusing
 from torchgd.training.rows import TensorRows, all_finite, cut
 from torchgd.training.snapshots import Snapshot
 from torchgd.training.task import Task, sample_task
@@ -23,6 +22,8 @@ from torchgd.training.task import Task, sample_task
 TRIAL_ROWS = 16384
 FEWEST_STEPS, MOST_STEPS = 32, 256  # a trial passes over those rows once, within these limits
 FUSED_UPDATES = 1 << 26  # compiled steps are cheap: there may be more, up to this many updates of a weight
+STRETCHES = (1, 4, 16)  # trials that were too short to tell the rates apart are made this many times as long,
+LONG_ENOUGH = 10  # unless they pass over all the rows as often as `fit` does by default
 PER_DECADE = 4  # the rates tried are 10^(k/4)
 DECADES = range(-30, 13)
 
@@ -46,6 +47,9 @@ def suggest_lr(
     keep their ratio to it. A long fit does best when the rate starts there and falls to zero. If no rate changes the
     loss, the result is the optimizer's own.
 
+    With many classes, a short trial may end before any rate has learned more than to reject them all. The trials are
+    then made longer.
+
     Args:
         model, optimizer, X, y, batch_size, loss, reduction, sample_weight: as they will be for `fit`. Of chunks or
             shards the trials see only the first.
@@ -59,9 +63,14 @@ def suggest_lr(
         True
     """
     task = sample_task(Criterion(model, loss, reduction), optimizer, X, y, batch_size, sample_weight)
-    rate = search_rate(task, seed)
-    if rate is None:
-        raise ValueError("No learning rate keeps the loss finite. Are the features or targets too large for the dtype?")
+    rate, trials = search_rate(task, seed)
+    if is_plain_hinge(model) and rate in trials.collapsed:
+        warnings.warn(
+            "No rate was found that keeps the weights from collapsing: under the hinge loss, with each class against "
+            "the rest, even the best trial gets most rows wrong. Use LinearSVM(loss='multiclass_hinge').",
+            CollapsedWeightsWarning,
+            stacklevel=3,  # past the decorator
+        )
     return rate
 
 
@@ -85,77 +94,92 @@ def _copies(model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimize
     return model_copy, optimizer_copy
 
 
-def trial_steps(task: Task) -> int:
-    compiled = (
-        task.engine in ("auto", "fused")
-        and task.rows.X.is_cpu
-        and isinstance(closed_form(task.criterion, task.rows), ClosedForm)
-        and not against_fusing(task)
-    )
-    most = max(MOST_STEPS, compiled * FUSED_UPDATES // sum(p.numel() for p in task.model.parameters()))
-    return min(max(TRIAL_ROWS // task.batch_size, FEWEST_STEPS), most)
+class Trials:
+    """Short fits of a copy of the model, on a sample of the rows.
 
+    Args:
+        stretch: a factor on the number of their steps, and on the most rows that they take.
 
-def rate_trials(task: Task, seed: int) -> Callable[[float], float]:
-    """A function from a rate to the loss that a trial ends with: infinite if it blew up, and for 0 the start's."""
-    model, optimizer = _copies(task.model, task.optimizer)
-    steps = trial_steps(task)
-    generator = torch.Generator().manual_seed(seed)
-    # A smaller batch stands in for a huge one. Under "sum" that would change the gradient's scale.
-    batch_size = min(task.batch_size, TRIAL_ROWS) if task.criterion.mean else task.batch_size
-    rows = _sample(
-        task.rows, max(batch_size, min(steps * batch_size, TRIAL_ROWS) // batch_size * batch_size), generator
-    )
-    epochs = ceil(steps / ceil(len(rows) / batch_size))
-    criterion = Criterion(model, task.criterion.function, task.criterion.reduction)
-    engine = Engine(Task(criterion, optimizer, rows, batch_size, 10 * epochs, task.engine))
-    start = Snapshot(model, optimizer)
-    rates = [float(group["lr"]) for group in optimizer.param_groups]
-    ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
-    sign = -1 if optimizer.param_groups[0].get("maximize") else 1
+    Attributes:
+        collapsed: the rates whose trials ended with a model that rejects every class.
+    """
 
-    def final_loss(rate: float) -> float:
-        start.restore()
-        for group, ratio in zip(optimizer.param_groups, ratios, strict=True):
+    def __init__(self, task: Task, seed: int, stretch: int) -> None:
+        compiled = task.engine != "eager" and task.rows.X.is_cpu and permitted_form(task)
+        weights = sum(p.numel() for p in task.model.parameters())
+        most_steps = max(MOST_STEPS, FUSED_UPDATES // weights) if compiled else MOST_STEPS
+        self.steps = stretch * min(max(TRIAL_ROWS // task.batch_size, FEWEST_STEPS), most_steps)
+        # A smaller batch stands in for a huge one. Under "sum" that would change the gradient's scale.
+        batch_size = min(task.batch_size, TRIAL_ROWS) if task.criterion.mean else task.batch_size
+        batches = max(1, min(self.steps, stretch * TRIAL_ROWS // batch_size))
+        rows = _sample(task.rows, batches * batch_size, torch.Generator().manual_seed(seed))
+        epochs = ceil(self.steps / ceil(len(rows) / batch_size))
+
+        model, optimizer = _copies(task.model, task.optimizer)
+        criterion = Criterion(model, task.criterion.function, task.criterion.reduction)
+        self._engine = Engine(Task(criterion, optimizer, rows, batch_size, 10 * epochs, task.engine))
+        self._batches, self._start = cut(len(rows), batch_size, epochs), Snapshot(model, optimizer)
+        rates = [float(group["lr"]) for group in optimizer.param_groups]
+        self._ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
+        self._losses: dict[float, float] = {}
+        self.collapsed: set[float] = set()
+
+    def loss_at(self, rate: float) -> float:
+        """The loss that a trial ends with: infinite if it blew up, and for a rate of 0 the start's."""
+        if rate not in self._losses:
+            loss = self._losses[rate] = self._run(rate)
+            if isfinite(loss) and has_collapsed(self._engine.task, loss, len(self._engine.task.rows)):
+                self.collapsed.add(rate)
+        return self._losses[rate]
+
+    def _run(self, rate: float) -> float:
+        criterion, optimizer, rows, batch_size, *_ = self._engine.task
+        self._start.restore()
+        for group, ratio in zip(optimizer.param_groups, self._ratios, strict=True):
             group["lr"] = rate * ratio
         device = rows.X.device
         # Every trial sees the same dropout, and the caller's random state is left as it was.
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            with in_mode(model, training=True):
-                running = engine.train(cut(len(rows), batch_size, epochs))
-            finite = all(all_finite(p.detach()) for p in model.parameters())
+            with in_mode(criterion.model, training=True):
+                running = self._engine.train(self._batches)
+            finite = all(all_finite(p.detach()) for p in criterion.model.parameters())
             last = criterion.loss_on(rows, batch_size) if finite else inf
         # The last weights alone could be a lucky point of a wide orbit, so the last quarter's batches count as much.
-        scale = 1 if task.criterion.mean else len(rows) / batch_size
-        loss = sign * (last + scale * sum(running[-steps // 4 :].tolist()) / (steps // 4))
-        return loss if isfinite(loss) else inf
+        scale = 1 if criterion.mean else len(rows) / batch_size
+        loss = (last + scale * sum(running[-self.steps // 4 :].tolist()) / (self.steps // 4)) / 2
+        sign = -1 if optimizer.param_groups[0].get("maximize") else 1
+        return sign * loss if isfinite(loss) else inf
 
-    return final_loss
 
-
-def search_rate(task: Task, seed: int = 0, below: float = inf) -> float | None:
-    """The best rate under half of `below`, or None if every trial blew up."""
+def search_rate(task: Task, seed: int = 0, below: float = inf) -> tuple[float, Trials]:
+    """The best rate under half of `below`, and the trials that chose it."""
     if "lr" not in task.optimizer.param_groups[0]:
-        return None
-    final_loss = rate_trials(task, seed)
-    untrained = final_loss(0.0)
+        raise ValueError(f"{type(task.optimizer).__name__} has no learning rate.")
+    for stretch in STRETCHES:
+        trials = Trials(task, seed, stretch)
+        rate = _best_rate(trials, float(task.optimizer.param_groups[0]["lr"]), below)
+        if rate not in trials.collapsed or trials.steps * task.batch_size >= LONG_ENOUGH * len(task.rows):
+            break
+    return rate, trials
+
+
+def _best_rate(trials: Trials, own: float, below: float) -> float:
+    untrained = trials.loss_at(0.0)
     top = min(DECADES[-1] * PER_DECADE, floor(PER_DECADE * log10(below / 2)) if 0 < below < inf else inf)
 
     def rate_at(k: int) -> float:
         return float(f"{10 ** (k / PER_DECADE):.2g}")
 
-    @cache
     def loss_at(k: int) -> float:
-        return final_loss(rate_at(k)) if DECADES[0] * PER_DECADE <= k <= top else inf
+        return trials.loss_at(rate_at(k)) if DECADES[0] * PER_DECADE <= k <= top else inf
 
     # Come down by decades to a rate that does no harm, then walk downhill in ever smaller strides.
     harmless = (k for k in range(int(min(0, top)), DECADES[0] * PER_DECADE, -PER_DECADE) if loss_at(k) <= untrained)
     best = next(harmless, None) if isfinite(untrained) else None
     if best is None:
-        return None
+        raise ValueError("No learning rate keeps the loss finite. Are the features or targets too large for the dtype?")
     while loss_at(best) == untrained and loss_at(best + PER_DECADE) <= untrained:
         best += PER_DECADE  # too small to move the weights at all
-    own = float(task.optimizer.param_groups[0]["lr"])
     if loss_at(best) == untrained and best + PER_DECADE > top and 0 < own < below / 2:
         return own  # the gradient is zero, as past a hinge's margin, so the trials say nothing
     for stride in (PER_DECADE, 2, 1):
