@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Protocol, cast
+from typing import TypeAlias, cast
 
 import numpy as np
 import pyarrow.compute as pc
@@ -32,13 +32,8 @@ from torchgd.data.readers.table import Table
 MAX_VALUES = 500_000  # categories of a column, or terms of a text. The commonest are kept
 SHORT_TEXT = 300  # characters on average, below which words alone are too few and runs of characters help
 
-
-class Learner(Protocol):
-    """Learns one block of features from the parts of a file."""
-
-    def add(self, table: Table, rows: Rows) -> None: ...
-
-    def feature(self) -> Feature: ...
+# Each takes the parts of a file with `add`, and then gives one block of features with `feature`.
+Learner: TypeAlias = "_Numbers | _Categories | _Terms | _Buckets | UsedIndices"
 
 
 def learn_features(

@@ -90,7 +90,7 @@ def as_number(table: Table, name: str) -> Role | None:
     if not _fills(column, numbers) or (_is_whole(numbers.values) and column.is_zero_padded):
         return None
     # "1A" and "2A" are codes, where "1 kg" and "2 kg" are amounts.
-    return None if len(role.unit) == 1 and role.unit.isupper() and _distinct(numbers.values) <= FEW else role
+    return None if len(role.unit) == 1 and role.unit.isupper() and distinct(numbers.values) <= FEW else role
 
 
 def _fills(column: Column, numbers: Numbers) -> bool:
@@ -98,7 +98,7 @@ def _fills(column: Column, numbers: Numbers) -> bool:
     found, strays = np.count_nonzero(~np.isnan(numbers.values)), numbers.strays
     if found > len(strays) and len(strays) <= max(1, STRAY_SHARE * (found + len(strays))):
         return True
-    return _distinct(numbers.values) > FEW / 2 and len(np.unique(column.levels.codes[strays])) <= PLACEHOLDERS
+    return distinct(numbers.values) > FEW / 2 and len(np.unique(column.levels.codes[strays])) <= PLACEHOLDERS
 
 
 def _numbers(column: Column, role: Role) -> Numbers:
@@ -106,7 +106,7 @@ def _numbers(column: Column, role: Role) -> Numbers:
     return column.numbers(role.unit, None, role.unit_rule)
 
 
-def _distinct(values: Floats) -> int:
+def distinct(values: Floats) -> int:
     return len(np.unique(values[~np.isnan(values)]))
 
 
@@ -182,4 +182,4 @@ def _counts_rows(values: Floats, rows: int) -> bool:
     if len(values) < FEW / 2 or not 0 <= low <= 1 + missed or not rows * 0.95 <= high - low + 1 <= rows * 1.05:
         return False
     values = values[~np.isnan(values)]
-    return _is_whole(values) and _distinct(values) == len(values)
+    return _is_whole(values) and distinct(values) == len(values)

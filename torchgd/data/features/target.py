@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from torchgd.data.features.encoders import ABSENT, UNKNOWN, match_labels
-from torchgd.data.features.roles import FEW, as_number, number_role
+from torchgd.data.features.roles import FEW, as_number, distinct, number_role
 from torchgd.data.readers.column import SAMPLE_ROWS, Floats, Mask, Rows, is_text
 from torchgd.data.readers.libsvm import LABEL_WEIGHTS
 from torchgd.data.readers.numbers import UnitRule
@@ -41,7 +41,7 @@ class Census:
     rows: int = 0
     counts: Counter[str] | None = field(default_factory=Counter)
 
-    def add(self, table: Table, column: str, count: bool = True) -> None:
+    def add(self, table: Table, column: str, count: bool = True) -> Self:
         self.rows += len(table)
         if count and self.counts is not None:
             levels = table.levels(column)
@@ -50,14 +50,11 @@ class Census:
                 self.counts.update(levels.counts())
             if max(len(levels.values), len(self.counts)) > 4 * MAX_CLASSES:
                 self.counts = None
+        return self
 
     def has_over_two(self) -> bool:
         """Whether there are more than two different numbers."""
         return self.counts is None or sum(bool(NUMBER.fullmatch(key)) for key in set(map(value_key, self.counts))) > 2
-
-    def has_few_whole_numbers(self) -> bool:
-        labels = [label for label in self.counts or () if value_key(label) not in MISSING]
-        return 0 < len(set(map(value_key, labels))) <= LIBSVM_CLASSES and all(map(is_whole_number, labels))
 
 
 @dataclass
@@ -97,20 +94,10 @@ class Target:
         Args:
             census: of the file, if the table is a random sample of it.
         """
-
-        def count() -> Census:
-            if census is None:
-                (own := Census()).add(table, column)
-            return census or own
-
-        if regression is None and (role := as_number(table, column)):
-            values = table.numbers(column, role.unit, None, role.unit_rule).values
-            regression = _over_two_values(values) or bool(census and census.has_over_two())
-            regression = regression and not (table.matrix is not None and count().has_few_whole_numbers())
-        if regression:
+        if _is_measured(table, column, census) if regression is None else regression:
             _, _, unit, unit_rule = number_role(table.column(column))
             return cls(column, None, unit, table.numbers(column, unit, None, unit_rule).convention, unit_rule)
-        classes = _classes(table, column, spelling, count())
+        classes = _classes(table, column, spelling, census or Census().add(table, column))
         return cls(column, classes, label_type=_label_type(table, column, classes))
 
     def sizes(self, census: Census) -> NDArray[np.int64]:
@@ -158,6 +145,20 @@ class Target:
         return np.maximum(places, UNKNOWN), ~absent, absent
 
 
+def _is_measured(table: Table, column: str, census: Census | None) -> bool:
+    """Whether the target is for regression, if the user did not say."""
+    if not (role := as_number(table, column)):
+        return False
+    values = table.numbers(column, role.unit, None, role.unit_rule).values
+    over_two = any(distinct(part) > 2 for part in (values[:SAMPLE_ROWS], values)) or (census and census.has_over_two())
+    if not over_two or table.matrix is None:
+        return bool(over_two)
+    labels = [
+        label for label in (census or Census().add(table, column)).counts or () if value_key(label) not in MISSING
+    ]
+    return not (0 < len(set(map(value_key, labels))) <= LIBSVM_CLASSES and all(map(is_whole_number, labels)))
+
+
 def _classes(table: Table, column: str, spelling: str, census: Census) -> list[str]:
     counts, source = census.counts or Counter[str](), f"{table.source}: the target {column!r}"
     # A typed file has nulls for what is missing, so its text is all labels.
@@ -202,7 +203,3 @@ def _label_type(table: Table, column: str, classes: list[str]) -> str:
         return "text"
     whole = not pa.types.is_floating(cells.type) and all(name.lstrip("+-").isdigit() for name in classes)
     return "integer" if whole else "float"
-
-
-def _over_two_values(values: Floats) -> bool:
-    return any(len(np.unique(part[~np.isnan(part)])) > 2 for part in (values[:SAMPLE_ROWS], values))

@@ -13,6 +13,7 @@ from torchgd.data.readers.numbers import MARKS, is_number
 from torchgd.data.readers.spelling import MISSING, name_key
 
 TITLE_ROWS = 30  # the most that may stand above the header
+FEW_ROWS = 20  # are enough to show which columns hold numbers
 MAX_COLUMNS = 100_000
 SPELLED_OUT = {"tab": "\t", "\\t": "\t", "space": " ", "point": ".", "comma": ","}
 INDEX_NAME = re.compile(r"|Unnamed: [\d.]+|level_\d|__index_level_\d+__|\.\.\.1")  # as pandas and R name row labels

@@ -18,7 +18,6 @@ from torchgd.data.readers.libsvm import LABEL, is_libsvm, read_libsvm, read_whol
 from torchgd.data.readers.parquet import is_parquet, read_parquet
 from torchgd.data.readers.table import Table
 from torchgd.data.readers.totals import without_totals
-from torchgd.data.readers.workbook import read_workbook
 
 TEXT, FILE = "text", "file"  # a folder's columns, beside its label
 LIBSVM_PARTS = 4  # are joined into one: numbers need less memory than words, and fewer parts mean fewer thread switches
@@ -62,6 +61,8 @@ def read_parts(path: str | os.PathLike[str], reading: Reading | None = None, who
     elif path.is_dir():
         tables = iter([_read_folder(path, reading)])
     elif suffix in WORKBOOKS:
+        from torchgd.data.readers.workbook import read_workbook  # calamine loads only for these
+
         tables = iter([read_workbook(path, reading)])
     elif suffix in OTHER_FORMATS:
         raise _not_read(path, OTHER_FORMATS[suffix])

@@ -9,12 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchgd.data.readers.column import Mask, Rows, blank_cells
-from torchgd.data.readers.layout import Layout, index_columns, is_word, numeric_columns
+from torchgd.data.readers.layout import FEW_ROWS, Layout, index_columns, is_word, numeric_columns
 from torchgd.data.readers.numbers import is_number
 from torchgd.data.readers.spelling import name_key
 from torchgd.data.readers.table import Table
-
-FEW_ROWS = 20  # that show which columns hold numbers
 
 
 def tidy(table: Table, layout: Layout, is_record: Callable[[Rows], Mask]) -> Table:

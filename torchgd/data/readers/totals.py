@@ -7,17 +7,16 @@ to so many digits, that chance is ruled out. Evidence is counted in digits: n of
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from torchgd.data.readers.column import Column, Floats, Mask, Rows, as_mask, blank_cells, contains
-from torchgd.data.readers.layout import is_word, numeric_columns
+from torchgd.data.readers.layout import FEW_ROWS, is_word, numeric_columns
 from torchgd.data.readers.spelling import value_key
 from torchgd.data.readers.table import Table
 
@@ -27,11 +26,11 @@ TOTAL = (
 )
 LABEL = rf"(?i)^\s*((\S+ ){{0,3}}({TOTAL})|({TOTAL}):?( \S+){{1,3}}):?\s*$"  # as "North Total" or "Total North"
 LABEL_COLUMNS, SUMMED_COLUMNS = 3, 30  # at the left, where labels and where numbers are looked for
-FEW_ROWS, TOP_ROWS, TOP_BYTES = 20, 10_000, 2**22  # that show which columns hold numbers; and whether it is a report
+TOP_ROWS, TOP_BYTES = 10_000, 2**22  # the most that are read to see whether a file has totals
 LEVELS = 4  # of totals within totals
 UNIT = 1e-4  # numbers are counted in whole units, so that their sums are exact
-# In digits of evidence: what is certain, what labels are worth, and what each total that nothing marks must pay.
-CERTAIN, LABELLED, UNMARKED = 4, 3, 2
+CERTAIN, HOPELESS = 4, -8  # digits of evidence
+LABELLED, UNMARKED = 3, 2  # digits that labels are worth, and that each total which nothing marks must pay
 
 Marking = Literal["labelled", "unmarked"] | int  # or else labelled or empty in the column of this index
 
@@ -45,29 +44,36 @@ def without_totals(tables: Iterator[Table]) -> Iterator[Table]:
             ahead.append(table)
         return pa.concat_tables(map(_left_columns, ahead), promote_options="permissive")[:rows]
 
+    # The first few rows show which columns hold numbers, and some thousands whether any rows add up.
     sample = [[cell or "" for cell in row.values()] for row in top(FEW_ROWS).to_pylist()]
     numeric = np.flatnonzero(numeric_columns(sample)).tolist()
-    report = None
+    marking, sums = None, _Sums(len(numeric))
     if numeric:
         row_bytes = sum(len(cell) for row in sample for cell in row) // len(sample) + 10 * len(ahead[0].columns)
+        cells = top(min(TOP_ROWS, FEW_ROWS + TOP_BYTES // row_bytes))
         mark = _decimal_mark(ahead[0], [row[index] for row in sample for index in numeric])
-        report = _report_of(top(min(TOP_ROWS, TOP_BYTES // row_bytes)), numeric, mark)
+        marking = _certain_marking(cells, _numbers(cells, numeric, mark))
     while (table := ahead.pop(0) if ahead else next(tables, None)) is not None:
-        yield _without(table, report) if numeric and len(table) else table
+        if numeric and len(table):
+            cells = _left_columns(table)
+            labelled, totals = _labelled(cells), []
+            if marking is not None:
+                checked = sums.check(_numbers(cells, numeric, mark), _marked(cells, labelled, marking))
+                totals = [row for row, digits in checked if digits >= 0]
+            table = _without(table, np.array(totals, np.intp), np.flatnonzero(labelled))
+        yield table
 
 
-def _without(table: Table, report: "_Report | None") -> Table:
-    cells, footer = _left_columns(table), _footer(table)
-    totals = np.setdiff1d(report.totals(cells), footer) if report else footer[:0]
-    doubtful = np.setdiff1d(np.flatnonzero(_labelled(cells)), [*totals, *footer])
+def _without(table: Table, totals: Rows, labelled: Rows) -> Table:
+    footer = _footer(table)
+    totals, doubtful = np.setdiff1d(totals, footer), np.setdiff1d(labelled, np.append(totals, footer))
+    table.note(footer, "a row of totals, skipped")
     table.note(doubtful, "labelled like a total, but read as data. Delete such rows if they add up others")
     if table.reading.every_record:
         table.note(totals, "a total of the rows above it, which gets a prediction but counts in no score")
-        table = replace(table, totals=totals)
-    else:
-        table.note(totals, "a total of the rows above it, skipped")
-    table.note(footer, "a row of totals, skipped")
-    return table.without(footer if table.reading.every_record else np.append(totals, footer))
+        return replace(table, totals=totals).without(footer)
+    table.note(totals, "a total of the rows above it, skipped")
+    return table.without(np.append(totals, footer))
 
 
 def _footer(table: Table) -> Rows:
@@ -101,41 +107,30 @@ def _decimal_mark(table: Table, numbers: list[str]) -> str:
     return table.reading.decimal or ("," if has_commas else ".")
 
 
-def _report_of(top: pa.Table, numeric: list[int], mark: str) -> "_Report | None":
+def _marked(cells: pa.Table, labelled: Mask, marking: Marking) -> Mask | None:
+    if isinstance(marking, int):
+        return labelled | blank_cells(cells.column(marking))
+    return labelled if marking == "labelled" else None
+
+
+def _certain_marking(top: pa.Table, numbers: Floats) -> Marking | None:
     """The way of marking totals that the first rows bear out best, if that is certain."""
-    numbers, labelled = _numbers(top, numeric, mark), _labelled(top)
-    evidence: dict[Marking, float] = {"unmarked": _Sums(len(numeric)).evidence(numbers, None)}
-    if labelled.any():
-        evidence["labelled"] = LABELLED + _Sums(len(numeric)).evidence(numbers, labelled)
-    tried = {labelled.tobytes()}
-    for index, column in enumerate(top.columns):
-        if (marked := labelled | blank_cells(column)).tobytes() not in tried:
-            tried.add(marked.tobytes())
-            evidence[index] = _Sums(len(numeric)).evidence(numbers, marked)
-    best = max(evidence, key=evidence.__getitem__)
-    return _Report(numeric, mark, best, _Sums(len(numeric))) if evidence[best] >= CERTAIN else None
+    labelled, evidence = _labelled(top), dict[Marking, float]()
+    gapped = [index for index, cells in enumerate(top.columns) if (blank_cells(cells) & ~labelled).any()]
+    markings: list[Marking] = ["labelled", *gapped, "unmarked"]
+    for marking in markings:
+        evidence[marking] = LABELLED if marking == "labelled" else 0
+        for _, digits in _Sums(numbers.shape[1]).check(numbers, _marked(top, labelled, marking)):
+            evidence[marking] += digits
+            if evidence[marking] < HOPELESS:
+                break
+    best = max(markings, key=evidence.__getitem__)
+    return best if evidence[best] >= CERTAIN else None
 
 
 def _numbers(cells: pa.Table, numeric: list[int], mark: str) -> Floats:
     values = np.column_stack([Column(cells.column(index)).numbers("", mark).values for index in numeric])
     return np.rint(values.clip(-(2**62) * UNIT, 2**62 * UNIT) / UNIT)
-
-
-@dataclass
-class _Report:
-    """Finds the totals in each part of a report in turn."""
-
-    numeric: list[int]
-    mark: str
-    marking: Marking
-    sums: "_Sums"
-
-    def totals(self, cells: pa.Table) -> Rows:
-        numbers, marked = _numbers(cells, self.numeric, self.mark), _labelled(cells)
-        if isinstance(self.marking, int):
-            marked |= blank_cells(cells.column(self.marking))
-        checked = self.sums.check(numbers, None if self.marking == "unmarked" else marked)
-        return np.array([row for row, digits in checked if digits >= 0], np.intp)
 
 
 class _Sums:
@@ -149,14 +144,6 @@ class _Sums:
         self._steps = np.zeros((1 + LEVELS, width), np.int64)  # the greatest common divisors of what was added
         self._counts = np.zeros((1 + LEVELS, 1), np.int64)
         self._last = np.zeros(width)
-
-    def evidence(self, numbers: Floats, marked: Mask | None) -> float:
-        """That the marked rows are totals."""
-        total = 0.0
-        for _, digits in self.check(numbers, marked):
-            if (total := total + digits) < -2 * CERTAIN:
-                break
-        return total
 
     def check(self, numbers: Floats, marked: Mask | None) -> Iterator[tuple[int, float]]:
         """Each row that may be a total, with its evidence: −1 for one that is none, or not certainly one."""
@@ -174,12 +161,12 @@ class _Sums:
         self._add(numbers[start:])
 
     def _unmarked(self, numbers: Floats) -> Iterator[int]:
-        """The rows whose numbers, all taken together, are about those of one of the sums as they then stand."""
+        """The rows that are worth comparing: added across the columns, they are close to one of the running sums."""
         sizes, start = np.nansum(numbers, 1), 0
         added = np.cumsum(sizes) - sizes
         before = self._sums.sum(1, keepdims=True)
         while start < len(sizes):
-            rows = slice(start, start + TOP_ROWS // 10)
+            rows = slice(start, start + 1000)  # and not all, since the sums change with each row that is found
             misses = np.abs(before + added[rows] - sizes[rows]).min(0)
             if len(near := np.flatnonzero(misses < 1e-3 * np.abs(sizes[rows]))):
                 yield (at := start + near[0])
@@ -189,7 +176,7 @@ class _Sums:
 
     def _add(self, numbers: Floats) -> None:
         if len(numbers):
-            whole: NDArray[np.int64] = np.where(np.isnan(numbers), 0, numbers).astype(np.int64)
+            whole = np.where(np.isnan(numbers), 0, numbers).astype(np.int64)
             self._sums += whole.sum(0, dtype=float)
             self._steps = np.gcd(self._steps, np.gcd.reduce(whole))
             self._counts += len(numbers)

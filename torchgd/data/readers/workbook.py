@@ -6,10 +6,10 @@ import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError, SheetVisibleEnum
 
 from torchgd.data.readers.column import SAMPLE_ROWS, is_text
 from torchgd.data.readers.frames import column_of, mixed_column
@@ -19,52 +19,47 @@ from torchgd.data.readers.table import Table, listed
 from torchgd.data.readers.tidying import tidy
 from torchgd.data.readers.totals import without_totals
 
-if TYPE_CHECKING:
-    from python_calamine import CalamineSheet
-
 
 def read_workbook(path: Path, reading: Reading) -> Table:
-    sheet, names = _choose_sheet(path, reading)
-    (top, left), cells = sheet.start or (0, 0), _cells(sheet)
-    if not usual_width(top_rows := _shown(cells[:SAMPLE_ROWS]))[0]:
+    has_merges = path.suffix.lower() != ".ods"  # that calamine can list
+    sheet, sheets = _choose_sheet(path, reading, has_merges)
+    (top, left), rows = sheet.start or (0, 0), _cells(sheet)
+    if not usual_width(first_rows := _shown(rows[:SAMPLE_ROWS]))[0]:
         raise ValueError(f"{path} has no rows of data")
-    layout = find_layout(top_rows, reading)
-    header, first = layout.header, layout.start
+    layout = find_layout(first_rows, reading)
+    top, names, rows = top + layout.start, column_names(layout.header, len(rows[0])), rows[layout.start :]
     # Only the first of merged cells holds their value, which is meant for each row that they span.
-    for (start, column), (end, _) in sheet.merged_cell_ranges if _has_merges(path) else ():
-        if start - top >= first and 0 <= column - left < len(cells[0]):
-            for row in cells[start - top : end - top + 1]:
-                row[column - left] = cells[start - top][column - left]
-    columns, shown = column_names(header, len(cells[0])), _shown(cells[first:])
-    texts = {
-        name: pa.chunked_array([[row[at] or None for row in shown]], pa.string()) for at, name in enumerate(columns)
-    }
-    places = top + 1 + np.arange(first, len(cells))
-    table = Table(str(path), texts, places, "row", reading, bool(header))
-    if len(names) > 1 and not reading.sheet:
-        table.notes.append(f"{path}: read the sheet {sheet.name!r}. --sheet chooses among {listed(names)}")
-    _note_errors(table, sheet.to_python(preserve_errors=True)[first:])
-    (table,) = without_totals(iter([tidy(table, layout, is_record=lambda rows: np.ones(len(rows), bool))]))
+    for (start, column), (end, _) in sheet.merged_cell_ranges if has_merges else ():
+        if start >= top and 0 <= column - left < len(names):
+            for row in rows[start - top : end - top + 1]:
+                row[column - left] = rows[start - top][column - left]
 
-    rows, percent = [cells[place - top - 1] for place in table.places], _percent_columns(path, sheet.name, top + first)
+    # The rows that are not data are found in the cells as text. Only the others decide a column's type.
+    shown = _shown(rows)
+    texts = {name: pa.chunked_array([[row[at] for row in shown]], pa.string()) for at, name in enumerate(names)}
+    table = Table(str(path), texts, top + 1 + np.arange(len(rows)), "row", reading, bool(layout.header))
+    if len(sheets) > 1 and not reading.sheet:
+        table.notes.append(f"{path}: read the sheet {sheet.name!r}. --sheet chooses among {listed(sheets)}")
+    _note_errors(table, sheet.to_python(preserve_errors=True)[layout.start :])
+    (table,) = without_totals(iter([tidy(table, layout, is_record=lambda empty: np.ones(len(empty), bool))]))
+
+    rows, percent = [rows[place - top - 1] for place in table.places], _percent_columns(path, sheet.name, top)
     typed = {
         name: _typed([row[at] for row in rows], left + at in percent)
-        for at, name in enumerate(columns)
+        for at, name in enumerate(names)
         if name in table.columns
     }
     return replace(table, columns=typed, not_numbers=[name for name, column in typed.items() if is_text(column)])
 
 
-def _choose_sheet(path: Path, reading: Reading) -> tuple["CalamineSheet", list[str]]:
+def _choose_sheet(path: Path, reading: Reading, has_merges: bool) -> tuple[CalamineSheet, list[str]]:
     """The sheet that was asked for, or else the first visible one with the columns; and the names of all."""
-    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
-
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             names = book.sheet_names
             visible = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
             chosen = [find_name(reading.sheet, names)] if reading.sheet else visible
-            sheets = [book.get_sheet_by_name(name, load_merged_cells=_has_merges(path)) for name in chosen if name]
+            sheets = [book.get_sheet_by_name(name, load_merged_cells=has_merges) for name in chosen if name]
     except CalamineError as error:
         raise ValueError(f"{path} is damaged, or is not a workbook: {error}") from error
     if not (sheets := [sheet for sheet in sheets if sheet.start]):
@@ -75,12 +70,7 @@ def _choose_sheet(path: Path, reading: Reading) -> tuple["CalamineSheet", list[s
     return next(naming, sheets[0]), names
 
 
-def _has_merges(path: Path) -> bool:
-    """Whether calamine can list the format's merged cells."""
-    return path.suffix.lower() != ".ods"
-
-
-def _cells(sheet: "CalamineSheet", rows: int | None = None) -> list[list[object]]:
+def _cells(sheet: CalamineSheet, rows: int | None = None) -> list[list[object]]:
     """A workbook stores whole numbers as floats too."""
     return [
         [int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53 else cell for cell in row]
@@ -90,8 +80,6 @@ def _cells(sheet: "CalamineSheet", rows: int | None = None) -> list[list[object]
 
 def _note_errors(table: Table, rows: Sequence[Sequence[object]]) -> None:
     """Name the cells whose formula failed, which `_cells` gives as empty."""
-    from python_calamine import CellError
-
     for name, cells in zip(table.columns, zip(*rows, strict=True), strict=False):
         if errors := {row: cell.value for row, cell in enumerate(cells) if isinstance(cell, CellError)}:
             table.note(np.array([*errors]), f"the error {errors[min(errors)]} is taken as missing", name)
