@@ -11,7 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import torchgd
 from torchgd.data import Reading, read_table
-from torchgd.pipeline.examples import Examples
+from torchgd.pipeline import sources
+from torchgd.pipeline.examples import Examples, Recipe
+from torchgd.pipeline.notes import Notes
 from torchgd.pipeline.options import Split
 from torchgd.pipeline.splits import Splitter
 
@@ -279,6 +281,24 @@ def test_a_group_stays_whole_however_it_is_spelled(cli, spellings):
     examples = Examples.of(read_table("rows.csv", Reading()), "y", kinds={"shop": "ignore"})
     rows, held = Splitter(Split(group="shop"), examples, 300)(examples)
     assert (len(held), set(groups[rows]) & set(groups[held])) == (60, set())
+
+
+@pytest.mark.parametrize("holdout", [0, 0.3])
+def test_a_libsvm_file_is_split_in_place_and_a_callers_table_is_left_alone(cli, monkeypatch, holdout):
+    monkeypatch.setattr(sources, "MOVED_ROWS", 7)
+    lines = (
+        f"{row % 3 if row % 11 else ''} " + " ".join(f"{1 + row + 100 * place}:{row + 0.5}" for place in range(row % 4))
+        for row in range(1, 90)
+    )
+    Path("rows.svm").write_text("\n".join(lines))
+    recipe, given = Recipe(None, Reading(), Split(holdout), {}, "auto", regression=True), read_table("rows.svm")
+    moved, copied = (sources.MemorySource(data, recipe, Notes(show=False)) for data in (Path("rows.svm"), given))
+    sides = [[rows.read(0) for rows in source.split()] for source in (moved, copied)]
+    for (X, y), (expected_X, expected_y) in zip(*sides, strict=True):
+        np.testing.assert_equal((X.toarray(), y), (expected_X.toarray(), expected_y))
+    np.testing.assert_allclose(moved.means(), copied.means())
+    assert np.shares_memory(sides[0][0][0].data, moved.everything().read(0)[0].data)
+    assert not (given.matrix != read_table("rows.svm").matrix).nnz
 
 
 def test_a_leak_with_many_categories_is_named_and_an_l1_fit_prints_json(cli):

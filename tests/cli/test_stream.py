@@ -94,6 +94,13 @@ def test_libsvm_features_may_be_of_any_size(cli, width):
     assert streamed["accuracy"] == pytest.approx(memory["accuracy"], abs=0.003)
 
 
+@pytest.mark.parametrize("where", ["", "--stream"])
+def test_a_libsvm_regression_keeps_its_digits_though_its_first_labels_look_like_classes(cli, where):
+    late = np.maximum(np.arange(2 * ROWS) - ROWS, 0) / 200
+    Path("rows.svm").write_text("".join(f"{own} 1:{1.7e9 + own:.3f}\n" for own in late))
+    assert cli(f"train rows.svm --json {where}").json()["rmse"] < 0.01
+
+
 def hard_table(kind):
     random = np.random.default_rng(0)
     a, b = random.normal(size=(2, ROWS))

@@ -84,6 +84,11 @@ class Examples:
         examples.roles = assign_roles(table, learned.column, kinds, census.rows if census else len(table))
         return examples
 
+    @property
+    def lacks_digits(self) -> bool:
+        """Whether a regression's LIBSVM file was read as float32, because its first labels looked like classes."""
+        return self.target.classes is None and self.table.matrix is not None and self.table.matrix.dtype == np.float32
+
     def with_part(self, table: Table) -> Self:
         """Another part of the same file, read in the same way."""
         table.is_training = True
@@ -144,7 +149,8 @@ class Recipe:
     calibration_only: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "reading", replace(self.reading, names=[self.target] if self.target else []))
+        names, float32 = [self.target] if self.target else [], None if self.regression is None else not self.regression
+        object.__setattr__(self, "reading", replace(self.reading, names=names, float32=float32))
 
     def examples(self, table: Table, census: Census | None = None) -> Examples:
         return Examples.of(

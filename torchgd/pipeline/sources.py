@@ -3,20 +3,24 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
+from scipy import sparse
 
 from torchgd.data.features.roles import FEW, Role
 from torchgd.data.features.target import Target
 from torchgd.data.readers.reading import read_table
 from torchgd.data.readers.table import SAMPLE_ROWS, Rows, Table
-from torchgd.matrix.arrays import Features, Indices, Targets, Vector
-from torchgd.pipeline.examples import Recipe, column_sums, take
+from torchgd.matrix.arrays import Features, Indices, Targets, Vector, row_view
+from torchgd.pipeline.examples import Examples, Recipe, column_sums, take
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.notes import Notes
 from torchgd.pipeline.splits import Folds, Splitter
 from torchgd.ranks import ALONE, Ranks
+
+MOVED_ROWS = 2**14  # at a time
 
 
 @dataclass
@@ -93,30 +97,54 @@ class MemorySource(Source):
     """The features of `everything` are learned again, from all the rows."""
 
     def __init__(self, data: Path | Table, recipe: Recipe, notes: Notes) -> None:
-        self._recipe, self._notes = recipe, notes
-        with notes.on(read_table(data, recipe.reading) if isinstance(data, Path) else data) as table:
-            examples = self._examples = recipe.examples(table)
+        self._recipe, self._notes, self._owns_table = recipe, notes, isinstance(data, Path)
+        examples = self._read(data, recipe)
+        if examples.lacks_digits:
+            examples = self._read(data, replace(recipe, regression=True))
+        with notes.on(examples.table):
             self._splitter = Splitter(recipe.split, examples, len(examples.rows), recipe.calibration_only)
             self._trained, self._held = self._splitter(examples)
+        self._examples, self.target, self.roles = examples, examples.target, examples.roles
+        self.rows_read, self.rows = len(examples.table), len(examples.rows)
         self._everything: EncodedRows | None = None
-        self.target, self.roles = examples.target, examples.roles
-        self.rows_read, self.rows = len(table), len(examples.rows)
+
+    def _read(self, data: Path | Table, recipe: Recipe) -> Examples:
+        with self._notes.on(read_table(data, recipe.reading) if isinstance(data, Path) else data) as table:
+            return recipe.examples(table)
 
     def _encoded(self, model: TableModel, X: Features, rows: Rows) -> EncodedRows:
         return EncodedRows.of(model, take(X, rows), take(self._examples.y, rows))
 
     def split(self) -> tuple[EncodedRows, EncodedRows]:
-        examples = self._examples
+        examples, is_libsvm = self._examples, self._examples.table.matrix is not None
         # A LIBSVM file's features are used as they are, so there is nothing to learn from the rows to be scored.
-        learns_once = self._recipe.calibration_only or not len(self._held) or examples.table.matrix is not None
+        learns_once = self._recipe.calibration_only or not len(self._held) or is_libsvm
         with self._notes.on(examples.table):
             model, X = examples.prepare(examples.rows if learns_once else self._trained)
-        if examples.table.matrix is not None:  # X takes its place, which makes room for the copies below
-            examples.table = replace(examples.table, matrix=None)
+        if is_libsvm and self._owns_table and sparse.issparse(X):
+            return self._split_in_place(model, X)
         training, held = self._encoded(model, X, self._trained), self._encoded(model, X, self._held)
         if learns_once:
             self._everything = self._encoded(model, X, examples.rows) if len(held) else training
         return training, held
+
+    def _split_in_place(self, model: TableModel, X: sparse.csr_matrix) -> tuple[EncodedRows, EncodedRows]:
+        """Move the held-out rows last, as in a shard. Copying both sides would double the memory that X takes."""
+        examples, count = self._examples, len(self._trained)
+        examples.table = replace(examples.table, matrix=None)  # whose values X shares
+        examples.rows = np.concatenate([self._trained, self._held])
+        ends = np.append(0, np.diff(X.indptr)[examples.rows].cumsum()).astype(X.indptr.dtype)
+        blocks, at = (X[self._trained[start : start + MOVED_ROWS]] for start in range(0, count, MOVED_ROWS)), 0
+        for block in chain(blocks, [X[self._held]]):  # only the held-out rows are copied before anything moves
+            X.data[at : at + block.nnz], X.indices[at : at + block.nnz] = block.data, block.indices
+            at += block.nnz
+        X.indptr, y = ends, examples.y[examples.rows]
+
+        def between(start: int, stop: int) -> EncodedRows:
+            return EncodedRows.of(model, row_view(X, start, stop), y[start:stop])
+
+        self._everything = between(0, self.rows)
+        return between(0, count), between(count, self.rows)
 
     def everything(self) -> EncodedRows:
         if self._everything is None:

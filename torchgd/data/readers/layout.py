@@ -37,6 +37,7 @@ class Reading:
             that brings out one of `names`, one of these classes or a column of numbers.
         dates: "dmy", "mdy" or "ymd", for dates such as 01/02/03.
         every_record: keep a record whose cells are all empty, so that it gets a prediction too.
+        float32: keep a LIBSVM file's values so, as suits classes. None does if its first rows have at most two labels.
     """
 
     encoding: str = "utf-8"
@@ -49,6 +50,7 @@ class Reading:
     labels: Sequence[str] | None = None
     dates: str | None = None
     every_record: bool = False
+    float32: bool | None = False
 
     def __post_init__(self) -> None:
         for option in ("separator", "decimal"):

@@ -31,16 +31,23 @@ def is_libsvm(text: bytearray) -> bool:
     return 2 * sum(matches) > len(matches) and ":" in lines[0] and not all(map(_ENDS_IN_A_TIME.fullmatch, lines))
 
 
-def read_libsvm(source: str, parts: Iterable[Part]) -> Iterator[Table]:
+def read_libsvm(source: str, parts: Iterable[Part], float32: bool | None) -> Iterator[Table]:
     """For each part, a table with the one column "label", empty on lines that have none, and a `matrix`."""
-    return (_parse(source, part) for part in parts)
+    for part in parts:
+        table = _parse(source, part)
+        if float32 is None:
+            float32 = len(table.columns[LABEL].unique()) <= 2
+        if float32:
+            matrix = cast(sparse.csr_matrix, table.matrix)
+            matrix.data = matrix.data.astype(np.float32)
+        yield table
 
 
-def read_whole_libsvm(source: str, parts: Iterable[Part]) -> Table:
+def read_whole_libsvm(source: str, parts: Iterable[Part], float32: bool | None) -> Table:
     """One table. Reading, parsing and appending overlap, and the text is never in memory at once."""
     labels, places, lengths, values, indices = [], [], [[0]], bytearray(), bytearray()
     width = 0
-    for table in read_ahead(read_libsvm(source, read_ahead(parts))):
+    for table in read_ahead(read_libsvm(source, read_ahead(parts), float32)):
         matrix = cast(sparse.csr_matrix, table.matrix)
         labels += table.columns[LABEL].chunks
         places.append(table.places)
@@ -49,7 +56,8 @@ def read_whole_libsvm(source: str, parts: Iterable[Part]) -> Table:
         indices += matrix.indices.data
         width = max(width, matrix.shape[1])
     ends = np.concatenate(lengths).cumsum()
-    matrix = sparse.csr_matrix((np.frombuffer(values), np.frombuffer(indices, np.int32), ends), (len(ends) - 1, width))
+    entries = np.frombuffer(values, matrix.dtype), np.frombuffer(indices, np.int32)
+    matrix = sparse.csr_matrix((*entries, ends), (len(ends) - 1, width))
     return Table(source, {LABEL: pa.chunked_array(labels)}, np.concatenate(places), matrix=matrix)
 
 

@@ -93,7 +93,8 @@ def _read_lines(path: Path, reading: Reading, whole: bool) -> Iterator[Table]:
         raise _not_read(path, "ARFF")
     if reading.separator is None and is_libsvm(first.text):
         parts = chain([first], joined(parts, LIBSVM_PARTS))
-        return iter([read_whole_libsvm(str(path), parts)]) if whole else read_libsvm(str(path), parts)
+        float32 = reading.float32 if path.is_file() else False  # a wrong guess takes a second reading
+        return iter([read_whole_libsvm(str(path), parts, float32)]) if whole else read_libsvm(str(path), parts, float32)
     parts = joined(chain([first], parts), None if whole else 1)
     return without_totals(read_delimited(str(path), parts, reading, partial(text_parts, path, reading.encoding)))
 

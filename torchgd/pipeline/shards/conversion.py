@@ -7,6 +7,7 @@ One pass over the piles then learns the features, and another encodes them.
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from math import ceil
 from pathlib import Path
 from typing import IO, TypeAlias
@@ -45,15 +46,10 @@ def convert(path: Path, recipe: Recipe, scratch: Path, file: IO[bytes], key: obj
     census, used = Census(), UsedIndices()
 
     def counted(tables: Iterator[Table]) -> Iterator[Table]:
-        classes = None
         for table in tables:
             census.add(table, target_column(table, recipe.target), count=not recipe.regression)
-            if classes is None:
-                classes = not census.has_over_two() if recipe.regression is None else not recipe.regression
             if table.matrix is not None:
                 used.add(table)
-                if classes:  # whose model has no use for more digits, which would be a third more to write
-                    table.matrix.data = table.matrix.data.astype(np.float32)
             tick(f"{census.rows:,} rows read")
             yield table
 
@@ -62,6 +58,9 @@ def convert(path: Path, recipe: Recipe, scratch: Path, file: IO[bytes], key: obj
     with notes.on_parts(read_ahead(read_parts(path, recipe.reading))) as tables:
         piles = Piles(counted(tables), parts, scratch, recipe.split.seed)
         sample = recipe.examples(next(piles.tables()), census)
+        if sample.lacks_digits:
+            convert(path, replace(recipe, regression=True), scratch, file, key, tick, notes)
+            return
         passes = _Passes(piles, sample, recipe, census.rows, tick)
         model = passes.learn() if sample.table.matrix is None else sample.untrained([used.feature()])
         writer = ShardWriter(file, model)

@@ -51,7 +51,7 @@ class ShardWriter:
 
     def _put(self, array: NDArray[Any]) -> Place:
         self._write(bytes(-self._file.tell() % ALIGNMENT))
-        place = {"offset": self._file.tell(), "dtype": array.dtype.str, "shape": array.shape}
+        place = {"start": self._file.tell(), "dtype": array.dtype.str, "shape": array.shape}
         self._write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return place
 
@@ -101,7 +101,7 @@ def read_index(file: IO[bytes]) -> dict[str, Any]:
 
 def _mapped(file: IO[bytes], place: Place) -> NDArray[Any]:
     """An array with a map of its own, so that its pages stop counting as this process's when it is let go."""
-    return np.asarray(np.memmap(file, place["dtype"], "c", place["offset"], tuple(place["shape"])))
+    return np.asarray(np.memmap(file, place["dtype"], "c", place["start"], tuple(place["shape"])))
 
 
 class Span(NamedTuple):
