@@ -13,10 +13,10 @@ from torch.optim import optimizer as torch_optimizer
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from torchgd.backends.memory import is_freed
-from torchgd.backends.precision import needs_carry, working_dtype
+from torchgd.backends.precision import working_dtype
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Rule, Update
-from torchgd.optim.plan import CARRY, COUNTER, Group, Plan, counter_device
+from torchgd.optim.plan import CARRY, COUNTER, Group, Plan, counter_device, state_names
 
 COMMON = {"weight_decay": 0, "maximize": False, "foreach": None, "differentiable": False, "fused": None}
 
@@ -131,20 +131,24 @@ class RuleOptimizer(Optimizer):
                 f"The formula {rule.name} takes {name}, which is not among the optimizer's settings."
             ) from None
 
+    def keeps_count(self, rule: Rule) -> bool:
+        """Whether each parameter's state has a count of its steps."""
+        return self.counts_steps or rule.counts_steps
+
     def prepare_state(self, p: Tensor, group: Group) -> bool:
         """Create the parameter's missing state, and bring the rest to its device and dtype. Says if any was new."""
         rule, dtype, fresh = self.rule(group), working_dtype(p.dtype), False
-        names, counts_steps = rule.state, self.counts_steps or rule.counts_steps
-        if not (names or counts_steps or needs_carry(p.dtype)):
+        names, counts_steps = state_names(rule, p.dtype), self.keeps_count(rule)
+        if not (names or counts_steps):
             return False
         state = self.state[p]
         if counts_steps:
             state[COUNTER] = torch.as_tensor(
                 state.get(COUNTER, 0), dtype=torch.float32, device=counter_device(p, group)
             )
-        if not needs_carry(p.dtype):
+        if CARRY not in names:
             state.pop(CARRY, None)
-        for name in (*names, *[CARRY] * needs_carry(p.dtype)):
+        for name in names:
             if state.get(name) is None:
                 value = 0.0 if name == CARRY else self.initial_state(group)
                 state[name] = torch.zeros_like(p, dtype=dtype)
@@ -186,8 +190,8 @@ class RuleOptimizer(Optimizer):
             if plan is None or not plan.step(update, group, grads, self.state, settings):
                 self._require_memory(params, grads)
                 fresh = [g is not None and self.prepare_state(p, group) for p, g in zip(params, grads, strict=True)]
-                counts_steps = self.counts_steps or update.rule.counts_steps
-                plan = Plan(update, group, grads, self.state, fresh, counts_steps, self.defaults["differentiable"])
+                counts_steps, differentiable = self.keeps_count(update.rule), self.defaults["differentiable"]
+                plan = Plan(update, group, grads, self.state, fresh, counts_steps, differentiable)
                 plan.run(group, grads, self.state, settings)
                 if not any(fresh):
                     self._plans[index] = plan

@@ -6,7 +6,7 @@ import numpy as np
 from torch.optim.optimizer import ParamsT
 
 from torchgd.optim.base import Group
-from torchgd.optim.probing import Offset, Probe, ProbingOptimizer, SearchState
+from torchgd.optim.probing import Offset, Probe, ProbingOptimizer
 
 
 class _Walk:
@@ -56,15 +56,15 @@ class ConstantStepDescent(ProbingOptimizer):
             raise ValueError(f"shrink must be above 0 and below 1, not {shrink}.")
         super().__init__(params, {"lr": lr, "shrink": shrink, "max_moves": _checked_moves(max_moves)})
 
-    def search(self, probe: Probe, settings: Group, state: SearchState, random: np.random.Generator) -> Offset | None:
-        walk, scale = _Walk(probe, settings["max_moves"]), state.get("scale", 1.0)
+    def search(self, probe: Probe, settings: Group) -> Offset | None:
+        walk, scale = _Walk(probe, settings["max_moves"]), self._own.get("scale", 1.0)
         for number in np.flatnonzero(probe.rates):
             move = scale * probe.rates * probe.axis(int(number))
             if not walk.repeat(move):
                 walk.repeat(-move)
         # A rate of zero, as in a warm-up, says nothing about the step's length.
         if walk.offset is None and probe.rates.any():
-            state["scale"] = scale * settings["shrink"]
+            self._own["scale"] = scale * settings["shrink"]
         return walk.offset
 
 
@@ -98,7 +98,7 @@ class RandomSearch(ProbingOptimizer):
             raise ValueError(f"shortest must be above 0 and at most 1, not {shortest}.")
         super().__init__(params, {"lr": lr, "shortest": shortest, "max_moves": _checked_moves(max_moves), "seed": seed})
 
-    def search(self, probe: Probe, settings: Group, state: SearchState, random: np.random.Generator) -> Offset | None:
+    def search(self, probe: Probe, settings: Group) -> Offset | None:
         walk = _Walk(probe, settings["max_moves"])
-        walk.repeat(settings["shortest"] ** random.random() * probe.rates * probe.direction(random))
+        walk.repeat(settings["shortest"] ** probe.random.random() * probe.rates * probe.direction())
         return walk.offset

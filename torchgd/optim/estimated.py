@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchgd.optim.base import Group
-from torchgd.optim.probing import Closure, Offset, Probe, ProbingOptimizer, SearchState
+from torchgd.optim.probing import Closure, Offset, Probe, ProbingOptimizer
 
 HALVINGS = 20  # of a step that ends where the loss is not finite
 
@@ -32,11 +32,11 @@ class _SlopeDescent(ProbingOptimizer):
         largest = max(float(values.abs().max()) for values in probe.origin if values.numel())
         return rounding ** (1 / (1 + self.accuracy)) * max(1.0, largest)
 
-    def _slope(self, probe: Probe, settings: Group, state: SearchState, random: np.random.Generator) -> Offset:
+    def _slope(self, probe: Probe, settings: Group) -> Offset:
         raise NotImplementedError
 
-    def search(self, probe: Probe, settings: Group, state: SearchState, random: np.random.Generator) -> Offset | None:
-        move = -probe.rates * self._slope(probe, settings, state, random)
+    def search(self, probe: Probe, settings: Group) -> Offset | None:
+        move = -probe.rates * self._slope(probe, settings)
         for _ in range(HALVINGS if move.any() else 0):
             if probe.at(move) < inf:
                 return move
@@ -82,18 +82,18 @@ class EstimatedGradientDescent(_SlopeDescent):
             raise ValueError(f"directions must be a whole number of at least 1, or 'axes', not {directions!r}.")
         super().__init__(params, {"lr": lr, "directions": directions, "delta": delta, "seed": seed})
 
-    def _slope(self, probe: Probe, settings: Group, state: SearchState, random: np.random.Generator) -> Offset:
+    def _slope(self, probe: Probe, settings: Group) -> Offset:
         delta, on_axes = self._delta(probe, settings), settings["directions"] == "axes"
         count, total = probe.size if on_axes else settings["directions"], np.zeros(probe.size)
         for number in range(count):
-            direction = probe.axis(number) if on_axes else probe.direction(random)
+            direction = probe.axis(number) if on_axes else probe.direction()
             total += direction * _usable((probe.at(delta * direction) - probe.loss) / delta)
         return total * (probe.size / count)
 
     def estimate(self, closure: Closure) -> list[Tensor]:
         """A new estimate, as a tensor for each parameter that is not frozen. The parameters do not move."""
-        probe, slope = self._probed(closure, self._slope)
-        assert slope is not None
+        with self._probing(closure) as probe:
+            slope = self._slope(probe, self.param_groups[0])
         pieces = zip(probe.parameters, probe.split(slope), strict=True)
         return [torch.complex(*piece.unbind(-1)) if p.is_complex() else piece for p, piece in pieces]
 
@@ -118,6 +118,6 @@ class GradientRandomSearch(_SlopeDescent):
     def __init__(self, params: ParamsT, lr: float = 1e-3, delta: float | None = None, *, seed: int = 0) -> None:
         super().__init__(params, {"lr": lr, "delta": delta, "seed": seed})
 
-    def _slope(self, probe: Probe, settings: Group, state: SearchState, random: np.random.Generator) -> Offset:
-        delta, direction = self._delta(probe, settings), probe.direction(random)
+    def _slope(self, probe: Probe, settings: Group) -> Offset:
+        delta, direction = self._delta(probe, settings), probe.direction()
         return direction * _usable((probe.at(delta * direction) - probe.at(-delta * direction)) / (2 * delta))

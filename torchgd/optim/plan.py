@@ -19,11 +19,16 @@ from torchgd.backends.operands import Operands
 from torchgd.backends.precision import needs_carry
 from torchgd.backends.selection import compiled_back_end
 from torchgd.formulas.operations import Number
-from torchgd.formulas.rules import Update
+from torchgd.formulas.rules import Rule, Update
 
 COUNTER, CARRY = "step", "carry"
 Group: TypeAlias = dict[str, Any]
 State: TypeAlias = Mapping[Tensor, dict[str, Any]]
+
+
+def state_names(rule: Rule, dtype: torch.dtype) -> tuple[str, ...]:
+    """The keys of the state tensors that have their parameter's shape."""
+    return (*rule.state, CARRY) if needs_carry(dtype) else rule.state
 
 
 def counter_device(p: Tensor, group: Group) -> torch.device:
@@ -41,16 +46,17 @@ def _step_back_end(p: Tensor, fused: bool | None) -> ModuleType | None:
 class _Batch:
     """Parameters that one call updates. Their tensors go in one list: parameters, state, counters, gradients."""
 
-    def __init__(self, plan: "Plan", positions: list[int], back_end: Any, t: int, live: tuple) -> None:
-        params = live[0]
+    def __init__(
+        self, plan: "Plan", positions: list[int], back_end: Any, t: int, params: list[Tensor], grads: list, state: State
+    ) -> None:
         self._update, self._differentiable, self._t = plan.update, plan.differentiable, t
         self._positions = None if len(positions) == len(params) else positions
-        self._state_names = (*plan.update.rule.state, *[CARRY] * needs_carry(params[positions[0]].dtype))
+        self._state_names = state_names(plan.update.rule, params[positions[0]].dtype)
         self._names = (*self._state_names, *[COUNTER] * plan.counts_steps)
         self._count = len(positions)
         self._written = self._count * (1 + len(self._names))
 
-        tensors = self.gather(*live)
+        tensors = self.gather(params, grads, state)
         self._step = back_end and back_end.Step(plan.update, self._operands(tensors))
         # The eager back end takes any gradient, and tensors without an address.
         written = tensors[: self._written]
@@ -121,9 +127,8 @@ class Plan:
         self.update, self.counts_steps, self.differentiable = update, counts_steps, differentiable
         params, self._fused = group["params"], group["fused"]
         self._size, self._idle = len(params), [i for i, grad in enumerate(grads) if grad is None]
-        names = (*update.rule.state, CARRY)
         written = {
-            i: [p, *(state[p][name] for name in names if name in state.get(p, ()))]
+            i: [p, *(state[p][name] for name in state_names(update.rule, p.dtype))]
             for i, p in enumerate(params)
             if grads[i] is not None
         }
@@ -139,9 +144,12 @@ class Plan:
             simple = not recorded and i not in alone and is_plain(grads[i]) and same_dense_layout(operands)
             matching = grads[i].dtype == p.dtype and grads[i].device == p.device
             back_end = _step_back_end(p, self._fused) if simple and matching else None
-            batches[back_end, 1 if fresh[i] else 2, p.device, p.dtype, i if i in alone else None].append(i)
-        live = params, grads, state
-        self._batches = [_Batch(self, positions, back_end, t, live) for (back_end, t, *_), positions in batches.items()]
+            t = 1 if fresh[i] else 2  # a rule without a count of steps only asks whether this is the first
+            batches[back_end, t, p.device, p.dtype, i if i in alone else None].append(i)
+        self._batches = [
+            _Batch(self, positions, back_end, t, params, grads, state)
+            for (back_end, t, *_), positions in batches.items()
+        ]
 
     def step(self, update: Update, group: Group, grads: list[Any], state: State, settings: Sequence[Number]) -> bool:
         """Take the step if the plan still holds, and say whether it did."""

@@ -1,6 +1,7 @@
 """What the derivative-free optimizers share: trying the loss near the parameters, and leaving them as they were."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from math import inf, isfinite
 from operator import index
 from typing import Any, TypeAlias
@@ -14,16 +15,17 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from torchgd.optim.base import Group, require_non_negative
 
 Closure: TypeAlias = Callable[[], Any]
-SearchState: TypeAlias = dict[str, Any]
 Offset: TypeAlias = NDArray[np.float64]  # an entry for each real number in the parameters
 
 
 class Probe:
     """The loss around the point where the parameters stand.
 
-    Every evaluation sees the same random numbers from torch, so that dropout cannot pass for a slope.
+    Every evaluation sees the same random numbers from torch, so that dropout cannot pass for a slope. The parameters
+    stay where they were last tried, until `restore`.
 
     Attributes:
+        random: the search's own random numbers.
         parameters: those that are not frozen.
         size: how many real numbers they hold.
         rates: the `lr` of each of those numbers.
@@ -32,7 +34,7 @@ class Probe:
         evaluations: the calls of the closure so far.
     """
 
-    def __init__(self, groups: list[Group], closure: Closure) -> None:
+    def __init__(self, groups: list[Group], closure: Closure, random: np.random.Generator) -> None:
         rates = {p: float(group["lr"]) for group in groups for p in group["params"] if p.requires_grad}
         if not rates:
             raise ValueError("Every parameter is frozen. Set requires_grad=True on those that the search may move.")
@@ -44,15 +46,15 @@ class Probe:
         self._offset = np.empty(self.size)
         self._pieces = self._views(self._offset)
 
-        self._closure, self.evaluations = closure, 0
+        self._closure, self.random, self.evaluations = closure, random, 0
         cards = {p.device: torch.get_device_module(p.device) for p in rates if not p.is_cpu}
-        self._random = torch.get_rng_state()
+        self._host_state = torch.get_rng_state()
         self._cards = [(module, card, module.get_rng_state(card)) for card, module in cards.items()]
         self.returned = self._evaluate()
         self.loss = _comparable(self.returned)
 
     def _evaluate(self) -> Any:
-        torch.set_rng_state(self._random)
+        torch.set_rng_state(self._host_state)
         for module, card, state in self._cards:
             module.set_rng_state(state, card)
         self.evaluations += 1
@@ -75,20 +77,20 @@ class Probe:
 
     def at(self, offset: Offset) -> float:
         """The loss at the point plus the offset, or infinity if it is not finite."""
-        try:
-            self.place(offset)
-            return _comparable(self._evaluate())
-        finally:
-            # Subtracting the offset again would leave its rounding behind.
-            torch._foreach_copy_(self._live, self.origin)
+        self.place(offset)
+        return _comparable(self._evaluate())
+
+    def restore(self) -> None:
+        """Put the parameters back at the point. Subtracting the offset again would leave its rounding behind."""
+        torch._foreach_copy_(self._live, self.origin)
 
     def axis(self, number: int) -> Offset:
         """The unit vector along one axis."""
         return np.eye(1, self.size, number)[0]
 
-    def direction(self, random: np.random.Generator) -> Offset:
+    def direction(self) -> Offset:
         """A unit vector, any as likely as any other. It is drawn on the host, and so is the same for every device."""
-        normal = random.standard_normal(self.size)
+        normal = self.random.standard_normal(self.size)
         return normal / np.linalg.norm(normal)
 
 
@@ -121,7 +123,7 @@ class ProbingOptimizer(Optimizer):
         super().add_param_group(param_group)
 
     @property
-    def _own(self) -> SearchState:
+    def _own(self) -> dict[str, Any]:
         """The whole search's state. As in LBFGS, it is kept under the first parameter."""
         return self.state[self.param_groups[0]["params"][0]]
 
@@ -130,22 +132,26 @@ class ProbingOptimizer(Optimizer):
         """How often the closure has been called."""
         return self._own.get("evaluations", 0)
 
-    def search(self, probe: Probe, settings: Group, state: SearchState, random: np.random.Generator) -> Offset | None:
-        """Where to move, or None to stay. It may change `state`."""
+    def search(self, probe: Probe, settings: Group) -> Offset | None:
+        """Where to move, or None to stay."""
         raise NotImplementedError
 
-    def _probed(self, closure: Closure, work: Callable[..., Offset | None]) -> tuple[Probe, Offset | None]:
-        """Run `work`, which has the arguments of `search`. If the closure raises, the state is left as it was."""
-        settings, state = self.param_groups[0], dict(self._own)
-        probe, number = Probe(self.param_groups, closure), state.get("step", 0)
+    @contextmanager
+    def _probing(self, closure: Closure) -> Iterator[Probe]:
+        """Afterwards the parameters are as they were. If the closure raises, so is the state."""
         # A stream for each step makes the count of steps all that resuming needs.
-        found = work(probe, settings, state, np.random.default_rng([settings.get("seed", 0), number]))
-        self._own.update(state, step=number + 1, evaluations=self.evaluations + probe.evaluations)
-        return probe, found
+        seed, number = self.param_groups[0].get("seed", 0), self._own.get("step", 0)
+        probe = Probe(self.param_groups, closure, np.random.default_rng([seed, number]))
+        try:
+            yield probe
+        finally:
+            probe.restore()
+        self._own.update(step=number + 1, evaluations=self.evaluations + probe.evaluations)
 
     def step(self, closure: Closure) -> Any:  # type: ignore[override]
         """Probe, and move. The closure returns the loss; so does this, as it was before the move."""
-        probe, offset = self._probed(closure, self.search)
+        with self._probing(closure) as probe:
+            offset = self.search(probe, self.param_groups[0])
         if offset is not None:
             probe.place(offset)
         return probe.returned

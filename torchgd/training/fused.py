@@ -130,7 +130,7 @@ class FusedLoop:
         parameters = []
         for i, (p, update, own) in enumerate(zip(self._parameters, updates, states, strict=True)):
             t = 1 if fresh[i] else 2
-            if update and (optimizer.counts_steps or update.rule.counts_steps):
+            if update and optimizer.keeps_count(update.rule):
                 t = int(own[COUNTER]) + 1
                 own[COUNTER] += count
             state = [own[name] for name in update.rule.state] if update else []
