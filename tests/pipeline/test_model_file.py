@@ -1,6 +1,7 @@
 """`torchgd.save` and `torchgd.load`, and the promise that files of every version load for ever."""
 
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy import sparse
+from sklearn.base import clone
 from sklearn.model_selection import KFold
 
 import torchgd
@@ -54,6 +56,27 @@ def test_a_stored_file_scores_as_it_did(file):
         predicted, scores = model.predict(case["X"]), getattr(model, "decision_function", model.predict)(case["X"])
     np.testing.assert_allclose(scores, case["scores"], rtol=1e-4, atol=1e-5)
     assert "classes" not in case or json.dumps(predicted.tolist()) == json.dumps(case["classes"])  # 1 is not True
+
+
+def test_estimators_that_the_first_release_pickled_score_as_they_did_and_train_on(path):
+    stored = pickle.loads((VERSION_1 / "objects.pickle").read_bytes())
+    X, y = stored["X"], stored["y"]
+    for model, scores in stored["estimators"].values():
+        for copy in (model, round_trip(model, path), pickle.loads(pickle.dumps(model))):
+            np.testing.assert_allclose(getattr(copy, "decision_function", copy.predict)(X), scores, atol=1e-9)
+        if hasattr(model, "partial_fit"):
+            assert model.partial_fit(X, y).n_samples_seen_ == 2 * len(y)
+        np.testing.assert_array_equal(model.fit(X, y).predict(X), clone(model).fit(X, y).predict(X))
+
+
+def test_modules_and_optimizers_that_the_first_release_pickled_train_on_as_they_did(path):
+    stored = pickle.loads((VERSION_1 / "objects.pickle").read_bytes())
+    X, y = torch.tensor(stored["X"]).float(), torch.tensor(stored["y"] == 0).long()
+    for model, optimizer, history, losses in stored["modules"].values():
+        assert isinstance(history, torchgd.History) and history.epochs == 1
+        assert torchgd.fit(model, optimizer, X, y, epochs=2, batch_size=8, shuffle=False).loss == pytest.approx(losses)
+        assert round_trip(model, path).loss(X, y) == model.loss(X, y)
+        assert model.objective.takes_classes != isinstance(model, nn.Adaline)
 
 
 @pytest.mark.parametrize(

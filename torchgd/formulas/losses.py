@@ -198,6 +198,11 @@ class Loss:
         object.__setattr__(self, "takes_classes", self.takes_classes or self.tied or self.margin is not None)
         object.__setattr__(self, "name", self.name or getattr(self.value, "__name__", "custom"))
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A pickle from release 0.1.0 lacks the fields that follow from the others."""
+        vars(self).update(state)
+        self.__post_init__()
+
     def with_parameters(self, *parameters: float | None) -> "Loss":
         """This loss, with these values for the arguments that its formulas take after z and y."""
 

@@ -110,6 +110,7 @@ class KernelSVM(LinearModel):
     """
 
     centres: Tensor
+    _kept: _Basis | None = None
 
     def __init__(
         self,
@@ -143,7 +144,6 @@ class KernelSVM(LinearModel):
         super().__init__(HINGE, len(centres), out_features, init, centres.device, centres.dtype)
         self.kernel, self.C = Kernel(kernel, gamma_value(gamma, _on_host(centres, centres)), degree, coef0), C
         self.register_buffer("centres", centres)
-        self._kept: _Basis | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_kept": None}
