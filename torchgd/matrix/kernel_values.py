@@ -158,8 +158,7 @@ class KernelSpace:
         if scipy.sparse.issparse(X) or not (packed := pack_rows(X, np.int32)):
             X = scipy.sparse.csr_array(X, copy=True)
             X.sum_duplicates()
-            bounds = X.indptr.astype(np.int64)
-            packed = PackedRows(X.data, X.indices.astype(np.int32, copy=False), bounds[:-1], bounds[1:])
+            packed = PackedRows.of_csr(X.data, X.indices.astype(np.int32, copy=False), X.indptr)
         return Points(packed, _squared_lengths(X))
 
     def rounding_error(self, coefficients: Vector) -> float:

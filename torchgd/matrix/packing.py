@@ -23,6 +23,12 @@ class PackedRows(NamedTuple):
     starts: NDArray[np.int64]
     stops: NDArray[np.int64]
 
+    @classmethod
+    def of_csr(cls, values: NDArray, columns: NDArray, bounds: NDArray) -> "PackedRows":
+        """A CSR matrix's rows, which share its arrays if those are contiguous."""
+        bounds = np.ascontiguousarray(bounds, np.int64)
+        return cls(np.ascontiguousarray(values), np.ascontiguousarray(columns), bounds[:-1], bounds[1:])
+
 
 class _Job(NamedTuple):
     dense: Reals

@@ -3,7 +3,6 @@
 They are several times as quick as SciPy's for several outputs, and serve dense rows that are mostly zeros too.
 """
 
-from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from torchgd.jit.compiler import traced_kernel
+from torchgd.jit.records import Integers, Reals, Word, words
 from torchgd.jit.simd import Pointer, Value, Variable, loop, strides, when
 from torchgd.matrix.arrays import Floats
 from torchgd.matrix.block import Block
@@ -24,15 +24,15 @@ AHEAD = 12  # entries: the weights of a wide model are far beyond the cache, and
 class _Job(NamedTuple):
     """Row i is the entries starts[i] up to stops[i]. The two matrices have a column for each output."""
 
-    values: Value
-    columns: Value
-    starts: Value
-    stops: Value
-    entries: Value
-    rows: Value
-    by_feature: Value
-    by_row: Value
-    outputs: Value
+    values: Word
+    columns: Word
+    starts: Integers
+    stops: Integers
+    entries: Word
+    rows: Word
+    by_feature: Reals
+    by_row: Reals
+    outputs: Word
 
 
 class _Form(NamedTuple):
@@ -48,19 +48,18 @@ class _Form(NamedTuple):
 
 def _tiles(form: _Form, job: _Job) -> Iterator[tuple[Value, Pointer, Pointer, int]]:
     """For each row and each tile of outputs: the row's number, the tile's place in both matrices, and its width."""
-    by_feature, by_row = job.by_feature.pointer(form.dtype), job.by_row.pointer(form.dtype)
     for row in loop(0, job.rows):
-        own, whole = by_row + row * job.outputs, job.outputs - form.rest
+        own, whole = job.by_row + row * job.outputs, job.outputs - form.rest
         for first in loop(0, whole, TILE) if form.tiled else ():
-            yield row, by_feature + first, own + first, TILE
+            yield row, job.by_feature + first, own + first, TILE
         if form.rest:
-            yield row, by_feature + whole, own + whole, form.rest
+            yield row, job.by_feature + whole, own + whole, form.rest
 
 
 def _entries(form: _Form, job: _Job, row: Value, lines: Pointer, width: int) -> Iterator[tuple[Value, Pointer, int]]:
     """Each of a row's values, with its feature's line, and which of four independent sums it should go to."""
     values, columns = job.values.pointer(form.values), job.columns.pointer(form.columns)
-    for at, step in strides(job.starts.pointer(np.int64)[row], job.stops.pointer(np.int64)[row], 4):
+    for at, step in strides(job.starts[row], job.stops[row], 4):
         for chain in range(step):
             if form.wide:
                 coming = columns[(at + chain + AHEAD).at_most(job.entries - 1)]
@@ -70,7 +69,7 @@ def _entries(form: _Form, job: _Job, row: Value, lines: Pointer, width: int) -> 
 
 def _multiply(form: _Form, address: Value) -> None:
     """by_row = X·by_feature"""
-    job = address.read(_Job)
+    job = address.read(_Job, dtype=form.dtype)
     for row, lines, scores, width in _tiles(form, job):
         sums = [Variable(address.zeros(form.dtype, width)) for _ in range(4 if width <= TILE // 2 else 2)]
         for value, line, chain in _entries(form, job, row, lines, width):
@@ -80,29 +79,25 @@ def _multiply(form: _Form, address: Value) -> None:
 
 def _add_transposed(form: _Form, squared: bool, address: Value) -> None:
     """by_feature += Xᵀ·by_row, or the same with the squares of X's entries."""
-    job = address.read(_Job)
+    job = address.read(_Job, dtype=form.dtype)
     for row, lines, own, width in _tiles(form, job):
         factors = own.load(width)
         with when((factors != 0).any()):
             for value, line, _ in _entries(form, job, row, lines, width):
-                line.store(line.load(width) + factors * (value * value if squared else value))
+                line.add(factors * (value * value if squared else value))
 
 
 class SparseBlock(Block):
     @kept
     def _packed(self) -> PackedRows | None:
         X = self.X
-        if not scipy.sparse.issparse(X):
-            return pack_rows(X, np.int32)
-        bounds = X.indptr.astype(np.int64)
-        return PackedRows(np.ascontiguousarray(X.data), np.ascontiguousarray(X.indices), bounds[:-1], bounds[1:])
+        return PackedRows.of_csr(X.data, X.indices, X.indptr) if scipy.sparse.issparse(X) else pack_rows(X, np.int32)
 
     def _run(self, packed: PackedRows, by_feature: Floats, by_row: Floats, squared: bool | None = None) -> None:
         outputs, wide = by_row.shape[1], by_feature.nbytes > 1 << 20
         form = _Form(packed.values.dtype, packed.columns.dtype, self.dtype, outputs >= TILE, outputs % TILE, wide)
         kernel = traced_kernel(_multiply, form) if squared is None else traced_kernel(_add_transposed, form, squared)
-        sizes, matrices = (len(packed.values), len(self)), (by_feature.ctypes.data, by_row.ctypes.data)
-        kernel.run(array("q", [*(part.ctypes.data for part in packed), *sizes, *matrices, outputs]).tobytes(), 0)
+        kernel.run(bytes(words(_Job(*packed, len(packed.values), len(self), by_feature, by_row, outputs))), 0)
 
     def scores(self, weights: Floats, bias: Floats) -> Floats:
         if not self._packed:

@@ -237,9 +237,7 @@ class PackedLayout(Layout):
     def _packed(self, features: range) -> PackedRows | None:
         X = self._problem.X
         if X.is_sparse_csr:
-            bounds = X.crow_indices().long().contiguous().numpy()
-            values, columns = X.values().contiguous().numpy(), X.col_indices().contiguous().numpy()
-            return PackedRows(values, columns, bounds[:-1], bounds[1:])
+            return PackedRows.of_csr(X.values().numpy(), X.col_indices().numpy(), X.crow_indices().numpy())
         dense = X.numpy()[:, features.start : features.stop]
         return (self._problem.memo or Memo()).get(features, lambda: pack_rows(dense, self._packing.column_dtype))
 
