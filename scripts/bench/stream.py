@@ -64,18 +64,34 @@ def _wabbit(stem: Path, test: Path, options: str) -> Result:
     return Result(cost.seconds, f"{right / len(labels):.2%}", cost.peak_mib)
 
 
-def against_wabbit(folder: Path, file: Sparse, cached: bool) -> dict[str, Result]:
+def _written(folder: Path, file: Sparse) -> tuple[Path, Path]:
+    """The stems of the training and the test file, which are made at the first call."""
     folder = folder / f"{file.rows}-{file.classes}"
-    stem, test, shards = folder / "train", folder / "test", folder / "shards"
-    options = "--model", "svm", "--stream", "--cache", shards
-    streamed = partial(_ours, stem.with_suffix(".svm"), "--test", test.with_suffix(".svm"), *options)
-    contenders = {OURS: streamed, "Vowpal Wabbit": partial(_wabbit, stem, test, file.options)}
+    stem, test = folder / "train", folder / "test"
     if not folder.exists():
         folder.mkdir()
         for seed, (path, count) in enumerate([(stem, file.rows), (test, TEST_ROWS)]):
             _apart(write_sparse, path, sized(count), 2**file.bits, file.classes, seed)
-        _ours(test.with_suffix(".svm"), *options, "--epochs", "2")  # which compiles
-        for run in contenders.values() if cached else ():
+        _ours(test.with_suffix(".svm"), "--stream", "--cache", folder / "shards", "--epochs", "2")  # which compiles
+    return stem, test
+
+
+def memory_against_stream(folder: Path, file: Sparse) -> dict[str, Result]:
+    stem, test = _written(folder, file)
+    run = partial(_ours, stem.with_suffix(".svm"), "--test", test.with_suffix(".svm"), "--model", "svm")
+    _ours(test.with_suffix(".svm"))  # which compiles
+    with TemporaryDirectory(dir=folder) as shards:
+        return {OURS: run(), "torchgd, with --stream": run("--stream", "--cache", shards)}
+
+
+def against_wabbit(folder: Path, file: Sparse, cached: bool) -> dict[str, Result]:
+    stem, test = _written(folder, file)
+    shards = stem.with_name("shards")
+    options = "--model", "svm", "--stream", "--cache", shards
+    streamed = partial(_ours, stem.with_suffix(".svm"), "--test", test.with_suffix(".svm"), *options)
+    contenders = {OURS: streamed, "Vowpal Wabbit": partial(_wabbit, stem, test, file.options)}
+    if cached and not stem.with_suffix(".vw.cache").exists():
+        for run in contenders.values():
             run()
     if not cached:
         shutil.rmtree(shards)
@@ -101,6 +117,7 @@ def rows() -> Iterator[Row]:
             for cached, run in ((False, "first run"), (True, "cached")):
                 work = partial(against_wabbit, Path(name), file, cached)
                 yield Row("command", f"train --stream, {run}: {file}", work, slow=file != FILES[0])
+        yield Row("command", f"train in memory: {FILES[0]}", partial(memory_against_stream, Path(name), FILES[0]))
         for count in (1_000_000, 10_000_000):
             work = partial(against_memory, Path(name), count)
             yield Row("command", f"train --stream, first run: a CSV file of {count:,} × 16", work, count > 1_000_000)
