@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from torchgd.ranks import ALONE, Ranks
+
 if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
@@ -101,7 +103,7 @@ class Run:
     """A fit in progress. Callbacks read its attributes, and `fit` or a solver calls its methods.
 
     Args:
-        gather: gives every rank's value, so that the ranks share validation scores and the decision to stop.
+        ranks: those that share validation scores and the decision to stop.
 
     Attributes:
         optimizer: None for an estimator's solver.
@@ -126,17 +128,11 @@ class Run:
     batch_size: int
     reduction: str = "mean"
     rows: int | None = None
-    rank: int = 0
     seed: int | None = None
 
-    def __init__(
-        self,
-        history: History,
-        epochs: int,
-        callbacks: Sequence[Callback],
-        gather: Callable[[Any], list[Any]] = lambda value: [value],
-    ) -> None:
-        self.history, self.epochs, self.callbacks, self._gather = history, epochs, callbacks, gather
+    def __init__(self, history: History, epochs: int, callbacks: Sequence[Callback], ranks: Ranks = ALONE) -> None:
+        self.history, self.epochs, self.callbacks = history, epochs, callbacks
+        self._ranks, self.rank = ranks, ranks.rank
         self.step_losses: NDArray[np.float64] = np.empty(0)
         self._counted_until = perf_counter()  # the history's seconds hold the time up to here
 
@@ -181,7 +177,7 @@ class Run:
         held_out = self.measures.validation
         assert held_out
         own = len(held_out[1]), *self.measures.evaluate(held_out)
-        sizes, losses, accuracies = zip(*self._gather(own), strict=True)
+        sizes, losses, accuracies = zip(*self._ranks.gather(own), strict=True)
 
         def mean(values: Sequence[float]) -> float:
             return sum(value * (size / sum(sizes)) for value, size in zip(values, sizes, strict=True))
@@ -199,7 +195,7 @@ class Run:
     def reason_to_stop(self, rules: Sequence[Callback]) -> str | None:
         """Every rule is asked, on every rank, since each counts the epochs for which its condition has held."""
         own = [rule.reason for rule in rules if isinstance(rule, StoppingRule) and rule.should_stop(self)]
-        return next(chain(*self._gather(own)), None)
+        return next(chain(*self._ranks.gather(own)), None)
 
 
 class Callback:

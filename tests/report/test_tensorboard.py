@@ -20,10 +20,9 @@ from torch.optim.lr_scheduler import StepLR
 
 import torchgd
 from torchgd.formulas.losses import HINGE
-from torchgd.measures import Linear
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.optim import SGD, SGDM, Adagrad
-from torchgd.progress import watch
+from torchgd.progress import Linear, watch
 from torchgd.report import TensorBoard
 from torchgd.report.events import new_run_folder
 from torchgd.report.images import confusion_image, weights_image
@@ -250,8 +249,7 @@ def test_logging_a_solver_loads_no_heavy_library(tmp_path):
     program = f"""
 import sys, numpy as np
 from torchgd.formulas.losses import HINGE
-from torchgd.measures import Linear
-from torchgd.progress import watch
+from torchgd.progress import Linear, watch
 from torchgd.report import ProgressBar, TensorBoard
 data = np.eye(2), np.arange(2)
 with watch("newton", [TensorBoard({str(tmp_path)!r}), ProgressBar()], Linear(HINGE, 1), data, 9, validation=data) as w:
@@ -291,3 +289,10 @@ def test_the_precision_recall_curve(tmp_path):
     expected = [score(positive, probability >= 0.5) for score in (precision_score, recall_score)]
     assert table[4:, table.shape[1] // 2] == pytest.approx(expected)
     assert (table[:4].sum(0) == len(Y)).all()
+
+
+def test_a_network_is_logged_where_gradients_are_switched_off(tmp_path):
+    board = TensorBoard(tmp_path)
+    with torch.no_grad():
+        fit(board, Network())
+    assert min(curve(read(board), "optimizer/gradient_norm")) > 0

@@ -31,8 +31,7 @@ from torchgd.formulas.kernels import KERNELS
 from torchgd.history import CallbackLike, as_callbacks
 from torchgd.matrix.arrays import Features, Targets, Vector
 from torchgd.matrix.rows import MemoryRows
-from torchgd.measures import Linear
-from torchgd.progress import Watcher, watch
+from torchgd.progress import Linear, Watcher, watch
 from torchgd.solvers.solution import Solution
 
 if TYPE_CHECKING:

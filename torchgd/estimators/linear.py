@@ -14,7 +14,7 @@ from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Vector, Weights
 from torchgd.matrix.rows import MemoryRows
 from torchgd.matrix.scores import best_outputs, linear_scores
-from torchgd.measures import Linear
+from torchgd.progress import Linear
 from torchgd.solvers.linear import prepare, settled
 from torchgd.solvers.solution import GRADIENT_METHODS, Settings, Solution
 

@@ -13,13 +13,12 @@ from torchgd.formulas.penalties import Penalty
 from torchgd.history import Callback
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights, as_dense
 from torchgd.matrix.rows import MemoryRows, Rows
-from torchgd.measures import Linear
 from torchgd.pipeline.checkpoint import FitCheckpoint
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.options import LINEAR, WITH_C, Kind, Learner
 from torchgd.pipeline.predictor import Predictor, describe_estimator, described
 from torchgd.pipeline.sources import EncodedRows
-from torchgd.progress import watch
+from torchgd.progress import Linear, watch
 from torchgd.solvers.linear import prepare
 from torchgd.solvers.solution import Settings, Solution
 

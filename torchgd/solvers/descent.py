@@ -18,12 +18,13 @@ from torchgd.formulas.objective import Objective
 from torchgd.history import Run
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights
 from torchgd.matrix.rows import Rows, Shard
-from torchgd.matrix.scaling import ColumnFacts, Scaling
+from torchgd.matrix.scaling import Scaling
 from torchgd.nn import LinearModel
 from torchgd.solvers.decay import new_optimizer, set_decay
 from torchgd.solvers.solution import PERFECT_FIT, Solution, Task
 from torchgd.training.fit import fit
 from torchgd.training.rates import suggest_lr
+from torchgd.training.snapshots import assign
 from torchgd.training.sources import Shards
 
 BATCH_SIZE, LARGE_BATCH = 16, 256
@@ -64,7 +65,7 @@ class GradientDescent:
         (outputs, features), (self.loss, penalty, self.intercept) = self.start[0].shape, self.objective
         if self.loss.margin and not penalty.l2:
             raise ValueError("A gradient solver, and so partial_fit, needs a finite C. A hard margin takes 'auto'.")
-        self._x_facts, self._y_facts = ColumnFacts(features, self.intercept), ColumnFacts(outputs, self.intercept)
+        self._x, self._y = Scaling(features, self.intercept), Scaling(outputs, self.intercept)
         self.penalty, self._solved_rows = penalty.l2, self.seen * self.solved
         self._model: Any = None
 
@@ -87,41 +88,35 @@ class GradientDescent:
     def _iterate(self) -> Weights:
         if self._model is None:
             return self.start
-        v, c = (p.detach().cpu().double().numpy() * self._y_scale[:, None] for p in self._parameters())
-        coefficients = np.asfortranarray(v / self._x.scale)
-        return coefficients, c[:, 0] + self._y_centre - coefficients @ self._x.centre
+        weight, bias = (p.detach().cpu().double().numpy() for p in self._model.parameters())
+        coefficients = np.asfortranarray(weight * self._y.scale[:, None] / self._x.scale)
+        return coefficients, bias * self._y.scale + self._y.centre - coefficients @ self._x.centre
 
-    def _parameters(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._model.weight, self._model.bias[:, None]
-
-    def _rescale(self, dtype: Any, history: float) -> None:
+    def _rescale(self, dtype: np.dtype, history: float) -> None:
         """Move the present weights into coordinates that suit the rows so far, with a new optimizer.
 
         Args:
             history: about what Adagrad's sums would have reached by now.
         """
         coefficients, intercepts = self._iterate()
-        self._x = Scaling(self._x_facts, self.penalty / self.seen, dtype)
-        self._y = Scaling(self._y_facts, 0, float) if self._y_facts.rows else None
-        self._y_centre = self._y.centre if self._y else np.zeros(len(intercepts))
-        self._y_scale = self._y.scale if self._y else np.ones(len(intercepts))
-        shape, options = coefficients.shape[::-1], {"device": self.device, "dtype": getattr(torch, dtype.name)}
-        # A loss's parameters, as Huber's δ, are in the targets' units.
-        scaled = [own / float(self._y_scale.mean()) for own in self.loss.parameters if own]
-        if scaled and self._y:
-            self._y_scale = np.full_like(self._y_scale, self._y_scale.mean())
-            self._y.scale = self._y_scale
-        self._model = LinearModel(self.loss.with_parameters(*scaled) if scaled else self.loss, *shape, **options)
+        x, y, loss = self._x, self._y, self.loss
+        x.adapt(self.penalty / self.seen, dtype)
+        y.adapt()
+        if loss.parameters:  # such as Huber's δ, which is in the targets' units
+            unit = float(y.scale.mean())
+            y.scale = np.full_like(y.scale, unit)
+            loss = loss.with_parameters(*(own and own / unit for own in loss.parameters))
+        outputs, features = coefficients.shape
+        self._model = LinearModel(loss, features, outputs, device=self.device, dtype=getattr(torch, dtype.name))
         self._model.bias.requires_grad = self.intercept
-        values = coefficients * self._x.scale, (intercepts + coefficients @ self._x.centre - self._y_centre)[:, None]
-        for p, value in zip(self._parameters(), values, strict=True):
-            p.detach().copy_(torch.from_numpy(value / self._y_scale[:, None]))
+        values = coefficients * x.scale / y.scale[:, None], (intercepts + coefficients @ x.centre - y.centre) / y.scale
+        assign(list(self._model.parameters()), list(map(torch.from_numpy, values)))
         self._optimizer = new_optimizer(self.method, self._model.weight, self._model.bias, history)
 
     def _observe(self, X: Features, y: Targets, weights: Vector | None) -> None:
-        self._x_facts.add(X)
+        self._x.observe(X)
         if y.dtype.kind == "f":
-            self._y_facts.add(y)
+            self._y.observe(y)
         self.seen += len(y) if weights is None else float(weights.sum())
 
     def _prepare(self, X: Features, rows: float, before: float) -> int:
@@ -134,17 +129,17 @@ class GradientDescent:
         decaying = X.shape[0] * X.shape[1] // max(X.size, 1) * (self.penalty > 0)
         usual = min(max(BATCH_SIZE, rows // ENOUGH_STEPS), LARGE_BATCH)
         batch_size = int(min(max(usual, decaying), max(1, rows // FEWEST_STEPS)))
-        if not self._model or self._x.is_outgrown(self._x_facts) or (self._y and self._y.is_outgrown(self._y_facts)):
+        if self._x.is_outgrown or self._y.is_outgrown:
             self._rescale(X.dtype, history=0.3 * before / batch_size**2)
         set_decay(self._optimizer, torch.from_numpy(self.penalty / self.seen / self._x.scale.astype(float) ** 2))
         return batch_size
 
     def scaled(self, X: Features, y: Targets, weights: Vector | None) -> Shard:
-        return self._x(X), self._y(y) if self._y else y, weights
+        return self._x(X), self._y(y) if y.dtype.kind == "f" else y, weights
 
     def _steady_rate(self, X: Features, weights: Vector | None, batch_size: int) -> float:
         """A rate from the curvature: a step overshoots on neither the usual row nor the longest."""
-        usual = 1 + float((self._x_facts.mean_squares(self._x.centre) / self._x.scale.astype(float) ** 2).sum())
+        usual = 1 + float((self._x.mean_squares() / self._x.scale.astype(float) ** 2).sum())
         if self.method == "adagrad":
             return usual**-0.5
         lengths = X.multiply(X).sum(1) if scipy.sparse.issparse(X) else np.einsum("ij,ij->i", X, X)
@@ -159,22 +154,21 @@ class GradientDescent:
         """Average the iterates after the first few, with the rate falling as 1/√epoch. The options are `fit`'s."""
         for index in range(rows.shards):
             self._observe(*_weighted_rows(*rows.read(index)))
-        shared = rows.ranks.gather
-        facts = shared((self._x_facts, self._y_facts, self.seen))  # every rank takes the first one's scales
-        (self._x_facts, self._y_facts, _), self.seen = facts[0], sum(own[2] for own in facts)
+        self._x, self._y = rows.ranks.first((self._x, self._y))  # every rank takes the first one's scales
+        self.seen = sum(rows.ranks.gather(self.seen))
         X, y, weights = _weighted_rows(*rows.read(0))
-        batch_size = shared(self._prepare(X, self._x_facts.rows, before=0))[0]
+        batch_size = rows.ranks.first(self._prepare(X, self._x.rows, before=0))
         X, y, weights = self.scaled(X, y, weights)
 
         # Trials judge the last iterate, whose noise averaging removes: a rate below the steady one would only be slow.
         tried = suggest_lr(self._model, self._optimizer, X, y, batch_size, sample_weight=weights, seed=seed)
-        self._set_rate(shared(max(tried, self._steady_rate(X, weights, batch_size)))[0])
+        self._set_rate(rows.ranks.first(max(tried, self._steady_rate(X, weights, batch_size))))
         if self.method != "adagrad":
             options["scheduler"] = LambdaLR(self._optimizer, lambda epoch: (1 + epoch) ** -0.5)
-        options["average"] = min(epochs, 1 + ceil(UNAVERAGED_STEPS * batch_size / self._x_facts.rows))
+        options["average"] = min(epochs, 1 + ceil(UNAVERAGED_STEPS * batch_size / self._x.rows))
         if rows.shards > 1:
             X, y, weights = _Scaled(self, rows), None, None  # type: ignore[assignment]
-        options |= {"sample_weight": weights, "seed": seed, "distributed": len(facts) > 1}
+        options |= {"sample_weight": weights, "seed": seed, "distributed": rows.ranks.size > 1}
         fit(self._model, self._optimizer, X, y, epochs, batch_size, **options)
 
     def one_pass(self, X: Features, y: Targets, weights: Vector | None, seed: int) -> None:
@@ -187,7 +181,7 @@ class GradientDescent:
         X, y, weights = self.scaled(X, y, weights)
         falling = (batch_size / (1 + self.seen / batch_size / FULL_RATE_STEPS)) ** 0.5
         # Scales from a handful of rows are guesses, which must not undo what many more rows have taught.
-        trust = min(1.0, self._x_facts.rows / min(self.seen, TRUSTED_ROWS)) ** 2
+        trust = min(1.0, self._x.rows / min(self.seen, TRUSTED_ROWS)) ** 2
         self._set_rate(
             trust * self._steady_rate(X, weights, batch_size) * (1 if self.method == "adagrad" else min(1, falling))
         )
@@ -235,5 +229,12 @@ def descend(task: Task, reference: Solution) -> Solution:
         options |= {"checkpoint": path, "resume": True}
     descent.converge(rows, task.limit, settings.seed, **options)
     weights, bias = descent.weights()
-    results = {"gap": gap(), "converged": gap() <= task.tol, "method": settings.method, "history": history}
-    return replace(reference, weights=weights, bias=bias, **results)  # type: ignore[arg-type]
+    return replace(
+        reference,
+        weights=weights,
+        bias=bias,
+        gap=gap(),
+        converged=gap() <= task.tol,
+        method=settings.method,
+        history=history,
+    )

@@ -79,8 +79,7 @@ def closed_form(criterion: Criterion, rows: TensorRows) -> ClosedForm | str:
         return reason
     model = criterion.model
     if isinstance(model, LinearModel):
-        labels = model.labels(rows.y, len(rows)) if rows.labels is None else rows.labels
-        return ClosedForm(model, TensorRows(rows.X, labels, rows.weights, memo=rows.memo))
+        return ClosedForm(model, TensorRows(rows.X, model.labels(rows.y, len(rows)), rows.weights, rows.memo))
     assert isinstance(model, nn.Linear) and criterion.function
     loss, outputs, weight = _LOSSES[criterion.function], model.out_features, model.weight
     y = _labels(loss, criterion.targets(rows.y, (outputs,), weight.dtype), outputs)
@@ -94,4 +93,4 @@ def closed_form(criterion: Criterion, rows: TensorRows) -> ClosedForm | str:
     weights = rows.weights
     if factor != 1:
         weights = weight.new_full((len(rows),), factor) if weights is None else weights * factor
-    return ClosedForm(twin, TensorRows(rows.X, y, weights, memo=rows.memo))
+    return ClosedForm(twin, TensorRows(rows.X, y, weights, rows.memo))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from math import inf, isfinite
+from typing import cast
 
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ from torchgd.nn import LinearModel, LinearSVM
 from torchgd.nn.inputs import targets_of
 from torchgd.ranks import Ranks
 from torchgd.training.closed_form import against_model
-from torchgd.training.criterion import in_mode
+from torchgd.training.criterion import Criterion, in_mode
 from torchgd.training.rows import TensorRows
 from torchgd.training.snapshots import Snapshot
 from torchgd.training.task import Task
@@ -39,6 +40,13 @@ class DivergenceError(RuntimeError):
     def __init__(self, message: str, history: History | None = None, suggested_lr: float | None = None) -> None:
         super().__init__(message)
         self.history, self.suggested_lr = history, suggested_lr
+
+
+def _with_usual_loss(criterion: Criterion) -> LinearModel | None:
+    """The model, if it is one of our linear ones and is trained on the loss that they come with."""
+    model = criterion.model
+    usual = isinstance(model, LinearModel) and type(model).loss is LinearModel.loss and not criterion.function
+    return cast(LinearModel, model) if usual else None
 
 
 class DivergenceCheck:
@@ -79,9 +87,8 @@ class DivergenceCheck:
 
     def ends_in_ruin(self, history: History, initial: Snapshot) -> bool:
         """Whether a linear model's final weights, whose loss no batch has shown, are far worse than its first."""
-        criterion, model, rows = self._task.criterion, self._task.model, self._task.rows
-        plain = isinstance(model, LinearModel) and type(model).loss is LinearModel.loss and not criterion.function
-        if not plain and against_model(criterion):
+        criterion, rows = self._task.criterion, self._task.rows
+        if not _with_usual_loss(criterion) and against_model(criterion):
             return False
         # A sound last epoch and a few rows clear a model. It takes all the rows, at both weights, to condemn one.
         glimpse = max(history.loss[-1], *self._ranks.gather(self._loss_on(rows[:64])))
@@ -147,8 +154,8 @@ def has_collapsed(task: Task, loss: float, rows: int) -> bool:
     Args:
         loss, rows: the model's latest loss, and the number of rows that it is a mean or a sum over.
     """
-    model, y = task.model, task.rows.y
-    if task.criterion.function or not isinstance(model, LinearModel) or model.out_features < 3 or y.is_floating_point():
+    model, y = _with_usual_loss(task.criterion), task.rows.y
+    if model is None or model.out_features < 3 or y.is_floating_point():
         return False
     targets = targets_of(y.new_zeros(1), model.weight)
     rejecting = float(model.objective.value(-torch.ones_like(targets), targets).sum())  # the same for any class

@@ -110,7 +110,7 @@ def fit(
     if sync_every is not None and index(sync_every) < 1:
         raise ValueError(f"sync_every must be at least 1, not {sync_every}.")
     ranks, history = joined() if distributed else ALONE, History(engine)
-    run = Run(history, epochs, as_callbacks(callbacks, stop), ranks.gather)
+    run = Run(history, epochs, as_callbacks(callbacks, stop), ranks)
     per_step = _steps_per_batch(scheduler, scheduler_interval, optimizer)
     batch_size = default_batch_size(X) if batch_size == "auto" else batch_size
     with ranks.together():
@@ -128,8 +128,7 @@ def fit(
             run.validation = None if validation is None else validation_rows(model, validation)
         history.engine = chosen.name
         run.model, run.optimizer, run.X, run.y = model, optimizer, task.rows.X, task.rows.y
-        run.batch_size, run.reduction, run.seed = task.batch_size, reduction, seed
-        run.rows, run.rank = source.size, ranks.rank
+        run.rows, run.batch_size, run.reduction, run.seed = source.size, task.batch_size, reduction, seed
         run.measures = ModuleMeasures(criterion, task.rows.pair, run.validation, task.batch_size)
 
         settings: dict[str, object] = {

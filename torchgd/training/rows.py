@@ -63,14 +63,12 @@ class TensorRows:
     """X and y on the model's device, with each row's factor in the loss if they differ.
 
     Attributes:
-        labels: a linear model's `labels(y)`, where checking y has left them at hand.
         memo: shared by all the fits on the same `Prepared` rows.
     """
 
     X: Tensor
     y: Tensor
     weights: Tensor | None = None
-    labels: Tensor | None = None
     memo: Memo | None = None
 
     def __len__(self) -> int:
@@ -179,11 +177,10 @@ def labelled(model: nn.Module, X: Tensor, y: Data, sample_weight: Data) -> Tenso
     if len(X) == 0:
         raise ValueError("X and y have no rows.")
     require_finite(y, "y")
-    labels = None
     if isinstance(model, LinearModel) and type(model).loss is LinearModel.loss:
-        labels = model.labels(y, len(X))
+        model.labels(y, len(X))  # which checks them
     if sample_weight is None:
-        return TensorRows(X, y, None, labels)
+        return TensorRows(X, y)
 
     weights = as_tensor(sample_weight, "sample_weight").detach().to(parameter.device, parameter.dtype)
     if weights.shape != (len(X),):
@@ -191,7 +188,7 @@ def labelled(model: nn.Module, X: Tensor, y: Data, sample_weight: Data) -> Tenso
     require_finite(weights, "sample_weight")
     if weights.min() < 0:
         raise ValueError("sample_weight must not be negative, and not all zero.")
-    return TensorRows(X, y, weights, labels)
+    return TensorRows(X, y, weights)
 
 
 def checked_rows(model: nn.Module, X: Data, y: Data, sample_weight: Data = None) -> TensorRows:

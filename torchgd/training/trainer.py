@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, closing, nullcontext
 from math import ceil, nan
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from torchgd.training.rows import all_finite
 from torchgd.training.snapshots import Snapshot, trained_parameters
 from torchgd.training.sources import Chunk, InMemory, Source
 
+Losses: TypeAlias = NDArray[np.float64]
+
 KEPT_STEPS = 1 << 20  # a streamed epoch keeps the losses of about this many of its last steps, so memory stays flat
 
 
@@ -27,15 +29,7 @@ def current_lr(optimizer: Optimizer) -> float:
     return float(optimizer.param_groups[0].get("lr", nan))
 
 
-class Tally(NamedTuple):
-    """Each epoch's loss over all ranks; the number of this rank's steps, and the losses of the last epoch's."""
-
-    losses: NDArray[np.float64]
-    steps: int
-    step_losses: NDArray[np.float64]
-
-
-def _end_to_end(arrays: list[NDArray[np.float64]]) -> NDArray[np.float64]:
+def _end_to_end(arrays: list[Losses]) -> Losses:
     return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
 
 
@@ -103,11 +97,12 @@ class Trainer:
         run.step_losses = step_losses
         return not self.divergence.is_running_away(history, finished=history.epochs == run.epochs)
 
-    def _take(self, chunks: Iterable[Chunk], epochs: int) -> Tally:
+    def _take(self, chunks: Iterable[Chunk], epochs: int) -> tuple[Losses, int, Losses]:
+        """Returns each epoch's loss over all ranks, the number of this rank's steps, and the last epoch's losses."""
         engine, exchange, history, size = self.engine, self.exchange, self.run.history, self.source.size
         mean = engine.task.criterion.mean
         totals, rows, steps, first_loss = np.zeros(epochs), 0, 0, 0.0
-        recent: deque[NDArray[np.float64]] = deque()
+        recent: deque[Losses] = deque()
         kept = 0
         if exchange:
             exchange.begin(ceil(size / engine.task.batch_size) if size else history.steps // max(1, history.epochs))
@@ -137,4 +132,4 @@ class Trainer:
         all_totals, all_rows, first_losses = zip(*self.ranks.gather((totals, rows, first_loss)), strict=True)
         self.divergence.note_epoch(sum(all_rows), None if history.epochs else max(first_losses))
         with np.errstate(all="ignore"):
-            return Tally(np.sum(all_totals, 0) / (sum(all_rows) if mean else 1), steps, _end_to_end(list(recent)))
+            return np.sum(all_totals, 0) / (sum(all_rows) if mean else 1), steps, _end_to_end(list(recent))
