@@ -38,6 +38,7 @@ def test_pixels_times_255_come_within_a_point(digits, model_kind, kind):
     assert scores[0] > 0.83 and abs(scores[0] - scores[1]) <= 0.01
 
 
+@pytest.mark.filterwarnings("ignore::torchgd.formulas.losses.CollapsedWeightsWarning")  # at the smallest scale
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e4])
 @pytest.mark.parametrize("batch_size", [1, 64])
 @pytest.mark.parametrize("kind", [SGD, SGDM, Adagrad])

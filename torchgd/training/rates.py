@@ -22,8 +22,8 @@ from torchgd.training.task import Task, sample_task
 TRIAL_ROWS = 16384
 FEWEST_STEPS, MOST_STEPS = 32, 256  # a trial passes over those rows once, within these limits
 FUSED_UPDATES = 1 << 26  # compiled steps are cheap: there may be more, up to this many updates of a weight
-STRETCHES = (1, 4, 16)  # trials that were too short to tell the rates apart are made this many times as long,
-LONG_ENOUGH = 10  # unless they pass over all the rows as often as `fit` does by default
+STRETCHES = (4, 16)  # trials that were too short to tell the rates apart are made this many times as long,
+LONGEST_EPOCHS = 10  # but hardly longer than a default `fit`
 PER_DECADE = 4  # the rates tried are 10^(k/4)
 DECADES = range(-30, 13)
 
@@ -155,12 +155,15 @@ def search_rate(task: Task, seed: int = 0, below: float = inf) -> tuple[float, T
     """The best rate under half of `below`, and the trials that chose it."""
     if "lr" not in task.optimizer.param_groups[0]:
         raise ValueError(f"{type(task.optimizer).__name__} has no learning rate.")
-    for stretch in STRETCHES:
-        trials = Trials(task, seed, stretch)
-        rate = _best_rate(trials, float(task.optimizer.param_groups[0]["lr"]), below)
-        if rate not in trials.collapsed or trials.steps * task.batch_size >= LONG_ENOUGH * len(task.rows):
-            break
-    return rate, trials
+    own, trials = float(task.optimizer.param_groups[0]["lr"]), Trials(task, seed, stretch=1)
+    rate = _best_rate(trials, own, below)
+    if rate in trials.collapsed:
+        longest = ceil(LONGEST_EPOCHS * len(task.rows) / (trials.steps * task.batch_size))
+        for stretch in sorted({min(stretch, longest) for stretch in STRETCHES} - {1}):
+            longer = Trials(task, seed, stretch)
+            if (better := _best_rate(longer, own, below)) not in longer.collapsed:
+                return better, longer
+    return rate, trials  # where all collapse, longer trials only favour ever lower rates
 
 
 def _best_rate(trials: Trials, own: float, below: float) -> float:
