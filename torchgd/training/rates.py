@@ -161,9 +161,11 @@ def search_rate(task: Task, seed: int = 0, below: float = inf) -> tuple[float, T
         longest = ceil(LONGEST_EPOCHS * len(task.rows) / (trials.steps * task.batch_size))
         for stretch in sorted({min(stretch, longest) for stretch in STRETCHES} - {1}):
             longer = Trials(task, seed, stretch)
-            if (better := _best_rate(longer, own, below)) not in longer.collapsed:
+            better = _best_rate(longer, own, below)
+            # Where no rate gets further than to reject every class, longer trials only favour ever lower ones.
+            if better >= rate and better not in longer.collapsed:
                 return better, longer
-    return rate, trials  # where all collapse, longer trials only favour ever lower rates
+    return rate, trials
 
 
 def _best_rate(trials: Trials, own: float, below: float) -> float:
