@@ -251,6 +251,12 @@ def test_a_hinge_that_ends_far_above_its_start_has_diverged(blobs):
         fit(model, SGD(model.parameters(), lr=1e6), *blobs, epochs=200, batch_size=8)
 
 
+def test_large_sample_weights_do_not_hide_divergence_in_a_sum(blobs):
+    model, weights = LinearSVM(6, 3), torch.full((150,), 1e6)
+    with pytest.raises(DivergenceError):
+        fit(model, SGD(model.parameters(), lr=0.1), *blobs, batch_size=8, reduction="sum", sample_weight=weights)
+
+
 def test_a_collapsed_hinge_points_to_the_multiclass_one():
     y = torch.arange(1000) % 200
     X = ((torch.randn(200, 16)[y] + 0.5 * torch.randn(1000, 16)) @ torch.randn(16, 32) / 4).relu()

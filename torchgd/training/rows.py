@@ -103,7 +103,8 @@ class TensorRows:
     def __getitem__(self, rows: Tensor | slice) -> "TensorRows":
         if isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1):
             return self
-        return TensorRows.of([take_rows(tensor, rows) for tensor in self.tensors])
+        weights = None if self.weights is None else take_rows(self.weights, rows)
+        return TensorRows(take_rows(self.X, rows), take_rows(self.y, rows), weights)
 
     def batches(self, steps: Batches) -> Iterator["TensorRows"]:
         """Each step's rows. No batch waits for the device."""
