@@ -62,7 +62,7 @@ def test_totals_are_left_out_alike_whole_and_in_parts(write, monkeypatch, label)
     rows, are_records = report(LABELS[label])
     whole = read_table(path := write(rows))
     assert kept(path, rows) == are_records
-    assert whole.notes == [f"{path}, line 5 (and 8 more): a total of the rows above it, skipped"]
+    assert whole.notes == [f"{path}, line 5 (and 8 more): a total of the rows above it, skipped; {totals.KEEP}"]
     monkeypatch.setattr(files, "PART_BYTES", 60)
     monkeypatch.setattr(files, "BLOCK_BYTES", 16)
     monkeypatch.setattr(totals, "TOP_ROWS", 12)  # so that most totals come after the rows that decide
@@ -133,3 +133,22 @@ def test_totals_are_neither_learned_nor_scored_but_get_a_prediction(write, tmp_p
     np.testing.assert_allclose(model.predict(path), clean.predict({"units": [row[2] for row in rows]}))
     table = read_table(path, Reading(every_record=True))
     assert table.totals.tolist() == [row for row, is_record in enumerate(are_records) if not is_record]
+
+
+@pytest.mark.parametrize(
+    ("last", "dropped"),
+    [(["Total", "Total"], 2), (["Total", "Grand total"], 2), (["total"] * 3, 0), (["Sum", "x", "Sum", "Total"], 1)],
+)
+def test_the_last_two_rows_may_be_totals_whatever_their_numbers(write, last, dropped):
+    rows = [[name, 5 + row % 2] for row, name in enumerate([*"abcd", *last])]
+    assert kept(write(rows, ["name", "mean"]), rows) == [True] * (len(rows) - dropped) + [False] * dropped
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_records_that_are_taken_for_totals_can_be_kept(write, tmp_path, stream):
+    rows = [*report(LABELS["empty"])[0], ["Total", "", 1, 2]]
+    options = {"stream": True, "cache": tmp_path} if stream else {}
+    with pytest.warns(UserWarning, match="skipped; keep_totals=True takes it for data"):
+        torchgd.train(path := write(rows), "sales", **options)
+    model = torchgd.train(path, "sales", keep_totals=True, holdout=0, ignore=["region", "shop"], **options)
+    assert model.report["train_rows"] == len(model.predict(path, keep_totals=True)) == len(rows)

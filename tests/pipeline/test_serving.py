@@ -181,3 +181,15 @@ def test_a_parquet_folders_padded_names_stay_codes(tmp_path):
     model = torchgd.train(tmp_path / "rows", "y", holdout=0, alpha=0)
     assert [column["kind"] for column in model.report["columns"]] == ["category", "number"]
     assert model.predict({"zip": "01234", "year": 2025}) == pytest.approx([3], abs=1e-4)
+
+
+def test_train_checks_its_keywords_as_the_command_does(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("x,y\n" + "".join(f"{x},{x * x}\n" for x in range(9)))
+    for name in ("float32", "every_record"):  # which only the package's own code sets
+        with pytest.raises(TypeError, match=name):
+            torchgd.train(path, "y", **{name: True})
+    for name, value in [("seed", -1), ("seed", None), ("cv", 10)]:
+        with pytest.raises(ValueError, match=f"{name}=? takes .* not {value}"):
+            torchgd.train(path, "y", **{name: value})
+    model = torchgd.train(path, "y", seed=np.int64(3), balanced=np.False_, stream=True, cache=tmp_path)
+    assert model.training["seed"] == 3

@@ -4,15 +4,12 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from torchgd.pipeline.options import columns as columns
-
-if TYPE_CHECKING:
-    from torchgd.data.readers.layout import Reading
-
+from torchgd.pipeline.options import reading as reading
 
 File = Annotated[
     Path,
@@ -22,22 +19,6 @@ File = Annotated[
     ),
 ]
 Target = Annotated[str | None, Option(metavar="COLUMN", help="The column to predict. Without a header: 1, 2, ...")]
-
-
-def reading(
-    encoding: Annotated[str, Option(help="Of a text file without a byte-order mark, as windows-1252.")] = "utf-8",
-    separator: Annotated[str | None, Option(help="Between fields: a character, or tab.")] = None,
-    decimal: Annotated[Literal["point", "comma"] | None, Option(case_sensitive=False, help="The decimal mark.")] = None,
-    dates: Annotated[
-        Literal["dmy", "mdy", "ymd"] | None, Option(case_sensitive=False, help="The order in dates like 01/02/03.")
-    ] = None,
-    header: Annotated[bool | None, Option(help="Whether a row names the columns.", show_default=False)] = None,
-    quotes: Annotated[bool | None, Option(help="Whether quotation marks enclose fields.", show_default=False)] = None,
-    sheet: Annotated[str | None, Option(help="A workbook's sheet.", show_default="the first with the columns")] = None,
-) -> "Reading":
-    from torchgd.data.readers.layout import Reading
-
-    return Reading(encoding, separator, decimal, header, quotes, sheet, dates=dates)
 
 
 def grouped(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:

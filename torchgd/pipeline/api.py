@@ -6,13 +6,15 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from torchgd.data.readers.frames import table_of
 from torchgd.data.readers.layout import Reading
 from torchgd.data.readers.table import Table
 from torchgd.pipeline.examples import Recipe
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.notes import speaking_python
-from torchgd.pipeline.options import Learner, Split, Streaming, columns
+from torchgd.pipeline.options import Learner, Split, Streaming, columns, reading
 from torchgd.pipeline.training import Training
 
 PATHS = ("cache", "checkpoint", "out", "logdir")
@@ -38,6 +40,7 @@ def train(
         >>> model.predict({"size": [100]}).round(6).tolist()
         [201.0]
     """
+    options |= {name: value.item() for name, value in options.items() if isinstance(value, np.generic)}
     options |= {name: Path(options[name]) for name in PATHS if options.get(name) is not None}
     # A frame's columns may be named by numbers, where a table's names are all text.
     options |= {name: str(options[name]) for name in ("group", "time") if options.get(name) is not None}
@@ -46,7 +49,7 @@ def train(
         return group(**{name: options.pop(name) for name in signature(group).parameters if name in options})
 
     with speaking_python(verbose) as notes:
-        recipe = Recipe(None if target is None else str(target), taken(Reading), taken(Split), **taken(columns))
+        recipe = Recipe(None if target is None else str(target), taken(reading), taken(Split), **taken(columns))
         learner, streaming = taken(Learner), taken(Streaming)
         out, logdir = options.pop("out", None), options.pop("logdir", None)
         if options:

@@ -9,7 +9,7 @@ from itertools import chain
 from torchgd.data.readers.table import Table
 
 OPTION = re.compile(r"(?<![^ (])--(no-)?([a-zA-Z][a-z0-9-]*)(?: (\S*[\w)]))?")
-SWITCHES = ("header", "quotes", "stream", "resume", "cv", "balanced")
+SWITCHES = ("header", "quotes", "stream", "resume", "cv", "balanced", "keep_totals")
 VALUES = re.compile(r"[\d.]+|windows-1252|point|comma|dmy|mdy|ymd|exact|merge|svm|logistic|regression|huber|cpu|cuda")
 
 

@@ -6,12 +6,16 @@ This imports no numerical library, so that --help stays quick.
 import math
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from numbers import Integral
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from typer import Option
 
 from torchgd.ranks import under_torchrun
+
+if TYPE_CHECKING:
+    from torchgd.data.readers.layout import Reading
 
 
 class OptionError(ValueError):
@@ -82,6 +86,8 @@ class Learner:
         for name, choices in {"model": Kind, "loss": get_args(RegressionLoss), "kernel": get_args(Kernel)}.items():
             if getattr(self, name) not in (None, *choices):
                 raise OptionError(f"--{name} takes {', '.join(choices)}, and not {getattr(self, name)!r}.")
+        if self.cv not in (False, True):
+            raise OptionError(f"cv takes True or False, and not {self.cv!r}.")
         for name in ("C", "alpha"):
             if self.cv and getattr(self, name) is not None:
                 raise OptionError(f"--cv chooses {name}, so give one or the other.")
@@ -93,7 +99,7 @@ class Learner:
         if not 0 <= (self.l1_ratio or 0) <= 1:
             raise OptionError("--l1-ratio must be from 0 to 1.")
         for name, kinds in TAKEN_BY.items() if self.model else ():
-            if getattr(self, name) is not getattr(Learner, name) and self.model not in kinds:
+            if name in self.given() and self.model not in kinds:
                 raise OptionError(f"{flag(name)} is for --model {' or '.join(kinds)}, and this model is {self.model}.")
 
     @property
@@ -117,7 +123,7 @@ class Learner:
     def given(self) -> dict[str, str | float | bool]:
         """The settings that are not left to their defaults. The device says nothing about the model."""
         names = ("model", *TAKEN_BY)
-        return {name: value for name in names if (value := getattr(self, name)) is not getattr(Learner, name)}
+        return {name: value for name in names if (value := getattr(self, name)) != getattr(Learner, name)}
 
 
 @dataclass(frozen=True)
@@ -125,9 +131,7 @@ class Split:
     """Which rows to hold out."""
 
     holdout: Annotated[float, Option(help="The share of the rows to hold out for the score.")] = 0.2
-    seed: Annotated[
-        int, Option(min=0, max=2**32 - 1, help="Decides which rows are held out, and the solver's order.")
-    ] = 0
+    seed: Annotated[int, Option(help="Decides which rows are held out, and the solver's order.")] = 0
     group: Annotated[
         str | None, Option(metavar="COLUMN", help="Keep rows with the same value, such as a customer, on one side.")
     ] = None
@@ -136,6 +140,8 @@ class Split:
     def __post_init__(self) -> None:
         if not 0 <= self.holdout < 1:
             raise OptionError(f"--holdout {self.holdout} is not a share from 0 to below 1.")
+        if not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**32):
+            raise OptionError(f"--seed takes a whole number from 0 to {2**32 - 1}, and not {self.seed!r}.")
         if self.group and self.time:
             raise OptionError("--group and --time are two ways to split the rows, so give one or the other.")
 
@@ -174,6 +180,23 @@ class Streaming:
         """That of the first fit, and that of the fit to all the rows if it is a second."""
         first = self.checkpoint and self.checkpoint.expanduser()
         return first, first and first.with_name(f"{first.name}.all")
+
+
+def reading(
+    encoding: Annotated[str, Option(help="Of a text file without a byte-order mark, as windows-1252.")] = "utf-8",
+    separator: Annotated[str | None, Option(help="Between fields: a character, or tab.")] = None,
+    decimal: Annotated[Literal["point", "comma"] | None, Option(case_sensitive=False, help="The decimal mark.")] = None,
+    dates: Annotated[
+        Literal["dmy", "mdy", "ymd"] | None, Option(case_sensitive=False, help="The order in dates like 01/02/03.")
+    ] = None,
+    header: Annotated[bool | None, Option(help="Whether a row names the columns.", show_default=False)] = None,
+    quotes: Annotated[bool | None, Option(help="Whether quotation marks enclose fields.", show_default=False)] = None,
+    sheet: Annotated[str | None, Option(help="A workbook's sheet.", show_default="the first with the columns")] = None,
+    keep_totals: Annotated[bool, Option("--keep-totals", help="Take rows that look like totals for data.")] = False,
+) -> "Reading":
+    from torchgd.data.readers.layout import Reading
+
+    return Reading(encoding, separator, decimal, header, quotes, sheet, dates=dates, keep_totals=keep_totals)
 
 
 def columns(

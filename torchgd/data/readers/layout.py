@@ -37,6 +37,7 @@ class Reading:
             that brings out one of `names`, one of these classes or a column of numbers.
         dates: "dmy", "mdy" or "ymd", for dates such as 01/02/03.
         every_record: keep a record whose cells are all empty, so that it gets a prediction too.
+        keep_totals: take every row for data, also one that seems to add up others.
         float32: keep a LIBSVM file's values so, as suits classes. None does if its first rows have at most two labels.
     """
 
@@ -50,6 +51,7 @@ class Reading:
     labels: Sequence[str] | None = None
     dates: str | None = None
     every_record: bool = False
+    keep_totals: bool = False
     float32: bool | None = False
 
     def __post_init__(self) -> None:

@@ -28,6 +28,8 @@ LABEL = rf"(?i)^\s*((\S+ ){{0,3}}({TOTAL})|({TOTAL}):?( \S+){{1,3}}):?\s*$"  # a
 LABEL_COLUMNS, SUMMED_COLUMNS = 3, 30  # at the left, where labels and where numbers are looked for
 TOP_ROWS, TOP_BYTES = 10_000, 2**22  # the most that are read to see whether a file has totals
 LEVELS = 4  # of totals within totals
+FOOTER_ROWS = 2  # as "Total" and "Grand total"
+KEEP = "--keep-totals takes it for data"
 UNIT = 1e-4  # numbers are counted in whole units, so that their sums are exact
 CERTAIN, HOPELESS = 4, -8  # digits of evidence
 LABELLED, UNMARKED = 3, 2  # digits that labels are worth, and that each total which nothing marks must pay
@@ -48,13 +50,13 @@ def without_totals(tables: Iterator[Table]) -> Iterator[Table]:
     sample = [[cell or "" for cell in row.values()] for row in top(FEW_ROWS).to_pylist()]
     numeric = np.flatnonzero(numeric_columns(sample)).tolist()
     marking, sums = None, _Sums(len(numeric))
-    if numeric:
+    if is_checked := bool(numeric) and not ahead[0].reading.keep_totals:
         row_bytes = sum(len(cell) for row in sample for cell in row) // len(sample) + 10 * len(ahead[0].columns)
         cells = top(min(TOP_ROWS, FEW_ROWS + TOP_BYTES // row_bytes))
         mark = _decimal_mark(ahead[0], [row[index] for row in sample for index in numeric])
         marking = _certain_marking(cells, _numbers(cells, numeric, mark))
     while (table := ahead.pop(0) if ahead else next(tables, None)) is not None:
-        if numeric and len(table):
+        if is_checked and len(table):
             cells = _left_columns(table)
             labelled, totals = _labelled(cells), []
             if marking is not None:
@@ -67,26 +69,29 @@ def without_totals(tables: Iterator[Table]) -> Iterator[Table]:
 def _without(table: Table, totals: Rows, labelled: Rows) -> Table:
     footer = _footer(table)
     totals, doubtful = np.setdiff1d(totals, footer), np.setdiff1d(labelled, np.append(totals, footer))
-    table.note(footer, "a row of totals, skipped")
+    table.note(footer, f"a row of totals, skipped; {KEEP}")
     table.note(doubtful, "labelled like a total, but read as data. Delete such rows if they add up others")
     if table.reading.every_record:
-        table.note(totals, "a total of the rows above it, which gets a prediction but counts in no score")
+        table.note(totals, f"a total of the rows above it, which gets a prediction but counts in no score; {KEEP}")
         return replace(table, totals=totals).without(footer)
-    table.note(totals, "a total of the rows above it, skipped")
+    table.note(totals, f"a total of the rows above it, skipped; {KEEP}")
     return table.without(np.append(totals, footer))
 
 
 def _footer(table: Table) -> Rows:
-    """The file's last row, whatever its numbers, if its only word is one for "total" that its column has just there."""
+    """The file's last rows, whatever their numbers, if each one's only word is for "total", and is in no row above."""
     rows = np.arange(len(table) if table.is_last else 0)
     if len(rows) and not any(table.row(rows[-1])):
         rows = np.delete(rows, table.empty_rows())
-    if len(rows) > 3:
-        words = [(name, cell) for name, cell in zip(table.columns, table.row(rows[-1]), strict=True) if is_word(cell)]
-        for name, word in words if len(words) == 1 else ():
-            if re.fullmatch(TOTAL, value_key(word).removesuffix(":")) and table.column(name).count(word) == 1:
-                return rows[-1:]
-    return rows[:0]
+    labels = []
+    for row in rows[3:][::-1][:FOOTER_ROWS]:
+        words = [(name, cell) for name, cell in zip(table.columns, table.row(row), strict=True) if is_word(cell)]
+        if len(words) != 1 or not re.fullmatch(TOTAL, value_key(words[0][1]).removesuffix(":")):
+            break
+        labels += words
+    while any(table.column(name).count(word) > labels.count((name, word)) for name, word in labels):
+        labels.pop()
+    return rows[len(rows) - len(labels) :]
 
 
 def _left_columns(table: Table) -> pa.Table:
