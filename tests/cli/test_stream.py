@@ -101,6 +101,13 @@ def test_a_libsvm_regression_keeps_its_digits_though_its_first_labels_look_like_
     assert cli(f"train rows.svm --json {where}").json()["rmse"] < 0.01
 
 
+@pytest.mark.parametrize("options", ["", "--stream", "--model logistic"])
+def test_libsvm_timestamps_keep_their_seconds(cli, options):
+    Path("rows.svm").write_text("".join(f"{int(second > 250)} 1:{1_700_000_000 + second}\n" for second in range(600)))
+    assert cli(f"train rows.svm --json --out m {options}").json()["converged"]
+    assert cli("evaluate m rows.svm --json").json()["accuracy"] == 1
+
+
 def hard_table(kind):
     random = np.random.default_rng(0)
     a, b = random.normal(size=(2, ROWS))

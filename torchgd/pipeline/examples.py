@@ -14,7 +14,7 @@ from torchgd.data.features.learning import learn_features
 from torchgd.data.features.roles import FEW, Role, assign_roles
 from torchgd.data.features.target import Census, Target
 from torchgd.data.readers.layout import Reading
-from torchgd.data.readers.libsvm import LABEL
+from torchgd.data.readers.libsvm import LABEL, has_long_values
 from torchgd.data.readers.reading import FILE
 from torchgd.data.readers.table import Rows, Table, listed
 from torchgd.matrix.arrays import Features, Vector, row_view
@@ -86,8 +86,10 @@ class Examples:
 
     @property
     def lacks_digits(self) -> bool:
-        """Whether a regression's LIBSVM file was read as float32, because its first labels looked like classes."""
-        return self.target.classes is None and self.table.matrix is not None and self.table.matrix.dtype == np.float32
+        """Whether a LIBSVM file was read as float32, but proves to be a regression or to have too long values."""
+        if (matrix := self.table.matrix) is None or matrix.dtype != np.float32:
+            return False
+        return self.target.classes is None or has_long_values(matrix)
 
     def with_part(self, table: Table) -> Self:
         """Another part of the same file, read in the same way."""
@@ -138,6 +140,7 @@ class Recipe:
 
     Attributes:
         calibration_only: another file gives the score, so the held-out rows serve only to calibrate probabilities.
+        float64: keep all the digits of a LIBSVM file's values, whatever its labels are.
     """
 
     target: str | None
@@ -147,9 +150,11 @@ class Recipe:
     spelling: str
     regression: bool | None = None
     calibration_only: bool = False
+    float64: bool = False
 
     def __post_init__(self) -> None:
-        names, float32 = [self.target] if self.target else [], None if self.regression is None else not self.regression
+        names = [self.target] if self.target else []
+        float32 = False if self.float64 else None if self.regression is None else not self.regression
         object.__setattr__(self, "reading", replace(self.reading, names=names, float32=float32))
 
     def examples(self, table: Table, census: Census | None = None) -> Examples:

@@ -96,8 +96,9 @@ class TableModel:
 
     @property
     def dtype(self) -> type[np.floating]:
-        """A class needs few digits, and a predicted number may need many."""
-        return np.float64 if self.target.classes is None else np.float32
+        """A predicted number may need many digits. A class needs few, unless the features are not standardised."""
+        is_long = isinstance(first := self.features[0], Indexed) and first.needs_float64
+        return np.float64 if self.target.classes is None or is_long else np.float32
 
     @property
     def inputs(self) -> list[str]:

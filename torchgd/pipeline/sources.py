@@ -100,7 +100,7 @@ class MemorySource(Source):
         self._recipe, self._notes, self._owns_table = recipe, notes, isinstance(data, Path)
         examples = self._read(data, recipe)
         if examples.lacks_digits:
-            examples = self._read(data, replace(recipe, regression=True))
+            examples = self._read(data, replace(recipe, float64=True))
         with notes.on(examples.table):
             self._splitter = Splitter(recipe.split, examples, len(examples.rows), recipe.calibration_only)
             self._trained, self._held = self._splitter(examples)

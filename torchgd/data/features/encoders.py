@@ -238,10 +238,15 @@ class HashedText(Text):
 
 @dataclass
 class Indexed:
-    """A LIBSVM file's features as they are: one for each index that it used, so that gaps cost no memory."""
+    """A LIBSVM file's features as they are: one for each index that it used, so that gaps cost no memory.
+
+    Attributes:
+        needs_float64: whether the values have too many digits for float32, even to tell classes apart.
+    """
 
     kind: ClassVar = "indexed"
     indices: NDArray[np.int32]
+    needs_float64: bool = False
 
     @property
     def width(self) -> int:

@@ -25,7 +25,7 @@ from torchgd.data.features.moments import Moments
 from torchgd.data.features.roles import Role
 from torchgd.data.features.text import BUCKETS
 from torchgd.data.readers.column import Rows
-from torchgd.data.readers.libsvm import MAX_INDEX
+from torchgd.data.readers.libsvm import MAX_INDEX, has_long_values
 from torchgd.data.readers.spelling import MISSING, distinct_values, na_among_codes, value_key
 from torchgd.data.readers.table import Table
 
@@ -163,11 +163,13 @@ class UsedIndices:
 
     def __init__(self) -> None:
         self._used, self._width = np.zeros(MAX_INDEX + 1, bool), 0  # pages that stay zero take no memory
+        self._needs_float64 = False
 
     def add(self, table: Table, rows: Rows | None = None) -> None:
         matrix = cast(sparse.csr_matrix, table.matrix)
         self._used[matrix.indices] = True
         self._width = max(self._width, matrix.shape[1])
+        self._needs_float64 |= has_long_values(matrix)
 
     def feature(self) -> Indexed:
-        return Indexed(np.flatnonzero(self._used[: self._width]).astype(np.int32))
+        return Indexed(np.flatnonzero(self._used[: self._width]).astype(np.int32), self._needs_float64)

@@ -18,6 +18,7 @@ from torchgd.parallel import read_ahead
 LABEL = "label"
 MAX_INDEX = 100_000_000
 LARGEST = float(np.finfo(np.float32).max)
+WHOLE_IN_FLOAT32, SAMPLE_VALUES = 2**24, 2**20
 LABEL_WEIGHTS = "If the lines begin with label:weight, remove the weights, which torchgd does not read"
 _LINE = re.compile(r"\s*(?:[^\s:;]+\s+)?(?:qid:\d+\s+)?-?\d+:[^\s:;,]+(?:\s+[^\s:]+:\S+)*\s*")
 _ENDS_IN_A_TIME = re.compile(r"(?:[^\s:]+\t|[^\s:]*[^\s\d:.+-][^\s:]* |\S+-\S+ |)\d\d?:[0-5]\d(?:\.\d+)?\s*")
@@ -29,6 +30,11 @@ def is_libsvm(text: bytearray) -> bool:
     lines = [line for line in lines if not re.fullmatch(r"\s*[\d.eE+-]*\s*", line)]
     matches = [bool(_LINE.fullmatch(line)) for line in lines]
     return 2 * sum(matches) > len(matches) and ":" in lines[0] and not all(map(_ENDS_IN_A_TIME.fullmatch, lines))
+
+
+def has_long_values(matrix: sparse.csr_matrix) -> bool:
+    """Whether float32 would lose whole units of some of the first values, as it would seconds of a timestamp."""
+    return bool(np.abs(matrix.data[:SAMPLE_VALUES]).max(initial=0) >= WHOLE_IN_FLOAT32)
 
 
 def read_libsvm(source: str, parts: Iterable[Part], float32: bool | None) -> Iterator[Table]:

@@ -59,7 +59,7 @@ def convert(path: Path, recipe: Recipe, scratch: Path, file: IO[bytes], key: obj
         piles = Piles(counted(tables), parts, scratch, recipe.split.seed)
         sample = recipe.examples(next(piles.tables()), census)
         if sample.lacks_digits:
-            convert(path, replace(recipe, regression=True), scratch, file, key, tick, notes)
+            convert(path, replace(recipe, float64=True), scratch, file, key, tick, notes)
             return
         passes = _Passes(piles, sample, recipe, census.rows, tick)
         model = passes.learn() if sample.table.matrix is None else sample.untrained([used.feature()])
