@@ -456,3 +456,12 @@ def test_data_in_memory_may_have_any_shape():
         model.predict({"size": "abc", "town": "a"})
     with pytest.raises(ValueError, match="a single value under every name, or columns of the same length"):
         model.predict({"size": [1, 2], "town": "ab"})
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("day", "number"), ("Week_No", "number"), ("no", "ignore"), ("agent", "ignore")]
+)
+def test_a_trend_over_numbered_days_is_kept(name, kind):
+    days = np.arange(1, 31)
+    model = torchgd.train({name: days, "rain": days % 2, "y": 3 * days + 40 * (days % 2)}, "y", holdout=0)
+    assert model.report["columns"][0]["kind"] == kind

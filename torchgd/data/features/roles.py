@@ -18,6 +18,9 @@ from torchgd.parallel import side_by_side
 
 FEW = 20  # distinct values: no more than a plain category has
 IDENTIFIER_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$|^id[\W_]|^(index|row[\W_]?(number|no)?)$)|[a-z](Id|ID)$")
+TIME_NAME = re.compile(
+    r"(?i)^t$|(^|[\W_])(time|step|period|second|minute|hour|day|week|month|quarter|year|age)s?(?![a-z])"
+)
 
 
 class Role(NamedTuple):
@@ -121,11 +124,11 @@ def _is_dates(column: Column) -> bool:
 
 
 def _role(table: Table, name: str, rows: int, alone: bool) -> Role:
-    """A table's only input is never left out as an identifier."""
+    """A table's only input is never left out as an identifier, nor is a count of days or the like."""
     column, named_as_id = table.column(name), bool(IDENTIFIER_NAME.search(name)) and not alone
     if number := as_number(table, name):
         values = table.numbers(name, number.unit, None, number.unit_rule).values
-        if not alone and _counts_rows(values, rows):
+        if not (alone or TIME_NAME.search(name)) and _counts_rows(values, rows):
             return Role("ignore", "an identifier: it numbers the rows")
         if not (named_as_id and _is_whole(values)):
             return number
