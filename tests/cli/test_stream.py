@@ -392,6 +392,16 @@ def test_a_checkpoint_of_version_1_goes_on_from_its_weights(cli, name, words):
     np.testing.assert_allclose(weights("m"), weights(f"{name}.safetensors"), rtol=0.05, atol=0.3)
 
 
+def test_a_checkpoint_of_version_1_keeps_its_curly_punctuation(cli):
+    shutil.copytree(Path(__file__).with_name("version-1"), ".", dirs_exist_ok=True)
+    command = "train curly.csv --target y --holdout 0 --epochs 1 --resume --out m --json --checkpoint"
+    shutil.copy("curly.checkpoint", "copy")
+    for _ in range(2):  # the second time, the checkpoint is a new one
+        cli(f"{command} curly.checkpoint").json()
+        np.testing.assert_allclose(weights("m"), weights("curly.safetensors"), atol=0.05)
+    assert "copy is for other features" in cli(f"{command} copy --ignore shop").json()["notes"][0]
+
+
 def test_a_stored_checkpoint_of_version_2_resumes(cli):
     for name in ("indexed.txt", "streamed.checkpoint"):
         shutil.copy(Path(__file__).parents[1] / "pipeline/version-2" / name, name)

@@ -11,11 +11,13 @@ from torchgd import storage
 from torchgd.data.features.encoders import Indexed
 from torchgd.data.features.moments import Moments
 from torchgd.matrix.arrays import Vector, Weights
+from torchgd.pipeline.notes import Notes
 from torchgd.pipeline.options import Streaming
 from torchgd.pipeline.shards.shard_file import ShardSource
 from torchgd.progress import Watcher
 
 KIND = "checkpoint"
+FOLDING = "the folding of punctuation"  # one of the settings
 
 
 def check_checkpoints(streaming: Streaming, out: Path | None) -> None:
@@ -33,6 +35,15 @@ def check_checkpoints(streaming: Streaming, out: Path | None) -> None:
         raise ValueError(f"{first} exists. Add --resume to go on from it, or delete it to start afresh")
 
 
+def folds_punctuation(streaming: Streaming) -> bool:
+    """A fit goes on with the features that it began with, and version 1 kept curly and straight marks apart."""
+    if not ((path := streaming.checkpoints[0]) and path.exists()):
+        return True
+    saved = storage.read(path, KIND)
+    with storage.blaming(path):
+        return "solver" in saved and saved["settings"].get(FOLDING, False)
+
+
 class FitCheckpoint:
     """The solvers' `Checkpoint`. Every rank has the same state, and the first alone touches the file.
 
@@ -45,16 +56,16 @@ class FitCheckpoint:
         watcher: the fit's, once it has one.
     """
 
-    def __init__(self, path: Path, settings: Mapping[str, object], data: ShardSource) -> None:
+    def __init__(self, path: Path, settings: Mapping[str, object], data: ShardSource, notes: Notes) -> None:
         ranks = data.ranks
         self.path, self._ranks = path, ranks
         self._settings = {**settings, "the number of ranks": ranks.size, "the data's fingerprint": data.fingerprint}
         self.watcher = Watcher()
         with ranks.together():
-            found = self._read(data) if ranks.rank == 0 else (None, None, None)
+            found = self._read(data, notes) if ranks.rank == 0 else (None, None, None)
         self.state, self.watched, self.start = ranks.first(found)
 
-    def _read(self, data: ShardSource) -> tuple[Any, Any, Weights | None]:
+    def _read(self, data: ShardSource, notes: Notes) -> tuple[Any, Any, Weights | None]:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         storage.discard_drafts(self.path)
         if not self.path.exists():
@@ -73,7 +84,11 @@ class FitCheckpoint:
                 f"{self.path} is the checkpoint of another fit: {'; '.join(differing)}. To start afresh, delete it"
             )
         with storage.blaming(self.path):
-            return (saved["solver"], saved["watcher"], None) if current else (None, None, _version_1_start(saved, data))
+            if current:
+                return saved["solver"], saved["watcher"], None
+            if (start := _version_1_start(saved, data)) is None:
+                notes.add([f"{self.path} is for other features or classes than the file now gives, so it is not used"])
+            return None, None, start
 
     def save(self, state: Any) -> None:
         with self._ranks.together():
@@ -96,7 +111,8 @@ def _version_1_settings(saved: Any) -> dict[str, Any]:
 def _version_1_start(saved: Any, data: ShardSource) -> Weights | None:
     """Its weights, which were for centred and scaled features and targets. None if the features have changed since."""
     weights, bias = (saved["model"][name].double().numpy() for name in ("weight", "bias"))
-    if weights.shape[1] != data.width:
+    classes = len(data.target.classes or ())
+    if weights.shape != (classes if classes > 2 else 1, data.width):
         return None
     group = saved["ranks"][0]["optimizer"]["param_groups"][0]
     centre, scale = _version_1_coordinates(data, (1 / group["--C"] if group["--C"] else group["--alpha"]) / data.rows)

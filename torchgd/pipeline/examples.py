@@ -141,6 +141,7 @@ class Recipe:
     Attributes:
         calibration_only: another file gives the score, so the held-out rows serve only to calibrate probabilities.
         float64: keep all the digits of a LIBSVM file's values, whatever its labels are.
+        folds_punctuation: false only for shards that must suit a checkpoint from before that was done.
     """
 
     target: str | None
@@ -151,6 +152,7 @@ class Recipe:
     regression: bool | None = None
     calibration_only: bool = False
     float64: bool = False
+    folds_punctuation: bool = True
 
     def __post_init__(self) -> None:
         names = [self.target] if self.target else []

@@ -18,7 +18,7 @@ from torchgd.devices import choose_device
 from torchgd.history import Callback
 from torchgd.matrix.arrays import Weights
 from torchgd.pipeline import destination, diagnostics, evaluation, fitting
-from torchgd.pipeline.checkpoint import FitCheckpoint, check_checkpoints
+from torchgd.pipeline.checkpoint import FOLDING, FitCheckpoint, check_checkpoints, folds_punctuation
 from torchgd.pipeline.examples import Recipe
 from torchgd.pipeline.inspection import influential
 from torchgd.pipeline.model import TableModel
@@ -114,6 +114,9 @@ class Training:
         from torchgd.pipeline.shards.opening import open_shards
 
         assert isinstance(self.data, Path)
+        with ranks.together():
+            folds = ranks.rank == 0 and folds_punctuation(self.streaming)
+        self.recipe = replace(self.recipe, folds_punctuation=ranks.first(folds))
         with open_shards(self.data, self.recipe, self.streaming.cache, ranks, self.notes) as source:
             return self._train(source)
 
@@ -165,7 +168,8 @@ class Training:
         if (path := self.streaming.checkpoints[is_refit]) and isinstance(source, ShardSource):
             agreed = {name: getattr(learner, name) for name in ("model", *TAKEN_BY)} | vars(self.recipe.split)
             agreed |= {"target": source.target.column, "epochs": epochs}
-            checkpoint = FitCheckpoint(path, {flag(name): value for name, value in agreed.items()}, source)
+            agreed = {flag(name): value for name, value in agreed.items()} | {FOLDING: self.recipe.folds_punctuation}
+            checkpoint = FitCheckpoint(path, agreed, source, self.notes)
         fit = fitting.fit(learner, rows, fitting.settings_of(learner, seed, epochs), callbacks, start, checkpoint)
         if fit.solution and (epochs or not fit.solution.converged):
             ending = "converged" if fit.solution.converged else "ended" if epochs else "stopped"

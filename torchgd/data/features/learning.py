@@ -37,16 +37,21 @@ Learner: TypeAlias = "_Numbers | _Categories | _Terms | _Buckets | UsedIndices"
 
 
 def learn_features(
-    parts: Iterable[tuple[Table, Rows]], roles: Mapping[str, Role], spelling: str = "auto", hashed: bool = False
+    parts: Iterable[tuple[Table, Rows]],
+    roles: Mapping[str, Role],
+    spelling: str = "auto",
+    hashed: bool = False,
+    folds_punctuation: bool = True,
 ) -> list[Feature]:
     """The features of every column in use, from these rows alone. Each part must be a fair sample of the file.
 
     Args:
         hashed: count a text's terms in buckets. That is needed for more than one part.
+        folds_punctuation: treat curly and straight marks alike.
     """
     learners: list[Learner] | None = None
     for table, rows in parts:
-        learners = _learners(table, roles, spelling, hashed) if learners is None else learners
+        learners = _learners(table, roles, spelling, hashed, folds_punctuation) if learners is None else learners
         for learner in learners:
             learner.add(table, rows)
     features = [learner.feature() for learner in learners or ()]
@@ -67,7 +72,7 @@ def analyzers_for(table: Table, column: str) -> Sequence[str]:
     return ("words", "characters") if is_short else ("words",)
 
 
-def _learners(table: Table, roles: Mapping[str, Role], spelling: str, hashed: bool) -> list[Learner]:
+def _learners(table: Table, roles: Mapping[str, Role], spelling: str, hashed: bool, folds: bool) -> list[Learner]:
     learners: list[Learner] = [] if table.matrix is None else [UsedIndices()]
     for name, role in roles.items():
         if role.kind == "number":
@@ -75,9 +80,10 @@ def _learners(table: Table, roles: Mapping[str, Role], spelling: str, hashed: bo
         elif role.kind == "date":
             learners.append(_Numbers(Date(name, "", 0, 1, False, with_time=True)))
         elif role.kind == "category":
-            learners.append(_Categories(name, spelling))
+            learners.append(_Categories(name, spelling, folds))
         elif role.kind == "text":
-            learners += [(_Buckets if hashed else _Terms)(name, analyzer) for analyzer in analyzers_for(table, name)]
+            kind = _Buckets if hashed else _Terms
+            learners += [kind(name, analyzer, folds) for analyzer in analyzers_for(table, name)]
     return learners
 
 
@@ -102,8 +108,8 @@ class _Numbers:
 
 
 class _Categories:
-    def __init__(self, column: str, spelling: str) -> None:
-        self._column, self._spelling, self._counts = column, spelling, Counter[str]()
+    def __init__(self, column: str, spelling: str, folds: bool) -> None:
+        self._column, self._spelling, self._folds, self._counts = column, spelling, folds, Counter[str]()
 
     def add(self, table: Table, rows: Rows) -> None:
         if len(self._counts) > 2 * MAX_VALUES:  # what is common in the file is not rare in a fair sample of it
@@ -112,11 +118,12 @@ class _Categories:
 
     def feature(self) -> Category:
         counts = +self._counts
-        values = distinct_values(counts, self._spelling, na_among_codes(counts) if self._spelling == "auto" else ())
+        kept = na_among_codes(counts) if self._spelling == "auto" else ()
+        values = distinct_values(counts, self._spelling, kept, self._folds)
         if len(values) > MAX_VALUES:
             values = sorted(values, key=counts.__getitem__, reverse=True)[:MAX_VALUES]
         missing = any(value_key(cell) in MISSING for cell in counts.keys() - values)
-        return Category(self._column, [*values, ""] if missing or not values else values, folds_punctuation=True)
+        return Category(self._column, [*values, ""] if missing or not values else values, folds_punctuation=self._folds)
 
 
 def _commonest(rows_with: NDArray[np.integer], rows: int) -> tuple[Rows, NDArray[np.float32]]:
@@ -128,25 +135,26 @@ def _commonest(rows_with: NDArray[np.integer], rows: int) -> tuple[Rows, NDArray
 
 
 class _Terms:
-    def __init__(self, column: str, analyzer: str) -> None:
-        self._source = column, analyzer
+    def __init__(self, column: str, analyzer: str, folds: bool) -> None:
+        self._source, self._folds = (column, analyzer), folds
 
     def add(self, table: Table, rows: Rows) -> None:
-        counts = term_counts(table, *self._source, hashed=False)
+        counts = term_counts(table, *self._source, hashed=False, folds_punctuation=self._folds)
         kept, idf = _commonest(counts.rows_with_each(rows), len(rows))
-        self._feature = Text(*self._source, counts.terms.take(kept).to_pylist(), idf, folds_punctuation=True)
+        self._feature = Text(*self._source, counts.terms.take(kept).to_pylist(), idf, folds_punctuation=self._folds)
 
     def feature(self) -> Text:
         return self._feature
 
 
 class _Buckets:
-    def __init__(self, column: str, analyzer: str) -> None:
-        self._source, self._rows, self._rows_with = (column, analyzer), 0, np.zeros(BUCKETS, np.int64)
+    def __init__(self, column: str, analyzer: str, folds: bool) -> None:
+        self._source, self._folds = (column, analyzer), folds
+        self._rows, self._rows_with = 0, np.zeros(BUCKETS, np.int64)
         self._names: dict[int, str] = {}
 
     def add(self, table: Table, rows: Rows) -> None:
-        counts = term_counts(table, *self._source, hashed=True)
+        counts = term_counts(table, *self._source, hashed=True, folds_punctuation=self._folds)
         if not self._rows:  # the first part's terms name the buckets
             self._names = dict(zip(counts.buckets.tolist(), counts.terms.to_pylist(), strict=True))
         self._rows_with[counts.buckets] += counts.rows_with_each(rows)
@@ -155,7 +163,7 @@ class _Buckets:
     def feature(self) -> HashedText:
         kept, idf = _commonest(self._rows_with, self._rows)
         names = [self._names.get(bucket, "") for bucket in kept.tolist()]
-        return HashedText(*self._source, names, idf, kept.astype(np.int32), folds_punctuation=True)
+        return HashedText(*self._source, names, idf, kept.astype(np.int32), folds_punctuation=self._folds)
 
 
 class UsedIndices:

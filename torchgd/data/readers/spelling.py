@@ -85,7 +85,9 @@ def na_among_codes(values: Collection[str]) -> list[str]:
     return [na for na in found if 2 * sum(value.isalpha() and is_alike(value, na) for value in others) > len(others)]
 
 
-def distinct_values(counts: Mapping[str, int], spelling: str = "auto", kept: Collection[str] = ()) -> list[str]:
+def distinct_values(
+    counts: Mapping[str, int], spelling: str = "auto", kept: Collection[str] = (), folds_punctuation: bool = True
+) -> list[str]:
     """One spelling, the commonest, for each value that is not missing.
 
     Args:
@@ -98,7 +100,8 @@ def distinct_values(counts: Mapping[str, int], spelling: str = "auto", kept: Col
     """
     groups: dict[str, Counter[str]] = defaultdict(Counter)
     for value, count in sorted(counts.items()):
-        if count and value and ((key := value_key(value)) not in MISSING or value in kept or spelling == "exact"):
+        key = value_key(value, folds_punctuation)
+        if count and value and (key not in MISSING or value in kept or spelling == "exact"):
             groups[key][value] = count
     has_codes = spelling == "auto" and not all(is_whole_number(value) for group in groups.values() for value in group)
     values = []

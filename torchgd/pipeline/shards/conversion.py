@@ -80,9 +80,12 @@ class _Passes:
         self._pieces = ceil(sum(sample.table.columns[name].nbytes for name in texts) / TEXT_BYTES) or 1
 
     def learn(self) -> TableModel:
-        parts, everything = self._parts("learning the features"), self._recipe.calibration_only
-        known = ((part.table, part.rows if everything else trained) for part, trained, _ in parts)
-        return self._sample.untrained(learn_features(known, self._sample.roles, self._recipe.spelling, hashed=True))
+        parts, recipe = self._parts("learning the features"), self._recipe
+        known = ((part.table, part.rows if recipe.calibration_only else trained) for part, trained, _ in parts)
+        features = learn_features(
+            known, self._sample.roles, recipe.spelling, hashed=True, folds_punctuation=recipe.folds_punctuation
+        )
+        return self._sample.untrained(features)
 
     def encode(self, model: TableModel) -> Iterator[tuple[Features, Targets, int]]:
         """Each part's X and y in a random order, but with the held-out rows last; and the number of the others."""
@@ -104,7 +107,8 @@ class _Passes:
 
     def _with_terms_counted(self, table: Table) -> Table:
         for name, analyzer in self._terms:
-            term_counts(table, name, analyzer, hashed=True)  # which the table keeps
+            # The table keeps them.
+            term_counts(table, name, analyzer, hashed=True, folds_punctuation=self._recipe.folds_punctuation)
         return table
 
 
