@@ -180,6 +180,20 @@ def test_a_column_that_gives_the_answer_away_is_named(cli, leak, where):
 
 
 @STREAMED
+def test_copied_rows_are_named_but_not_rows_that_are_equal_by_chance(cli, where):
+    def is_named(frame, options=""):
+        frame.to_csv("rows.csv", index=False)
+        return "are copies" in cli(f"train rows.csv --target y {options} {where}").err
+
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.normal(size=(400, 2)), columns=["a", "b"]).assign(y=random.integers(2, size=400))
+    oversampled = pd.concat([frame, frame[frame.y == 1]])
+    assert is_named(oversampled)
+    assert not is_named(oversampled, "--group a")
+    assert not is_named(frame.round())
+
+
+@STREAMED
 def test_extreme_targets_are_named_and_huber_resists_them(cli, where):
     random = np.random.default_rng(0)
     frame = pd.DataFrame(random.normal(size=(1000, 2)), columns=["a", "b"])
