@@ -132,6 +132,42 @@ def test_hubers_threshold_follows_the_noise_and_not_the_outliers(rng, options):
     assert model.set_params(l1_ratio=0).partial_fit(X[:200], y[:200]).coef_ == approx([1e3, 10, 1e5], rel=0.03)
 
 
+def learned_in_chunks(model, X, y, ends):
+    for rows in np.split(np.arange(len(y)), ends):
+        model.partial_fit(X[rows], y[rows])
+    return model
+
+
+@pytest.mark.parametrize("solver", ["auto", "sgd", "sgdm"])
+@pytest.mark.parametrize("ends", [[], [1, 5, *range(500, 4000, 500)]], ids=["whole", "tiny first chunks"])
+@pytest.mark.parametrize(("noise", "outlier", "delta"), [(0, 0, None), (0.5, 1e20, None), (0.5, 1e3, 0.5)])
+def test_huber_learns_from_chunks(rng, solver, ends, noise, outlier, delta):
+    X, weights = rng.normal(size=(4000, 10)) + 2, 20 * rng.normal(size=10)
+    y = X @ weights + 1000 + noise * rng.normal(size=4000) + outlier * (np.arange(4000) % 50 == 7)
+    model = learned_in_chunks(LinearRegressor(loss="huber", delta=delta, solver=solver), X, y, ends)
+    assert model.predict(X) == approx(X @ weights + 1000, abs=0.5)
+    assert model.delta_ == approx(delta or 1.345 * noise, abs=0.25)
+
+
+def test_huber_takes_up_a_stream_again_after_fitting_it_exactly(rng):
+    X = rng.normal(size=(1000, 2)).astype(np.float32)
+    model = LinearRegressor(loss="huber").fit(X[:3], 1e-40 * rng.normal(size=3))
+    assert learned_in_chunks(model, X, X @ [3.0, 4], range(1, 1000, 50)).coef_ == approx([3, 4], rel=0.02)
+
+
+@pytest.mark.parametrize("solver", ["sgd", "sgdm", "adagrad"])
+def test_gradient_solvers_reach_hubers_optimum_in_a_few_epochs(rng, solver):
+    X = rng.normal(size=(5000, 10))
+    model = LinearRegressor(loss="huber", solver=solver).fit(X, X @ np.arange(10) + 0.3 * rng.normal(size=5000))
+    assert model.n_iter_ <= 12
+
+
+def test_partial_fit_reaches_targets_that_are_far_from_zero(rng):
+    X = rng.normal(size=(1000, 3))
+    y = X.sum(1) + 1e4
+    assert learned_in_chunks(LinearRegressor(), X, y, [300, 600]).score(X, y) > 0.999
+
+
 def test_huber_with_a_huge_threshold_is_least_squares():
     X, y = load_diabetes(return_X_y=True)
     assert_allclose(LinearRegressor(loss="huber", delta=1e6).fit(X, y).coef_, LinearRegressor().fit(X, y).coef_, 1e-6)

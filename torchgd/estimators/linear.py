@@ -15,7 +15,7 @@ from torchgd.matrix.arrays import Features, Vector, Weights
 from torchgd.matrix.rows import MemoryRows
 from torchgd.matrix.scores import best_outputs, linear_scores
 from torchgd.progress import Linear
-from torchgd.solvers.linear import prepare, settled
+from torchgd.solvers.linear import prepare
 from torchgd.solvers.solution import GRADIENT_METHODS, Settings, Solution
 
 
@@ -78,15 +78,11 @@ class LinearEstimator(Estimator):
 
         self._validate_params()
         objective, fitted = self._objective(), self.__dict__
-        if objective.loss.parameters:  # Huber's δ is the one given, or the fit's, or else the first chunk's
-            known = self.delta or fitted.get("delta_")
-            self.delta_ = known or settled(objective, rows, self._settings())[0].loss.parameters[0]
-            objective = objective._replace(loss=objective.loss.with_parameters(self.delta_))
         method = self.solver if self.solver in GRADIENT_METHODS else "adagrad"
         zero = np.zeros((rows.outputs, rows.features)), np.zeros(rows.outputs)
         start, seen = self._weights() if self.__sklearn_is_fitted__() else zero, fitted.get("n_samples_seen_", 0.0)
-        device = choose_device(self.device)
-        self._descent_ = GradientDescent(objective, method, device, start, seen, solved="history_" in fitted)
+        device, delta = choose_device(self.device), fitted.get("delta_") if objective.loss.parameters else None
+        self._descent_ = GradientDescent(objective, method, device, start, seen, "history_" in fitted, delta)
         # What a fit proved about its weights does not hold for the next ones.
         for name in ("history_", "duality_gap_", "support_", "dual_coef_", "n_support_", "outliers_"):
             fitted.pop(name, None)
@@ -99,6 +95,8 @@ class LinearEstimator(Estimator):
         self._descent_.one_pass(rows.X, rows.y, rows.weights, self._seed() + self.n_iter_)
         self.n_iter_, self.n_samples_seen_ = self.n_iter_ + 1, self._descent_.seen
         self._set_weights(*self._descent_.weights())
+        if self._descent_.delta:
+            self.delta_ = self._descent_.delta
 
 
 class LinearClassifier(Classifier, LinearEstimator):

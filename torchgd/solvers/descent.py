@@ -1,7 +1,8 @@
 """Minimise Σ cᵢ·loss(zᵢ, yᵢ) + penalty/2·‖w‖² with one of our optimizers, through `fit`.
 
 The optimizer works on v = w·scale, for features divided by their scale. The penalty is still that of w, which makes
-it a different weight decay for each feature.
+it a different weight decay for each feature. Targets are scaled too. Under Huber's loss their unit is δ, so that one
+compiled kernel serves for any δ.
 """
 
 from copy import deepcopy
@@ -19,8 +20,10 @@ from torchgd.history import Run
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights
 from torchgd.matrix.rows import Rows, Shard
 from torchgd.matrix.scaling import Scaling
+from torchgd.matrix.scores import linear_scores
 from torchgd.nn import LinearModel
 from torchgd.solvers.decay import new_optimizer, set_decay
+from torchgd.solvers.robust import RunningThreshold
 from torchgd.solvers.solution import PERFECT_FIT, Solution, Task
 from torchgd.training.fit import fit
 from torchgd.training.rates import suggest_lr
@@ -52,6 +55,7 @@ class GradientDescent:
         seen: the total weight of the rows that they were trained on.
         solved: whether they are those rows' optimum. They then count as that many iterates of an average, so that the
             noise of a few more steps cannot spoil them.
+        delta: Huber's δ for those rows. Unless the objective fixes it, `one_pass` keeps it up to date.
     """
 
     objective: Objective
@@ -60,6 +64,7 @@ class GradientDescent:
     start: Weights
     seen: float = 0.0
     solved: bool = False
+    delta: float | None = None
 
     def __post_init__(self) -> None:
         (outputs, features), (self.loss, penalty, self.intercept) = self.start[0].shape, self.objective
@@ -68,6 +73,9 @@ class GradientDescent:
         self._x, self._y = Scaling(features, self.intercept), Scaling(outputs, self.intercept)
         self.penalty, self._solved_rows = penalty.l2, self.seen * self.solved
         self._model: Any = None
+        self._threshold = RunningThreshold(self.delta, self.seen) if self.loss.parameters else None
+        if self._threshold:
+            self.delta = self.loss.parameters[0] or self._threshold.delta
 
     def __getstate__(self) -> dict[str, Any]:
         """With CPU copies of the tensors, so that it loads on any machine. `one_pass` moves them back."""
@@ -102,10 +110,9 @@ class GradientDescent:
         x, y, loss = self._x, self._y, self.loss
         x.adapt(self.penalty / self.seen, dtype)
         y.adapt()
-        if loss.parameters:  # such as Huber's δ, which is in the targets' units
-            unit = float(y.scale.mean())
-            y.scale = np.full_like(y.scale, unit)
-            loss = loss.with_parameters(*(own and own / unit for own in loss.parameters))
+        if self.delta:  # outliers would spoil the targets' own mean and deviation
+            y.centre, y.scale = (intercepts + coefficients @ x.centre), np.full_like(y.scale, self.delta)
+            loss = loss.with_parameters(1.0)
         outputs, features = coefficients.shape
         self._model = LinearModel(loss, features, outputs, device=self.device, dtype=getattr(torch, dtype.name))
         self._model.bias.requires_grad = self.intercept
@@ -117,6 +124,8 @@ class GradientDescent:
         self._x.observe(X)
         if y.dtype.kind == "f":
             self._y.observe(y)
+            if self.intercept and not (self.seen or any(map(np.any, self.start))):
+                self.start = self.start[0], np.median(y, 0)  # steps that suit their spread might never get there
         self.seen += len(y) if weights is None else float(weights.sum())
 
     def _prepare(self, X: Features, rows: float, before: float) -> int:
@@ -129,7 +138,7 @@ class GradientDescent:
         decaying = X.shape[0] * X.shape[1] // max(X.size, 1) * (self.penalty > 0)
         usual = min(max(BATCH_SIZE, rows // ENOUGH_STEPS), LARGE_BATCH)
         batch_size = int(min(max(usual, decaying), max(1, rows // FEWEST_STEPS)))
-        if self._x.is_outgrown or self._y.is_outgrown:
+        if self._x.is_outgrown or (self.delta != self._y.scale[0] if self.delta else self._y.is_outgrown):
             self._rescale(X.dtype, history=0.3 * before / batch_size**2)
         set_decay(self._optimizer, torch.from_numpy(self.penalty / self.seen / self._x.scale.astype(float) ** 2))
         return batch_size
@@ -154,7 +163,7 @@ class GradientDescent:
         """Average the iterates after the first few, with the rate falling as 1/√epoch. The options are `fit`'s."""
         for index in range(rows.shards):
             self._observe(*_weighted_rows(*rows.read(index)))
-        self._x, self._y = rows.ranks.first((self._x, self._y))  # every rank takes the first one's scales
+        self._x, self._y, self.start = rows.ranks.first((self._x, self._y, self.start))  # the same for every rank
         self.seen = sum(rows.ranks.gather(self.seen))
         X, y, weights = _weighted_rows(*rows.read(0))
         batch_size = rows.ranks.first(self._prepare(X, self._x.rows, before=0))
@@ -165,7 +174,9 @@ class GradientDescent:
         self._set_rate(rows.ranks.first(max(tried, self._steady_rate(X, weights, batch_size))))
         if self.method != "adagrad":
             options["scheduler"] = LambdaLR(self._optimizer, lambda epoch: (1 + epoch) ** -0.5)
-        options["average"] = min(epochs, 1 + ceil(UNAVERAGED_STEPS * batch_size / self._x.rows))
+        # Huber's slopes are bounded, so at the trials' rate the way in takes all their steps, and more as it falls.
+        unaveraged = UNAVERAGED_STEPS * (2 if self.delta else 1)
+        options["average"] = min(epochs, 1 + ceil(unaveraged * batch_size / self._x.rows))
         if rows.shards > 1:
             X, y, weights = _Scaled(self, rows), None, None  # type: ignore[assignment]
         options |= {"sample_weight": weights, "seed": seed, "distributed": rows.ranks.size > 1}
@@ -173,18 +184,37 @@ class GradientDescent:
 
     def one_pass(self, X: Features, y: Targets, weights: Vector | None, seed: int) -> None:
         """Train once on each row of a chunk, which may be too small for trials of the rate."""
-        (X, y, weights), before = _weighted_rows(X, y, weights), self.seen
+        (X, y, weights), before, known = _weighted_rows(X, y, weights), self.seen, max(self._x.rows, TRUSTED_ROWS)
         if not len(y):
             return
         self._observe(X, y, weights)
-        batch_size = self._prepare(X, len(y), before)
-        X, y, weights = self.scaled(X, y, weights)
+        if not self._threshold or len(y) <= known:
+            self._train((X, y, weights), len(y), before, seed)
+            return
+        # The residuals fall quickly at first, so δ is measured again each time the rows have doubled.
+        ends = known * (2 ** np.arange(1, (len(y) // known).bit_length()) - 1)
+        for rows in np.split(np.random.default_rng(seed).permutation(len(y)), ends):
+            self._train((X[rows], y[rows], None if weights is None else weights[rows]), len(y), before, seed)
+            before += len(rows) if weights is None else weights[rows].sum()
+
+    def _follow_residuals(self, X: Features, y: Targets) -> float:
+        """Update δ. Returns a factor on the rate: a fixed δ far below the residuals cuts their slopes that short."""
+        if not self._threshold:
+            return 1.0
+        self._threshold.update(linear_scores(X, *self._iterate()), y)
+        self.delta = self.loss.parameters[0] or self._threshold.delta
+        return max(1.0, self._threshold.delta / self.delta)
+
+    def _train(self, part: Shard, chunk_rows: int, before: float, seed: int) -> None:
+        """One pass over a chunk that has been observed, or over a part of it."""
+        factor = self._follow_residuals(*part[:2])
+        batch_size = self._prepare(part[0], chunk_rows, before)
+        X, y, weights = self.scaled(*part)
         falling = (batch_size / (1 + self.seen / batch_size / FULL_RATE_STEPS)) ** 0.5
         # Scales from a handful of rows are guesses, which must not undo what many more rows have taught.
         trust = min(1.0, self._x.rows / min(self.seen, TRUSTED_ROWS)) ** 2
-        self._set_rate(
-            trust * self._steady_rate(X, weights, batch_size) * (1 if self.method == "adagrad" else min(1, falling))
-        )
+        factor *= trust * (1 if self.method == "adagrad" else min(1, falling))
+        self._set_rate(factor * self._steady_rate(X, weights, batch_size))
         fit(self._model.to(self.device), self._optimizer, X, y, 1, batch_size, sample_weight=weights, seed=seed)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from torchgd.formulas.objective import Objective
-from torchgd.matrix.arrays import Weights
+from torchgd.matrix.arrays import Vector, Weights
 from torchgd.matrix.block import Block
 from torchgd.matrix.rows import Rows, Sums
 
@@ -15,6 +15,8 @@ MEDIANS = 1.345 / 0.6745
 BINS_PER_OCTAVE, OCTAVES = 64, 2100  # the range of float64
 SETTLED = 0.02  # δ stays once a fit changes it by less than this share
 MOST_ROUNDS, ROUND_ITERATIONS = 20, 50  # a fit that is cut short goes on in the next round
+RECENT_RESIDUALS = 100  # the fewest that a stream's δ is taken from, once there are as many
+DRIFT = 1.25  # a stream's δ stays until the residuals ask for this factor more or less
 
 
 def _usual_residual(rows: Rows, found: Weights) -> float:
@@ -46,3 +48,24 @@ def with_threshold(
         if abs(delta - before) <= SETTLED * before:
             break
     return objective._replace(loss=objective.loss.with_parameters(delta)), found
+
+
+class RunningThreshold:
+    """δ for a stream, from the residuals of rows that the model has yet to train on. It falls as the model improves.
+
+    Args:
+        earlier, rows: the δ of the rows that were trained on already, if any, and their number.
+    """
+
+    def __init__(self, earlier: float | None, rows: float) -> None:
+        self.delta = earlier or 1.0
+        self._sizes = np.full(int(min(rows, RECENT_RESIDUALS)) if earlier else 0, self.delta / MEDIANS)
+
+    def update(self, scores: Vector, targets: Vector) -> None:
+        new = np.abs(scores - targets)[scores != targets]
+        self._sizes = np.append(self._sizes, new)[-max(len(new), RECENT_RESIDUALS) :]
+        if len(new):
+            # After rows that were fitted exactly, a target in units of δ must still be within float32's range.
+            wanted = max(MEDIANS * float(np.median(self._sizes)), 1e-30 * float(np.abs(targets).max()))
+            if not 1 / DRIFT < wanted / self.delta < DRIFT:
+                self.delta = wanted
