@@ -16,7 +16,7 @@ import torch
 from sklearn.base import is_classifier
 from torch.testing import assert_close
 
-from torchgd import DivergenceError, devices, estimators, fit, nn, optim
+from torchgd import DivergenceError, devices, estimators, fit, nn, optim, parallel
 from torchgd.cli import main
 from torchgd.experiments import sweep
 from torchgd.experiments.mnist import Recipe
@@ -120,6 +120,20 @@ def test_a_planted_mix_of_devices_fails_a_fit(monkeypatch):
     monkeypatch.setattr("torchgd.training.engine.targets_of", lambda *given: targets_of(*given).cpu())
     with pytest.raises(RuntimeError, match="same device"):
         train()
+
+
+@pytest.mark.cuda
+def test_a_fit_that_fails_stops_drawing_orders(monkeypatch):
+    monkeypatch.setattr("torchgd.training.sources.memory.FEWEST_ROWS", 0)
+    monkeypatch.setattr("torchgd.training.sources.ahead.ROWS_AHEAD", 12)
+    model, readers = nn.LinearSVM(2, 3, device="cuda"), set(parallel._readers)
+
+    def fail(run):
+        raise KeyError(len(parallel._readers - readers))
+
+    with pytest.raises(KeyError) as error:  # whose traceback keeps the fit's objects alive
+        fit(model, optim.SGD(model.parameters()), torch.randn(6, 2), torch.arange(6) % 3, 2, 2, callbacks=[fail])
+    assert error.value.args == (1,) and parallel._readers <= readers
 
 
 @pytest.fixture(params=["ieee", "tf32"])

@@ -24,3 +24,17 @@ def test_reading_ahead_that_is_left_to_the_garbage_collector_still_closes_its_so
     del cycle
     gc.collect()
     assert closed
+
+
+def test_closing_a_deep_reader_drops_what_it_has_not_begun():
+    made = []
+
+    def items():
+        while True:
+            made.append(time.sleep(0.05))
+            yield True
+
+    ahead = read_ahead(items(), depth=20)
+    next(ahead)
+    ahead.close()
+    assert len(made) < 20

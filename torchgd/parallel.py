@@ -6,7 +6,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -99,12 +99,15 @@ def read_ahead(
     """
     reader, iterator = ThreadPoolExecutor(1, "torchgd-reader", start), iter(items)
     _readers.add(reader)
+    coming: deque[Future[Item | None]] = deque()
     try:
-        coming = deque(reader.submit(next, iterator, None) for _ in range(depth))
+        coming.extend(reader.submit(next, iterator, None) for _ in range(depth))
         while (item := coming.popleft().result()) is not None:
             coming.append(reader.submit(next, iterator, None))
             yield item
     finally:
+        for unwanted in coming:
+            unwanted.cancel()
         closed = wait([reader.submit(getattr(iterator, "close", lambda: None))], patience).done
         reader.shutdown(wait=bool(closed))
         _readers.discard(reader)

@@ -53,9 +53,11 @@ class OrdersAhead:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._state = device, torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._coming: Generator[tuple[Tensor, Tensor], None, None] | None = None
 
     def __call__(self, rows: int, epochs: int, generator: torch.Generator) -> Tensor:
-        if not torch.equal(self._state, generator.get_state()):  # the first call, or the fit has gone back
+        if not self._coming or not torch.equal(self._state, generator.get_state()):  # the fit may have gone back
+            self.close()
             coming = _endless_orders(rows, generator.clone_state(), pinned=self._device.type == "cuda")
             self._coming = parallel.read_ahead(coming, patience=0, depth=max(1, ROWS_AHEAD // rows))
         orders = torch.empty(epochs, rows, dtype=torch.int64, device=self._device)
@@ -64,3 +66,8 @@ class OrdersAhead:
             own.copy_(order, non_blocking=True)
         generator.set_state(self._state)
         return orders.flatten()
+
+    def close(self) -> None:
+        """Stop the thread."""
+        if self._coming:
+            self._coming.close()

@@ -26,12 +26,16 @@ class InMemory(Source):
     def __init__(self, options: ReadOptions, rows: TensorRows) -> None:
         self.options, self.sample, self.rows = options, rows, rows
         ahead = not (rows.X.is_cpu or options.single_pass) and len(rows) >= FEWEST_ROWS
-        self._draw = OrdersAhead(rows.X.device) if ahead else draw_orders
+        self._ahead = OrdersAhead(rows.X.device) if ahead else None
 
     def chunks(self, epochs: range, generator: torch.Generator | None) -> Chunks:
         size = len(self.sample)
-        order = self._draw(size, len(epochs), generator) if generator else None
+        order = (self._ahead or draw_orders)(size, len(epochs), generator) if generator else None
         yield Chunk(self.sample, cut(size, self.batch_size, len(epochs), order))
 
     def fingerprint(self) -> Mapping[str, object]:
         return checksums([self.sample])
+
+    def close(self) -> None:
+        if self._ahead:
+            self._ahead.close()
