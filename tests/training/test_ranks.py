@@ -59,6 +59,11 @@ def test_one_row_beside_hundreds_of_unknown_number_does_not_hang(found):
     assert first["loss"][1] < first["loss"][0]
 
 
+def test_a_hook_on_one_rank_alone_keeps_the_ranks_in_step(found):
+    first, second = found["one_rank_has_a_hook"]["ranks"]
+    assert first["weights"] == second["weights"] and first["stop_reason"] == second["stop_reason"] == "epochs"
+
+
 def test_all_ranks_stop_together_and_rank_0_alone_logs(found, folder):
     assert [(len(own["loss"]), own["stop_reason"]) for own in found["one_rank_stops"]["ranks"]] == [(3, "custom")] * 2
     assert [path.name for path in folder.glob("runs*")] == ["runs of rank 0"]

@@ -72,6 +72,14 @@ def one_rank_stops(rank):
     return adaline(rank, X, Y, stop=lambda run: rank != 0 and run.history.epochs == 3, callbacks=[board])
 
 
+def one_rank_has_a_hook(rank):
+    model = nn.Linear(6, 3).double()
+    if rank == 0:
+        model.register_forward_hook(lambda *arguments: None)
+    optimizer = SGDM(model.parameters(), 0.1)
+    return outcome(model, fit(model, optimizer, X, Y, 2, loss=nn.functional.cross_entropy, distributed=True))
+
+
 def one_rank_diverges(rank):
     return adaline(rank, X * (1 if rank == 0 else 1e4), Y)
 
@@ -160,7 +168,7 @@ if __name__ == "__main__":
     compared = [uneven_batch_descent, network_on_the_joined_batch, uneven_chunks, digits, digits_by_class]
     found = {job.__name__: {"alone": job(None)} for job in compared}
     others = [one_rank_stops, one_rank_diverges, one_rank_has_bad_data, ranks_disagree, optimizers_disagree]
-    others += [with_a_checkpoint, rank_1_dies]
+    others += [one_rank_has_a_hook, with_a_checkpoint, rank_1_dies]
     on_two_ranks(compared + others, found)
     on_two_ranks([resumed], found)
     print(json.dumps(found))

@@ -88,8 +88,8 @@ class DivergenceCheck:
     def ends_in_ruin(self, history: History, initial: Snapshot) -> bool:
         """Whether a linear model's final weights, whose loss no batch has shown, are far worse than its first."""
         criterion, rows = self._task.criterion, self._task.rows
-        if not _with_usual_loss(criterion) and against_model(criterion):
-            return False
+        if not all(self._ranks.gather(bool(_with_usual_loss(criterion) or not against_model(criterion)))):
+            return False  # on every rank, though only one may have a hook, as for logging
         # A sound last epoch and a few rows clear a model. It takes all the rows, at both weights, to condemn one.
         glimpse = max(history.loss[-1], *self._ranks.gather(self._loss_on(rows[:64])))
         if not self._holds(lambda reference: glimpse > RUIN * reference):
