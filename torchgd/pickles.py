@@ -4,8 +4,10 @@ A pickle names the module of each class in it. Some classes have moved since, so
 """
 
 import sys
+from functools import partial
 from importlib import import_module
-from types import ModuleType
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 
 
 class DiscardedState:
@@ -17,19 +19,21 @@ MOVED: dict[str, dict[str, str | None]] = {
     "torchgd.estimators.kernel_svm": {"KernelSVMClassifier": "torchgd.estimators"},
     "torchgd.estimators.linear_svm": {"LinearSVMClassifier": "torchgd.estimators"},
     "torchgd.estimators.linear_svm_cv": {"LinearSVMClassifierCV": "torchgd.estimators"},
-    "torchgd.training.history": {"History": "torchgd"},
+    "torchgd.training.history": {"History": "torchgd", "Callback": "torchgd", "Run": "torchgd"},
     "torchgd.solvers.gradient": {"GradientDescent": None},
     "torchgd.solvers.scaling": {"ColumnFacts": None, "Scaling": None},
 }
 
 
-class _OldModule(ModuleType):
-    def __getattr__(self, name: str) -> type:
-        if name not in MOVED[self.__name__]:
-            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        home = MOVED[self.__name__][name]
-        return getattr(import_module(home), name) if home else DiscardedState
+def _moved_class(module: str, name: str) -> type:
+    if name not in MOVED[module]:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    home = MOVED[module][name]
+    return getattr(import_module(home), name) if home else DiscardedState
 
 
 def register_old_modules() -> None:
-    sys.modules.update({name: _OldModule(name) for name in MOVED})
+    """They are plain modules, because cloudpickle may take one along with a function, and refuses a subclass."""
+    for name in MOVED:
+        module = sys.modules[name] = module_from_spec(ModuleSpec(name, loader=None))
+        vars(module)["__getattr__"] = partial(_moved_class, name)

@@ -2,12 +2,15 @@
 
 import json
 import pickle
+from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from joblib import wrap_non_picklable_objects
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.model_selection import KFold
@@ -67,6 +70,15 @@ def test_estimators_that_the_first_release_pickled_score_as_they_did_and_train_o
         if hasattr(model, "partial_fit"):
             assert model.partial_fit(X, y).n_samples_seen_ == 2 * len(y)
         np.testing.assert_array_equal(model.fit(X, y).predict(X), clone(model).fit(X, y).predict(X))
+
+
+def test_the_old_modules_do_not_keep_a_function_from_going_to_another_process():
+    def describe(run):  # cloudpickle takes along each module whose names it uses, here torchgd.training.history
+        return torchgd.__name__, run.model.training, run.history
+
+    run = SimpleNamespace(model=nn.Adaline(1), history=None)
+    assert pickle.loads(pickle.dumps(wrap_non_picklable_objects(describe)))(run) == ("torchgd", True, None)
+    assert find_spec("torchgd.training.history")
 
 
 def test_modules_and_optimizers_that_the_first_release_pickled_train_on_as_they_did(path):
