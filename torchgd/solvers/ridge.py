@@ -67,7 +67,8 @@ def _by_rows(rows: Rows) -> tuple[Vector, Vector]:
     products, apart = as_dense(X @ X.T), stored_values(X[1:] - X[:-1])
     if np.count_nonzero(apart) > 2 * len(Y) * np.log2(len(Y)):
         distances = products.diagonal() + products.diagonal()[:, None] - 2 * products
-        copies = (distances < NEAR * np.median(distances)) & (Y[:, None] == Y).all(2)
+        targets = np.unique(Y, axis=0, return_inverse=True)[1].ravel()  # a number for each row's
+        copies = (distances < NEAR * np.median(distances)) & (targets[:, None] == targets)
         kept = ~np.tril(copies, -1).any(1)
         products, Y = products[np.ix_(kept, kept)], Y[kept]
     return centred_row_products(products, np.full(len(Y), 1 / len(Y))), Y - Y.mean(0)
