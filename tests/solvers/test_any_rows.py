@@ -327,3 +327,11 @@ def test_an_svm_on_far_more_features_than_rows_takes_few_passes(form, outputs, i
     for solution in solutions + on_two_ranks(X, y, outputs, lambda rows: solve(objective, rows)):
         assert solution.converged and solution.passes < 30
         assert MemoryRows(X, y, outputs).objective(objective, solution.found) <= proved.bound * 1.001
+
+
+def test_a_day_of_float32_timestamps_is_not_constant_near_the_boundary():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([1.7e9 + rng.integers(86_400, size=3000), rng.normal(size=(3000, 20))]).astype(np.float32)
+    y, objective = (X[:, 0] > np.median(X[:, 0])).astype(int), Objective(losses.SQUARED_HINGE, Penalty(1.0))
+    single, double = (solve(objective, MemoryRows(own, y, 1)) for own in (X, X.astype(float)))
+    assert single.converged and single.history[-1] == pytest.approx(double.history[-1], rel=1e-3)

@@ -130,7 +130,9 @@ class Preconditioner:
             if not intercept:
                 measured += totals[:, None, None] * centres[:, :, None] * centres[:, None]
             centres, spreads = centres.T * intercept, measured.diagonal(0, 1, 2).T.clip(0)
-        far, stored = np.flatnonzero(rows.offset), np.float32 if rows.outline.single_precision else float
+        # The rows that have curvature may lie close together, so a column is constant only if the others do too.
+        far = np.flatnonzero(rows.offset * is_rounding(rows.outline.variance, rows.offset, np.float32))
+        stored = np.float32 if rows.outline.single_precision else float
         spreads[far] *= ~is_rounding(spreads[far] / totals, rows.offset[far, None], stored)
         self._inverse = 1 / (spreads + l2) if l2 else np.divide(1, spreads, out=0 * spreads, where=spreads > 0)
         # Curvature that comes from a few huge values is lost as soon as those rows are fitted.
