@@ -323,6 +323,11 @@ def test_a_fixed_budget_says_how_far_off_it_ended(cli, table):
     assert "converged" not in short.err
 
 
+def test_the_smallest_budget_still_takes_a_step(cli, table):
+    record = cli(f"{QUICK} --epochs 1 --json").json()
+    assert record["accuracy"] > record["baseline"]["accuracy"] + 0.1
+
+
 def test_a_gradient_solver_streams(cli, table):
     records = [
         cli(f"{QUICK} --epochs 20 --holdout 0 --test rows.csv --json {own}").json() for own in ("", "--solver sgdm")

@@ -26,6 +26,7 @@ AnyRows = TypeVar("AnyRows", bound=Rows)
 
 FAR = 30  # a column whose mean is this many standard deviations from zero is moved there
 CHEAP_PASSES = 50  # for which a small problem aims at the optimum itself
+FIRST_PASSES = 10  # to which a smaller budget stretches, until each output has taken a step
 STEADY = 0.2  # the share by which the curvature may have changed
 MOST_CAUTION = 3000  # a factor on the estimate of the distance
 SLOW_PASSES = 400  # a fit that takes so many goes on with the Hessian itself, if that costs no more than
@@ -316,12 +317,18 @@ class SmoothSolver:
             sums = self._evaluate(self.state.measurement[0], True, self.state.measurement[1])[2]
             self._preconditioner = Preconditioner(self._objective, self._rows, self._plan, sums)
 
+    def _limit(self) -> int:
+        """The first passes only find the length of a step. A budget that ended there would leave weights of zero."""
+        task, values = self._task, self.state.values
+        unmoved = task.settings.passes and not task.start and values and (values[-1] == values[0]).any()
+        return max(task.limit, FIRST_PASSES) if unmoved else task.limit
+
     @one_blas_thread()
     def run(self, tol: float) -> Solution:
         """Go on until the gap is within `tol`. A later call may ask for less."""
         settings, checkpoint = self._task.settings, self._task.checkpoint
-        limit, stopped = self._task.limit, False
-        while not stopped and (done := len(self._earlier) + len(self.state.values)) < limit:
+        stopped = False
+        while not stopped and (done := len(self._earlier) + len(self.state.values)) < self._limit():
             # While it costs next to nothing, or the passes are paid for, the aim is the optimum itself.
             exact = settings.passes or (self._small and done < CHEAP_PASSES)
             target = min(tol, EXACT**1.5) if exact else tol
