@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from torchgd.ranks import ALONE, Ranks
 
@@ -163,12 +163,12 @@ class Run:
             for callback in started:
                 callback.on_end(self)
 
-    def add_epochs(self, losses: Iterable[float]) -> None:
+    def add_epochs(self, losses: ArrayLike) -> None:
         """Record some more epochs, which share the time since the last ones equally."""
-        history, new, now = self.history, list(map(float, losses)), perf_counter()
+        history, new, now = self.history, np.asarray(losses, float).tolist(), perf_counter()
         if new:
             before, each = sum(history.seconds[-1:]), (now - self._counted_until) / len(new)
-            history.seconds += [before + each * count for count in range(1, len(new) + 1)]
+            history.seconds += (before + each * np.arange(1, len(new) + 1)).tolist()
             history.loss += new
             self._counted_until = now
 

@@ -12,7 +12,7 @@ from torchgd.matrix.arrays import Features, Floats, Indices, Vector, as_dense
 from torchgd.parallel import over_blocks
 
 BLOCK_ELEMENTS = 1 << 17
-NARROW = 64  # columns
+NARROW, FEW_OUTPUTS = 256, 16  # columns
 THREADS_BYTES = 1 << 30
 
 
@@ -59,7 +59,7 @@ class Augmented:
     def gram(self, dtype: DTypeLike) -> Vector:
         """AᵀA. Each block's products are in this precision, and their sum in float64."""
         plain = isinstance(self.X, np.ndarray) and self.weights is None and self.columns is None
-        if plain and self.X.flags.c_contiguous and self.width < NARROW:
+        if plain and self.X.flags.c_contiguous and self.width <= NARROW and self.Y.shape[1] <= FEW_OUTPUTS:
             return reduce(iadd, over_blocks(partial(self._narrow_products, dtype=dtype), len(self.Y), self.block_rows))
         return summed_gram(partial(self.blocks, dtype=dtype), len(self.Y), self.block_rows, self.width)
 
@@ -89,7 +89,7 @@ def summed_gram(blocks: Callable[[Iterator[slice]], Iterable[Floats]], length: i
         sums = np.zeros((width, width))
         for block in blocks(slices):
             # Rare features are zero throughout most blocks, and the product's cost is the square of the rest.
-            idle = width > 256 and block[:8].any(0).mean() < 0.85
+            idle = width > NARROW and block[:8].any(0).mean() < 0.85
             if idle and len(live := np.flatnonzero(used := (block != 0).any(0))) < 0.9 * width:
                 narrow, places = block.take(np.append(live, used.argmin()), 1), np.full(width, len(live))
                 places[live] = np.arange(len(live))  # and the other columns share one that is zero

@@ -91,7 +91,7 @@ class Trainer:
             return self.train(1)
 
         with engine.uninterrupted:
-            run.add_epochs(losses.tolist())
+            run.add_epochs(losses)
             history.lr += [lr] * epochs
             history.steps += steps
         run.step_losses = step_losses
