@@ -237,3 +237,10 @@ def test_tall_sparse_data_is_solved_by_passes_and_still_has_a_proof(monkeypatch,
     model = LinearSVMClassifier(fit_intercept=intercept).fit(X, y)
     assert model.history_.engine == "lbfgs" and 0 < model.duality_gap_ <= 0.01
     assert model.duality_gap_ == approx(1 - dual(model, X.toarray(), y) / primal(model, X, y), abs=1e-9)
+
+
+def test_a_large_table_with_few_rows_and_two_classes_is_solved_in_a_few_iterations():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((500, 20_000), np.float32)
+    model = LinearSVMClassifier().fit(X, X @ rng.normal(size=20_000) > 0)
+    assert model.n_iter_ < 20 and model.duality_gap_ <= model.tol

@@ -22,13 +22,14 @@ from torchgd.matrix.rows import Outline, Rows, Sums
 
 SPARSE_COLUMNS = 256  # the commonest. A column that few rows have is nearly independent of the others
 ROWS_PER_COLUMN = 4  # in a sample, for its products to stand for those of all the rows
-SAMPLE_ENTRIES, ALL_ROWS_ENTRIES = 1 << 23, 1 << 24  # limits on memory
+SAMPLE_ENTRIES, ROW_PRODUCTS = 1 << 23, 1 << 24  # limits on memory
 WOODBURY_RANGE = 1e12  # X's sum of squares over the penalty. Woodbury's identity loses as many digits as this has
 GOLDEN = (5**0.5 - 1) / 2  # its multiples spread over [0, 1) more evenly than random numbers, and need no seed
 # Work is counted in the multiply-adds of a large matrix product.
 FREE_WORK = 3e7  # about a millisecond
 CALL_WORK = 3e6  # of Python's calls, for one output
 GATHER_WORK = 400  # of copying and scaling an entry of a sample
+MOST_COST = 300  # passes, for one Newton step
 PASSES_WORTH = 3  # the samples may take as long as this many passes
 
 
@@ -67,12 +68,13 @@ def _plan_by_rows(objective: Objective, rows: Rows) -> Plan | None:
     L-BFGS then takes some ten passes for each unit in the root of that ratio, and Newton's method about ten steps.
     """
     outline, l2, count = rows.outline, objective.penalty.l2, rows.outline.rows
-    fits = count * max(rows.features, rows.outputs * count) <= ALL_ROWS_ENTRIES
+    copied = count * outline.entries * (rows.ranks.size - 1)  # the rows stay where they lie, but ranks exchange them
+    fits = rows.outputs * count**2 <= ROW_PRODUCTS and copied <= 8 * ROW_PRODUCTS
     if not (objective.loss.margin and l2 and count <= rows.features and fits):
         return None
     work = count**2 * rows.features / 2 + rows.outputs * (count**3 / 6 + 32 * count * rows.features + CALL_WORK)
     cost, ratio = 1 + work / pass_work(outline, rows.outputs), (outline.variance + outline.mean**2).sum() / l2
-    worthwhile = cost**2 <= ratio <= WOODBURY_RANGE / count
+    worthwhile = cost <= min(ratio**0.5, MOST_COST) and ratio * count <= WOODBURY_RANGE
     return Plan(np.arange(rows.features), rows.outputs, np.inf, cost, True, True, by_rows=True) if worthwhile else None
 
 

@@ -33,7 +33,7 @@ Solver: TypeAlias = Callable[[Task], Solution]
 SVM_METHODS = ("dual", "newton")
 COMPILED_WORK = 5e8  # of a pass: below this, an SVM is solved in less time than compiled code takes to load
 MOST_SCORES = 1 << 22  # rows times outputs. The compiled solvers keep eight numbers for each
-TALL = 1 << 23  # entries. Dual ascent visits rows at random, which is slow once they are far beyond the cache
+TALL = 1 << 19  # rows. Dual ascent visits them at random, which is slow once their α and labels outgrow the cache
 
 
 class Prepared(NamedTuple):
@@ -70,7 +70,7 @@ def takes_compiled_svm(objective: Objective, rows: MemoryRows, settings: Setting
     if not (objective.loss.curvature and objective.penalty.l2):
         return True
     many_scores = len(rows.y) * rows.outputs > MOST_SCORES
-    if settings.device != "cpu" or (rows.outputs == 1 and rows.X.size >= TALL and rows.features > 256):
+    if settings.device != "cpu" or (rows.outputs == 1 and len(rows.y) >= TALL and rows.features > 256):
         return False
     return settings.certify or (pass_work(rows.outline, rows.outputs) > COMPILED_WORK and not many_scores)
 

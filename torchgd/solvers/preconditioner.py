@@ -9,7 +9,7 @@ from scipy.linalg import blas, lapack
 
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Floats, Indices, Vector, as_dense, is_rounding, rounding_of
-from torchgd.matrix.gram import centred_row_products
+from torchgd.matrix.gram import centred_row_products, summed_gram
 from torchgd.matrix.rows import Rows, Sums
 from torchgd.parallel import side_by_side
 from torchgd.solvers.curvature import Drawn, Plan
@@ -17,6 +17,7 @@ from torchgd.solvers.curvature import Drawn, Plan
 Inverse: TypeAlias = Callable[[Floats], Floats]  # of a symmetric matrix, applied to each row of its argument
 
 SINGLE_PRECISION_WORK = 1e8  # multiply-adds. Smaller blocks are in float64, whatever the rows are
+COLUMNS = 1024  # of all the rows, that are copied at a time
 FLEETING = 1000  # times the curvature that a column's usual values give: more is owed to a few huge ones
 NEGLIGIBLE = 8  # columns that together curve the objective less than this many times the penalty are left out
 
@@ -67,20 +68,26 @@ class _AllRows:
     """Of the Hessian itself, by Woodbury's identity. The outputs share the rows, and the products between them."""
 
     def __init__(self, blocks: list[tuple[Features, Floats]]) -> None:
-        parts, curvatures = zip(*blocks, strict=True)
-        self._X, self._curvatures = np.vstack([as_dense(X) for X in parts], dtype=float), np.hstack(curvatures)
-        self._products = self._X @ self._X.T
+        self._parts, curvatures = zip(*blocks, strict=True)
+        self._curvatures, self._starts = np.hstack(curvatures), np.cumsum([X.shape[0] for X in self._parts])[:-1]
+        rows, features = self._curvatures.shape[1], self._parts[0].shape[1]
+
+        def columns(taken: slice) -> Floats:
+            return np.vstack([as_dense(X[:, taken]) for X in self._parts], dtype=float).T
+
+        self._products = summed_gram(lambda slices: map(columns, slices), features, COLUMNS, rows)
 
     def inverse(self, output: int, l2: float, intercept: bool) -> Inverse:
         """The Hessian is l2·I + AᵀA, where A's rows are √h·(x − μ)."""
-        X, h = self._X, self._curvatures[output]
+        h = self._curvatures[output]
         roots, shares = np.sqrt(h), intercept * h / (h.sum() or 1.0)
         factor = _cholesky(centred_row_products(self._products, shares) * np.outer(roots, roots) + l2 * np.eye(len(h)))
 
         def inverse(vectors: Floats) -> Floats:
-            scores = vectors @ X.T
+            scores = np.hstack([vectors @ X.T for X in self._parts])
             factors = roots * lapack.dpotrs(factor, (roots * (scores - scores @ shares[:, None])).T, lower=True)[0].T
-            return (vectors - (factors - np.outer(factors.sum(1), shares)) @ X) / l2
+            by_part = np.split(factors - np.outer(factors.sum(1), shares), self._starts, axis=1)
+            return (vectors - sum(own @ X for own, X in zip(by_part, self._parts, strict=True))) / l2
 
         return inverse
 
