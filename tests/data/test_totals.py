@@ -152,3 +152,17 @@ def test_records_that_are_taken_for_totals_can_be_kept(write, tmp_path, stream):
         torchgd.train(path := write(rows), "sales", **options)
     model = torchgd.train(path, "sales", keep_totals=True, holdout=0, ignore=["region", "shop"], **options)
     assert model.report["train_rows"] == len(model.predict(path, keep_totals=True)) == len(rows)
+
+
+def test_a_payment_that_settles_the_invoices_above_it_is_not_dropped(write):
+    draw, rows = random.Random(0), []
+    for _ in range(6):
+        amounts = [draw.randrange(10**5) / 100 for _ in range(3)]
+        rows += [*(["invoice", draw.choice("abc"), own] for own in amounts), ["payment", "", round(sum(amounts), 2)]]
+    header = ["kind", "item", "amount"]
+    with pytest.raises(ValueError, match=r"line 5: .* a total or a record.* --keep-totals"):
+        read_table(path := write(rows, header))
+    assert len(read_table(path, Reading(keep_totals=True))) == len(read_table(path, Reading(every_record=True))) == 24
+    for word in ("Total", ""):
+        named = [[word, *row[1:]] if row[0] == "payment" else row for row in rows]
+        assert kept(write(named, header), rows) == [True, True, True, False] * 6

@@ -49,12 +49,12 @@ def without_totals(tables: Iterator[Table]) -> Iterator[Table]:
     # The first few rows show which columns hold numbers, and some thousands whether any rows add up.
     sample = [[cell or "" for cell in row.values()] for row in top(FEW_ROWS).to_pylist()]
     numeric = np.flatnonzero(numeric_columns(sample)).tolist()
-    marking, sums = None, _Sums(len(numeric))
+    marking, sums, several_add_up = None, _Sums(len(numeric)), False
     if is_checked := bool(numeric) and not ahead[0].reading.keep_totals:
         row_bytes = sum(len(cell) for row in sample for cell in row) // len(sample) + 10 * len(ahead[0].columns)
         cells = top(min(TOP_ROWS, FEW_ROWS + TOP_BYTES // row_bytes))
         mark = _decimal_mark(ahead[0], [row[index] for row in sample for index in numeric])
-        marking = _certain_marking(cells, _numbers(cells, numeric, mark))
+        marking, several_add_up = _certain_marking(cells, _numbers(cells, numeric, mark))
     while (table := ahead.pop(0) if ahead else next(tables, None)) is not None:
         if is_checked and len(table):
             cells = _left_columns(table)
@@ -62,8 +62,20 @@ def without_totals(tables: Iterator[Table]) -> Iterator[Table]:
             if marking is not None:
                 checked = sums.check(_numbers(cells, numeric, mark), _marked(cells, labelled, marking))
                 totals = [row for row, digits in checked if digits >= 0]
+            if not (several_add_up or table.reading.every_record):
+                _refuse_ambiguous(table, [row for row in totals if not labelled[row]])
             table = _without(table, np.array(totals, np.intp), np.flatnonzero(labelled))
         yield table
+
+
+def _refuse_ambiguous(table: Table, unlabelled: list[int]) -> None:
+    """A row with words of its own and one sum may be a region's total, or a payment that settles the invoices above."""
+    for row in unlabelled:
+        if any(map(is_word, table.row(row))):
+            raise ValueError(
+                f"{table.where(row)}: a number here is the sum of those above it, and nothing shows whether the row is "
+                "a total or a record. Label such rows 'Total' to have them skipped, or add --keep-totals"
+            )
 
 
 def _without(table: Table, totals: Rows, labelled: Rows) -> Table:
@@ -118,19 +130,21 @@ def _marked(cells: pa.Table, labelled: Mask, marking: Marking) -> Mask | None:
     return labelled if marking == "labelled" else None
 
 
-def _certain_marking(top: pa.Table, numbers: Floats) -> Marking | None:
-    """The way of marking totals that the first rows bear out best, if that is certain."""
-    labelled, evidence = _labelled(top), dict[Marking, float]()
+def _certain_marking(top: pa.Table, numbers: Floats) -> tuple[Marking | None, bool]:
+    """The way of marking totals that the first rows bear out best, if certain; and whether several columns add up."""
+    labelled, evidence, several = _labelled(top), dict[Marking, float](), dict[Marking, bool]()
     gapped = [index for index, cells in enumerate(top.columns) if (blank_cells(cells) & ~labelled).any()]
     markings: list[Marking] = ["labelled", *gapped, "unmarked"]
     for marking in markings:
         evidence[marking] = LABELLED if marking == "labelled" else 0
-        for _, digits in _Sums(numbers.shape[1]).check(numbers, _marked(top, labelled, marking)):
+        sums = _Sums(numbers.shape[1])
+        for _, digits in sums.check(numbers, _marked(top, labelled, marking)):
             evidence[marking] += digits
             if evidence[marking] < HOPELESS:
                 break
+        several[marking] = sums.several_add_up
     best = max(markings, key=evidence.__getitem__)
-    return best if evidence[best] >= CERTAIN else None
+    return best if evidence[best] >= CERTAIN else None, several[best]
 
 
 def _numbers(cells: pa.Table, numeric: list[int], mark: str) -> Floats:
@@ -148,7 +162,7 @@ class _Sums:
         self._sums = np.zeros((1 + LEVELS, width))
         self._steps = np.zeros((1 + LEVELS, width), np.int64)  # the greatest common divisors of what was added
         self._counts = np.zeros((1 + LEVELS, 1), np.int64)
-        self._last = np.zeros(width)
+        self._last, self.several_add_up = np.zeros(width), False
 
     def check(self, numbers: Floats, marked: Mask | None) -> Iterator[tuple[int, float]]:
         """Each row that may be a total, with its evidence: −1 for one that is none, or not certainly one."""
@@ -204,4 +218,6 @@ class _Sums:
         shares = self._last[telling] / row[telling]
         if len(shares) > 1 and np.ptp(shares) < np.abs(shares[0]) / 1000:
             total = min(total, digits[level, telling].min())
+        elif len(shares) > 1 and total >= 0:
+            self.several_add_up = True
         return level, total, bool(1 < fits[level].sum() == filled.sum())
