@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn import metrics
+from sklearn.datasets import dump_svmlight_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import torchgd
@@ -124,7 +125,8 @@ def test_a_group_stays_on_one_side(cli, where):
     random = np.random.default_rng(0)
     frame = pd.DataFrame(random.normal(size=(100, 80)).round(2)).add_prefix("x")
     frame = frame.assign(customer=[f"c{own}" for own in range(100)], y=random.choice(["no", "yes"], 100))
-    frame.sample(frac=8, replace=True, random_state=0).to_csv("rows.csv", index=False)
+    visits = frame.sample(frac=8, replace=True, random_state=0)
+    visits.assign(x0=visits.x0 + random.normal(0, 0.1, 800)).to_csv("rows.csv", index=False)  # alike, but no copies
     assert cli(f"train rows.csv --target y --json {where}").json()["accuracy"] > 0.95
     record = cli(f"train rows.csv --target y --group Customer --json {where}").json()
     assert (record["accuracy"] < 0.75, record["test_rows"]) == (True, pytest.approx(160, abs=10))
@@ -180,10 +182,10 @@ def test_a_column_that_gives_the_answer_away_is_named(cli, leak, where):
 
 
 @STREAMED
-def test_copied_rows_are_named_but_not_rows_that_are_equal_by_chance(cli, where):
+def test_copied_rows_are_kept_together_but_not_rows_that_are_equal_by_chance(cli, where):
     def is_named(frame, options=""):
         frame.to_csv("rows.csv", index=False)
-        return "are copies" in cli(f"train rows.csv --target y {options} {where}").err
+        return "Copies are held out together" in cli(f"train rows.csv --target y {options} {where}").err
 
     random = np.random.default_rng(0)
     frame = pd.DataFrame(random.normal(size=(400, 2)), columns=["a", "b"]).assign(y=random.integers(2, size=400))
@@ -191,6 +193,19 @@ def test_copied_rows_are_named_but_not_rows_that_are_equal_by_chance(cli, where)
     assert is_named(oversampled)
     assert not is_named(oversampled, "--group a")
     assert not is_named(frame.round())
+
+
+@STREAMED
+@pytest.mark.parametrize("file", ["rows.csv", "rows.parquet", "rows.svm"])
+def test_copies_of_noise_do_not_score_above_chance(cli, where, file):
+    random = np.random.default_rng(0)
+    X, y = np.tile(random.normal(size=(200, 150)).round(3), (4, 1)), np.tile(random.integers(2, size=200), 4)
+    frame = pd.DataFrame(X).add_prefix("x").assign(y=y)
+    frame.to_csv("rows.csv")  # with its index, which differs between the copies
+    frame.to_parquet("rows.parquet")
+    dump_svmlight_file(X, y, "rows.svm")
+    record = cli(f"train {file} {'' if file == 'rows.svm' else '--target y'} --json {where}").json()
+    assert record["test_rows"] == 160 and record["accuracy"] < 0.7
 
 
 @STREAMED

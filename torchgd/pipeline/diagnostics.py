@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from torchgd.data.features.encoders import Category, Number
-from torchgd.matrix.arrays import Features, Targets, Vector, as_dense, row_view
+from torchgd.matrix.arrays import Features, Targets, Vector, as_dense
 from torchgd.pipeline.model import TableModel
 from torchgd.pipeline.sources import EncodedRows
 
@@ -14,31 +14,12 @@ FEWEST_ROWS = 20
 LEAK = 0.05  # of the disagreement between random rows, left between a column's neighbouring rows
 EXTREME = 0.01  # the share of the rows that count as a few
 ROUNDING = 1e-12  # of the target's variance: errors as small are those of a perfect fit
-COPIES = 0.2  # the share of the rows from which copies are worth a note
-COMPARED_ROWS, COMPARED_VALUES = 100_000, 10_000_000  # the most in which copies are looked for
 
 
-def warning_signs(model: TableModel, rows: EncodedRows, split_at_random: bool) -> Iterator[str]:
-    if split_at_random:
-        yield from _copied_rows(model, *rows.read(0))
+def warning_signs(model: TableModel, rows: EncodedRows) -> Iterator[str]:
     yield from _leaking_columns(model, *rows.read(0))
     if model.target.classes is None:
         yield from _extreme_targets(model, rows)
-
-
-def _copied_rows(model: TableModel, X: Features, y: Targets) -> Iterator[str]:
-    """A note if many rows are copies. Rows that are equal by chance are few kinds, or often differ in their target."""
-    count = min(len(y), COMPARED_ROWS, 1 + COMPARED_VALUES * len(y) // max(1, X.size))
-    X, mix = row_view(X, 0, count), np.random.default_rng(0).random(X.shape[1])
-    keys = np.einsum("ij,j->i", X, mix) if isinstance(X, np.ndarray) else X @ mix  # BLAS may round equal rows apart
-    _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
-    repeats, copies = count - len(firsts), np.count_nonzero(y[firsts][kinds] == y[:count]) - len(firsts)
-    is_varied = len(firsts) >= FEWEST_ROWS and not all(isinstance(feature, Category) for feature in model.features)
-    if is_varied and copies >= max(COPIES * count, (1 - LEAK) * repeats):
-        yield (
-            f"{copies / count:.0%} of the rows are copies of others, so held-out rows were trained on too. Unless new "
-            "rows will repeat these, the score is too good: delete the copies, or keep them together with --group"
-        )
 
 
 def _leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str]:

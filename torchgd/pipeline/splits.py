@@ -1,7 +1,8 @@
 """Choosing the rows to hold out, and the folds of cross-validation: at random, by group or by time.
 
 For the last two each row has a key: its time, or a hash of its group. Rows are cut apart only between different keys,
-so the held-out rows are all later than the others, or share no group with them.
+so the held-out rows are all later than the others, or share no group with them. In a table with many copied rows, as
+after oversampling, each row and its copies are a group.
 """
 
 import zlib
@@ -24,6 +25,10 @@ from torchgd.pipeline.options import Split
 FOLDS = 5
 NOTATION = r"[\s\pZ]+|^\+?0*|\.0*$"  # "Acme Ltd." and "acme  ltd" are one group, as are 7, 007 and 7.0
 CALIBRATION_ROWS = 10_000  # ample for two parameters, even with a class of 1%
+COPIES = 0.2  # the share of the rows from which copies are kept together
+AGREEMENT = 0.95  # rows that are equal by chance differ in their target more often than copies do
+FEWEST_KINDS = 20  # different rows
+COMPARED_ROWS, COMPARED_VALUES = 100_000, 2**22  # the most in which copies are looked for; the values are LIBSVM's
 Folds = list[tuple[Rows, Rows]]
 
 
@@ -48,7 +53,9 @@ class Splitter:
             sample.roles[self.column] = Role("ignore", "it groups the rows")
         if split.time:
             self._time = _time_reader(sample, self.column)
-        if self.column and self._share:
+        self._inputs = [name for name, role in sample.roles.items() if role.kind != "ignore"]
+        self._by_keys = bool(self.column) or _has_copies(sample, self._inputs)
+        if self._by_keys and self._share:
             (self._cut,) = self._cuts(self._keys(sample.table)[sample.rows], [1 - self._share])
         self.restart()
 
@@ -60,7 +67,14 @@ class Splitter:
         """The rows to train on, and those to hold out."""
         if not self._share:
             return examples.rows, examples.rows[:0]
-        held = self._keys(examples.table)[examples.rows] > self._cut if self.column else self._at_random(examples)
+        if self._by_keys:
+            keys = self._keys(examples.table)[examples.rows]
+            held = keys > self._cut
+            if not self.column:
+                copies = np.delete(examples.rows, np.unique(keys, return_index=True)[1])
+                examples.table.note(copies, "a copy of an earlier row. Copies are held out together, or not at all")
+        else:
+            held = self._at_random(examples)
         return examples.rows[~held], examples.rows[held]
 
     def _at_random(self, examples: Examples) -> np.ndarray:
@@ -77,7 +91,7 @@ class Splitter:
 
     def folds(self, examples: Examples, rows: Rows) -> Folds:
         """Pairs of places in `rows` to train on and to score. By time, each fold trains on all that came before it."""
-        if self.column:
+        if self._by_keys:
             keys, pieces = self._keys(examples.table)[rows], FOLDS + bool(self._split.time)
             edges = [-np.inf, *np.unique(self._cuts(keys, np.arange(1, pieces) / pieces)), np.inf]
         else:
@@ -103,10 +117,44 @@ class Splitter:
             times = self._time.read(table).values
             table.note(np.flatnonzero(np.isnan(times)), "no time, so the row is never held out", self.column)
             return np.nan_to_num(times, nan=-np.inf)
+        if not self.column:
+            return _scrambled(_row_hashes(table, self._inputs) + np.uint64(self._split.seed << 32))
         names, codes = table.levels(self.column)
-        spellings = pc.replace_substring_regex(pc.utf8_lower(names), NOTATION, "").cast(pa.binary()).to_pylist()
-        hashes = np.fromiter(map(zlib.crc32, spellings), np.uint64, len(spellings))
+        hashes = _hashes(pc.replace_substring_regex(pc.utf8_lower(names), NOTATION, ""))
         return _scrambled(hashes + np.uint64(self._split.seed << 32))[codes]
+
+
+def _hashes(texts: pa.Array) -> np.ndarray:
+    return np.fromiter(map(zlib.crc32, texts.cast(pa.binary()).to_pylist()), np.uint64, len(texts))
+
+
+def _row_hashes(table: Table, columns: list[str]) -> np.ndarray:
+    """Equal for rows that have the same cells in these columns, or the same LIBSVM features."""
+    if (X := table.matrix) is not None:
+        entries = _scrambled(X.data.astype(float).view(np.uint64) + X.indices.astype(np.uint64)).astype(np.uint64)
+        return np.diff(np.append(np.uint64(0), entries.cumsum())[X.indptr])
+    hashes = np.zeros(len(table), np.uint64)
+    for names, codes in map(table.levels, columns):
+        hashes = _scrambled(hashes + _hashes(names)[codes]).astype(np.uint64)
+    return hashes
+
+
+def _has_copies(sample: Examples, inputs: list[str]) -> bool:
+    """Whether many rows are copies. Those of few kinds, or of categories alone, repeat by chance, as new rows will."""
+    table, count = sample.table, COMPARED_ROWS
+    if table.matrix is not None:
+        count = min(count, int(np.searchsorted(table.matrix.indptr, COMPARED_VALUES)))
+    elif all(sample.roles[name].kind == "category" for name in inputs):
+        return False
+    columns, rows = {name: table.columns[name][:count] for name in inputs}, sample.rows[sample.rows < count]
+    matrix = None if table.matrix is None else table.matrix[:count]
+    top = replace(table, columns=columns, places=table.places[:count], matrix=matrix)
+    if any(len(pc.unique(top.text(name))) > (1 - COPIES) * len(top) for name in inputs):  # which is quick to see
+        return False
+    _, firsts, kinds = np.unique(_row_hashes(top, inputs)[rows], return_index=True, return_inverse=True)
+    y, repeats = sample.y[rows], len(rows) - len(firsts)
+    copies = int(np.count_nonzero(y[firsts][kinds] == y)) - len(firsts)
+    return len(firsts) >= FEWEST_KINDS and copies >= max(COPIES * len(rows), AGREEMENT * repeats)
 
 
 def _shuffled_by_class(examples: Examples, rows: Rows, seed: list[int]) -> tuple[Rows, Indices]:

@@ -148,8 +148,7 @@ class Training:
         seconds, model = time.perf_counter() - started, fit.model
         model.calibration = calibrations[0] if calibrations else model.calibration
         model.means, model.training = source.means().astype(np.float32), self._settings(fit.learner, source)
-        at_random = score.rows > 0 and not (recipe.split.group or recipe.split.time)
-        self.notes.add(diagnostics.warning_signs(model, source.everything(), at_random))
+        self.notes.add(diagnostics.warning_signs(model, source.everything()))
         model.report = _record(fit, source, seconds)
         return model, score
 
