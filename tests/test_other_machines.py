@@ -80,7 +80,7 @@ def unchanged():
 
 POOLS = threadpoolctl.ThreadpoolController()
 expected = settings()
-import torchgd.cli, torchgd.estimators, torchgd.pipeline.training, torchgd.plot, torchgd.report.tensorboard
+import torchgd.cli, torchgd.estimators, torchgd.tables.train.training, torchgd.plot, torchgd.report.tensorboard
 unchanged()
 """
     after = """

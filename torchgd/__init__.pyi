@@ -1,9 +1,9 @@
 from . import nn, optim, plot
 from .history import Callback, History, Run
 from .optim.grid import grid_search
-from .pipeline.api import train
-from .pipeline.model import TableModel
-from .pipeline.model_file import load, save
+from .tables.model.model_file import load, save
+from .tables.model.table_model import TableModel
+from .tables.train.api import train
 from .training.divergence import DivergenceError
 from .training.fit import fit
 from .training.gradcheck import GradientReport, gradcheck

@@ -12,10 +12,10 @@ import numpy as np
 from timing import print_header, print_row
 
 from torchgd.data import Reading
-from torchgd.pipeline.examples import Recipe
-from torchgd.pipeline.notes import Notes
-from torchgd.pipeline.options import Split
-from torchgd.pipeline.shards.cache import cache_path, open_cache
+from torchgd.tables.notes import Notes
+from torchgd.tables.shards.cache import cache_path, open_cache
+from torchgd.tables.train.examples import Recipe
+from torchgd.tables.train.options import Split
 
 VOCABULARY, WORDS = 30_000, 12_500_000
 

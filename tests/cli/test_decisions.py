@@ -12,11 +12,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import torchgd
 from torchgd.data import Reading, read_table
-from torchgd.pipeline import sources
-from torchgd.pipeline.examples import Examples, Recipe
-from torchgd.pipeline.notes import Notes
-from torchgd.pipeline.options import Split
-from torchgd.pipeline.splits import Splitter
+from torchgd.tables.notes import Notes
+from torchgd.tables.train import sources
+from torchgd.tables.train.examples import Examples, Recipe
+from torchgd.tables.train.options import Split
+from torchgd.tables.train.splits import Splitter
 
 STREAMED = pytest.mark.parametrize("where", ["", "--stream --cache shards"], ids=["memory", "streamed"])
 

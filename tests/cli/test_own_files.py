@@ -14,8 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import torchgd
 from torchgd import storage
-from torchgd.pipeline import comparison, fitting
 from torchgd.solvers.solution import Settings
+from torchgd.tables.train import comparison, fitting
 
 TOWNS = {"north": 0, "south": 30, "west": -20}
 

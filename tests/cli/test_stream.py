@@ -19,13 +19,13 @@ from sklearn.datasets import dump_svmlight_file
 import torchgd
 from torchgd import storage
 from torchgd.data import Reading
-from torchgd.data.readers import files, totals
-from torchgd.pipeline import limits, streaming
-from torchgd.pipeline.examples import Recipe
-from torchgd.pipeline.notes import Notes
-from torchgd.pipeline.options import Split
-from torchgd.pipeline.shards import cache, conversion, shard_file
-from torchgd.pipeline.shards import disk_shuffle as piles
+from torchgd.tables.notes import Notes
+from torchgd.tables.read import files, totals
+from torchgd.tables.shards import cache, conversion, shard_file
+from torchgd.tables.shards import disk_shuffle as piles
+from torchgd.tables.train import limits, streaming
+from torchgd.tables.train.examples import Recipe
+from torchgd.tables.train.options import Split
 
 ROWS = 3000
 QUICK = "train rows.csv --target kind --ignore price --stream --epochs 3"
@@ -361,7 +361,7 @@ def test_running_out_of_memory_after_all_streams_too(cli, table, monkeypatch):
     def no_room(*arguments):
         raise MemoryError
 
-    monkeypatch.setattr("torchgd.pipeline.sources.read_table", no_room)
+    monkeypatch.setattr("torchgd.tables.train.sources.read_table", no_room)
     assert "so it is streamed" in cli("train rows.csv --target kind --json").json()["notes"][0]
 
 

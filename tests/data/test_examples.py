@@ -7,12 +7,12 @@ import pyarrow as pa
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from torchgd.data.features import text
-from torchgd.data.readers.frames import table_from_arrow
-from torchgd.pipeline import examples
-from torchgd.pipeline.examples import Examples
-from torchgd.pipeline.options import Split
-from torchgd.pipeline.splits import Splitter
+from torchgd.tables.features import text
+from torchgd.tables.read.frames import table_from_arrow
+from torchgd.tables.train import examples
+from torchgd.tables.train.examples import Examples
+from torchgd.tables.train.options import Split
+from torchgd.tables.train.splits import Splitter
 
 N = 60
 AMOUNTS = [f"{index * 37 % 101 + 0.5}" for index in range(N)]

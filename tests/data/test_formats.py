@@ -15,8 +15,8 @@ import pytest
 from scipy import sparse
 
 from torchgd.data import Reading, read_table
-from torchgd.data.readers.frames import table_of
-from torchgd.pipeline.examples import Examples
+from torchgd.tables.read.frames import table_of
+from torchgd.tables.train.examples import Examples
 
 ROWS = 40
 WORDS = ["good", "don't", 'a "great"', "stay,", "naïve;", "猫", "slow", "£5", "two\nlines"]

@@ -14,12 +14,12 @@ import pytest
 
 import torchgd
 from torchgd.data import Reading, read_table
-from torchgd.data.features import learning
-from torchgd.data.features.encoders import build_features
-from torchgd.data.features.encoding import encode
-from torchgd.data.readers import files
-from torchgd.data.readers.frames import table_of
-from torchgd.pipeline.examples import Examples
+from torchgd.tables.features import learning
+from torchgd.tables.features.encoders import build_features
+from torchgd.tables.features.encoding import encode
+from torchgd.tables.read import files
+from torchgd.tables.read.frames import table_of
+from torchgd.tables.train.examples import Examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

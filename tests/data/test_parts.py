@@ -14,10 +14,10 @@ from scipy import sparse
 from sklearn.datasets import load_svmlight_file
 
 from torchgd.data import Reading, read_table
-from torchgd.data.features.text import Counts, Pieces
-from torchgd.data.readers import files
-from torchgd.data.readers.reading import read_parts
-from torchgd.pipeline.shards import disk_shuffle as piles
+from torchgd.tables.features.text import Counts, Pieces
+from torchgd.tables.read import files
+from torchgd.tables.read.reading import read_parts
+from torchgd.tables.shards import disk_shuffle as piles
 
 ROWS = [f"town {row % 7},{row * 1.25},{row}" for row in range(300)]
 

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchgd.data import Reading, read_table
-from torchgd.data.readers import files
+from torchgd.tables.read import files
 
 CLEAN = "town,size,price\nZürich,12.5,1200\nBern,,950\nBern,7.25,30000\nBasel,-3,41\n"
 BODY = CLEAN.partition("\n")[2]

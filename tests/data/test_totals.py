@@ -8,8 +8,8 @@ import pytest
 
 import torchgd
 from torchgd.data import Reading, read_table
-from torchgd.data.readers import files, totals
-from torchgd.data.readers.reading import read_parts
+from torchgd.tables.read import files, totals
+from torchgd.tables.read.reading import read_parts
 
 HEADER = ["region", "shop", "units", "sales"]
 LABELS = {

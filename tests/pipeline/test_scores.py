@@ -5,9 +5,9 @@ import pytest
 from scipy.special import log_softmax
 from sklearn import metrics
 
-from torchgd.pipeline import ranking
-from torchgd.pipeline.calibration import Calibrator
-from torchgd.pipeline.scoring import ClassScore, RegressionScore
+from torchgd.tables.scores import ranking
+from torchgd.tables.scores.calibration import Calibrator
+from torchgd.tables.scores.scoring import ClassScore, RegressionScore
 
 PARTS = [slice(0, 7), slice(7, None)]
 

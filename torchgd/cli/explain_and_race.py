@@ -11,8 +11,8 @@ from typer import Argument, BadParameter, Option
 from torchgd.cli import file_options, options
 
 if TYPE_CHECKING:
-    from torchgd.data.readers.layout import Reading
     from torchgd.experiments.problem import Problem
+    from torchgd.tables.read.layout import Reading
 
 MOST_ROWS = 500  # in a picture; more would hide each other
 MOST_SECONDS = 3600
@@ -90,9 +90,9 @@ def explain(
         raise BadParameter("--lr must be a finite number above 0, and --momentum above 0 and below 1.")
 
     from torchgd.experiments.explain import Lesson, explain
-    from torchgd.pipeline.notes import Notes
     from torchgd.plot.files import PictureFolder
     from torchgd.report.terminal import note, printable
+    from torchgd.tables.notes import Notes
 
     problems = source.problems(reading, columns, MOST_ROWS)
     settings = lr, momentum, batch_size, epochs, by_step, seed

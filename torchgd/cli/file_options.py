@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from torchgd.pipeline.options import columns as columns
-from torchgd.pipeline.options import reading as reading
+from torchgd.tables.train.options import columns as columns
+from torchgd.tables.train.options import reading as reading
 
 File = Annotated[
     Path,

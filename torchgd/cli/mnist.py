@@ -51,7 +51,7 @@ def mnist(
     if resume and not checkpoints:
         raise ValueError("--resume needs --checkpoint, with the folder to resume from")
     if out:
-        from torchgd.pipeline.destination import check_destination, save_trained
+        from torchgd.tables.train.destination import check_destination, save_trained
 
         check_destination(out)
     saving = sweep.saving_on_cuda(recipes, FULL_SHAPE if source.download else read().train[0].shape)

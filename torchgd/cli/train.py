@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from torchgd.cli import file_options, options
-from torchgd.pipeline.options import Learner, Split, Streaming
+from torchgd.tables.train.options import Learner, Split, Streaming
 
 if TYPE_CHECKING:
-    from torchgd.data.readers.layout import Reading
+    from torchgd.tables.read.layout import Reading
 
 Out = Annotated[Path | None, Option(metavar="MODEL", show_default="FILE's name", help="Where to save the model.")]
 Test = Annotated[Path | None, Option(metavar="FILE", help="Score on this file, and not on held-out rows.")]
@@ -32,10 +32,10 @@ def train(
     as_json: options.Json = False,
 ) -> None:
     """Train a model on your own file, score it on rows that it has not seen, and save it."""
-    from torchgd.pipeline.examples import Recipe
-    from torchgd.pipeline.notes import Notes
-    from torchgd.pipeline.training import Training
     from torchgd.report.terminal import note, show, speaks
+    from torchgd.tables.notes import Notes
+    from torchgd.tables.train.examples import Recipe
+    from torchgd.tables.train.training import Training
 
     options.explain_device_choices()
     recipe = Recipe(target, reading, split, **columns)
@@ -58,9 +58,9 @@ def compare(
     as_json: options.Json = False,
 ) -> None:
     """Put naive Bayes, the linear SVM and the kernel SVM side by side on your own classes: held-out score and time."""
-    from torchgd.pipeline.comparison import compare_models
-    from torchgd.pipeline.examples import Recipe
-    from torchgd.pipeline.notes import Notes
     from torchgd.report.terminal import show
+    from torchgd.tables.notes import Notes
+    from torchgd.tables.train.comparison import compare_models
+    from torchgd.tables.train.examples import Recipe
 
     show(*compare_models(file, Recipe(target, reading, split, **columns, regression=False), test, Notes()), as_json)

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from torchgd.cli import file_options, options
 
 if TYPE_CHECKING:
-    from torchgd.data.readers.layout import Reading
+    from torchgd.tables.read.layout import Reading
 
 HELD_BYTES = 2**24  # of the output in memory; the rest waits in a temporary file
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file from torchgd train.")]
@@ -37,9 +37,9 @@ def predict(
 ) -> None:
     """Write a prediction for each row of a file, or for each picture, as CSV on standard output."""
     from torchgd.parallel import read_ahead
-    from torchgd.pipeline.model_file import open_model
-    from torchgd.pipeline.notes import Notes
-    from torchgd.pipeline.predictions import Wanted, predictions_csv
+    from torchgd.tables.model.model_file import open_model
+    from torchgd.tables.model.predictions import Wanted, predictions_csv
+    from torchgd.tables.notes import Notes
 
     model = open_model(model_file, pictures=True)
     if picture_tables := getattr(model, "tables", None):
@@ -69,11 +69,11 @@ def _harmless(lines: memoryview) -> bytes:
 @file_options.grouped(reading=file_options.reading)
 def evaluate(model_file: ModelFile, file: file_options.File, reading: "Reading", as_json: options.Json = False) -> None:
     """Score a saved model on a file that has the target."""
-    from torchgd.pipeline import evaluation
-    from torchgd.pipeline.model_file import open_model
-    from torchgd.pipeline.notes import Notes
     from torchgd.report.summary import score_sections
     from torchgd.report.terminal import show
+    from torchgd.tables.model.model_file import open_model
+    from torchgd.tables.notes import Notes
+    from torchgd.tables.train import evaluation
 
     model, notes = open_model(model_file), Notes()
     rows = evaluation.LabelledFile(model, file, reading, notes)
@@ -85,10 +85,10 @@ def evaluate(model_file: ModelFile, file: file_options.File, reading: "Reading",
 
 def inspect(model_file: ModelFile, as_json: options.Json = False) -> None:
     """Show a saved model's columns, classes and settings, and every weight in your own units."""
-    from torchgd.pipeline.inspection import inspect_model
-    from torchgd.pipeline.model_file import open_model
     from torchgd.report.summary import model_sections
     from torchgd.report.terminal import show
+    from torchgd.tables.model.inspection import inspect_model
+    from torchgd.tables.model.model_file import open_model
 
     record = inspect_model(open_model(model_file))
     show(record, model_sections(record), as_json)

@@ -4,12 +4,12 @@ from dataclasses import asdict
 
 import numpy as np
 
-from torchgd.data.features.target import Target
 from torchgd.data.pictures import Framing
 from torchgd.experiments.mnist import Images, Result
 from torchgd.nn import LinearModel
-from torchgd.pipeline.pictures import PictureModel
-from torchgd.pipeline.predictor import Predictor, describe_estimator, described
+from torchgd.tables.features.target import Target
+from torchgd.tables.model.pictures import PictureModel
+from torchgd.tables.model.predictor import Predictor, describe_estimator, described
 
 ESTIMATOR_OF = {"adaline": "AdalineClassifier", "svm": "LinearSVMClassifier", "logistic": "LogisticRegression"}
 DIGIT_SHARE = 20 / 28  # of an MNIST image's side. Fashion-MNIST's articles span all of it

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchgd.data.features.encoding import feature_name
-from torchgd.data.readers.layout import Reading
-from torchgd.data.readers.reading import read_table
-from torchgd.data.readers.spelling import find_name
-from torchgd.data.readers.table import Rows, listed
 from torchgd.nn import Adaline
-from torchgd.pipeline.examples import Examples, take
-from torchgd.pipeline.notes import Notes
-from torchgd.pipeline.options import Split
-from torchgd.pipeline.splits import Splitter
 from torchgd.report.terminal import note
+from torchgd.tables.features.encoding import feature_name
+from torchgd.tables.notes import Notes
+from torchgd.tables.read.layout import Reading
+from torchgd.tables.read.reading import read_table
+from torchgd.tables.read.spelling import find_name
+from torchgd.tables.read.table import Rows, listed
+from torchgd.tables.train.examples import Examples, take
+from torchgd.tables.train.options import Split
+from torchgd.tables.train.splits import Splitter
 
 START = -0.9  # of every weight, as in the worked examples
 MAX_FEATURES = 2_000  # the curvature is a square matrix of them

@@ -1,0 +1,93 @@
+"""A linear model's weights in the user's terms: per unit of a column, or for a category against the average row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torchgd.matrix.arrays import Features, Floats, Vector
+from torchgd.tables.features.encoders import Category, Date, Feature, Indexed, Number
+from torchgd.tables.features.encoding import feature_name, usual_steps
+from torchgd.tables.model.table_model import TableModel
+
+
+def _means(model: TableModel) -> Floats:
+    """Version 1 did not keep them. Its numbers have a mean of zero, and its categories are taken as equally common."""
+    if model.means is not None:
+        return model.means
+    return np.concatenate([np.full(own.width, isinstance(own, Category) / max(1, own.width)) for own in model.features])
+
+
+def _against_the_average(model: TableModel, weights: Vector, means: Floats) -> Vector:
+    """A column's categories and the bias can trade any constant, so a category's own weight means nothing."""
+    weights = weights.copy()
+    for feature, span in model.spans():
+        if isinstance(feature, Category):
+            weights[:, span] -= (weights[:, span] @ means[span])[:, None]
+    return weights
+
+
+def influential(model: TableModel, X: Features) -> list[dict[str, Any]]:
+    """The features that move the scores most. Empty for a model without a weight for each feature.
+
+    For classes, those that speak most for each one. For a number, those that move it most either way. The "effect" is
+    that of a usual step, or for a category that of having it, against the average row.
+    """
+    if (linear := model.fitted.weights()) is None:
+        return []
+    weights, classes = _against_the_average(model, linear[0], _means(model)), model.target.classes
+    if classes and len(weights) == 1:
+        weights = np.concatenate([-weights, weights])
+    steps = usual_steps(model.features, X)
+    is_category = np.repeat(
+        [isinstance(own, Category) for own in model.features], [own.width for own in model.features]
+    )
+    found = []
+    labels: Sequence[str | None] = classes or (None,)
+    for label, row in zip(labels, weights, strict=True):
+        sizes, count = (row * steps, 5) if classes else (np.abs(row * steps), 10)
+        largest = np.argpartition(-sizes, min(count, len(sizes) - 1))[:count]
+        for index in sorted(largest[sizes[largest] > 0].tolist(), key=lambda index: -sizes[index]):
+            effect = float(row[index] * (1 if is_category[index] else steps[index]))
+            found.append({"class": label, "feature": feature_name(model.features, index), "effect": effect})
+    return found
+
+
+def _meaning(feature: Feature, index: int) -> tuple[str, float]:
+    """What one of a feature's weights is the effect of, and what to divide it by for that."""
+    if isinstance(feature, Number) and not index:
+        return f"per {'day' if isinstance(feature, Date) else feature.unit or 'unit'}", feature.scale
+    if isinstance(feature, Number | Category):
+        return "against the average row", 1.0
+    return "per unit" if isinstance(feature, Indexed) else "per unit of TF-IDF", 1.0
+
+
+def inspect_model(model: TableModel) -> dict[str, Any]:
+    """What `torchgd inspect --json` prints. Two classes have one set of weights, which speak for the second."""
+    classes, predictor = model.target.classes, model.fitted
+    columns = {getattr(own, "column", "LIBSVM"): own.kind.removeprefix("hashed ") for own in model.features}
+    record: dict[str, Any] = {
+        "estimator": predictor.name,
+        "task": "classification" if classes else "regression",
+        "target": model.target.column,
+        "classes": classes,
+        "probabilities": model.calibration is not None,
+        "settings": model.training or predictor.content["parameters"],
+        "columns": [{"name": name, "kind": kind} for name, kind in columns.items()],
+        "average_row": [],
+        "weights": [],
+    }
+    if (linear := predictor.weights()) is None:
+        return record
+    means = _means(model)
+    weights, labels = _against_the_average(model, linear[0], means), classes[-len(linear[0]) :] if classes else [None]
+    for label, score in zip(labels, linear[1] + linear[0] @ means, strict=True):
+        record["average_row"].append({"class": label, "score": float(score)})
+    for feature, span in model.spans():
+        for index, own in enumerate(weights[:, span].T.tolist()):
+            (meaning, divisor), column = _meaning(feature, index), getattr(feature, "column", None)
+            facts = {"column": column, "feature": feature.name(index), "meaning": meaning}
+            record["weights"] += [
+                {**facts, "class": label, "weight": weight / divisor} for label, weight in zip(labels, own, strict=True)
+            ]
+    return record

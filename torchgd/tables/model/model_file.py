@@ -1,0 +1,97 @@
+"""What a model file holds. docs/model-format.md is the specification, and files of every version must load for ever."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torchgd
+from torchgd import storage
+from torchgd.tables.model.predictor import build_estimator, describe_estimator, is_estimator
+
+KIND = "model"
+MODULES = ("Adaline", "KernelSVM", "LinearSVM", "SoftmaxRegression")  # the only ones that a file can name
+
+
+def save(model: Any, path: str | os.PathLike[str]) -> None:
+    """Write a model to one safetensors file, whole or not at all.
+
+    Args:
+        model: a fitted estimator from `torchgd.estimators`, a module from `torchgd.nn`, or a model from `train`.
+    """
+    storage.write(path, KIND, _describe(model))
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The model that `save` or `torchgd train` wrote, on the CPU. Loading runs no code from the file.
+
+    Raises:
+        ValueError: the file is damaged, is not a model, or is from a newer torchgd.
+    """
+    content = storage.read(path, KIND)
+    with storage.blaming(path):
+        return _build(content)
+
+
+def open_model(path: Path, pictures: bool = False) -> "torchgd.TableModel":
+    """For a command: a model that `train` wrote, or with `pictures` also one that `mnist` did."""
+    model = load(path)
+    if hasattr(model, "framing") and not pictures:
+        raise ValueError(f"{path} classifies pictures, and has no columns. Use it with torchgd predict {path} PICTURE")
+    if not isinstance(model, torchgd.TableModel):
+        raise ValueError(
+            f"{path} holds a {type(model).__name__} saved from Python, which does not know how to read a file's "
+            "columns. Use it through torchgd.load, or make a model with torchgd train"
+        )
+    return model
+
+
+def _describe(model: Any) -> dict[str, Any]:
+    name = type(model).__name__
+    if name in MODULES and type(model) is getattr(torchgd.nn, name):
+        return {"type": "module", "class": name, "arguments": _arguments(model), "state": model.state_dict()}
+    if is_estimator(model):
+        return describe_estimator(model)
+    if isinstance(model, torchgd.TableModel):
+        return model.describe()
+    raise TypeError(f"torchgd.save takes torchgd's own estimators, modules and models, and not a {name}")
+
+
+def _build(content: dict[str, Any]) -> Any:
+    if content["type"] == "module" and content["class"] in MODULES:
+        state = content["state"]
+        data = [state["centres"]] if "centres" in state else []
+        module = getattr(torchgd.nn, content["class"])(*data, **content["arguments"], dtype=state["weight"].dtype)
+        module.load_state_dict(state)
+        return module
+    if content["type"] == "estimator":
+        return build_estimator(content)
+    if content["type"] in ("table", "pictures"):
+        return _build_table_model(content)
+    raise ValueError(f"this torchgd knows no model of the kind {content.get('class', content['type'])!r}")
+
+
+def _arguments(module: Any) -> dict[str, Any]:
+    if isinstance(module, torchgd.nn.KernelSVM):
+        kernel = module.kernel
+        settings = {"kernel": kernel.name, "gamma": kernel.gamma, "degree": kernel.degree, "coef0": kernel.coef0}
+        return {"out_features": module.out_features, **settings, "C": module.C}
+    arguments: dict[str, Any] = {"in_features": module.in_features, "out_features": module.out_features}
+    if isinstance(module, torchgd.nn.LinearSVM):
+        arguments["loss"] = module.objective.name
+    return arguments
+
+
+def _build_table_model(content: dict[str, Any]) -> "torchgd.TableModel":
+    if content["type"] == "pictures":
+        from torchgd.data.pictures import Framing
+        from torchgd.tables.model.pictures import PictureModel
+
+        framing = Framing(**content["framing"])
+        model: torchgd.TableModel = PictureModel.build(content, framing=framing)
+        inputs = framing.height * framing.width
+    else:
+        model = torchgd.TableModel.build(content)
+        inputs = sum(feature.width for feature in model.features)
+    if inputs != content["estimator"]["attributes"]["n_features_in_"]:
+        raise ValueError("its features do not fit its weights")
+    return model

@@ -1,0 +1,78 @@
+"""The model that the MNIST command saves, which classifies a user's own pictures."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from torchgd.data.pictures import Framing, prepare, read_picture
+from torchgd.matrix.arrays import Features, Vector
+from torchgd.tables.model.table_model import TableModel
+from torchgd.tables.read.frames import table_of
+from torchgd.tables.read.table import Table
+from torchgd.tables.scores.calibration import Calibration
+
+FILE = "file"  # the column that names each picture
+FILES_AT_ONCE = 1024
+Picture: TypeAlias = str | os.PathLike[str] | Image.Image
+
+
+@dataclass(eq=False, repr=False)
+class PictureModel(TableModel):
+    """Its methods take a picture or a list of them: each a file's path, a folder of such files, or a Pillow image."""
+
+    framing: Framing = field(kw_only=True)
+
+    def __repr__(self) -> str:
+        return f"PictureModel({self.fitted.name}, {self.framing.height} × {self.framing.width} pixels)"
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"type": "pictures", "framing": self.framing._asdict()}
+
+    def tables(self, paths: Iterable[Path]) -> Iterator[Table]:
+        """The files, some at a time, as tables whose one column names them."""
+        files = list(map(str, _without_folders(paths)))
+        return (table_of({FILE: files[start : start + FILES_AT_ONCE]}) for start in range(0, len(files), FILES_AT_ONCE))
+
+    def matrix(self, table: Table) -> Features:
+        return self._pixels(table.columns[FILE].to_pylist())
+
+    def _pixels(self, pictures: Sequence[Picture]) -> Features:
+        X = np.empty((len(pictures), self.framing.height * self.framing.width), np.float32)
+        for row, picture in enumerate(pictures):
+            name, image = (
+                (f"picture {row}", picture) if isinstance(picture, Image.Image) else (picture, read_picture(picture))
+            )
+            try:
+                X[row] = prepare(image, self.framing)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+        return X
+
+    def _scores_of(self, data: Picture | Iterable[Picture], reading: dict[str, Any]) -> Vector:
+        pictures = [data] if isinstance(data, str | os.PathLike | Image.Image) else list(data)
+        if reading or not all(isinstance(picture, str | os.PathLike | Image.Image) for picture in pictures):
+            raise TypeError("this model takes only pictures: paths or Pillow images. PIL.Image.fromarray makes one")
+        X = self._pixels(list(_without_folders(pictures)))
+        return self.scores(X) if len(X) else np.empty((0, len(self.classes_)))
+
+    def require_calibration(self, asked: str) -> Calibration:
+        if self.calibration is None:
+            raise ValueError(f"{asked} needs a model that was trained with --model logistic. This one has only scores")
+        return self.calibration
+
+
+def _without_folders(pictures: Iterable[Picture]) -> Iterator[Picture]:
+    for picture in pictures:
+        if isinstance(picture, Image.Image) or not Path(picture).is_dir():
+            yield picture
+            continue
+        suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+        files = [file for file in Path(picture).iterdir() if file.suffix.lower() in suffixes and file.name[0] != "."]
+        if not files:
+            raise ValueError(f"the folder {picture} holds no pictures")
+        yield from sorted(files)

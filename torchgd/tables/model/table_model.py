@@ -1,0 +1,228 @@
+"""The model that the command line trains: an estimator, with what it needs to read a user's file."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchgd.matrix.arrays import Features, Floats, Indices, Targets, Vector, row_view
+from torchgd.tables.features.encoders import Feature, Indexed, build_features, describe_features, width_of
+from torchgd.tables.features.encoding import encode
+from torchgd.tables.features.target import Target
+from torchgd.tables.model.predictor import Predictor
+from torchgd.tables.notes import speaking_python
+from torchgd.tables.read.frames import table_of
+from torchgd.tables.read.layout import Reading
+from torchgd.tables.read.reading import read_parts
+from torchgd.tables.read.table import Table
+from torchgd.tables.scores.calibration import Calibration
+
+BLOCK_CELLS = 2**20  # scored at a time
+
+
+@dataclass(eq=False, repr=False)
+class TableModel:
+    """Predicts from a user's columns as they are. Several threads may call it at once.
+
+    Its methods take a record (a dict), a list of records, a dict of columns, a pandas, polars or Arrow table, or a
+    file's path with any of `Reading`'s options. They warn of cells that they cannot use.
+
+    Attributes:
+        features: how the columns become the estimator's input, in order.
+        width: None if the training file named its columns; or else how many it had, as they then go by position.
+        predictor: fitted to numbers, or to indices into the target's classes.
+        calibration: turns a classifier's scores into probabilities.
+        means: of the estimator's inputs in the training rows.
+        training: the settings that it was trained with.
+        report: what `train --json` prints. It is not saved.
+    """
+
+    features: list[Feature]
+    target: Target
+    width: int | None
+    predictor: Predictor | None = None
+    calibration: Calibration | None = None
+    means: Floats | None = None
+    training: dict[str, Any] = field(default_factory=dict)
+    report: dict[str, Any] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        kind = self.predictor.name if self.predictor else "not fitted"
+        return f"TableModel({kind}, target={self.target.column!r}, {width_of(self.features):,} features)"
+
+    def describe(self) -> dict[str, Any]:
+        """The model as plain data, as a file holds it."""
+        return {
+            "type": "table",
+            "features": describe_features(self.features),
+            "target": asdict(self.target),
+            "width": self.width,
+            "estimator": self.predictor and self.predictor.content,
+            "calibration": self.calibration and asdict(self.calibration),
+            "means": self.means,
+            "training": self.training,
+        }
+
+    @classmethod
+    def build(cls, content: dict[str, Any], **more: Any) -> Self:
+        """The reverse of `describe`. Version 1 has no calibration, means or training."""
+        model = cls(build_features(content["features"]), Target(**content["target"]), content["width"], **more)
+        model.means, model.training = content.get("means"), content.get("training", {})
+        if content["estimator"]:
+            model.predictor, saved = Predictor(content["estimator"]), content.get("calibration")
+            model.calibration = Calibration(**saved) if saved else model.predictor.own_calibration()
+        return model
+
+    @property
+    def fitted(self) -> Predictor:
+        assert self.predictor
+        return self.predictor
+
+    @property
+    def estimator(self) -> Any:
+        """The estimator itself, which takes the encoded rows of `matrix`."""
+        return self.fitted.estimator
+
+    @cached_property
+    def classes_(self) -> NDArray[Any]:
+        """The labels, in the order of the columns of `predict_proba` and `decision_function`."""
+        if self.target.classes is None:
+            raise AttributeError("a model that predicts a number has no classes_")
+        return self.target.labels
+
+    @property
+    def dtype(self) -> type[np.floating]:
+        """A predicted number may need many digits. A class needs few, unless the features are not standardised."""
+        is_long = isinstance(first := self.features[0], Indexed) and first.needs_float64
+        return np.float64 if self.target.classes is None or is_long else np.float32
+
+    @property
+    def inputs(self) -> list[str]:
+        """The columns that a prediction needs."""
+        return list(dict.fromkeys(feature.column for feature in self.features if not isinstance(feature, Indexed)))
+
+    def spans(self) -> Iterator[tuple[Feature, slice]]:
+        """Each feature, with its columns of the matrix."""
+        start = 0
+        for feature in self.features:
+            yield feature, slice(start, start := start + feature.width)
+
+    def class_sizes(self, y: Targets) -> Indices:
+        """How many of these rows each class has. A regression's rows count as one class."""
+        return np.bincount(y, minlength=len(self.target.classes)) if self.target.classes else np.array([len(y)])
+
+    def read(self, path: str | os.PathLike[str], reading: Reading | None = None) -> Table:
+        """Read a file, helped by knowing which columns it should have."""
+        (table,) = self.read_parts(path, reading, whole=True)
+        return table
+
+    def read_parts(
+        self, path: str | os.PathLike[str], reading: Reading | None = None, whole: bool = False
+    ) -> Iterator[Table]:
+        """The same, a part at a time."""
+        inputs = self.inputs
+        labels = (self.target.classes or []) if len(inputs) == 1 else None
+        reading = replace(reading or Reading(), names=[*inputs, self.target.column], labels=labels, every_record=True)
+        return map(self._with_known_names, read_parts(path, reading, whole))
+
+    def _with_known_names(self, table: Table) -> Table:
+        inputs = self.inputs
+        if len(inputs) == len(table.columns) == 1 and not table.header:
+            return _renamed(table, inputs)
+        if self.width is None or table.matrix is not None or not len(table):
+            return table
+        names = [str(place) for place in range(1, self.width + 1)]
+        if table.header and table.columns.keys() <= set(names):  # a record or a frame that has the model's own names
+            return table
+        if len(table.columns) == self.width - 1:
+            return _renamed(table, [name for name in names if name != self.target.column])
+        if not table.filled_width() <= self.width <= len(table.columns):
+            raise ValueError(
+                f"{table.source} has {len(table.columns)} columns. The training file had {self.width} and no header, "
+                "so this one needs the same columns in the same order, with or without the target"
+            )
+        return _renamed(table, names)
+
+    def predict(self, data: Any, **reading: Any) -> NDArray[Any]:
+        """Each row's label or number; None or NaN for a row that is malformed."""
+        scores = self._scores_of(data, reading)
+        if self.target.classes is None:
+            return scores[:, 0]
+        labels, malformed = self.classes_[scores.argmax(1)], np.isnan(scores[:, 0])
+        return np.where(malformed, np.array(None), labels) if malformed.any() else labels
+
+    def decision_function(self, data: Any, **reading: Any) -> Vector:
+        """The scores (rows, classes), of which the largest wins. For two classes (rows,): above 0 is `classes_[1]`."""
+        self.require_classes("decision_function")
+        scores = self._scores_of(data, reading)
+        return (scores[:, 1] - scores[:, 0]) / 2 if scores.shape[1] == 2 else scores
+
+    def predict_proba(self, data: Any, **reading: Any) -> Vector:
+        """Each class's probability, as (rows, classes)."""
+        with speaking_python():
+            calibration = self.require_calibration("predict_proba")
+        return np.exp(calibration.log_probabilities(self._scores_of(data, reading)))
+
+    def require_classes(self, asked: str) -> None:
+        if self.target.classes is None:
+            raise ValueError(f"{asked} is for classes, and this model predicts a number")
+
+    def require_calibration(self, asked: str) -> Calibration:
+        self.require_classes(asked)
+        if self.calibration is None:
+            cause = "was trained with no rows held out" if self.training else "was saved by torchgd 0.1"
+            raise ValueError(
+                f"this model has no calibration, and so no probabilities: it {cause}. Train it again with some rows "
+                "held out, or with --model logistic"
+            )
+        return self.calibration
+
+    def _scores_of(self, data: Any, reading: dict[str, Any]) -> Vector:
+        with speaking_python(stacklevel=4) as notes:
+            options = Reading(**reading) if reading else None
+            is_path = isinstance(data, str | os.PathLike)
+            table = (
+                self.read(data, options) if is_path else self._with_known_names(table_of(data, options, self.inputs))
+            )
+            if not len(table):
+                return np.empty((0, len(self.target.classes or "1")))
+            with notes.on(table):
+                scores = self.scores(self.matrix(table))
+        scores[table.broken] = np.nan
+        return scores
+
+    def matrix(self, table: Table) -> Features:
+        return encode(self.features, table, self.dtype)
+
+    def blocks(self, X: Features) -> Iterator[tuple[slice, Vector]]:
+        """The scores of some rows at a time, so that many classes take little memory."""
+        columns = max(len(self.target.classes or "1"), X.shape[1] * self.fitted.needs_dense)
+        step = max(1, BLOCK_CELLS // columns)
+        for start in range(0, X.shape[0], step):
+            stop = min(start + step, X.shape[0])
+            yield slice(start, stop), self._by_class(self.fitted.scores(row_view(X, start, stop)))
+
+    def _by_class(self, scores: Vector) -> Vector:
+        if self.target.classes is None:
+            return scores
+        if scores.shape[1] == 1:
+            scores = np.array([-scores[:, 0], scores[:, 0]]).T
+        if scores.shape[1] == len(self.target.classes):
+            return scores
+        # A split by group or time left some classes without a row to train on. They come last.
+        filled = np.repeat(scores.min(1, keepdims=True) - 1, len(self.target.classes), axis=1)
+        filled[:, self.fitted.attributes["classes_"]] = scores
+        return filled
+
+    def scores(self, X: Features) -> Vector:
+        """A column for each class, of which the largest wins; or one with the predicted number."""
+        blocks = [scores for _, scores in self.blocks(X)]
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+
+def _renamed(table: Table, names: Sequence[str]) -> Table:
+    return replace(table, columns=dict(zip(names, table.columns.values(), strict=False)))

@@ -1,0 +1,192 @@
+"""Tables whose cells have types: Arrow's, pandas' and polars', and Python's records and columns."""
+
+import datetime
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from numbers import Real
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from torchgd.tables.read.column import MIXED, is_text
+from torchgd.tables.read.findings import Findings
+from torchgd.tables.read.layout import DEFAULTS, Reading, column_names, index_columns
+from torchgd.tables.read.spelling import find_name
+from torchgd.tables.read.table import Table
+
+if TYPE_CHECKING:
+    import pandas
+
+SOURCE = "the data"
+
+
+class Record(Mapping[str, pa.ChunkedArray]):
+    """The columns of a table of one row. They become Arrow's only if asked for, since `cells` are far quicker."""
+
+    def __init__(self, cells: Mapping[str, object]) -> None:
+        self.cells = cells
+
+    def __getitem__(self, name: str) -> pa.ChunkedArray:
+        return _plain_type(column_of([self.cells[name]]))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.cells)
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+
+def table_of(data: object, reading: Reading | None = None, needed: Sequence[str] = ()) -> Table:
+    """A table of data in memory, with its rows counted from 0.
+
+    Args:
+        data: a record (a dict of cells), a list of records, a dict of columns, or a pandas, polars or Arrow table.
+            A list of rows, an array or a list of cells has columns without names, like a file without a header.
+        needed: the keys that each record of a list must have. Without any, a key that a record lacks gets a note.
+
+    >>> len(table_of({"text": "hello"})), len(table_of([{"age": 28}, {"age": None}])), len(table_of({"age": [1, 2]}))
+    (1, 2, 2)
+    """
+    if isinstance(data, Table):
+        return data
+    pandas, reading = sys.modules.get("pandas"), reading or DEFAULTS
+    if pandas and isinstance(data, pandas.Series):  # a frame's row, or its column
+        is_row = data.index.inferred_type == "string"
+        data = data.to_dict() if is_row else data.to_list() if data.name is None else data.to_frame()
+    record = data[0] if isinstance(data, list) and len(data) == 1 else data
+    if isinstance(record, Mapping) and not any(map(_is_column, record.values())):
+        cells = Record({str(name): cell for name, cell in record.items()})
+        return Table(SOURCE, cells, np.zeros(1, int), "row", reading)
+    if isinstance(data, Mapping):
+        if all(isinstance(cells, Mapping) for cells in data.values()):  # by row label, as a frame's to_dict() gives
+            labels = dict.fromkeys(label for cells in data.values() for label in cells)
+            data = {name: [cells.get(label) for label in labels] for name, cells in data.items()}
+        return _from_columns(data.items(), reading)
+    if pandas and isinstance(data, pandas.DataFrame):
+        return _from_frame(data, reading)
+    if hasattr(data, "__arrow_c_stream__"):
+        return table_from_arrow(SOURCE, pa.table(data), reading, first=0)
+    if not (isinstance(data, Collection) and _is_column(data)):
+        raise TypeError(f"expected a path, a record, a list of records, columns or a table, not {type(data).__name__}")
+    if all(isinstance(row, Mapping) for row in data):
+        return _from_records(data, reading, needed)
+    rows = [row if _is_column(row) else [row] for row in data]
+    if len(set(map(len, rows))) > 1:
+        raise ValueError(f"the rows of {SOURCE} differ in length")
+    return replace(_from_columns(list(enumerate(zip(*rows, strict=True), 1)), reading), header=False)
+
+
+def _from_columns(columns: Collection[tuple[object, Collection[object]]], reading: Reading) -> Table:
+    if len({len(cells) if _is_column(cells) and not isinstance(cells, Mapping) else None for _, cells in columns}) > 1:
+        raise ValueError(f"{SOURCE} must have a single value under every name, or columns of the same length")
+    cells = pa.Table.from_arrays([column_of(cells) for _, cells in columns], [str(name) for name, _ in columns])
+    return table_from_arrow(SOURCE, cells, reading, first=0)
+
+
+def _from_frame(frame: "pandas.DataFrame", reading: Reading) -> Table:
+    columns = []
+    for name, cells in frame.items():
+        # Categories of intervals, as `pandas.cut` makes, have no type in Arrow.
+        has_intervals = cells.dtype == "category" and cells.cat.categories.inferred_type == "interval"
+        columns.append((name, cells.cat.rename_categories(str) if has_intervals else cells))
+    index = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    table = _from_columns([*columns, *((name, frame.index.get_level_values(name)) for name in index)], reading)
+    return replace(table, index=[*table.index, *map(str, index)])
+
+
+def _from_records(records: Collection[Mapping[object, object]], reading: Reading, needed: Sequence[str]) -> Table:
+    names = dict.fromkeys(name for record in records for name in record)
+    is_uneven = any(len(record) < len(names) for record in records)
+    if is_uneven and needed:
+        return table_of([_needed_cells(record, needed, row) for row, record in enumerate(records)], reading)
+    table = _from_columns([(name, [record.get(name) for record in records]) for name in names], reading)
+    for name in names if is_uneven else ():
+        lacking = np.flatnonzero([name not in record for record in records])
+        table.note(lacking, f"the record has no key {name!r}, so that cell is taken as missing")
+    return table
+
+
+def _needed_cells(record: Mapping[object, object], needed: Sequence[str], row: int) -> dict[str, object]:
+    """Found as they would be if the record came alone."""
+    cells, found = {str(key): cell for key, cell in record.items()}, {}
+    for name in needed:
+        if (key := find_name(name, cells)) is None:
+            raise ValueError(f"{SOURCE}, row {row}, has no column {name!r}. Give None for a value that is missing")
+        found[name] = cells[key]
+    return found
+
+
+def table_from_arrow(source: str, cells: pa.Table, reading: Reading = DEFAULTS, first: int = 1) -> Table:
+    """Every column keeps its type. `first` is the first row's number."""
+    names, columns, not_numbers = column_names(cells.column_names, cells.num_columns), {}, []
+    findings = Findings()
+    for name, column in zip(names, cells.columns, strict=True):
+        try:
+            columns[name] = _plain_type(column)
+        except pa.ArrowException:
+            findings.notes.append(
+                f"{source}: column {name!r} holds {column.type}, not numbers or text, and is left out"
+            )
+            continue
+        if is_text(columns[name]) or pa.types.is_dictionary(column.type):
+            not_numbers.append(name)
+    stored_index = (cells.schema.pandas_metadata or {}).get("index_columns", ())
+    index = [*index_columns(cells.column_names, names), *(name for name in names if name in stored_index)]
+    places = np.arange(first, first + len(cells))
+    return Table(
+        source, columns, places, "row", reading, not_numbers=not_numbers, has_nulls=True, index=index, findings=findings
+    )
+
+
+def column_of(cells: Collection[object]) -> pa.ChunkedArray:
+    """An Arrow column of Python's values, which may be of several types."""
+    if isinstance(cells, pa.ChunkedArray):
+        return cells
+    if isinstance(cells, pa.Array) or str(getattr(cells, "dtype", "object")) != "object":
+        with suppress(pa.ArrowException, OverflowError):
+            converted = pa.array(cells, from_pandas=True)
+            return converted if isinstance(converted, pa.ChunkedArray) else pa.chunked_array([converted])
+    values = list(map(_python_value, cells))
+    types = set(map(type, values)) - {type(None)}
+    with suppress(pa.ArrowException, OverflowError):
+        if len(types) < 2 or types == {int, float}:
+            return pa.chunked_array([pa.array(values)])
+    if any(issubclass(kind, Real) and kind is not bool for kind in types):
+        return mixed_column(values, [None if cell is None else str(cell) for cell in values])
+    return pa.chunked_array([[None if cell is None else str(cell) for cell in values]], pa.large_string())
+
+
+def mixed_column(values: Sequence[object], shown: Sequence[str | None]) -> pa.ChunkedArray:
+    numbers = [float(cell) if isinstance(cell, Real) and not isinstance(cell, bool) else None for cell in values]
+    fields = [pa.array(shown, pa.large_string()), pa.array(numbers, pa.float64())]
+    return pa.chunked_array([pa.StructArray.from_arrays(fields, fields=list(MIXED))])
+
+
+def _plain_type(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Numbers, booleans and times as they are, and all else as text. Lists and the like raise an ArrowException."""
+    if isinstance(cells.type, pa.BaseExtensionType):  # such as pandas' periods
+        cells = cells.cast(cells.type.storage_type)
+    if pa.types.is_dictionary(cells.type):
+        values = [_plain_type(pa.chunked_array([chunk.dictionary])).take(chunk.indices) for chunk in cells.chunks]
+        return pa.chunked_array([chunk for part in values for chunk in part.chunks] or [pa.array([], pa.string())])
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean, pa.types.is_temporal)
+    return cells if cells.type == MIXED or any(kind(cells.type) for kind in kinds) else cells.cast(pa.large_string())
+
+
+def _is_column(value: object) -> bool:
+    return (
+        not isinstance(value, str | bytes | int | float) and hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
+    )
+
+
+def _python_value(cell: object) -> object:
+    """None for NaN, and for pandas' NA and NaT. A period is its number, as Arrow stores it."""
+    if type(cell).__name__ == "Period":
+        return cell.ordinal  # type: ignore[attr-defined]
+    if isinstance(cell, np.generic):
+        cell = (cell.astype(f"{cell.dtype.kind}8[us]") if cell.dtype.kind in "mM" else cell).item()
+    is_absent = type(cell).__name__ == "NAType" or (isinstance(cell, Real | datetime.date) and cell != cell)
+    return None if is_absent else cell

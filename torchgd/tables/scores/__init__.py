@@ -1,0 +1,1 @@
+"""How good a model's predictions are, and turning its scores into probabilities."""

@@ -1,0 +1,166 @@
+"""How good a model's predictions are, beside guessing, from totals that do not grow with the rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from torchgd.matrix.arrays import Indices, Vector
+from torchgd.tables.features.moments import Moments
+from torchgd.tables.scores.calibration import Calibration
+from torchgd.tables.scores.ranking import Ranking
+
+RARE = 0.2  # of an even share of the rows: 10% for one of two classes
+MINORITY = 0.4  # a first class with a smaller share than this is the one that is looked for
+TOP = 3
+WORST_LOG_LOSS = -np.log(np.finfo(float).eps)  # of one row, as in scikit-learn
+
+
+def has_rare_class(sizes: Indices) -> bool:
+    """Whether accuracy would hide the errors on some class."""
+    sizes = sizes[sizes > 0]
+    return bool(sizes.min() < RARE * sizes.mean()) if len(sizes) else False
+
+
+def positive_class(sizes: Indices) -> int:
+    """Of two classes, the one that precision and recall are about."""
+    return int(sizes[0] >= MINORITY * sizes.sum())
+
+
+@dataclass(frozen=True)
+class RegressionScore:
+    """The scores of two sets of rows add up to that of both.
+
+    Attributes:
+        errors: of their sizes, without signs.
+        targets: of the true values.
+    """
+
+    targets: Moments = field(default_factory=Moments)
+    errors: Moments = field(default_factory=Moments)
+
+    @classmethod
+    def of(cls, y: Vector, predicted: Vector) -> Self:
+        return cls(Moments.of(y), Moments.of(np.abs(predicted - y)))
+
+    @property
+    def rows(self) -> int:
+        return self.targets.count
+
+    def __add__(self, other: Self) -> "RegressionScore":
+        return RegressionScore(self.targets + other.targets, self.errors + other.errors)
+
+    def figures(self, guess: float | None = None) -> dict[str, Any]:
+        """What --json prints. The baseline always says `guess`, by default these rows' mean."""
+        guess = self.targets.mean if guess is None else guess
+        baseline = {"guess": guess, **self._closeness(self.targets.distance(guess))}
+        return {**self._closeness(self.errors.distance(0)), "mae": self.errors.mean, "baseline": baseline}
+
+    def _closeness(self, rmse: float) -> dict[str, float | None]:
+        """R² is None where the targets do not vary."""
+        targets = self.targets
+        return {"r2": 1 - (rmse / targets.deviation) ** 2 if targets.low < targets.high else None, "rmse": rmse}
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    """The scores of two sets of rows add up to that of both.
+
+    Attributes:
+        counts: for each class, the rows that have it, those predicted to, and those that are both.
+        in_top: the rows whose class is among the three best scores.
+        log_loss: summed over the rows of known classes; NaN without probabilities.
+        ranking: for two classes.
+    """
+
+    classes: Sequence[str]
+    rows: int = 0
+    counts: Any = 0
+    in_top: int = 0
+    log_loss: float = 0.0
+    ranking: Ranking = field(default_factory=Ranking)
+
+    @classmethod
+    def of(cls, classes: Sequence[str], y: Indices, scores: Vector, log_probabilities: Vector | None) -> Self:
+        """y holds indices into `classes`, with −1 for any other label. The arrays have a column for each class."""
+        predicted, known = scores.argmax(1), np.flatnonzero(y >= 0)
+        counts = [np.bincount(part, minlength=len(classes)) for part in (y[known], predicted, y[y == predicted])]
+        in_top, log_loss, ranking = 0, np.nan, Ranking()
+        if len(classes) > TOP:
+            as_high = np.count_nonzero(scores >= scores[np.arange(len(y)), y, None], axis=1)
+            in_top = int(np.count_nonzero(((as_high <= TOP) | (y == predicted))[known]))
+        if log_probabilities is not None:
+            log_loss = float(np.minimum(-log_probabilities[known, y[known]], WORST_LOG_LOSS).sum())
+        if len(classes) == 2:
+            ranking = Ranking.of((scores[known, 1] - scores[known, 0]) / 2, y[known])
+        return cls(classes, len(y), np.stack(counts), in_top, log_loss, ranking)
+
+    def __add__(self, other: Self) -> "ClassScore":
+        totals = (getattr(self, name) + getattr(other, name) for name in list(vars(self))[1:])
+        return ClassScore(self.classes, *totals)
+
+    def figures(self, guess: float | None = None, calibration: Calibration | None = None) -> dict[str, Any]:
+        """What --json prints.
+
+        Args:
+            guess: the index of the class that the baseline always says; by default these rows' commonest.
+            calibration: to give the thresholds as probabilities too.
+        """
+        actual, predicted, right = self.counts
+        commonest, known = int(actual.argmax() if guess is None else guess), max(1, actual.sum())
+        precision, recall, f1 = right / np.maximum([predicted, actual, (predicted + actual) / 2], 0.5)
+        figures: dict[str, Any] = {"accuracy": right.sum() / self.rows, "balanced_accuracy": recall[actual > 0].mean()}
+        baseline = {"accuracy": actual[commonest] / self.rows}
+        baseline["balanced_accuracy"] = (actual[commonest] > 0) / max(1, np.count_nonzero(actual))
+        if len(self.classes) > TOP:
+            figures["top_3_accuracy"] = self.in_top / self.rows
+            baseline["top_3_accuracy"] = np.sort(actual)[-TOP:].sum() / self.rows
+        if not np.isnan(self.log_loss):
+            shares = actual[actual > 0] / known
+            figures["log_loss"], baseline["log_loss"] = self.log_loss / known, abs(shares @ np.log(shares))
+        figures = {name: float(value) for name, value in figures.items()}
+        if len(self.classes) == 2 and actual.all():
+            figures |= self._ranking_figures(calibration)
+            baseline |= {"roc_auc": 0.5, "average_precision": actual[positive_class(actual)] / known}
+        columns = zip(self.classes, precision.tolist(), recall.tolist(), f1.tolist(), actual.tolist(), strict=True)
+        return {
+            **figures,
+            "rare_class": has_rare_class(actual),
+            "baseline": {"guess": self.classes[commonest], **{name: float(own) for name, own in baseline.items()}},
+            "classes": [dict(zip(("class", "precision", "recall", "f1", "rows"), row, strict=True)) for row in columns],
+        }
+
+    def _ranking_figures(self, calibration: Calibration | None) -> dict[str, Any]:
+        positive, ranking = self._positive_ranking()
+        thresholds = ranking.thresholds()
+        for point in thresholds if calibration else ():
+            point["probability"] = float(_probability(calibration, positive, np.array([point["score"]]))[0])
+        return {
+            "roc_auc": ranking.roc_auc(),
+            "average_precision": ranking.average_precision(),
+            "positive_class": self.classes[positive],
+            "thresholds": thresholds,
+        }
+
+    def _positive_ranking(self) -> tuple[int, Ranking]:
+        positive = positive_class(self.counts[0])
+        return positive, self.ranking if positive else self.ranking.flipped()
+
+    def curve_rows(self, calibration: Calibration | None, most: int = 100_000) -> tuple[Any, Vector] | None:
+        """For a precision-recall curve: whether each row is positive, and its probability or else its score."""
+        if not len(self.ranking.scores):
+            return None
+        positive, ranking = self._positive_ranking()
+        is_positive, scores = ranking.rows(most)
+        return is_positive, _probability(calibration, positive, scores) if calibration else scores
+
+
+def _probability(calibration: Calibration | None, positive: int, scores: Vector) -> Vector:
+    """Of the positive class, from its scores."""
+    assert calibration
+    both = np.array([-scores, scores] if positive else [scores, -scores]).T
+    return np.exp(calibration.log_probabilities(both)[:, positive])
+
+
+Score = ClassScore | RegressionScore

@@ -1,0 +1,133 @@
+"""Where a file's shards are kept between runs: in one cache file for each data file, which is replaced when stale.
+
+A process goes on reading the cache file that it opened, whatever replaces it or deletes it meanwhile.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import pyarrow as pa
+from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
+
+from torchgd.tables.notes import Notes
+from torchgd.tables.shards.conversion import Tick, convert, files_of
+from torchgd.tables.shards.disk_shuffle import SUFFIX
+from torchgd.tables.shards.shard_file import digest, is_intact, is_shard_file, read_index
+from torchgd.tables.train.examples import Recipe
+
+ENDS_BYTES = 2**16
+DRAFT = "draft"
+POLL_SECONDS = 0.2
+Opened: TypeAlias = tuple[IO[bytes], dict[str, Any]]  # a shard file and its index
+
+
+def cache_path(path: Path, folder: Path | None) -> Path:
+    """The cache file of a data file."""
+    folder = folder.expanduser() if folder else user_cache_path("torchgd") / "shards"
+    path = path.resolve()
+    name = re.sub(r"[^\w.-]+", "_", path.name)[:40]
+    return folder / f"{name}-{digest(os.fsencode(path))}.shards"
+
+
+def _identity(path: Path) -> str:
+    """No program can put back a file's change time. Its two ends are for file systems with a coarse clock."""
+    if path.is_dir():
+        return digest(*(os.fsencode(file) + _identity(file).encode() for file in files_of(path)))
+    with path.open("rb") as file:
+        facts, head = os.fstat(file.fileno()), file.read(ENDS_BYTES)
+        file.seek(max(0, facts.st_size - ENDS_BYTES))
+        return digest(
+            head, file.read(), f"{facts.st_size} {facts.st_ino} {facts.st_mtime_ns} {facts.st_ctime_ns}".encode()
+        )
+
+
+def _key(path: Path, recipe: Recipe) -> list[str]:
+    """The file, the options, and the code that reads it."""
+    tables = Path(__file__).parents[1]
+    sources = (source.read_bytes() for source in sorted(tables.rglob("*.py")))
+    return [_identity(path), json.dumps(asdict(recipe), sort_keys=True), digest(*sources)]
+
+
+def open_cache(path: Path, recipe: Recipe, cache: Path, tick: Tick, notes: Notes) -> Opened:
+    """The file's shards, made first if need be. Of several processes, one does that and the rest wait."""
+    seen = _version(cache)
+    if found := _open_if_fresh(cache, _key(path, recipe)):
+        return found
+    try:
+        cache.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with _locked(cache.with_suffix(".lock"), tick):
+            key = _key(path, recipe)
+            if _version(cache) != seen and (found := _open_if_fresh(cache, key)):
+                return found
+            _write(path, recipe, cache, key, tick, notes)
+            return (file := cache.open("rb")), read_index(file)
+    except OSError as error:
+        if error.filename == str(path) or not error.errno:
+            raise
+        cause = os.strerror(error.errno)
+        raise OSError(
+            f"the shards cannot be written to {cache.parent}: {cause}. --cache names another folder"
+        ) from error
+
+
+def _version(cache: Path) -> tuple[int, int] | None:
+    """Tells whether another process has replaced the file, without reading all of it again."""
+    return ((facts := cache.stat()).st_ino, facts.st_mtime_ns) if cache.is_file() else None
+
+
+def _open_if_fresh(cache: Path, key: list[str]) -> Opened | None:
+    with ExitStack() as stack, suppress(FileNotFoundError, NotADirectoryError):
+        file = stack.enter_context(cache.open("rb"))
+        if not is_shard_file(file):
+            raise ValueError(
+                f"{cache} does not hold torchgd's shards, so it is left alone. --cache names another folder"
+            )
+        if is_intact(file) and (index := read_index(file))["key"] == key:
+            stack.pop_all()
+            return file, index
+    return None
+
+
+@contextmanager
+def _locked(path: Path, tick: Tick) -> Iterator[None]:
+    """The system frees the lock of a process that dies."""
+    lock = FileLock(path)
+    while not lock.is_locked:
+        try:
+            lock.acquire(POLL_SECONDS)
+        except Timeout:
+            tick("waiting for another process that converts it")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _write(path: Path, recipe: Recipe, cache: Path, key: list[str], tick: Tick, notes: Notes) -> None:
+    scratch = cache.with_suffix(".scratch")
+    scratch.mkdir(mode=0o700, exist_ok=True)
+    _sweep(scratch)  # after a process that was killed
+    try:
+        with (scratch / DRAFT).open("xb") as file:
+            (scratch / DRAFT).chmod(0o600)  # it holds the user's data
+            convert(path, recipe, scratch, file, key, tick, notes)
+        if _identity(path) != key[0]:
+            raise ValueError(f"{path} changed while it was being read. Try again once it is complete")
+        (scratch / DRAFT).replace(cache)
+    finally:
+        pa.default_memory_pool().release_unused()  # for the training, which has no use for Arrow
+        _sweep(scratch)
+        with suppress(OSError):  # someone has put something else in it
+            scratch.rmdir()
+
+
+def _sweep(scratch: Path) -> None:
+    for file in [scratch / DRAFT, *scratch.glob(f"[0-9]*{SUFFIX}")]:
+        file.unlink(missing_ok=True)

@@ -1,0 +1,166 @@
+"""A file of shards, written one at a time and read through memory maps.
+
+It holds MAGIC, the arrays' bytes, an index in JSON, the index's length in 8 bytes, and a CRC-32 of all that in 4.
+"""
+
+import hashlib
+import json
+import os
+import zlib
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from torchgd.matrix.arrays import Features, Indices, Targets, Vector, as_dense, row_view, sparse_view
+from torchgd.ranks import ALONE, Ranks
+from torchgd.tables.features.encoders import width_of
+from torchgd.tables.features.roles import Role
+from torchgd.tables.model.table_model import TableModel
+from torchgd.tables.train.examples import column_sums
+from torchgd.tables.train.sources import EncodedRows, Source
+
+MAGIC = b"torchgd shards\n"
+ALIGNMENT = 64
+READ_BYTES = 2**20
+Place = dict[str, Any]  # of an array in the file
+
+
+def digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+
+class ShardWriter:
+    """Stores shards, all dense or all sparse, and the totals that a fit needs before it has read them.
+
+    It does not wait for the disk: a file that a crash leaves incomplete fails its checksum, and is made again.
+    """
+
+    def __init__(self, file: IO[bytes], model: TableModel) -> None:
+        self._file, self._model, self._checksum = file, model, 0
+        self._shards: list[dict[str, Any]] = []
+        self._dense = False
+        self._sizes = np.zeros((2, len(model.target.classes or "1")), np.int64)
+        self._sums = np.zeros(width_of(model.features))
+        self._write(MAGIC)
+
+    def _write(self, content: bytes | memoryview) -> None:
+        self._file.write(content)
+        self._checksum = zlib.crc32(content, self._checksum)
+
+    def _put(self, array: NDArray[Any]) -> Place:
+        self._write(bytes(-self._file.tell() % ALIGNMENT))
+        place = {"start": self._file.tell(), "dtype": array.dtype.str, "shape": array.shape}
+        self._write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return place
+
+    def add(self, X: Features, y: Targets, trained: int) -> None:
+        """The first `trained` rows are to train on, and the others are held out."""
+        self._dense = self._dense if self._shards else not sparse.issparse(X)
+        X = as_dense(X) if self._dense else sparse.csr_matrix(X)
+        self._sizes += [self._model.class_sizes(part) for part in (y[:trained], y[trained:])]
+        self._sums += column_sums(X)
+        places = [self._put(array) for array in ([X] if self._dense else [X.data, X.indices, X.indptr])]
+        self._shards.append({"X": places, "y": self._put(y), "rows": [trained, len(y)]})
+
+    def finish(self, roles: dict[str, Role], **facts: Any) -> None:
+        """End the file with its index, which also gets these facts."""
+        index = {"model": self._model.describe(), "roles": list(roles.items()), **facts}
+        index |= {"shards": self._shards, "sizes": self._sizes, "sums": self._sums}
+        # Equal shards may stand for other columns or classes.
+        names = json.dumps([index["model"]["target"], index["roles"], [shard["rows"] for shard in self._shards]])
+        index["fingerprint"] = digest(f"{self._checksum} {names}".encode())
+        text = json.dumps(index, default=lambda array: {"$array": self._put(array)}).encode()
+        self._write(text + len(text).to_bytes(8, "little"))
+        self._file.write(self._checksum.to_bytes(4, "little"))
+
+
+def is_shard_file(file: IO[bytes]) -> bool:
+    """Also if a crash has cut it short, or left it blank."""
+    file.seek(0)
+    return MAGIC.startswith(file.read(len(MAGIC)).rstrip(b"\0"))
+
+
+def is_intact(file: IO[bytes]) -> bool:
+    """Whether the checksum at its end is that of all the rest."""
+    end, checksum = file.seek(0, os.SEEK_END) - 4, 0
+    file.seek(0)
+    for start in range(0, end, READ_BYTES):
+        checksum = zlib.crc32(file.read(min(READ_BYTES, end - start)), checksum)
+    return end > len(MAGIC) and file.read() == checksum.to_bytes(4, "little")
+
+
+def read_index(file: IO[bytes]) -> dict[str, Any]:
+    """That of an intact file."""
+    end = file.seek(-12, os.SEEK_END)
+    size = int.from_bytes(file.read(8), "little")
+    file.seek(end - size)
+    return json.loads(file.read(size), object_hook=lambda own: _mapped(file, own["$array"]) if "$array" in own else own)
+
+
+def _mapped(file: IO[bytes], place: Place) -> NDArray[Any]:
+    """An array with a map of its own, so that its pages stop counting as this process's when it is let go."""
+    return np.asarray(np.memmap(file, place["dtype"], "c", place["start"], tuple(place["shape"])))
+
+
+class Span(NamedTuple):
+    """Some of one shard's rows."""
+
+    shard: int
+    start: int
+    stop: int
+
+
+class ShardSource(Source):
+    """A file's rows as shards, each a random sample of them in a random order.
+
+    The features were learned once, without the rows that are held out, and serve `everything` too.
+
+    Attributes:
+        model: has the features, and is not fitted.
+        fingerprint: names the shards' content, wherever they lie.
+    """
+
+    def __init__(self, file: IO[bytes], index: dict[str, Any], ranks: Ranks = ALONE) -> None:
+        self._file, self._shards, self.ranks = file, index["shards"], ranks
+        self._trained_sizes, self._held_sizes = index["sizes"]
+        self.model, self.fingerprint = TableModel.build(index["model"]), index["fingerprint"]
+        self.target, self.rows_read, self.rows = self.model.target, index["rows_read"], int(index["sizes"].sum())
+        self.roles = {name: Role(*role) for name, role in index["roles"]}
+        self.width, self._sums = width_of(self.model.features), index["sums"]
+
+    def split(self) -> tuple[EncodedRows, EncodedRows]:
+        if (count := self._trained_sizes.sum()) < self.ranks.size:
+            raise ValueError(f"{count} rows to train on are too few for {self.ranks.size} ranks")
+        return self._share(True, False, self._trained_sizes), self._share(False, True, self._held_sizes)
+
+    def everything(self) -> EncodedRows:
+        return self._share(True, True, self._trained_sizes + self._held_sizes)
+
+    def means(self) -> Vector:
+        return self._sums / self.rows
+
+    def _share(self, trained: bool, held: bool, sizes: Indices) -> EncodedRows:
+        spans = self.spans(trained, held, self.ranks.rank, self.ranks.size)
+        return EncodedRows(self.model, lambda index: self.read(spans[index]), len(spans), sizes, True, self.ranks)
+
+    def spans(self, trained: bool = True, held: bool = True, rank: int = 0, ranks: int = 1) -> list[Span]:
+        """One rank's even share of the rows that are trained on first, of those that are held out, or of both.
+
+        It is a run of whole shards, and a part of the one at each end.
+        """
+        bounds = [(0 if trained else shard["rows"][0], shard["rows"][held]) for shard in self._shards]
+        total = sum(stop - start for start, stop in bounds)
+        first, last, spans = total * rank // ranks, total * (rank + 1) // ranks, []
+        for shard, (start, stop) in enumerate(bounds):
+            spans.append(Span(shard, start + max(first, 0), min(start + last, stop)))
+            first, last = first - (stop - start), last - (stop - start)
+        return [span for span in spans if span.start < span.stop]
+
+    def read(self, span: Span) -> tuple[Features, Targets]:
+        """X and y, as views of the file."""
+        shard = self._shards[span.shard]
+        y, *arrays = (_mapped(self._file, place) for place in (shard["y"], *shard["X"]))
+        X = arrays[0] if len(arrays) == 1 else sparse_view(sparse.csr_array, (len(y), self.width), *arrays)
+        return row_view(X, span.start, span.stop), y[span.start : span.stop]

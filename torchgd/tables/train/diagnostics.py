@@ -1,0 +1,88 @@
+"""Signs in the training rows that a score is not to be trusted."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from torchgd.matrix.arrays import Features, Targets, Vector, as_dense
+from torchgd.tables.features.encoders import Category, Number
+from torchgd.tables.model.table_model import TableModel
+from torchgd.tables.train.sources import EncodedRows
+
+SAMPLE_ROWS, SAMPLE_CELLS = 20_000, 2_000_000
+FEWEST_ROWS = 20
+LEAK = 0.05  # of the disagreement between random rows, left between a column's neighbouring rows
+EXTREME = 0.01  # the share of the rows that count as a few
+ROUNDING = 1e-12  # of the target's variance: errors as small are those of a perfect fit
+
+
+def warning_signs(model: TableModel, rows: EncodedRows) -> Iterator[str]:
+    yield from _leaking_columns(model, *rows.read(0))
+    if model.target.classes is None:
+        yield from _extreme_targets(model, rows)
+
+
+def _leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str]:
+    """Notes on the numbers and categories that each alone predict the target almost perfectly.
+
+    The rows are sorted by the column. If it settles the target, then neighbours agree on that, whatever the shape of
+    the relation. Unlike a fit to the same rows, this is not fooled by a column with many rare values.
+    """
+    if len(model.inputs) < 2 or len(y) < FEWEST_ROWS:
+        return
+    count = min(len(y), SAMPLE_ROWS, max(FEWEST_ROWS, SAMPLE_CELLS // len(model.inputs)))
+    rows = np.random.default_rng(0).choice(len(y), count, replace=False)  # in a random order, which settles ties
+    X, y = X[rows], y[rows]
+    X = X if isinstance(X, np.ndarray) else X.tocsc()
+    if model.target.classes:
+        by_chance = 1 - np.square(np.bincount(y) / count).sum()
+    else:
+        y = np.searchsorted(np.sort(y), y)  # ranks, so that a few large targets do not decide
+        by_chance = 2 * y.var()
+    for feature, span in model.spans():
+        if isinstance(feature, Number | Category):
+            key = _sort_key(feature, X[:, span])
+            order = np.argsort(key, kind="stable")
+            steps = np.diff(y[order])
+            if isinstance(feature, Category):
+                steps = steps[~_between_repeated_values(key[order])]
+            if np.mean(steps != 0 if model.target.classes else np.square(steps, dtype=float)) < LEAK * by_chance:
+                yield (
+                    f"The column {feature.column!r} alone predicts {model.target.column!r} almost perfectly. If it is "
+                    "a leak, which will not be known when you predict, leave it out with --ignore"
+                )
+
+
+def _between_repeated_values(keys: Vector) -> np.ndarray:
+    """Of sorted keys' neighbouring pairs, those that join two runs. The order of categories says nothing about them."""
+    same = np.pad(keys[1:] == keys[:-1], 1)
+    return same[:-2] & ~same[1:-1] & same[2:]
+
+
+def _sort_key(feature: Number | Category, block: Features) -> Vector:
+    if isinstance(feature, Category):
+        return block @ np.arange(1.0, 1 + feature.width)
+    block = as_dense(block)
+    return np.where(block[:, 1], np.inf, block[:, 0]) if feature.flags_missing else block[:, 0]
+
+
+def _extreme_targets(model: TableModel, rows: EncodedRows) -> Iterator[str]:
+    """A note if a few rows have most of the target's variance, and most of the model's squared error too."""
+    middle = rows.ranks.first(float(np.median(rows.read(0)[1])))
+    extreme_rows, farthest, squares = 0, 0.0, np.zeros((2, 2))
+    for X, y in rows:  # each shard is a fair sample, so its most extreme rows stand for the file's
+        distances, few = y - middle, max(1, int(EXTREME * len(y)))
+        extreme = np.argpartition(np.abs(distances), -few)[-few:]
+        for sums, own in zip(squares, np.square([distances, model.scores(X)[:, 0] - y]), strict=True):
+            sums += own[extreme].sum(), own.sum()
+        extreme_rows, farthest = extreme_rows + few, max(farthest, distances.min(), distances.max(), key=abs)
+    counts, extremes, totals = zip(*rows.ranks.gather((extreme_rows, farthest, squares)), strict=True)
+    theirs, total = np.sum(totals, 0).T
+    if len(rows) >= FEWEST_ROWS and (theirs > total / 2).all() and total[1] > ROUNDING * total[0]:
+        way_out = "" if model.training.get("loss") == "huber" else ", or fit with --loss huber"
+        yield (
+            f"A few extreme targets dominate: {sum(counts):,} of the {len(rows):,} rows have "
+            f"{theirs[1] / total[1]:.0%} of the squared error. {model.target.column!r} reaches "
+            f"{middle + max(extremes, key=abs):g} from a median of {middle:g}. "
+            f"Judge by the MAE, and check those rows{way_out}"
+        )

@@ -1,0 +1,94 @@
+"""Scoring a fitted model on held-out rows or on a file, and calibrating its probabilities."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchgd.matrix.arrays import Features, Targets
+from torchgd.tables.model.table_model import TableModel
+from torchgd.tables.notes import Notes
+from torchgd.tables.read.layout import Reading
+from torchgd.tables.read.table import Table
+from torchgd.tables.scores.calibration import Calibration, Calibrator, in_turns
+from torchgd.tables.scores.scoring import ClassScore, RegressionScore, Score
+from torchgd.tables.train.examples import take
+from torchgd.tables.train.sources import EncodedRows
+from torchgd.tables.train.splits import FOLDS
+
+CALIBRATION_ROWS, CALIBRATION_SCORES = 50_000, 2**21  # more of either would only take longer
+
+
+def calibrate(model: TableModel, held: EncodedRows, trained_sizes: np.ndarray) -> list[Calibration]:
+    """The held-out rows' calibration, and then for each fold one that has not seen it. Row i is in fold i mod FOLDS.
+
+    Empty if no row is of a class that the model was trained on.
+    """
+    most = max(FOLDS, min(CALIBRATION_ROWS, CALIBRATION_SCORES // len(held.sizes)))
+    parts, random = [], np.random.default_rng(held.ranks.rank)
+    for X, y in held:
+        rows = np.flatnonzero((random.random(len(y)) * len(held) < most) & (trained_sizes[y] > 0))
+        if len(rows):
+            parts.append((model.scores(take(X, rows)), y[rows], rows % FOLDS))
+    if not (parts := [part for own in held.ranks.gather(parts) for part in own]):
+        return []
+    scores, y, folds = map(np.concatenate, zip(*parts, strict=True))
+    calibrator = Calibrator(scores, y, trained_sizes)
+    return [calibrator.fitted(), *(calibrator.fitted(np.flatnonzero(folds != fold)) for fold in range(FOLDS))]
+
+
+def score(
+    model: TableModel, shards: Iterable[tuple[Features, Targets]], calibrations: Sequence[Calibration] = ()
+) -> Score:
+    """How well the model predicts the numbers or class indices of these (X, y).
+
+    Args:
+        calibrations: to use for each shard's rows in turn, in place of the model's own.
+    """
+    classes = model.target.classes
+    calibrations = calibrations or ([model.calibration] if model.calibration else [])
+    total: Any = ClassScore(classes) if classes else RegressionScore()
+    for X, y in shards:
+        for rows, scores in model.blocks(X):
+            if classes:
+                total += ClassScore.of(classes, y[rows], scores, in_turns(calibrations, scores, rows.start))
+            else:
+                total += RegressionScore.of(y[rows], scores[:, 0])
+    return total
+
+
+class LabelledFile:
+    """The rows of a file of any size that have a target, encoded a part at a time. They can be read once.
+
+    The first part is encoded at once, so that a file that does not suit the model fails before any long work.
+    """
+
+    def __init__(self, model: TableModel, file: Path | Table, reading: Reading, notes: Notes) -> None:
+        self.rows_read = 0
+        self._parts = self._encoded(model, file, reading, notes)
+        self._first = next(self._parts)
+
+    def _encoded(
+        self, model: TableModel, file: Path | Table, reading: Reading, notes: Notes
+    ) -> Iterator[tuple[Features, Targets]]:
+        with notes.on_parts(iter([file]) if isinstance(file, Table) else model.read_parts(file, reading)) as tables:
+            for table in tables:
+                X, (y, rows) = model.matrix(table), model.target.read(table)
+                self.rows_read += len(table)
+                yield take(X, rows), y[rows]
+
+    def __iter__(self) -> Iterator[tuple[Features, Targets]]:
+        return chain([self._first], self._parts)
+
+
+def figures(model: TableModel, score: Score, guess: float | None = None) -> dict[str, Any]:
+    """What --json prints of a score; nothing if it has no rows. The baseline always says `guess`."""
+    if not score.rows:
+        return {}
+    return score.figures(guess, model.calibration) if isinstance(score, ClassScore) else score.figures(guess)
+
+
+def score_title(rows: int, test: Path | None = None) -> str:
+    return f"Score on the {rows:,} rows of {test.name}" if test else f"Score on {rows:,} held-out rows"

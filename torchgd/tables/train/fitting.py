@@ -1,0 +1,184 @@
+"""Fitting a learner to encoded rows. Linear models go straight to the solvers, which need no scikit-learn."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchgd.formulas import losses
+from torchgd.formulas.objective import Objective
+from torchgd.formulas.penalties import Penalty
+from torchgd.history import Callback
+from torchgd.matrix.arrays import Features, Targets, Vector, Weights, as_dense
+from torchgd.matrix.rows import MemoryRows, Rows
+from torchgd.progress import Linear, watch
+from torchgd.solvers.linear import prepare
+from torchgd.solvers.solution import Settings, Solution
+from torchgd.tables.model.predictor import Predictor, describe_estimator, described
+from torchgd.tables.model.table_model import TableModel
+from torchgd.tables.train.checkpoint import FitCheckpoint
+from torchgd.tables.train.options import LINEAR, WITH_C, Kind, Learner
+from torchgd.tables.train.sources import EncodedRows
+
+MAX_DENSE_CELLS = 200_000_000
+ESTIMATOR_OF = {
+    Kind.SVM: "LinearSVMClassifier",
+    Kind.LOGISTIC: "LogisticRegression",
+    Kind.ADALINE: "AdalineClassifier",
+    Kind.REGRESSION: "LinearRegressor",
+    Kind.KERNEL_SVM: "KernelSVMClassifier",
+}
+
+
+class TooLarge(ValueError):
+    """This kind of model cannot take data of this size."""
+
+
+class Fit(NamedTuple):
+    """A fitted model, its settings, and the solver's own account of it where it is linear."""
+
+    model: TableModel
+    learner: Learner
+    solution: Solution | None
+
+
+def objective_of(learner: Learner, outputs: int) -> Objective:
+    loss = losses.huber(None) if learner.loss == "huber" else losses.SQUARED
+    if learner.model in WITH_C:
+        loss = losses.SQUARED_HINGE if learner.model == Kind.SVM else losses.SOFTMAX if outputs > 1 else losses.LOGISTIC
+    strength = 1 / (learner.C or 1) if learner.model in WITH_C else learner.alpha or 0.0
+    return Objective(loss, Penalty(strength, learner.l1_ratio or 0.0))
+
+
+def settings_of(learner: Learner, seed: int = 0, epochs: int | None = None) -> Settings:
+    return Settings(learner.solver or "auto", passes=epochs, seed=seed, device=learner.device)
+
+
+def parameters_of(learner: Learner, seed: int) -> dict[str, Any]:
+    """The arguments that make the learner's estimator."""
+    given = {name: value for name, value in learner.given().items() if name not in ("model", "cv", "balanced")}
+    return given | {"random_state": seed}
+
+
+def row_weights(learner: Learner, rows: EncodedRows, y: Targets) -> Vector | None:
+    if not learner.balanced:
+        return None
+    return (len(rows) / np.count_nonzero(rows.sizes) / np.maximum(rows.sizes, 1))[y]
+
+
+def solver_rows(learner: Learner, rows: EncodedRows, within: Vector | None = None) -> Rows:
+    """The rows as the solvers take them. Classes that have no row are passed over.
+
+    Args:
+        within: the lowest and the highest target of a regression's rows. Any others get the weight 0.
+    """
+    present = rows.sizes > 0
+    classes, places = int(present.sum()), present.cumsum() - 1
+    if rows.model.target.classes and classes < 2:
+        raise ValueError("the split leaves only one class to train on. Hold out other rows, or fewer")
+    outputs = classes if classes > 2 else 1
+
+    def read(index: int) -> tuple[Features, Targets, Vector | None]:
+        X, y = rows.read(index)
+        if within is not None:
+            return X, y, 1.0 * (y == y.clip(*within)).ravel()
+        return X, y if present.all() else places[y], row_weights(learner, rows, y)
+
+    X, y, weights = read(0)
+    if not rows.streamed:
+        return MemoryRows(X, y, outputs, weights)
+    return Rows(read, rows.shards, X.shape[1], outputs, rows.ranks)
+
+
+def fit(
+    learner: Learner,
+    rows: EncodedRows,
+    settings: Settings,
+    callbacks: Sequence[Callback] = (),
+    start: Weights | None = None,
+    checkpoint: FitCheckpoint | None = None,
+) -> Fit:
+    """Fit a model whose kind and penalty are settled.
+
+    Args:
+        start: weights to go on from. They are not used if they have another shape, as with a larger vocabulary.
+    """
+    problem, solution = solver_rows(learner, rows), None
+    if learner.model not in LINEAR or (learner.model, learner.C) == (Kind.SVM, math.inf):
+        predictor = _fit_estimator(learner, rows, settings.seed, callbacks)
+    else:
+        start = (checkpoint.start if checkpoint else None) or start
+        start = start if start and start[0].shape == (problem.outputs, problem.features) else None
+        prepared = prepare(objective_of(learner, problem.outputs), problem, settings, start)
+        with watch(
+            prepared.method,
+            callbacks,
+            Linear(prepared.task.objective.loss, problem.outputs),
+            problem.read(0)[:2],
+            settings.passes or settings.max_iter,
+            rows=len(rows),
+            rank=rows.ranks.rank,
+            state=checkpoint.watched if checkpoint else None,
+        ) as watcher:
+            if checkpoint:
+                checkpoint.watcher = watcher
+            solution = prepared.run(watcher, checkpoint)
+            watcher.finish(solution.converged)
+        predictor = _linear_predictor(learner, rows, solution, settings.seed)
+    return Fit(replace(rows.model, predictor=predictor, calibration=predictor.own_calibration()), learner, solution)
+
+
+def shortfall(solution: Solution) -> str:
+    distance = f"up to {100 * solution.gap:.2g}%" if solution.gap < 1 else "an unknown distance"
+    passes = "1 pass" if solution.passes == 1 else f"{solution.passes:,} passes"
+    return f"after {passes}, with its objective {distance} above the optimum"
+
+
+def _linear_predictor(learner: Learner, rows: EncodedRows, solution: Solution, seed: int) -> Predictor:
+    weights, bias = np.ascontiguousarray(solution.weights, float), np.asarray(solution.bias, float)
+    fitted: dict[str, Any] = {"coef_": weights[0], "intercept_": float(bias[0])}
+    if rows.model.target.classes:
+        fitted = {"coef_": weights, "intercept_": bias, "classes_": np.flatnonzero(rows.sizes)}
+    fitted |= {"n_features_in_": weights.shape[1], "n_samples_seen_": float(len(rows))}
+    fitted |= {"n_iter_": solution.passes, "duality_gap_": solution.gap}
+    assert learner.model
+    return Predictor(described(ESTIMATOR_OF[learner.model], parameters_of(learner, seed), fitted))
+
+
+def new_estimator(learner: Learner, seed: int, suffix: str = "", **more: Any) -> Any:
+    """The learner's estimator, not yet fitted; with the suffix "CV", the one that chooses its own penalty."""
+    from torchgd import estimators
+
+    assert learner.model
+    kind = getattr(estimators, ESTIMATOR_OF[learner.model] + suffix)
+    return kind(**parameters_of(learner, seed), device=learner.device, **more)
+
+
+def _fit_estimator(learner: Learner, rows: EncodedRows, seed: int, callbacks: Sequence[Callback]) -> Predictor:
+    X, y = rows.read(0)
+    if learner.model == Kind.NAIVE_BAYES:
+        estimator, X = _naive_bayes(X)
+    else:
+        estimator = new_estimator(learner, seed, callbacks=list(callbacks))
+    estimator.fit(X, y, sample_weight=row_weights(learner, rows, y))
+    return Predictor(describe_estimator(estimator) | {"history": None})  # whose times would differ from run to run
+
+
+def _naive_bayes(X: Features) -> tuple[Any, Features]:
+    """The estimator that suits the rows, and the rows as it needs them.
+
+    Both smoothings suit our features: TF-IDF values are well below a count of 1, and a category that a class never has
+    must not rule it out.
+    """
+    from sklearn.naive_bayes import GaussianNB, MultinomialNB
+
+    if X.min() >= 0:
+        return MultinomialNB(alpha=0.1), X
+    if not isinstance(X, np.ndarray) and math.prod(X.shape) > MAX_DENSE_CELLS:
+        raise TooLarge(
+            f"naive Bayes on numbers needs a full matrix, and {X.shape[0]:,} rows of {X.shape[1]:,} features are over "
+            f"the limit of {MAX_DENSE_CELLS:,} cells. Use --ignore on the numbers or on the text"
+        )
+    return GaussianNB(var_smoothing=1e-2), as_dense(X)
