@@ -16,12 +16,13 @@ import torch
 from sklearn.base import is_classifier
 from torch.testing import assert_close
 
-from torchgd import DivergenceError, devices, estimators, fit, nn, optim, parallel
+from torchgd import DivergenceError, estimators, fit, nn, optim
 from torchgd.cli import main
 from torchgd.experiments import sweep
 from torchgd.experiments.mnist import Recipe
 from torchgd.nn.inputs import targets_of
-from torchgd.ranks import Ranks
+from torchgd.runtime import devices, parallel
+from torchgd.runtime.ranks import Ranks
 from torchgd.training.sources import ahead
 
 ESTIMATORS = [getattr(estimators, name) for name in estimators.__all__ if hasattr(getattr(estimators, name), "fit")]
@@ -63,7 +64,8 @@ def test_mnist_takes_the_cpu_for_the_default_runs_and_cuda_for_long_ones_and_the
 
 
 def test_small_work_is_settled_without_loading_torch():
-    code = "import sys; from torchgd.devices import *; assert choose_device('auto', 1) == 'cpu'; sys.modules['torch']"
+    code = "from torchgd.runtime.devices import *; assert choose_device('auto', 1) == 'cpu'"
+    code += "; import sys; sys.modules['torch']"
     assert "KeyError: 'torch'" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from torchgd import parallel
+from torchgd.runtime import parallel
 
 TRAINING = """
 import torch, torchgd
@@ -85,7 +85,7 @@ unchanged()
 """
     after = """
 train()
-torchgd.jit.threads.start_threads()
+torchgd.runtime.jit.threads.start_threads()
 unchanged()
 if not os.fork():
     signal.alarm(30)

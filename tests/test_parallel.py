@@ -1,7 +1,7 @@
 import gc
 import time
 
-from torchgd.parallel import read_ahead
+from torchgd.runtime.parallel import read_ahead
 
 
 def test_reading_ahead_that_is_left_to_the_garbage_collector_still_closes_its_source():

@@ -8,7 +8,7 @@ import safetensors.numpy
 import torch
 from safetensors import safe_open
 
-from torchgd import storage
+from torchgd.runtime import storage
 
 
 @pytest.fixture

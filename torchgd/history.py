@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from torchgd.ranks import ALONE, Ranks
+from torchgd.runtime.ranks import ALONE, Ranks
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

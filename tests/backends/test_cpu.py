@@ -22,10 +22,10 @@ from torchgd.backends.operands import Batches, LinearProblem, TrainedParameter, 
 from torchgd.formulas import rules
 from torchgd.formulas.losses import SQUARED
 from torchgd.formulas.rules import Update
-from torchgd.jit import threads as cpu_threads
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.nn.inputs import as_tensor, csr_matrix
 from torchgd.optim import SGD, SGDM, Adagrad
+from torchgd.runtime.jit import threads as cpu_threads
 
 
 @pytest.fixture
@@ -270,7 +270,7 @@ def test_a_compiled_step_allocates_nothing_after_the_first():
 def test_an_edited_formula_is_never_served_stale(tmp_path, monkeypatch, capsys):
     (program := tmp_path / "program.py").write_text(
         "import sys, torch\n"
-        "from torchgd.jit.compiler import traced_kernel\n"
+        "from torchgd.runtime.jit.compiler import traced_kernel\n"
         "from torchgd.backends.cpu.step import _step\n"
         "from torchgd.formulas.rules import Rule, Update\n"
         "from torchgd.optim import SGD\n"

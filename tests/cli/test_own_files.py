@@ -13,7 +13,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import torchgd
-from torchgd import storage
+from torchgd.runtime import storage
 from torchgd.solvers.solution import Settings
 from torchgd.tables.train import comparison, fitting
 

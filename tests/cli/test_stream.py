@@ -17,8 +17,8 @@ from filelock import FileLock
 from sklearn.datasets import dump_svmlight_file
 
 import torchgd
-from torchgd import storage
 from torchgd.data import Reading
+from torchgd.runtime import storage
 from torchgd.tables.notes import Notes
 from torchgd.tables.read import files, totals
 from torchgd.tables.shards import cache, conversion, shard_file

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-import torchgd.jit
+import torchgd.runtime.jit
 from torchgd.formulas import losses
-from torchgd.jit import cache
-from torchgd.jit.compiler import traced_kernel
-from torchgd.jit.loops import entry
-from torchgd.jit.simd import loop
+from torchgd.runtime.jit import cache
+from torchgd.runtime.jit.compiler import traced_kernel
+from torchgd.runtime.jit.loops import entry
+from torchgd.runtime.jit.simd import loop
 
 
 def _apply(dtype, job, count):
@@ -52,13 +52,13 @@ def test_compiled_loops_call_formulas_and_survive_a_damaged_cache(tmp_path, monk
 
 
 def test_the_key_follows_what_a_function_reaches_and_nothing_else(tmp_path, monkeypatch):
-    monkeypatch.setattr(torchgd.jit, "__path__", [str(tmp_path)])
+    monkeypatch.setattr(torchgd.runtime.jit, "__path__", [str(tmp_path)])
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def key(called="return 1", constant=2, unused="return 3"):
         sources = {
             "far": f"def called(): {called}",
-            "near": "from torchgd.jit import far\ndef near(): return far.called()",
+            "near": "from torchgd.runtime.jit import far\ndef near(): return far.called()",
             "other": f"N = {constant}\ndef unused(): {unused}",
             "top": "from .near import near\nfrom .other import N, unused\ndef top(): return near() + N",
         }
@@ -67,15 +67,15 @@ def test_the_key_follows_what_a_function_reaches_and_nothing_else(tmp_path, monk
         importlib.invalidate_caches()
         cache._source_digest.cache_clear()
         try:
-            return cache.source_key(importlib.import_module("torchgd.jit.top").top)
+            return cache.source_key(importlib.import_module("torchgd.runtime.jit.top").top)
         finally:
             for name in sources:
-                del sys.modules[f"torchgd.jit.{name}"], vars(torchgd.jit)[name]
+                del sys.modules[f"torchgd.runtime.jit.{name}"], vars(torchgd.runtime.jit)[name]
 
     assert key() == key(unused="return 4")
     assert len({key(), key(called="return 5"), key(constant=6)}) == 3
 
 
 def test_compiling_loads_no_torch():
-    code = "import sys, torchgd.jit.loops, torchgd.matrix.packing; assert 'torch' not in sys.modules"
+    code = "import sys, torchgd.runtime.jit.loops, torchgd.matrix.packing; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -16,7 +16,8 @@ from sklearn.base import clone
 from sklearn.model_selection import KFold
 
 import torchgd
-from torchgd import estimators, nn, storage
+from torchgd import estimators, nn
+from torchgd.runtime import storage
 
 # Each folder was written once, by the release that brought its format in. Never write them again: add files instead.
 STORED = {

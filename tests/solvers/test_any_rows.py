@@ -21,7 +21,7 @@ from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
 from torchgd.matrix import rows as rows_module
 from torchgd.matrix.rows import MemoryRows, Rows
-from torchgd.ranks import ALONE
+from torchgd.runtime.ranks import ALONE
 from torchgd.solvers import curvature, smooth
 from torchgd.solvers.linear import solve
 from torchgd.solvers.ridge import choose_ridge

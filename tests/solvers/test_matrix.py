@@ -3,9 +3,9 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
 
-from torchgd.jit.loops import entry
 from torchgd.matrix.compiled import add_outer_products, column_sums, score_rows
 from torchgd.matrix.design import as_matrix
+from torchgd.runtime.jit.loops import entry
 
 _add_outer_products = entry(lambda X, rows, factors, gram: add_outer_products(X, len(rows), rows, factors, gram))
 

@@ -14,9 +14,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from torchgd import fit, storage
+from torchgd import fit
 from torchgd.nn import Adaline
 from torchgd.optim import SGDM
+from torchgd.runtime import storage
 from torchgd.training.sources import mapped
 
 EPOCHS, KILLS = 60, 20

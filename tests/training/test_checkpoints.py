@@ -15,10 +15,11 @@ from torch.optim import lr_scheduler as schedulers
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchgd import Callback, EarlyStopping, LossPlateau, WeightsSettled, fit, storage
+from torchgd import Callback, EarlyStopping, LossPlateau, WeightsSettled, fit
 from torchgd.nn import Adaline, LinearSVM
 from torchgd.optim import SGD, SGDM, Adagrad, RandomSearch
 from torchgd.report import TensorBoard
+from torchgd.runtime import storage
 from torchgd.training import fused
 
 

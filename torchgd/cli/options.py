@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from torchgd import devices
+from torchgd.runtime import devices
 
 
 class OptimizerName(StrEnum):

@@ -36,7 +36,7 @@ def predict(
     keep: Keep = None,
 ) -> None:
     """Write a prediction for each row of a file, or for each picture, as CSV on standard output."""
-    from torchgd.parallel import read_ahead
+    from torchgd.runtime.parallel import read_ahead
     from torchgd.tables.model.model_file import open_model
     from torchgd.tables.model.predictions import Wanted, predictions_csv
     from torchgd.tables.notes import Notes

@@ -25,13 +25,13 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.class_weight import compute_class_weight
 
 from torchgd import report
-from torchgd.devices import choose_device
 from torchgd.estimators import inputs
 from torchgd.formulas.kernels import KERNELS
 from torchgd.history import CallbackLike, as_callbacks
 from torchgd.matrix.arrays import Features, Targets, Vector
 from torchgd.matrix.rows import MemoryRows
 from torchgd.progress import Linear, Watcher, watch
+from torchgd.runtime.devices import choose_device
 from torchgd.solvers.solution import Solution
 
 if TYPE_CHECKING:

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.utils.metaestimators import available_if
 
-from torchgd.devices import choose_device
 from torchgd.estimators import inputs
 from torchgd.estimators.base import Classifier, Estimator, Validation
 from torchgd.formulas.objective import Objective
@@ -15,6 +14,7 @@ from torchgd.matrix.arrays import Features, Vector, Weights
 from torchgd.matrix.rows import MemoryRows
 from torchgd.matrix.scores import best_outputs, linear_scores
 from torchgd.progress import Linear
+from torchgd.runtime.devices import choose_device
 from torchgd.solvers.linear import prepare
 from torchgd.solvers.solution import GRADIENT_METHODS, Settings, Solution
 

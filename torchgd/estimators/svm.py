@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import ArrayLike
 
-from torchgd.devices import KERNEL_SOLVER, choose_device
 from torchgd.estimators import inputs
 from torchgd.estimators.base import Classifier, Validation, constraints
 from torchgd.estimators.linear import LinearClassifier
@@ -24,6 +23,7 @@ from torchgd.matrix.one_vs_one import Pairs
 from torchgd.matrix.rows import MemoryRows
 from torchgd.matrix.scores import linear_scores
 from torchgd.progress import Watcher
+from torchgd.runtime.devices import KERNEL_SOLVER, choose_device
 from torchgd.solvers.kernel_svm.solver import KernelSolver
 from torchgd.solvers.linear import SVM_METHODS, solve
 from torchgd.solvers.solution import GRADIENT_METHODS, Settings, Solution

@@ -17,10 +17,10 @@ from torchgd import optim
 from torchgd.data.mnist import ImageSet
 from torchgd.history import History
 from torchgd.nn import Adaline, LinearModel, LinearSVM, SoftmaxRegression
-from torchgd.ranks import ALONE, Ranks
 from torchgd.report import ProgressBar, TensorBoard
 from torchgd.report.progress import Bars
 from torchgd.report.terminal import note
+from torchgd.runtime.ranks import ALONE, Ranks
 from torchgd.training.sweeps import Prepared
 
 if TYPE_CHECKING:

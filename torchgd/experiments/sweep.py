@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import torch
 
 import torchgd
-from torchgd import devices
 from torchgd.backends.cuda.streams import on_own_stream
 from torchgd.experiments.mnist import MODELS, Images, Recipe, Result, accuracy, run
-from torchgd.parallel import thread_count
 from torchgd.report.progress import Bars
 from torchgd.report.terminal import Section, note
+from torchgd.runtime import devices
+from torchgd.runtime.parallel import thread_count
 from torchgd.training.sweeps import side_by_side
 
 SETTINGS = ("loss", "C", "epochs", "batch_size", "lr", "momentum", "weight_decay", "seed")

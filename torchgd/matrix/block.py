@@ -7,7 +7,7 @@ import scipy.sparse
 
 from torchgd.formulas.operations import Number
 from torchgd.matrix.arrays import Features, Floats, Targets, Vector, signs_of, sparse_view
-from torchgd.parallel import kept
+from torchgd.runtime.parallel import kept
 
 FEW_OUTPUTS = 32  # up to here each output's scores lie together, as NumPy is slow to sum along a short axis
 

@@ -7,8 +7,6 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from torchgd.jit.compiler import call, traced_kernel
-from torchgd.jit.loops import address, bits, entry, inner, prefetch
 from torchgd.matrix.arrays import Features, Indices, Vector
 from torchgd.matrix.packing import pack_rows
 from torchgd.matrix.row_kernels import (
@@ -22,6 +20,8 @@ from torchgd.matrix.row_kernels import (
     DOT_LINES,
     operate,
 )
+from torchgd.runtime.jit.compiler import call, traced_kernel
+from torchgd.runtime.jit.loops import address, bits, entry, inner, prefetch
 
 PACKED_ENTRIES = 1 << 20
 

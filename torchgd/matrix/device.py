@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchgd.matrix.arrays import Features, Floats, Targets, Vector
 from torchgd.matrix.block import Block
-from torchgd.parallel import kept
+from torchgd.runtime.parallel import kept
 
 
 class DeviceBlock(Block):

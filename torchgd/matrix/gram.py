@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from torchgd.matrix.arrays import Features, Floats, Indices, Vector, as_dense
-from torchgd.parallel import over_blocks
+from torchgd.runtime.parallel import over_blocks
 
 BLOCK_ELEMENTS = 1 << 17
 NARROW, FEW_OUTPUTS = 256, 16  # columns

@@ -10,12 +10,12 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from torchgd.formulas.kernels import Kernel
-from torchgd.jit.compiler import traced_kernel
-from torchgd.jit.loops import entry
-from torchgd.jit.records import Doubles, Integers, Reals, Word, words
-from torchgd.jit.simd import LINE_BYTES, Pointer, Value, Variable, loop, strides, when
 from torchgd.matrix.arrays import Floats
 from torchgd.matrix.packing import PackedRows
+from torchgd.runtime.jit.compiler import traced_kernel
+from torchgd.runtime.jit.loops import entry
+from torchgd.runtime.jit.records import Doubles, Integers, Reals, Word, words
+from torchgd.runtime.jit.simd import LINE_BYTES, Pointer, Value, Variable, loop, strides, when
 
 PANEL_BYTES = 4 * LINE_BYTES  # in one line of a panel
 RESERVED_LINES = 2  # before the features' own: a line of zeros, and the results of a panel that is not full

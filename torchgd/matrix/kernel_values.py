@@ -16,7 +16,7 @@ from torchgd.formulas.operations import Number
 from torchgd.matrix import kernel_loops
 from torchgd.matrix.arrays import Features, Floats, Indices, Vector, as_dense, moved, row_view
 from torchgd.matrix.packing import PackedRows, pack_rows
-from torchgd.parallel import side_by_side
+from torchgd.runtime.parallel import side_by_side
 
 BLOCK_VALUES = 1 << 19  # numbers that are worked on at a time: 2 MiB of float32, which stays in cache
 BLOCK_COLUMNS = 256  # the fewest rows on the right with which a matrix product runs at full speed

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from torchgd.matrix.arrays import Features, Indices, Vector, row_view
 from torchgd.matrix.kernel_values import BLOCK_VALUES, KernelSpace, Points
-from torchgd.parallel import side_by_side
+from torchgd.runtime.parallel import side_by_side
 
 FEWEST_ROWS, MOST_ROWS = 32, 1024  # that are predicted at a time. The more pairs, the fewer fit in cache
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from torchgd.jit.compiler import traced_kernel
-from torchgd.jit.records import Integers, Reals, Word, words
-from torchgd.jit.simd import HAS_AVX512, Value, Variable, loop, register_lanes, strides, when
-from torchgd.jit.threads import available_threads, run_parts
+from torchgd.runtime.jit.compiler import traced_kernel
+from torchgd.runtime.jit.records import Integers, Reals, Word, words
+from torchgd.runtime.jit.simd import HAS_AVX512, Value, Variable, loop, register_lanes, strides, when
+from torchgd.runtime.jit.threads import available_threads, run_parts
 
 UNROLL = 8  # a packed row is filled with zero entries to a multiple of this, so that loops over it need no remainder
 MAX_DENSITY = 0.3  # measured: with more non-zeros, dense loops are as quick

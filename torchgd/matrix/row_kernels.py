@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.jit.simd import Pointer, Value, Variable, lanes_of, loop, strides, when
+from torchgd.runtime.jit.simd import Pointer, Value, Variable, lanes_of, loop, strides, when
 
 DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS, ADD_OUTER, DOT_EACH, DOT_LINES, ADD_LINES = range(8)
 GROUP = 8  # rows whose outer products are added at once

@@ -17,8 +17,8 @@ from torchgd.formulas.losses import Loss
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights, evenly_spaced, moved, row_view, stored_values
 from torchgd.matrix.block import FEW_OUTPUTS, Block
-from torchgd.parallel import kept, over_blocks
-from torchgd.ranks import ALONE, Ranks
+from torchgd.runtime.parallel import kept, over_blocks
+from torchgd.runtime.ranks import ALONE, Ranks
 
 if TYPE_CHECKING:
     from torchgd.matrix.design import Design

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from torchgd.matrix.arrays import Features, Indices, Vector, require_finite, stored_values
-from torchgd.parallel import over_blocks
+from torchgd.runtime.parallel import over_blocks
 
 BLOCK_ENTRIES = 1 << 17
 COMPILED_ENTRIES = 1 << 19  # fewer are not worth calling compiled code for

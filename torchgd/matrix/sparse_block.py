@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from torchgd.jit.compiler import traced_kernel
-from torchgd.jit.records import Integers, Reals, Word, words
-from torchgd.jit.simd import Pointer, Value, Variable, loop, strides, when
 from torchgd.matrix.arrays import Floats
 from torchgd.matrix.block import Block
 from torchgd.matrix.packing import PackedRows, pack_rows
-from torchgd.parallel import kept
+from torchgd.runtime.jit.compiler import traced_kernel
+from torchgd.runtime.jit.records import Integers, Reals, Word, words
+from torchgd.runtime.jit.simd import Pointer, Value, Variable, loop, strides, when
+from torchgd.runtime.parallel import kept
 
 TILE = 32  # outputs that are held in registers at a time
 AHEAD = 12  # entries: the weights of a wide model are far beyond the cache, and are asked for this long before use

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchgd.devices import require_float64
 from torchgd.formulas.kernels import KERNELS, Kernel
 from torchgd.formulas.losses import HINGE
 from torchgd.matrix.arrays import Features, Indices, Vector
@@ -14,6 +13,7 @@ from torchgd.matrix.kernel_values import KernelSpace, Points, gamma_value
 from torchgd.matrix.one_vs_one import Pairs
 from torchgd.nn.inputs import Data, as_array, as_features, as_tensor
 from torchgd.nn.linear import LinearModel, check_reduction
+from torchgd.runtime.devices import require_float64
 
 SMALLEST_EIGENVALUE = 1e-10  # of the largest: directions below it are rounding, or for the sigmoid not convex
 MOST_CENTRES = 16384  # of a KernelSVM, whose matrices then take 2 GiB each

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from torchgd.ranks import under_torchrun
+from torchgd.runtime.ranks import under_torchrun
 
 # Not printable to Python, but part of ordinary writing: joiners in Persian and Hindi, and other spaces.
 KEPT = "\n\u200b\u200c\u200d\u00a0\u202f\u3000"

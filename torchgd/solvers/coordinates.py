@@ -11,9 +11,9 @@ import numpy as np
 from scipy.linalg import lapack
 
 from torchgd.formulas.penalties import Penalty, proximal_step
-from torchgd.jit.loops import entry
 from torchgd.matrix.arrays import Vector
 from torchgd.matrix.compiled import Matrix, add_weighted_row, as_matrix, dot
+from torchgd.runtime.jit.loops import entry
 
 ROUNDS, SWEEPS = 40, 5  # at most so many rounds of so many sweeps
 ROUGH = 0.1  # an accuracy at which the weights that are zero need no second look

@@ -15,12 +15,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from torchgd.devices import LOGISTIC_SOLVER, SVM_SOLVER, choose_device
 from torchgd.formulas.losses import HINGE, SQUARED, SQUARED_HINGE
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Weights
 from torchgd.matrix.rows import MemoryRows, Rows
 from torchgd.progress import Watcher
+from torchgd.runtime.devices import LOGISTIC_SOLVER, SVM_SOLVER, choose_device
 from torchgd.solvers import least_squares
 from torchgd.solvers.curvature import pass_work, plan_for
 from torchgd.solvers.robust import ROUND_ITERATIONS, with_threshold

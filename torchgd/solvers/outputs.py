@@ -8,8 +8,8 @@ import numpy as np
 
 from torchgd.matrix.arrays import Vector, Weights
 from torchgd.matrix.design import Design
-from torchgd.parallel import side_by_side
 from torchgd.progress import Watcher
+from torchgd.runtime.parallel import side_by_side
 
 
 class Solver(Protocol):

@@ -13,7 +13,7 @@ import numpy as np
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Vector, Weights
 from torchgd.matrix.rows import MemoryRows
-from torchgd.parallel import side_by_side
+from torchgd.runtime.parallel import side_by_side
 from torchgd.solvers.linear import solve, takes_compiled_svm
 from torchgd.solvers.solution import Settings, Solution, default_tol
 

@@ -11,7 +11,7 @@ from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Floats, Indices, Vector, as_dense, is_rounding, rounding_of
 from torchgd.matrix.gram import centred_row_products, summed_gram
 from torchgd.matrix.rows import Rows, Sums
-from torchgd.parallel import side_by_side
+from torchgd.runtime.parallel import side_by_side
 from torchgd.solvers.curvature import Drawn, Plan
 
 Inverse: TypeAlias = Callable[[Floats], Floats]  # of a symmetric matrix, applied to each row of its argument

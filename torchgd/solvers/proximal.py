@@ -16,7 +16,7 @@ from torchgd.matrix.arrays import Indices, Vector, Weights, rounding_of
 from torchgd.matrix.compiled import add_rows, as_matrix, matrix_of, score_rows
 from torchgd.matrix.gram import Augmented, about_mean
 from torchgd.matrix.rows import MemoryRows
-from torchgd.parallel import kept, one_blas_thread, side_by_side
+from torchgd.runtime.parallel import kept, one_blas_thread, side_by_side
 from torchgd.solvers.coordinates import ROUGH, Quadratic, minimise, minimise_by_gram
 from torchgd.solvers.curvature import FREE_WORK, bounded_curvature
 from torchgd.solvers.line_search import ARMIJO

@@ -15,7 +15,7 @@ from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Floats, Vector, Weights, require_finite, rounding_of, stored_values
 from torchgd.matrix.block import Block
 from torchgd.matrix.rows import Rows, Sums
-from torchgd.parallel import one_blas_thread
+from torchgd.runtime.parallel import one_blas_thread
 from torchgd.solvers.curvature import FREE_WORK, Plan, bounded_curvature, measure, pass_work, plan_for
 from torchgd.solvers.lbfgs import Memory, dots
 from torchgd.solvers.line_search import Mask, Trial

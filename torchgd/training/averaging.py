@@ -11,7 +11,7 @@ from torch import Tensor
 from torchgd.backends.operands import Batches
 from torchgd.backends.precision import working_dtype
 from torchgd.nn import LinearModel
-from torchgd.ranks import Ranks
+from torchgd.runtime.ranks import Ranks
 from torchgd.training.engine import Engine
 from torchgd.training.snapshots import assign, held_parameters, tensors_of, trained_parameters
 from torchgd.training.task import Task

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 
-from torchgd import storage
 from torchgd.history import StoppingRule
+from torchgd.runtime import storage
 from torchgd.training.rows import TensorRows
 from torchgd.training.settings import by_name, differences, optimizer_settings
 from torchgd.training.snapshots import Average, assign, held_parameters

@@ -11,7 +11,7 @@ from torchgd.formulas.losses import HINGE
 from torchgd.history import History
 from torchgd.nn import LinearModel, LinearSVM
 from torchgd.nn.inputs import targets_of
-from torchgd.ranks import Ranks
+from torchgd.runtime.ranks import Ranks
 from torchgd.training.closed_form import against_model
 from torchgd.training.criterion import Criterion, in_mode
 from torchgd.training.rows import TensorRows

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchgd.formulas.losses import CollapsedWeightsWarning
 from torchgd.history import Callback, History, Run, StoppingRule, as_callbacks
 from torchgd.nn.inputs import Data
-from torchgd.ranks import ALONE
+from torchgd.runtime.ranks import ALONE
 from torchgd.training.checkpoint import Checkpoint
 from torchgd.training.criterion import Criterion, LossFunction, in_mode
 from torchgd.training.divergence import DivergenceError, has_collapsed, is_plain_hinge

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import distributed
 
-from torchgd.ranks import Ranks, under_torchrun
+from torchgd.runtime.ranks import Ranks, under_torchrun
 
 
 def joined() -> Ranks:

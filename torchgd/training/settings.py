@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchgd.history import Run
-from torchgd.ranks import Ranks
+from torchgd.runtime.ranks import Ranks
 from torchgd.training.snapshots import trained_parameters
 from torchgd.training.stopping import Patient
 

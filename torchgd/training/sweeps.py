@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from torchgd import parallel
+from torchgd.runtime import parallel
 from torchgd.training.interrupts import interrupted_by
 from torchgd.training.rows import Prepared
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchgd.nn.inputs import Data
-from torchgd.ranks import ALONE
+from torchgd.runtime.ranks import ALONE
 from torchgd.training.criterion import Criterion
 from torchgd.training.rows import TensorRows, all_finite
 from torchgd.training.snapshots import trained_parameters

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch.optim import Optimizer
 
 from torchgd.history import Run
-from torchgd.ranks import Ranks
+from torchgd.runtime.ranks import Ranks
 from torchgd.training.averaging import RankAveraging
 from torchgd.training.divergence import DivergenceCheck
 from torchgd.training.engine import Engine

@@ -11,7 +11,7 @@ import numpy as np
 from torchgd.backends.cpu.labels import prefetch_labels
 from torchgd.backends.cpu.records import Block, Part
 from torchgd.backends.cpu.tiles import Tile, dot_products, masked_strides, tiles
-from torchgd.jit.simd import REGISTERS, Value, Variable, loop, register_lanes, strides, when
+from torchgd.runtime.jit.simd import REGISTERS, Value, Variable, loop, register_lanes, strides, when
 
 TILE_ROWS, TILE_OUTPUTS, TILE_VECTORS = 4, 3, 4
 SCORED_OUTPUTS = REGISTERS // TILE_ROWS * 3 // 4  # in a tile of scores, whose sums take ¾ of the registers

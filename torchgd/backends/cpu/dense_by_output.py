@@ -10,7 +10,7 @@ import numpy as np
 from torchgd.backends.cpu.labels import prefetch_labels
 from torchgd.backends.cpu.records import Block, Part
 from torchgd.backends.cpu.tiles import Tile, tiles
-from torchgd.jit.simd import LINE_BYTES, REGISTERS, Pointer, Value, loop, register_lanes, strides, when
+from torchgd.runtime.jit.simd import LINE_BYTES, REGISTERS, Pointer, Value, loop, register_lanes, strides, when
 
 BLOCK = 64
 TILE_VECTORS = 3

@@ -14,8 +14,8 @@ from torchgd.backends.cpu.updates import Updates
 from torchgd.backends.cpu.workspace import Geometry, Workspace, buffers
 from torchgd.backends.operands import Batches, EpochKernel, LinearProblem, TrainedParameter, WorkspaceCache
 from torchgd.formulas.rules import RUNNING_MEAN, Update
-from torchgd.jit.records import words
-from torchgd.jit.threads import available_threads, run_parts, start_threads
+from torchgd.runtime.jit.records import words
+from torchgd.runtime.jit.threads import available_threads, run_parts, start_threads
 
 
 def suits(problem: LinearProblem, batch_size: int) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 
 from torchgd.backends.cpu.records import Block, Part
 from torchgd.backends.cpu.tiles import joined
-from torchgd.jit.simd import Value, Variable, when
+from torchgd.runtime.jit.simd import Value, Variable, when
 
 
 def targets(part: Part, rows: list[Value], output: Value, lanes: int) -> Value:

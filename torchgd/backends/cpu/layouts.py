@@ -17,10 +17,10 @@ from torchgd.backends.cpu.workspace import Geometry, WeightBlock, round_up
 from torchgd.backends.operands import LinearProblem, Memo
 from torchgd.backends.precision import numpy_dtype
 from torchgd.formulas.rules import Update
-from torchgd.jit.compiler import NativeFunction, traced_kernel
-from torchgd.jit.simd import register_lanes
-from torchgd.jit.threads import available_threads
 from torchgd.matrix.packing import MAX_DENSITY, PackedRows, pack_rows, sampled_density
+from torchgd.runtime.jit.compiler import NativeFunction, traced_kernel
+from torchgd.runtime.jit.simd import register_lanes
+from torchgd.runtime.jit.threads import available_threads
 
 RowArrays: TypeAlias = tuple[NDArray | int, NDArray | int, NDArray | int, NDArray | int]  # the first fields of a `Part`
 

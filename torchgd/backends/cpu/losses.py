@@ -11,7 +11,7 @@ from torchgd.backends.cpu.labels import batch_share, row_weights, targets
 from torchgd.backends.cpu.records import Block, Part
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.operations import evaluate
-from torchgd.jit.simd import Pointer, Value, Variable, loop
+from torchgd.runtime.jit.simd import Pointer, Value, Variable, loop
 
 _ARITHMETIC: tuple[Callable, ...] = operator.add, operator.sub, operator.mul, operator.truediv, operator.pow
 

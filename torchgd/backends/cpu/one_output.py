@@ -11,7 +11,7 @@ from torchgd.backends.cpu.records import Block, Part
 from torchgd.backends.cpu.tiles import dot_products, masked_strides
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.operations import evaluate
-from torchgd.jit.simd import Value, Variable, loop, register_lanes, when
+from torchgd.runtime.jit.simd import Value, Variable, loop, register_lanes, when
 
 MAX_GROUP = 8  # rows; each needs a register for its address
 AHEAD_BYTES, MOST_AHEAD = 8192, 32  # how far on rows are prefetched

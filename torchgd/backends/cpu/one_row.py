@@ -14,8 +14,8 @@ from torchgd.backends.cpu.tiles import dot_products, masked_strides
 from torchgd.backends.cpu.updates import Updater, Updates
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.operations import evaluate
-from torchgd.jit.processor import subnormals_flushed
-from torchgd.jit.simd import Pointer, Value, Variable, loop, register_lanes, when
+from torchgd.runtime.jit.processor import subnormals_flushed
+from torchgd.runtime.jit.simd import Pointer, Value, Variable, loop, register_lanes, when
 
 AHEAD_BYTES, MOST_AHEAD = 4096, 16  # how far on rows are prefetched
 

@@ -13,8 +13,8 @@ from torchgd.backends.cpu.labels import prefetch_labels
 from torchgd.backends.cpu.records import Block, Part, UpdateCall
 from torchgd.backends.cpu.updates import Updater
 from torchgd.formulas.rules import Update
-from torchgd.jit.simd import Value, Variable, lanes_of, loop, register_lanes, strides, when
 from torchgd.matrix.packing import UNROLL
+from torchgd.runtime.jit.simd import Value, Variable, lanes_of, loop, register_lanes, strides, when
 
 TILE_VECTORS = 6
 LOOK_AHEAD = 3  # rows whose entries are prefetched; their bounds are prefetched from twice as far

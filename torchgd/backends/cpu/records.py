@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.jit.records import Doubles, Integers, Reals, Word
-from torchgd.jit.simd import Pointer, Value
+from torchgd.runtime.jit.records import Doubles, Integers, Reals, Word
+from torchgd.runtime.jit.simd import Pointer, Value
 
 
 class Job(NamedTuple):

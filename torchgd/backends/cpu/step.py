@@ -13,10 +13,10 @@ from torchgd.backends.operands import Operands
 from torchgd.backends.precision import numpy_dtype
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Update
-from torchgd.jit.compiler import traced_kernel
-from torchgd.jit.records import Integers, Word
-from torchgd.jit.simd import CPU_FEATURES, Value, Variable, loop, when
-from torchgd.jit.threads import available_threads, run_parts
+from torchgd.runtime.jit.compiler import traced_kernel
+from torchgd.runtime.jit.records import Integers, Word
+from torchgd.runtime.jit.simd import CPU_FEATURES, Value, Variable, loop, when
+from torchgd.runtime.jit.threads import available_threads, run_parts
 
 ELEMENTS_PER_THREAD = 32768  # fewer take less time than waking a thread
 SIZE, COUNTER, TENSORS = range(3)  # the table has a row for each parameter: see `Operands.addresses`

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from torchgd.jit.simd import Pointer, Value, Variable, loop, register_lanes, when
+from torchgd.runtime.jit.simd import Pointer, Value, Variable, loop, register_lanes, when
 
 LONE_VECTORS = 4
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from torchgd.backends.cpu.records import Block, Job, Part, UpdateCall
 from torchgd.backends.cpu.updates import Updates
-from torchgd.jit.compiler import call_traced, on_stack
-from torchgd.jit.processor import SharedCounter, subnormals_flushed
-from torchgd.jit.simd import LINE_BYTES, Pointer, Value, Variable, loop, register_lanes, when
+from torchgd.runtime.jit.compiler import call_traced, on_stack
+from torchgd.runtime.jit.processor import SharedCounter, subnormals_flushed
+from torchgd.runtime.jit.simd import LINE_BYTES, Pointer, Value, Variable, loop, register_lanes, when
 
 COUNTER_PITCH = 128  # integers, so that no counter's cache line is prefetched with another's
 PATIENCE = 256  # spins, a few microseconds, after which a thread offers to do another's part

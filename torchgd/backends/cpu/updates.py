@@ -8,7 +8,7 @@ import numpy as np
 from torchgd.backends.cpu.records import UpdateCall
 from torchgd.backends.precision import apply_with_carry, own_carry
 from torchgd.formulas.rules import Update
-from torchgd.jit.simd import Pointer, Value, lanes_of, strides
+from torchgd.runtime.jit.simd import Pointer, Value, lanes_of, strides
 
 BFLOAT16 = np.dtype(np.uint16)  # see `numpy_dtype`
 

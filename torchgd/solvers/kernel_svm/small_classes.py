@@ -8,11 +8,11 @@ import threading
 
 import numpy as np
 
-from torchgd.jit.loops import entry
 from torchgd.matrix.arrays import Floats, Indices, Vector
 from torchgd.matrix.kernel_loops import transpose
 from torchgd.matrix.kernel_values import KernelSpace
-from torchgd.parallel import side_by_side, thread_count
+from torchgd.runtime.jit.loops import entry
+from torchgd.runtime.parallel import side_by_side, thread_count
 from torchgd.solvers.kernel_svm.dual import Dual
 from torchgd.solvers.kernel_svm.smo import Subproblem, take_steps
 from torchgd.solvers.kernel_svm.working_set import NEW_ROWS

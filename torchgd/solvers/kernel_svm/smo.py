@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.jit.loops import bits, entry, inner
 from torchgd.matrix.arrays import Floats, Indices, Vector
+from torchgd.runtime.jit.loops import bits, entry, inner
 
 # Compilers vectorise the maximum of integers, but not a search for its position. So the position goes into the lowest
 # bits of each number, which changes it by under a part in a billion.

@@ -17,8 +17,8 @@ from torchgd.formulas.kernels import Kernel
 from torchgd.matrix.arrays import Indices, Vector, Weights
 from torchgd.matrix.kernel_values import KernelSpace
 from torchgd.matrix.rows import MemoryRows
-from torchgd.parallel import one_blas_thread
 from torchgd.progress import Watcher
+from torchgd.runtime.parallel import one_blas_thread
 from torchgd.solvers.kernel_svm.dual import Assessment, Dual, Mask
 from torchgd.solvers.kernel_svm.small_classes import solve_small_pairs
 from torchgd.solvers.kernel_svm.working_set import PRECISION, WorkingSets

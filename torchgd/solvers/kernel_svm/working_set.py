@@ -6,7 +6,7 @@ import numpy as np
 
 from torchgd.matrix.arrays import Indices, Vector
 from torchgd.matrix.kernel_values import KernelSpace
-from torchgd.parallel import side_by_side, thread_count
+from torchgd.runtime.parallel import side_by_side, thread_count
 from torchgd.solvers.kernel_svm.dual import Assessment, Dual, Mask
 from torchgd.solvers.kernel_svm.interior_point import solve_exactly
 from torchgd.solvers.kernel_svm.smo import Subproblem, take_steps

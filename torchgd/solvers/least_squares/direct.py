@@ -13,7 +13,7 @@ from scipy.linalg import lapack
 
 from torchgd.matrix.arrays import Features, Floats, Vector, as_dense, is_rounding, require_finite
 from torchgd.matrix.gram import BLOCK_ELEMENTS, Augmented, about_mean, centred_row_products, summed_gram
-from torchgd.parallel import over_blocks
+from torchgd.runtime.parallel import over_blocks
 
 FLOAT32_WORK = 1 << 31  # multiply-adds above which float32 data has float32 products, summed by blocks in float64
 # A column that the others explain but for this share of its variance is beyond what a Gram matrix resolves.

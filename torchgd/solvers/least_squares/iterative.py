@@ -11,13 +11,13 @@ from operator import iadd
 import numpy as np
 import scipy.linalg
 
-from torchgd.jit.loops import entry
 from torchgd.matrix.arrays import Indices, Vector
 from torchgd.matrix.compiled import Matrix, add_lines, add_rows, dot_lines
 from torchgd.matrix.design import Design
 from torchgd.matrix.row_kernels import LANES
 from torchgd.matrix.rows import MemoryRows
-from torchgd.parallel import one_blas_thread, over_blocks
+from torchgd.runtime.jit.loops import entry
+from torchgd.runtime.parallel import one_blas_thread, over_blocks
 from torchgd.solvers.coordinates import Quadratic, sweep
 from torchgd.solvers.outputs import run_solvers, weights_of
 from torchgd.solvers.solution import EXACT, PERFECT_FIT, Solution, Task, remaining_gain

@@ -11,7 +11,6 @@ import numpy as np
 
 from torchgd.formulas.duality import dual_step, row_gap
 from torchgd.formulas.losses import hinge, squared_hinge
-from torchgd.jit.loops import entry, inner, prefetch
 from torchgd.matrix.compiled import (
     Indices,
     Matrix,
@@ -23,6 +22,7 @@ from torchgd.matrix.compiled import (
     prefetch_row,
     score_rows,
 )
+from torchgd.runtime.jit.loops import entry, inner, prefetch
 from torchgd.solvers.svm.state import State, combine, evaluate
 
 RHO = 0.05  # of the rows' mean squared length

@@ -13,7 +13,7 @@ from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Vector, Weights, signs_of
 from torchgd.matrix.design import Design
 from torchgd.matrix.rows import MemoryRows
-from torchgd.parallel import side_by_side
+from torchgd.runtime.parallel import side_by_side
 from torchgd.solvers.outputs import run_solvers, weights_of
 from torchgd.solvers.solution import Settings, Solution, Task
 from torchgd.solvers.svm.ascent import ROW_COST, ascend

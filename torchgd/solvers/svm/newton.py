@@ -13,7 +13,6 @@ from numba import extending
 from numpy.typing import NDArray
 
 from torchgd.formulas.duality import dual_step, relative_gap
-from torchgd.jit.loops import entry, inner
 from torchgd.matrix.compiled import (
     Indices,
     Matrix,
@@ -24,6 +23,7 @@ from torchgd.matrix.compiled import (
     length,
     score_rows,
 )
+from torchgd.runtime.jit.loops import entry, inner
 from torchgd.solvers.svm.margins import TOUCHING
 from torchgd.solvers.svm.quadratic import System, conjugate_gradients, describe, solve_directly
 from torchgd.solvers.svm.state import State, combine, evaluate

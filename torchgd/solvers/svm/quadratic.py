@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.jit.loops import entry, inner
 from torchgd.matrix.compiled import Indices, Matrix, Vector, add_moments, add_row, dot, inner_product, prefetch_row
+from torchgd.runtime.jit.loops import entry, inner
 
 
 class System(NamedTuple):

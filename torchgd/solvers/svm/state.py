@@ -6,8 +6,8 @@ import numpy as np
 
 from torchgd.formulas.duality import balancing, dual_objective, hard_objective, soft_objective
 from torchgd.formulas.losses import hinge, squared_hinge
-from torchgd.jit.loops import inner
 from torchgd.matrix.compiled import Matrix, Vector, add_row, assign, inner_product, length
+from torchgd.runtime.jit.loops import inner
 
 # Compiled code changes these in place, as the fields of one record.
 NUMBERS = np.dtype(

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 
-from torchgd.parallel import over_blocks
+from torchgd.runtime.parallel import over_blocks
 from torchgd.tables.features.encoders import Category, Feature, Indexed, Matrix, Number, Slots, Text, width_of
 from torchgd.tables.read.frames import Record
 from torchgd.tables.read.table import Table

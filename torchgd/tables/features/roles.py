@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from torchgd.parallel import side_by_side
+from torchgd.runtime.parallel import side_by_side
 from torchgd.tables.features.text import length_in_words
 from torchgd.tables.read.column import PLACEHOLDERS, SAMPLE_ROWS, STRAY_SHARE, Column, Floats, Numbers, is_text
 from torchgd.tables.read.numbers import MULTIPLES, UnitRule

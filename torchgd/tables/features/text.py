@@ -13,7 +13,7 @@ import regex
 from numpy.typing import NDArray
 from scipy import sparse
 
-from torchgd.parallel import side_by_side, thread_count
+from torchgd.runtime.parallel import side_by_side, thread_count
 from torchgd.tables.read.column import Rows, as_mask
 from torchgd.tables.read.spelling import plain_punctuation
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torchgd
-from torchgd import storage
+from torchgd.runtime import storage
 from torchgd.tables.model.predictor import build_estimator, describe_estimator, is_estimator
 
 KIND = "model"

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from torchgd.parallel import kept
+from torchgd.runtime.parallel import kept
 from torchgd.tables.read import numbers
 from torchgd.tables.read.dates import parse_dates, stored_days
 from torchgd.tables.read.numbers import UnitRule

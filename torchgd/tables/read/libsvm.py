@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from torchgd.parallel import read_ahead
+from torchgd.runtime.parallel import read_ahead
 from torchgd.tables.read.column import SAMPLE_ROWS
 from torchgd.tables.read.files import Part, count_of, first_lines
 from torchgd.tables.read.table import Table

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from torchgd.jit.loops import entry, inner
+from torchgd.runtime.jit.loops import entry, inner
 
 Bytes = NDArray[np.uint8]
 _POWERS = np.array([float(f"1e{power}") for power in range(309)])

@@ -15,7 +15,7 @@ from typing import IO, TypeAlias
 import numpy as np
 
 from torchgd.matrix.arrays import Features, Targets
-from torchgd.parallel import read_ahead, thread_count
+from torchgd.runtime.parallel import read_ahead, thread_count
 from torchgd.tables.features.encoders import term_counts
 from torchgd.tables.features.learning import UsedIndices, analyzers_for, learn_features
 from torchgd.tables.features.target import Census

@@ -8,8 +8,8 @@ from threading import Event
 
 from rich.console import Console
 
-from torchgd.ranks import Ranks
 from torchgd.report.terminal import speaks
+from torchgd.runtime.ranks import Ranks
 from torchgd.tables.notes import Notes
 from torchgd.tables.shards.cache import cache_path, open_cache
 from torchgd.tables.shards.shard_file import ShardSource

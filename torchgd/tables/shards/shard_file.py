@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from torchgd.matrix.arrays import Features, Indices, Targets, Vector, as_dense, row_view, sparse_view
-from torchgd.ranks import ALONE, Ranks
+from torchgd.runtime.ranks import ALONE, Ranks
 from torchgd.tables.features.encoders import width_of
 from torchgd.tables.features.roles import Role
 from torchgd.tables.model.table_model import TableModel

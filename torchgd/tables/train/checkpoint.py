@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from torchgd import storage
 from torchgd.matrix.arrays import Vector, Weights
 from torchgd.progress import Watcher
+from torchgd.runtime import storage
 from torchgd.tables.features.encoders import Indexed
 from torchgd.tables.features.moments import Moments
 from torchgd.tables.notes import Notes

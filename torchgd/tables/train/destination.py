@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from torchgd import storage
+from torchgd.runtime import storage
 from torchgd.tables.model.model_file import KIND, save
 from torchgd.tables.model.table_model import TableModel
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from typer import Option
 
-from torchgd.ranks import under_torchrun
+from torchgd.runtime.ranks import under_torchrun
 
 if TYPE_CHECKING:
     from torchgd.tables.read.layout import Reading

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from torchgd.matrix.arrays import Features, Indices, Targets, Vector, row_view
-from torchgd.ranks import ALONE, Ranks
+from torchgd.runtime.ranks import ALONE, Ranks
 from torchgd.tables.features.roles import FEW, Role
 from torchgd.tables.features.target import Target
 from torchgd.tables.model.table_model import TableModel

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchgd import report
-from torchgd.devices import choose_device
 from torchgd.history import Callback
 from torchgd.matrix.arrays import Weights
-from torchgd.ranks import ALONE, Ranks, under_torchrun
 from torchgd.report import summary
+from torchgd.runtime.devices import choose_device
+from torchgd.runtime.ranks import ALONE, Ranks, under_torchrun
 from torchgd.tables.model.inspection import influential
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.notes import Notes

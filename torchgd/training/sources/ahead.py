@@ -9,7 +9,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from torchgd import parallel
+from torchgd.runtime import parallel
 
 T = TypeVar("T")
 PATIENCE = 0.5  # seconds that Ctrl-C or an error waits for the read in progress, which may have stalled

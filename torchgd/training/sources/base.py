@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchgd.backends.operands import Batches
 from torchgd.nn import LinearModel
 from torchgd.nn.linear import total
-from torchgd.ranks import Ranks
+from torchgd.runtime.ranks import Ranks
 from torchgd.training.rows import TensorRows, checked_rows
 from torchgd.training.sources.ahead import read_ahead
 

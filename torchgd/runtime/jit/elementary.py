@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from torchgd.jit.simd import Value
+    from torchgd.runtime.jit.simd import Value
 
 # ln 2 in two parts. The first has so few digits that its product with any exponent is exact (Cody and Waite).
 LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469058e-4

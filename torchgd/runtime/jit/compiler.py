@@ -19,8 +19,8 @@ from numba.core import cgutils
 from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
 
-from torchgd.jit.cache import cached, digest
-from torchgd.jit.simd import I64, Pointer, Value
+from torchgd.runtime.jit.cache import cached, digest
+from torchgd.runtime.jit.simd import I64, Pointer, Value
 
 config: Any = numba.config  # which makes its attributes at run time
 intrinsic: Any = extending.intrinsic  # its stubs describe the typing function, not the call

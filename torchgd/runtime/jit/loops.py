@@ -10,9 +10,9 @@ import numpy as np
 from numba import extending, types
 
 from torchgd.formulas import duality, losses, operations, penalties
-from torchgd.jit.cache import cached, source_key
-from torchgd.jit.compiler import intrinsic, njit
-from torchgd.jit.simd import I64, Value
+from torchgd.runtime.jit.cache import cached, source_key
+from torchgd.runtime.jit.compiler import intrinsic, njit
+from torchgd.runtime.jit.simd import I64, Value
 
 Function = TypeVar("Function", bound=Callable[..., object])
 

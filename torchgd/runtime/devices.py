@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     import torch
 
-LOG = logging.getLogger(__name__)
+LOG = logging.getLogger("torchgd.devices")
 IMPORT_SECONDS = 2.0  # to load torch
 START_SECONDS = 0.5  # to start CUDA and its matrix library
 

@@ -13,9 +13,9 @@ from typing import Any
 import numba
 import numpy as np
 
-from torchgd.jit.cache import cached, source_key
-from torchgd.jit.compiler import NativeFunction, call, config, njit
-from torchgd.parallel import thread_count
+from torchgd.runtime.jit.cache import cached, source_key
+from torchgd.runtime.jit.compiler import NativeFunction, call, config, njit
+from torchgd.runtime.parallel import thread_count
 
 # Numba's thread pools kill the process when they are entered from two threads at once, or in a child forked after
 # they ran. Whoever does not get this lock runs the parts in turn, with the same result; a child never gets it.

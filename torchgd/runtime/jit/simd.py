@@ -15,7 +15,7 @@ from numba.core import cgutils, config
 from numba.core.codegen import get_host_cpu_features
 from numpy.typing import DTypeLike
 
-from torchgd.jit import elementary
+from torchgd.runtime.jit import elementary
 
 VECTOR_BYTES, LINE_BYTES = 32, 64
 CPU_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")  # type: ignore[attr-defined]

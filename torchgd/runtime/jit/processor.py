@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from torchgd.jit.simd import I32, Pointer, Value, Variable
+from torchgd.runtime.jit.simd import I32, Pointer, Value, Variable
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 FLUSH_TO_ZERO = 1 << 15  # in the register MXCSR

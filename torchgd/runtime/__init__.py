@@ -1,0 +1,1 @@
+"""What every part runs on: threads, devices, processes, files and the compiler."""
