@@ -22,17 +22,18 @@ AS_INSTALLED = {"torch", "torchvision"}
 FOR_THE_TESTS = ["pandas"]  # in a version that suits the oldest NumPy
 # Each test, file or folder, and the dependencies that it is here for.
 TESTS = {
-    "tests/data": "pyarrow python-calamine openpyxl webencodings regex platformdirs",
-    "tests/pipeline": "safetensors lazy-loader",
-    "tests/test_storage.py": "safetensors",
+    "tests/data": "platformdirs",
+    "tests/tables": "pyarrow python-calamine openpyxl webencodings regex safetensors lazy-loader",
+    "tests/runtime/test_storage.py": "safetensors",
     "tests/training/test_checkpoints.py::test_a_stored_checkpoint_resumes": "safetensors",
-    "tests/report": "tensorboard google-crc32c matplotlib pillow rich",
+    "tests/report": "tensorboard google-crc32c pillow rich",
+    "tests/plot": "matplotlib",
     "tests/cli/test_scripts.py": "typer",
     "tests/cli/test_own_files.py": "typer rich pyarrow",
     "tests/cli/test_pictures.py": "pillow",
     "tests/cli/test_stream.py": "filelock pyarrow",
     "tests/estimators/test_interface.py": "scikit-learn scipy numpy threadpoolctl numba",
-    "tests/jit": "numba",
+    "tests/runtime/test_jit.py": "numba",
     "tests/test_dependencies.py": "tensorboard typer",
 }
 

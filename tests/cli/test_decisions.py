@@ -297,7 +297,7 @@ def test_inspect_gives_weights_in_the_files_units_and_categories_against_the_ave
 
 
 def test_inspect_takes_every_stored_model(cli):
-    for file in Path(__file__).parents[1].glob("pipeline/version-*/table-*"):
+    for file in Path(__file__).parents[1].glob("tables/model/version-*/table-*"):
         result = cli("inspect", file)
         assert (result.status, "Columns" in result.out) == (0, True), result.err
 

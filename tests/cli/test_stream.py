@@ -409,7 +409,7 @@ def test_a_checkpoint_of_version_1_keeps_its_curly_punctuation(cli):
 
 def test_a_stored_checkpoint_of_version_2_resumes(cli):
     for name in ("indexed.txt", "streamed.checkpoint"):
-        shutil.copy(Path(__file__).parents[1] / "pipeline/version-2" / name, name)
+        shutil.copy(Path(__file__).parents[1] / "tables/model/version-2" / name, name)
     command = "train indexed.txt --model logistic --holdout 0 --json"
     stored = storage.read("streamed.checkpoint", "checkpoint")["watcher"]["history"]
     assert cli(f"{command} --checkpoint streamed.checkpoint --resume --out resumed").json()["converged"]
