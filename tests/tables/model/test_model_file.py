@@ -62,8 +62,13 @@ def test_a_stored_file_scores_as_it_did(file):
     assert "classes" not in case or json.dumps(predicted.tolist()) == json.dumps(case["classes"])  # 1 is not True
 
 
-def test_estimators_that_the_first_release_pickled_score_as_they_did_and_train_on(path):
-    stored = pickle.loads((VERSION_1 / "objects.pickle").read_bytes())
+def pickled_by(version):
+    return pickle.loads((Path(__file__).with_name(f"version-{version}") / "objects.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_estimators_that_a_release_pickled_score_as_they_did_and_train_on(version, path):
+    stored = pickled_by(version)
     X, y = stored["X"], stored["y"]
     for model, scores in stored["estimators"].values():
         for copy in (model, round_trip(model, path), pickle.loads(pickle.dumps(model))):
@@ -82,8 +87,9 @@ def test_the_old_modules_do_not_keep_a_function_from_going_to_another_process():
     assert find_spec("torchgd.training.history")
 
 
-def test_modules_and_optimizers_that_the_first_release_pickled_train_on_as_they_did(path):
-    stored = pickle.loads((VERSION_1 / "objects.pickle").read_bytes())
+@pytest.mark.parametrize("version", [1, 2])
+def test_modules_and_optimizers_that_a_release_pickled_train_on_as_they_did(version, path):
+    stored = pickled_by(version)
     X, y = torch.tensor(stored["X"]).float(), torch.tensor(stored["y"] == 0).long()
     for model, optimizer, history, losses in stored["modules"].values():
         assert isinstance(history, torchgd.History) and history.epochs == 1
