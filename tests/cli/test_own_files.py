@@ -252,7 +252,7 @@ def test_a_trained_model_is_saved_whatever_else_fails(cli, houses, monkeypatch):
         ("train houses.csv", "--target. houses.csv has 'id', 'size', 'town', 'price', 'kind'"),
         ("train houses.csv --target cost", "no column 'cost'. Its columns are 'id', 'size'"),
         ("train houses.csv --target kind --model regression", "line 2, column 'kind': 'cheap' is not a number"),
-        ("train houses.csv --target price -C 2", "--C is for --model svm or logistic or kernel-svm"),
+        ("train houses.csv --target price -C 2", "--C is for --model svm or --model logistic or --model kernel"),
         ("train houses.csv --target kind --loss huber", "'cheap' is not a number"),
         ("train houses.csv --target kind --l1-ratio 2", "--l1-ratio must be from 0 to 1"),
         ("train houses.csv --target kind --group id --time size", "give one or the other"),

@@ -10,8 +10,8 @@ from importlib.machinery import ModuleSpec
 import typer
 
 from torchgd.cli import explain_and_race, mnist, train, use_model
+from torchgd.tables.messages import OptionError
 from torchgd.tables.train.limits import spare_address_space
-from torchgd.tables.train.options import OptionError
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 
+from torchgd.tables.messages import Message, in_python
 from torchgd.tables.read.table import Table
 
 OPTION = re.compile(r"(?<![^ (])--(no-)?([a-zA-Z][a-z0-9-]*)(?: (\S*[\w)]))?")
@@ -73,7 +74,7 @@ def in_python_terms(message: str) -> str:
             return f"{name}={word if word[0].isdigit() else repr(word)}"
         return f"{name}={not negated if name in SWITCHES else ''} {word}".rstrip()
 
-    return OPTION.sub(keyword, message)
+    return in_python(message) if isinstance(message, Message) else OPTION.sub(keyword, message)
 
 
 @contextmanager
@@ -82,9 +83,9 @@ def speaking_python(show: bool = False, stacklevel: int = 3) -> Iterator[Notes]:
     notes = Notes(show)
     try:
         yield notes
-    except ValueError as error:
-        if len(error.args) == 1:
-            error.args = (in_python_terms(str(error)),)
+    except (ValueError, OSError) as error:
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (in_python_terms(error.args[0]),)
         raise
     finally:
         for message in () if show else notes.told:

@@ -13,13 +13,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 from typer import Option
 
 from torchgd.runtime.ranks import under_torchrun
+from torchgd.tables.messages import OptionError, joined, option
 
 if TYPE_CHECKING:
     from torchgd.tables.read.layout import Reading
-
-
-class OptionError(ValueError):
-    """An option has a bad value, or does not go with another."""
 
 
 class Kind(StrEnum):
@@ -85,22 +82,23 @@ class Learner:
     def __post_init__(self) -> None:
         for name, choices in {"model": Kind, "loss": get_args(RegressionLoss), "kernel": get_args(Kernel)}.items():
             if getattr(self, name) not in (None, *choices):
-                raise OptionError(f"--{name} takes {', '.join(choices)}, and not {getattr(self, name)!r}.")
+                raise OptionError(option(name) + f" takes {', '.join(choices)}, and not {getattr(self, name)!r}.")
         if self.cv not in (False, True):
-            raise OptionError(f"cv takes True or False, and not {self.cv!r}.")
+            raise OptionError(option("cv") + f" takes True or False, and not {self.cv!r}.")
         for name in ("C", "alpha"):
             if self.cv and getattr(self, name) is not None:
-                raise OptionError(f"--cv chooses {name}, so give one or the other.")
+                raise OptionError(option("cv", True) + f" chooses {name}, so give one or the other.")
         if self.C is not None and not self.C > 0:
-            raise OptionError("--C must be above 0.")
+            raise OptionError(option("C") + " must be above 0.")
         for name in ("alpha", "gamma"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
-                raise OptionError(f"--{name} must be a finite number of 0 or more.")
+                raise OptionError(option(name) + " must be a finite number of 0 or more.")
         if not 0 <= (self.l1_ratio or 0) <= 1:
-            raise OptionError("--l1-ratio must be from 0 to 1.")
+            raise OptionError(option("l1_ratio") + " must be from 0 to 1.")
         for name, kinds in TAKEN_BY.items() if self.model else ():
             if name in self.given() and self.model not in kinds:
-                raise OptionError(f"{flag(name)} is for --model {' or '.join(kinds)}, and this model is {self.model}.")
+                models = joined(" or ", (option("model", kind) for kind in kinds))
+                raise OptionError(option(name) + " is for " + models + f", and this model is {self.model}.")
 
     @property
     def regression(self) -> bool | None:
@@ -139,11 +137,16 @@ class Split:
 
     def __post_init__(self) -> None:
         if not 0 <= self.holdout < 1:
-            raise OptionError(f"--holdout {self.holdout} is not a share from 0 to below 1.")
+            raise OptionError(option("holdout", self.holdout) + " is not a share from 0 to below 1.")
         if not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**32):
-            raise OptionError(f"--seed takes a whole number from 0 to {2**32 - 1}, and not {self.seed!r}.")
+            raise OptionError(option("seed") + f" takes a whole number from 0 to {2**32 - 1}, and not {self.seed!r}.")
         if self.group and self.time:
-            raise OptionError("--group and --time are two ways to split the rows, so give one or the other.")
+            raise OptionError(
+                option("group")
+                + " and "
+                + option("time")
+                + " are two ways to split the rows, so give one or the other."
+            )
 
 
 @dataclass(frozen=True)
@@ -167,9 +170,9 @@ class Streaming:
 
     def __post_init__(self) -> None:
         if self.resume and not self.checkpoint:
-            raise OptionError("--resume needs the --checkpoint to go on from.")
+            raise OptionError(option("resume", True) + " needs the " + option("checkpoint") + " to go on from.")
         if self.epochs is not None and self.epochs < 1:
-            raise OptionError("--epochs must be 1 or more.")
+            raise OptionError(option("epochs") + " must be 1 or more.")
 
     @property
     def is_asked_for(self) -> bool:
@@ -211,10 +214,10 @@ def columns(
 ) -> dict[str, Any]:
     """The `kinds` and `spelling` that `Examples.of` takes. From Python, one name may stand for a list of one."""
     if spelling not in get_args(Spelling):
-        raise OptionError(f"spelling takes auto, merge or exact, and not {spelling!r}")
+        raise OptionError(option("spelling") + f" takes auto, merge or exact, and not {spelling!r}")
     kinds: dict[str, str] = {}
     for kind, names in {"number": number, "category": category, "text": text, "ignore": ignore}.items():
         for name in map(str, () if names is None else [names] if isinstance(names, str | int) else names):
             if kinds.setdefault(name, kind) != kind:
-                raise OptionError(f"{name!r} is given to both --{kinds[name]} and --{kind}.")
+                raise OptionError(f"{name!r} is given to both " + option(kinds[name]) + " and " + option(kind) + ".")
     return {"kinds": kinds, "spelling": spelling}

@@ -10,6 +10,7 @@ from torchgd.solvers.linear import require_streamable
 from torchgd.tables.features.encoding import encode
 from torchgd.tables.features.learning import learn_features
 from torchgd.tables.features.roles import as_number, assign_roles
+from torchgd.tables.messages import OptionError
 from torchgd.tables.notes import Notes
 from torchgd.tables.read import files
 from torchgd.tables.read.parquet import is_parquet
@@ -18,7 +19,7 @@ from torchgd.tables.read.table import Table
 from torchgd.tables.train.examples import Recipe, target_column
 from torchgd.tables.train.fitting import objective_of, settings_of
 from torchgd.tables.train.limits import memory_left
-from torchgd.tables.train.options import LINEAR, Learner, OptionError, Streaming
+from torchgd.tables.train.options import LINEAR, Learner, Streaming
 
 RESERVE = 2**28  # bytes for the libraries that a large fit has yet to load
 SMALL_FILE = 2**20  # bytes. Streaming a file as small would save nothing, unless it is compressed
