@@ -1,6 +1,6 @@
 """Recognise a fit whose gradient has a closed form: one of our linear models, or `nn.Linear` with a common loss."""
 
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,9 @@ from torchgd.formulas import losses
 from torchgd.nn import LinearModel
 from torchgd.training.criterion import Criterion, has_hooks, overridden
 from torchgd.training.rows import TensorRows
+
+if TYPE_CHECKING:
+    from torchgd.formulas.activations import Activation
 
 _LOSSES = {
     F.cross_entropy: losses.SOFTMAX,
@@ -22,11 +25,17 @@ class ClosedForm(NamedTuple):
     """A fit as the fused and eager engines see it.
 
     Attributes:
-        model: shares its parameters with the model being trained.
+        parameters: each layer's weight and then its bias. A missing bias is a frozen tensor of zeros.
+        hidden: the width and the activation of each layer but the last.
+        loss: of the last layer's scores.
+        outputs: the last layer's width.
         rows: with y as class indices or targets, and weights that make the two losses equal.
     """
 
-    model: LinearModel
+    parameters: tuple[Tensor, ...]
+    hidden: tuple[tuple[int, "Activation"], ...]
+    loss: losses.Loss
+    outputs: int
     rows: TensorRows
 
 
@@ -79,18 +88,17 @@ def closed_form(criterion: Criterion, rows: TensorRows) -> ClosedForm | str:
         return reason
     model = criterion.model
     if isinstance(model, LinearModel):
-        return ClosedForm(model, TensorRows(rows.X, model.labels(rows.y, len(rows)), rows.weights, rows.memo))
+        rows = TensorRows(rows.X, model.labels(rows.y, len(rows)), rows.weights, rows.memo)
+        return ClosedForm((model.weight, model.bias), (), model.objective, model.out_features, rows)
     assert isinstance(model, nn.Linear) and criterion.function
     loss, outputs, weight = _LOSSES[criterion.function], model.out_features, model.weight
     y = _labels(loss, criterion.targets(rows.y, (outputs,), weight.dtype), outputs)
     if y is None or rows.X.dim() != 2:
         return "the rows are not a matrix with one class, or one target for each output, in each row"
-    twin = LinearModel(loss, model.in_features, outputs, device="meta")
-    twin.register_parameter("weight", cast(nn.Parameter, weight))
-    twin.bias = nn.Parameter(weight.new_zeros(outputs), requires_grad=False) if model.bias is None else model.bias
+    bias = nn.Parameter(weight.new_zeros(outputs), requires_grad=False) if model.bias is None else model.bias
     # torch's squared error has no ½, and its elementwise losses take their mean over the outputs too.
     factor = (2 if loss is losses.SQUARED else 1) / (outputs if criterion.mean and not loss.tied else 1)
     weights = rows.weights
     if factor != 1:
         weights = weight.new_full((len(rows),), factor) if weights is None else weights * factor
-    return ClosedForm(twin, TensorRows(rows.X, y, weights, rows.memo))
+    return ClosedForm((weight, bias), (), loss, outputs, TensorRows(rows.X, y, weights, rows.memo))

@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchgd.backends.operands import Batches, WorkspaceCache
-from torchgd.nn import LinearModel
 from torchgd.nn.inputs import targets_of
 from torchgd.nn.linear import total
 from torchgd.training.closed_form import ClosedForm, against_model, closed_form
@@ -121,7 +120,7 @@ class Engine:
     def _differentiate(self, batch: TensorRows) -> Tensor:
         """Set the parameters' gradients, and return the loss."""
         if self._form:
-            return _differentiate_linear(self._form.model, batch, self.task.criterion.mean)
+            return _differentiate_linear(self._form, batch, self.task.criterion.mean)
         self.task.optimizer.zero_grad()
         with torch.enable_grad():
             loss = self.task.criterion(batch)
@@ -130,14 +129,16 @@ class Engine:
 
 
 @torch.no_grad()
-def _differentiate_linear(model: LinearModel, batch: TensorRows, mean: bool) -> Tensor:
-    scores, targets = model.forward(batch.X), targets_of(batch.y, model.weight)
+def _differentiate_linear(form: ClosedForm, batch: TensorRows, mean: bool) -> Tensor:
+    weight, bias = form.parameters
+    scores, targets = torch.addmm(bias, batch.X, weight.T), targets_of(batch.y, weight)
     share: Tensor | float = 1 / len(batch) if mean else 1.0
     if batch.weights is not None:
         share = batch.weights[:, None] * share
-    for p, gradient in zip(model.parameters(), model.gradient_at(batch.X, scores, targets, share), strict=True):
+    slopes = form.loss.slope(scores, targets) * share
+    for p, gradient in ((weight, (slopes.T @ batch.X).contiguous()), (bias, slopes.sum(0))):
         p.grad = gradient if p.requires_grad else None
-    return total(model.objective.value(scores, targets) * share)
+    return total(form.loss.value(scores, targets) * share)
 
 
 def permitted_form(task: Task) -> ClosedForm | None:

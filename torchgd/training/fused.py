@@ -53,12 +53,12 @@ def against_fusing(task: Task) -> str | None:
 
 def compiled_epoch(task: Task, form: ClosedForm, workspaces: WorkspaceCache) -> EpochKernel | None:
     """A back end's kernel for the task, if the device has one and the shape suits it."""
-    (model, rows), optimizer = form, cast(RuleOptimizer, task.optimizer)
+    if form.hidden or task.clip_norm is not None:
+        return None
+    rows, optimizer = form.rows, cast(RuleOptimizer, task.optimizer)
     y, weights = (None if tensor is None else tensor.resolve_neg().contiguous() for tensor in (rows.y, rows.weights))
     state, mean = max(len(optimizer.rule(group).state) for group in optimizer.param_groups), task.criterion.mean
-    problem = LinearProblem(
-        model.objective, rows.X, cast(Tensor, y), weights, model.out_features, mean, rows.memo, state
-    )
+    problem = LinearProblem(form.loss, rows.X, cast(Tensor, y), weights, form.outputs, mean, rows.memo, state)
     wanted = task.engine == "fused" or all(group.get("fused") is not False for group in optimizer.param_groups)
     back_end = compiled_back_end("epoch", rows.X.device, wanted)
     if back_end and back_end.suits(problem, task.batch_size):
@@ -75,7 +75,7 @@ class FusedLoop:
 
     def __init__(self, task: Task, form: ClosedForm, epoch: EpochKernel, previous: FusedLoop | None) -> None:
         self._task, self._epoch, self._optimizer = task, epoch, cast(RuleOptimizer, task.optimizer)
-        weight, bias = self._parameters = tuple(form.model.parameters())
+        weight, bias = self._parameters = form.parameters
         self._batch_entries: float = task.batch_size * (task.rows.entries / len(task.rows) + 8)
         if previous:
             steps = previous._steps_per_call * min(1, previous._batch_entries / self._batch_entries)

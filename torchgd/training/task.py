@@ -22,6 +22,7 @@ class Task(NamedTuple):
         batch_size: at most the number of those rows.
         passes: about how often they will be passed over, which tells a back end whether packing them pays.
         engine: the one that was asked for.
+        clip_norm: the limit on the norm of each step's whole gradient, as in `torch.nn.utils.clip_grad_norm_`.
     """
 
     criterion: Criterion
@@ -30,6 +31,7 @@ class Task(NamedTuple):
     batch_size: int
     passes: float = 1
     engine: str = "auto"
+    clip_norm: float | None = None
 
     @property
     def model(self) -> nn.Module:
