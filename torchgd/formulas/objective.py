@@ -1,9 +1,12 @@
-"""What a linear model's solver minimises."""
+"""What a linear model's solver minimises, and when it has come near enough."""
 
 from typing import NamedTuple
 
 from torchgd.formulas.losses import Loss
+from torchgd.formulas.operations import Number, where
 from torchgd.formulas.penalties import Penalty
+
+EXACT = 1e-13  # a relative gap that rounding alone explains
 
 
 class Objective(NamedTuple):
@@ -21,3 +24,17 @@ class Objective(NamedTuple):
     def scale(self) -> float:
         """The factor with which it is reported. A classifier's objective is written penalty + C·Σ loss."""
         return 1 / self.penalty.strength if self.loss.takes_classes and self.penalty.strength else 1.0
+
+
+def allowed_gap(value: Number, tol: Number, constant: Number, floor: Number) -> Number:
+    """The most by which a fit may end above the optimum. `solvers.yardstick` says why.
+
+    Args:
+        value: the fit's objective.
+        constant: the best constant model's; infinite to hold the gap against the objective alone.
+        floor: the least that the gap is held against, for an optimum of zero.
+    """
+    gain = constant - value
+    scale = where(gain < value, gain, value)
+    allowed = tol * where(scale > floor, scale, floor)
+    return where(allowed > EXACT * value, allowed, EXACT * value)

@@ -133,6 +133,16 @@ class Rows:
 
         return self._over_ranks(_add_up(map(of_shard, range(self.shards))))
 
+    def sum_targets(self, task: Callable[[Targets, Vector | None], Sums]) -> Sums:
+        """The sums of what the task makes of each shard's targets and weights."""
+        return self._over_ranks(_add_up(task(*self.read(index)[1:]) for index in range(self.shards)))
+
+    def first_targets(self) -> tuple[Targets, Vector | None]:
+        """The targets and weights of every process's first shard."""
+        parts = self._over_ranks([[self.read(0)[1:]] if self.shards else []])[0]
+        targets, weights = zip(*parts, strict=True)
+        return np.concatenate(targets), None if weights[0] is None else np.concatenate(weights)
+
     def _over_ranks(self, sums: Sums) -> Sums:
         """Every rank adds the same parts in the same order, and so takes the very same steps."""
         return _add_up(self.ranks.gather(sums)) if self.ranks.size > 1 else sums

@@ -10,7 +10,7 @@ from threading import Event
 import numpy as np
 import scipy.sparse
 
-from torchgd.formulas.objective import Objective
+from torchgd.formulas.objective import EXACT, Objective
 from torchgd.formulas.penalties import Penalty, soft_threshold
 from torchgd.matrix.arrays import Indices, Vector, Weights, rounding_of
 from torchgd.matrix.compiled import add_rows, as_matrix, matrix_of, score_rows
@@ -21,7 +21,7 @@ from torchgd.solvers.coordinates import ROUGH, Quadratic, minimise, minimise_by_
 from torchgd.solvers.curvature import FREE_WORK, bounded_curvature
 from torchgd.solvers.line_search import ARMIJO
 from torchgd.solvers.smooth import CHEAP_PASSES, PATIENCE
-from torchgd.solvers.solution import EXACT, Solution, Task
+from torchgd.solvers.solution import Solution, Task
 
 FIRST_FEATURES = 400  # in a working set, which may then double at each iteration
 GRAM_SWEEPS = 500  # a Gram matrix is worth this many visits to each entry: a matrix product is that much quicker

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from torchgd.formulas.losses import SQUARED
-from torchgd.formulas.objective import Objective
+from torchgd.formulas.objective import EXACT, Objective
 from torchgd.matrix.arrays import Floats, Vector, Weights, require_finite, rounding_of, stored_values
 from torchgd.matrix.block import Block
 from torchgd.matrix.rows import Rows, Sums
@@ -20,7 +20,7 @@ from torchgd.solvers.curvature import FREE_WORK, Plan, bounded_curvature, measur
 from torchgd.solvers.lbfgs import Memory, dots
 from torchgd.solvers.line_search import Mask, Trial
 from torchgd.solvers.preconditioner import Preconditioner
-from torchgd.solvers.solution import EXACT, PERFECT_FIT, Solution, Task, remaining_gain
+from torchgd.solvers.solution import PERFECT_FIT, Solution, Task, remaining_gain
 
 AnyRows = TypeVar("AnyRows", bound=Rows)
 

@@ -13,7 +13,6 @@ from torchgd.matrix.rows import Rows
 from torchgd.progress import Watcher
 
 GRADIENT_METHODS = ("sgd", "sgdm", "adagrad")
-EXACT = 1e-13  # a relative gap that rounding alone explains
 PERFECT_FIT = 1e-11  # of a constant model's objective: near an optimum of zero, the gap is measured against this
 
 

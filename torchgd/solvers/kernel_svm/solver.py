@@ -14,6 +14,7 @@ from math import inf, nan
 import numpy as np
 
 from torchgd.formulas.kernels import Kernel
+from torchgd.formulas.objective import EXACT
 from torchgd.matrix.arrays import Indices, Vector, Weights
 from torchgd.matrix.kernel_values import KernelSpace
 from torchgd.matrix.rows import MemoryRows
@@ -22,7 +23,7 @@ from torchgd.runtime.parallel import one_blas_thread
 from torchgd.solvers.kernel_svm.dual import Assessment, Dual, Mask
 from torchgd.solvers.kernel_svm.small_classes import solve_small_pairs
 from torchgd.solvers.kernel_svm.working_set import PRECISION, WorkingSets
-from torchgd.solvers.solution import EXACT, Solution
+from torchgd.solvers.solution import Solution
 from torchgd.solvers.svm.margins import Goal, gap_of
 
 EXACT_ROWS = 200  # up to here, the exact optimum takes a millisecond longer

@@ -11,6 +11,7 @@ from operator import iadd
 import numpy as np
 import scipy.linalg
 
+from torchgd.formulas.objective import EXACT
 from torchgd.matrix.arrays import Indices, Vector
 from torchgd.matrix.compiled import Matrix, add_lines, add_rows, dot_lines
 from torchgd.matrix.design import Design
@@ -20,7 +21,7 @@ from torchgd.runtime.jit.loops import entry
 from torchgd.runtime.parallel import one_blas_thread, over_blocks
 from torchgd.solvers.coordinates import Quadratic, sweep
 from torchgd.solvers.outputs import run_solvers, weights_of
-from torchgd.solvers.solution import EXACT, PERFECT_FIT, Solution, Task, remaining_gain
+from torchgd.solvers.solution import PERFECT_FIT, Solution, Task, remaining_gain
 from torchgd.solvers.svm.quadratic import add_normal_product, describe, new_system
 
 BLOCK_ENTRIES = 1 << 16

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchgd.formulas.duality import relative_gap
+from torchgd.formulas.objective import EXACT
 from torchgd.matrix.arrays import Vector
-from torchgd.solvers.solution import EXACT
 
 TOUCHING = 1e-9  # classes whose hulls are closer than this, in standard deviations, count as inseparable
 FILTER_ROUNDS = 10
