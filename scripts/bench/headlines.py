@@ -13,6 +13,7 @@ JOBS = {
         r"^Logistic regression, 10 values",
         r"^(Lasso|L1 logistic)",
     ),
+    "Linear models on drawn problems": (r" drawn problems: ",),
     "Linear SVMs and least squares": (
         r"^Linear SVM, hinge, C = ",
         r"^Linear SVM, squared_hinge: (a9a|Banking77)$",

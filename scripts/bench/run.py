@@ -30,6 +30,7 @@ SUITES = (
     "linear",
     "objective",
     "logistic",
+    "drawn",
     "kernel",
     "methods",
     "large",
