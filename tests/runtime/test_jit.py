@@ -6,6 +6,7 @@ import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import special
 
 import torchgd.runtime.jit
 from torchgd.formulas import losses
@@ -19,7 +20,7 @@ def _apply(dtype, job, count):
     values = job.pointer(np.int64)[0].pointer(dtype)
     for i in loop(0, count, 4):
         x = (values + i).load(4)
-        for k, result in enumerate((x.exp(), x.log(), x.log1p(), x**1.5)):
+        for k, result in enumerate((x.exp(), x.log(), x.log1p(), x**1.5, x.tanh(), x.erf(), x.sign())):
             values[i + count * (k + 1)] = result
 
 
@@ -29,10 +30,12 @@ def test_vector_functions_agree_with_numpy_everywhere(dtype):
     info, rng = np.finfo(dtype), np.random.default_rng(0)
     edges = [0, 1, -1, np.inf, -np.inf, np.nan, info.max, info.smallest_subnormal, 88.7, 709.7, -80, -700]
     sizes = np.exp(rng.uniform(np.log(info.tiny), np.log(info.max), 1000))
-    x = np.concatenate([edges, sizes, -sizes, rng.normal(0, 30, 1000), rng.normal(1, 0.1, 1000)]).astype(dtype)
-    table = np.stack([x] * 5)
+    x = np.concatenate(
+        [edges, sizes, -sizes, rng.normal(0, 30, 1000), rng.normal(1, 0.1, 1000), rng.normal(0, 2, 4000)]
+    ).astype(dtype)
+    table = np.stack([x] * 8)
     traced_kernel(_apply, np.dtype(dtype)).run(np.int64(table.ctypes.data).tobytes(), len(x))
-    expected = [np.exp(x), np.log(x), np.log1p(x), x**1.5]
+    expected = [np.exp(x), np.log(x), np.log1p(x), x**1.5, np.tanh(x), special.erf(x), np.sign(x)]
     assert_allclose(table[1:], expected, rtol=4 * info.eps, atol=3 * info.tiny)
 
 

@@ -77,7 +77,21 @@ class TensorList:
     def __rpow__(self, base: float | Tensor) -> "TensorList":
         return TensorList([base**tensor for tensor in self.tensors])
 
+    def maximum(self, other: Operand) -> "TensorList":
+        return TensorList(torch._foreach_maximum(self.tensors, self._each_has(other)))
+
+    def minimum(self, other: Operand) -> "TensorList":
+        return TensorList(torch._foreach_minimum(self.tensors, self._each_has(other)))
+
+    def _each_has(self, other: Operand) -> Any:
+        return [other] * len(self.tensors) if isinstance(other, Tensor) else _operand(other)
+
+    def sign(self) -> "TensorList":
+        """torch's sign of NaN is 0, so add a term that is NaN there, and 0 elsewhere."""
+        return TensorList(torch._foreach_sign(self.tensors)) + TensorList(torch._foreach_mul(self.tanh().tensors, 0.0))
+
     sqrt, exp, log, log1p, __abs__ = map(_all_at_once, ("sqrt", "exp", "log", "log1p", "abs"))
+    tanh, erf = map(_all_at_once, ("tanh", "erf"))
     __lt__, __le__, __gt__, __ge__ = map(_comparison, (torch.lt, torch.le, torch.gt, torch.ge))
     __eq__, __ne__ = map(_comparison, (torch.eq, torch.ne))
 

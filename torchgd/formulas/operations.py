@@ -4,6 +4,8 @@ Python numbers and NumPy arrays are handled here. Any other type has a method of
 overflow gives infinity without a warning on all of them, and float32 stays float32.
 """
 
+import math
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -14,6 +16,10 @@ Number: TypeAlias = Any
 
 _NUMPY = (np.ndarray, np.generic)
 _SHORT_ROW = 32  # outputs. NumPy finds the maxima of shorter rows sooner a column at a time
+
+
+def _is_tensor(x: Number) -> bool:
+    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
 def _elementwise(name: str, x: Number) -> Number:
@@ -45,8 +51,46 @@ def log1p(x: Number) -> Number:
 
 
 def tanh(x: Number) -> Number:
-    """The hyperbolic tangent, of arrays and tensors. Compiled code has none."""
+    """The hyperbolic tangent."""
     return _elementwise("tanh", x)
+
+
+def erf(x: Number) -> Number:
+    """The error function: 2/√π times the integral of e^(−u²) from 0 to x."""
+    if isinstance(x, _NUMPY):
+        from scipy import special  # slow to import
+
+        return special.erf(x)
+    return math.erf(x) if isinstance(x, int | float) else x.erf()
+
+
+def sign(x: Number) -> Number:
+    """−1, 0 or 1. NaN stays NaN."""
+    if _is_tensor(x):
+        return x.sign().where(x == x, x)  # torch's own sign of NaN is 0
+    return _elementwise("sign", x)
+
+
+def _extreme(name: str, a: Number, b: Number) -> Number:
+    """The maximum or the minimum, by the method of whichever operand can take the other."""
+    for own, other in ((a, b), (b, a)):
+        if hasattr(own, name) and not _is_tensor(own):
+            return getattr(own, name)(other)
+    for own, other in ((a, b), (b, a)):
+        if _is_tensor(own):
+            return getattr(own, name)(other if _is_tensor(other) else own.new_full((), other))
+    result = getattr(np, name)(a, b)
+    return result if isinstance(a, _NUMPY) or isinstance(b, _NUMPY) else float(result)
+
+
+def maximum(a: Number, b: Number) -> Number:
+    """The larger of the two, or NaN if either is."""
+    return _extreme("maximum", a, b)
+
+
+def minimum(a: Number, b: Number) -> Number:
+    """The smaller of the two, or NaN if either is."""
+    return _extreme("minimum", a, b)
 
 
 def power(base: Number, exponent: Number) -> Number:

@@ -50,10 +50,11 @@ class Outputs:
     __eq__, __ne__, __and__, __or__ = map(_lifted, (operator.eq, operator.ne, operator.and_, operator.or_))
     __neg__, __abs__, choose = _lifted(operator.neg), _lifted(abs), _lifted(Value.choose)
     sqrt, exp, log, log1p = map(_lifted, (Value.sqrt, Value.exp, Value.log, Value.log1p))
+    tanh, erf, sign, maximum, minimum = map(_lifted, (Value.tanh, Value.erf, Value.sign, Value.maximum, Value.minimum))
     __bool__: Callable[..., bool] = Value.__bool__
 
     def row_max(self) -> "Outputs":
-        return self.row.reduced(self, -inf, Value.maximum, Value.max)
+        return self.row.reduced(self, -inf, Value.at_least, Value.max)
 
     def row_sum(self) -> "Outputs":
         return self.row.reduced(self, 0.0, operator.add, Value.sum)

@@ -52,6 +52,35 @@ def log1p(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def sign(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, 1, tl.where(x < 0, -1, x))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """tanh |x| = −u/(u + 2), where u = eʸ − 1 and y = −2|x|. Near 0 the factor y/ln(eʸ) undoes the rounding of eʸ."""
+    y = -2 * tl.abs(x)
+    rounded = tl.exp(y)
+    u = tl.where(rounded == 1, y, (rounded - 1) * tl.where(rounded > 0.5, y / tl.log(rounded), 1))
+    return sign(x) * (-u / (u + 2))
+
+
+@triton.jit
+def erf(x: tl.tensor) -> tl.tensor:
+    return tl.erf(x)
+
+
+@triton.jit
 def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     size = tl.exp(exponent * tl.log(tl.abs(base)))
     odd = exponent - 2 * tl.floor(exponent * 0.5)

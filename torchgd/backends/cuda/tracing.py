@@ -21,7 +21,7 @@ from torchgd.formulas.losses import Loss
 from torchgd.formulas.rules import Update, running_mean
 
 Operand: TypeAlias = "Symbol | float"
-_ON_NUMPY = {name: getattr(np, name) for name in ("where", "absolute", "sqrt", "exp", "log", "log1p", "power")}
+_ON_NUMPY = vars(operations) | {"absolute": np.absolute}
 _ON_NUMPY |= dict.fromkeys(("constant", "cast"), lambda x, dtype: np.asarray(x, dtype))
 
 
@@ -55,6 +55,8 @@ class Symbol:
     __rpow__ = _operation("power({1}, {0})")
     choose = _operation("where({0} != 0, {1}, {2})")
     sqrt, exp, log, log1p = (_operation(f"{name}({{0}})") for name in ("sqrt", "exp", "log", "log1p"))
+    tanh, erf, sign = (_operation(f"{name}({{0}})") for name in ("tanh", "erf", "sign"))
+    maximum, minimum = (_operation(f"{name}({{0}}, {{1}})") for name in ("maximum", "minimum"))
     row_max, row_sum, one_hot_max = (
         _operation(f"{name}({{0}}, used)") for name in ("row_max", "row_sum", "one_hot_max")
     )

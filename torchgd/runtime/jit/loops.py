@@ -26,6 +26,11 @@ _OPERATIONS_ON_SCALARS: dict[Callable[..., object], Callable[..., object]] = {
     operations.exp: lambda x: math.exp(x),
     operations.log: lambda x: math.log(x),
     operations.log1p: lambda x: math.log1p(x),
+    operations.tanh: lambda x: math.tanh(x),
+    operations.erf: lambda x: math.erf(x),
+    operations.sign: lambda x: np.sign(x),
+    operations.maximum: lambda a, b: b if a < b or b != b else a,
+    operations.minimum: lambda a, b: b if a > b or b != b else a,
     operations.power: lambda base, exponent: base**exponent,
 }
 for _operation, _on_scalars in _OPERATIONS_ON_SCALARS.items():

@@ -187,6 +187,13 @@ class Value:
         return self._function("fabs")
 
     exp, log, log1p = elementary.exp, elementary.log, elementary.log1p
+    tanh, erf = elementary.tanh, elementary.erf
+
+    def with_sign_of(self, other: "Value") -> "Value":
+        return self._function("copysign", other)
+
+    def sign(self) -> "Value":
+        return (abs(self) > 0).choose(self.like(1).with_sign_of(self), self)
 
     def __pow__(self, exponent: Operand) -> "Value":
         """LLVM turns a constant exponent of 2 or ½ into a product or a root. Others take a lane at a time."""
@@ -208,13 +215,23 @@ class Value:
     def at_most(self, limit: Operand) -> "Value":
         return (self < limit).choose(self, limit)
 
-    def maximum(self, other: "Value") -> "Value":
-        return (other > self).choose(other, self)
+    def at_least(self, limit: Operand) -> "Value":
+        return (self < limit).choose(limit, self)
+
+    def maximum(self, other: Operand) -> "Value":
+        """The larger, or NaN if either is. `at_least` is quicker, and overlooks a limit that is NaN."""
+        a, b = _number(self).alike(_number(other))
+        return ((a < b) | (b != b)).choose(b, a)
+
+    def minimum(self, other: Operand) -> "Value":
+        """The smaller, or NaN if either is."""
+        a, b = _number(self).alike(_number(other))
+        return ((a > b) | (b != b)).choose(b, a)
 
     def max(self) -> "Value":
         """The largest lane, of a power of two of them."""
         while self.lanes > 1:
-            self = Value.maximum(*self.halves())
+            self = Value.at_least(*self.halves())
         return self.lane(0)
 
     def compressed(self, mask: "Value") -> "Value":
