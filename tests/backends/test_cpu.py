@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 from torchgd import fit
 from torchgd.backends.cpu import epoch, layouts
-from torchgd.backends.operands import Batches, LinearProblem, TrainedParameter, WorkspaceCache
+from torchgd.backends.operands import Batches, TrainedParameter, TrainingProblem, WorkspaceCache
 from torchgd.formulas import rules
 from torchgd.formulas.losses import SQUARED
 from torchgd.formulas.rules import Update
@@ -161,7 +161,7 @@ def test_the_workspaces_carry_the_weights_from_chunk_to_chunk(update, settings, 
             for p, own in zip(params, state, strict=True)
         ]
         epochs, losses = (
-            [epoch.Epoch(LinearProblem(SQUARED, X, y, None, outputs, True), 2, 1, workspaces) for X in chunks],
+            [epoch.Epoch(TrainingProblem(SQUARED, X, y, None, outputs, True), 2, 1, workspaces) for X in chunks],
             [],
         )
         for chunk, rows in visits:

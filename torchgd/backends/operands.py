@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchgd.formulas.activations import Activation
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.rules import Update
 
@@ -50,8 +51,10 @@ class Memo:
             return self._made[key]
 
 
-class LinearProblem(NamedTuple):
-    """What a linear model is trained on. Everything is checked, and has the model's dtype and device.
+class TrainingProblem(NamedTuple):
+    """A chain of linear layers, and what it is trained on. Everything is checked, and has the model's dtype and device.
+
+    Its parameters are the first layer's weight and bias, then the second's, and so on.
 
     Attributes:
         X: contiguous rows, or a CSR matrix.
@@ -60,6 +63,8 @@ class LinearProblem(NamedTuple):
         mean: whether a batch's loss is divided by its number of rows.
         memo: where a back end may keep its own forms of X for other fits.
         state_tensors: how many the rule keeps for each weight, as a guide to the cost of an update.
+        hidden: the width and the activation of each layer but the last. A linear model has none.
+        clip_norm: a longer gradient, of all the trained parameters together, is scaled down to this length.
     """
 
     loss: Loss
@@ -70,6 +75,8 @@ class LinearProblem(NamedTuple):
     mean: bool
     memo: Memo | None = None
     state_tensors: int = 0
+    hidden: tuple[tuple[int, Activation], ...] = ()
+    clip_norm: float | None = None
 
 
 class Batches(NamedTuple):
@@ -96,7 +103,7 @@ class Batches(NamedTuple):
 
 
 class TrainedParameter(NamedTuple):
-    """A linear model's weight or bias, and how it is updated over a run of steps.
+    """A layer's weight or bias, and how it is updated over a run of steps.
 
     Attributes:
         update: None for a parameter that stays as it is.
@@ -135,15 +142,15 @@ class WorkspaceCache:
 
 
 class EpochKernel:
-    """A back end's `Epoch`: compiled code that takes many training steps on one `LinearProblem` in one call."""
+    """A back end's `Epoch`: compiled code that takes many training steps on one `TrainingProblem` in one call."""
 
     def lazy_decay(self, update: Update | None, averaged: bool) -> bool:
-        """Whether the weight's decay is kept in a scale factor, which rounds the weights at each `write_back`."""
+        """Whether the first weight's decay is kept in a scale factor, which rounds the weights at each `write_back`."""
         return False
 
     def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
-        """Compile for the weight's and the bias's updates, if that can be done before the first `run`."""
+        """Compile for the parameters' updates, if that can be done before the first `run`."""
 
     def run(self, parameters: Sequence[TrainedParameter], batches: Batches) -> Tensor:
-        """Train the weight and the bias on the batches, and return each batch's loss."""
+        """Train the parameters on the batches, and return each batch's loss."""
         raise NotImplementedError

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchgd.backends.memory import is_plain, overlapping
-from torchgd.backends.operands import Batches, EpochKernel, LinearProblem, TrainedParameter, WorkspaceCache
+from torchgd.backends.operands import Batches, EpochKernel, TrainedParameter, TrainingProblem, WorkspaceCache
 from torchgd.backends.selection import compiled_back_end
 from torchgd.formulas.rules import Update
 from torchgd.optim.base import Group, RuleOptimizer, has_step_hooks
@@ -53,12 +53,20 @@ def against_fusing(task: Task) -> str | None:
 
 def compiled_epoch(task: Task, form: ClosedForm, workspaces: WorkspaceCache) -> EpochKernel | None:
     """A back end's kernel for the task, if the device has one and the shape suits it."""
-    if form.hidden or task.clip_norm is not None:
-        return None
     rows, optimizer = form.rows, cast(RuleOptimizer, task.optimizer)
     y, weights = (None if tensor is None else tensor.resolve_neg().contiguous() for tensor in (rows.y, rows.weights))
-    state, mean = max(len(optimizer.rule(group).state) for group in optimizer.param_groups), task.criterion.mean
-    problem = LinearProblem(form.loss, rows.X, cast(Tensor, y), weights, form.outputs, mean, rows.memo, state)
+    problem = TrainingProblem(
+        loss=form.loss,
+        X=rows.X,
+        y=cast(Tensor, y),
+        weights=weights,
+        outputs=form.outputs,
+        mean=task.criterion.mean,
+        memo=rows.memo,
+        state_tensors=max(len(optimizer.rule(group).state) for group in optimizer.param_groups),
+        hidden=form.hidden,
+        clip_norm=task.clip_norm,
+    )
     wanted = task.engine == "fused" or all(group.get("fused") is not False for group in optimizer.param_groups)
     back_end = compiled_back_end("epoch", rows.X.device, wanted)
     if back_end and back_end.suits(problem, task.batch_size):
@@ -67,7 +75,7 @@ def compiled_epoch(task: Task, form: ClosedForm, workspaces: WorkspaceCache) -> 
 
 
 class FusedLoop:
-    """Trains a linear model with one of our optimizers, in calls of the kernel that are short enough for Ctrl-C.
+    """Trains a chain of layers with one of our optimizers, in calls of the kernel that are short enough for Ctrl-C.
 
     Args:
         previous: the loop on the last chunk of rows, whose pace is known.
@@ -75,12 +83,14 @@ class FusedLoop:
 
     def __init__(self, task: Task, form: ClosedForm, epoch: EpochKernel, previous: FusedLoop | None) -> None:
         self._task, self._epoch, self._optimizer = task, epoch, cast(RuleOptimizer, task.optimizer)
-        weight, bias = self._parameters = form.parameters
+        self._parameters = form.parameters
         self._batch_entries: float = task.batch_size * (task.rows.entries / len(task.rows) + 8)
         if previous:
             steps = previous._steps_per_call * min(1, previous._batch_entries / self._batch_entries)
         else:
-            steps = FIRST_CALL_WORK / (self._batch_entries * len(bias) + weight.numel())
+            first, *later = self._parameters[::2]
+            first_work = self._batch_entries * len(first) + first.numel()
+            steps = FIRST_CALL_WORK / (first_work + task.batch_size * sum(weight.numel() for weight in later))
         self._steps_per_call: int = max(1, int(steps))
 
     @property
@@ -97,7 +107,7 @@ class FusedLoop:
         return torch.arange(len(self._task.rows), device=self._task.rows.X.device)
 
     def _groups(self) -> list[Group | None]:
-        """The group that trains the weight and the one that trains the bias; None for one that is left alone."""
+        """The group that trains each parameter; None for one that is left alone."""
         owners = {p: group for group in self._optimizer.param_groups for p in group["params"] if p.requires_grad}
         return [owners.get(p) for p in self._parameters]
 

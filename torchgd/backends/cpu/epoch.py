@@ -12,15 +12,15 @@ from torchgd.backends.cpu.records import Job, Part, UpdateCall
 from torchgd.backends.cpu.training_loop import COUNTER_PITCH
 from torchgd.backends.cpu.updates import Updates
 from torchgd.backends.cpu.workspace import Geometry, Workspace, buffers
-from torchgd.backends.operands import Batches, EpochKernel, LinearProblem, TrainedParameter, WorkspaceCache
+from torchgd.backends.operands import Batches, EpochKernel, TrainedParameter, TrainingProblem, WorkspaceCache
 from torchgd.formulas.rules import RUNNING_MEAN, Update
 from torchgd.runtime.jit.records import words
 from torchgd.runtime.jit.threads import available_threads, run_parts, start_threads
 
 
-def suits(problem: LinearProblem, batch_size: int) -> bool:
-    """Whether these loops can be expected to beat torch's matrix products, which they do at every shape."""
-    return True
+def suits(problem: TrainingProblem, batch_size: int) -> bool:
+    """Whether these loops can be expected to beat torch's matrix products."""
+    return not problem.hidden and problem.clip_norm is None
 
 
 class Epoch(EpochKernel):
@@ -32,7 +32,7 @@ class Epoch(EpochKernel):
         workspaces: keep the tensors between runs, until their `write_back`.
     """
 
-    def __init__(self, problem: LinearProblem, batch_size: int, passes: float, workspaces: WorkspaceCache) -> None:
+    def __init__(self, problem: TrainingProblem, batch_size: int, passes: float, workspaces: WorkspaceCache) -> None:
         layout, self._rows = choose_layout(problem, batch_size, passes)
         self._problem, self._layout, self._cache = problem, layout, workspaces
         parts = layout.split.shards * len(layout.blocks)

@@ -14,7 +14,7 @@ from torchgd.backends.cpu.tiles import LONE_VECTORS
 from torchgd.backends.cpu.training_loop import train_by_features, train_by_outputs, train_by_rows
 from torchgd.backends.cpu.updates import Updates, update_all
 from torchgd.backends.cpu.workspace import Geometry, WeightBlock, round_up
-from torchgd.backends.operands import LinearProblem, Memo
+from torchgd.backends.operands import Memo, TrainingProblem
 from torchgd.backends.precision import numpy_dtype
 from torchgd.formulas.rules import Update
 from torchgd.matrix.packing import MAX_DENSITY, PackedRows, pack_rows, sampled_density
@@ -77,7 +77,7 @@ class Layout:
     scratch_bytes = 0
     few_touched = False  # whether a batch has far fewer entries than there are features
 
-    def __init__(self, problem: LinearProblem, batch_size: int, split: Split) -> None:
+    def __init__(self, problem: TrainingProblem, batch_size: int, split: Split) -> None:
         self._problem, self._batch_size, self.split = problem, batch_size, split
         self.dtype = numpy_dtype(problem.X.dtype)
         self._lanes = register_lanes(self.dtype)
@@ -150,7 +150,7 @@ class Layout:
 class ByFeatureLayout(Layout):
     """Dense rows, with vectors along the features."""
 
-    def __init__(self, problem: LinearProblem, batch_size: int, split: Split) -> None:
+    def __init__(self, problem: TrainingProblem, batch_size: int, split: Split) -> None:
         super().__init__(problem, batch_size, split)
         padded = round_up(self._features, self._lanes)
         row_bytes = padded * self.dtype.itemsize
@@ -187,7 +187,7 @@ class ByOutputLayout(Layout):
 
     block_size = dense_by_output.BLOCK
 
-    def __init__(self, problem: LinearProblem, batch_size: int, split: Split) -> None:
+    def __init__(self, problem: TrainingProblem, batch_size: int, split: Split) -> None:
         super().__init__(problem, batch_size, split)
         vectors, row_bytes = ceil(problem.outputs / self._lanes), self._features * self.dtype.itemsize
         cached_vectors = max(CACHE_BYTES // (2 * self._lanes * row_bytes), dense_by_output.TILE_VECTORS)
@@ -208,7 +208,7 @@ class PackedLayout(Layout):
         passes: over the rows, which share the cost of packing dense ones.
     """
 
-    def __init__(self, problem: LinearProblem, batch_size: int, split: Split, density: float, passes: float) -> None:
+    def __init__(self, problem: TrainingProblem, batch_size: int, split: Split, density: float, passes: float) -> None:
         super().__init__(problem, batch_size, split)
         X, lanes, entries = problem.X, self._lanes, density * self._features
         # A part is not split below one vector, which would save nothing.
@@ -254,14 +254,14 @@ class PackedLayout(Layout):
         return self._in_loop(_address(packed.score, self._packing), self._compare(), accumulate, updates)
 
 
-def _splits(problem: LinearProblem, batch_size: int, threads: int) -> list[Split]:
+def _splits(problem: TrainingProblem, batch_size: int, threads: int) -> list[Split]:
     X, counts = problem.X, range(2, threads + 1)
     splits = [Split(1 if problem.loss.tied else threads // shards, shards) for shards in (1, *counts[: batch_size - 1])]
     # A slice of a dense row is a few cache lines at least. Sparse rows would have to be copied.
     return splits + [Split(slices=slices) for slices in counts if not X.is_sparse_csr and X.shape[1] >= 64 * slices]
 
 
-def candidates(problem: LinearProblem, batch_size: int, passes: float) -> list[Layout]:
+def candidates(problem: TrainingProblem, batch_size: int, passes: float) -> list[Layout]:
     """The layouts that could take the problem, quickest first, for about this many passes over the rows."""
     X = problem.X
     entries = X.values().numel() if X.is_sparse_csr else X.numel()
@@ -279,6 +279,6 @@ def candidates(problem: LinearProblem, batch_size: int, passes: float) -> list[L
     return sorted(layouts, key=Layout.step_cycles)
 
 
-def choose_layout(problem: LinearProblem, batch_size: int, passes: float) -> tuple[Layout, list[RowArrays]]:
+def choose_layout(problem: TrainingProblem, batch_size: int, passes: float) -> tuple[Layout, list[RowArrays]]:
     """The quickest layout that the rows suit, and the rows in it."""
     return next((layout, rows) for layout in candidates(problem, batch_size, passes) if (rows := layout.rows()))

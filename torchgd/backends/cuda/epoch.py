@@ -11,7 +11,7 @@ from triton import cdiv, next_power_of_2
 from torchgd.backends.cuda.epoch_kernel import epoch_kernel
 from torchgd.backends.cuda.launch import Launcher, processors
 from torchgd.backends.cuda.tracing import Traced, traced_loss, traced_update
-from torchgd.backends.operands import Batches, EpochKernel, LinearProblem, TrainedParameter, WorkspaceCache
+from torchgd.backends.operands import Batches, EpochKernel, TrainedParameter, TrainingProblem, WorkspaceCache
 
 # `scripts/check_cuda.py` searches over the first three.
 SLICE_BYTES = 256  # of a row, for one program
@@ -31,11 +31,11 @@ class Layout(NamedTuple):
     tiles: int
 
 
-def _tied_outputs(problem: LinearProblem) -> int:
+def _tied_outputs(problem: TrainingProblem) -> int:
     return problem.outputs if problem.loss.tied else 1
 
 
-def _layout(problem: LinearProblem, batch_size: int) -> Layout:
+def _layout(problem: TrainingProblem, batch_size: int) -> Layout:
     """Programs that wait for each other must all run at once, so there are no more of them than processors."""
     features, itemsize = problem.X.shape[1], problem.X.dtype.itemsize
     most_slices = max(1, min(processors(problem.X.device) // problem.outputs, 32))
@@ -47,11 +47,13 @@ def _layout(problem: LinearProblem, batch_size: int) -> Layout:
     return Layout(wide, cdiv(features, wide), tall, cdiv(batch_size, tall))
 
 
-def suits(problem: LinearProblem, batch_size: int) -> bool:
+def suits(problem: TrainingProblem, batch_size: int) -> bool:
     """Whether the kernel can train on this problem, and sooner than matrix products."""
     at_once, layout = processors(problem.X.device), _layout(problem, batch_size)
     return (
-        not problem.X.is_sparse_csr
+        not problem.hidden
+        and problem.clip_norm is None
+        and not problem.X.is_sparse_csr
         and len(problem.X) < 1 << 31
         and _tied_outputs(problem) <= at_once
         and layout.wide * problem.X.dtype.itemsize <= WIDEST_SLICE_BYTES
@@ -62,7 +64,7 @@ def suits(problem: LinearProblem, batch_size: int) -> bool:
 class Epoch(EpochKernel):
     """Trains on one problem that `suits`, a run of steps at a time. It borrows nothing between runs."""
 
-    def __init__(self, problem: LinearProblem, batch_size: int, passes: float, workspaces: WorkspaceCache) -> None:
+    def __init__(self, problem: TrainingProblem, batch_size: int, passes: float, workspaces: WorkspaceCache) -> None:
         self._problem, self._layout = problem, _layout(problem, batch_size)
         self._places: tuple[tuple[bytes, bytes], Tensor, Tensor] | None = None
 
