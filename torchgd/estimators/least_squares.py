@@ -1,7 +1,7 @@
 """Linear regression and ADALINE: least squares and its robust kin, for numbers and for classes."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from typing import Self
 
 from numpy.typing import ArrayLike
 from sklearn.base import MultiOutputMixin, RegressorMixin
@@ -10,12 +10,10 @@ from sklearn.utils.metaestimators import available_if
 from torchgd.estimators import inputs
 from torchgd.estimators.base import constraints
 from torchgd.estimators.linear import LinearClassifier, LinearEstimator
-from torchgd.formulas.losses import SQUARED, huber
-from torchgd.formulas.objective import Objective
-from torchgd.formulas.penalties import Penalty
 from torchgd.matrix.arrays import Features, Vector
 from torchgd.matrix.rows import MemoryRows
 from torchgd.solvers.least_squares import METHODS
+from torchgd.solvers.linear_spec import LINEAR_MODELS
 from torchgd.solvers.solution import GRADIENT_METHODS
 
 REGRESSION_LOSSES = ("squared", "huber")
@@ -28,9 +26,7 @@ class RegressorBase(MultiOutputMixin, RegressorMixin, LinearEstimator):
     delta: float | None = None
     tol: float = 1e-4
 
-    def _objective(self, strength: float | None = None) -> Objective:
-        penalty = Penalty(self.alpha if strength is None else strength, self.l1_ratio)
-        return Objective(SQUARED if self.loss == "squared" else huber(self.delta), penalty, self.fit_intercept)
+    _spec = LINEAR_MODELS["regression"]
 
     def _encoded(self, y: ArrayLike, rows: int) -> Vector:
         return inputs.checked_targets(self, y, rows).reshape(rows, -1)
@@ -39,10 +35,6 @@ class RegressorBase(MultiOutputMixin, RegressorMixin, LinearEstimator):
         checked = inputs.checked_targets(self, y, X.shape[0])
         targets, self._flat_ = checked.reshape(len(checked), -1), checked.ndim == 1
         return MemoryRows(X, targets, targets.shape[1], inputs.checked_weights(sample_weight, X))
-
-    def _set_weights(self, coefficients: Vector, intercepts: Vector) -> None:
-        self.coef_ = coefficients[0] if self._flat_ else coefficients
-        self.intercept_: Any = float(intercepts[0]) if self._flat_ else intercepts
 
     def predict(self, X: ArrayLike) -> Vector:
         """w·x + b for each row."""
@@ -107,6 +99,4 @@ class AdalineClassifier(LinearClassifier):
     tol: float = 1e-4
 
     _parameter_constraints = constraints([*METHODS, *GRADIENT_METHODS])
-
-    def _objective(self, strength: float | None = None) -> Objective:
-        return Objective(SQUARED, Penalty(self.alpha), self.fit_intercept)
+    _spec = LINEAR_MODELS["adaline"]

@@ -1,7 +1,7 @@
 """What the linear estimators share: `fit` by a solver, `partial_fit` by gradient descent, and scores."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +16,7 @@ from torchgd.matrix.scores import best_outputs, linear_scores
 from torchgd.progress import Linear
 from torchgd.runtime.devices import choose_device
 from torchgd.solvers.linear import prepare
+from torchgd.solvers.linear_spec import LinearSpec, fitted_attributes, weight_attributes
 from torchgd.solvers.solution import GRADIENT_METHODS, Settings, Solution
 
 
@@ -24,9 +25,13 @@ class LinearEstimator(Estimator):
     fit_intercept: bool = True
     solver: str = "auto"
 
+    _spec: ClassVar[LinearSpec]  # whose fields the estimator's parameters of the same names replace
+    _flat_ = False  # whether it was fitted to a single vector of numbers
+
     def _objective(self, strength: float | None = None) -> Objective:
         """At the estimator's own C or alpha, or with a penalty of this strength."""
-        raise NotImplementedError
+        classes = len(getattr(self, "classes_", ()))
+        return self._spec.with_parameters(vars(self)).objective(classes, strength)
 
     def _settings(self) -> Settings:
         return Settings(self.solver, self.tol, self.max_iter, seed=self._seed(), device=str(self.device))
@@ -35,7 +40,7 @@ class LinearEstimator(Estimator):
         return np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
 
     def _set_weights(self, coefficients: Vector, intercepts: Vector) -> None:
-        self.coef_, self.intercept_ = coefficients, intercepts
+        vars(self).update(weight_attributes((coefficients, intercepts), self._flat_))
 
     def _scores(self, X: Features) -> Vector:
         return linear_scores(X, *self._weights())
@@ -59,10 +64,8 @@ class LinearEstimator(Estimator):
         prepared = prepare(objective, rows, self._settings(), start)
         loss = prepared.task.objective.loss
         solution = self._run(prepared.run, prepared.method, Linear(loss, rows.outputs), rows, validation)
-        self._set_weights(*solution.found)
-        self.n_samples_seen_ = float(len(rows.y) if rows.weights is None else rows.weights.sum())
-        if loss.parameters:
-            (self.delta_,) = loss.parameters
+        total_weight = len(rows.y) if rows.weights is None else rows.weights.sum()
+        vars(self).update(fitted_attributes(solution, loss, total_weight, self._flat_))
         return solution
 
     def _has_partial_fit(self) -> bool:

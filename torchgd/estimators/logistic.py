@@ -8,10 +8,9 @@ from scipy.special import log_softmax
 
 from torchgd.estimators.base import constraints
 from torchgd.estimators.linear import LinearClassifier
-from torchgd.formulas.losses import LOGISTIC, SOFTMAX, probabilities
-from torchgd.formulas.objective import Objective
-from torchgd.formulas.penalties import Penalty
+from torchgd.formulas.losses import probabilities
 from torchgd.matrix.arrays import Vector
+from torchgd.solvers.linear_spec import LINEAR_MODELS
 from torchgd.solvers.solution import GRADIENT_METHODS
 
 
@@ -20,9 +19,7 @@ class LogisticBase(LinearClassifier):
     l1_ratio: float = 0.0
     tol: float = 1e-3
 
-    def _objective(self, strength: float | None = None) -> Objective:
-        penalty = Penalty(1 / self.C if strength is None else strength, self.l1_ratio)
-        return Objective(LOGISTIC if self._outputs == 1 else SOFTMAX, penalty, self.fit_intercept)
+    _spec = LINEAR_MODELS["logistic"]
 
     def _class_scores(self, X: ArrayLike) -> Vector:
         """Of two classes, the first has the score 0."""

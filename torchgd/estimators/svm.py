@@ -14,9 +14,8 @@ from torchgd.estimators import inputs
 from torchgd.estimators.base import Classifier, Validation, constraints
 from torchgd.estimators.linear import LinearClassifier
 from torchgd.formulas.kernels import Kernel
-from torchgd.formulas.losses import HINGE, SQUARED_HINGE, CollapsedWeightsWarning
+from torchgd.formulas.losses import CollapsedWeightsWarning
 from torchgd.formulas.objective import Objective
-from torchgd.formulas.penalties import Penalty
 from torchgd.matrix.arrays import Features, Indices, Vector, Weights, require_finite, signs_of, stored_values
 from torchgd.matrix.kernel_values import KernelSpace, gamma_value
 from torchgd.matrix.one_vs_one import Pairs
@@ -26,6 +25,7 @@ from torchgd.progress import Watcher
 from torchgd.runtime.devices import KERNEL_SOLVER, choose_device
 from torchgd.solvers.kernel_svm.solver import KernelSolver
 from torchgd.solvers.linear import SVM_METHODS, solve
+from torchgd.solvers.linear_spec import LINEAR_MODELS
 from torchgd.solvers.solution import GRADIENT_METHODS, Settings, Solution
 from torchgd.solvers.svm.margins import Goal, find_outliers
 
@@ -80,15 +80,13 @@ class LinearSVMBase(LinearClassifier, SupportVectorClassifier):
     l1_ratio: float = 0.0
     tol: float = 1e-2
 
+    _spec = LINEAR_MODELS["svm"]
+
     @property
     def margin_width_(self) -> Vector:
         """2/‖w‖ for each output."""
         with np.errstate(divide="ignore"):
             return 2 / np.linalg.norm(self.coef_, axis=1)
-
-    def _objective(self, strength: float | None = None) -> Objective:
-        penalty = Penalty(1 / self.C if strength is None else strength, self.l1_ratio)
-        return Objective(HINGE if self.loss == "hinge" else SQUARED_HINGE, penalty, self.fit_intercept)
 
     def _settings(self) -> Settings:
         return replace(super()._settings(), certify=True)

@@ -7,11 +7,11 @@ import numpy as np
 from torchgd.data.pictures import Framing
 from torchgd.experiments.mnist import Images, Result
 from torchgd.nn import LinearModel
+from torchgd.solvers.linear_spec import LINEAR_MODELS, weight_attributes
 from torchgd.tables.features.target import Target
 from torchgd.tables.model.pictures import PictureModel
 from torchgd.tables.model.predictor import Predictor, describe_estimator, described
 
-ESTIMATOR_OF = {"adaline": "AdalineClassifier", "svm": "LinearSVMClassifier", "logistic": "LogisticRegression"}
 DIGIT_SHARE = 20 / 28  # of an MNIST image's side. Fashion-MNIST's articles span all of it
 
 
@@ -19,8 +19,8 @@ def picture_model(result: Result, data: Images) -> PictureModel:
     """A linear model's weights are kept as an estimator's, so that predicting needs no torch."""
     if isinstance(result.model, LinearModel):
         weights, bias = (parameter.detach().cpu().double().numpy() for parameter in result.model.parameters())
-        fitted = {"coef_": weights, "intercept_": bias, "classes_": np.arange(len(bias))}
-        content = described(ESTIMATOR_OF[result.recipe.model], {}, fitted | {"n_features_in_": weights.shape[1]})
+        fitted = weight_attributes((weights, bias)) | {"classes_": np.arange(len(bias))}
+        content = described(LINEAR_MODELS[result.recipe.model].estimator, {}, fitted)
     else:
         content = describe_estimator(result.model)
     predictor, strokes = Predictor(content), data.name != "fashion-mnist"

@@ -149,7 +149,7 @@ def test_columns_may_be_named_by_numbers_and_a_bad_spelling_is_refused():
     frame = pd.DataFrame([[2, 1, 9], [4, 2, 3], [10, 5, 4]])
     model = torchgd.train(frame, 0, ignore=frame.columns[2:], holdout=0, alpha=0)
     assert (model.inputs, model.predict({1: 4})) == (["1"], pytest.approx([8]))
-    with pytest.raises(ValueError, match="spelling takes auto, merge or exact"):
+    with pytest.raises(ValueError, match="spelling= takes auto, merge or exact"):
         torchgd.train(frame, 0, spelling="same")
 
 

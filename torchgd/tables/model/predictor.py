@@ -12,30 +12,25 @@ from scipy import sparse
 from torchgd.history import History
 from torchgd.matrix.arrays import Features, Vector, Weights, as_dense
 from torchgd.matrix.scores import linear_scores
+from torchgd.solvers.linear_spec import LINEAR_MODELS
 from torchgd.tables.scores.calibration import Calibration
 
-# The only classes that a file can name, and their modules.
-ESTIMATORS = {
-    "AdalineClassifier": "torchgd.estimators",
-    "KernelSVMClassifier": "torchgd.estimators",
-    "LinearRegressor": "torchgd.estimators",
-    "LinearRegressorCV": "torchgd.estimators",
-    "LinearSVMClassifier": "torchgd.estimators",
-    "LinearSVMClassifierCV": "torchgd.estimators",
-    "LogisticRegression": "torchgd.estimators",
-    "LogisticRegressionCV": "torchgd.estimators",
-    "GaussianNB": "sklearn.naive_bayes",
-    "MultinomialNB": "sklearn.naive_bayes",
-}
+NAIVE_BAYES = ("GaussianNB", "MultinomialNB")
 LOCAL = ("device", "logdir")  # parameters that mean something on one machine only
 BY_ROW = ("support_", "dual_coef_", "outliers_")  # these grow with the training rows, and a linear model needs none
 REAL_VALUED = ("coef_", "intercept_", "dual_coef_", "support_vectors_", "feature_log_prob_", "theta_", "var_")
 
 
+def _estimator_class(name: str) -> type | None:
+    """A file can name only the estimators in `torchgd.estimators.__all__`, and the naive Bayes that `train` fits."""
+    module = import_module("sklearn.naive_bayes" if name in NAIVE_BAYES else "torchgd.estimators")
+    found = getattr(module, name) if name in module.__all__ else None
+    return found if hasattr(found, "fit") else None
+
+
 def is_estimator(model: object) -> bool:
     """Whether it is of one of those very classes. A subclass is code, which a file cannot hold."""
-    name = type(model).__name__
-    return name in ESTIMATORS and type(model) is getattr(import_module(ESTIMATORS[name]), name)
+    return hasattr(model, "get_params") and type(model) is _estimator_class(type(model).__name__)
 
 
 def _is_data(value: object) -> bool:
@@ -75,17 +70,17 @@ def describe_estimator(estimator: Any) -> dict[str, Any]:
     return described(type(estimator).__name__, estimator.get_params(), fitted)
 
 
-def _require_sound(content: dict[str, Any]) -> None:
-    if content["class"] not in ESTIMATORS:
-        raise ValueError(f"this torchgd knows no model of the kind {content['class']!r}")
+def _require_real_values(content: dict[str, Any]) -> None:
     for name in REAL_VALUED:  # version 1's checksum does not cover the dtypes
         if np.asarray(content["attributes"].get(name, 0.0)).dtype.kind != "f":
             raise ValueError(f"its {name} does not hold real numbers")
 
 
 def build_estimator(content: dict[str, Any]) -> Any:
-    _require_sound(content)
-    kind = getattr(import_module(ESTIMATORS[content["class"]]), content["class"])
+    kind = _estimator_class(content["class"])
+    if kind is None:
+        raise ValueError(f"this torchgd knows no model of the kind {content['class']!r}")
+    _require_real_values(content)
     accepted = inspect.signature(kind).parameters
     estimator = kind(**{name: value for name, value in content["parameters"].items() if name in accepted})
     attributes = dict(content["attributes"])
@@ -108,12 +103,14 @@ class Predictor:
     """
 
     def __init__(self, content: dict[str, Any]) -> None:
-        _require_sound(content)
-        self.content, self.name, self.attributes = content, content["class"], content["attributes"]
+        self.content = content
+        self.name: str = content["class"]
+        self.attributes = content["attributes"]
         self.linear: Weights | None = None
-        if "coef_" not in self.attributes:
+        if self.name not in (spec.estimator for spec in LINEAR_MODELS.values()):
             vars(self)["estimator"] = build_estimator(content)
             return
+        _require_real_values(content)
         self.linear = np.atleast_2d(self.attributes["coef_"]), np.atleast_1d(self.attributes["intercept_"])
         if self.linear[0].shape != (len(self.linear[1]), self.attributes["n_features_in_"]):
             raise ValueError("its weights have the wrong shape")
@@ -126,7 +123,7 @@ class Predictor:
 
     @property
     def is_naive_bayes(self) -> bool:
-        return ESTIMATORS[self.name] == "sklearn.naive_bayes"
+        return self.name in NAIVE_BAYES
 
     @property
     def needs_dense(self) -> bool:
@@ -150,6 +147,6 @@ class Predictor:
 
     def own_calibration(self) -> Calibration | None:
         """For a model whose scores are log-probabilities already. Two classes' scores are −z and z, hence the half."""
-        if self.name == "LogisticRegression":
+        if self.name == LINEAR_MODELS["logistic"].estimator:
             return Calibration(0.5 if len(self.attributes["classes_"]) == 2 else 1.0)
         return Calibration(1.0) if self.is_naive_bayes else None

@@ -16,6 +16,7 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
+from torchgd.tables.messages import option
 from torchgd.tables.notes import Notes
 from torchgd.tables.shards.conversion import Tick, convert, files_of
 from torchgd.tables.shards.disk_shuffle import SUFFIX
@@ -25,6 +26,7 @@ from torchgd.tables.train.examples import Recipe
 ENDS_BYTES = 2**16
 DRAFT = "draft"
 POLL_SECONDS = 0.2
+ANOTHER_FOLDER = option("cache") + " names another folder"
 Opened: TypeAlias = tuple[IO[bytes], dict[str, Any]]  # a shard file and its index
 
 
@@ -72,9 +74,7 @@ def open_cache(path: Path, recipe: Recipe, cache: Path, tick: Tick, notes: Notes
         if error.filename == str(path) or not error.errno:
             raise
         cause = os.strerror(error.errno)
-        raise OSError(
-            f"the shards cannot be written to {cache.parent}: {cause}. --cache names another folder"
-        ) from error
+        raise OSError(f"the shards cannot be written to {cache.parent}: {cause}. " + ANOTHER_FOLDER) from error
 
 
 def _version(cache: Path) -> tuple[int, int] | None:
@@ -86,9 +86,7 @@ def _open_if_fresh(cache: Path, key: list[str]) -> Opened | None:
     with ExitStack() as stack, suppress(FileNotFoundError, NotADirectoryError):
         file = stack.enter_context(cache.open("rb"))
         if not is_shard_file(file):
-            raise ValueError(
-                f"{cache} does not hold torchgd's shards, so it is left alone. --cache names another folder"
-            )
+            raise ValueError(f"{cache} does not hold torchgd's shards, so it is left alone. " + ANOTHER_FOLDER)
         if is_intact(file) and (index := read_index(file))["key"] == key:
             stack.pop_all()
             return file, index

@@ -12,6 +12,7 @@ from torchgd.progress import Watcher
 from torchgd.runtime import storage
 from torchgd.tables.features.encoders import Indexed
 from torchgd.tables.features.moments import Moments
+from torchgd.tables.messages import option
 from torchgd.tables.notes import Notes
 from torchgd.tables.shards.shard_file import ShardSource
 from torchgd.tables.train.options import Streaming
@@ -30,9 +31,13 @@ def check_checkpoints(streaming: Streaming, out: Path | None) -> None:
     if second.exists() and not first.exists():
         raise ValueError(f"{second} is left from a run whose {first} is gone. Delete it too, to start afresh")
     if out and out.resolve() in (first.resolve(), second.resolve()):
-        raise ValueError(f"--out and --checkpoint would both write to {out}. Give each its own name")
+        raise ValueError(
+            option("out") + " and " + option("checkpoint") + f" would both write to {out}. Give each its own name"
+        )
     if first.exists() and not streaming.resume:
-        raise ValueError(f"{first} exists. Add --resume to go on from it, or delete it to start afresh")
+        raise ValueError(
+            f"{first} exists. Add " + option("resume", True) + " to go on from it, or delete it to start afresh"
+        )
 
 
 def folds_punctuation(streaming: Streaming) -> bool:

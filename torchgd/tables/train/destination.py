@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from torchgd.runtime import storage
+from torchgd.tables.messages import option
 from torchgd.tables.model.model_file import KIND, save
 from torchgd.tables.model.table_model import TableModel
 
@@ -19,7 +20,9 @@ def free_name(file_name: str) -> Path:
 
 def check_destination(out: Path) -> None:
     if out.exists() and not (out.is_file() and (out.stat().st_size == 0 or storage.holds(out, KIND))):
-        raise ValueError(f"--out {out} exists and is not a torchgd model, so it is left alone. Choose another name")
+        raise ValueError(
+            option("out", str(out)) + " exists and is not a torchgd model, so it is left alone. Choose another name"
+        )
     if not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
         raise ValueError(f"the model cannot be saved as {out}: {out.parent} is not a folder that can be written to")
 

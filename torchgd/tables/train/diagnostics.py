@@ -6,6 +6,7 @@ import numpy as np
 
 from torchgd.matrix.arrays import Features, Targets, Vector, as_dense
 from torchgd.tables.features.encoders import Category, Number
+from torchgd.tables.messages import option
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.train.sources import EncodedRows
 
@@ -49,7 +50,7 @@ def _leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str
             if np.mean(steps != 0 if model.target.classes else np.square(steps, dtype=float)) < LEAK * by_chance:
                 yield (
                     f"The column {feature.column!r} alone predicts {model.target.column!r} almost perfectly. If it is "
-                    "a leak, which will not be known when you predict, leave it out with --ignore"
+                    "a leak, which will not be known when you predict, leave it out with " + option("ignore")
                 )
 
 
@@ -79,10 +80,10 @@ def _extreme_targets(model: TableModel, rows: EncodedRows) -> Iterator[str]:
     counts, extremes, totals = zip(*rows.ranks.gather((extreme_rows, farthest, squares)), strict=True)
     theirs, total = np.sum(totals, 0).T
     if len(rows) >= FEWEST_ROWS and (theirs > total / 2).all() and total[1] > ROUNDING * total[0]:
-        way_out = "" if model.training.get("loss") == "huber" else ", or fit with --loss huber"
+        way_out = "" if model.training.get("loss") == "huber" else ", or fit with " + option("loss", "huber")
         yield (
             f"A few extreme targets dominate: {sum(counts):,} of the {len(rows):,} rows have "
             f"{theirs[1] / total[1]:.0%} of the squared error. {model.target.column!r} reaches "
             f"{middle + max(extremes, key=abs):g} from a median of {middle:g}. "
-            f"Judge by the MAE, and check those rows{way_out}"
+            "Judge by the MAE, and check those rows" + way_out
         )

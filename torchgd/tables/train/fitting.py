@@ -7,29 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchgd.formulas import losses
-from torchgd.formulas.objective import Objective
-from torchgd.formulas.penalties import Penalty
 from torchgd.history import Callback
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights, as_dense
 from torchgd.matrix.rows import MemoryRows, Rows
 from torchgd.progress import Linear, watch
 from torchgd.solvers.linear import prepare
+from torchgd.solvers.linear_spec import LINEAR_MODELS, LinearSpec, fitted_attributes
 from torchgd.solvers.solution import Settings, Solution
+from torchgd.tables.messages import option
 from torchgd.tables.model.predictor import Predictor, describe_estimator, described
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.train.checkpoint import FitCheckpoint
-from torchgd.tables.train.options import LINEAR, WITH_C, Kind, Learner
+from torchgd.tables.train.options import LINEAR, Kind, Learner
 from torchgd.tables.train.sources import EncodedRows
 
 MAX_DENSE_CELLS = 200_000_000
-ESTIMATOR_OF = {
-    Kind.SVM: "LinearSVMClassifier",
-    Kind.LOGISTIC: "LogisticRegression",
-    Kind.ADALINE: "AdalineClassifier",
-    Kind.REGRESSION: "LinearRegressor",
-    Kind.KERNEL_SVM: "KernelSVMClassifier",
-}
 
 
 class TooLarge(ValueError):
@@ -44,12 +36,9 @@ class Fit(NamedTuple):
     solution: Solution | None
 
 
-def objective_of(learner: Learner, outputs: int) -> Objective:
-    loss = losses.huber(None) if learner.loss == "huber" else losses.SQUARED
-    if learner.model in WITH_C:
-        loss = losses.SQUARED_HINGE if learner.model == Kind.SVM else losses.SOFTMAX if outputs > 1 else losses.LOGISTIC
-    strength = 1 / (learner.C or 1) if learner.model in WITH_C else learner.alpha or 0.0
-    return Objective(loss, Penalty(strength, learner.l1_ratio or 0.0))
+def spec_of(learner: Learner) -> LinearSpec:
+    """That of a linear learner."""
+    return LINEAR_MODELS[str(learner.model)].with_parameters(learner.given())
 
 
 def settings_of(learner: Learner, seed: int = 0, epochs: int | None = None) -> Settings:
@@ -111,7 +100,9 @@ def fit(
     else:
         start = (checkpoint.start if checkpoint else None) or start
         start = start if start and start[0].shape == (problem.outputs, problem.features) else None
-        prepared = prepare(objective_of(learner, problem.outputs), problem, settings, start)
+        spec, classes = spec_of(learner), np.flatnonzero(rows.sizes)
+        is_regression = rows.model.target.classes is None
+        prepared = prepare(spec.objective(0 if is_regression else len(classes)), problem, settings, start)
         with watch(
             prepared.method,
             callbacks,
@@ -126,7 +117,11 @@ def fit(
                 checkpoint.watcher = watcher
             solution = prepared.run(watcher, checkpoint)
             watcher.finish(solution.converged)
-        predictor = _linear_predictor(learner, rows, solution, settings.seed)
+        fitted = fitted_attributes(solution, prepared.task.objective.loss, len(rows), flat=is_regression)
+        fitted["n_iter_"] = solution.passes
+        if not is_regression:
+            fitted["classes_"] = classes
+        predictor = Predictor(described(spec.estimator, parameters_of(learner, settings.seed), fitted))
     return Fit(replace(rows.model, predictor=predictor, calibration=predictor.own_calibration()), learner, solution)
 
 
@@ -136,23 +131,12 @@ def shortfall(solution: Solution) -> str:
     return f"after {passes}, with its objective {distance} above the optimum"
 
 
-def _linear_predictor(learner: Learner, rows: EncodedRows, solution: Solution, seed: int) -> Predictor:
-    weights, bias = np.ascontiguousarray(solution.weights, float), np.asarray(solution.bias, float)
-    fitted: dict[str, Any] = {"coef_": weights[0], "intercept_": float(bias[0])}
-    if rows.model.target.classes:
-        fitted = {"coef_": weights, "intercept_": bias, "classes_": np.flatnonzero(rows.sizes)}
-    fitted |= {"n_features_in_": weights.shape[1], "n_samples_seen_": float(len(rows))}
-    fitted |= {"n_iter_": solution.passes, "duality_gap_": solution.gap}
-    assert learner.model
-    return Predictor(described(ESTIMATOR_OF[learner.model], parameters_of(learner, seed), fitted))
-
-
 def new_estimator(learner: Learner, seed: int, suffix: str = "", **more: Any) -> Any:
     """The learner's estimator, not yet fitted; with the suffix "CV", the one that chooses its own penalty."""
     from torchgd import estimators
 
-    assert learner.model
-    kind = getattr(estimators, ESTIMATOR_OF[learner.model] + suffix)
+    is_linear = learner.model in LINEAR
+    kind = getattr(estimators, spec_of(learner).estimator + suffix) if is_linear else estimators.KernelSVMClassifier
     return kind(**parameters_of(learner, seed), device=learner.device, **more)
 
 
@@ -179,6 +163,6 @@ def _naive_bayes(X: Features) -> tuple[Any, Features]:
     if not isinstance(X, np.ndarray) and math.prod(X.shape) > MAX_DENSE_CELLS:
         raise TooLarge(
             f"naive Bayes on numbers needs a full matrix, and {X.shape[0]:,} rows of {X.shape[1]:,} features are over "
-            f"the limit of {MAX_DENSE_CELLS:,} cells. Use --ignore on the numbers or on the text"
+            f"the limit of {MAX_DENSE_CELLS:,} cells. Use " + option("ignore") + " on the numbers or on the text"
         )
     return GaussianNB(var_smoothing=1e-2), as_dense(X)

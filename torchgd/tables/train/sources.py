@@ -13,6 +13,7 @@ from torchgd.matrix.arrays import Features, Indices, Targets, Vector, row_view
 from torchgd.runtime.ranks import ALONE, Ranks
 from torchgd.tables.features.roles import FEW, Role
 from torchgd.tables.features.target import Target
+from torchgd.tables.messages import option
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.notes import Notes
 from torchgd.tables.read.reading import read_table
@@ -89,8 +90,8 @@ class Source(ABC):
             task = f"regression: {self.target.column!r} is a number"
             values = set(rows.read(0)[1][:SAMPLE_ROWS])
             if regression is None and len(values) <= FEW and not any(value % 1 for value in values):
-                task += ". If its values are classes, add --model svm"
-        return f"{self.rows_read:,} rows, of which {self.rows:,} are used. The task is {task}"
+                task += ". If its values are classes, add " + option("model", "svm")
+        return f"{self.rows_read:,} rows, of which {self.rows:,} are used. The task is " + task
 
 
 class MemorySource(Source):

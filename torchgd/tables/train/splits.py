@@ -18,6 +18,7 @@ from torchgd.matrix.arrays import Indices, Vector
 from torchgd.tables.features.encoders import Number
 from torchgd.tables.features.learning import learn_features
 from torchgd.tables.features.roles import Role, assign_roles
+from torchgd.tables.messages import option
 from torchgd.tables.read.table import Rows, Table
 from torchgd.tables.train.examples import Examples
 from torchgd.tables.train.options import Split
@@ -48,7 +49,9 @@ class Splitter:
             self._share = min(split.holdout, CALIBRATION_ROWS / rows) if sample.target.classes else 0
         self.column = sample.table.find(name) if (name := split.group or split.time) else ""
         if self.column and self.column == sample.target.column:
-            raise ValueError(f"{self.column!r} is the target, so it cannot also be --group or --time")
+            raise ValueError(
+                f"{self.column!r} is the target, so it cannot also be " + option("group") + " or " + option("time")
+            )
         if split.group and sample.roles[self.column].reason != "as asked":  # no new row will have these values
             sample.roles[self.column] = Role("ignore", "it groups the rows")
         if split.time:
@@ -174,7 +177,7 @@ def _time_reader(sample: Examples, column: str) -> Number:
         role = assign_roles(alone, "", None, len(alone))[column]
     if role.kind not in ("number", "date"):
         cell = sample.table.cell(sample.rows[0], column)
-        raise ValueError(f"--time needs a column of dates or numbers, and {column!r} holds {cell}")
+        raise ValueError(option("time") + f" needs a column of dates or numbers, and {column!r} holds {cell}")
     return cast(Number, learn_features([(sample.table, sample.rows)], {column: role})[0])
 
 

@@ -17,7 +17,7 @@ from torchgd.tables.read.parquet import is_parquet
 from torchgd.tables.read.reading import WORKBOOKS, read_parts
 from torchgd.tables.read.table import Table
 from torchgd.tables.train.examples import Recipe, target_column
-from torchgd.tables.train.fitting import objective_of, settings_of
+from torchgd.tables.train.fitting import settings_of, spec_of
 from torchgd.tables.train.limits import memory_left
 from torchgd.tables.train.options import LINEAR, Learner, Streaming
 
@@ -68,7 +68,8 @@ def _refuse_what_cannot_stream(learner: Learner, streaming: str) -> None:
         "--l1-ratio": learner.l1_ratio and "Leave it out",
     }
     try:
-        require_streamable(objective_of(learner, 1), settings_of(learner))
+        if learner.model in (None, *LINEAR):
+            require_streamable(spec_of(learner.for_target(bool(learner.regression))).objective(2), settings_of(learner))
     except ValueError:
         remedies[f"--solver {learner.solver}"] = "Use adagrad, sgd or sgdm, or leave it out"
     for option, remedy in remedies.items():
