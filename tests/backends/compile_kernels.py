@@ -36,11 +36,14 @@ FLAGS = [False, True]
 
 
 class Driver:
+    def __init__(self, architecture):
+        self.architecture = architecture
+
     def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[1]), 32)
+        return GPUTarget("cuda", self.architecture, 32)
 
     def get_current_device(self):
-        return 0
+        return self.architecture  # Triton keeps the target of each device that it has seen
 
     def get_current_stream(self, device):
         return 0
@@ -109,7 +112,7 @@ def epochs():
 
 
 if __name__ == "__main__":
-    triton.runtime.driver.set_active(Driver())
+    triton.runtime.driver.set_active(Driver(int(sys.argv[1])))
     selection._package = lambda device: "cuda"
     epoch.processors = lambda device: 132
     launch.Launcher.__call__ = report

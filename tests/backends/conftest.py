@@ -35,18 +35,19 @@ def programs_at_once(back_end, monkeypatch):
     import triton.language
     from triton.runtime import interpreter
 
-    from torchgd.backends.cuda import epoch
+    from torchgd.backends.cuda import epoch, exchange
 
     builder, own, turn = interpreter.interpreter_builder, threading.local(), threading.Lock()
-    launch, load = interpreter.GridExecutor.__call__, builder.create_masked_load
+    launch = interpreter.GridExecutor.__call__
 
-    def load_after_the_others(*arguments):
-        if arguments[-1]:  # volatile: this program is waiting
+    def await_words(mailboxes, tag):
+        """The interpreter cannot run PTX. `exchange_check` tests that the real wait ends when this one does."""
+        while ((words := triton.language.load(mailboxes)).handle.data >> 32 != tag.handle.data).any():
             turn.release()
             time.sleep(1e-4)
             turn.acquire()
             builder.set_grid_idx(own.number, 0, 0)
-        return load(*arguments)
+        return words
 
     def launch_in_threads(executor, *arguments, **options):
         kernel, (programs, *_) = executor.fn, executor.grid
@@ -70,5 +71,5 @@ def programs_at_once(back_end, monkeypatch):
 
     monkeypatch.setitem(globals(), "tl", triton.language)  # the interpreter looks for it beside the kernel
     monkeypatch.setattr(epoch, "processors", lambda device: 12)
-    monkeypatch.setattr(builder, "create_masked_load", load_after_the_others)
+    monkeypatch.setattr(exchange, "_await_words", await_words)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_in_threads)

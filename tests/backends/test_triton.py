@@ -34,11 +34,36 @@ from torchgd.training.task import sample_task
 triton = pytest.importorskip("triton")
 
 
+def compiled_by(script, *arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
+    return [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
+
+
+def test_the_exchange_is_right_in_any_order_of_warps_and_faulty_ones_are_caught():
+    kernels = compiled_by("compile_exchanges.py", "2")
+    drawn = [kernel for kernel in kernels if kernel["case"] == "drawn"]
+    assert {kernel["processors"] for kernel in drawn if kernel["mailbox_loads"]} == {28, 58, 68, 108, 132}
+    for kernel in drawn:
+        assert kernel["faults"] == []
+        if kernel["mailbox_loads"]:
+            assert kernel["cooperative"] and kernel["programs"] <= kernel["processors"]
+    not_atomic, no_wait = "a mailbox is not accessed atomically", "a thread does not wait for its own words"
+    no_barrier = "a store can overtake another warp's load"
+    assert {kernel["case"]: kernel["faults"] for kernel in kernels if kernel not in drawn} == {
+        "mnist": [],
+        "weak load": [not_atomic, no_wait],
+        "narrow scope": [not_atomic],
+        "one word unchecked": [no_wait],
+        "halves swapped": [no_wait],
+        "no barriers": [no_barrier],
+        "racy": [not_atomic, no_wait],
+    }
+
+
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_the_kernels_compile_and_the_epoch_stays_lean(architecture):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), architecture]
-    kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
+    kernels = compiled_by("compile_kernels.py", architecture)
     assert [kernel["kernel"] for kernel in kernels] == ["step_kernel"] * 5 + ["epoch_kernel"] * 8
     for kernel in kernels:
         assert kernel["target"] == f"sm_{architecture}" and not kernel["rough_root"]

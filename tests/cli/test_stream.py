@@ -379,7 +379,8 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, line, file):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(limits, "PROC", tmp_path)
-    monkeypatch.setattr(limits, "CGROUP", tmp_path)
+    monkeypatch.setattr("torchgd.runtime.cgroups.MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr("torchgd.runtime.cgroups.MOUNT", tmp_path)
     assert limits.memory_left() == 4000
 
 

@@ -32,6 +32,8 @@ ESTIMATORS = [getattr(estimators, name) for name in estimators.__all__ if hasatt
 def choices(monkeypatch, caplog):
     """Pretends that there is a card which has not started. Gives what `auto` has said."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", lambda *size, device=None, ones=torch.ones, **more: ones(*size, **more))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "H100")
     monkeypatch.setattr(devices, "LOG", logging.getLogger("choices"))
@@ -46,10 +48,27 @@ def test_auto_takes_cuda_where_it_repays_its_start_and_says_why(choices, monkeyp
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert devices.choose_device("auto", 5) == "cpu"
     assert choices()[:2] + choices()[3:] == [
-        "Device: cpu, because a GPU would not finish this work sooner.",
+        "Device: cpu, because the work is too small to repay starting a GPU.",
         "Device: cuda, because the H100 should finish this work sooner than the CPU.",
         "Device: cpu, because PyTorch finds no CUDA device.",
     ]
+
+
+def test_without_a_card_that_is_the_reason_however_small_the_work(choices, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert devices.choose_device("auto", 0) == "cpu"
+    assert choices() == ["Device: cpu, because PyTorch finds no CUDA device."]
+
+
+def test_a_card_that_torch_has_no_code_for_is_passed_over_or_refused(choices, monkeypatch):
+    failure = RuntimeError("CUDA error: no kernel image is available for execution on the device\nSearch for ...")
+    monkeypatch.setattr(torch, "ones", Mock(side_effect=failure))
+    assert devices.choose_device("auto", 5) == "cpu"
+    assert choices()[0].endswith(
+        "cannot run on the card (CUDA error: no kernel image is available for execution on the device)."
+    )
+    with pytest.raises(ValueError, match=r"cannot run on the card .*no kernel image.*'cpu'"):
+        devices.choose_device("cuda")
 
 
 def test_mnist_takes_the_cpu_for_the_default_runs_and_cuda_for_long_ones_and_the_kernel_svm(choices):
@@ -73,7 +92,7 @@ def test_small_work_is_settled_without_loading_torch():
 def test_a_small_fit_stays_on_the_cpu_and_mps_is_refused(kind, choices):
     X, y = np.arange(8.0)[:, None], np.arange(8) > 3
     assert kind(device="auto").fit(X, y).score(X, y) == 1
-    assert set(choices()) == {"Device: cpu, because a GPU would not finish this work sooner."}
+    assert set(choices()) == {"Device: cpu, because the work is too small to repay starting a GPU."}
     with pytest.raises(ValueError, match="needs float64, which Apple's mps device does not have"):
         kind(device="mps").fit(X, y)
 
@@ -251,7 +270,7 @@ def test_the_mnist_command_reaches_what_it_does_on_the_cpu(tmp_path, monkeypatch
     words = "mnist --model svm --model logistic --optimizer adam --lr 0.01 --epochs 1 --batch-size 250 --json"
     run = partial(command, capsys, *words.split(), "--logdir", tmp_path, "--out", tmp_path / "digits.safetensors")
     (on_card, _), (on_cpu, said) = run("--device", "cuda"), run()
-    assert "Device: cpu, because a GPU would not finish this work sooner." in said
+    assert "Device: cpu, because the work is too small to repay starting a GPU." in said
     for own, expected in zip(json.loads(on_card), json.loads(on_cpu), strict=True):
         assert (own["device"], expected["device"]) == ("cuda", "cpu")
         assert own["test_accuracy"] == pytest.approx(expected["test_accuracy"], abs=0.005)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from torchgd.runtime import parallel
+from torchgd.runtime import cgroups, parallel
 
 TRAINING = """
 import torch, torchgd
@@ -103,16 +103,35 @@ assert os.wait()[1] == 0
     [
         ({"cpu.max": "150000 100000\n"}, 2),
         ({"cpu.max": "max 100000\n"}, 8),
+        ({"system.slice/job.service/cpu.max": "300000 100000\n"}, 3),
+        ({"system.slice/job.service/cpu.max": "max 100000\n", "system.slice/cpu.max": "400000 100000\n"}, 4),
+        ({"system.slice/other.service/cpu.max": "100000 100000\n"}, 8),
         ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/job/cpu.cfs_quota_us": "200000\n", "cpu/job/cpu.cfs_period_us": "100000\n"}, 2),
         ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
         ({}, 8),
     ],
 )
-def test_a_containers_quota_limits_the_threads(files, threads, tmp_path, monkeypatch):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
+def test_the_quota_of_a_container_or_a_service_limits_the_threads(files, threads, tmp_path, monkeypatch):
+    for name, text in (files | {"groups": "5:cpuset:/\n4:cpu,cpuacct:/job\n0::/system.slice/job.service\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(parallel, "CGROUP", tmp_path)
-    monkeypatch.setattr(parallel, "cpu_quota", parallel.cpu_quota.__wrapped__)
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "groups")
+    monkeypatch.setattr(cgroups, "MOUNT", tmp_path)
+    monkeypatch.setattr(parallel, "cpu_quota", cgroups.cpu_quota.__wrapped__)
     monkeypatch.setattr("torch.get_num_threads", lambda: 8)
     assert parallel.thread_count() == threads
+
+
+def test_on_macos_numba_starts_no_second_openmp_and_its_own_threads_give_the_same_steps():
+    code = """
+import numba
+from torchgd.runtime.jit import threads
+threads.threading_layers = lambda platform, layers=threads.threading_layers: layers("darwin")
+torch.set_num_threads(2)
+p = torch.ones(1 << 20)
+p.grad = torch.ones_like(p)
+SGDM([p], 0.5).step()
+assert (p == 0.5).all() and numba.threading_layer() != "omp"
+"""
+    run(TRAINING + code, NUMBA_NUM_THREADS="2")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 LOG = logging.getLogger("torchgd.devices")
 IMPORT_SECONDS = 2.0  # to load torch
 START_SECONDS = 0.5  # to start CUDA and its matrix library
+NO_CARD = "PyTorch finds no CUDA device"
 
 
 class Method(NamedTuple):
@@ -36,16 +37,37 @@ SVM_SOLVER = Method(9e-10, 0.3)
 KERNEL_SOLVER = Method(4.7e-12, 0.01)  # a pass is the kernel's value for every pair of rows
 
 
-def _quicker(saving: float) -> tuple[str, str]:
-    """A device and the reason. Small work is settled without loading torch."""
-    loaded = sys.modules.get("torch")
-    start = IMPORT_SECONDS + START_SECONDS if loaded is None else 0 if loaded.cuda.is_initialized() else START_SECONDS
-    if saving <= start:
-        return "cpu", "a GPU would not finish this work sooner"
+def _start_seconds() -> float:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return IMPORT_SECONDS + START_SECONDS
+    return 0 if torch.cuda.is_initialized() else START_SECONDS
+
+
+def _against_card(device: str = "cuda") -> str | None:
+    """Why PyTorch cannot compute on the card, if it cannot. It also lists cards that its build has no code for."""
     import torch
 
     if not torch.cuda.is_available():
-        return "cpu", "PyTorch finds no CUDA device"
+        return NO_CARD
+    try:
+        torch.ones(1, device=device)
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        return f"this build of PyTorch cannot run on the card ({cause})"
+    return None
+
+
+def _quicker(saving: float) -> tuple[str, str]:
+    """A device and the reason. Small work is settled without loading torch or starting CUDA."""
+    if "torch" in sys.modules and not sys.modules["torch"].cuda.device_count():
+        return "cpu", NO_CARD
+    if saving <= _start_seconds():
+        return "cpu", "the work is too small to repay starting a GPU"
+    if reason := _against_card():
+        return "cpu", reason
+    import torch
+
     return "cuda", f"the {torch.cuda.get_device_name()} should finish this work sooner than the CPU"
 
 
@@ -69,6 +91,6 @@ def choose_device(name: "str | torch.device", saving: float = 0.0) -> str:
 
     device = torch.device(name)
     require_float64(device, "The solver")
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError("CUDA was asked for, but PyTorch finds no CUDA device here. Use the device 'cpu' or 'auto'.")
+    if device.type == "cuda" and (reason := _against_card(str(device))):
+        raise ValueError(f"CUDA was asked for, but {reason}. Use the device 'cpu' or 'auto'.")
     return str(device)

@@ -7,36 +7,23 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
+
+from torchgd.runtime.cgroups import cpu_quota
 
 Item = TypeVar("Item")
 
 PARALLEL_WORK = 1 << 19  # entries to visit, below which starting threads costs more than it saves
 
-CGROUP = Path("/sys/fs/cgroup")
-
-
 _worker = threading.local()
 
 
-@cache
-def cpu_quota() -> float:
-    """How many cores' worth of time a container allows; infinite if it sets no limit."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups v2, then v1
-        with suppress(OSError, ValueError):  # no limit is written as "max" or as −1
-            quota, period = (int(word) for name in names for word in (CGROUP / name).read_text().split())
-            if quota > 0:
-                return quota / period
-    return math.inf
-
-
 def thread_count() -> int:
-    """torch's if it is loaded, otherwise OMP_NUM_THREADS or the cores; never more than a container's quota.
+    """torch's if it is loaded, otherwise OMP_NUM_THREADS or the cores; never more than the process's CPU quota.
 
     Inside a task of `side_by_side` it is that task's share.
     """

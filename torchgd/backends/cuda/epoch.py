@@ -9,6 +9,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from torchgd.backends.cuda.epoch_kernel import epoch_kernel
+from torchgd.backends.cuda.exchange import new_mailboxes
 from torchgd.backends.cuda.launch import Launcher, processors
 from torchgd.backends.cuda.tracing import Traced, traced_loss, traced_update
 from torchgd.backends.operands import Batches, EpochKernel, TrainedParameter, TrainingProblem, WorkspaceCache
@@ -98,10 +99,7 @@ class Epoch(EpochKernel):
         X, outputs, tied = problem.X, problem.outputs, _tied_outputs(problem)
         weight, bias = updates = [traced_update(own.update, own.average is not None) for own in parameters]
         losses = X.new_empty((outputs, steps, tall))
-        mailboxes = X.new_zeros(
-            2 * tall * (outputs * next_power_of_2(slices) + slices * next_power_of_2(tied)),
-            dtype=torch.int64 if X.dtype == torch.float64 else torch.int32,
-        )
+        mailboxes = new_mailboxes(2 * outputs * slices * tall, like=X)  # each program has two exchanges
         contiguous = [tuple(tensor.contiguous() for tensor in trained.tensors) for trained in parameters]
         tables = self._order(batches), self._schedule(parameters, updates, batches), losses, mailboxes
         arguments = X, problem.y, problem.weights, *tables, *contiguous, X.shape[1], steps, tiles

@@ -4,36 +4,14 @@ A program owns one slice of one output's weights, and keeps it and its state in 
 last. For each tile of rows it computes its slice's part of the scores, and exchanges that with the programs that own
 the other slices. If the loss ties the outputs together, their scores are exchanged as well. Every program then knows
 the slopes, and updates its own slice. Sums are taken in a fixed order, so the results are reproducible.
+
+The first slice's program owns the output's bias too. So programs share no memory that changes, but for their mailboxes.
 """
 
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def _exchanged(
-    own: tl.tensor,
-    mailboxes: tl.tensor,
-    turn: tl.tensor,
-    member: tl.tensor,
-    members: tl.constexpr,
-    padded: tl.constexpr,
-) -> tl.tensor:
-    """Give a vector to a group of programs, and wait for all of theirs: a row for each, padded with zeros.
-
-    Each number carries its own flag, in its lowest bit, so one trip to memory suffices, with no fence. Turns alternate
-    between two sets of mailboxes, and the flag flips each time that a set is used again. No member can get two turns
-    ahead of another, so nothing is overwritten before it has been read.
-    """
-    word: tl.constexpr = mailboxes.dtype.element_ty
-    rows, senders = tl.arange(0, own.shape[0])[None, :], tl.arange(0, padded)[:, None]
-    flag = (1 - turn // 2 % 2).to(word)
-    mailboxes += turn % 2 * padded * own.shape[0] + rows
-    tl.store(mailboxes + member * own.shape[0], own[None, :].to(word, bitcast=True) & -2 | flag, cache_modifier=".cg")
-    words = tl.load(mailboxes + senders * own.shape[0], senders < members, other=flag, volatile=True)
-    while tl.max(tl.max(((words ^ flag) & 1).to(tl.int32), 1), 0) != 0:
-        words = tl.load(mailboxes + senders * own.shape[0], senders < members, other=flag, volatile=True)
-    return (words & -2).to(own.dtype, bitcast=True)
+from torchgd.backends.cuda.exchange import exchange
 
 
 @triton.jit
@@ -95,11 +73,14 @@ def epoch_kernel(
     # What is known for each row lies across the tile's own axes. That keeps Triton from giving both one layout.
     down, across = tl.arange(0, tall)[:, None], tl.arange(0, tall)[None, :]
     group = tl.arange(0, padded_tied)[:, None] + (output if tied == 1 else 0)  # the outputs that the loss sees
-    slice_mailboxes = mailboxes + output * 2 * padded_slices * tall
-    output_mailboxes = mailboxes + (outputs * padded_slices + own_slice * padded_tied) * 2 * tall
+    owns_bias = own_slice == 0
+    # The mailboxes for each output's slices come first, and then those for each slice's outputs.
+    slice_group = output * slices
+    output_group = (slices + own_slice) * outputs
 
     weight = _load_all(weight_tensors, output * features + columns, columns < features)
-    bias = _load_all(bias_tensors, output, output >= 0)  # each slice keeps its own, equal copy
+    bias = _load_all(bias_tensors, output, owns_bias)
+    tl.debug_barrier()  # or one warp could store its results before another has loaded its copy of the start
     x = _tile(X, tl.load(order + down), columns, features)
     # Loads run ahead of the arithmetic, across steps too: a tile by one turn, and its row numbers by two.
     next_rows = tl.load(order + tall + down)
@@ -124,13 +105,12 @@ def epoch_kernel(
             next_x = _tile(X, next_rows, columns, features)
             next_rows = tl.load(order + tall + down)
 
-            scores = tl.sum(x * weight[0], 1)
+            scores = tl.sum(x * weight[0], 1) + tl.where(owns_bias, bias[0], 0.0)
             if slices > 1:
-                parts = _exchanged(scores, slice_mailboxes, turn, own_slice, slices, padded_slices)
+                parts = exchange(scores, mailboxes, slice_group, turn, own_slice, slices, padded_slices)
                 scores = tl.sum(parts, 0)
-            scores += bias[0]
             if tied > 1:
-                scores = _exchanged(scores, output_mailboxes, turn, output, tied, padded_tied)
+                scores = exchange(scores, mailboxes, output_group, turn, output, tied, padded_tied)
             else:
                 scores = scores[None, :]
             values, slopes = loss((scores, targets), None, group < outputs, dtype)
@@ -155,4 +135,4 @@ def epoch_kernel(
     for j in tl.static_range(len(weight_tensors)):
         tl.store(weight_tensors[j] + output * features + columns, weight[j], columns < features)
     for j in tl.static_range(len(bias_tensors)):
-        tl.store(bias_tensors[j] + output, bias[j], own_slice == 0)
+        tl.store(bias_tensors[j] + output, bias[j], owns_bias)

@@ -28,6 +28,15 @@ def available_threads() -> int:
     return min(thread_count(), config.NUMBA_NUM_THREADS)
 
 
+def threading_layers(platform: str) -> list[str]:
+    """Numba's thread pools, in the order to try them. Its own "workqueue" is always there."""
+    if platform == "darwin":
+        # torch brings its own libomp, and Numba's pool links to another. Two in one process crash.
+        return ["tbb", "workqueue", "omp"]
+    # Where TBB is installed Numba prefers it, and its threads would compete with those that torch leaves spinning.
+    return ["omp", "tbb", "workqueue"]
+
+
 def _spread(kernel: int, job: bytes, parts: int) -> None:
     address = np.int64(np.frombuffer(job, np.uint8).ctypes.data)
     for part in numba.prange(parts):
@@ -40,8 +49,7 @@ def _compiled_spread() -> Any:
     threads = torch and torch.get_num_threads()
     priority = config.THREADING_LAYER_PRIORITY
     if "NUMBA_THREADING_LAYER_PRIORITY" not in os.environ:
-        # Where TBB is installed Numba prefers it, and its threads would compete with those that torch leaves spinning.
-        config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+        config.THREADING_LAYER_PRIORITY = threading_layers(sys.platform)
     numba.get_num_threads()  # starts Numba's pool, which resets the OpenMP thread count that it shares with torch
     config.THREADING_LAYER_PRIORITY = priority
     if torch:

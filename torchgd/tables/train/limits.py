@@ -7,7 +7,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-PROC, CGROUP = Path("/proc/self"), Path("/sys/fs/cgroup")
+from torchgd.runtime.cgroups import memory_limit
+
+PROC = Path("/proc/self")
 AMPLE = 2**29  # bytes for each core
 M_ARENA_MAX, M_MMAP_THRESHOLD = -8, -3  # glibc's parameters of mallopt
 
@@ -18,18 +20,6 @@ def _used(name: str) -> int:
         if found := re.search(rf"{name}:\s*(\d+) kB", (PROC / "status").read_text()):
             return int(found[1]) << 10
     return 0
-
-
-def _cgroup_limit() -> float:
-    """The least limit of this process's control group and those above it. A container sees its own as the root."""
-    limits = [math.inf]
-    with suppress(OSError):
-        for controllers, path in re.findall(r"^\d+:(|memory):/(.*)$", (PROC / "cgroup").read_text(), re.M):
-            for folder in (Path(path), *Path(path).parents):
-                with suppress(OSError, ValueError):  # no limit is written as "max"
-                    file = CGROUP / controllers / folder / ("memory.limit_in_bytes" if controllers else "memory.max")
-                    limits.append(int(file.read_text()))
-    return min(limits)
 
 
 def _address_limits() -> dict[str, int]:
@@ -46,7 +36,7 @@ def memory_left() -> float:
     """Bytes, under the tightest of the machine's memory, a container's limit, `ulimit -v` and `ulimit -d`."""
     if sys.platform == "win32":
         return math.inf  # a MemoryError is then the sign
-    resident = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), _cgroup_limit()) - _used("VmRSS")
+    resident = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), memory_limit()) - _used("VmRSS")
     return min([resident, *(most - _used(size) for size, most in _address_limits().items())])
 
 
