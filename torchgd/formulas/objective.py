@@ -34,7 +34,12 @@ def allowed_gap(value: Number, tol: Number, constant: Number, floor: Number) -> 
         constant: the best constant model's; infinite to hold the gap against the objective alone.
         floor: the least that the gap is held against, for an optimum of zero.
     """
-    gain = constant - value
-    scale = where(gain < value, gain, value)
-    allowed = tol * where(scale > floor, scale, floor)
-    return where(allowed > EXACT * value, allowed, EXACT * value)
+    wanted = wanted_gap(value, tol, constant, floor)
+    return where(wanted > EXACT * value, wanted, EXACT * value)
+
+
+def wanted_gap(value: Number, tol: Number, constant: Number, floor: Number) -> Number:
+    """The same without the allowance for rounding. It is negative if no gain shows above that."""
+    gain = constant - value - EXACT * value
+    scale = where(value > floor, value, floor)
+    return tol * where(gain < scale, gain, scale)

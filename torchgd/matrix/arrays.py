@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Vector: TypeAlias = NDArray[np.float64]
 Floats: TypeAlias = NDArray[np.floating]
@@ -12,6 +12,8 @@ Indices: TypeAlias = NDArray[np.int64]
 Features: TypeAlias = Any  # (rows, features) of float32 or float64: a NumPy array, or SciPy's CSR matrix
 Targets: TypeAlias = NDArray[Any]  # class indices (rows,), or numbers (rows, outputs)
 Weights: TypeAlias = tuple[Vector, Vector]  # a linear model's w (outputs, features) and b (outputs,)
+
+FAR = 30  # standard deviations from zero. Sums of squares about such a mean lose three of float32's seven digits
 
 
 def stored_values(X: Features) -> Floats:
@@ -50,12 +52,24 @@ def evenly_spaced(length: int, most: int) -> Indices:
     return np.linspace(0, length - 1, min(length, most)).astype(int)
 
 
+def offset_for(mean: Vector, variance: Vector, dtype: DTypeLike, intercept: bool) -> Vector:
+    """What to subtract from each column: its mean if that is far from zero, and a bias can make up for the move.
+
+    The offset is a number of X's own `dtype`, as subtracting a nearby number is exact.
+    """
+    far = intercept & (mean**2 > FAR**2 * variance)
+    return np.where(far, mean, 0).astype(dtype).astype(float)
+
+
 def moved(X: Features, offset: Floats) -> Features:
     """X − offset. Of a sparse matrix, the columns whose offset is zero stay sparse."""
     if not offset.any():
         return X
     if not scipy.sparse.issparse(X):
         return X - offset.astype(X.dtype)
+    shifts = offset.astype(X.dtype)[X.indices]
+    if np.count_nonzero(shifts) == X.shape[0] * np.count_nonzero(offset):  # every row stores the columns that move
+        return sparse_view(scipy.sparse.csr_array, X.shape, X.data - shifts, X.indices, X.indptr)
     ones = scipy.sparse.csr_array(np.ones((X.shape[0], 1), X.dtype))
     return scipy.sparse.csr_array(X) - ones @ scipy.sparse.csr_array(offset[None].astype(X.dtype))
 

@@ -6,10 +6,17 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from torchgd.matrix.arrays import Features, Vector, Weights, is_rounding, require_finite, stored_values
+from torchgd.matrix.arrays import (
+    Features,
+    Vector,
+    Weights,
+    is_rounding,
+    moved,
+    offset_for,
+    require_finite,
+    stored_values,
+)
 from torchgd.matrix.compiled import Matrix, as_matrix, column_sums, score_rows
-
-FAR = 4.0  # a column whose mean is this many standard deviations from zero is moved there
 
 
 class Design:
@@ -35,16 +42,14 @@ class Design:
             counts = np.bincount(X.indices, minlength=X.shape[1])
             if 0 < 2 * np.count_nonzero(counts) < X.shape[1]:
                 self._kept = np.flatnonzero(counts)
-                columns, counts = (np.cumsum(counts > 0, dtype=np.int32) - 1)[X.indices], counts[self._kept]
-                X = scipy.sparse.csr_array((X.data, columns, X.indptr), (self.rows, len(counts)))
+                columns = (np.cumsum(counts > 0, dtype=np.int32) - 1)[X.indices]
+                X = scipy.sparse.csr_array((X.data, columns, X.indptr), (self.rows, len(self._kept)))
         self._measure(X if sparse else np.ascontiguousarray(X))
 
-        far = intercept & (self.mean**2 > FAR**2 * self.variance) & (counts == self.rows if sparse else True)
-        self._offset = np.where(far, self.mean, 0).astype(X.dtype)  # subtracting a nearby number is exact
-        if far.any() and sparse:
-            self._measure(scipy.sparse.csr_array((X.data - self._offset[X.indices], X.indices, X.indptr), X.shape))
-        elif far.any():
-            self._measure(self.X - self._offset)
+        self._offset = offset_for(self.mean, self.variance, X.dtype, intercept)
+        far = self._offset != 0
+        if far.any():
+            self._measure(moved(self.X, self._offset))
         constant = far & (self.variance > 0) & is_rounding(self.variance, self._offset, X.dtype)
         if constant.any():
             stored_values(self.X)[constant[self.X.indices] if sparse else np.s_[:, constant]] = 0

@@ -1,44 +1,33 @@
-"""Judge a trial step, and choose a shorter one, from the objective and its slope at the step's two ends."""
+"""Search a line on which trials are cheap, as they are once each row's change of score is known."""
 
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
 
-import numpy as np
-from numpy.typing import NDArray
+from torchgd.formulas.line_search import UNBOUNDED, Trial, is_too_long, is_too_short, next_length
 
-from torchgd.matrix.arrays import Vector
-
-Mask: TypeAlias = NDArray[np.bool_]
-
-ARMIJO = 1e-4  # the share of the promised decrease that a step must bring
-WOLFE = 0.9  # the share of its first slope above which a step has ended too soon
+MOST_TRIALS = 60  # halvings that exhaust float64's digits
 
 
-class Trial(NamedTuple):
-    """One step for each of several problems.
+def search_line(
+    along: Callable[[float], Trial], slope: float, noise: float, flatness: float, longest: float = float("inf")
+) -> float:
+    """The length of a step that lowers a convex objective, or 0 if there is none. The first trial has length 1.
 
-    Attributes:
-        length: as a multiple of the direction.
-        before, after: the objective's slope along the step, at its start and at its end.
-        rise: of the objective.
+    Args:
+        along: tries a length. Its last call is with the length that is returned, unless that is 0.
+        slope: at the start.
+        noise: the rounding in a rise.
+        flatness: the share of the first slope that may be left at the step's end.
+        longest: a limit on the length.
     """
-
-    length: Vector
-    before: Vector
-    after: Vector
-    rise: Vector
-
-    def is_acceptable(self, noise: Vector) -> Mask:
-        """The objective is convex, so it has fallen if it is still falling, even where rounding noise hides that."""
-        fell = (self.rise < ARMIJO * self.before) | (self.after <= 0)
-        level = (np.abs(self.rise) <= noise) & (self.after <= -0.5 * self.before)
-        return (fell | level) & np.isfinite(self.after)
-
-    def is_still_steep(self) -> Mask:
-        return self.after < WOLFE * self.before
-
-    def shorter_length(self) -> Vector:
-        """The lowest point, if the objective is straight at first and then a parabola, as when rows cross a margin."""
-        length, before, after, rise = self
-        curved = np.minimum(1, 2 * (rise - before) / (after - before))  # the share of the step that is the parabola
-        share = 1 - curved - before * curved**2 / (2 * (rise - before))
-        return length * np.where(np.isfinite(share), share.clip(1e-4, 0.7), 1e-2)
+    start = Trial(0.0, 0.0, slope)
+    short, long, length = start, UNBOUNDED, 1.0
+    for _ in range(MOST_TRIALS):
+        trial = along(length)
+        if is_too_long(start, trial, noise):
+            long = trial
+        elif length < longest and is_too_short(start, trial, flatness):
+            short = trial
+        else:
+            return length
+        length = min(next_length(short, long), longest)
+    return along(short.length).length if short.length else 0.0

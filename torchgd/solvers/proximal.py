@@ -10,6 +10,7 @@ from threading import Event
 import numpy as np
 import scipy.sparse
 
+from torchgd.formulas.line_search import ARMIJO
 from torchgd.formulas.objective import EXACT, Objective
 from torchgd.formulas.penalties import Penalty, soft_threshold
 from torchgd.matrix.arrays import Indices, Vector, Weights, rounding_of
@@ -19,7 +20,6 @@ from torchgd.matrix.rows import MemoryRows
 from torchgd.runtime.parallel import kept, one_blas_thread, side_by_side
 from torchgd.solvers.coordinates import ROUGH, Quadratic, minimise, minimise_by_gram
 from torchgd.solvers.curvature import FREE_WORK, bounded_curvature
-from torchgd.solvers.line_search import ARMIJO
 from torchgd.solvers.smooth import CHEAP_PASSES, PATIENCE
 from torchgd.solvers.solution import Solution, Task
 

@@ -12,19 +12,18 @@ import numpy as np
 
 from torchgd.formulas.losses import SQUARED
 from torchgd.formulas.objective import EXACT, Objective
-from torchgd.matrix.arrays import Floats, Vector, Weights, require_finite, rounding_of, stored_values
+from torchgd.matrix.arrays import Floats, Vector, Weights, offset_for, require_finite, rounding_of, stored_values
 from torchgd.matrix.block import Block
 from torchgd.matrix.rows import Rows, Sums
 from torchgd.runtime.parallel import one_blas_thread
 from torchgd.solvers.curvature import FREE_WORK, Plan, bounded_curvature, measure, pass_work, plan_for
 from torchgd.solvers.lbfgs import Memory, dots
-from torchgd.solvers.line_search import Mask, Trial
 from torchgd.solvers.preconditioner import Preconditioner
 from torchgd.solvers.solution import PERFECT_FIT, Solution, Task, remaining_gain
+from torchgd.solvers.trials import Mask, Trial
 
 AnyRows = TypeVar("AnyRows", bound=Rows)
 
-FAR = 30  # a column whose mean is this many standard deviations from zero is moved there
 CHEAP_PASSES = 50  # for which a small problem aims at the optimum itself
 FIRST_PASSES = 10  # to which a smaller budget stretches, until each output has taken a step
 STEADY = 0.2  # the share by which the curvature may have changed
@@ -80,9 +79,8 @@ def _without_shift(models: Floats) -> Floats:
 def centred(objective: Objective, rows: AnyRows, dtype: np.dtype, device: str) -> AnyRows:
     """The rows with the columns that are far from zero moved there, so that sums over them keep their digits."""
     outline = rows.outline
-    far = objective.intercept & (outline.mean**2 > FAR**2 * outline.variance)
-    offset = np.where(far, outline.mean, 0).astype(np.float32 if outline.single_precision else float)
-    return rows.prepared(offset.astype(float), dtype, device)
+    stored = np.float32 if outline.single_precision else float
+    return rows.prepared(offset_for(outline.mean, outline.variance, stored, objective.intercept), dtype, device)
 
 
 class SmoothSolver:

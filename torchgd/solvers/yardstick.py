@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchgd.formulas.losses import SQUARED, Loss
-from torchgd.formulas.objective import EXACT, Objective, allowed_gap
+from torchgd.formulas.objective import EXACT, Objective, allowed_gap, wanted_gap
 from torchgd.formulas.operations import Number
 from torchgd.matrix.arrays import Targets, Vector, signs_of
 from torchgd.matrix.rows import Rows, Sums
@@ -28,6 +28,10 @@ class Yardstick(NamedTuple):
 
     def allowed_gap(self, value: Number) -> Number:
         return allowed_gap(value, self.tol, self.constant, self.floor)
+
+    def wanted_gap(self, value: Number) -> Number:
+        """The aim of a solver that judges by gradients, which show a gap that the objective's rounding hides."""
+        return wanted_gap(value, self.tol, self.constant, self.floor)
 
     def of_output(self, output: int) -> "Yardstick":
         """For one output that is solved by itself, in plain numbers."""

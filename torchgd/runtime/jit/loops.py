@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numba import extending, types
 
-from torchgd.formulas import duality, losses, objective, operations, penalties
+from torchgd.formulas import duality, line_search, losses, objective, operations, penalties
 from torchgd.runtime.jit.cache import cached, source_key
 from torchgd.runtime.jit.compiler import intrinsic, njit
 from torchgd.runtime.jit.simd import I64, Value
@@ -36,7 +36,7 @@ _OPERATIONS_ON_SCALARS: dict[Callable[..., object], Callable[..., object]] = {
 for _operation, _on_scalars in _OPERATIONS_ON_SCALARS.items():
     extending.overload(_operation, strict=False)(lambda *_, implementation=_on_scalars: implementation)
 
-for _module in (losses, penalties, duality, objective):
+for _module in (losses, penalties, duality, objective, line_search):
     for _, _formula in inspect.getmembers(_module, inspect.isfunction):
         if _formula.__module__ == _module.__name__:
             extending.register_jitable(error_model="numpy")(_formula)
