@@ -37,6 +37,7 @@ class History:
         best_epoch: the epoch (from 1) whose weights early stopping restored.
         stop_reason: "epochs", "loss_plateau", "weights_settled", "early_stopping", "custom", "diverged" or
             "interrupted", and for an estimator also "converged" or "rounding"; None while the fit runs.
+        engine_reason: why `fit` did not run on the fused engine; None if it did.
 
     Example:
         >>> History("fused", loss=[0.9, 0.5, 0.25], seconds=[0.1, 0.2, 0.3], stop_reason="epochs")
@@ -52,6 +53,7 @@ class History:
     steps: int = 0
     best_epoch: int | None = None
     stop_reason: str | None = None
+    engine_reason: str | None = None
 
     @property
     def epochs(self) -> int:

@@ -138,7 +138,7 @@ def test_a_planted_mix_of_devices_fails_a_fit(monkeypatch):
         fit(model, optim.SGD(model.parameters()), torch.randn(6, 2), torch.arange(6) % 3, 1, engine="eager")
 
     train()
-    monkeypatch.setattr("torchgd.training.engine.targets_of", lambda *given: targets_of(*given).cpu())
+    monkeypatch.setattr("torchgd.training.eager.targets_of", lambda *given: targets_of(*given).cpu())
     with pytest.raises(RuntimeError, match="same device"):
         train()
 

@@ -2,5 +2,6 @@
 
 from torchgd.nn.kernel import KernelSVM
 from torchgd.nn.linear import Adaline, LinearModel, LinearSVM, SoftmaxRegression
+from torchgd.nn.mlp import MLP
 
-__all__ = ["Adaline", "KernelSVM", "LinearModel", "LinearSVM", "SoftmaxRegression"]
+__all__ = ["MLP", "Adaline", "KernelSVM", "LinearModel", "LinearSVM", "SoftmaxRegression"]

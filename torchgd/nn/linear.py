@@ -4,31 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from torchgd.formulas import losses
-from torchgd.nn.inputs import Data, as_features, as_labels, targets_of
+from torchgd.nn.base import ScoringModel, check_reduction, class_probabilities, softmax_loss
+from torchgd.nn.inputs import Data, as_features
 
 
-def total(values: Tensor) -> Tensor:
-    """The sum, accumulated in float64 on every device that has it."""
-    return values.sum(dtype=torch.float32 if values.is_mps else torch.float64)
-
-
-def check_reduction(reduction: str, allowed: tuple[str, ...] = ("mean", "sum")) -> None:
-    if reduction not in allowed:
-        raise ValueError(f"reduction must be one of {', '.join(map(repr, allowed))}, not {reduction!r}.")
-
-
-def _finite(scores: Tensor) -> Tensor:
-    if not scores.isfinite().all():
-        row = int(scores.isfinite().all(1).int().argmin())
-        raise ValueError(f"Row {row} has no finite score: X or the weights hold NaN or infinity, or overflow.")
-    return scores
-
-
-class LinearModel(nn.Module):
+class LinearModel(ScoringModel):
     """A linear model with any `Loss`. Unless the loss is tied, each output tells one class from the rest.
-
-    In every method, X is a tensor or an array of shape (rows, in_features), dense or sparse. Integer y holds
-    classes: indices for several outputs, and 0 and 1 or −1 and 1 for one. Floating y holds targets, used as given.
 
     Args:
         objective: the loss of the scores.
@@ -53,7 +34,8 @@ class LinearModel(nn.Module):
             raise ValueError(f"init must be 'zeros' or 'random', not {init!r}.")
         if objective.tied and out_features == 1:
             raise ValueError(f"The {objective.name} loss needs an output for each class, and so at least two.")
-        self.objective, self.in_features, self.out_features = objective, in_features, out_features
+        self.objective = objective
+        self.in_features, self.out_features = in_features, out_features
         self.weight = nn.Parameter(torch.zeros(out_features, in_features, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype))
         if init == "random":
@@ -63,12 +45,9 @@ class LinearModel(nn.Module):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, loss={self.objective.name}"
 
-    def labels(self, y: Data, rows: int) -> Tensor:
-        """y, checked, as class indices (rows,) or targets (rows, out_features)."""
-        labels = as_labels(y, rows, self.out_features, self.weight, signs_only=self.objective.takes_classes)
-        if self.objective.tied and labels.is_floating_point() and ((labels > 0).sum(1) != 1).any():
-            raise ValueError(f"The {self.objective.name} loss needs exactly one class, a target of +1, in each row.")
-        return labels
+    @property
+    def _last_weight(self) -> Tensor:
+        return self.weight
 
     def features(self, X: Data) -> Tensor:
         """What the weights multiply."""
@@ -78,53 +57,13 @@ class LinearModel(nn.Module):
         """The scores, of shape (rows, out_features)."""
         return torch.addmm(self.bias, self.features(X), self.weight.T)
 
-    def _classes_of(self, scores: Tensor) -> Tensor:
-        return _finite(scores).argmax(1) if self.out_features > 1 else torch.where(_finite(scores)[:, 0] >= 0, 1, -1)
-
-    @torch.no_grad()
-    def predict(self, X: Data) -> Tensor:
-        """Each row's class: the output with the largest score, or for one output +1 where z ≥ 0 and −1 elsewhere."""
-        return self._classes_of(self(X))
-
-    def accuracy(self, X: Data, y: Data) -> float:
-        """The share of rows that `predict` gets right. Floating y must hold ±1."""
-        return self._share_right(self.predict(X), y)
-
-    def accuracy_of(self, scores: Tensor, y: Data) -> float:
-        """`accuracy`, from scores that are at hand."""
-        return self._share_right(self._classes_of(scores), y)
-
-    def _share_right(self, predicted: Tensor, y: Data) -> float:
-        labels = as_labels(y, len(predicted), self.out_features, self.weight, signs_only=True)
-        if self.out_features == 1:
-            right = predicted == labels[:, 0]
-        else:
-            right = labels.gather(1, predicted[:, None]) > 0 if labels.is_floating_point() else predicted == labels
-        return int(right.sum()) / len(right)
-
-    def loss(self, X: Data, y: Data, reduction: str = "mean") -> Tensor:
-        """The loss summed over outputs, then over rows averaged ("mean"), summed ("sum") or left apart ("none")."""
-        return self.loss_of(self(X), y, reduction)
-
-    def loss_of(self, scores: Tensor, y: Data, reduction: str = "mean") -> Tensor:
-        """`loss`, from scores that are at hand."""
-        check_reduction(reduction, ("mean", "sum", "none"))
-        values = self.objective.value(scores, targets_of(self.labels(y, len(scores)), self.weight))
-        if reduction == "none":
-            return values.sum(1)
-        return (total(values) / (len(scores) if reduction == "mean" else 1)).to(scores.dtype)
-
     @torch.no_grad()
     def gradient(self, X: Data, y: Data, reduction: str = "mean") -> tuple[Tensor, Tensor]:
-        """The gradient of `loss` for the weight and the bias, in closed form."""
+        """The gradient of `loss` in closed form: ∂L/∂W = slopesᵀ·X and ∂L/∂b = Σ slopes."""
         check_reduction(reduction)
         scores, X = self(X), self.features(X)
-        targets = targets_of(self.labels(y, len(X)), self.weight)
-        return self.gradient_at(X, scores, targets, 1 / len(X) if reduction == "mean" else 1.0)
-
-    def gradient_at(self, X: Tensor, scores: Tensor, targets: Tensor, share: Tensor | float) -> tuple[Tensor, Tensor]:
-        """The chain rule: ∂L/∂W = slopesᵀ·X and ∂L/∂b = Σ slopes, where `share` is each row's factor in the loss."""
-        slopes = self.objective.slope(scores, targets) * share
+        share = 1 / len(X) if reduction == "mean" else 1.0
+        slopes = self.objective.slope(scores, self._targets(y, len(X))) * share
         return (slopes.T @ X).contiguous(), slopes.sum(0)
 
 
@@ -208,11 +147,9 @@ class SoftmaxRegression(LinearModel):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        objective = losses.SOFTMAX if out_features > 1 else losses.LOGISTIC
-        super().__init__(objective, in_features, out_features, init, device, dtype)
+        super().__init__(softmax_loss(out_features), in_features, out_features, init, device, dtype)
 
     @torch.no_grad()
     def predict_proba(self, X: Data) -> Tensor:
         """Each class's probability, as (rows, classes). One output gives two columns: the classes −1 and +1."""
-        scores = _finite(self(X))
-        return losses.probabilities(scores if self.out_features > 1 else nn.functional.pad(scores, (1, 0)))
+        return class_probabilities(self(X))

@@ -196,6 +196,6 @@ class Checkpoint:
             if trainer.exchange:
                 trainer.exchange.interval = saved["interval"]
             self._settings, self._random, run.step_losses = own["settings"][0], own["random"], own["step_losses"]
-            vars(run.history).update(own["history"], engine=run.history.engine)
+            vars(run.history).update(own["history"], engine=trainer.engine.name, engine_reason=trainer.engine.reason)
             trainer.divergence.reference, self._reason = saved["reference"], saved["reason"]
             self.callback_states = list(map(own["callbacks"].get, self._callback_names))

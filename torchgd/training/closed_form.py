@@ -1,24 +1,51 @@
-"""Recognise a fit whose gradient has a closed form: one of our linear models, or `nn.Linear` with a common loss."""
+"""A fit whose gradient has a closed form: a chain of linear layers, with a loss that has a formula."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import Tensor
 
-from torchgd.formulas import losses
-from torchgd.nn import LinearModel
-from torchgd.training.criterion import Criterion, has_hooks, overridden
+from torchgd.backends.operands import Batches
+from torchgd.formulas.activations import Activation
+from torchgd.formulas.losses import Loss
+from torchgd.nn.base import ScoringModel
+from torchgd.training.chains import Chain, read_chain
+from torchgd.training.criterion import Criterion, overridden
 from torchgd.training.rows import TensorRows
+from torchgd.training.torch_losses import Labelled, TorchLoss, read_loss
 
-if TYPE_CHECKING:
-    from torchgd.formulas.activations import Activation
 
-_LOSSES = {
-    F.cross_entropy: losses.SOFTMAX,
-    F.binary_cross_entropy_with_logits: losses.LOGISTIC,
-    F.mse_loss: losses.SQUARED,
-}
+class Recognised(NamedTuple):
+    """A model and its loss as they are at one moment. Two of these are equal if the same closed form serves both."""
+
+    chain: Chain
+    loss: Loss | TorchLoss
+
+
+class WeightedMean(NamedTuple):
+    """With weights on classes, or rows that are ignored, torch divides a batch's loss by the sum of its rows' counts.
+
+    The engines divide by the number of rows. So before each epoch, the ratio of the two goes into the rows' weights.
+
+    Attributes:
+        factors: on each row's loss, before any division.
+    """
+
+    factors: NDArray[np.float64]
+    counts: NDArray[np.float64]
+
+    def set_weights(self, weights: Tensor, steps: Batches) -> None:
+        """For consecutive steps that take no row twice."""
+        steps = steps.trimmed()
+        first, last = steps.starts[0], steps.starts[-1] + steps.sizes[-1]
+        rows = np.arange(first, last) if steps.order is None else steps.order.cpu().numpy()
+        divisors = np.add.reduceat(self.counts[rows], steps.starts - first)
+        ratios = steps.sizes / np.where(divisors == 0, 1, divisors)
+        shares = torch.from_numpy(self.factors[rows] * np.repeat(ratios, steps.sizes))
+        weights[torch.from_numpy(rows).to(weights.device)] = shares.to(weights.dtype).to(weights.device)
 
 
 class ClosedForm(NamedTuple):
@@ -29,76 +56,95 @@ class ClosedForm(NamedTuple):
         hidden: the width and the activation of each layer but the last.
         loss: of the last layer's scores.
         outputs: the last layer's width.
-        rows: with y as class indices or targets, and weights that make the two losses equal.
+        rows: with X as a matrix, y as class indices or targets, and weights that make the two losses equal.
+        weighted_mean: if there is one, the rows' weights change between runs of steps, and must not be copied.
     """
 
     parameters: tuple[Tensor, ...]
-    hidden: tuple[tuple[int, "Activation"], ...]
-    loss: losses.Loss
+    hidden: tuple[tuple[int, Activation], ...]
+    loss: Loss
     outputs: int
     rows: TensorRows
+    weighted_mean: WeightedMean | None = None
+
+    @property
+    def activations(self) -> list[Activation]:
+        return [activation for _, activation in self.hidden]
+
+    def runs(self, steps: Batches) -> Iterator[Batches]:
+        """The steps, in as few runs as may be. The rows' weights are right for each run until the next is asked for."""
+        if not self.weighted_mean:
+            yield steps
+            return
+        assert self.rows.weights is not None
+        epoch_ends = np.flatnonzero(np.cumsum(steps.sizes)[:-1] % len(self.rows) == 0) + 1
+        for first, last in zip([0, *epoch_ends], [*epoch_ends, len(steps.sizes)], strict=True):
+            run = steps.part(first, last)
+            self.weighted_mean.set_weights(self.rows.weights, run)
+            yield run
 
 
-def against_model(criterion: Criterion) -> str | None:
-    """Why the closed-form gradient might not be autograd's, if the model or the loss gives a reason."""
-    model, name = criterion.model, type(criterion.model).__name__
-    if not isinstance(model, nn.Linear if criterion.function else LinearModel):
-        return f"{name} is not " + ("a torch.nn.Linear" if criterion.function else "one of torchgd's linear models")
-    assert isinstance(model, nn.Linear | LinearModel)
-    if criterion.function and not any(criterion.function is known for known in _LOSSES):
-        return "the loss is not cross_entropy, binary_cross_entropy_with_logits or mse_loss, with default options"
-    shapes = {"weight": (model.out_features, model.in_features), "bias": (model.out_features,)}
-    if isinstance(model, nn.Linear) and model.bias is None:
-        del shapes["bias"]
-    if [name for name, _ in model.named_parameters()] != list(shapes):
-        return "the model has parameters other than its weight and bias"
-    if has_hooks(model):
-        return "the model has hooks"
-    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters()):
-        return "a parameter has hooks"
-    if any(p.shape != shapes[name] for name, p in model.named_parameters()):
-        return "the weight or the bias has been given another shape"
-    dtype, device = model.weight.dtype, model.weight.device
-    if dtype not in (torch.float32, torch.float64) or any(
-        (p.dtype, p.device) != (dtype, device) for p in model.parameters()
-    ):
-        return "the parameters are not both float32 or both float64, on one device"
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return "autocast is on"
-    if criterion.function:
-        return overridden(model, nn.Linear, ("forward", "__call__"))
-    return overridden(model, LinearModel, ("forward", "features", "loss", "loss_of", "__call__"))
-
-
-def _labels(loss: losses.Loss, y: Tensor, outputs: int) -> Tensor | None:
-    """torch's targets as ours; None for those that our loss does not take, such as probabilities."""
-    if loss.tied:
-        indices = y.dim() == 1 and not y.is_floating_point() and outputs > 1
-        return y if indices and all(0 <= end < outputs for end in y.aminmax()) else None
-    if y.shape[1:] != (outputs,):
-        return None
-    if loss.takes_classes:
-        return 2 * y - 1 if ((y == 0) | (y == 1)).all() else None
-    return y
-
-
-def closed_form(criterion: Criterion, rows: TensorRows) -> ClosedForm | str:
-    """The fit in closed form, or why its gradient might not be autograd's."""
-    if reason := against_model(criterion):
-        return reason
+def recognise(criterion: Criterion, rows: TensorRows) -> Recognised | str:
+    """The model and the loss for rows like these, or why their closed-form gradient might not be autograd's."""
     model = criterion.model
-    if isinstance(model, LinearModel):
-        rows = TensorRows(rows.X, model.labels(rows.y, len(rows)), rows.weights, rows.memo)
-        return ClosedForm((model.weight, model.bias), (), model.objective, model.out_features, rows)
-    assert isinstance(model, nn.Linear) and criterion.function
-    loss, outputs, weight = _LOSSES[criterion.function], model.out_features, model.weight
-    y = _labels(loss, criterion.targets(rows.y, (outputs,), weight.dtype), outputs)
-    if y is None or rows.X.dim() != 2:
-        return "the rows are not a matrix with one class, or one target for each output, in each row"
-    bias = nn.Parameter(weight.new_zeros(outputs), requires_grad=False) if model.bias is None else model.bias
-    # torch's squared error has no ½, and its elementwise losses take their mean over the outputs too.
-    factor = (2 if loss is losses.SQUARED else 1) / (outputs if criterion.mean and not loss.tied else 1)
-    weights = rows.weights
-    if factor != 1:
-        weights = weight.new_full((len(rows),), factor) if weights is None else weights * factor
-    return ClosedForm((weight, bias), (), loss, outputs, TensorRows(rows.X, y, weights, rows.memo))
+    chain = read_chain(model, tuple(rows.X.shape[1:]))
+    if isinstance(chain, str):
+        return chain
+    if criterion.function:
+        loss = read_loss(criterion.function)
+        return loss if isinstance(loss, str) else Recognised(chain, loss)
+    if not isinstance(model, ScoringModel):
+        return f"{type(model).__name__}.loss cannot be read; pass one of torch's losses as loss="
+    if chain.log_softmax or chain.output_shape != (model.out_features,):
+        return "the model's last layer has been changed"
+    return overridden(model, ScoringModel, ("loss", "loss_of")) or Recognised(chain, model.objective)
+
+
+def _labelled(recognised: Recognised, criterion: Criterion, y: Tensor) -> Labelled | str:
+    chain, loss = recognised
+    if isinstance(loss, TorchLoss):
+        return loss.labelled(criterion.targets(y, chain.output_shape, chain.layers[0].weight.dtype), chain)
+    assert isinstance(criterion.model, ScoringModel)
+    return Labelled(loss, criterion.model.labels(y, len(y)))
+
+
+def closed_form(recognised: Recognised, criterion: Criterion, rows: TensorRows) -> ClosedForm | str:
+    """The fit on these rows in closed form, or why they allow none."""
+    chain = recognised.chain
+    if rows.X.dtype != chain.layers[0].weight.dtype:
+        return f"X holds {rows.X.dtype}, which the model's weights do not"
+    labelled = _labelled(recognised, criterion, rows.y)
+    if isinstance(labelled, str):
+        return labelled
+    X = rows.X if rows.X.dim() == 2 else rows.X.reshape(len(rows), -1)
+    weights, weighted_mean = _row_weights(labelled, rows, criterion.mean)
+
+    parameters: list[Tensor] = []
+    for layer in chain.layers:
+        parameters += layer.weight, layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
+    *widths, outputs = (len(layer.weight) for layer in chain.layers)
+    hidden = tuple(zip(widths, chain.activations, strict=True))
+    own_rows = TensorRows(X, labelled.y, weights, rows.memo)
+    return ClosedForm(tuple(parameters), hidden, labelled.loss, outputs, own_rows, weighted_mean)
+
+
+def _row_weights(labelled: Labelled, rows: TensorRows, mean: bool) -> tuple[Tensor | None, WeightedMean | None]:
+    """The user's weights, times the factors that turn the formula's sum, or its mean over rows, into torch's loss."""
+    factors, counts = labelled.factors, labelled.counts if mean else 1
+    if not isinstance(counts, Tensor):
+        factors = factors / counts
+    if not isinstance(factors, Tensor):
+        if factors == 1:
+            return rows.weights, None
+        factors = torch.full((len(rows),), factors, dtype=rows.X.dtype, device=rows.X.device)
+    if rows.weights is not None:
+        factors = factors * rows.weights
+    if isinstance(counts, Tensor):
+        return factors.clone(), WeightedMean(factors.cpu().double().numpy(), counts.cpu().double().numpy())
+    return factors, None
+
+
+def form_of(criterion: Criterion, rows: TensorRows) -> ClosedForm | str:
+    """`recognise` and then `closed_form`, for rows that come only once."""
+    recognised = recognise(criterion, rows)
+    return recognised if isinstance(recognised, str) else closed_form(recognised, criterion, rows)

@@ -1,8 +1,7 @@
 """A model's loss and accuracy, from its own methods or from a loss function such as `F.cross_entropy`."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from copy import copy
 from functools import cached_property, partial
 from math import isfinite, nan
@@ -13,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchgd.nn import LinearModel
-from torchgd.nn.linear import check_reduction, total
+from torchgd.nn.base import ScoringModel, check_reduction, total
+from torchgd.training.modes import evaluation_mode
 from torchgd.training.rows import TensorRows
 
 LossFunction: TypeAlias = Callable[..., Tensor]
@@ -32,8 +32,12 @@ _ELEMENTWISE: dict[type, LossFunction] = {
     nn.HingeEmbeddingLoss: F.hinge_embedding_loss,
 }
 _FUNCTION_OF = _OF_CLASSES | _ELEMENTWISE
-_WITH_CLOSED_FORM = (nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.MSELoss)
-_OPTIONS = {"weight": None, "pos_weight": None, "ignore_index": -100, "label_smoothing": 0.0, "reduction": "mean"}
+_IGNORE_INDEX = -100  # torch's default
+
+# `evaluate` takes rows in pieces whose activations fit in memory: a batch, or else so many rows of a network, or so
+# many scores of a linear model.
+PIECE_ROWS = 256
+PIECE_SCORES = 1 << 22
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -54,15 +58,9 @@ def overridden(instance: object, base: type, names: tuple[str, ...]) -> str | No
     return None
 
 
-def _as_function(loss: object) -> LossFunction:
-    """One of torch's loss modules with its default options is the same as a function, which has a closed form."""
-    if isinstance(loss, type) or not callable(loss):
-        raise TypeError(f"loss must be a function of (scores, y) or an instance of a loss module, not {loss!r}.")
-    options = ((getattr(loss, name, default), default) for name, default in _OPTIONS.items())
-    if isinstance(loss, nn.Module) and type(loss) in _WITH_CLOSED_FORM and not has_hooks(loss):
-        unchanged = all(not isinstance(value, Tensor) and value == default for value, default in options)
-        return _FUNCTION_OF[type(loss)] if unchanged else loss
-    return loss
+def bare_function(loss: LossFunction) -> LossFunction:
+    """The function that one of torch's loss modules, or a `partial`, calls with its options."""
+    return loss.func if isinstance(loss, partial) else _FUNCTION_OF.get(type(loss), loss)
 
 
 def _arguments(loss: LossFunction) -> Mapping[str, inspect.Parameter]:
@@ -70,26 +68,6 @@ def _arguments(loss: LossFunction) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(loss).parameters
     except ValueError:  # torch's built-in functions have no signature
         return {}
-
-
-def _option(loss: LossFunction, name: str) -> object:
-    """One of _OPTIONS, as a module's attribute, a `partial`'s keyword or a function's default sets it."""
-    argument = _arguments(loss).get(name)
-    default = _OPTIONS[name] if argument is None or argument.default is argument.empty else argument.default
-    return getattr(loss, name, default)
-
-
-@contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """Train or evaluate for a while. A model in that mode already keeps its layers' own, frozen ones included."""
-    before = [(layer, layer.training) for layer in model.modules()]
-    if model.training != training:
-        model.train(training)
-    try:
-        yield
-    finally:
-        for layer, mode in before:
-            layer.training = mode
 
 
 class Criterion:
@@ -101,33 +79,49 @@ class Criterion:
 
     def __init__(self, model: nn.Module, function: LossFunction | None = None, reduction: str = "mean") -> None:
         check_reduction(reduction)
-        self.model, self.reduction, self.mean = model, reduction, reduction == "mean"
-        self.function = None if function is None else _as_function(function)
+        if function is not None and (isinstance(function, type) or not callable(function)):
+            raise TypeError(f"loss must be a function of (scores, y) or an instance of a loss module, not {function!r}.")
+        self.model = model
+        self.function = function
+        self.reduction = reduction
+        self.mean = reduction == "mean"
+
         # Where loss and accuracy are both functions of the scores, one forward pass serves the two.
-        plain = isinstance(model, LinearModel) and not overridden(model, LinearModel, ("loss", "predict", "accuracy"))
-        self._takes_scores = plain or function is not None
-        loss, name = self.function or getattr(model, "loss_of" if plain else "loss", None), type(model).__name__
+        is_ours = isinstance(model, ScoringModel) and not overridden(model, ScoringModel, ("loss", "predict", "accuracy"))
+        self._takes_scores = is_ours or function is not None
+        loss = getattr(model, "loss_of" if is_ours else "loss", None) if function is None else function
         if not callable(loss):
-            raise TypeError(f"{name} needs a method loss(X, y) to be trained, or else pass loss=, such as F.mse_loss.")
-        own = cast(str, _option(loss, "reduction")) if self.function else getattr(loss, "reduction", "mean")
-        if own not in ("mean", reduction) and (own, reduction) != ("batchmean", "mean"):
-            raise ValueError(f"The loss has reduction={own!r}, but fit has reduction={reduction!r}. Make them agree.")
+            raise TypeError(
+                f"{type(model).__name__} needs a method loss(X, y) to be trained, or else pass loss=, such as "
+                "F.mse_loss."
+            )
         self._given: LossFunction = loss
-        self._loss = self._with_reduction(own if self.mean else reduction)
-        self._mean_over_rows = not self.function or own == "batchmean"
-        self._bare = _FUNCTION_OF.get(type(loss), loss.func if isinstance(loss, partial) else loss)  # without options
-        self._of_classes, self._elementwise = self._bare in _OF_CLASSES.values(), self._bare in _ELEMENTWISE.values()
-        self._ignored = cast(int, _option(loss, "ignore_index") if self.function else _OPTIONS["ignore_index"])
-        self._class_weights = cast(Tensor | None, _option(loss, "weight")) if self._of_classes else None
+        self._arguments = _arguments(loss)
+        self._bare = bare_function(loss)
+        self._of_classes = self._bare in _OF_CLASSES.values()
+        self._elementwise = self._bare in _ELEMENTWISE.values()
+
+        own_reduction = cast(str, self._option("reduction", "mean"))
+        if own_reduction not in ("mean", reduction) and (own_reduction, reduction) != ("batchmean", "mean"):
+            raise ValueError(
+                f"The loss has reduction={own_reduction!r}, but fit has reduction={reduction!r}. Make them agree."
+            )
+        self._loss = self._with_reduction(own_reduction if self.mean else reduction)
+        self._mean_over_rows = function is None or own_reduction == "batchmean"
+
+    def _option(self, name: str, default: object) -> object:
+        """As a module's attribute, a `partial`'s keyword or a function's default sets it now."""
+        argument = self._arguments.get(name) if self.function else None
+        if argument is not None and argument.default is not argument.empty:
+            default = argument.default
+        return getattr(self._given, name, default)
 
     def _with_reduction(self, reduction: str) -> LossFunction:
-        """The loss with another reduction, or an error if it takes none."""
+        """The loss with that reduction, or an error if it takes none."""
         loss = self._given
         if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
-            module = copy(loss)
-            vars(module)["reduction"] = reduction
-            return module
-        arguments = _arguments(loss).values()
+            return loss if loss.reduction == reduction else partial(_call_with_reduction, loss, reduction)
+        arguments = self._arguments.values()
         if any(argument.name == "reduction" or argument.kind is argument.VAR_KEYWORD for argument in arguments):
             return partial(loss, reduction=reduction)
         if reduction != "mean":
@@ -149,12 +143,18 @@ class Criterion:
             return (y.reshape(-1, *outputs) if one_for_each_row else y).to(dtype)
         return y.long() if self._of_classes and not y.is_floating_point() else y
 
+    def _counted(self, y: Tensor) -> Tensor:
+        """Which class indices the loss does not ignore."""
+        return y.long() != cast(int, self._option("ignore_index", _IGNORE_INDEX))
+
     def _divisor(self, y: Tensor) -> Tensor | None:
         """With class indices, torch's mean is over the weights of those that it does not ignore."""
         if not (self._of_classes and self.mean) or y.is_floating_point():
             return None
-        counted = y.long() != self._ignored
-        return (counted if self._class_weights is None else self._class_weights[y.long() * counted] * counted).sum()
+        counted, class_weights = self._counted(y), self._option("weight", None)
+        if isinstance(class_weights, Tensor):
+            return (class_weights[y.long() * counted] * counted).sum()
+        return counted.sum()
 
     def _inputs(self, batch: TensorRows) -> Tensor:
         """What the loss compares with y."""
@@ -164,19 +164,26 @@ class Criterion:
         return self._loss_from(self._inputs(batch), batch)
 
     def _loss_from(self, inputs: Tensor, batch: TensorRows) -> Tensor:
-        scored = self.function and isinstance(inputs, Tensor)
-        targets = self.targets(batch.y, inputs.shape[1:], inputs.dtype) if scored else batch.y
-        loss = (self._loss if batch.weights is None else self._unreduced)(inputs, targets)
+        targets = batch.y
+        if self.function and isinstance(inputs, Tensor):
+            targets = self.targets(batch.y, inputs.shape[1:], inputs.dtype)
         divisor = self._divisor(batch.y)
-        if batch.weights is None:  # where every row is ignored, torch gives NaN with a gradient of zero
+        if batch.weights is None:
+            loss = self._loss(inputs, targets)
+            # Where every row is ignored, torch gives NaN with a gradient of zero.
             return loss if divisor is None else loss.where(divisor > 0, 0)
-        if loss.dim() == 0 or len(loss) != len(batch):
+
+        losses = self._unreduced(inputs, targets)
+        if losses.dim() == 0 or len(losses) != len(batch):
             raise ValueError(
-                f"With sample_weight, loss(reduction='none') must give a loss for each row, not {loss.shape}."
+                f"With sample_weight, loss(reduction='none') must give a loss for each row, not {losses.shape}."
             )
-        terms: Tensor | int = len(batch) if self._mean_over_rows else loss.numel()
-        terms = terms if divisor is None else divisor.where(divisor > 0, 1)
-        return total(loss.reshape(len(batch), -1) * batch.weights[:, None]) / (terms if self.mean else 1)
+        loss = total(losses.reshape(len(batch), -1) * batch.weights[:, None])
+        if not self.mean:
+            return loss
+        if divisor is not None:
+            return loss / divisor.where(divisor > 0, 1)
+        return loss / (len(batch) if self._mean_over_rows else losses.numel())
 
     def _has_classes(self, y: Tensor) -> bool:
         if self._bare in (F.binary_cross_entropy_with_logits, F.binary_cross_entropy):
@@ -185,39 +192,66 @@ class Criterion:
             return not self._elementwise and not y.is_floating_point()
         return hasattr(self.model, "accuracy") and (not y.is_floating_point() or bool((y.abs() == 1).all()))
 
-    def _right_and_counted(self, inputs: Tensor, y: Tensor) -> tuple[float, int]:
-        """No rows count if the model's output turns out not to be scores of classes."""
+    def _class_dimension(self, scores: Tensor, y: Tensor) -> int | None:
+        """The dimension of the scores that runs over the classes, where that is certain.
+
+        torch's losses take it to be the second. Any other loss may take any that y lacks, as a language model's takes
+        the last. A lone output could be a logit, a probability or a count.
+        """
+        candidates = [1] if self._of_classes else range(1, scores.dim())
+        fitting = [dim for dim in candidates if scores.shape[:dim] + scores.shape[dim + 1 :] == y.shape]
+        return fitting[0] if len(fitting) == 1 and scores.shape[fitting[0]] > 1 else None
+
+    def _right_and_counted(self, inputs: Tensor, y: Tensor) -> tuple[float, int] | None:
+        """None if the model's output turns out not to be scores of these classes."""
         if not self.function:
             accuracy = getattr(self.model, "accuracy_of" if self._takes_scores else "accuracy")
             return float(accuracy(inputs, y)) * len(y), len(y)
         if not isinstance(inputs, Tensor):
-            return 0, 0
+            return None
         if self._elementwise:
             threshold = 0.5 if self._bare is F.binary_cross_entropy else 0
             return int(((inputs.flatten() >= threshold) == (y.flatten() > 0)).sum()), len(y)
-        # A lone output could be a logit, a probability or a count, and another function does not say which.
-        if inputs.dim() != y.dim() + 1 or inputs.shape[1] == 1:
-            return 0, 0
-        counted = y.long() != self._ignored
-        return int(((inputs.argmax(1) == y) & counted).sum()), int(counted.sum())
+        dim, counted = self._class_dimension(inputs, y), self._counted(y)
+        if dim is None or (counted & ((y.long() < 0) | (y.long() >= inputs.shape[dim]))).any():
+            return None
+        return int(((inputs.argmax(dim) == y) & counted).sum()), int(counted.sum())
 
     @torch.no_grad()
     def evaluate(self, rows: TensorRows, batch_size: int, accuracy: bool = True) -> tuple[float, float | None]:
         """The loss on any number of rows, and the accuracy if the labels are classes."""
-        model, accuracy = self.model, accuracy and self._has_classes(rows.y)
-        # Pieces are small enough for a network's activations, or a linear model's scores, to fit in memory.
-        size = max(batch_size, (1 << 22) // model.out_features if isinstance(model, LinearModel | nn.Linear) else 256)
-        loss, divisors, right, counted = 0.0, 0.0, 0.0, 0
-        with in_mode(model, training=False):
-            for piece in (rows[start : start + size] for start in range(0, len(rows), size)):
-                inputs = self._inputs(piece)
-                value, divisor = float(self._loss_from(inputs, piece)), self._divisor(piece.y)
+        model = self.model
+        accuracy = accuracy and self._has_classes(rows.y)
+        is_linear = isinstance(model, LinearModel | nn.Linear)
+        size = max(batch_size, PIECE_SCORES // cast(int, model.out_features) if is_linear else PIECE_ROWS)
+        loss, shares = 0.0, 0.0
+        right, counted = 0.0, 0
+        with evaluation_mode(model):
+            for start in range(0, len(rows), size):
+                piece = rows[start : start + size]
+                inputs, divisor = self._inputs(piece), self._divisor(piece.y)
                 share = (len(piece) if divisor is None else float(divisor)) / len(rows)
-                loss, divisors = loss + value * (share if self.mean else 1), divisors + share
-                if accuracy:  # scores that overflow have none, and that error would take the place of the fit's own
-                    own = self._right_and_counted(inputs, piece.y) if isfinite(loss) else (nan, 1)
-                    right, counted = right + own[0], counted + own[1]
-        return loss / divisors if self.mean and divisors else loss, right / counted if counted else None
+                loss += float(self._loss_from(inputs, piece)) * (share if self.mean else 1)
+                shares += share
+                if not accuracy:
+                    continue
+                # Scores that overflow have no accuracy, and that error would take the place of the fit's own.
+                own = self._right_and_counted(inputs, piece.y) if isfinite(loss) else (nan, 1)
+                if own is None:
+                    accuracy = False
+                else:
+                    right += own[0]
+                    counted += own[1]
+        if self.mean and shares:
+            loss /= shares
+        return loss, right / counted if accuracy and counted else None
 
     def loss_on(self, rows: TensorRows, batch_size: int) -> float:
         return self.evaluate(rows, batch_size, accuracy=False)[0]
+
+
+def _call_with_reduction(loss: nn.Module, reduction: str, inputs: Tensor, targets: Tensor) -> Tensor:
+    """A loss module with its options as they are now, since a callback may change them, but another reduction."""
+    changed = copy(loss)
+    vars(changed)["reduction"] = reduction
+    return changed(inputs, targets)

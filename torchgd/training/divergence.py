@@ -12,8 +12,9 @@ from torchgd.history import History
 from torchgd.nn import LinearModel, LinearSVM
 from torchgd.nn.inputs import targets_of
 from torchgd.runtime.ranks import Ranks
-from torchgd.training.closed_form import against_model
-from torchgd.training.criterion import Criterion, in_mode
+from torchgd.training.closed_form import recognise
+from torchgd.training.criterion import Criterion
+from torchgd.training.modes import evaluation_mode
 from torchgd.training.rows import TensorRows
 from torchgd.training.snapshots import Snapshot
 from torchgd.training.task import Task
@@ -47,6 +48,13 @@ def _with_usual_loss(criterion: Criterion) -> LinearModel | None:
     model = criterion.model
     usual = isinstance(model, LinearModel) and type(model).loss is LinearModel.loss and not criterion.function
     return cast(LinearModel, model) if usual else None
+
+
+def _is_linear(task: Task) -> bool:
+    if _with_usual_loss(task.criterion):
+        return True
+    recognised = recognise(task.criterion, task.rows)
+    return not isinstance(recognised, str) and len(recognised.chain.layers) == 1
 
 
 class DivergenceCheck:
@@ -88,7 +96,7 @@ class DivergenceCheck:
     def ends_in_ruin(self, history: History, initial: Snapshot) -> bool:
         """Whether a linear model's final weights, whose loss no batch has shown, are far worse than its first."""
         criterion, rows = self._task.criterion, self._task.rows
-        if not all(self._ranks.gather(bool(_with_usual_loss(criterion) or not against_model(criterion)))):
+        if not all(self._ranks.gather(_is_linear(self._task))):
             return False  # on every rank, though only one may have a hook, as for logging
         # A sound last epoch and a few rows clear a model. It takes all the rows, at both weights, to condemn one.
         glimpse = max(history.loss[-1], *self._ranks.gather(self._loss_on(rows[:64])))
@@ -162,7 +170,7 @@ def has_collapsed(task: Task, loss: float, rows: int) -> bool:
     if loss < HARDLY_BELOW * rejecting * (1 if task.criterion.mean else rows):
         return False
     sample = task.rows.sample(256)
-    with in_mode(model, training=False):
+    with evaluation_mode(model):
         scores, classes = model(sample.X), sample.y.long().reshape(-1, 1)
     mostly_wrong = 2 * (scores.argmax(1, keepdim=True) == classes).sum() < len(sample)
     return bool(mostly_wrong and scores.gather(1, classes).median() < -0.5)

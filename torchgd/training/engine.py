@@ -3,13 +3,12 @@
 | Engine | Gradient | Update |
 |---|---|---|
 | autograd | `backward()` | the optimizer's `step()` |
-| eager | a linear model's closed form, by matrix products | the optimizer's `step()` |
+| eager | a chain's closed form, by matrix products: see `eager` | the optimizer's `step()` |
 | fused | both in compiled code, many steps to a call: see `fused` | |
 """
 
 import inspect
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,14 +16,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from torchgd.backends.operands import Batches, WorkspaceCache
-from torchgd.nn.inputs import targets_of
-from torchgd.nn.linear import total
-from torchgd.training.closed_form import ClosedForm, against_model, closed_form
+from torchgd.backends.operands import Batches, EpochKernel, WorkspaceCache
+from torchgd.training import eager
+from torchgd.training.closed_form import ClosedForm, Recognised, closed_form, recognise
 from torchgd.training.fused import FusedLoop, against_fusing, compiled_epoch
 from torchgd.training.interrupts import InterruptGuard
 from torchgd.training.rows import TensorRows
-from torchgd.training.snapshots import Average
+from torchgd.training.snapshots import Average, trained_parameters
 from torchgd.training.task import Task
 
 ENGINES = ("auto", "fused", "eager", "autograd")
@@ -36,46 +34,77 @@ class Engine:
     Attributes:
         scheduler: stepped after each batch.
         average: given the weights after each batch.
+        reason: why the steps are not fused; None if they are.
     """
 
     def __init__(self, task: Task, scheduler: LRScheduler | None = None) -> None:
-        self.task, self.scheduler = task, scheduler
+        if task.engine not in ENGINES:
+            raise ValueError(f"engine must be one of {', '.join(map(repr, ENGINES))}, not {task.engine!r}.")
+        self.task = task
+        self.scheduler = scheduler
         self.average: Average | None = None
-        self.uninterrupted, self._workspaces = InterruptGuard(), WorkspaceCache()
+        self.reason: str | None = None
+        self.uninterrupted = InterruptGuard()
+        self._workspaces = WorkspaceCache()
+        self._current = task  # with the latest rows
+        self._recognised = _recognised(task)
+        self._form: ClosedForm | None = None
         self._fused: FusedLoop | None = None
-        self._choose(task)
+        self._may_use_autograd = task.engine in ("auto", "autograd")
+        self._choose()
 
     @property
     def name(self) -> str:
-        return "fused" if self._fused else "eager" if self._form else "autograd"
+        if self._fused:
+            return "fused"
+        return "eager" if self._form else "autograd"
 
     @property
     def epochs_per_call(self) -> int:
         """How many epochs are worth one call to `train`, when nothing must happen between them."""
         return self._fused.epochs_per_call if self._fused else 1
 
-    def _choose(self, task: Task) -> None:
-        form = permitted_form(task)
-        epoch = form and task.engine != "eager" and compiled_epoch(task, form, self._workspaces)
-        self._fused = FusedLoop(task, form, epoch, self._fused) if form and epoch else None
-        self._current, self._form = task, form
+    def _choose(self) -> None:
+        """Settle how the steps on the current rows are taken."""
+        task, previous = self._current, self._fused
+        form = _permitted_form(task, self._recognised)
+        if isinstance(form, str):
+            if not self._may_use_autograd:
+                raise ValueError(f"The {task.engine} engine cannot run this fit: {form}. Use engine='auto'.")
+            self._form, self._fused, self.reason = None, None, form
+            return
+        epoch = "engine='eager' was asked for" if task.engine == "eager" else compiled_epoch(task, form, self._workspaces)
+        if isinstance(epoch, EpochKernel):
+            self._form, self._fused, self.reason = form, FusedLoop(task, form, epoch, previous), None
+        else:
+            self._form, self._fused, self.reason = form, None, epoch or "no compiled loop suits this fit"
 
     def turn_to(self, rows: TensorRows, batch_size: int) -> None:
         """Take the next steps on these rows."""
-        if rows is not self._current.rows:
-            self._choose(self._current._replace(rows=rows, batch_size=batch_size))
+        before = self._current.rows
+        if rows is before:
+            return
+        self._current = self._current._replace(rows=rows, batch_size=batch_size)
+        if rows.X.shape[1:] != before.X.shape[1:]:
+            self._recognised = _recognised(self._current)
+        self._choose()
 
     def keep_faithful(self) -> None:
-        """Go on with autograd if a callback has added a hook or the like."""
-        task = self._current
-        if self._form and (against_model(task.criterion) or (self._fused and against_fusing(task))):
-            self._choose(task._replace(engine="autograd"))
+        """Choose again if a callback has added a hook, or changed a layer or an option of the loss."""
+        if isinstance(self._recognised, str):
+            return
+        recognised = _recognised(self._current)
+        if recognised != self._recognised or (self._fused and against_fusing(self._current)):
+            self._recognised = recognised
+            self._may_use_autograd = True
+            self._choose()
 
     def train(self, steps: Batches, write_back: bool = True) -> NDArray[np.float64]:
         """Take the steps, and return the loss of each. Without `write_back` the weights stay stale for now."""
         if steps.order is not None:
             steps = steps._replace(order=steps.order.to(self.task.rows.X.device))
-        losses = self._steps(steps).cpu().double().numpy()
+        runs = self._form.runs(steps) if self._form else [steps]
+        losses = np.concatenate([self._steps(run).cpu().double().numpy() for run in runs])
         if write_back:
             self.write_back()
         return losses
@@ -100,17 +129,21 @@ class Engine:
         return closure is not None and closure.default is closure.empty
 
     def _step(self, batch: TensorRows) -> Tensor:
+        """Returns the batch's loss before the step."""
         optimizer = self.task.optimizer
         losses = [] if self._needs_closure else [self._differentiate(batch)]
 
-        def closure() -> Any:
+        def closure() -> Tensor:
             needs_gradient = getattr(optimizer, "needs_gradient", True)
             with torch.set_grad_enabled(needs_gradient):
                 losses.append(self._differentiate(batch) if needs_gradient else self.task.criterion(batch))
             return losses[-1]
 
         with self.uninterrupted:
-            optimizer.step(*[closure] * self._needs_closure)
+            if self._needs_closure:
+                optimizer.step(closure)  # type: ignore[arg-type]
+            else:
+                optimizer.step()
             if self.scheduler:
                 self.scheduler.step()
             if self.average:
@@ -119,39 +152,32 @@ class Engine:
 
     def _differentiate(self, batch: TensorRows) -> Tensor:
         """Set the parameters' gradients, and return the loss."""
+        task = self.task
         if self._form:
-            return _differentiate_linear(self._form, batch, self.task.criterion.mean)
-        self.task.optimizer.zero_grad()
-        with torch.enable_grad():
-            loss = self.task.criterion(batch)
-            loss.backward()
+            loss = eager.differentiate(self._form, batch, task.criterion.mean)
+        else:
+            task.optimizer.zero_grad()
+            with torch.enable_grad():
+                loss = task.criterion(batch)
+                loss.backward()
+        if task.clip_norm is not None:
+            torch.nn.utils.clip_grad_norm_(trained_parameters(task.optimizer), task.clip_norm)
         return loss.detach()
 
 
-@torch.no_grad()
-def _differentiate_linear(form: ClosedForm, batch: TensorRows, mean: bool) -> Tensor:
-    weight, bias = form.parameters
-    scores, targets = torch.addmm(bias, batch.X, weight.T), targets_of(batch.y, weight)
-    share: Tensor | float = 1 / len(batch) if mean else 1.0
-    if batch.weights is not None:
-        share = batch.weights[:, None] * share
-    slopes = form.loss.slope(scores, targets) * share
-    for p, gradient in ((weight, (slopes.T @ batch.X).contiguous()), (bias, slopes.sum(0))):
-        p.grad = gradient if p.requires_grad else None
-    return total(form.loss.value(scores, targets) * share)
+def _recognised(task: Task) -> Recognised | str:
+    return "engine='autograd' was asked for" if task.engine == "autograd" else recognise(task.criterion, task.rows)
 
 
-def permitted_form(task: Task) -> ClosedForm | None:
-    """The closed form, unless autograd is asked for, or is needed to be faithful."""
-    if task.engine not in ENGINES:
-        raise ValueError(f"engine must be one of {', '.join(map(repr, ENGINES))}, not {task.engine!r}.")
-    if task.engine == "autograd":
-        return None
-    form = closed_form(task.criterion, task.rows)
-    if isinstance(form, ClosedForm) and task.engine != "eager":
-        form = against_fusing(task) or form
-    if isinstance(form, ClosedForm):
-        return form
-    if task.engine != "auto":
-        raise ValueError(f"The {task.engine} engine cannot run this fit: {form}. Use engine='auto'.")
-    return None
+def _permitted_form(task: Task, recognised: Recognised | str) -> ClosedForm | str:
+    """The closed form, or why autograd must run. Only the eager engine takes any optimizer, and only if asked to."""
+    if isinstance(recognised, str):
+        return recognised
+    if task.engine != "eager" and (reason := against_fusing(task)):
+        return reason
+    return closed_form(recognised, task.criterion, task.rows)
+
+
+def may_fuse(task: Task) -> bool:
+    """Whether the fused engine would take the task, on a device that has compiled loops for it."""
+    return task.engine != "eager" and isinstance(_permitted_form(task, _recognised(task)), ClosedForm)

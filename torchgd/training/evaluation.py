@@ -7,9 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from torchgd.nn import LinearModel
+from torchgd.nn import MLP, LinearModel
 from torchgd.nn.inputs import Data
-from torchgd.training.criterion import Criterion, in_mode
+from torchgd.training.criterion import Criterion
+from torchgd.training.modes import evaluation_mode
 from torchgd.training.rows import TensorRows, checked_rows
 
 Part: TypeAlias = tuple[Tensor, Tensor]
@@ -39,16 +40,17 @@ class ModuleMeasures:
 
     @torch.enable_grad()
     def gradient_norm(self, part: Part) -> float:
-        """From the closed form if the model has one, else from autograd."""
+        """From the model's own `gradient`, or else autograd, which also follows an MLP's frozen or changed layers."""
         model, criterion = self._model, self._criterion
-        with in_mode(model, training=False):  # so as to draw no dropout masks and move no running statistics
-            if not criterion.function and callable(gradient := getattr(model, "gradient", None)):
+        with evaluation_mode(model):
+            gradient = None if criterion.function or isinstance(model, MLP) else getattr(model, "gradient", None)
+            if callable(gradient):
                 gradients = gradient(*part)
             else:
                 trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
                 loss = criterion(TensorRows(*part)) / (1 if criterion.mean else len(part[1]))
                 gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
-        return float(torch.nn.utils.get_total_norm(gradients))
+        return float(torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients]))
 
     def classified(self, part: Part) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
         X, y = part

@@ -18,11 +18,12 @@ from torchgd.history import Callback, History, Run, StoppingRule, as_callbacks
 from torchgd.nn.inputs import Data
 from torchgd.runtime.ranks import ALONE
 from torchgd.training.checkpoint import Checkpoint
-from torchgd.training.criterion import Criterion, LossFunction, in_mode
+from torchgd.training.criterion import Criterion, LossFunction
 from torchgd.training.divergence import DivergenceError, has_collapsed, is_plain_hinge
 from torchgd.training.engine import Engine
 from torchgd.training.evaluation import ModuleMeasures
 from torchgd.training.forks import safe_after_fork
+from torchgd.training.modes import training_mode
 from torchgd.training.ranks import joined
 from torchgd.training.rates import search_rate
 from torchgd.training.settings import fit_settings, require_agreement
@@ -47,6 +48,7 @@ def fit(
     seed: int | None = 0,
     reduction: str = "mean",
     sample_weight: Data = None,
+    clip_norm: float | None = None,
     average: bool | int = False,
     validation: tuple[Data, Data] | Dataset | DataLoader | None = None,
     scheduler: LRScheduler | None = None,
@@ -76,6 +78,7 @@ def fit(
         seed: of those orders; None takes one from torch's global generator.
         reduction: a batch's loss is the "mean" or the "sum" over its rows.
         sample_weight: a factor on each row's loss. For "mean" they are scaled to average 1 over all the rows.
+        clip_norm: before each step, scale the whole gradient down to at most this norm, as `clip_grad_norm_` does.
         average: end with the mean of the weights over all steps (True), or over those from this epoch on.
         validation: (X, y), a `TensorDataset` or a DataLoader to evaluate after each epoch. It is read once, and kept.
         scheduler: one of `torch.optim.lr_scheduler`, for this optimizer.
@@ -109,6 +112,10 @@ def fit(
         raise ValueError("resume=True needs a checkpoint to resume from.")
     if sync_every is not None and index(sync_every) < 1:
         raise ValueError(f"sync_every must be at least 1, not {sync_every}.")
+    if clip_norm is not None and not clip_norm > 0:
+        raise ValueError(f"clip_norm must be above 0, or None, not {clip_norm}.")
+    if clip_norm is not None and not getattr(optimizer, "needs_gradient", True):
+        raise ValueError(f"{type(optimizer).__name__} takes no gradient, so clip_norm has nothing to clip.")
     ranks, history = joined() if distributed else ALONE, History(engine)
     run = Run(history, epochs, as_callbacks(callbacks, stop), ranks)
     per_step = _steps_per_batch(scheduler, scheduler_interval, optimizer)
@@ -122,11 +129,11 @@ def fit(
     with closing(source):
         source.scale_weights(criterion.mean, ranks)
         passes = epochs if isinstance(source, InMemory) else 1
-        task = Task(criterion, optimizer, source.sample, source.batch_size, passes, engine)
+        task = Task(criterion, optimizer, source.sample, source.batch_size, passes, engine, clip_norm)
         with ranks.together():
             chosen = Engine(task, scheduler if per_step else None)
             run.validation = None if validation is None else validation_rows(model, validation)
-        history.engine = chosen.name
+        history.engine, history.engine_reason = chosen.name, chosen.reason
         run.model, run.optimizer, run.X, run.y = model, optimizer, task.rows.X, task.rows.y
         run.rows, run.batch_size, run.reduction, run.seed = source.size, task.batch_size, reduction, seed
         run.measures = ModuleMeasures(criterion, task.rows.pair, run.validation, task.batch_size)
@@ -134,6 +141,7 @@ def fit(
         settings: dict[str, object] = {
             "batch_size": batch_size,
             "reduction": reduction,
+            "clip_norm": clip_norm,
             "average": int(average),
             "sync_every": sync_every,
         }
@@ -150,7 +158,7 @@ def fit(
         for p in held_parameters(optimizer):
             p.grad = None
         first_lr, states = current_lr(optimizer), file.callback_states if file else ()
-        with in_mode(model, training=True), run.watched(states), chosen.uninterrupted.installed():
+        with training_mode(model, optimizer), run.watched(states), chosen.uninterrupted.installed():
             history.stop_reason = _run_epochs(trainer, None if per_step else scheduler, int(average), file)
     if history.stop_reason == "diverged":
         raise _divergence_error(trainer, first_lr)
@@ -179,7 +187,7 @@ def _run_epochs(trainer: Trainer, scheduler: LRScheduler | None, average_from: i
     while not reason and history.epochs < run.epochs:
         if editable:
             engine.keep_faithful()
-            history.engine = engine.name
+            history.engine, history.engine_reason = engine.name, engine.reason
         if history.epochs + 1 == average_from:
             engine.average = Average(trained_parameters(run.optimizer))
         if not trainer.train(1 if watched else run.epochs - history.epochs):

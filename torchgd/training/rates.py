@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 
 from torchgd.formulas.losses import CollapsedWeightsWarning
 from torchgd.nn.inputs import Data, squared_lengths
-from torchgd.training.criterion import Criterion, LossFunction, in_mode
+from torchgd.training.criterion import Criterion, LossFunction
 from torchgd.training.divergence import has_collapsed, is_plain_hinge
-from torchgd.training.engine import Engine, permitted_form
+from torchgd.training.engine import Engine, may_fuse
 from torchgd.training.forks import safe_after_fork
+from torchgd.training.modes import training_mode
 from torchgd.training.rows import TensorRows, all_finite, cut
 from torchgd.training.snapshots import Snapshot
 from torchgd.training.task import Task, sample_task
@@ -105,7 +106,7 @@ class Trials:
     """
 
     def __init__(self, task: Task, seed: int, stretch: int) -> None:
-        compiled = task.engine != "eager" and task.rows.X.is_cpu and permitted_form(task)
+        compiled = task.rows.X.is_cpu and may_fuse(task)
         weights = sum(p.numel() for p in task.model.parameters())
         most_steps = max(MOST_STEPS, FUSED_UPDATES // weights) if compiled else MOST_STEPS
         self.steps = stretch * min(max(TRIAL_ROWS // task.batch_size, FEWEST_STEPS), most_steps)
@@ -117,7 +118,7 @@ class Trials:
 
         model, optimizer = _copies(task.model, task.optimizer)
         criterion = Criterion(model, task.criterion.function, task.criterion.reduction)
-        self._engine = Engine(Task(criterion, optimizer, rows, batch_size, 10 * epochs, task.engine))
+        self._engine = Engine(Task(criterion, optimizer, rows, batch_size, 10 * epochs, task.engine, task.clip_norm))
         self._batches, self._start = cut(len(rows), batch_size, epochs), Snapshot(model, optimizer)
         rates = [float(group["lr"]) for group in optimizer.param_groups]
         self._ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
@@ -140,7 +141,7 @@ class Trials:
         device = rows.X.device
         # Every trial sees the same dropout, and the caller's random state is left as it was.
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            with in_mode(criterion.model, training=True):
+            with training_mode(criterion.model, optimizer):
                 running = self._engine.train(self._batches)
             finite = all(all_finite(p.detach()) for p in criterion.model.parameters())
             last = criterion.loss_on(rows, batch_size) if finite else inf

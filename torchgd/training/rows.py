@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from torchgd.backends.memory import is_plain
 from torchgd.backends.operands import Batches, Memo
-from torchgd.nn import LinearModel
+from torchgd.nn import MLP, LinearModel
+from torchgd.nn.base import ScoringModel
 from torchgd.nn.inputs import Data, as_features, as_tensor, csr_matrix, take_rows
 
 
@@ -159,6 +160,9 @@ def _multiplies_rows_as_given(model: nn.Module) -> bool:
 def checked_features(model: nn.Module, X: Data) -> Tensor:
     """X in the form that the model takes. Its values are not looked at."""
     X = as_tensor(X, "X")
+    if isinstance(model, MLP) and type(model).forward is MLP.forward and type(model).features is MLP.features:
+        model.features(X if X.is_sparse_csr or not X.dim() else X[:1])  # which checks the shape
+        X = X if X.is_floating_point() else X.to(next(model.parameters()).dtype)
     plain = _multiplies_rows_as_given(model) and (X.dim() == 2 or isinstance(model, LinearModel))
     parameter = cast(Tensor, model.weight) if plain else next(model.parameters())
     X = as_features(_converted(X, parameter), parameter) if plain else _like(X, "X", parameter)
@@ -178,7 +182,7 @@ def labelled(model: nn.Module, X: Tensor, y: Data, sample_weight: Data) -> Tenso
     if len(X) == 0:
         raise ValueError("X and y have no rows.")
     require_finite(y, "y")
-    if isinstance(model, LinearModel) and type(model).loss is LinearModel.loss:
+    if isinstance(model, ScoringModel) and type(model).loss is ScoringModel.loss:
         model.labels(y, len(X))  # which checks them
     if sample_weight is None:
         return TensorRows(X, y)

@@ -11,11 +11,13 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from torchgd.history import Run
 from torchgd.runtime.ranks import Ranks
+from torchgd.training.criterion import bare_function, has_hooks
 from torchgd.training.snapshots import trained_parameters
 from torchgd.training.stopping import Patient
 
 PROGRESS = ("last_epoch", "_step_count", "_last_lr")  # where a scheduler has got to, which is no setting
 SHOWN = 3  # differences in a message
+_SAME_AS_FUNCTIONS = (nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.MSELoss)  # checkpoints name these by their function
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, str]]:
@@ -40,8 +42,15 @@ def _without_addresses(text: str) -> str:
     return re.sub(r" at 0x\w+", "", text)
 
 
+def _has_default_options(loss: nn.Module) -> bool:
+    options = {name: value for name, value in vars(type(loss)()).items() if not name.startswith("_")}
+    return not loss.state_dict() and all(getattr(loss, name) == value for name, value in options.items())
+
+
 def _loss_setting(loss: object) -> object:
     if isinstance(loss, nn.Module):
+        if type(loss) in _SAME_AS_FUNCTIONS and not has_hooks(loss) and _has_default_options(loss):
+            return _loss_setting(bare_function(loss))
         return _described(loss, {**{k: v for k, v in vars(loss).items() if not k.startswith("_")}, **loss.state_dict()})
     return loss and _without_addresses(repr(loss))
 

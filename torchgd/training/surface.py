@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from torchgd.nn.inputs import Data
-from torchgd.nn.linear import LinearModel, check_reduction
+from torchgd.nn.base import check_reduction
+from torchgd.nn.linear import LinearModel
 from torchgd.training.rows import checked_rows
 
 CHUNK_SCORES = 1 << 16  # computed at a time, to stay in cache

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchgd.backends.operands import Batches
-from torchgd.nn import LinearModel
-from torchgd.nn.linear import total
+from torchgd.nn.base import ScoringModel, total
 from torchgd.runtime.ranks import Ranks
 from torchgd.training.rows import TensorRows, checked_rows
 from torchgd.training.sources.ahead import read_ahead
@@ -122,7 +121,7 @@ class Source:
             raise type(error)(f"In {name}: {error}") from None
         kind = "floating" if rows.y.is_floating_point() else "integer"
         self._kind_of_y = self._kind_of_y or kind
-        if kind != self._kind_of_y and isinstance(self.options.model, LinearModel):
+        if kind != self._kind_of_y and isinstance(self.options.model, ScoringModel):
             raise ValueError(
                 f"y is {kind} in {name}, and was {self._kind_of_y} before. Integers are classes and floats are "
                 "targets, so give y one dtype in every chunk."
