@@ -47,19 +47,19 @@ class ScoringModel(nn.Module):
     out_features: int
 
     @property
-    def _last_weight(self) -> Tensor:
-        """The weight that gives the scores, whose dtype and device the labels take."""
+    def first_weight(self) -> Tensor:
+        """The weight that multiplies the rows. X and y take its dtype and device."""
         raise NotImplementedError
 
     def labels(self, y: Data, rows: int) -> Tensor:
         """y, checked, as class indices (rows,) or targets (rows, out_features)."""
-        labels = as_labels(y, rows, self.out_features, self._last_weight, signs_only=self.objective.takes_classes)
+        labels = as_labels(y, rows, self.out_features, self.first_weight, signs_only=self.objective.takes_classes)
         if self.objective.tied and labels.is_floating_point() and ((labels > 0).sum(1) != 1).any():
             raise ValueError(f"The {self.objective.name} loss needs exactly one class, a target of +1, in each row.")
         return labels
 
     def _targets(self, y: Data, rows: int) -> Tensor:
-        return targets_of(self.labels(y, rows), self._last_weight)
+        return targets_of(self.labels(y, rows), self.out_features, self.first_weight.dtype)
 
     def _classes_of(self, scores: Tensor) -> Tensor:
         if self.out_features > 1:
@@ -80,7 +80,7 @@ class ScoringModel(nn.Module):
         return self._share_right(self._classes_of(scores), y)
 
     def _share_right(self, predicted: Tensor, y: Data) -> float:
-        labels = as_labels(y, len(predicted), self.out_features, self._last_weight, signs_only=True)
+        labels = as_labels(y, len(predicted), self.out_features, self.first_weight, signs_only=True)
         if self.out_features == 1:
             right = predicted == labels[:, 0]
         elif labels.is_floating_point():

@@ -146,8 +146,8 @@ def _signs(positive: Tensor, dtype: torch.dtype) -> Tensor:
     return positive.to(dtype) * 2 - 1
 
 
-def targets_of(labels: Tensor, weight: Tensor) -> Tensor:
+def targets_of(labels: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
     """What `as_labels` returned, as (rows, outputs): +1 for a row's own class and −1 for the rest."""
     if labels.is_floating_point():
         return labels
-    return _signs(labels[:, None] == torch.arange(len(weight), device=labels.device), weight.dtype)
+    return _signs(labels[:, None] == torch.arange(outputs, device=labels.device), dtype)

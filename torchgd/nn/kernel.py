@@ -11,8 +11,8 @@ from torchgd.formulas.losses import HINGE
 from torchgd.matrix.arrays import Features, Indices, Vector
 from torchgd.matrix.kernel_values import KernelSpace, Points, gamma_value
 from torchgd.matrix.one_vs_one import Pairs
-from torchgd.nn.inputs import Data, as_array, as_features, as_tensor
 from torchgd.nn.base import check_reduction
+from torchgd.nn.inputs import Data, as_array, as_features, as_tensor
 from torchgd.nn.linear import LinearModel
 from torchgd.runtime.devices import require_float64
 

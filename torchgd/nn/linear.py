@@ -46,7 +46,7 @@ class LinearModel(ScoringModel):
         return f"in_features={self.in_features}, out_features={self.out_features}, loss={self.objective.name}"
 
     @property
-    def _last_weight(self) -> Tensor:
+    def first_weight(self) -> Tensor:
         return self.weight
 
     def features(self, X: Data) -> Tensor:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from operator import index
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -76,13 +75,13 @@ class MLP(ScoringModel):
             self.layers.append(nn.Linear(inputs, outputs, device=device, dtype=dtype))
 
     @property
-    def _last_weight(self) -> Tensor:
-        return cast(Tensor, self.layers[-1].weight)
+    def first_weight(self) -> Tensor:
+        return next(self.layers.parameters())
 
     def features(self, X: Data) -> Tensor:
         """X as rows for the first layer."""
         X = as_tensor(X, "X")
-        return as_features(X.flatten(1) if X.dim() > 2 else X, cast(Tensor, self.layers[0].weight))
+        return as_features(X.flatten(1) if X.dim() > 2 else X, self.first_weight)
 
     def forward(self, X: Data) -> Tensor:
         """The scores, of shape (rows, out_features)."""

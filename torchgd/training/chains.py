@@ -22,7 +22,7 @@ _ROWS = Opaque()  # the number of rows, which differs from batch to batch
 
 
 class Layer:
-    """Equal to another that has the same parameters, with the shape, dtype and device that they had when it was read."""
+    """Two are equal if they have the same parameters, and those had one shape, dtype and device when read."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.weight, self.bias = weight, bias

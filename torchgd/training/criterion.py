@@ -80,14 +80,18 @@ class Criterion:
     def __init__(self, model: nn.Module, function: LossFunction | None = None, reduction: str = "mean") -> None:
         check_reduction(reduction)
         if function is not None and (isinstance(function, type) or not callable(function)):
-            raise TypeError(f"loss must be a function of (scores, y) or an instance of a loss module, not {function!r}.")
+            raise TypeError(
+                f"loss must be a function of (scores, y) or an instance of a loss module, not {function!r}."
+            )
         self.model = model
         self.function = function
         self.reduction = reduction
         self.mean = reduction == "mean"
 
         # Where loss and accuracy are both functions of the scores, one forward pass serves the two.
-        is_ours = isinstance(model, ScoringModel) and not overridden(model, ScoringModel, ("loss", "predict", "accuracy"))
+        is_ours = isinstance(model, ScoringModel) and not overridden(
+            model, ScoringModel, ("loss", "predict", "accuracy")
+        )
         self._takes_scores = is_ours or function is not None
         loss = getattr(model, "loss_of" if is_ours else "loss", None) if function is None else function
         if not callable(loss):

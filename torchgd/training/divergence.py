@@ -95,7 +95,7 @@ class DivergenceCheck:
 
     def ends_in_ruin(self, history: History, initial: Snapshot) -> bool:
         """Whether a linear model's final weights, whose loss no batch has shown, are far worse than its first."""
-        criterion, rows = self._task.criterion, self._task.rows
+        rows = self._task.rows
         if not all(self._ranks.gather(_is_linear(self._task))):
             return False  # on every rank, though only one may have a hook, as for logging
         # A sound last epoch and a few rows clear a model. It takes all the rows, at both weights, to condemn one.
@@ -165,7 +165,7 @@ def has_collapsed(task: Task, loss: float, rows: int) -> bool:
     model, y = _with_usual_loss(task.criterion), task.rows.y
     if model is None or model.out_features < 3 or y.is_floating_point():
         return False
-    targets = targets_of(y.new_zeros(1), model.weight)
+    targets = targets_of(y.new_zeros(1), model.out_features, model.weight.dtype)
     rejecting = float(model.objective.value(-torch.ones_like(targets), targets).sum())  # the same for any class
     if loss < HARDLY_BELOW * rejecting * (1 if task.criterion.mean else rows):
         return False

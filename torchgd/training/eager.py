@@ -15,7 +15,7 @@ def differentiate(form: ClosedForm, batch: TensorRows, mean: bool) -> Tensor:
     """Set the parameters' gradients for a batch of the form's rows, and return its loss."""
     parameters, activations = form.parameters, form.activations
     forward = forward_pass(parameters, activations, batch.X)
-    scores, targets = forward.scores[-1], targets_of(batch.y, parameters[-1])
+    scores, targets = forward.scores[-1], targets_of(batch.y, form.outputs, batch.X.dtype)
     share: Tensor | float = 1 / len(batch) if mean else 1.0
     if batch.weights is not None:
         share = batch.weights[:, None] * share

@@ -73,7 +73,9 @@ class Engine:
                 raise ValueError(f"The {task.engine} engine cannot run this fit: {form}. Use engine='auto'.")
             self._form, self._fused, self.reason = None, None, form
             return
-        epoch = "engine='eager' was asked for" if task.engine == "eager" else compiled_epoch(task, form, self._workspaces)
+        epoch = (
+            "engine='eager' was asked for" if task.engine == "eager" else compiled_epoch(task, form, self._workspaces)
+        )
         if isinstance(epoch, EpochKernel):
             self._form, self._fused, self.reason = form, FusedLoop(task, form, epoch, previous), None
         else:

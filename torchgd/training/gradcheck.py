@@ -129,7 +129,7 @@ def _random_like(p: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _targets(model: LinearModel, rows: TensorRows) -> Tensor:
-    return targets_of(model.labels(rows.y, len(rows)), model.weight)
+    return targets_of(model.labels(rows.y, len(rows)), model.out_features, model.weight.dtype)
 
 
 @torch.no_grad()

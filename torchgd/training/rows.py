@@ -149,23 +149,25 @@ def _converted(X: Tensor, weight: Tensor) -> Tensor:
     return memory.view(weight.dtype).view(X.shape).copy_(X.detach())
 
 
-def _multiplies_rows_as_given(model: nn.Module) -> bool:
+def _first_weight(model: nn.Module) -> Tensor | None:
+    """The weight that multiplies the rows as they are given, if the model is known to have one."""
     if isinstance(model, nn.Linear):
-        return type(model).forward is nn.Linear.forward and not model._forward_pre_hooks
-    return isinstance(model, LinearModel) and all(
-        getattr(type(model), name) is getattr(LinearModel, name) for name in ("forward", "features")
-    )
+        return model.weight if type(model).forward is nn.Linear.forward and not model._forward_pre_hooks else None
+    for base in (LinearModel, MLP):
+        if isinstance(model, base) and (type(model).forward, type(model).features) == (base.forward, base.features):
+            return model.first_weight
+    return None
 
 
 def checked_features(model: nn.Module, X: Data) -> Tensor:
     """X in the form that the model takes. Its values are not looked at."""
-    X = as_tensor(X, "X")
-    if isinstance(model, MLP) and type(model).forward is MLP.forward and type(model).features is MLP.features:
-        model.features(X if X.is_sparse_csr or not X.dim() else X[:1])  # which checks the shape
-        X = X if X.is_floating_point() else X.to(next(model.parameters()).dtype)
-    plain = _multiplies_rows_as_given(model) and (X.dim() == 2 or isinstance(model, LinearModel))
-    parameter = cast(Tensor, model.weight) if plain else next(model.parameters())
-    X = as_features(_converted(X, parameter), parameter) if plain else _like(X, "X", parameter)
+    X, weight = as_tensor(X, "X"), _first_weight(model)
+    if weight is None or (isinstance(model, nn.Linear) and X.dim() != 2):
+        X = _like(X, "X", next(model.parameters()))
+    elif isinstance(model, MLP) and X.dim() > 2:
+        X = model.features(_converted(X, weight)).reshape(X.shape)
+    else:
+        X = as_features(_converted(X, weight), weight)
     if X.is_sparse_csr:
         _require_sound_indices(X)
     return X.detach() if X.is_sparse_csr else X.detach().resolve_neg().contiguous()
@@ -213,7 +215,7 @@ class Prepared:
         self.X, self.y, self._memo = X, y, Memo()
 
     def rows(self, model: nn.Module, sample_weight: Data) -> TensorRows:
-        parameter = next(model.parameters())
-        key = parameter.dtype, parameter.device, _multiplies_rows_as_given(model) and parameter.shape[1]
+        parameter, weight = next(model.parameters()), _first_weight(model)
+        key = parameter.dtype, parameter.device, None if weight is None else weight.shape[1]
         X, memo = self._memo.get(key, lambda: (checked_rows(model, self.X, self.y).X, Memo()))
         return replace(labelled(model, X, self.y, sample_weight), memo=memo)

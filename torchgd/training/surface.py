@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchgd.nn.inputs import Data
 from torchgd.nn.base import check_reduction
+from torchgd.nn.inputs import Data
 from torchgd.nn.linear import LinearModel
 from torchgd.training.rows import checked_rows
 

@@ -9,7 +9,7 @@ from torchgd.runtime import storage
 from torchgd.tables.model.predictor import build_estimator, describe_estimator, is_estimator
 
 KIND = "model"
-MODULES = ("Adaline", "KernelSVM", "LinearSVM", "SoftmaxRegression")  # the only ones that a file can name
+MODULES = ("Adaline", "KernelSVM", "LinearSVM", "MLP", "SoftmaxRegression")  # the only ones that a file can name
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
@@ -60,7 +60,8 @@ def _build(content: dict[str, Any]) -> Any:
     if content["type"] == "module" and content["class"] in MODULES:
         state = content["state"]
         data = [state["centres"]] if "centres" in state else []
-        module = getattr(torchgd.nn, content["class"])(*data, **content["arguments"], dtype=state["weight"].dtype)
+        dtype = state["layers.0.weight" if content["class"] == "MLP" else "weight"].dtype
+        module = getattr(torchgd.nn, content["class"])(*data, **content["arguments"], dtype=dtype)
         module.load_state_dict(state)
         return module
     if content["type"] == "estimator":
@@ -78,6 +79,10 @@ def _arguments(module: Any) -> dict[str, Any]:
     arguments: dict[str, Any] = {"in_features": module.in_features, "out_features": module.out_features}
     if isinstance(module, torchgd.nn.LinearSVM):
         arguments["loss"] = module.objective.name
+    if isinstance(module, torchgd.nn.MLP):
+        if not module.is_as_made:
+            raise ValueError("This MLP's layers have been changed, and a model file cannot describe them")
+        arguments |= {"hidden": list(module.hidden), "activation": module.activation}
     return arguments
 
 
