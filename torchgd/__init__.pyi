@@ -1,13 +1,13 @@
 from . import nn, optim, plot
 from .history import Callback, History, Run
 from .optim.grid import grid_search
+from .runtime.ranks import launched
 from .tables.model.model_file import load, save
 from .tables.model.table_model import TableModel
 from .tables.train.api import train
 from .training.divergence import DivergenceError
 from .training.fit import fit
 from .training.gradcheck import GradientReport, gradcheck
-from .training.ranks import launched
 from .training.rates import suggest_lr
 from .training.sources import Shards
 from .training.stopping import EarlyStopping, LossPlateau, WeightsSettled

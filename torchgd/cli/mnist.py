@@ -45,7 +45,7 @@ def mnist(
     from torchgd.experiments import sweep
     from torchgd.experiments.mnist import open_data
     from torchgd.report.terminal import note, show
-    from torchgd.training.ranks import launched
+    from torchgd.runtime.ranks import launched
 
     recipes = grid.recipes(models, epochs or [EPOCHS], C)
     if resume and not checkpoints:

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchgd.formulas.losses import CollapsedWeightsWarning
 from torchgd.history import Callback, History, Run, StoppingRule, as_callbacks
 from torchgd.nn.inputs import Data
-from torchgd.runtime.ranks import ALONE
+from torchgd.runtime.ranks import ALONE, joined
 from torchgd.training.checkpoint import Checkpoint
 from torchgd.training.criterion import Criterion, LossFunction
 from torchgd.training.divergence import DivergenceError, has_collapsed, is_plain_hinge
@@ -24,7 +24,6 @@ from torchgd.training.engine import Engine
 from torchgd.training.evaluation import ModuleMeasures
 from torchgd.training.forks import safe_after_fork
 from torchgd.training.modes import training_mode
-from torchgd.training.ranks import joined
 from torchgd.training.rates import search_rate
 from torchgd.training.settings import fit_settings, require_agreement
 from torchgd.training.snapshots import Average, held_parameters, trained_parameters

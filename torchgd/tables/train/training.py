@@ -95,7 +95,7 @@ class Training:
         if not under_torchrun():
             yield ALONE
             return
-        from torchgd.training.ranks import launched
+        from torchgd.runtime.ranks import launched
 
         with launched(choose_device(self.learner.device)) as ranks:
             self.learner = replace(self.learner, device=str(ranks.device))  # type: ignore[arg-type]
