@@ -153,6 +153,7 @@ def test_folds_keep_to_groups_and_to_the_past(cli, by):
     pd.DataFrame({"key": key, "x": x, "y": x + random.normal(size=300)}).to_csv("rows.csv", index=False)
     examples = Examples.of(read_table("rows.csv", Reading()), "y")
     splitter = Splitter(Split(**{by: "key"}), examples, 300)
+    splitter.survey(examples)
     rows, held = splitter(examples)
     folds = splitter.folds(examples, rows)
     assert len(folds) == 5
@@ -308,7 +309,9 @@ def test_a_group_stays_whole_however_it_is_spelled(cli, spellings):
     names = [spellings[row % 3].format(group) for row, group in enumerate(groups)]
     pd.DataFrame({"shop": names, "x": groups % 7, "y": groups % 2}).to_csv("rows.csv", index=False)
     examples = Examples.of(read_table("rows.csv", Reading()), "y", kinds={"shop": "ignore"})
-    rows, held = Splitter(Split(group="shop"), examples, 300)(examples)
+    splitter = Splitter(Split(group="shop"), examples, 300)
+    splitter.survey(examples)
+    rows, held = splitter(examples)
     assert (len(held), set(groups[rows]) & set(groups[held])) == (60, set())
 
 

@@ -119,12 +119,17 @@ def model_sections(record: Record) -> Iterator[Section]:
     rows = [{"setting": name, "value": str(value)} for name, value in facts.items()]
     yield Section("Model", rows, left=("setting", "value"))
     yield columns_section(record["columns"])._replace(title="Columns")
-    outputs = record["average_row"]
-    for place, average in enumerate(outputs):
+    by_class: dict[str | None, list[Record]] = {}
+    for row in record["weights"]:
+        by_class.setdefault(row["class"], []).append(row)
+    for average in record["average_row"]:
         of = f"the score of {average['class']}" if record["classes"] else record["target"]
         title = f"Effects on {of}, which is {average['score']:.6g} for the average row"
+        shown = weights = by_class[average["class"]]
+        if record["settings"].get("l1_ratio"):
+            shown = [row for row in weights if row["weight"]]
+            title += f". The L1 penalty kept {len(shown):,} of {len(weights):,} weights"
         rows = [
-            {"feature": row["feature"], "weight": f"{row['weight']:+.6g}", "meaning": row["meaning"]}
-            for row in record["weights"][place :: len(outputs)]
+            {"feature": row["feature"], "weight": f"{row['weight']:+.6g}", "meaning": row["meaning"]} for row in shown
         ]
         yield Section(title, rows, left=("feature", "meaning"))

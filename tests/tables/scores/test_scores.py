@@ -6,7 +6,7 @@ from scipy.special import log_softmax
 from sklearn import metrics
 
 from torchgd.tables.scores import ranking
-from torchgd.tables.scores.calibration import Calibrator
+from torchgd.tables.scores.calibration import Calibrator, ScoredRows
 from torchgd.tables.scores.scoring import ClassScore, RegressionScore
 
 PARTS = [slice(0, 7), slice(7, None)]
@@ -60,10 +60,10 @@ def test_regression_scores_add_up_to_scikit_learns():
 @pytest.mark.parametrize("tilt", [0, 1])
 def test_calibration_finds_the_true_probabilities(classes, tilt):
     random = np.random.default_rng(0)
-    scores, sizes = random.normal(0, 0.01, (20_000, classes)), 10 ** np.arange(2, 2 + classes)
-    true = log_softmax(150 * scores + tilt * np.log(sizes), 1)
+    scores = random.normal(0, 0.01, (20_000, classes))
+    true = log_softmax(150 * scores + tilt * (np.arange(classes) % 2), 1)
     y = (true + random.gumbel(size=true.shape)).argmax(1)
-    calibration = Calibrator(scores, y, sizes).fitted()
+    calibration = Calibrator(ScoredRows(scores, y), np.bincount(y)).fitted()
     assert np.abs(np.exp(calibration.log_probabilities(scores)) - np.exp(true)).max() < 0.03
     assert (calibration.offsets is not None) == tilt
 
@@ -73,10 +73,14 @@ def test_one_wild_row_does_not_flatten_the_probabilities():
     z = random.normal(size=1000)
     y = (4 * z > random.logistic(size=1000)).astype(int)
     z[0] = 1e7
-    assert Calibrator(np.outer(z, [-1, 1]), y, np.array([9, 9])).fitted().scale == pytest.approx(2, rel=0.25)
+    assert Calibrator(ScoredRows(np.outer(z, [-1, 1]), y), np.array([9, 9])).fitted().scale == pytest.approx(
+        2, rel=0.25
+    )
 
 
 def test_a_few_rows_that_are_all_right_do_not_imply_certainty_nor_wrong_ones_a_reversal():
     scores, y, sizes = np.array([[1.0, -1], [-1, 1]] * 4), np.array([0, 1] * 4), np.array([9, 9])
-    assert np.exp(Calibrator(scores, y, sizes).fitted().log_probabilities(scores))[0, 0] == pytest.approx(0.9, abs=1e-3)
-    assert 0 < Calibrator(scores, 1 - y, sizes).fitted().scale < 0.01
+    assert np.exp(Calibrator(ScoredRows(scores, y), sizes).fitted().log_probabilities(scores))[0, 0] == pytest.approx(
+        0.9, abs=1e-3
+    )
+    assert 0 < Calibrator(ScoredRows(scores, 1 - y), sizes).fitted().scale < 0.01

@@ -7,12 +7,11 @@ from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 
 from torchgd.runtime.parallel import over_blocks
-from torchgd.tables.features.encoders import Category, Feature, Indexed, Matrix, Number, Slots, Text, width_of
+from torchgd.tables.features.encoders import Category, Feature, Indexed, Matrix, Number, Slots, width_of
 from torchgd.tables.read.frames import Record
 from torchgd.tables.read.table import Table
 
 SPARSE_BELOW = 0.2  # share of entries that are not zero
-STEP_ROWS = 5000
 BLOCK_CELLS = 2**18  # filled at a time, to stay in cache
 
 
@@ -23,19 +22,6 @@ def feature_name(features: Sequence[Feature], index: int) -> str:
             break
         index -= feature.width
     return feature.name(index)
-
-
-def usual_steps(features: Sequence[Feature], X: Matrix) -> NDArray[np.float64]:
-    """How far each of the matrix's columns usually moves: its standard deviation, or for text a term's mean value."""
-    sample = sparse.csr_matrix(X[:: max(1, X.shape[0] // STEP_ROWS)], dtype=np.float64)
-    steps = np.sqrt(np.maximum(np.ravel(sample.power(2).mean(0)) - np.ravel(sample.mean(0)) ** 2, 0))
-    start = 0
-    for feature in features:
-        block, start = slice(start, start + feature.width), start + feature.width
-        # By deviation, "the" would outrank every word that tells.
-        if isinstance(feature, Text) and len(values := sample[:, block].data):
-            steps[block] = values.mean()
-    return steps
 
 
 def encode(features: Sequence[Feature], table: Table, dtype: DTypeLike) -> Matrix:

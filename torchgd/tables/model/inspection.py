@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from torchgd.matrix.arrays import Features, Floats, Vector
-from torchgd.tables.features.encoders import Category, Date, Feature, Indexed, Number
-from torchgd.tables.features.encoding import feature_name, usual_steps
+from torchgd.tables.features.encoders import Category, Date, Feature, Indexed, Number, Text
+from torchgd.tables.features.encoding import feature_name
 from torchgd.tables.model.table_model import TableModel
+
+SAMPLE_ROWS = 5000
 
 
 def _means(model: TableModel) -> Floats:
@@ -18,8 +21,17 @@ def _means(model: TableModel) -> Floats:
     return np.concatenate([np.full(own.width, isinstance(own, Category) / max(1, own.width)) for own in model.features])
 
 
+def _has_l1_penalty(model: TableModel) -> bool:
+    return bool(model.fitted.content["parameters"].get("l1_ratio"))
+
+
 def _against_the_average(model: TableModel, weights: Vector, means: Floats) -> Vector:
-    """A column's categories and the bias can trade any constant, so a category's own weight means nothing."""
+    """A column's categories and the bias can trade any constant, so a category's own weight means nothing.
+
+    An L1 penalty has settled that constant, by leaving categories at zero.
+    """
+    if _has_l1_penalty(model):
+        return weights
     weights = weights.copy()
     for feature, span in model.spans():
         if isinstance(feature, Category):
@@ -27,8 +39,36 @@ def _against_the_average(model: TableModel, weights: Vector, means: Floats) -> V
     return weights
 
 
+def _deviations(X: Features) -> tuple[Vector, Vector]:
+    """Each column's standard deviation, and its mean absolute deviation."""
+    if isinstance(X, np.ndarray):
+        distances = np.abs(X - X.mean(0, dtype=float))
+        return np.sqrt(np.square(distances).mean(0)), distances.mean(0)
+    count, width = X.shape
+    means = np.bincount(X.indices, X.data, width) / count
+    zeros = count - np.bincount(X.indices, minlength=width)
+    distances = np.abs(X.data - means[X.indices])
+    squares = np.bincount(X.indices, distances**2, width) + zeros * means**2
+    return np.sqrt(squares / count), (np.bincount(X.indices, distances, width) + zeros * np.abs(means)) / count
+
+
+def _steps_and_spreads(model: TableModel, X: Features) -> tuple[Vector, Vector]:
+    """For each feature, the step whose effect is shown; and how far it is from its mean in the average row."""
+    sample = X[:: max(1, X.shape[0] // SAMPLE_ROWS)]
+    steps, spreads = _deviations(sample)
+    means = _means(model)
+    for feature, span in model.spans():
+        if isinstance(feature, Category):
+            steps[span] = 1
+            spreads[span] = 2 * means[span] * (1 - means[span])
+        # By its spread, "the" would outrank every word that tells. So each term counts as the usual one.
+        elif isinstance(feature, Text) and len(values := sparse.csr_matrix(sample[:, span]).data):
+            steps[span] = spreads[span] = values.mean()
+    return steps, spreads
+
+
 def influential(model: TableModel, X: Features) -> list[dict[str, Any]]:
-    """The features that move the scores most. Empty for a model without a weight for each feature.
+    """The features that move the scores most over all the rows. Empty for a model without a weight for each.
 
     For classes, those that speak most for each one. For a number, those that move it most either way. The "effect" is
     that of a usual step, or for a category that of having it, against the average row.
@@ -38,25 +78,24 @@ def influential(model: TableModel, X: Features) -> list[dict[str, Any]]:
     weights, classes = _against_the_average(model, linear[0], _means(model)), model.target.classes
     if classes and len(weights) == 1:
         weights = np.concatenate([-weights, weights])
-    steps = usual_steps(model.features, X)
-    is_category = np.repeat(
-        [isinstance(own, Category) for own in model.features], [own.width for own in model.features]
-    )
+    steps, spreads = _steps_and_spreads(model, X)
     found = []
     labels: Sequence[str | None] = classes or (None,)
     for label, row in zip(labels, weights, strict=True):
-        sizes, count = (row * steps, 5) if classes else (np.abs(row * steps), 10)
+        sizes, count = (row * spreads, 5) if classes else (np.abs(row * spreads), 10)
         largest = np.argpartition(-sizes, min(count, len(sizes) - 1))[:count]
         for index in sorted(largest[sizes[largest] > 0].tolist(), key=lambda index: -sizes[index]):
-            effect = float(row[index] * (1 if is_category[index] else steps[index]))
+            effect = float(row[index] * steps[index])
             found.append({"class": label, "feature": feature_name(model.features, index), "effect": effect})
     return found
 
 
-def _meaning(feature: Feature, index: int) -> tuple[str, float]:
+def _meaning(feature: Feature, index: int, has_l1_penalty: bool) -> tuple[str, float]:
     """What one of a feature's weights is the effect of, and what to divide it by for that."""
     if isinstance(feature, Number) and not index:
         return f"per {'day' if isinstance(feature, Date) else feature.unit or 'unit'}", feature.scale
+    if isinstance(feature, Category) and has_l1_penalty:
+        return "against a category without a weight", 1.0
     if isinstance(feature, Number | Category):
         return "against the average row", 1.0
     return "per unit" if isinstance(feature, Indexed) else "per unit of TF-IDF", 1.0
@@ -80,14 +119,18 @@ def inspect_model(model: TableModel) -> dict[str, Any]:
     if (linear := predictor.weights()) is None:
         return record
     means = _means(model)
-    weights, labels = _against_the_average(model, linear[0], means), classes[-len(linear[0]) :] if classes else [None]
+    has_l1_penalty = _has_l1_penalty(model)
+    weights = _against_the_average(model, linear[0], means)
+    labels = classes[-len(linear[0]) :] if classes else [None]
     for label, score in zip(labels, linear[1] + linear[0] @ means, strict=True):
         record["average_row"].append({"class": label, "score": float(score)})
     for feature, span in model.spans():
         for index, own in enumerate(weights[:, span].T.tolist()):
-            (meaning, divisor), column = _meaning(feature, index), getattr(feature, "column", None)
-            facts = {"column": column, "feature": feature.name(index), "meaning": meaning}
+            meaning, divisor = _meaning(feature, index, has_l1_penalty)
+            facts = {"column": getattr(feature, "column", None), "feature": feature.name(index), "meaning": meaning}
             record["weights"] += [
                 {**facts, "class": label, "weight": weight / divisor} for label, weight in zip(labels, own, strict=True)
             ]
+    if has_l1_penalty:
+        record["weights"].sort(key=lambda row: -abs(row["weight"]))
     return record

@@ -1,20 +1,21 @@
 """Turning a classifier's scores into probabilities: softmax(scale·scores + offsets).
 
-For two classes this is Platt's method, and without offsets it is temperature scaling. The offsets are a multiple of the
-classes' log-frequencies, so there are two numbers to fit however many classes there are, and a few rows suffice.
+For two classes this is Platt's method, and without offsets it is temperature scaling. The offsets are fitted as a
+multiple of the classes' log-frequencies: two numbers however many classes there are, so that a few rows suffice.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from torchgd.matrix.arrays import Indices, Vector
 
-NEWTON_STEPS = 50
+CALIBRATION_ROWS = 10_000  # ample for two parameters, even with a class of 1%
+MOST_STEPS = 50
 SETTLED = 1e-7  # of the log loss left to gain, as a share of it
 FARTHEST = 10  # times the median: larger scores count as only so large, or one wild row would decide the scale
-WORTH_OFFSETS = 0.01  # the share of the log loss that they must save
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,28 +44,54 @@ def in_turns(calibrations: Sequence[Calibration], scores: Vector, first_row: int
     return log_probabilities if calibrations else None
 
 
+class ScoredRows(NamedTuple):
+    """A model's scores (rows, classes) for a sample of rows, and their classes."""
+
+    scores: Vector
+    y: Indices
+
+    def weights(self, sizes: Indices) -> Vector:
+        """They add up to 1, and give each class of the sample the share that it has in `sizes`."""
+        weights = (sizes / np.maximum(np.bincount(self.y, minlength=len(sizes)), 1))[self.y]
+        return weights / weights.sum()
+
+    def mean_probabilities(self, calibration: Calibration, sizes: Indices) -> Vector:
+        return self.weights(sizes) @ np.exp(calibration.log_probabilities(self.scores))
+
+    def separation(self, calibration: Calibration, sizes: Indices) -> Vector:
+        """For each class, its mean probability in its own rows less that in the others (Tjur's R²); or else NaN."""
+        probabilities = np.exp(calibration.log_probabilities(self.scores))
+        weights = self.weights(sizes)
+        shares = np.bincount(self.y, weights, len(sizes))
+        in_own = np.bincount(self.y, weights * probabilities[np.arange(len(self.y)), self.y], len(sizes))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return in_own / shares - (weights @ probabilities - in_own) / (1 - shares)
+
+
 class Calibrator:
     """Fits a calibration to held-out rows, and to subsets of them.
 
     Args:
-        scores, y: of the held-out rows.
-        sizes: how many training rows each class had.
+        sizes: how many rows of the whole file each class has. The held-out rows are weighted to match.
     """
 
-    def __init__(self, scores: Vector, y: Indices, sizes: Indices) -> None:
-        scores = np.asfortranarray(scores - scores.mean(1, keepdims=True))  # sums over a few classes are quicker so
+    def __init__(self, held: ScoredRows, sizes: Indices) -> None:
+        scores = np.asfortranarray(held.scores - held.scores.mean(1, keepdims=True))  # for quick sums over few classes
         lengths = np.abs(scores).max(1, keepdims=True)
         self._unit = float(np.median(lengths) or lengths.mean() or 1)
-        self._scores, self._y = scores / np.maximum(self._unit, lengths / FARTHEST), y
+        self._scores = scores / np.maximum(self._unit, lengths / FARTHEST)
+        self._y = held.y
+        self._weights = held.weights(sizes)
         frequencies = np.log(sizes + 1.0) if len(sizes) > 2 else np.array([0.0, 1.0])
         self._direction = frequencies - frequencies.mean()
 
-        rows = np.arange(len(y))
+        rows = np.arange(len(held.y))
         self._fitted, loss = self._newton(rows, np.ones(1))
         with_offsets, lower = self._newton(rows, np.append(self._fitted, 0))
-        # Offsets let the likeliest class differ from the prediction, so they must gain more than chance would (by the
-        # Bayesian information criterion), and enough to matter.
-        if loss - lower > max(np.log(len(y)) / (2 * len(y)), WORTH_OFFSETS * loss):
+        # Offsets let the likeliest class differ from the prediction, so they must gain more than chance would, by the
+        # Bayesian information criterion. The sample stands for as many rows as its best sampled class implies.
+        count = 1 / self._weights.min()
+        if loss - lower > np.log(count) / (2 * count):
             self._fitted = with_offsets
 
     def fitted(self, rows: Indices | None = None) -> Calibration:
@@ -75,33 +102,70 @@ class Calibrator:
     def _newton(self, rows: Indices, point: Vector) -> tuple[Vector, float]:
         """Minimise the mean log loss over the scale, and the offsets' factor if `point` has one."""
         scores, y, direction = self._scores.T[:, rows].T, self._y[rows], self._direction
+        weights = self._weights[rows] / self._weights[rows].sum()
+        used = slice(len(point))
         # As in Platt's method, one row in n + 2 is taken to be wrong, so that n right ones do not imply certainty.
-        doubt = 1 / (len(y) + 2)
-        true = np.array([scores[np.arange(len(y)), y].mean(), direction[y].mean()])[: len(point)]
-        wanted = true * (1 - doubt * len(direction) / (len(direction) - 1))
+        doubt = 1 / (1 / weights.min() + 2)
+        of_true_class = np.array([scores[np.arange(len(y)), y], direction[y]])[used] @ weights
+        wanted = of_true_class * (1 - doubt * len(direction) / (len(direction) - 1))
 
         def evaluate(point: Vector) -> tuple[float, Vector, Vector]:
+            """The loss, its gradient and its Hessian."""
             logits = point[0] * scores + point[1:].sum() * direction
             top = logits.max(1)
-            shares = np.exp(np.subtract(logits, top[:, None], out=logits), out=logits)
-            totals = shares.sum(1)
-            shares /= totals[:, None]
-            weighted = shares * scores
-            means, mixed = np.array([weighted.sum(1), shares @ direction]), weighted.sum(0) @ direction
-            squares = [[np.einsum("ij,ij->", weighted, scores), mixed], [mixed, shares.sum(0) @ direction**2]]
-            hessian, used = (squares - means @ means.T) / len(y), slice(len(point))
-            value = float(np.mean(top + np.log(totals)) - point @ wanted)
-            return value, means.mean(1)[used] - wanted, hessian[used, used]
+            probabilities = np.exp(np.subtract(logits, top[:, None], out=logits), out=logits)
+            totals = probabilities.sum(1)
+            probabilities /= totals[:, None]
+            products = probabilities * scores
+            means = np.array([products.sum(1), probabilities @ direction])
+            mixed = weights @ products @ direction
+            squares = [[(weights @ (products * scores)).sum(), mixed], [mixed, weights @ probabilities @ direction**2]]
+            hessian = squares - (means * weights) @ means.T
+            value = float(weights @ (top + np.log(totals)) - point @ wanted)
+            return value, (means @ weights)[used] - wanted, hessian[used, used]
 
         value, gradient, hessian = evaluate(point)
         length = 1.0
-        for _ in range(NEWTON_STEPS):
+        for _ in range(MOST_STEPS):
             step = -length * np.linalg.lstsq(hessian, gradient)[0]
             if -step @ gradient < SETTLED * value:
                 break
             # The scale stays positive, so that the probabilities rank the rows as the scores do.
             if point[0] + step[0] > 0 and (trial := evaluate(point + step))[0] < value:
-                point, length, (value, gradient, hessian) = point + step, min(1.0, 2 * length), trial
+                point = point + step
+                value, gradient, hessian = trial
+                length = min(1.0, 2 * length)
             else:
                 length /= 4
         return point, value
+
+
+def with_class_shares(calibration: Calibration, seen: ScoredRows, sizes: Indices, optimism: float) -> Calibration:
+    """The calibration, with offsets moved if need be so that each class's mean probability is its share of the file.
+
+    A calibration comes from one model and a few groups or the latest days, and is then given to another model.
+
+    Args:
+        seen: the final model's scores for a sample of all the rows.
+        optimism: how much more `separation` it has on rows that it was trained on than on new ones. Of that, either
+            a class's own rows or the others may have all, so the mean over `seen` may rightly be that far off.
+    """
+    shares = sizes / sizes.sum()
+    counts = np.bincount(seen.y, minlength=len(sizes))
+    means = seen.mean_probabilities(calibration, sizes)
+    wanted = means.clip(shares - (1 - shares) * optimism, shares + shares * optimism)
+
+    def distance(means: Vector) -> float:
+        """Pearson's χ² over its degrees of freedom: at 1, as far as chance moves the shares of so many rows."""
+        return float(counts @ np.square((means - wanted) / shares)) / (len(sizes) - 1)
+
+    if distance(means) <= 1 and calibration.offsets is None:
+        return calibration
+    offsets = np.zeros(len(sizes)) if calibration.offsets is None else calibration.offsets
+    tiny = np.finfo(float).eps
+    for _ in range(MOST_STEPS):  # of iterative scaling
+        offsets = offsets + np.log((wanted + tiny) / (means + tiny))
+        means = seen.mean_probabilities(Calibration(calibration.scale, offsets), sizes)
+        if distance(means) < 0.1**2:
+            break
+    return Calibration(calibration.scale, offsets - offsets.mean())

@@ -24,7 +24,7 @@ from torchgd.tables.notes import Notes
 from torchgd.tables.read import files
 from torchgd.tables.read.parquet import is_parquet
 from torchgd.tables.read.reading import read_parts
-from torchgd.tables.read.table import Rows, Table
+from torchgd.tables.read.table import Table
 from torchgd.tables.shards.disk_shuffle import Piles
 from torchgd.tables.shards.shard_file import ShardWriter
 from torchgd.tables.train.examples import Examples, Recipe, target_column
@@ -62,26 +62,41 @@ def convert(path: Path, recipe: Recipe, scratch: Path, file: IO[bytes], key: obj
             convert(path, replace(recipe, float64=True), scratch, file, key, tick, notes)
             return
         passes = _Passes(piles, sample, recipe, census.rows, tick)
-        model = passes.learn() if sample.table.matrix is None else sample.untrained([used.feature()])
+        if sample.table.matrix is None:
+            model = passes.learn()
+        else:
+            model = sample.untrained([used.feature()])
+            passes.survey()
         writer = ShardWriter(file, model)
         for shard in read_ahead(passes.encode(model)):
             writer.add(*shard)
-        writer.finish(sample.roles, key=key, rows_read=census.rows, notes=sample.table.notes)
+        split_note = passes.splitter.describe()
+        writer.finish(sample.roles, key=key, rows_read=census.rows, notes=sample.table.notes, split_note=split_note)
 
 
 class _Passes:
-    """The two passes over the piles, which split their rows alike."""
+    """The two passes over the piles. The first shows them to the splitter, and the second splits them."""
 
     def __init__(self, piles: Piles, sample: Examples, recipe: Recipe, rows: int, tick: Tick) -> None:
         self._piles, self._sample, self._recipe, self._rows, self._tick = piles, sample, recipe, rows, tick
-        self._splitter = Splitter(recipe.split, sample, rows, recipe.calibration_only)
+        self.splitter = Splitter(recipe.split, sample, rows, recipe.calibration_only)
         texts = [name for name, role in sample.roles.items() if role.kind == "text"]
         self._terms = [(name, analyzer) for name in texts for analyzer in analyzers_for(sample.table, name)]
         self._pieces = ceil(sum(sample.table.columns[name].nbytes for name in texts) / TEXT_BYTES) or 1
 
+    def survey(self) -> None:
+        """The first pass, where there is nothing to learn."""
+        if self._recipe.split.holdout:
+            deque(self._surveyed("looking for copies"), maxlen=0)
+
+    def _surveyed(self, status: str) -> Iterator[Examples]:
+        for part in self._parts(status):
+            self.splitter.survey(part)
+            yield part
+
     def learn(self) -> TableModel:
-        parts, recipe = self._parts("learning the features"), self._recipe
-        known = ((part.table, part.rows if recipe.calibration_only else trained) for part, trained, _ in parts)
+        recipe = self._recipe
+        known = ((part.table, part.rows) for part in self._surveyed("learning the features"))
         features = learn_features(
             known, self._sample.roles, recipe.spelling, hashed=True, folds_punctuation=recipe.folds_punctuation
         )
@@ -90,20 +105,20 @@ class _Passes:
     def encode(self, model: TableModel) -> Iterator[tuple[Features, Targets, int]]:
         """Each part's X and y in a random order, but with the held-out rows last; and the number of the others."""
         random = np.random.default_rng(self._recipe.split.seed)
-        for part, trained, held in self._parts("writing the shards", last_use=True):
+        for part in self._parts("writing the shards", last_use=True):
+            trained, held = self.splitter(part)
             order = np.concatenate([random.permutation(trained), random.permutation(held)])
             X = model.matrix(part.table)  # also where no row has a target, for what it finds in the cells
             if len(order):
                 yield X[order], part.y[order], len(trained)
 
-    def _parts(self, status: str, last_use: bool = False) -> Iterator[tuple[Examples, Rows, Rows]]:
-        self._splitter.restart()
+    def _parts(self, status: str, last_use: bool = False) -> Iterator[Examples]:
         self._sample.table.findings.recount()
         tables, done = self._piles.tables(self._pieces, last_use), 0
         for table in _on_threads(self._with_terms_counted, tables) if self._terms else read_ahead(tables):
             self._tick(f"{status}: {done / self._rows:.0%}")
             part, done = self._sample.with_part(table), done + len(table)
-            yield part, *self._splitter(part)
+            yield part
 
     def _with_terms_counted(self, table: Table) -> Table:
         for name, analyzer in self._terms:

@@ -115,7 +115,7 @@ class Span(NamedTuple):
 class ShardSource(Source):
     """A file's rows as shards, each a random sample of them in a random order.
 
-    The features were learned once, without the rows that are held out, and serve `everything` too.
+    The features were learned once, from all the rows.
 
     Attributes:
         model: has the features, and is not fitted.
@@ -129,11 +129,15 @@ class ShardSource(Source):
         self.target, self.rows_read, self.rows = self.model.target, index["rows_read"], int(index["sizes"].sum())
         self.roles = {name: Role(*role) for name, role in index["roles"]}
         self.width, self._sums = width_of(self.model.features), index["sums"]
+        self.split_note = index["split_note"]
 
     def split(self) -> tuple[EncodedRows, EncodedRows]:
         if (count := self._trained_sizes.sum()) < self.ranks.size:
             raise ValueError(f"{count} rows to train on are too few for {self.ranks.size} ranks")
-        return self._share(True, False, self._trained_sizes), self._share(False, True, self._held_sizes)
+        return self._share(True, False, self._trained_sizes), self.held_in_everything()
+
+    def held_in_everything(self) -> EncodedRows:
+        return self._share(False, True, self._held_sizes)
 
     def everything(self) -> EncodedRows:
         return self._share(True, True, self._trained_sizes + self._held_sizes)

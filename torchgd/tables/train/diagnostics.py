@@ -1,13 +1,15 @@
 """Signs in the training rows that a score is not to be trusted."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from torchgd.matrix.arrays import Features, Targets, Vector, as_dense
+from torchgd.matrix.arrays import Features, Indices, Targets, Vector, as_dense
 from torchgd.tables.features.encoders import Category, Number
+from torchgd.tables.features.roles import IDENTIFIER_NAME, Role
 from torchgd.tables.messages import option
 from torchgd.tables.model.table_model import TableModel
+from torchgd.tables.read.table import listed
 from torchgd.tables.train.sources import EncodedRows
 
 SAMPLE_ROWS, SAMPLE_CELLS = 20_000, 2_000_000
@@ -17,10 +19,27 @@ EXTREME = 0.01  # the share of the rows that count as a few
 ROUNDING = 1e-12  # of the target's variance: errors as small are those of a perfect fit
 
 
+def absent_classes(classes: Sequence[str], trained: Indices, held: Indices) -> Iterator[str]:
+    """Notes on the classes that a side of the split lacks, from their sizes on each. A lone row has its own note."""
+    if untrained := [classes[index] for index in np.flatnonzero(trained == 0)]:
+        yield f"Only held-out rows have the class {listed(untrained)}, so the score counts them as errors"
+    if unscored := [classes[index] for index in np.flatnonzero((held == 0) & (trained > 1))]:
+        yield f"No held-out row has the class {listed(unscored)}, so the score does not show how well it is found"
+
+
 def warning_signs(model: TableModel, rows: EncodedRows) -> Iterator[str]:
     yield from _leaking_columns(model, *rows.read(0))
     if model.target.classes is None:
         yield from _extreme_targets(model, rows)
+
+
+def repeating_identifiers(roles: Mapping[str, Role]) -> Iterator[str]:
+    for name, role in roles.items():
+        if role.kind == "category" and role.reason != "as asked" and IDENTIFIER_NAME.search(name):
+            yield (
+                f"{name!r} looks like an identifier, and its values repeat, so the score is for those that the model "
+                "has seen. If new rows will have others, add " + option("group", name)
+            )
 
 
 def _leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str]:
@@ -40,18 +59,22 @@ def _leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str
     else:
         y = np.searchsorted(np.sort(y), y)  # ranks, so that a few large targets do not decide
         by_chance = 2 * y.var()
-    for feature, span in model.spans():
-        if isinstance(feature, Number | Category):
-            key = _sort_key(feature, X[:, span])
-            order = np.argsort(key, kind="stable")
-            steps = np.diff(y[order])
-            if isinstance(feature, Category):
-                steps = steps[~_between_repeated_values(key[order])]
-            if np.mean(steps != 0 if model.target.classes else np.square(steps, dtype=float)) < LEAK * by_chance:
-                yield (
-                    f"The column {feature.column!r} alone predicts {model.target.column!r} almost perfectly. If it is "
-                    "a leak, which will not be known when you predict, leave it out with " + option("ignore")
-                )
+    columns = [(feature, span) for feature, span in model.spans() if isinstance(feature, Number | Category)]
+    if not columns:
+        return
+    keys = np.array([_sort_key(feature, X[:, span]) for feature, span in columns])
+    orders = np.argsort(keys, axis=1, kind="stable")
+    steps = np.diff(y[orders])
+    disagreements = steps != 0 if model.target.classes else np.square(steps, dtype=float)
+    means = disagreements.mean(1)
+    for index, (feature, _) in enumerate(columns):
+        if isinstance(feature, Category):
+            means[index] = disagreements[index, ~_between_repeated_values(keys[index, orders[index]])].mean()
+        if means[index] < LEAK * by_chance:
+            yield (
+                f"The column {feature.column!r} alone predicts {model.target.column!r} almost perfectly. If it is "
+                "a leak, which will not be known when you predict, leave it out with " + option("ignore")
+            )
 
 
 def _between_repeated_values(keys: Vector) -> np.ndarray:

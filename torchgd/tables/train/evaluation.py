@@ -1,42 +1,18 @@
-"""Scoring a fitted model on held-out rows or on a file, and calibrating its probabilities."""
+"""Scoring a fitted model on held-out rows or on a file."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from torchgd.matrix.arrays import Features, Targets
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.notes import Notes
 from torchgd.tables.read.layout import Reading
 from torchgd.tables.read.table import Table
-from torchgd.tables.scores.calibration import Calibration, Calibrator, in_turns
+from torchgd.tables.scores.calibration import Calibration, in_turns
 from torchgd.tables.scores.scoring import ClassScore, RegressionScore, Score
 from torchgd.tables.train.examples import take
-from torchgd.tables.train.sources import EncodedRows
-from torchgd.tables.train.splits import FOLDS
-
-CALIBRATION_ROWS, CALIBRATION_SCORES = 50_000, 2**21  # more of either would only take longer
-
-
-def calibrate(model: TableModel, held: EncodedRows, trained_sizes: np.ndarray) -> list[Calibration]:
-    """The held-out rows' calibration, and then for each fold one that has not seen it. Row i is in fold i mod FOLDS.
-
-    Empty if no row is of a class that the model was trained on.
-    """
-    most = max(FOLDS, min(CALIBRATION_ROWS, CALIBRATION_SCORES // len(held.sizes)))
-    parts, random = [], np.random.default_rng(held.ranks.rank)
-    for X, y in held:
-        rows = np.flatnonzero((random.random(len(y)) * len(held) < most) & (trained_sizes[y] > 0))
-        if len(rows):
-            parts.append((model.scores(take(X, rows)), y[rows], rows % FOLDS))
-    if not (parts := [part for own in held.ranks.gather(parts) for part in own]):
-        return []
-    scores, y, folds = map(np.concatenate, zip(*parts, strict=True))
-    calibrator = Calibrator(scores, y, trained_sizes)
-    return [calibrator.fitted(), *(calibrator.fitted(np.flatnonzero(folds != fold)) for fold in range(FOLDS))]
 
 
 def score(

@@ -1,7 +1,7 @@
 """A table made ready for training: its target, and what its other columns are."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -91,6 +91,16 @@ class Examples:
             return False
         return self.target.classes is None or has_long_values(matrix)
 
+    @property
+    def class_count(self) -> int:
+        """A regression's rows count as one class."""
+        return len(self.target.classes) if self.target.classes else 1
+
+    @property
+    def row_classes(self) -> NDArray[np.intp]:
+        """The class of each of `rows`."""
+        return self.y[self.rows] if self.target.classes else np.zeros(len(self.rows), np.intp)
+
     def with_part(self, table: Table) -> Self:
         """Another part of the same file, read in the same way."""
         table.is_training = True
@@ -178,9 +188,13 @@ def take(matrix: Features, rows: Rows) -> Features:
     return matrix.take(rows, axis=0) if isinstance(matrix, np.ndarray) else matrix[rows]
 
 
+def row_blocks(X: Features) -> Iterator[Features]:
+    """Views of some rows at a time, for work that would otherwise make a float64 copy of the whole matrix."""
+    return (row_view(X, start, start + SUMMED_ROWS) for start in range(0, X.shape[0], SUMMED_ROWS))
+
+
 def column_sums(X: Features) -> Vector:
     """In float64, with no float64 copy of the whole matrix."""
     if isinstance(X, np.ndarray):
         return np.einsum("ij->j", X, dtype=float)
-    blocks = (row_view(X, start, start + SUMMED_ROWS) for start in range(0, X.shape[0], SUMMED_ROWS))
-    return sum((np.ones(block.shape[0]) @ block for block in blocks), np.zeros(X.shape[1]))
+    return sum((np.ones(block.shape[0]) @ block for block in row_blocks(X)), np.zeros(X.shape[1]))

@@ -60,19 +60,28 @@ class EncodedRows:
 
 
 class Source(ABC):
-    """A file's `rows` that have a target, out of its `rows_read`."""
+    """A file's `rows` that have a target, out of its `rows_read`.
+
+    Attributes:
+        split_note: what `Splitter.describe` says.
+    """
 
     target: Target
     roles: Mapping[str, Role]
     rows_read: int
     rows: int
+    split_note: str
 
     @abstractmethod
     def split(self) -> tuple[EncodedRows, EncodedRows]:
-        """The rows to train on and those held out. The features are not learned from rows that are to be scored."""
+        """The rows to train on, and those held out."""
 
     @abstractmethod
     def everything(self) -> EncodedRows: ...
+
+    @abstractmethod
+    def held_in_everything(self) -> EncodedRows:
+        """The held-out rows, with the features of `everything`."""
 
     @abstractmethod
     def means(self) -> Vector:
@@ -95,7 +104,7 @@ class Source(ABC):
 
 
 class MemorySource(Source):
-    """The features of `everything` are learned again, from all the rows."""
+    """The features of `split` are learned without the rows to be scored, and those of `everything` from all."""
 
     def __init__(self, data: Path | Table, recipe: Recipe, notes: Notes) -> None:
         self._recipe, self._notes, self._owns_table = recipe, notes, isinstance(data, Path)
@@ -104,7 +113,9 @@ class MemorySource(Source):
             examples = self._read(data, replace(recipe, float64=True))
         with notes.on(examples.table):
             self._splitter = Splitter(recipe.split, examples, len(examples.rows), recipe.calibration_only)
+            self._splitter.survey(examples)
             self._trained, self._held = self._splitter(examples)
+        self.split_note = self._splitter.describe()
         self._examples, self.target, self.roles = examples, examples.target, examples.roles
         self.rows_read, self.rows = len(examples.table), len(examples.rows)
         self._everything: EncodedRows | None = None
@@ -151,6 +162,13 @@ class MemorySource(Source):
         if self._everything is None:
             self._everything = self._encoded(*self._examples.prepare(self._examples.rows), self._examples.rows)
         return self._everything
+
+    def held_in_everything(self) -> EncodedRows:
+        X, y = self.everything().read(0)
+        is_held = np.zeros(len(self._examples.y), bool)
+        is_held[self._held] = True
+        places = np.flatnonzero(is_held[self._examples.rows])
+        return EncodedRows.of(self.everything().model, take(X, places), y[places])
 
     def means(self) -> Vector:
         return column_sums(self.everything().read(0)[0]) / self.rows

@@ -1,40 +1,34 @@
-"""Choosing the rows to hold out, and the folds of cross-validation: at random, by group or by time.
+"""Choosing the rows to hold out, and the folds of cross-validation.
 
-For the last two each row has a key: its time, or a hash of its group. Rows are cut apart only between different keys,
-so the held-out rows are all later than the others, or share no group with them. In a table with many copied rows, as
-after oversampling, each row and its copies are a group.
+A row belongs to a unit: its group, its copies, or itself alone. Whole units are dealt out, in a random order, so that
+each class gets its share. A split by time takes the latest rows instead. Folds are that same split, made repeatedly.
 """
 
-import zlib
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import pairwise
-from typing import cast
+from functools import cached_property
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from torchgd.matrix.arrays import Indices, Vector
-from torchgd.tables.features.encoders import Number
+from torchgd.tables.features.encoders import Date, Number
 from torchgd.tables.features.learning import learn_features
 from torchgd.tables.features.roles import Role, assign_roles
 from torchgd.tables.messages import option
-from torchgd.tables.read.table import Rows, Table
+from torchgd.tables.read.table import Rows
+from torchgd.tables.scores.calibration import CALIBRATION_ROWS
+from torchgd.tables.train import units
 from torchgd.tables.train.examples import Examples
 from torchgd.tables.train.options import Split
+from torchgd.tables.train.units import Hashes, Mask
 
 FOLDS = 5
-NOTATION = r"[\s\pZ]+|^\+?0*|\.0*$"  # "Acme Ltd." and "acme  ltd" are one group, as are 7, 007 and 7.0
-CALIBRATION_ROWS = 10_000  # ample for two parameters, even with a class of 1%
-COPIES = 0.2  # the share of the rows from which copies are kept together
-AGREEMENT = 0.95  # rows that are equal by chance differ in their target more often than copies do
-FEWEST_KINDS = 20  # different rows
-COMPARED_ROWS, COMPARED_VALUES = 100_000, 2**22  # the most in which copies are looked for; the values are LIBSVM's
-Folds = list[tuple[Rows, Rows]]
+Folds: TypeAlias = list[tuple[Rows, Rows]]
 
 
 class Splitter:
-    """Splits a table, or each part of a file in the same way.
+    """Splits a table, or a file's parts. `survey` each part, and then call the splitter on each, once.
 
     Args:
         sample: all the rows, or a random sample of them. A column of groups is left out of its roles.
@@ -43,130 +37,240 @@ class Splitter:
     """
 
     def __init__(self, split: Split, sample: Examples, rows: int, calibration_only: bool = False) -> None:
-        self._split, self._share, self._cut = split, split.holdout, np.inf
-        self._classes = max(1, len(sample.sizes))
+        self._seed = split.seed
+        self._share = split.holdout
         if calibration_only:
             self._share = min(split.holdout, CALIBRATION_ROWS / rows) if sample.target.classes else 0
-        self.column = sample.table.find(name) if (name := split.group or split.time) else ""
-        if self.column and self.column == sample.target.column:
-            raise ValueError(
-                f"{self.column!r} is the target, so it cannot also be " + option("group") + " or " + option("time")
-            )
-        if split.group and sample.roles[self.column].reason != "as asked":  # no new row will have these values
-            sample.roles[self.column] = Role("ignore", "it groups the rows")
-        if split.time:
-            self._time = _time_reader(sample, self.column)
-        self._inputs = [name for name, role in sample.roles.items() if role.kind != "ignore"]
-        self._by_keys = bool(self.column) or _has_copies(sample, self._inputs)
-        if self._by_keys and self._share:
-            (self._cut,) = self._cuts(self._keys(sample.table)[sample.rows], [1 - self._share])
-        self.restart()
+        self._column = sample.table.find(name) if (name := split.group or split.time) else ""
+        if self._column and self._column == sample.target.column:
+            options = option("group") + " or " + option("time")
+            raise ValueError(f"{self._column!r} is the target, so it cannot also be " + options)
+        if split.group and sample.roles[self._column].reason != "as asked":  # no new row will have these values
+            sample.roles[self._column] = Role("ignore", "it groups the rows")
+        self._time = _time_reader(sample, self._column) if split.time else None
+        self._rule = self._new_rule(sample, self._share, rows)
 
-    def restart(self) -> None:
-        """Begin a pass over the file's parts."""
-        self._seen = np.zeros(self._classes, np.int64)
+    def _new_rule(self, sample: Examples, share: float, rows: int) -> "_Latest | _Groups | _Rows":
+        if self._time:
+            return _Latest(sample, share, self._time)
+        if self._column:
+            return _Groups(sample, share, self._seed, self._column)
+        return _Rows(sample, share, self._seed, rows)
 
-    def __call__(self, examples: Examples) -> tuple[Rows, Rows]:
+    def survey(self, part: Examples) -> None:
+        if self._share:
+            self._rule.survey(part)
+
+    def __call__(self, part: Examples) -> tuple[Rows, Rows]:
         """The rows to train on, and those to hold out."""
-        if not self._share:
-            return examples.rows, examples.rows[:0]
-        if self._by_keys:
-            keys = self._keys(examples.table)[examples.rows]
-            held = keys > self._cut
-            if not self.column:
-                copies = np.delete(examples.rows, np.unique(keys, return_index=True)[1])
-                examples.table.note(copies, "a copy of an earlier row. Copies are held out together, or not at all")
-        else:
-            held = self._at_random(examples)
-        return examples.rows[~held], examples.rows[held]
+        if not (self._share and len(part.rows)):
+            return part.rows, part.rows[:0]
+        if not self._rule.can_split:
+            raise ValueError(f"the rows cannot be split by {self._column!r}, which has only one value")
+        if self._time:
+            undated = np.flatnonzero(np.isnan(self._time.read(part.table).values))
+            part.table.note(undated, "no time, so the row is never held out", self._column)
+        held = self._rule.held_out(part)
+        return part.rows[~held], part.rows[held]
 
-    def _at_random(self, examples: Examples) -> np.ndarray:
-        """A mask of the same share of each class, counting the earlier parts. Every class keeps a row to train on."""
-        seed, part = self._split.seed, examples.table.part
-        order, sizes = _shuffled_by_class(examples, examples.rows, [seed, part] if part else [seed])
-        seen = np.stack([self._seen, self._seen + sizes])
-        due = np.minimum(np.rint(self._share * seen).astype(int), np.maximum(seen - 1, 0))
-        self._seen += sizes
-        held = np.zeros(len(order), bool)
-        for start, count in zip(np.cumsum(sizes) - sizes, due[1] - due[0], strict=True):
-            held[order[start : start + count]] = True
-        return held
+    def describe(self) -> str:
+        """What the user cannot tell from the options: where time was cut, or that there are copies."""
+        return self._rule.describe() if self._share else ""
 
     def folds(self, examples: Examples, rows: Rows) -> Folds:
         """Pairs of places in `rows` to train on and to score. By time, each fold trains on all that came before it."""
-        if self._by_keys:
-            keys, pieces = self._keys(examples.table)[rows], FOLDS + bool(self._split.time)
-            edges = [-np.inf, *np.unique(self._cuts(keys, np.arange(1, pieces) / pieces)), np.inf]
-        else:
-            order, _ = _shuffled_by_class(examples, rows, [self._split.seed])  # each fold gets its share of each
-            keys, edges = np.empty(len(rows)), list(range(-1, FOLDS))
-            keys[order] = np.arange(len(rows)) % FOLDS
-        folds = []
-        for low, high in pairwise(edges[bool(self._split.time) :]):
-            scored = (low < keys) & (keys <= high)
-            folds.append((np.flatnonzero(keys <= low if self._split.time else ~scored), np.flatnonzero(scored)))
+        places = np.arange(len(rows))
+        left, folds = places, []
+        for pieces in range(FOLDS + 1 if self._time else FOLDS, 1, -1):
+            remaining = replace(examples, rows=rows[left])
+            rule = self._new_rule(remaining, 1 / pieces, len(left))
+            rule.survey(remaining)
+            if not rule.can_split:
+                break
+            held = rule.held_out(remaining)
+            left, scored = left[~held], left[held]
+            folds.append((left if self._time else np.delete(places, scored), scored))
+        if not self._time:
+            folds.append((np.delete(places, left), left))
         return folds
 
-    def _cuts(self, keys: Vector, shares: list[float] | Vector) -> Vector:
-        """For each share, the key that leaves most nearly that share of the rows at or below it, and some above."""
-        values, counts = np.unique(keys, return_counts=True)
-        if np.count_nonzero(np.isfinite(values)) < 2:
-            raise ValueError(f"the rows cannot be split by {self.column!r}, which has only one value")
-        below = counts.cumsum()[:-1] / len(keys)
-        return values[[np.abs(below - share).argmin() for share in shares]]
 
-    def _keys(self, table: Table) -> Vector:
-        if self._split.time:
-            times = self._time.read(table).values
-            table.note(np.flatnonzero(np.isnan(times)), "no time, so the row is never held out", self.column)
-            return np.nan_to_num(times, nan=-np.inf)
-        if not self.column:
-            return _scrambled(_row_hashes(table, self._inputs) + np.uint64(self._split.seed << 32))
-        names, codes = table.levels(self.column)
-        hashes = _hashes(pc.replace_substring_regex(pc.utf8_lower(names), NOTATION, ""))
-        return _scrambled(hashes + np.uint64(self._split.seed << 32))[codes]
+def deal(owners: Indices, classes: Indices, counts: Indices, share: float) -> Mask:
+    """Which units to hold out, of those numbered from 0 in the order in which to take them.
 
+    The class in the fewest units chooses first, among the units that have it, and later classes make up their share
+    from what is left (iterative stratification: Sechidis and others, 2011). A class has a unit on each side if it can.
 
-def _hashes(texts: pa.Array) -> np.ndarray:
-    return np.fromiter(map(zlib.crc32, texts.cast(pa.binary()).to_pylist()), np.uint64, len(texts))
+    Args:
+        owners, classes, counts: unit `owners[i]` has `counts[i]` rows of class `classes[i]`.
 
-
-def _row_hashes(table: Table, columns: list[str]) -> np.ndarray:
-    """Equal for rows that have the same cells in these columns, or the same LIBSVM features."""
-    if (X := table.matrix) is not None:
-        entries = _scrambled(X.data.astype(float).view(np.uint64) + X.indices.astype(np.uint64)).astype(np.uint64)
-        return np.diff(np.append(np.uint64(0), entries.cumsum())[X.indptr])
-    hashes = np.zeros(len(table), np.uint64)
-    for names, codes in map(table.levels, columns):
-        hashes = _scrambled(hashes + _hashes(names)[codes]).astype(np.uint64)
-    return hashes
+    Example:
+        >>> deal(np.arange(4), np.array([0, 0, 0, 1]), np.array([9, 2, 2, 5]), share=0.2).tolist()
+        [False, True, False, False]
+    """
+    held = np.zeros(owners.max(initial=-1) + 1, bool)
+    trained = held.copy()
+    by_class = np.split(np.argsort(classes, kind="stable"), np.bincount(classes).cumsum()[:-1])
+    for members in sorted(by_class, key=lambda members: (len(members), counts[members].sum())):
+        own, rows = owners[members], counts[members]
+        due = share * rows.sum() - rows[held[own]].sum()
+        free = np.flatnonzero(~held[own] & ~trained[own])
+        free = free[np.argsort(rows[free] > due, kind="stable")]  # a unit that is too large must not block the others
+        taken = rows[free].cumsum() - rows[free] / 2 <= due
+        if round(due) and not held[own].any():
+            taken[:1] = True
+        if not trained[own].any():
+            taken[-1:] = False
+        held[own[free[taken]]] = True
+        trained[own[free[~taken]]] = True
+    return held
 
 
-def _has_copies(sample: Examples, inputs: list[str]) -> bool:
-    """Whether many rows are copies. Those of few kinds, or of categories alone, repeat by chance, as new rows will."""
-    table, count = sample.table, COMPARED_ROWS
-    if table.matrix is not None:
-        count = min(count, int(np.searchsorted(table.matrix.indptr, COMPARED_VALUES)))
-    elif all(sample.roles[name].kind == "category" for name in inputs):
-        return False
-    columns, rows = {name: table.columns[name][:count] for name in inputs}, sample.rows[sample.rows < count]
-    matrix = None if table.matrix is None else table.matrix[:count]
-    top = replace(table, columns=columns, places=table.places[:count], matrix=matrix)
-    if any(len(pc.unique(top.text(name))) > (1 - COPIES) * len(top) for name in inputs):  # which is quick to see
-        return False
-    _, firsts, kinds = np.unique(_row_hashes(top, inputs)[rows], return_index=True, return_inverse=True)
-    y, repeats = sample.y[rows], len(rows) - len(firsts)
-    copies = int(np.count_nonzero(y[firsts][kinds] == y)) - len(firsts)
-    return len(firsts) >= FEWEST_KINDS and copies >= max(COPIES * len(rows), AGREEMENT * repeats)
+class _Dealt(NamedTuple):
+    """The units that a survey found, by their sorted hashes, and which of them are held out."""
+
+    hashes: Hashes
+    held: Mask
+    share: float
+
+    def held_out(self, hashes: Hashes) -> Mask:
+        """For a unit that the survey of a large file did not keep, chance decides, and alike in every part."""
+        held = units.fractions(units.scrambled(hashes)) < self.share
+        is_known, places = units.look_up(hashes, self.hashes)
+        held[is_known] = self.held[places]
+        return held
 
 
-def _shuffled_by_class(examples: Examples, rows: Rows, seed: list[int]) -> tuple[Rows, Indices]:
-    """Places in `rows`, class by class and otherwise in a random order; and how many each class has."""
-    order = np.random.default_rng(seed).permutation(len(rows))
-    if not examples.target.classes:
-        return order, np.array([len(rows)])
-    y = examples.y[rows].astype(np.int16)  # which is quick to sort
-    return order[np.argsort(y[order], kind="stable")], np.bincount(y, minlength=len(examples.sizes))
+class _Groups:
+    """A unit is the rows with the same value in a column."""
+
+    def __init__(self, sample: Examples, share: float, seed: int, column: str) -> None:
+        self._share = share
+        self._entries: Callable[[Examples], Hashes] = lambda part: units.group_entries(part, column, seed)
+        self._tally = units.Tally(sample.class_count)
+
+    def survey(self, part: Examples) -> None:
+        self._tally.add(self._entries(part))
+
+    @property
+    def can_split(self) -> bool:
+        return len(self._dealt.hashes) > 1
+
+    @cached_property
+    def _dealt(self) -> _Dealt:
+        entries, counts = self._tally.entries, self._tally.counts
+        groups = units.key_indices(entries)
+        held = deal(groups, self._tally.classes_of(entries), counts, self._share)
+        if not held.any():  # as when each group has a class of its own
+            sizes = np.bincount(groups, counts).astype(np.intp)
+            held = deal(np.arange(len(sizes)), np.zeros_like(sizes), sizes, self._share)
+        return _Dealt(np.unique(units.keys_of(entries)), held, self._share)
+
+    def held_out(self, part: Examples) -> Mask:
+        return self._dealt.held_out(units.keys_of(self._entries(part)))
+
+    def describe(self) -> str:
+        return ""
+
+
+class _Rows:
+    """A unit is a row, with its copies if it has any."""
+
+    can_split = True
+
+    def __init__(self, sample: Examples, share: float, seed: int, rows: int) -> None:
+        self._share = share
+        self._random = np.random.default_rng(seed)
+        self._entries: Callable[[Examples], Hashes] = lambda part: units.row_entries(part, seed, len(part.rows) == rows)
+        self._tally = units.Tally(sample.class_count)
+        self._seen = np.zeros(sample.class_count, np.intp)  # of each class's single rows, in the parts so far
+        kinds = {role.kind for role in sample.roles.values()}
+        # Rows of categories alone repeat by chance, and their target may well follow from them.
+        self._may_have_copies = sample.table.matrix is not None or not kinds <= {"category", "ignore"}
+
+    def survey(self, part: Examples) -> None:
+        if self._may_have_copies:
+            self._tally.add(self._entries(part))
+
+    @cached_property
+    def _copies(self) -> units.Copies:
+        return units.find_copies(self._tally)
+
+    @cached_property
+    def _dealt(self) -> _Dealt:
+        entries, counts = self._tally.entries[self._copies.entries], self._tally.counts[self._copies.entries]
+        held = deal(np.arange(len(entries)), self._tally.classes_of(entries), counts, self._share)
+        return _Dealt(entries, held, self._share)
+
+    @cached_property
+    def _shortfall(self) -> Vector:
+        """For each class, the rows by which its copies miss their share. Its single rows make them up."""
+        classes = self._tally.classes_of(self._dealt.hashes)
+        counts = self._tally.counts[self._copies.entries]
+        return np.bincount(classes, counts * (self._share - self._dealt.held), len(self._seen))
+
+    def held_out(self, part: Examples) -> Mask:
+        classes = part.row_classes
+        if not self._copies.entries.any() and self._tally.limits.min() == 1:
+            return self._deal_single_rows(classes)
+        entries = self._entries(part)
+        held = self._dealt.held_out(entries)
+        is_counted, places = units.look_up(entries, self._tally.entries)
+        is_single = ~self._copies.classes[classes]  # a row that was not counted may have copies, if its class does
+        is_single[is_counted] = ~self._copies.entries[places]
+        held[is_single] = self._deal_single_rows(classes[is_single])
+        return held
+
+    def _deal_single_rows(self, classes: Indices) -> Mask:
+        """The share of each class, counting the earlier parts. Every class keeps a row to train on."""
+        sizes = np.bincount(classes, minlength=len(self._seen))
+        seen = np.stack([self._seen, self._seen + sizes])
+        leeway = min(self._share, 1 - self._share) * seen / 2  # so that the single rows stay on both sides
+        due = np.rint(self._share * seen + self._shortfall.clip(-leeway, leeway)).astype(int)
+        due_before, due_after = np.minimum(due, np.maximum(seen - 1, 0))
+        self._seen += sizes
+        order = self._random.permutation(len(classes))
+        narrow = classes.astype(np.min_scalar_type(len(sizes)))  # which is quick to sort
+        order = order[np.argsort(narrow[order], kind="stable")]
+        held = np.zeros(len(classes), bool)
+        for start, count in zip(sizes.cumsum() - sizes, due_after - due_before, strict=True):
+            held[order[start : start + count]] = True
+        return held
+
+    def describe(self) -> str:
+        tally = self._tally
+        if not self._copies.entries.any():
+            return ""
+        entries, counts = tally.entries[self._copies.entries], tally.counts[self._copies.entries]
+        each_stands_for = tally.is_sampled(entries) / tally.limits[tally.classes_of(entries)]
+        copies = max((counts - 1) @ each_stands_for, (counts - 1).sum())
+        return f"{100 * copies / tally.rows:.2g}% of the rows are copies. Copies are held out together, or not at all"
+
+
+class _Latest:
+    """Holds out all the rows from one time on. A random sample of the rows shows which time that is."""
+
+    def __init__(self, sample: Examples, share: float, time: Number) -> None:
+        self._time = time
+        times, counts = np.unique(self._times(sample), return_counts=True)
+        self.can_split = np.count_nonzero(np.isfinite(times)) > 1
+        later = 1 - counts.cumsum()[:-1] / counts.sum()
+        self._cut = times[1 + np.abs(later - share).argmin()] if self.can_split else np.inf
+
+    def _times(self, part: Examples) -> Vector:
+        return np.nan_to_num(self._time.read(part.table).values[part.rows], nan=-np.inf)
+
+    def survey(self, part: Examples) -> None:
+        pass
+
+    def held_out(self, part: Examples) -> Mask:
+        return self._times(part) >= self._cut
+
+    def describe(self) -> str:
+        cut = f"{self._cut:.15g}"
+        if isinstance(self._time, Date):
+            cut = str(np.datetime64(round(self._cut * 86400), "s")).removesuffix("T00:00:00")
+        return f"The rows with {self._time.column!r} from {cut} on are held out"
 
 
 def _time_reader(sample: Examples, column: str) -> Number:
@@ -179,10 +283,3 @@ def _time_reader(sample: Examples, column: str) -> Number:
         cell = sample.table.cell(sample.rows[0], column)
         raise ValueError(option("time") + f" needs a column of dates or numbers, and {column!r} holds {cell}")
     return cast(Number, learn_features([(sample.table, sample.rows)], {column: role})[0])
-
-
-def _scrambled(numbers: np.ndarray) -> Vector:
-    """SplitMix64's mixing function, after which similar names and seeds give unrelated keys."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        numbers = (numbers ^ (numbers >> np.uint64(shift))) * np.uint64(factor)
-    return (numbers >> np.uint64(11)).astype(float)

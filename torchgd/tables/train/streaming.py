@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from torchgd.solvers.linear import require_streamable
+from torchgd.solvers.linear_spec import LINEAR_MODELS
 from torchgd.tables.features.encoding import encode
 from torchgd.tables.features.learning import learn_features
 from torchgd.tables.features.roles import as_number, assign_roles
@@ -17,7 +18,7 @@ from torchgd.tables.read.parquet import is_parquet
 from torchgd.tables.read.reading import WORKBOOKS, read_parts
 from torchgd.tables.read.table import Table
 from torchgd.tables.train.examples import Recipe, target_column
-from torchgd.tables.train.fitting import settings_of, spec_of
+from torchgd.tables.train.fitting import settings_of
 from torchgd.tables.train.limits import memory_left
 from torchgd.tables.train.options import LINEAR, Learner, Streaming
 
@@ -69,7 +70,7 @@ def _refuse_what_cannot_stream(learner: Learner, streaming: str) -> None:
     }
     try:
         if learner.model in (None, *LINEAR):
-            require_streamable(spec_of(learner.for_target(bool(learner.regression))).objective(2), settings_of(learner))
+            require_streamable(LINEAR_MODELS[learner.model or "regression"].objective(2), settings_of(learner))
     except ValueError:
         remedies[f"--solver {learner.solver}"] = "Use adagrad, sgd or sgdm, or leave it out"
     for option, remedy in remedies.items():

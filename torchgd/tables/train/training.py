@@ -21,10 +21,11 @@ from torchgd.runtime.ranks import ALONE, Ranks, under_torchrun
 from torchgd.tables.model.inspection import influential
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.notes import Notes
-from torchgd.tables.read.table import Table, listed
+from torchgd.tables.read.table import Table
 from torchgd.tables.scores.scoring import ClassScore, Score
 from torchgd.tables.shards.shard_file import ShardSource
 from torchgd.tables.train import destination, diagnostics, evaluation, fitting
+from torchgd.tables.train.calibrating import Calibrating
 from torchgd.tables.train.checkpoint import FOLDING, FitCheckpoint, check_checkpoints, folds_punctuation
 from torchgd.tables.train.examples import Recipe
 from torchgd.tables.train.options import TAKEN_BY, Learner, Streaming, flag
@@ -34,6 +35,11 @@ from torchgd.tables.train.tuning import cross_validated, with_penalty
 
 if TYPE_CHECKING:
     from torchgd.report.tensorboard import TensorBoard
+
+IN_SAMPLE_CALIBRATION = (
+    "The held-out rows have too few classes to calibrate on. So the probabilities are fitted to rows that the model "
+    "has seen, and may be too confident"
+)
 
 
 @dataclass
@@ -122,35 +128,64 @@ class Training:
 
     def _train(self, source: Source) -> tuple[TableModel, Score]:
         """The model of all the rows, and the first fit's score on the held-out ones."""
-        recipe, learner = self.recipe, self.learner.for_target(source.target.classes is None)
+        recipe = self.recipe
+        learner = self.learner.for_target(source.target.classes is None)
         training, held = source.split()
-        name = self.data if isinstance(self.data, Path) else self.data.source
-        self.notes.say(f"{name}: {source.describe_task(training, recipe.regression)}")
-        with training.ranks.together():
-            if self.test is not None and training.ranks.rank == 0:
-                self._test_rows = evaluation.LabelledFile(training.model, self.test, recipe.reading, self.notes)
+        self._begin(source, training, held)
 
         started = time.perf_counter()
-        known = source.everything() if recipe.calibration_only else training  # all that is not to be scored
-        calibrated = len(held) > 0 and learner.needs_calibration
+        is_calibrated = len(held) > 0 and learner.needs_calibration
+        unscored = source.everything() if recipe.calibration_only else training
+        self._guess = unscored.usual_target()
         if learner.needs_cross_validation:
             assert isinstance(source, MemorySource)
-            learner = cross_validated(learner, known, source.folds(), calibrated, recipe.split.seed, self.notes)
-        self._guess, fit = known.usual_target(), self._fit(learner, source, training)
-        calibrations = evaluation.calibrate(fit.model, held, training.sizes) if calibrated else []
-        score = evaluation.score(fit.model, [] if recipe.calibration_only or not len(held) else held, calibrations[1:])
+            learner = cross_validated(learner, unscored, source.folds(), is_calibrated, recipe.split.seed, self.notes)
+        fit = self._fit(learner, source, training)
+        score = evaluation.score(fit.model, [])
         if len(held):
-            first, *others = held.ranks.gather(score)
-            score = sum(others, first)
-            self._note_absent_classes(training)
-            del training, held, known  # to make room for the features of all the rows
+            calibrating = Calibrating(fit.model, training, held) if is_calibrated else None
+            if not recipe.calibration_only:
+                score = self._score(fit.model, source, training, held, calibrating)
+            del training, held, unscored  # to make room for the features of all the rows
             fit = self._fit(learner, source, source.everything(), fit.model.fitted.linear, is_refit=True)
-        seconds, model = time.perf_counter() - started, fit.model
-        model.calibration = calibrations[0] if calibrations else model.calibration
-        model.means, model.training = source.means().astype(np.float32), self._settings(fit.learner, source)
+            if calibrating:
+                fit.model.calibration = calibrating.for_final(fit.model, source)
+                if not calibrating.is_held_out:
+                    self.notes.add([IN_SAMPLE_CALIBRATION])
+        seconds = time.perf_counter() - started
+
+        model = fit.model
+        model.means = source.means().astype(np.float32)
+        model.training = self._settings(fit.learner, source)
         self.notes.add(diagnostics.warning_signs(model, source.everything()))
         model.report = _record(fit, source, seconds)
         return model, score
+
+    def _begin(self, source: Source, training: EncodedRows, held: EncodedRows) -> None:
+        """Say what will be done, and find any fault at the top of the test file before the long work."""
+        name = self.data if isinstance(self.data, Path) else self.data.source
+        self.notes.say(f"{name}: " + source.describe_task(training, self.recipe.regression))
+        if source.split_note and len(held):
+            self.notes.say(source.split_note)
+        with training.ranks.together():
+            if self.test is not None and training.ranks.rank == 0:
+                self._test_rows = evaluation.LabelledFile(training.model, self.test, self.recipe.reading, self.notes)
+
+    def _score(
+        self,
+        model: TableModel,
+        source: Source,
+        training: EncodedRows,
+        held: EncodedRows,
+        calibrating: Calibrating | None,
+    ) -> Score:
+        """On all the ranks' held-out rows."""
+        if classes := model.target.classes:
+            self.notes.add(diagnostics.absent_classes(classes, training.sizes, held.sizes))
+        if not (self.recipe.split.group or self.recipe.split.time):
+            self.notes.add(diagnostics.repeating_identifiers(source.roles))
+        first, *others = held.ranks.gather(evaluation.score(model, held, calibrating.by_fold if calibrating else ()))
+        return sum(others, first)
 
     def _fit(
         self, learner: Learner, source: Source, rows: EncodedRows, start: Weights | None = None, is_refit: bool = False
@@ -173,14 +208,10 @@ class Training:
         fit = fitting.fit(learner, rows, fitting.settings_of(learner, seed, epochs), callbacks, start, checkpoint)
         if fit.solution and (epochs or not fit.solution.converged):
             ending = "converged" if fit.solution.converged else "ended" if epochs else "stopped"
-            subject = f"{'The' if epochs else 'Warning: the'} fit{' on all rows' * is_refit}"
+            which = "fit on all rows" if is_refit else "fit"
+            subject = f"The {which}" if epochs else f"Warning: the {which}"
             self.notes.add([f"{subject} {ending} {fitting.shortfall(fit.solution)}"])
         return fit
-
-    def _note_absent_classes(self, training: EncodedRows) -> None:
-        classes = training.model.target.classes
-        if classes and (absent := [classes[index] for index in np.flatnonzero(training.sizes == 0)]):
-            self.notes.add([f"Only held-out rows have the class {listed(absent)}, so the score counts them as errors"])
 
     def _settings(self, learner: Learner, source: Source) -> dict[str, Any]:
         """What the model file keeps of how it was trained."""
@@ -220,7 +251,8 @@ class Training:
 
 def _record(fit: fitting.Fit, source: Source, seconds: float) -> dict[str, Any]:
     """The start of what --json prints."""
-    (model, learner, solution), X = fit, source.everything().read(0)[0]
+    model, learner, solution = fit
+    X, _ = source.everything().read(0)
     penalties = {"C": learner.C, "alpha": learner.alpha}
     ending = {}
     if solution:  # a solver may give NumPy's scalars, which JSON does not take
@@ -231,6 +263,7 @@ def _record(fit: fitting.Fit, source: Source, seconds: float) -> dict[str, Any]:
         "target": model.target.column,
         "rows_read": source.rows_read,
         "train_rows": source.rows,
+        "split": source.split_note,
         **{name: value for name, value in penalties.items() if value is not None},
         **ending,
         "columns": source.columns(),

@@ -1,0 +1,110 @@
+"""Over drawn tables, `train` reports the score of new rows, and its probabilities keep the classes' shares."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import torchgd
+from torchgd.tables.shards import disk_shuffle
+from torchgd.tables.train import units
+
+NEW_ROWS = 4000
+
+
+@dataclass
+class Population:
+    """Rows with enough columns of noise for a model to learn them by heart, so that a leak would show."""
+
+    columns: int
+    positive: float  # the rare class's share
+    idle: float  # the share of the rows that are all zeros
+    levels: int  # of each column, if they are so few that rows repeat by chance
+    group_size: int
+    copies: float  # their share of the file
+    copies_of: str
+    order: str
+
+    @classmethod
+    def drawn(cls, random):
+        levels = random.choice([0, 0, 0, 6])
+        return cls(
+            columns=3 if levels else random.choice([4, 60]),
+            positive=random.choice([0.05, 0.15, 0.5]),
+            idle=random.choice([0, 0.3]),
+            levels=levels,
+            group_size=1 if levels else random.choice([1, 1, 5]),
+            copies=random.choice([0, random.uniform(0.01, 0.2), random.uniform(0.2, 0.8)]),
+            copies_of=random.choice(["positives", "all"]),
+            order=random.choice(["as made", "shuffled", "by class"]),
+        )
+
+    def rows(self, random, groups):
+        """The rows of a group share their class, and look alike."""
+        group = np.repeat(np.arange(groups), self.group_size)
+        y = (random.random(groups) < self.positive)[group]
+        X = random.normal(size=(groups, self.columns))[group] + random.normal(0, 0.2, (len(y), self.columns))
+        X[:, 0] += y
+        X = np.clip(X.round(), -2, self.levels - 3) if self.levels else X.round(3)
+        is_idle = (random.random(groups)[group] < self.idle) & ~y
+        X[is_idle] = 0
+        return pd.DataFrame(X).add_prefix("x").assign(group=group, y=y.astype(int))
+
+    def file(self, random, groups):
+        frame = self.rows(random, groups)
+        copied = frame[frame.y == 1] if self.copies_of == "positives" else frame
+        count = round(len(frame) * self.copies / (1 - self.copies))
+        whole = pd.concat([frame, copied.sample(count, replace=True, random_state=random)])
+        if self.order == "shuffled":
+            whole = whole.sample(frac=1, random_state=random)
+        return whole.sort_values("y", kind="stable") if self.order == "by class" else whole
+
+
+def auc_variance(positives, negatives, count_positives, count_negatives):
+    """DeLong's, for so many independent rows of each class."""
+    above = (positives[:, None] > negatives) + (positives[:, None] == negatives) / 2
+    return above.mean(1).var() / count_positives + above.mean(0).var() / count_negatives
+
+
+def errors(seed, folder):
+    """How far the reported AUC and the mean probability are off, each in standard errors."""
+    random = np.random.default_rng(seed)
+    population = Population.drawn(random)
+    frame = population.file(random, groups=1000 if population.group_size == 1 else 500)
+    frame.to_csv(folder / "rows.csv", index=False)
+    options = {"group": "group"} if population.group_size > 1 else {"ignore": "group"}
+    options |= {"stream": True, "cache": folder / "shards"} if seed % 2 else {}
+    with warnings.catch_warnings(action="ignore"):
+        model = torchgd.train(folder / "rows.csv", "y", seed=seed, **options)
+    new = population.rows(random, NEW_ROWS)[:: population.group_size]
+    probabilities, is_positive = model.predict_proba(new)[:, 1], new.y.to_numpy() == 1
+    positives, negatives = probabilities[is_positive], probabilities[~is_positive]
+
+    # Copies and the rows of a group say no more than one row does. These are Kish's effective sample sizes.
+    unit_sizes = [frame.group[frame.y == label].value_counts().to_numpy() for label in (1, 0)]
+    held = np.array([0.2 * sizes.sum() ** 2 / np.square(sizes).sum() for sizes in unit_sizes])
+    variance = auc_variance(positives, negatives, *held) + auc_variance(
+        positives, negatives, len(positives), len(negatives)
+    )
+    auc_error = (model.report["roc_auc"] - roc_auc_score(is_positive, probabilities)) / np.sqrt(variance)
+
+    share = frame.y.mean()
+    mean = share * positives.mean() + (1 - share) * negatives.mean()
+    return auc_error, (mean - share) / np.sqrt(share * (1 - share) / held.sum()), population
+
+
+@pytest.fixture
+def many_parts(monkeypatch):
+    """As in a large file, the piles are several, and the survey keeps only a sample of the units."""
+    monkeypatch.setattr(disk_shuffle, "PILE_BYTES", 100_000)
+    monkeypatch.setattr(units, "MOST_ENTRIES", 600)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_score_and_the_probabilities_hold_on_new_rows(many_parts, tmp_path, seed):
+    auc_error, probability_error, population = errors(seed, tmp_path)
+    assert abs(auc_error) < 3, population
+    assert abs(probability_error) < 1.5, population

@@ -1,0 +1,61 @@
+"""Giving a classifier probabilities: calibrate the first fit on the held-out rows, and carry that to the final one."""
+
+import numpy as np
+
+from torchgd.matrix.arrays import Indices
+from torchgd.tables.model.table_model import TableModel
+from torchgd.tables.scores.calibration import CALIBRATION_ROWS, Calibration, Calibrator, ScoredRows, with_class_shares
+from torchgd.tables.train.examples import take
+from torchgd.tables.train.sources import EncodedRows, Source
+from torchgd.tables.train.splits import FOLDS
+
+MOST_SCORES = 2**20  # rows times classes. More would only take longer
+MEAN_ROWS = 2000  # show a mean probability to within about half a percent
+
+
+class Calibrating:
+    """The calibration of one training, from its first model and the rows that this has not seen.
+
+    Attributes:
+        is_held_out: false if those rows lack a second class that it knows. The final model's own rows then serve.
+        by_fold: for each fold of the held-out rows, a calibration that has not seen it. Row i is in fold i mod FOLDS.
+    """
+
+    def __init__(self, first: TableModel, training: EncodedRows, held: EncodedRows) -> None:
+        self._sizes = training.sizes + held.sizes
+        self._known = training.sizes > 0
+        self.is_held_out = np.count_nonzero(held.sizes[self._known]) > 1
+        self.by_fold: list[Calibration] = []
+        if self.is_held_out:
+            unseen, places = _sample(first, held, CALIBRATION_ROWS, self._known)
+            calibrator = Calibrator(unseen, self._sizes)
+            self._calibration = calibrator.fitted()
+            self.by_fold = [calibrator.fitted(np.flatnonzero(places % FOLDS != fold)) for fold in range(FOLDS)]
+            self._separation = self._held_out_separation(first, held)
+
+    def for_final(self, final: TableModel, source: Source) -> Calibration:
+        seen, _ = _sample(final, source.everything(), MEAN_ROWS, self._sizes > 0)
+        if not self.is_held_out:
+            return with_class_shares(Calibrator(seen, self._sizes).fitted(), seen, self._sizes, optimism=0.0)
+        # The same rows, scored before and after a model has learned from them.
+        gains = self._held_out_separation(final, source.held_in_everything()) - self._separation
+        return with_class_shares(self._calibration, seen, self._sizes, optimism=max(0.0, float(np.nanmax(gains))))
+
+    def _held_out_separation(self, model: TableModel, held: EncodedRows) -> np.ndarray:
+        return _sample(model, held, MEAN_ROWS, self._known)[0].separation(self._calibration, self._sizes)
+
+
+def _sample(model: TableModel, rows: EncodedRows, count: int, classes: np.ndarray) -> tuple[ScoredRows, Indices]:
+    """The scores of about `count` of the rows of these classes, more if some are rare; and their places."""
+    count = min(count, MOST_SCORES // len(classes))
+    even = np.maximum(1, count // len(classes)) / np.maximum(rows.sizes, 1)
+    rates = np.where(classes, np.maximum(count / len(rows), even), 0)
+    random = np.random.default_rng(rows.ranks.rank)
+    parts = []
+    for X, y in rows:
+        chosen = np.flatnonzero(random.random(len(y)) < rates[y])
+        if len(chosen):
+            parts.append((model.scores(take(X, chosen)), y[chosen], chosen))
+    parts = [part for own in rows.ranks.gather(parts) for part in own]
+    scores, y, places = map(np.concatenate, zip(*parts, strict=True))
+    return ScoredRows(scores, y), places

@@ -1,0 +1,232 @@
+"""Which rows must stay on one side of a split: those of a group, or a row and its copies. Such rows are a *unit*.
+
+A row's key is a hash of its group, or of its inputs. A `Tally` counts the rows of each key and target.
+"""
+
+import zlib
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from scipy import sparse
+
+from torchgd.matrix.arrays import Indices, Vector
+from torchgd.tables.features.roles import FEW
+from torchgd.tables.train.examples import Examples, row_blocks
+
+Hashes: TypeAlias = NDArray[np.uint64]
+Mask: TypeAlias = NDArray[np.bool_]
+
+NOTATION = r"[\s\pZ]+|^\+?0*|\.0*$"  # "Acme Ltd." and "acme  ltd" are one group, as are 7, 007 and 7.0
+TARGET_BITS = 20  # an entry is one integer, which is quick to sort: the key's high bits, then these for the target
+MOST_ENTRIES = 2**18  # kept from a file's earlier parts
+CHANCE_RATIO = 10  # copies disagree in their target under a tenth as often as chance would have it
+COMMON_SHARE, COMMON_COUNT = 0.01, 10  # a row that occurs more often than both was not copied, but is common
+
+
+def scrambled(numbers: Hashes) -> Hashes:
+    """SplitMix64's mixing function, after which similar numbers are unrelated."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        numbers = numbers ^ (numbers >> shift)
+        numbers *= factor
+    return numbers
+
+
+def fractions(hashes: Hashes) -> Vector:
+    """Evenly spread from 0 to below 1, and equal for entries of the same key."""
+    return (hashes >> TARGET_BITS) / 2 ** (64 - TARGET_BITS)
+
+
+def group_entries(examples: Examples, column: str, seed: int) -> Hashes:
+    """For each row, its group and its class."""
+    names, codes = examples.table.levels(column)
+    keys = _text_hashes(pc.replace_substring_regex(pc.utf8_lower(names), NOTATION, ""))
+    return _entries(keys[codes[examples.rows]], examples.row_classes.astype(np.uint64), seed)
+
+
+def row_entries(examples: Examples, seed: int, is_whole: bool) -> Hashes:
+    """For each row, its inputs and its class or number.
+
+    Args:
+        is_whole: these are all the rows. Once some columns have told them all apart, the others need not be read.
+    """
+    keys = np.zeros(len(examples.table), np.uint64)
+    next_check = 2
+    for count, hashes in enumerate(_input_hashes(examples), 1):
+        keys = scrambled(keys + hashes)
+        if is_whole and count == next_check:
+            if np.diff(np.sort(keys)).all():
+                break
+            next_check *= 2
+    y = examples.y[examples.rows]
+    targets = y.astype(np.uint64) if examples.target.classes else scrambled(_bits(y)) >> (64 - TARGET_BITS)
+    return _entries(keys[examples.rows], targets, seed)
+
+
+def _entries(keys: Hashes, targets: Hashes, seed: int) -> Hashes:
+    keys = scrambled(keys + scrambled(np.array([seed], np.uint64)))
+    return (keys >> TARGET_BITS << TARGET_BITS) | targets
+
+
+def _input_hashes(examples: Examples) -> Iterator[Hashes]:
+    """For each input column, a number for each cell that is equal where the cells are, in any part of the file."""
+    table = examples.table
+    if table.matrix is not None:
+        yield _matrix_hashes(table.matrix)
+    for name, role in examples.roles.items():
+        if role.kind == "number":
+            yield _bits(table.numbers(name, role.unit, None, role.unit_rule).values)
+        elif role.kind == "date":
+            yield _bits(table.dates(name).values)
+        elif role.kind != "ignore":
+            texts, codes = table.levels(name)
+            yield _text_hashes(texts)[codes]
+
+
+def _bits(values: Vector) -> Hashes:
+    return np.ascontiguousarray(values, float).view(np.uint64)
+
+
+def _text_hashes(texts: pa.Array) -> Hashes:
+    checksums = np.fromiter(map(zlib.crc32, texts.cast(pa.large_binary()).to_pylist()), np.uint64, len(texts))
+    return checksums | (pc.binary_length(texts).to_numpy().astype(np.uint64) << 32)
+
+
+def _matrix_hashes(X: sparse.csr_matrix) -> Hashes:
+    """Rows that differ have different products with a random vector."""
+    direction = _random_vector(1 << X.shape[1].bit_length())[: X.shape[1]]
+    return _bits(np.concatenate([block @ direction for block in row_blocks(X)]))
+
+
+@lru_cache(1)
+def _random_vector(length: int) -> Vector:
+    """A longer one begins with a shorter one, so parts of different widths agree."""
+    return np.random.default_rng(0).random(length)
+
+
+class Tally:
+    """How many rows each entry has, in memory that does not grow with the file.
+
+    When a class has too many entries, it keeps those whose key's fraction is below a limit. The same keys are kept in
+    every part, so their counts are exact (distinct sampling: Gibbons, 2001). Large units are kept as well.
+
+    Attributes:
+        entries: sorted, which is a random order of their keys.
+        limits: for each class; 1 while it has kept all.
+    """
+
+    def __init__(self, classes: int) -> None:
+        self.entries: Hashes = np.empty(0, np.uint64)
+        self.counts: Indices = np.empty(0, np.intp)
+        self.limits = np.ones(classes)
+        self.rows = 0
+
+    def classes_of(self, entries: Hashes) -> Indices:
+        """A regression's rows count as one class."""
+        return _targets_of(entries) if len(self.limits) > 1 else np.zeros(len(entries), np.intp)
+
+    def is_sampled(self, entries: Hashes) -> Mask:
+        """Whether all the rows of these entries were counted."""
+        return fractions(entries) < self.limits[self.classes_of(entries)]
+
+    def add(self, entries: Hashes) -> None:
+        """Count the rows of one more part."""
+        self.rows += len(entries)
+        entries, counts = np.unique(entries, return_counts=True)
+        if not len(self.entries):
+            self.entries, self.counts = entries, counts
+            return
+        entries = np.concatenate([self.entries, entries])
+        order = np.argsort(entries, kind="stable")  # which merges two sorted runs
+        starts = np.flatnonzero(_starts_run(entries[order]))
+        self.entries = entries[order[starts]]
+        self.counts = np.add.reduceat(np.concatenate([self.counts, counts])[order], starts)
+        self._thin()
+
+    def _thin(self) -> None:
+        classes = self.classes_of(self.entries)
+        priorities = fractions(self.entries) / self.counts
+        while True:
+            kept = priorities < self.limits[classes]
+            sizes = np.bincount(classes[kept], minlength=len(self.limits))
+            if sizes.sum() <= MOST_ENTRIES:
+                break
+            self.limits[sizes >= sizes.max() / 2] /= 2
+        self.entries, self.counts = self.entries[kept], self.counts[kept]
+
+
+def _targets_of(entries: Hashes) -> Indices:
+    return (entries & (2**TARGET_BITS - 1)).astype(np.intp)
+
+
+def keys_of(entries: Hashes) -> Hashes:
+    return entries >> TARGET_BITS
+
+
+def _starts_run(values: Hashes) -> Mask:
+    return np.append(True, values[1:] != values[:-1])
+
+
+def key_indices(entries: Hashes) -> Indices:
+    """Of sorted entries: the number of each one's key, from 0."""
+    return _starts_run(keys_of(entries)).cumsum() - 1
+
+
+def look_up(hashes: Hashes, known: Hashes) -> tuple[Mask, Indices]:
+    """Which hashes are among the sorted `known` ones, and where those are."""
+    places = np.empty(len(hashes), np.intp)
+    order = np.argsort(hashes)  # a search in order stays in the cache
+    places[order] = np.searchsorted(known, hashes[order])
+    is_known = places < len(known)
+    is_known[is_known] = known[places[is_known]] == hashes[is_known]
+    return is_known, places[is_known]
+
+
+class Copies(NamedTuple):
+    """Which equal rows are copies.
+
+    Attributes:
+        entries: whether each of the tally's is a row with copies.
+        classes: whether each class's equal rows are copies.
+    """
+
+    entries: Mask
+    classes: Mask
+
+
+def find_copies(tally: Tally) -> Copies:
+    """Tell copies, as from oversampling, from rows that are equal by chance, as new rows will be too.
+
+    Splitting copies flatters a model, and holding natural repeats out together wrongs it as much. Natural repeats are
+    a very common row, such as that of every idle account; or equal rows that often differ in their target.
+    """
+    counts = tally.counts
+    no_copies = np.zeros(len(counts), bool)
+    if counts.max(initial=1) == 1:
+        return Copies(no_copies, np.ones(len(tally.limits), bool))
+    keys, classes = key_indices(tally.entries), tally.classes_of(tally.entries)
+    if keys[-1] < FEW:  # so few different rows are categories
+        return Copies(no_copies, np.zeros(len(tally.limits), bool))
+
+    def by_class(values: Vector) -> Vector:
+        return np.bincount(classes, values, len(tally.limits))
+
+    equal_rows = np.bincount(keys, counts)[keys]
+
+    # Oversampling repeats all of a class's rows, so a common row must also stand out from the rest of its class.
+    usual_count = np.exp(by_class(np.log(counts)) / np.maximum(by_class(np.ones(len(counts))), 1))[classes]
+    oversampling = usual_count / usual_count.min()
+    is_common = equal_rows > np.maximum(COMMON_SHARE * tally.rows, COMMON_COUNT * oversampling)
+
+    # Each row is compared with the rows that equal it, where the tally has those of every class.
+    compared = np.where(~is_common & (fractions(tally.entries) < tally.limits.min()), counts, 0)
+    targets = _targets_of(tally.entries)
+    chance = 1 - np.bincount(targets, compared)[targets] / max(1, compared.sum())
+    disagreement = by_class(compared * (equal_rows - counts) / equal_rows)
+    by_chance = by_class(compared * chance * (equal_rows - 1) / equal_rows)
+    has_copies = CHANCE_RATIO * disagreement <= by_chance
+    return Copies((counts > 1) & has_copies[classes] & ~is_common, has_copies)
