@@ -89,6 +89,32 @@ def torch_loop(case: Case) -> Callable[[], object]:
     return train
 
 
+def jax_epoch(loss: Callable[..., Any], optimizer: Any, batch_size: int, unroll: int = 1) -> Callable[..., Any]:
+    """An epoch as one compiled `lax.scan`. It takes (parameters, state), the data, and any order of its rows."""
+    import jax
+    import optax
+
+    def step(carry: Any, batch: Any) -> Any:
+        params, state = carry
+        value, gradient = jax.value_and_grad(loss)(params, *batch)
+        updates, state = optimizer.update(gradient, state, params)
+        return (optax.apply_updates(params, updates), state), value
+
+    @jax.jit
+    def epoch(carry: Any, data: Any, order: Any) -> Any:
+        if order is None:
+            return step(carry, data)
+
+        def step_on(carry: Any, rows: Any) -> Any:
+            return step(carry, [array.at[rows].get(mode="promise_in_bounds") for array in data])
+
+        whole = len(order) // batch_size * batch_size
+        carry, values = jax.lax.scan(step_on, carry, order[:whole].reshape(-1, batch_size), unroll=unroll)
+        return (step_on(carry, order[whole:])[0] if whole < len(order) else carry), values.mean()
+
+    return epoch
+
+
 def jax_scan(case: Case, transposed: bool, name: str = "JAX", unroll: int = 1) -> Callable[[], Callable[[], object]]:
     """A contender: optax in one compiled `lax.scan` for each epoch, on data that is in JAX's memory already.
 
@@ -117,23 +143,7 @@ def jax_scan(case: Case, transposed: bool, name: str = "JAX", unroll: int = 1) -
         values = jax.nn.relu(1 - targets * scores) if case.loss == "hinge" else 0.5 * (scores - targets) ** 2
         return values.sum() / len(X)
 
-    def step(carry: Any, batch: Any) -> Any:
-        params, state = carry
-        value, gradient = jax.value_and_grad(loss)(params, *batch)
-        updates, state = optimizer.update(gradient, state, params)
-        return (optax.apply_updates(params, updates), state), value
-
-    @jax.jit
-    def epoch(carry: Any, data: Any, order: Any) -> Any:
-        if order is None:
-            return step(carry, data)
-
-        def step_on(carry: Any, rows: Any) -> Any:
-            return step(carry, [array.at[rows].get(mode="promise_in_bounds") for array in data])
-
-        whole = len(order) // case.batch_size * case.batch_size
-        carry, values = jax.lax.scan(step_on, carry, order[:whole].reshape(-1, case.batch_size), unroll=unroll)
-        return (step_on(carry, order[whole:])[0] if whole < len(order) else carry), values.mean()
+    epoch = jax_epoch(loss, optimizer, case.batch_size, unroll)
 
     def train() -> None:
         shape = (case.outputs, case.X.shape[1])

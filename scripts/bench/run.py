@@ -26,6 +26,7 @@ from timing import SMOKE_VARIABLE, Result, Row, print_row
 SUITES = (
     "optimizers",
     "training",
+    "networks",
     "sweeps",
     "linear",
     "objective",

@@ -17,7 +17,7 @@ import torch
 from torch.testing import assert_close
 
 from torchgd import fit
-from torchgd.backends.cpu import epoch, layouts
+from torchgd.backends.cpu import epoch, layouts, plans
 from torchgd.backends.operands import Batches, TrainedParameter, TrainingProblem, WorkspaceCache
 from torchgd.formulas import rules
 from torchgd.formulas.losses import SQUARED
@@ -34,11 +34,11 @@ def chosen(monkeypatch):
     made = []
 
     def choose(*arguments):
-        layout, rows = layouts.choose_layout(*arguments)
-        made.append(layout)
-        return layout, rows
+        plan, rows = plans.choose_plan(*arguments)
+        made.append(plan.layouts[0])
+        return plan, rows
 
-    monkeypatch.setattr(epoch, "choose_layout", choose)
+    monkeypatch.setattr(epoch, "choose_plan", choose)
     return made
 
 
@@ -70,15 +70,15 @@ def test_every_layout_and_split_takes_the_same_steps(threads, monkeypatch, loss,
         history = fit(model, optimizer, X, y, 2, batch_size, engine=engine)
         return model.state_dict(), optimizer.state_dict()["state"], history.loss
 
-    monkeypatch.setattr(layouts, "PARALLEL_WORK", 0)
-    monkeypatch.setattr(layouts, "available_threads", lambda: 3)
-    expected, candidates = result("autograd"), layouts.candidates
-    monkeypatch.setattr(layouts, "candidates", lambda *a: waiting.extend(candidates(*a)) or waiting)
+    monkeypatch.setattr(plans, "PARALLEL_WORK", 0)
+    monkeypatch.setattr(plans, "available_threads", lambda: 3)
+    expected, candidates = result("autograd"), plans.candidates
+    monkeypatch.setattr(plans, "candidates", lambda *a: waiting.extend(candidates(*a)) or waiting)
     waiting = []
     result("fused")
-    for number, layout in enumerate(waiting):
-        monkeypatch.setattr(layouts, "candidates", lambda *a, number=number: [candidates(*a)[number]])
-        seen.add((type(layout), layout.split.shards > 1, layout.split.slices > 1))
+    for number, plan in enumerate(waiting):
+        monkeypatch.setattr(plans, "candidates", lambda *a, number=number: [candidates(*a)[number]])
+        seen.add((type(plan.layouts[0]), plan.split.shards > 1, plan.split.slices > 1))
         for count in (1, 2):
             threads(count)
             assert_close(result("fused"), expected, rtol=1e-10, atol=1e-10)

@@ -51,8 +51,8 @@ def against_fusing(task: Task) -> str | None:
     return overridden(optimizer, RuleOptimizer, ("step", "zero_grad"))
 
 
-def compiled_epoch(task: Task, form: ClosedForm, workspaces: WorkspaceCache) -> EpochKernel | None:
-    """A back end's kernel for the task, if the device has one and the shape suits it."""
+def compiled_epoch(task: Task, form: ClosedForm, workspaces: WorkspaceCache) -> EpochKernel | str:
+    """A back end's kernel for the task, or why there is none."""
     rows, optimizer = form.rows, cast(RuleOptimizer, task.optimizer)
     y, weights = (None if tensor is None else tensor.resolve_neg().contiguous() for tensor in (rows.y, rows.weights))
     problem = TrainingProblem(
@@ -68,10 +68,14 @@ def compiled_epoch(task: Task, form: ClosedForm, workspaces: WorkspaceCache) -> 
         clip_norm=task.clip_norm,
     )
     wanted = task.engine == "fused" or all(group.get("fused") is not False for group in optimizer.param_groups)
-    back_end = compiled_back_end("epoch", rows.X.device, wanted)
-    if back_end and back_end.suits(problem, task.batch_size):
-        return back_end.Epoch(problem, task.batch_size, task.passes, workspaces)
-    return None
+    if not wanted:
+        return "the optimizer was made with fused=False"
+    back_end, device = compiled_back_end("epoch", rows.X.device, wanted), rows.X.device.type
+    if back_end is None:
+        return f"no compiler is at hand for the device {device!r}"
+    if not back_end.suits(problem, task.batch_size):
+        return f"the compiled loop for the device {device!r} does not take this model, batch size or clipping"
+    return back_end.Epoch(problem, task.batch_size, task.passes, workspaces)
 
 
 class FusedLoop:

@@ -1,13 +1,18 @@
-"""The compiled CPU back end. `step` is an optimizer's step, and `epoch` takes many steps of a linear model at once.
+"""The compiled CPU back end. `step` is an optimizer's step, and `epoch` takes many steps of a chain of layers at once.
 
-`epoch` has `layouts` choose how the work lies in memory and is split into parts for the threads, copies the weights to
-a `workspace`, and starts a loop from `training_loop`. For each block of a batch's rows that loop calls three kernels,
-and after each batch a fourth:
+`epoch` has `plans` choose how the work is split into parts for the threads, and how each layer lies in memory
+(`layouts`). It copies the weights to a `workspace`, has `programs` list each part's calls of kernels, and starts the
+`training_loop`, which makes those calls. For each block of a batch's rows they are:
 
-    score        scores = rows · weights          `dense_by_feature`, `dense_by_output` or `packed`
-    compare      scores → the loss's slopes       `losses`
-    accumulate   gradient += rowsᵀ · slopes       the same module as `score`
-    update       the rule, on weights and bias    `updates`
+    score          scores = inputs · weights             `dense_by_feature`, `dense_by_output` or `packed`
+    activate       scores → the next layer's inputs      `units`, after each hidden layer
+    compare        scores → the loss's slopes            `losses`, after the last layer
+    accumulate     gradient += inputsᵀ · slopes          the same module as `score`
+    score          inputs' slopes = slopes · weightsᵀ    the other dense module, which sees the weights transposed
+    differentiate  inputs' slopes → scores' slopes       `units`, and so back to `accumulate` for the layer before
 
-`one_output` and `one_row` join these stages for the shapes where calling them in turn would take most of the time.
+After the batch, `gradients` clips them and applies the rule. Parts pass numbers to each other through `exchange`.
+`one_output` and `one_row` join a linear model's stages where calling them in turn would take most of the time.
+
+A kernel is compiled once for a dtype and a formula. Sizes and addresses reach it at run time, in `records`.
 """

@@ -1,4 +1,4 @@
-"""Traced loops over dense rows. A part's weights lie as (outputs, features), with vectors along the features.
+"""Traced loops over dense rows. A layer's weights lie as (outputs, features), with vectors along the features.
 
 Both loops read the rows in place, wherever the shuffle put them.
 """
@@ -9,77 +9,79 @@ from itertools import product
 import numpy as np
 
 from torchgd.backends.cpu.labels import prefetch_labels
-from torchgd.backends.cpu.records import Block, Part
+from torchgd.backends.cpu.records import Block, Layer
 from torchgd.backends.cpu.tiles import Tile, dot_products, masked_strides, tiles
 from torchgd.runtime.jit.simd import REGISTERS, Value, Variable, loop, register_lanes, strides, when
 
 TILE_ROWS, TILE_OUTPUTS, TILE_VECTORS = 4, 3, 4
 SCORED_OUTPUTS = REGISTERS // TILE_ROWS * 3 // 4  # in a tile of scores, whose sums take ¾ of the registers
-MAX_BLOCK = 64
 SCORE_SPAN, GRADIENT_SPAN = 4096, 256  # bytes of each row that are worked on together, to stay in cache
 
 
-def score(dtype: np.dtype, part_at: Value, block_at: Value) -> None:
+def score(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
     """scores = rows · weightsᵀ"""
-    part, block = part_at.read(Part, dtype=dtype), block_at.read(Block)
+    layer = layer_at.read(Layer, dtype=dtype)
+    block = layer.own_block(block_at.read(Block))
     span = SCORE_SPAN // dtype.itemsize
-    ahead = (part.features < span // 8).choose(block.size.like(4 * TILE_ROWS), 2 * TILE_ROWS)  # short rows pass sooner
+    ahead = (layer.features < span // 8).choose(block.size.like(4 * TILE_ROWS), 2 * TILE_ROWS)  # short rows pass sooner
 
-    for start in loop(0, part.features, span):
-        stop = (start + span).at_most(part.features)
+    for start in loop(0, layer.features, span):
+        stop = (start + span).at_most(layer.features)
         for i, tall in strides(0, block.size, TILE_ROWS):
-            rows = [part.dense_row(block.rows[i + r]) for r in range(tall)]
-            coming = [part.dense_row(block.upcoming(i + r + ahead)) for r in range(tall)]
+            rows = [layer.dense_row(block.rows[i + r]) for r in range(tall)]
+            coming = [layer.dense_row(block.upcoming(i + r + ahead)) for r in range(tall)]
             for r in range(tall):
-                prefetch_labels(part, block.rows[i + r])
+                prefetch_labels(layer, block.rows[i + r])
                 # Further on, a first line alone, to have its page's address translated.
-                (part.dense_row(block.upcoming(i + r + 3 * ahead)) + start).prefetch(level=2)
-            for output, wide in tiles(part.width, SCORED_OUTPUTS):
-                weights = [part.weight + (output + c) * part.output_stride for c in range(wide)]
+                (layer.dense_row(block.upcoming(i + r + 3 * ahead)) + start).prefetch(level=2)
+            for output, wide in tiles(layer.width, SCORED_OUTPUTS):
+                weights = [layer.weight + (output + c) * layer.weight_stride for c in range(wide)]
                 for c, products in enumerate(dot_products(rows, weights, start, stop, coming)):
                     for r in range(tall):
-                        (part.scores_of(i + r) + output + c).add(products.lane(r), afresh=start == 0)
+                        (layer.scores_of(i + r) + output + c).add(products.lane(r), afresh=start == 0)
 
 
 class _SlopeList:
-    """In the part's scratch: the rows that have any slope for one tile of outputs, and 4 slopes for each."""
+    """In the layer's scratch: the rows that have any slope for one tile of outputs, and 4 slopes for each."""
 
-    BYTES = 8 * (8 + MAX_BLOCK * (1 + 4))
+    HEADER_BYTES, ROW_BYTES = 64, 8 * (1 + 4)
 
-    def __init__(self, part: Part, output: Value) -> None:
-        self.length = (part.scratch + output // TILE_OUTPUTS * self.BYTES).pointer(np.int64)
-        self.offsets = self.length + 8
-        self.slopes = (self.offsets + MAX_BLOCK).address.pointer(part.dtype)
-
-
-def scratch_bytes(width: int) -> int:
-    return -(-width // TILE_OUTPUTS) * _SlopeList.BYTES
+    def __init__(self, layer: Layer, block: Block, output: Value) -> None:
+        list_bytes = self.HEADER_BYTES + block.size * self.ROW_BYTES
+        self.length = (layer.scratch + output // TILE_OUTPUTS * list_bytes).pointer(np.int64)
+        self.offsets = self.length + self.HEADER_BYTES // 8
+        self.slopes = (self.offsets + block.size).address.pointer(layer.dtype)
 
 
-def _list_slopes(part: Part, block: Block) -> None:
+def scratch_bytes(width: int, block_size: int) -> int:
+    return -(-width // TILE_OUTPUTS) * (_SlopeList.HEADER_BYTES + block_size * _SlopeList.ROW_BYTES)
+
+
+def _list_slopes(layer: Layer, block: Block) -> None:
     """Most of a hinge's slopes are zero, and those rows can be skipped."""
-    for output in loop(0, part.width, TILE_OUTPUTS):
-        listed, length = _SlopeList(part, output), Variable(output.like(0))
-        in_tile = output.like(0).counting(4) < (part.width - output).at_most(TILE_OUTPUTS)
+    for output in loop(0, layer.width, TILE_OUTPUTS):
+        listed, length = _SlopeList(layer, block, output), Variable(output.like(0))
+        in_tile = output.like(0).counting(4) < (layer.width - output).at_most(TILE_OUTPUTS)
         for i in loop(0, block.size):
-            slopes = (part.scores_of(i) + output).load(4)
-            listed.offsets[length.value] = block.rows[i] * part.row_stride
+            slopes = (layer.scores_of(i) + output).load(4)
+            listed.offsets[length.value] = block.rows[i] * layer.row_stride
             listed.slopes[length.value * 4] = slopes
             length.add(((slopes != 0) & in_tile).any().to(np.int64))
         listed.length[0] = length.value
 
 
-def accumulate(dtype: np.dtype, part_at: Value, block_at: Value) -> None:
+def accumulate(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
     """gradient += slopesᵀ · rows"""
-    part, block = part_at.read(Part, dtype=dtype), block_at.read(Block)
+    layer = layer_at.read(Layer, dtype=dtype)
+    block = layer.own_block(block_at.read(Block))
     lanes, span = register_lanes(dtype), GRADIENT_SPAN // dtype.itemsize
-    _list_slopes(part, block)
+    _list_slopes(layer, block)
 
-    for start in loop(0, part.features, span):
-        stop = (start + span).at_most(part.features)
-        for output, wide in tiles(part.width, TILE_OUTPUTS):
-            listed = _SlopeList(part, output)
-            gradients = [part.weight_gradient + (output + c) * part.output_stride for c in range(wide)]
+    for start in loop(0, layer.features, span):
+        stop = (start + span).at_most(layer.features)
+        for output, wide in tiles(layer.width, TILE_OUTPUTS):
+            listed = _SlopeList(layer, block, output)
+            gradients = [layer.weight_gradient + (output + c) * layer.weight_stride for c in range(wide)]
             for at, tile_mask in masked_strides(start, stop, TILE_VECTORS * lanes):
                 overhangs = tile_mask is not None
                 places = [at + v * lanes for v in range(TILE_VECTORS)]
@@ -90,7 +92,7 @@ def accumulate(dtype: np.dtype, part_at: Value, block_at: Value) -> None:
                 coming = span + (output & 1) * 2 * lanes
                 tile = Tile(at.zeros(dtype, lanes), TILE_VECTORS, wide)
                 for i in loop(0, listed.length[0]):
-                    row = part.X + at + listed.offsets[i]
+                    row = layer.X + at + listed.offsets[i]
                     (row + coming).prefetch()
                     vectors = ((row + v * lanes).load(lanes, mask) for v, mask in enumerate(masks))
                     tile.add(vectors, [listed.slopes[i * 4 + c] for c in range(wide)])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from torchgd.backends.cpu.labels import batch_share, row_weights, targets
-from torchgd.backends.cpu.records import Block, Part
+from torchgd.backends.cpu.records import Block, Layer
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.operations import evaluate
 from torchgd.runtime.jit.simd import Pointer, Value, Variable, loop
@@ -98,29 +98,29 @@ class Row:
         return Outputs(self, key, lambda output: self._reductions[key])
 
 
-def compare(loss: Loss, dtype: np.dtype, lanes: int, one_vector: bool, part_at: Value, block_at: Value) -> Value:
+def compare(loss: Loss, dtype: np.dtype, lanes: int, one_vector: bool, layer_at: Value, block_at: Value) -> Value:
     """Add the bias to the block's scores, replace them with their slopes, and return the block's share of the loss.
 
     The slopes are added to the bias's gradient too.
     """
-    part, block = part_at.read(Part, dtype=dtype), block_at.read(Block)
-    share, scale, zeros = batch_share(part, block), part.scale[0], part_at.zeros(dtype, lanes)
+    layer, block = layer_at.read(Layer, dtype=dtype), block_at.read(Block)
+    share, scale, zeros = batch_share(layer, block), layer.scale[0], layer_at.zeros(dtype, lanes)
     total = Variable(zeros.to(np.float64))
 
     def compare_row(number: Value, scores: Pointer) -> None:
-        row, weight = Row(part.width, zeros, one_vector, loss.tied), row_weights(part, [number]).lane(0)
-        z = Outputs(row, "z", lambda output: (scores + output).load(lanes) * scale + (part.bias + output).load(lanes))
-        y = Outputs(row, "y", lambda output: targets(part, [number], output, lanes))
+        row, weight = Row(layer.width, zeros, one_vector, loss.tied), row_weights(layer, [number]).lane(0)
+        z = Outputs(row, "z", lambda output: (scores + output).load(lanes) * scale + (layer.bias + output).load(lanes))
+        y = Outputs(row, "y", lambda output: targets(layer, [number], output, lanes))
         value, slope = evaluate(loss.value, z, y), evaluate(loss.slope, z, y)
         for output, real in row.vectors():
             total.add(real.choose(value.at(output) * weight, 0.0).to(np.float64))
             scores[output] = real.choose(slope.at(output) * (share * weight), 0.0)
 
     for i in loop(0, block.size):
-        compare_row(block.rows[i], part.scores_of(i))
-    for output in [0] if one_vector else loop(0, part.width, lanes):
+        compare_row(block.rows[i], layer.scores_of(i))
+    for output in [0] if one_vector else loop(0, layer.width, lanes):
         slope_sum = Variable(zeros)
         for i in loop(0, block.size):
-            slope_sum.add((part.scores_of(i) + output).load(lanes))
-        (part.bias_gradient + output).add(slope_sum.value, afresh=block.done == 0)
+            slope_sum.add((layer.scores_of(i) + output).load(lanes))
+        (layer.bias_gradient + output).add(slope_sum.value, afresh=block.done == 0)
     return total.value.sum() * share

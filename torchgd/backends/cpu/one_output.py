@@ -7,7 +7,7 @@ once, while it is still in the first level of cache.
 import numpy as np
 
 from torchgd.backends.cpu.labels import batch_share, prefetch_labels, row_weights, targets
-from torchgd.backends.cpu.records import Block, Part
+from torchgd.backends.cpu.records import Block, Layer
 from torchgd.backends.cpu.tiles import dot_products, masked_strides
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.operations import evaluate
@@ -18,13 +18,13 @@ AHEAD_BYTES, MOST_AHEAD = 8192, 32  # how far on rows are prefetched
 BLOCK = 2048  # rows that are added up apart, since small terms lose their digits in a long sum
 
 
-def differentiate(loss: Loss, dtype: np.dtype, group: int, part_at: Value, block_at: Value) -> Value:
+def differentiate(loss: Loss, dtype: np.dtype, group: int, layer_at: Value, block_at: Value) -> Value:
     """Score, compare and accumulate, and return the loss. A group has at most as many rows as a vector has lanes."""
-    part, block, lanes = part_at.read(Part, dtype=dtype), block_at.read(Block), register_lanes(dtype)
-    ahead = (block.size.like(AHEAD_BYTES // dtype.itemsize) // part.features).at_most(MOST_AHEAD - group) + group
-    share = batch_share(part, block)
+    layer, block, lanes = layer_at.read(Layer, dtype=dtype), block_at.read(Block), register_lanes(dtype)
+    ahead = (block.size.like(AHEAD_BYTES // dtype.itemsize) // layer.features).at_most(MOST_AHEAD - group) + group
+    share = batch_share(layer, block)
     total, slope_sum = (Variable(share.zeros(np.float64, group)) for _ in range(2))
-    gradient = (block.done == 0).choose(part.weight_gradient.address, part.scratch).pointer(dtype)
+    gradient = (block.done == 0).choose(layer.weight_gradient.address, layer.scratch).pointer(dtype)
 
     for i in loop(0, block.size, group):
         # A short group is filled with its last row, at no weight.
@@ -33,25 +33,25 @@ def differentiate(loss: Loss, dtype: np.dtype, group: int, part_at: Value, block
             i.counting(group) < block.size,
         )
         later = [block.upcoming(i + r + ahead) for r in range(group)]
-        rows, coming = list(map(part.dense_row, numbers)), list(map(part.dense_row, later))
-        prefetch_labels(part, *later)
-        factors = row_weights(part, numbers)
-        z = dot_products(rows, [part.weight], 0, part.features, coming[: group // 2])[0] + part.bias[0]
-        y = targets(part, numbers, i.like(0), 1)
+        rows, coming = list(map(layer.dense_row, numbers)), list(map(layer.dense_row, later))
+        prefetch_labels(layer, *later)
+        factors = row_weights(layer, numbers)
+        z = dot_products(rows, [layer.weight], 0, layer.features, coming[: group // 2])[0] + layer.bias[0]
+        y = targets(layer, numbers, i.like(0), 1)
         slopes = real.choose(evaluate(loss.slope, z, y) * (factors * share), 0.0)
         total.add(real.choose(evaluate(loss.value, z, y) * factors, 0.0).to(np.float64))
         slope_sum.add(slopes.to(np.float64))
 
-        for at, mask in masked_strides(0, part.features, lanes):
+        for at, mask in masked_strides(0, layer.features, lanes):
             terms = ((row + at).load(lanes, mask) * slopes.lane(r) for r, row in enumerate(rows))
             gradient[at] = sum(terms, (i == 0).choose(0.0, (gradient + at).load(lanes)))
             for row in coming[group // 2 :]:
                 (row + at).prefetch(level=2)
         for row in coming[group // 2 :]:
-            (row + (part.features - 1)).prefetch(level=2)
+            (row + (layer.features - 1)).prefetch(level=2)
 
     with when(block.done != 0):
-        for at in loop(0, part.features, lanes):
-            (part.weight_gradient + at).add((gradient + at).load(lanes))
-    part.bias_gradient.add(slope_sum.value.sum(), afresh=block.done == 0)
+        for at in loop(0, layer.features, lanes):
+            (layer.weight_gradient + at).add((gradient + at).load(lanes))
+    layer.bias_gradient.add(slope_sum.value.sum(), afresh=block.done == 0)
     return total.value.sum() * share

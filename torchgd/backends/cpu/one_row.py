@@ -8,10 +8,11 @@ from contextlib import nullcontext
 
 import numpy as np
 
+from torchgd.backends.cpu.gradients import Updates
 from torchgd.backends.cpu.labels import prefetch_labels, row_weights, targets
-from torchgd.backends.cpu.records import Job, Part, UpdateCall
+from torchgd.backends.cpu.records import Call, Job, Layer, Part, UpdateCall
 from torchgd.backends.cpu.tiles import dot_products, masked_strides
-from torchgd.backends.cpu.updates import Updater, Updates
+from torchgd.backends.cpu.updates import Updater
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.operations import evaluate
 from torchgd.runtime.jit.processor import subnormals_flushed
@@ -20,27 +21,27 @@ from torchgd.runtime.jit.simd import Pointer, Value, Variable, loop, register_la
 AHEAD_BYTES, MOST_AHEAD = 4096, 16  # how far on rows are prefetched
 
 
-def _step(loss: Loss, updates: Updates, long: bool, part: Part, step: Value, number: Value, coming: Pointer) -> Value:
+def _step(loss: Loss, updates: Updates, long: bool, layer: Layer, step: Value, number: Value, coming: Pointer) -> Value:
     """Take a step on the row of that number, and return its loss."""
-    row, lanes = part.dense_row(number), register_lanes(part.dtype)
+    row, lanes = layer.dense_row(number), register_lanes(layer.dtype)
     update_weights, average_weights, update_bias, average_bias = (
-        update and Updater.at_step(update, part.dtype, part.updates.read(UpdateCall, i), step)
+        update and Updater.at_step(update, layer.dtype, layer.updates.read(UpdateCall, i), step)
         for i, update in enumerate(updates)
     )
-    factor, total = row_weights(part, [number]), Variable(step.zeros(np.float64, 1))
-    for output in loop(0, part.width):
-        first, bias = output * part.output_stride, part.bias + output
-        z = dot_products([row], [part.weight + first], 0, part.features, [coming], long)[0] + bias.load(1)
-        y = targets(part, [number], output, 1)
+    factor, total = row_weights(layer, [number]), Variable(step.zeros(np.float64, 1))
+    for output in loop(0, layer.width):
+        first, bias = output * layer.weight_stride, layer.bias + output
+        z = dot_products([row], [layer.weight + first], 0, layer.features, [coming], long)[0] + bias.load(1)
+        y = targets(layer, [number], output, 1)
         slope = evaluate(loss.slope, z, y) * factor
         total.add((evaluate(loss.value, z, y) * factor).to(np.float64))
         if update_weights:
             with when((slope != 0).any()) if update_weights.update.rests else nullcontext():
-                for at, mask in masked_strides(0, part.features, lanes):
+                for at, mask in masked_strides(0, layer.features, lanes):
                     update_weights(first + at, (row + at).load(lanes, mask) * slope.lane(0))
         if average_weights:
-            for at in loop(first, first + part.output_stride, lanes):
-                average_weights(at, (part.weight + at).load(lanes))
+            for at in loop(first, first + layer.weight_stride, lanes):
+                average_weights(at, (layer.weight + at).load(lanes))
         if update_bias:
             update_bias(output, slope)
         if average_bias:
@@ -49,14 +50,17 @@ def _step(loss: Loss, updates: Updates, long: bool, part: Part, step: Value, num
 
 
 def train_row_by_row(loss: Loss, updates: Updates, long: bool, dtype: np.dtype, job_at: Value, number: Value) -> None:
-    """Take one range of outputs through all the job's steps. `long` is that of `dot_products`."""
+    """Take one range of outputs through all the job's steps, in place of `training_loop.train`.
+
+    The part's only call names its layer. `long` is that of `dot_products`.
+    """
     job = job_at.read(Job)
-    part = job.parts.read(Part, number, dtype)
-    ahead = (number.like(AHEAD_BYTES // dtype.itemsize) // part.features + 1).at_most(MOST_AHEAD)
+    layer = job.parts.read(Part, number).calls.read(Call).record.read(Layer, dtype=dtype)
+    ahead = (number.like(AHEAD_BYTES // dtype.itemsize) // layer.features + 1).at_most(MOST_AHEAD)
     with subnormals_flushed(job_at):
         for step in loop(0, job.steps):
             start = job.starts[step]
             later = job.order[(start + ahead).at_most(job.order_size - 1)]
-            coming = part.dense_row(later)
-            prefetch_labels(part, later)
-            job.losses[number * job.steps + step] = _step(loss, updates, long, part, step, job.order[start], coming)
+            coming = layer.dense_row(later)
+            prefetch_labels(layer, later)
+            job.losses[number * job.steps + step] = _step(loss, updates, long, layer, step, job.order[start], coming)

@@ -1,6 +1,6 @@
 """Traced loops over rows packed to their non-zeros.
 
-A part's weights lie as (features, width), so that each non-zero is one multiply-add on a vector of outputs.
+A layer's weights lie as (features, width), so that each non-zero is one multiply-add on a vector of outputs.
 Weights too wide for the registers are worked on a tile at a time. A *line* is one feature's weights in one tile.
 """
 
@@ -10,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from torchgd.backends.cpu.labels import prefetch_labels
-from torchgd.backends.cpu.records import Block, Part, UpdateCall
+from torchgd.backends.cpu.records import Block, Layer, UpdateCall
 from torchgd.backends.cpu.updates import Updater
 from torchgd.formulas.rules import Update
 from torchgd.matrix.packing import UNROLL
 from torchgd.runtime.jit.simd import Value, Variable, lanes_of, loop, register_lanes, strides, when
 
-TILE_VECTORS = 6
+TILE_VECTORS = 8
+BLOCK_SIZE = 16  # rows, which stay in the first level of cache from their scores to their gradient
 LOOK_AHEAD = 3  # rows whose entries are prefetched; their bounds are prefetched from twice as far
 LIST_AHEAD = 16  # listed features whose weights are prefetched
 MOST_LISTED = 1 << 32
@@ -29,17 +30,21 @@ class Packing(NamedTuple):
     dtype: np.dtype
     column_dtype: np.dtype
     width: int  # of a tile
-    tiles: int
+    tiled: bool  # whether a feature's weights are several tiles
     distant: bool  # whether the weights are too many for the cache
+
+
+def _tile_count(packing: Packing, layer: Layer) -> Value | int:
+    return layer.weight_stride // packing.width if packing.tiled else 1
 
 
 class _Row:
     """One row's entries."""
 
-    def __init__(self, packing: Packing, part: Part, row: Value) -> None:
-        start, self._tiles = part.starts[row], packing.tiles
-        self.length = part.stops[row] - start
-        self.columns, self.values = part.columns.pointer(packing.column_dtype) + start, part.X + start
+    def __init__(self, packing: Packing, layer: Layer, row: Value) -> None:
+        start, self._tiles = layer.starts[row], _tile_count(packing, layer)
+        self.length = layer.stops[row] - start
+        self.columns, self.values = layer.columns.pointer(packing.column_dtype) + start, layer.X + start
 
     def feature(self, entry: Value) -> Value:
         return self.columns[entry].to(np.int64)
@@ -48,60 +53,60 @@ class _Row:
         return self.feature(entry) * self._tiles + tile
 
 
-def _rows_and_tiles(packing: Packing, block: Block) -> Iterator[tuple[Value, Value | int]]:
+def _rows_and_tiles(packing: Packing, layer: Layer, block: Block) -> Iterator[tuple[Value, Value | int]]:
     for i in loop(0, block.size):
-        for tile in loop(0, i.like(packing.tiles)) if packing.tiles > 1 else [0]:
+        for tile in loop(0, i.like(_tile_count(packing, layer))) if packing.tiled else [0]:
             yield i, tile
 
 
-def score(packing: Packing, part_at: Value, block_at: Value) -> None:
+def score(packing: Packing, layer_at: Value, block_at: Value) -> None:
     """scores = rows · weights"""
     dtype, width = packing.dtype, packing.width
-    part, block = part_at.read(Part, dtype=dtype), block_at.read(Block)
-    for i, tile in _rows_and_tiles(packing, block):
-        row, coming = _Row(packing, part, block.rows[i]), _Row(packing, part, block.upcoming(i + LOOK_AHEAD))
-        for bounds in (part.starts, part.stops):
+    layer, block = layer_at.read(Layer, dtype=dtype), block_at.read(Block)
+    for i, tile in _rows_and_tiles(packing, layer, block):
+        row, coming = _Row(packing, layer, block.rows[i]), _Row(packing, layer, block.upcoming(i + LOOK_AHEAD))
+        for bounds in (layer.starts, layer.stops):
             (bounds + block.upcoming(i + 2 * LOOK_AHEAD)).prefetch()
-        prefetch_labels(part, block.upcoming(i + LOOK_AHEAD))
+        prefetch_labels(layer, block.upcoming(i + LOOK_AHEAD))
         if packing.distant and width >= lanes_of(dtype):  # narrower loads are few enough to overlap by themselves
-            following = _Row(packing, part, block.upcoming(i + 1))
+            following = _Row(packing, layer, block.upcoming(i + 1))
             for entry in loop(0, following.length):
-                (part.weight + following.line(entry, tile) * width).prefetch(count=width)
+                (layer.weight + following.line(entry, tile) * width).prefetch(count=width)
         # Enough separate sums to keep the adders busy, and no more than the registers hold.
         sums = [Variable(i.zeros(dtype, width)) for _ in range(UNROLL // max(2, width // register_lanes(dtype)))]
         for entry, step in strides(0, row.length, UNROLL):
             for array in (coming.values, coming.columns):
                 (array + entry).prefetch()
             for u in range(step):
-                weights = (part.weight + row.line(entry + u, tile) * width).load(width)
+                weights = (layer.weight + row.line(entry + u, tile) * width).load(width)
                 sums[u % len(sums)].add(weights * row.values[entry + u])
-        part.scores_of(i)[tile * width] = sum((own.value for own in sums[1:]), sums[0].value)
+        layer.scores_of(i)[tile * width] = sum((own.value for own in sums[1:]), sums[0].value)
 
 
-def _gradients(packing: Packing, part: Part, block: Block) -> Iterator[tuple[Value, Value]]:
+def _gradients(packing: Packing, layer: Layer, block: Block) -> Iterator[tuple[Value, Value]]:
     """Each entry's line, and its term of that line's gradient."""
-    for i, tile in _rows_and_tiles(packing, block):
-        slopes = (part.scores_of(i) + tile * packing.width).load(packing.width)
+    for i, tile in _rows_and_tiles(packing, layer, block):
+        slopes = (layer.scores_of(i) + tile * packing.width).load(packing.width)
         with when((slopes != 0).any()):
-            row = _Row(packing, part, block.rows[i])
+            row = _Row(packing, layer, block.rows[i])
             for entry, step in strides(0, row.length, UNROLL):
                 for u in range(step):
                     yield row.line(entry + u, tile), slopes * row.values[entry + u]
 
 
-def accumulate(packing: Packing, part_at: Value, block_at: Value) -> None:
+def accumulate(packing: Packing, layer_at: Value, block_at: Value) -> None:
     """gradient += rowsᵀ · slopes"""
-    part, block = part_at.read(Part, dtype=packing.dtype), block_at.read(Block)
+    layer, block = layer_at.read(Layer, dtype=packing.dtype), block_at.read(Block)
     with when(block.done == 0):
-        for at in loop(0, part.weight_size, packing.width):
-            part.weight_gradient[at] = at.zeros(packing.dtype, packing.width)
-    for line, term in _gradients(packing, part, block):
-        (part.weight_gradient + line * packing.width).add(term)
+        for at in loop(0, layer.weight_size, packing.width):
+            layer.weight_gradient[at] = at.zeros(packing.dtype, packing.width)
+    for line, term in _gradients(packing, layer, block):
+        (layer.weight_gradient + line * packing.width).add(term)
 
 
-def scratch_bytes(packing: Packing, features: int) -> int:
-    """For a list of the features that a batch touches: their gradients, each feature's place in it, and the list."""
-    return features * packing.tiles * (packing.width * packing.dtype.itemsize + 8) + 4 * LIST_AHEAD
+def scratch_bytes(packing: Packing, lines: int) -> int:
+    """For a list of the lines that a batch touches: their gradients, each line's place in it, and the list."""
+    return lines * (packing.width * packing.dtype.itemsize + 8) + 4 * LIST_AHEAD
 
 
 def _is_increasing(row: _Row) -> Value:
@@ -111,53 +116,53 @@ def _is_increasing(row: _Row) -> Value:
     return increasing.value != 0
 
 
-def _decay_lazily(packing: Packing, part: Part, updater: Updater) -> None:
+def _decay_lazily(packing: Packing, layer: Layer, updater: Updater) -> None:
     """Lazy L2 decay: store the weights as scale × v, so that a sparse step touches only its own columns.
 
     Under plain SGD, decay multiplies every weight by one number. The scale takes that, and the updater is left with a
     step without decay, at a rate divided by the scale (Bottou, "Stochastic gradient descent tricks").
     """
     (shrink,) = updater.update.apply(1.0, 0.0, (), 1, updater.settings)  # what the step makes of a weight of 1
-    scale = Variable(part.scale[0] * shrink)
+    scale = Variable(layer.scale[0] * shrink)
     with when((scale.value <= SMALLEST_SCALE) | (scale.value > 1)):
-        for at in loop(0, part.weight_size, packing.width):
-            part.weight[at] = (part.weight + at).load(packing.width) * scale.value
+        for at in loop(0, layer.weight_size, packing.width):
+            layer.weight[at] = (layer.weight + at).load(packing.width) * scale.value
         scale.set(shrink.like(1.0))
-    part.scale[0] = scale.value
+    layer.scale[0] = scale.value
     updater.update = updater.update._replace(decay=False)
     updater.settings[1] /= scale.value
 
 
-def update_touched(packing: Packing, update: Update, part_at: Value, block_at: Value) -> None:
+def update_touched(packing: Packing, update: Update, layer_at: Value, block_at: Value) -> None:
     """In place of `accumulate` and the weight's update: update only the features that the block, a whole batch, has.
 
     The rule must rest at zero, and may have weight decay only if it is proportional.
     """
-    part, block = part_at.read(Part, dtype=packing.dtype), block_at.read(Block)
-    updater = Updater.at_step(update, packing.dtype, part.updates.read(UpdateCall), block.step)
+    layer, block = layer_at.read(Layer, dtype=packing.dtype), block_at.read(Block)
+    updater = Updater.at_step(update, packing.dtype, layer.updates.read(UpdateCall), block.step)
     if update.decay:
-        _decay_lazily(packing, part, updater)
+        _decay_lazily(packing, layer, updater)
     # Terms need no adding up if the steps for them add up, or if no feature has two. The latter saves time only
     # where the weights are narrow: wide ones gain more from being prefetched through the list.
     separate = Variable(block.size.like(int(update.rule.proportional)) != 0)
     if not update.rule.proportional and packing.width < lanes_of(packing.dtype):
         with when(block.size == 1):
-            separate.set(_is_increasing(_Row(packing, part, block.rows[0])))
+            separate.set(_is_increasing(_Row(packing, layer, block.rows[0])))
     with when(separate.value):
-        for line, term in _gradients(packing, part, block):
+        for line, term in _gradients(packing, layer, block):
             updater(line * packing.width, term)
     if not update.rule.proportional:
         with when(separate.value == 0):
-            _update_sums(packing, part, block, updater)
+            _update_sums(packing, layer, block, updater)
 
 
-def _update_sums(packing: Packing, part: Part, block: Block, updater: Updater) -> None:
+def _update_sums(packing: Packing, layer: Layer, block: Block, updater: Updater) -> None:
     """Add up the terms in a list, which stays in cache however far apart the lines lie, and leave it all zero."""
-    dtype, width, lines = packing.dtype, packing.width, part.features * packing.tiles
-    sums = part.scratch.pointer(dtype)
+    dtype, width, lines = packing.dtype, packing.width, layer.features * _tile_count(packing, layer)
+    sums = layer.scratch.pointer(dtype)
     places = (sums + lines * width).address.pointer(np.int32)
     listed, length = places + lines, Variable(lines.like(0))
-    for line, term in _gradients(packing, part, block):
+    for line, term in _gradients(packing, layer, block):
         known = places[line].to(np.int64)  # from 1; 0 for none
         new = (known - 1) >> 63  # a comparison would become a branch, which no processor could predict
         length.add(new)

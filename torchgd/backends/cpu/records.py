@@ -14,69 +14,35 @@ class Job(NamedTuple):
     parts: Word  # an array of `Part`
     part_count: Word
     threads: Word
-    score: Word  # these three kernels take a `Part` and a `Block`
-    compare: Word
-    accumulate: Word
-    update: Integers  # a kernel for each of a part's `updates`, which takes that record and the step
+    meetings: Word  # that each part comes to, in all the steps
     block_size: Word
-    blocks: Word  # in all the steps
     steps: Word
     order: Integers
     order_size: Word
     starts: Integers
     sizes: Integers
-    losses: Doubles  # out: a row for each part and a column for each step
-    counters: Integers  # zeros, through which threads wait for each other
+    losses: Doubles  # zeros, with a row for each part and a column for each step
+    counters: Integers  # zeros, in which the threads keep track of each part's progress
 
 
 class Part(NamedTuple):
-    """One thread's work: the weights of some outputs for some features, and one share of each batch's rows."""
+    """The work of one thread at a time: a program of calls, for one share of each batch's rows."""
 
-    # Its features of the rows. Packed row i is the entries starts[i] up to stops[i].
-    X: Reals
-    columns: Word
-    starts: Integers
-    stops: Integers
-    features: Word
-    row_stride: Word  # elements from one dense row to the next
-
-    # What the scores are compared with: a class index for each row, or else its targets from `first_output` on.
-    y: Word
-    y_stride: Word  # in bytes
-    has_classes: Word
-    row_weights: Reals
-    mean: Word  # whether a batch's loss is divided by its number of rows
-
-    first_output: Word
-    width: Word  # in outputs
+    calls: Word  # an array of `Call`
+    block_calls: Word  # so many of them are made for each block, and the others after a batch's last block
+    call_count: Word
     shard: Word
     shards: Word
 
-    weight: Reals
-    weight_gradient: Reals
-    weight_size: Word
-    output_stride: Word  # elements from one output's weights to the next's
-    scale: Doubles  # the true weights are the stored ones times this: see `packed.update_touched`
-    bias: Reals
-    bias_gradient: Reals
-    weight_shard_stride: Word  # elements from one shard's gradient to the next shard's
-    bias_shard_stride: Word
-    updates: Word  # four of `UpdateCall`: for the weight, its average, the bias and its average
 
-    scores: Reals  # of a block, and then its slopes. Two blocks of partial scores follow, if the features are split
-    pitch: Word  # elements from one row's scores to the next row's: the width, rounded up to whole vectors
-    scratch: Word
+class Call(NamedTuple):
+    """`kernel(record, block)`, which returns a term of the step's loss, or 0."""
 
-    @property
-    def dtype(self) -> np.dtype:
-        return self.scores.dtype
+    kernel: Word
+    record: Word
 
-    def dense_row(self, row: Value) -> Pointer:
-        return self.X + row * self.row_stride
 
-    def scores_of(self, i: Value) -> Pointer:
-        """Of the block's row i."""
-        return self.scores + i * self.pitch
+MEETING = Call(kernel=0, record=0)  # no part goes on until all have come this far
 
 
 class Block(NamedTuple):
@@ -89,11 +55,70 @@ class Block(NamedTuple):
     done: Word  # rows of the part's share of the batch that came before. If none, the gradient starts from zero
     left: Word  # rows of that share from here on
     visible: Word  # entries of the order from here on
+    meetings: Word  # that the job has had so far
 
     def upcoming(self, i: Value) -> Value:
         """For prefetching: the row that the part will take so far on, which may be in its share of the next batch."""
         for_other_shards = self.batch_size - self.done - self.left
         return self.rows[(i < self.left).choose(i, i + for_other_shards).at_most(self.visible - 1)]
+
+
+def first_row(shard: Value, shards: Value, batch_size: Value) -> Value:
+    """Of a shard's share of a batch. The first shard always has a row, and others may have none."""
+    return (batch_size * shard + shards - 1) // shards
+
+
+class Layer(NamedTuple):
+    """A part's share of a layer: the weights of some outputs for some features."""
+
+    # Its features of the rows. Packed row i is the entries starts[i] up to stops[i].
+    X: Reals
+    features: Word
+    row_stride: Word  # elements from one dense row to the next
+
+    weight: Reals
+    weight_stride: Word  # elements from one output's weights to the next's, or one feature's, as they lie
+    width: Word  # in outputs
+    scores: Reals  # of a block, and then their slopes
+    pitch: Word  # elements from one row's scores to the next row's
+
+    own_rows: Integers = 0  # 0, 1, 2, …, if X is not the data but a block that another layer has written
+    columns: Word = 0
+    starts: Integers = 0
+    stops: Integers = 0
+
+    weight_gradient: Reals = 0
+    weight_size: Word = 0
+    scale: Doubles = 0  # the true weights are the stored ones times this: see `packed.update_touched`
+    bias: Reals = 0
+    bias_gradient: Reals = 0
+    updates: Word = 0  # four of `UpdateCall`: for the weight, its average, the bias and its average
+    scratch: Word = 0
+
+    # What the last layer's scores are compared with: each row's class index, or its targets from `first_output` on.
+    y: Word = 0
+    y_stride: Word = 0  # in bytes
+    has_classes: Word = 0
+    first_output: Word = 0
+    row_weights: Reals = 0
+    mean: Word = 0  # whether a batch's loss is divided by its number of rows
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.scores.dtype
+
+    def dense_row(self, row: Value) -> Pointer:
+        return self.X + row * self.row_stride
+
+    def scores_of(self, i: Value) -> Pointer:
+        """Of the block's row i."""
+        return self.scores + i * self.pitch
+
+    def own_block(self, block: Block) -> Block:
+        """The block, with its rows numbered as they are in this layer's X."""
+        reads_data = self.own_rows.address == 0
+        rows = reads_data.choose(block.rows.address, self.own_rows.address).pointer(np.int64)
+        return block._replace(rows=rows, visible=reads_data.choose(block.visible, block.size))
 
 
 class UpdateCall(NamedTuple):

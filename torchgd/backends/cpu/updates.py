@@ -1,7 +1,7 @@
 """The traced loop that applies an update rule to a run of elements. The optimizer step and the epoch share it."""
 
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
@@ -11,15 +11,6 @@ from torchgd.formulas.rules import Update
 from torchgd.runtime.jit.simd import Pointer, Value, lanes_of, strides
 
 BFLOAT16 = np.dtype(np.uint16)  # see `numpy_dtype`
-
-
-class Updates(NamedTuple):
-    """What follows each batch, in the order of a part's `updates`. None is nothing."""
-
-    weight: Update | None
-    weight_average: Update | None
-    bias: Update | None
-    bias_average: Update | None
 
 
 def _working_dtype(dtype: np.dtype) -> np.dtype:
@@ -84,9 +75,3 @@ class Updater:
                 for array in (gradient, *self.arrays):
                     (array + at + 16 * vector).prefetch()
             self(at, _load(gradient + at, lanes))
-
-
-def update_all(update: Update, dtype: np.dtype, call_at: Value, step: Value) -> None:
-    """The kernel that makes an `UpdateCall` on every element."""
-    call = call_at.read(UpdateCall)
-    Updater.at_step(update, dtype, call, step).update_range(call.gradient, 0, call.size)

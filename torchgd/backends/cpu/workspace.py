@@ -68,8 +68,12 @@ class Workspace:
         self._tensors: list[Tensor] = []
         self._pairs: list[tuple[Tensor, Tensor]] = []
 
-    def _pieces(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each piece of a copy beside the piece that it stands for."""
+    def gradient(self, block: int, shard: int) -> int:
+        """The address of a shard's gradient for a block."""
+        return int(self.addresses[block, self.copies + shard])
+
+    def _sections(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each section of a copy beside the section that it stands for."""
         strides = self.geometry.strides
         for number, (outputs, features) in enumerate(self.geometry.blocks):
             for slot, tensor in enumerate(self._tensors):
@@ -87,7 +91,7 @@ class Workspace:
         if list(map(id, tensors)) != list(map(id, self._tensors)):
             self.write_back()
             self._tensors = tensors
-            self._pairs = list(self._pieces())
+            self._pairs = list(self._sections())
             copies, originals = zip(*self._pairs, strict=True)
             torch._foreach_copy_(copies, originals)
 

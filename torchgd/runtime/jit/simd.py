@@ -6,7 +6,7 @@ function unroll and specialise; `loop` and `when` emit the ones that happen at r
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -340,6 +340,19 @@ def loop(start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Val
     """`range` at run time."""
     with cgutils.for_range_slice(stop.builder, stop.like(start).ir, stop.ir, stop.like(step).ir) as (index, _):
         yield stop.wrap(index)
+
+
+@contextmanager
+def repeat(condition: Callable[[], Value]) -> Iterator[None]:
+    """`while` at run time, as a context manager. The condition is traced twice: before the loop, and at its end."""
+    holds = condition()
+    builder = holds.builder
+    body, after = builder.append_basic_block(), builder.append_basic_block()
+    builder.cbranch(holds.ir, body, after)
+    builder.position_at_end(body)
+    yield
+    builder.cbranch(condition().ir, body, after)
+    builder.position_at_end(after)
 
 
 def when(condition: Value) -> AbstractContextManager[object]:
