@@ -97,6 +97,27 @@ class Estimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "intercept_")
 
+    @property
+    def _tol(self) -> float:
+        """What the solver is told, as with the next two. scikit-learn's names translate their own arguments."""
+        return self.tol
+
+    @property
+    def _max_iter(self) -> int:
+        return self.max_iter
+
+    @property
+    def _solver_name(self) -> str:
+        return self.solver
+
+    def _require_fitted(self) -> None:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first.")
+
+    def _unfitted_twin(self) -> BaseEstimator:
+        """scikit-learn's estimator for the same objective."""
+        raise NotImplementedError
+
     def _begin_fit(self, X: ArrayLike) -> Features:
         """Check the parameters and X. A fit that fails must not leave parts of the last one to be taken for its own."""
         self._validate_params()
@@ -107,8 +128,7 @@ class Estimator(BaseEstimator):
         return inputs.checked_features(self, X, reset=True)
 
     def _fitted_features(self, X: ArrayLike) -> Features:
-        if not self.__sklearn_is_fitted__():
-            raise NotFittedError(f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first.")
+        self._require_fitted()
         return inputs.checked_features(self, X, reset=False, training=False)
 
     def _seed(self) -> int:
@@ -148,7 +168,7 @@ class Estimator(BaseEstimator):
             classes = [str(label) for label in self.classes_] if hasattr(self, "classes_") else None
             callbacks.append(report.TensorBoard(self.logdir, f"{name}-{method}", classes=classes))
         held_out = self._checked_validation(validation)
-        with watch(method, callbacks, model, (rows.X, rows.y), self.max_iter, validation=held_out) as watcher:
+        with watch(method, callbacks, model, (rows.X, rows.y), self._max_iter, validation=held_out) as watcher:
             solution = solve(watcher)
             watcher.finish(solution.converged)
 
@@ -163,8 +183,8 @@ class Estimator(BaseEstimator):
 
     def _warn_short(self) -> None:
         where = "short of" if isnan(self.duality_gap_) else f"with a duality gap of {self.duality_gap_:.2g}, above"
-        remedy = "max_iter or tol" if self.n_iter_ >= self.max_iter else "the penalty, since progress had stalled"
-        message = f"{type(self).__name__} stopped after {self.n_iter_} iterations {where} tol={self.tol}."
+        remedy = "max_iter or tol" if self.n_iter_ >= self._max_iter else "the penalty, since progress had stalled"
+        message = f"{type(self).__name__} stopped after {self.n_iter_} iterations {where} tol={self._tol}."
         warnings.warn(f"{message} Scale the features, or raise {remedy}.", ConvergenceWarning, stacklevel=2)
 
 
@@ -182,17 +202,20 @@ class Classifier(ClassifierMixin, Estimator):
         """Each row's index in `classes_`."""
         return inputs.encode(inputs.checked_labels(self, y, rows), self.classes_)[1]
 
+    def _class_factors(self, totals: Vector) -> Vector:
+        """The factor on each class's rows, given their total weights."""
+        if self.class_weight == "balanced":
+            return totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1)
+        factors = compute_class_weight(self.class_weight, classes=self.classes_, y=self.classes_)
+        if not (np.isfinite(factors) & (factors >= 0)).all():
+            raise ValueError(f"class_weight must be finite and not negative, but is {self.class_weight}.")
+        return factors
+
     def _with_class_weights(self, labels: NDArray[np.intp], weights: Vector | None) -> Vector | None:
         if self.class_weight is None:
             return weights
-        if isinstance(self.class_weight, dict):
-            factors = compute_class_weight(self.class_weight, classes=self.classes_, y=self.classes_)
-        else:
-            totals = np.bincount(labels, weights, len(self.classes_))
-            factors = totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1)
-        if not (np.isfinite(factors) & (factors >= 0)).all():
-            raise ValueError(f"class_weight must be finite and not negative, but is {self.class_weight}.")
-        return factors[labels] * (1 if weights is None else weights)
+        factors = self._class_factors(np.bincount(labels, weights, len(self.classes_)))[labels]
+        return factors if weights is None else factors * weights
 
     def _rows(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None) -> MemoryRows:
         """The rows of a new fit, which sets `classes_`."""

@@ -20,7 +20,7 @@ from torchgd.estimators import inputs
 from torchgd.estimators.base import Validation, constraints
 from torchgd.estimators.least_squares import REGRESSION_LOSSES, RegressorBase
 from torchgd.estimators.linear import LinearClassifier, LinearEstimator
-from torchgd.estimators.logistic import LogisticBase
+from torchgd.estimators.logistic import LogisticBase, logistic_constraints
 from torchgd.estimators.svm import SVM_LOSSES, LinearSVMBase
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.objective import Objective
@@ -168,7 +168,7 @@ class LogisticRegressionCV(_ClassifierCV, LogisticBase):
         1.0
     """
 
-    _parameter_constraints = constraints()
+    _parameter_constraints = logistic_constraints()
 
 
 @dataclass(repr=False, eq=False)

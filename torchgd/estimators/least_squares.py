@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Self
 
 from numpy.typing import ArrayLike
-from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
 from torchgd.estimators import inputs
@@ -19,12 +19,8 @@ from torchgd.solvers.solution import GRADIENT_METHODS
 REGRESSION_LOSSES = ("squared", "huber")
 
 
-@dataclass(repr=False, eq=False, kw_only=True)
-class RegressorBase(MultiOutputMixin, RegressorMixin, LinearEstimator):
-    l1_ratio: float = 0.0
-    loss: str = "squared"
-    delta: float | None = None
-    tol: float = 1e-4
+class Regressor(MultiOutputMixin, RegressorMixin, LinearEstimator):
+    """Predicts one number for each row, or several."""
 
     _spec = LINEAR_MODELS["regression"]
 
@@ -42,9 +38,24 @@ class RegressorBase(MultiOutputMixin, RegressorMixin, LinearEstimator):
         return scores[:, 0] if self.coef_.ndim == 1 else scores
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
+class RegressorBase(Regressor):
+    l1_ratio: float = 0.0
+    loss: str = "squared"
+    delta: float | None = None
+    tol: float = 1e-4
+
+    def _unfitted_twin(self) -> BaseEstimator:
+        from torchgd.estimators.twins import regression_twin
+
+        outputs = len(self._weights()[1])
+        rows = getattr(self, "n_samples_seen_", 1.0)
+        return regression_twin(self._fitted_penalty(), self.loss, rows, outputs, self.fit_intercept)
+
+
 @dataclass(repr=False, eq=False)
 class LinearRegressor(RegressorBase):
-    """Linear regression, in place of LinearRegression, Ridge, Lasso, ElasticNet, HuberRegressor and SGDRegressor.
+    """Linear regression with any of the penalties and losses, in place of SGDRegressor.
 
     minimise Σ loss(w·x + b − y) + alpha·(l1_ratio·‖w‖₁ + (1 − l1_ratio)/2·‖w‖²)
 
@@ -100,3 +111,8 @@ class AdalineClassifier(LinearClassifier):
 
     _parameter_constraints = constraints([*METHODS, *GRADIENT_METHODS])
     _spec = LINEAR_MODELS["adaline"]
+
+    def _unfitted_twin(self) -> BaseEstimator:
+        from sklearn.linear_model import RidgeClassifier
+
+        return RidgeClassifier(self.alpha, fit_intercept=self.fit_intercept, class_weight=self.class_weight)

@@ -5,11 +5,13 @@ from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator
 from sklearn.utils.metaestimators import available_if
 
 from torchgd.estimators import inputs
 from torchgd.estimators.base import Classifier, Estimator, Validation
 from torchgd.formulas.objective import Objective
+from torchgd.formulas.penalties import Penalty
 from torchgd.matrix.arrays import Features, Vector, Weights
 from torchgd.matrix.rows import MemoryRows
 from torchgd.matrix.scores import best_outputs, linear_scores
@@ -31,13 +33,28 @@ class LinearEstimator(Estimator):
     def _objective(self, strength: float | None = None) -> Objective:
         """At the estimator's own C or alpha, or with a penalty of this strength."""
         classes = len(getattr(self, "classes_", ()))
-        return self._spec.with_parameters(vars(self)).objective(classes, strength)
+        objective = self._spec.with_parameters(vars(self)).objective(classes, strength)
+        if getattr(self, "positive", False):
+            return objective._replace(penalty=objective.penalty._replace(positive=True))
+        return objective
+
+    def _problem(self, rows: MemoryRows) -> tuple[Objective, Weights | None]:
+        """The objective for these rows, and weights to start from if finding it gave any."""
+        return self._objective(), None
+
+    def _fitted_penalty(self) -> Penalty:
+        """At the C or alpha that cross-validation chose, if it did."""
+        strength = 1 / self.C_ if hasattr(self, "C_") else getattr(self, "alpha_", None)
+        return self._objective(strength).penalty
 
     def _settings(self) -> Settings:
-        return Settings(self.solver, self.tol, self.max_iter, seed=self._seed(), device=str(self.device))
+        return Settings(self._solver_name, self._tol, self._max_iter, seed=self._seed(), device=str(self.device))
 
     def _weights(self) -> Weights:
-        return np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
+        weights, bias = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
+        if len(bias) < len(weights):  # without a bias, scikit-learn's names keep a single 0.0
+            bias = np.zeros(len(weights))
+        return weights, bias
 
     def _set_weights(self, coefficients: Vector, intercepts: Vector) -> None:
         vars(self).update(weight_attributes((coefficients, intercepts), self._flat_))
@@ -53,9 +70,21 @@ class LinearEstimator(Estimator):
         Args:
             validation: a pair (X, y), which is scored into `history_`.
         """
+        is_warm = getattr(self, "warm_start", False) and self.__sklearn_is_fitted__()
+        earlier = self._weights() if is_warm else None
         rows = self._rows(self._begin_fit(X), y, sample_weight)
-        self._solve(self._objective(), rows, validation)
+        objective, start = self._problem(rows)
+        if start is None and earlier and earlier[0].shape == (rows.outputs, rows.features):
+            start = earlier[0], earlier[1] if self.fit_intercept else np.zeros(rows.outputs)
+        self._solve(objective, rows, validation, start)
         return self
+
+    def to_sklearn(self) -> BaseEstimator:
+        """The fitted scikit-learn estimator that predicts the same, for tools such as skl2onnx and MLflow."""
+        from torchgd.estimators.twins import with_linear_fit
+
+        self._require_fitted()
+        return with_linear_fit(self._unfitted_twin(), self)
 
     def _solve(
         self, objective: Objective, rows: MemoryRows, validation: Validation, start: Weights | None = None
@@ -66,10 +95,14 @@ class LinearEstimator(Estimator):
         solution = self._run(prepared.run, prepared.method, Linear(loss, rows.outputs), rows, validation)
         total_weight = len(rows.y) if rows.weights is None else rows.weights.sum()
         vars(self).update(fitted_attributes(solution, loss, total_weight, self._flat_))
+        self._keep_solution(solution)
         return solution
 
+    def _keep_solution(self, solution: Solution) -> None:
+        self._set_weights(*solution.found)
+
     def _has_partial_fit(self) -> bool:
-        if getattr(self, "l1_ratio", 0):
+        if getattr(self, "l1_ratio", 0) or getattr(self, "penalty", None) == "l1":
             raise AttributeError("partial_fit takes no L1 penalty. Set l1_ratio=0, or use fit.")
         return True
 

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 
 from torchgd.estimators import inputs
 from torchgd.estimators.base import Classifier, Validation, constraints
@@ -87,6 +88,12 @@ class LinearSVMBase(LinearClassifier, SupportVectorClassifier):
         """2/‖w‖ for each output."""
         with np.errstate(divide="ignore"):
             return 2 / np.linalg.norm(self.coef_, axis=1)
+
+    def _unfitted_twin(self) -> BaseEstimator:
+        from torchgd.estimators.twins import linear_svm_twin
+
+        options = {"loss": self.loss, "fit_intercept": self.fit_intercept, "class_weight": self.class_weight}
+        return linear_svm_twin(self._fitted_penalty(), **options)
 
     def _settings(self) -> Settings:
         return replace(super()._settings(), certify=True)
@@ -214,7 +221,7 @@ class KernelSVMClassifier(SupportVectorClassifier):
         return choose_device(self.device, KERNEL_SOLVER.saving(X.shape[0] * X.size))
 
     def _solver(self, rows: MemoryRows, C: float) -> KernelSolver:
-        goal = Goal(C, False, self.tol, self.max_iter)
+        goal = Goal(C, False, self._tol, self._max_iter)
         return KernelSolver(rows, self._kernel, goal, self.cache_size * 1e6, self._seed(), self._device(rows.X))
 
     def _margins(self, rows: MemoryRows, C: float) -> Vector:
@@ -243,7 +250,24 @@ class KernelSVMClassifier(SupportVectorClassifier):
         beta, self.intercept_ = self._run(solver.run, "dual", as_module, rows, validation).found
         self._set_support([(np.flatnonzero(slot), slot[slot != 0]) for slot in beta], rows.y)
         self.support_vectors_ = rows.X[self.support_]
+        self._describe_fit(rows.X, rows.y)
         return self
+
+    def _describe_fit(self, X: Features, labels: Indices) -> None:
+        """Set any further attributes."""
+
+    def _unfitted_twin(self) -> BaseEstimator:
+        from sklearn.svm import SVC
+
+        shared = ("C", "kernel", "degree", "gamma", "coef0", "class_weight")
+        return SVC(**{name: getattr(self, name) for name in shared}, break_ties=True)
+
+    def to_sklearn(self) -> BaseEstimator:
+        """The fitted scikit-learn SVC that predicts the same, for tools such as skl2onnx and MLflow."""
+        from torchgd.estimators.twins import with_kernel_fit
+
+        self._require_fitted()
+        return with_kernel_fit(self._unfitted_twin(), self)
 
     def _prepared(self) -> _Prepared:
         vectors, settings, kept = self.support_vectors_, (self._kernel, self.device), _PREPARED.get(self)
@@ -254,12 +278,13 @@ class KernelSVMClassifier(SupportVectorClassifier):
             kept = _PREPARED[self] = _Prepared(vectors, settings, space, Pairs(self.n_support_))
         return kept
 
-    def _scores(self, X: Features) -> Vector:
+    def _scores(self, X: Features, vote: bool = True) -> Vector:
+        """Each class's votes; or without `vote`, each machine's score."""
         _require_finite(X)
         if not self.dual_coef_.size:
             return np.tile(self.intercept_, (X.shape[0], 1))
         _, _, space, pairs = self._prepared()
-        scores = pairs.class_scores(space, space.points, self.dual_coef_, self.intercept_, X)
+        scores = pairs.class_scores(space, space.points, self.dual_coef_, self.intercept_, X, vote)
         if not np.isfinite(scores).all():
             raise ValueError("The kernel's values overflow for these rows.")
         return scores

@@ -79,15 +79,18 @@ class Pairs:
         wins, confidence = (self._sides @ np.sign(scores) + len(self.numbers)) / 2, self._sides @ scores
         return wins + confidence / (3 * (np.abs(confidence) + 1))
 
-    def class_scores(self, space: KernelSpace, vectors: Points, beta: Vector, bias: Vector, X: Features) -> Vector:
-        """(rows of X, classes), or one column for two classes."""
-        whole, size = len(beta) == len(bias), min(MOST_ROWS, max(FEWEST_ROWS, BLOCK_VALUES // len(bias)))
-        result = np.empty((X.shape[0], len(bias) if whole else len(self.sizes)))
+    def class_scores(
+        self, space: KernelSpace, vectors: Points, beta: Vector, bias: Vector, X: Features, vote: bool = True
+    ) -> Vector:
+        """(rows of X, classes), or one column for two classes. Without `vote`, a column for each machine."""
+        vote = vote and len(beta) != len(bias)
+        size = min(MOST_ROWS, max(FEWEST_ROWS, BLOCK_VALUES // len(bias)))
+        result = np.empty((X.shape[0], len(self.sizes) if vote else len(bias)))
 
         @np.errstate(invalid="ignore")  # the callers look for scores that are not finite
         def score(start: int, cancelled: threading.Event) -> None:
             scores = self.scores(space, vectors, beta, bias, row_view(X, start, start + size))
-            result[start : start + size] = (scores if whole else self._votes(scores)).T
+            result[start : start + size] = (self._votes(scores) if vote else scores).T
 
         side_by_side(score, range(0, len(result), size), 0 if space.device else len(result) * len(vectors))
         return result

@@ -11,7 +11,8 @@ from torchgd.matrix.rows import Rows, Sums
 
 # δ is 1.345 standard deviations, at which normal noise is fitted 95% as efficiently as by least squares. The median
 # size of such noise is 0.6745 of them.
-MEDIANS = 1.345 / 0.6745
+DEVIATIONS = 1.345
+MEDIANS = DEVIATIONS / 0.6745
 BINS_PER_OCTAVE, OCTAVES = 64, 2100  # the range of float64
 SETTLED = 0.02  # δ stays once a fit changes it by less than this share
 MOST_ROUNDS, ROUND_ITERATIONS = 20, 50  # a fit that is cut short goes on in the next round
