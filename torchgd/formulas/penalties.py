@@ -20,10 +20,17 @@ class Penalty(NamedTuple):
 
     Attributes:
         strength: a regressor's alpha, or 1/C for a classifier.
+        positive: whether the weights are kept at or above zero.
     """
 
     strength: float
     l1_ratio: float = 0.0
+    positive: bool = False
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether it has no kink at zero."""
+        return not (self.l1 or self.positive)
 
     @property
     def l1(self) -> float:

@@ -16,7 +16,7 @@ from torchgd.matrix.arrays import (
     require_finite,
     stored_values,
 )
-from torchgd.matrix.compiled import Matrix, as_matrix, column_sums, score_rows
+from torchgd.matrix.compiled import as_matrix, column_sums, score_rows
 
 
 class Design:
@@ -81,9 +81,10 @@ class Design:
         score_rows(self.matrix, self.centre, 0.0, products, 0)
         return products
 
-    def transposed(self) -> Matrix:
-        """A copy whose rows are the columns."""
-        return as_matrix(self.X.T.tocsr() if scipy.sparse.issparse(self.X) else np.ascontiguousarray(self.X.T))
+    @cached_property
+    def by_column(self) -> Features:
+        """A copy of X in which each column's entries lie together: a CSC matrix, or an array in Fortran's order."""
+        return self.X.tocsc() if scipy.sparse.issparse(self.X) else np.asfortranarray(self.X)
 
     def as_given(self, weights: Vector, biases: Vector) -> Weights:
         """A row of weights and a bias for each output, for the features as they were given."""

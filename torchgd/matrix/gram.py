@@ -1,19 +1,52 @@
 """Gram matrices: the sums of products between columns, or between rows, and the same about the rows' mean."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import iadd
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from torchgd.matrix.arrays import Features, Floats, Indices, Vector, as_dense
+from torchgd.matrix.arrays import Features, Floats, Vector, as_dense, is_rounding, require_finite, stored_values
 from torchgd.runtime.parallel import over_blocks
 
-BLOCK_ELEMENTS = 1 << 17
-NARROW, FEW_OUTPUTS = 256, 16  # columns
+BLOCK_ELEMENTS = 1 << 17  # so that a block stays in cache
+NARROW = 256  # columns, up to which it does not pay to look for those that are zero throughout a block
 THREADS_BYTES = 1 << 30
+FLOAT32_WORK = 1 << 31  # multiply-adds above which float32 data has float32 products, summed by blocks in float64
+SAMPLED_ROWS = 32  # for an origin
+LOST_DIGITS = 1e-4  # a difference of sums that is a smaller share of them is added up afresh
+
+
+def origin_of(data: Features, weights: Vector | None) -> Floats:
+    """A point near the rows' mean, from which sums of products keep their digits; zero if that is near enough.
+
+    For a constant column it is exactly its value.
+    """
+    if weights is None:
+        sample = as_dense(data[:: max(1, data.shape[0] // SAMPLED_ROWS)])
+    else:
+        used = np.flatnonzero(weights)
+        sample = as_dense(data[used[:: max(1, len(used) // SAMPLED_ROWS)]])
+    if ((sample.min(0) <= 0) & (sample.max(0) >= 0)).all():
+        return np.zeros(data.shape[1], data.dtype)
+    return sample[0] + (sample - sample[0]).sum(0) / len(sample)
+
+
+class Moments(NamedTuple):
+    """All that least squares needs of the rows: weighted sums of products about the means, or without a bias, zero.
+
+    Attributes:
+        gram, right, squares: XᵀX, XᵀY, and each target's sum of squares. A constant column has zeros.
+    """
+
+    gram: Vector
+    right: Vector
+    squares: Vector
+    mean: Vector
+    target_mean: Vector
 
 
 @dataclass
@@ -25,7 +58,6 @@ class Augmented:
     Attributes:
         Y: (rows, outputs), where there may be no outputs.
         weights: each row's c, or None for 1.
-        columns: those of X to take, or None for all.
     """
 
     X: Features
@@ -33,7 +65,14 @@ class Augmented:
     weights: Vector | None
     origin: Floats
     target_origin: Floats
-    columns: Indices | None = field(default=None, kw_only=True)
+
+    @classmethod
+    def of(cls, X: Features, Y: Vector, weights: Vector | None, intercept: bool) -> "Augmented":
+        """With the origins that suit. Only a bias makes up for them."""
+        if not intercept:
+            return cls(X, Y, weights, np.zeros(X.shape[1], X.dtype), np.zeros(Y.shape[1]))
+        with np.errstate(over="ignore", invalid="ignore"):
+            return cls(X, Y, weights, origin_of(X, weights), origin_of(Y, weights))
 
     @property
     def width(self) -> int:
@@ -43,42 +82,109 @@ class Augmented:
     def block_rows(self) -> int:
         return min(len(self.Y), max(BLOCK_ELEMENTS // self.width, 2 * self.width))
 
-    def blocks(self, slices: Iterable[slice], dtype: DTypeLike) -> Iterator[Floats]:
-        """Each block overwrites the one before."""
-        memory, features = np.empty((self.block_rows, self.width), dtype), len(self.origin)
+    def parts(self, slices: Iterable[slice], dtype: DTypeLike) -> Iterator[tuple[Floats, Floats]]:
+        """For each block of A: its features' columns, and as rows, its other columns. Each overwrites the last."""
+        is_ready = self.weights is None and self.X.dtype == dtype and not self.origin.any()
+        memory = np.empty((0 if is_ready else self.block_rows, len(self.origin)), dtype)
+        # NumPy starts a loop for each row, unless both arrays have the same shape.
+        origins = np.empty_like(memory)
+        origins[:] = self.origin
         for taken in slices:
-            X = self.X[taken] if self.columns is None else self.X[taken][:, self.columns]
-            block = memory[: len(self.Y) - taken.start]
-            block[:, 0] = 1
-            np.subtract(as_dense(X), self.origin, out=block[:, 1 : 1 + features], dtype=dtype)
-            np.subtract(self.Y[taken], self.target_origin, out=block[:, 1 + features :], casting="same_kind")
+            rows = as_dense(self.X[taken])
+            others = np.ones((1 + self.Y.shape[1], len(rows)), dtype)
+            np.subtract(self.Y[taken].T, self.target_origin[:, None], out=others[1:], casting="same_kind")
+            if not is_ready:
+                rows = np.subtract(rows, origins[: len(rows)], out=memory[: len(rows)])
             if self.weights is not None:
-                block *= np.sqrt(self.weights[taken, None]).astype(dtype)
-            yield block
+                roots = np.sqrt(self.weights[taken]).astype(dtype)
+                rows *= roots[:, None]
+                others *= roots
+            yield rows, others
+
+    def blocks(self, slices: Iterable[slice], dtype: DTypeLike) -> Iterator[Floats]:
+        for rows, others in self.parts(slices, dtype):
+            yield np.hstack([others[:1].T, rows, others[1:].T])
 
     def gram(self, dtype: DTypeLike) -> Vector:
         """AᵀA. Each block's products are in this precision, and their sum in float64."""
-        plain = isinstance(self.X, np.ndarray) and self.weights is None and self.columns is None
-        if plain and self.X.flags.c_contiguous and self.width <= NARROW and self.Y.shape[1] <= FEW_OUTPUTS:
-            return reduce(iadd, over_blocks(partial(self._narrow_products, dtype=dtype), len(self.Y), self.block_rows))
-        return summed_gram(partial(self.blocks, dtype=dtype), len(self.Y), self.block_rows, self.width)
+        share = partial(self._products, dtype=dtype)
+        return reduce(iadd, over_blocks(share, len(self.Y), self.block_rows, _most_threads(self.width)))
 
     @np.errstate(over="ignore", invalid="ignore")  # the caller looks for both in the result
-    def _narrow_products(self, slices: Iterable[slice], dtype: DTypeLike) -> Vector:
-        """NumPy starts a loop for each row, so narrow ones are moved as one long vector, apart from their ends."""
-        X, features = self.X, self.X.shape[1]
-        origins = np.tile(self.origin.astype(dtype), (self.block_rows, 1))
-        moved, ends = np.empty_like(origins), np.ones((self.width - features, self.block_rows), dtype)
-        own, mixed, rest = np.zeros((features, features)), np.zeros((len(ends), features)), np.zeros((len(ends),) * 2)
-        for taken in slices:
-            count = len(X[taken])
-            rows, others = np.subtract(X[taken], origins[:count], out=moved[:count]), ends[:, :count]
-            np.subtract(self.Y[taken].T, self.target_origin[:, None], out=others[1:], casting="same_kind")
-            own += rows.T @ rows
+    def _products(self, slices: Iterable[slice], dtype: DTypeLike) -> Vector:
+        features, ends = len(self.origin), 1 + self.Y.shape[1]
+        own, mixed, rest = np.zeros((features, features)), np.zeros((ends, features)), np.zeros((ends, ends))
+        for rows, others in self.parts(slices, dtype):
+            own += _column_products(rows)
             mixed += others @ rows
-            rest += np.vecdot(others[:, None], others)
-        order = [features, *range(features), *range(features + 1, self.width)]
-        return np.vstack([np.hstack([own, mixed.T]), np.hstack([mixed, rest])])[order][:, order]
+            rest += others @ others.T
+        sums = np.empty((self.width, self.width))
+        x, y = slice(1, 1 + features), slice(1 + features, None)
+        sums[x, x] = own
+        sums[0, x] = sums[x, 0] = mixed[0]
+        sums[y, x] = mixed[1:]
+        sums[x, y] = mixed[1:].T
+        sums[0, 0] = rest[0, 0]
+        sums[0, y] = sums[y, 0] = rest[0, 1:]
+        sums[y, y] = rest[1:, 1:]
+        return sums
+
+    def moments(self, sums: Vector, intercept: bool) -> Moments:
+        """From AᵀA."""
+        features = len(self.origin)
+        centred, means = about_mean(sums, intercept)
+        gram, right = centred[:features, :features], centred[:features, features:]
+        constant = is_rounding(np.abs(gram.diagonal()) / sums[0, 0], self.origin, self.X.dtype)
+        if constant.any():
+            gram[constant] = gram[:, constant] = right[constant] = 0
+        squares = np.maximum(centred.diagonal()[features:], 0)
+        return Moments(gram, right, squares, self.origin + means[:features], self.target_origin + means[features:])
+
+
+class FoldMoments:
+    """The `Moments` of the rows, and of folds that give them other weights. A fold costs the rows it leaves out."""
+
+    def __init__(self, X: Features, Y: Vector, weights: Vector | None, intercept: bool) -> None:
+        self._rows = Augmented.of(X, Y, weights, intercept)
+        self._intercept = intercept
+        self._sums = self._rows.gram(np.float64)
+        require_finite(self._sums.trace(), stored_values(X))
+
+    def of(self, weights: Vector | None) -> Moments:
+        rows = self._rows
+        if weights is rows.weights:
+            return rows.moments(self._sums, self._intercept)
+        assert weights is not None
+        removed = (1.0 if rows.weights is None else rows.weights) - weights
+        changed = np.flatnonzero(removed)
+        if removed.min() >= 0 and 0 < len(changed) < np.count_nonzero(weights):
+            factors = None if (removed[changed] == 1).all() else removed[changed]
+            left_out = replace(rows, X=rows.X[changed], Y=rows.Y[changed], weights=factors)
+            moments = rows.moments(self._sums - left_out.gram(np.float64), self._intercept)
+            if (np.append(moments.gram.diagonal(), moments.squares) >= LOST_DIGITS * self._sums.diagonal()[1:]).all():
+                return moments
+        kept = np.flatnonzero(weights)
+        fold = Augmented.of(rows.X[kept], rows.Y[kept], weights[kept], self._intercept)
+        return fold.moments(fold.gram(np.float64), self._intercept)
+
+
+def _most_threads(width: int) -> int:
+    return max(1, THREADS_BYTES // (32 * width * width))  # each holds a matrix of sums and a block
+
+
+def _column_products(block: Floats) -> Floats:
+    """blockᵀ·block. Rare features are zero throughout most blocks, and the product's cost is the square of the rest."""
+    width = block.shape[1]
+    if width <= NARROW or block[:8].any(0).mean() >= 0.85:
+        return block.T @ block
+    used = (block != 0).any(0)
+    live = np.flatnonzero(used)
+    if len(live) >= 0.9 * width:
+        return block.T @ block
+    narrow = block.take(np.append(live, used.argmin()), 1)
+    places = np.full(width, len(live))  # the other columns share one that is zero
+    places[live] = np.arange(len(live))
+    return (narrow.T @ narrow).take(places, 1)[places]
 
 
 def summed_gram(blocks: Callable[[Iterator[slice]], Iterable[Floats]], length: int, size: int, width: int) -> Vector:
@@ -88,27 +194,32 @@ def summed_gram(blocks: Callable[[Iterator[slice]], Iterable[Floats]], length: i
     def share(slices: Iterator[slice]) -> Vector:
         sums = np.zeros((width, width))
         for block in blocks(slices):
-            # Rare features are zero throughout most blocks, and the product's cost is the square of the rest.
-            idle = width > NARROW and block[:8].any(0).mean() < 0.85
-            if idle and len(live := np.flatnonzero(used := (block != 0).any(0))) < 0.9 * width:
-                narrow, places = block.take(np.append(live, used.argmin()), 1), np.full(width, len(live))
-                places[live] = np.arange(len(live))  # and the other columns share one that is zero
-                sums += (narrow.T @ narrow).take(places, 1)[places]
-            else:
-                sums += block.T @ block
+            sums += _column_products(block)
         return sums
 
-    most_threads = max(1, THREADS_BYTES // (32 * width * width))  # each holds a matrix of sums and a block
-    return reduce(iadd, over_blocks(share, length, size, most_threads))
+    return reduce(iadd, over_blocks(share, length, size, _most_threads(width)))
 
 
 def about_mean(gram: Vector, intercept: bool = True) -> tuple[Vector, Vector]:
     """From Σ c·aaᵀ for rows a = (1, v): Σ c·(v − μ)(v − μ)ᵀ and μ, the mean of v. Without an intercept, μ is 0."""
-    mean = gram[0, 1:] / (gram[0, 0] or 1.0) * intercept
-    return gram[1:, 1:] - np.outer(gram[0, 1:], mean), mean
+    mean = gram[0, 1:] / gram[0, 0] if intercept and gram[0, 0] else np.zeros(len(gram) - 1)
+    return gram[1:, 1:] - gram[1:, :1] * mean, mean
 
 
 def centred_row_products(products: Floats, shares: Vector) -> Vector:
     """From XXᵀ, the same for the rows less their mean, in which each row has this share."""
     with_mean = products @ shares
     return products - with_mean[:, None] + (shares @ with_mean - with_mean)
+
+
+def transposed(X: Floats) -> Floats:
+    """A contiguous copy of Xᵀ. By blocks that stay in cache, it takes a fraction of NumPy's time."""
+    result = np.empty(X.shape[::-1], X.dtype)
+    size = max(64, BLOCK_ELEMENTS // X.shape[1])
+
+    def copy(slices: Iterator[slice]) -> None:
+        for taken in slices:
+            result[:, taken] = X[taken].T
+
+    over_blocks(copy, len(X), size)
+    return result

@@ -6,7 +6,7 @@
 | sgd, sgdm, adagrad (`descent`) | whatever another method takes, to measure it against; no L1 | anywhere |
 | normal, cg, coordinate (`least_squares`) | the squared loss, with an L2 penalty | in memory |
 | dual, newton (`svm`) | the hinge and the squared hinge, with an L2 penalty or a hard margin | in memory |
-| proximal | any smooth loss, with an L1 or elastic-net penalty | in memory |
+| lasso, proximal (`l1`) | any smooth loss, with an L1 or elastic-net penalty or positive weights | in memory |
 
 The modules that need Numba or torch are imported only when they are chosen.
 """
@@ -50,6 +50,8 @@ class Prepared(NamedTuple):
 
 def _refusal(objective: Objective, method: str, where: str = "") -> ValueError:
     penalty = " with an L1 penalty" if objective.penalty.l1 else ""
+    if objective.penalty.positive:
+        penalty = " with positive=True"
     solver = "no solver takes" if method == "auto" else f"the solver {method!r} does not take"
     return ValueError(f"{solver} the {objective.loss.name.replace('_', ' ')} loss{penalty}{where}")
 
@@ -57,13 +59,13 @@ def _refusal(objective: Objective, method: str, where: str = "") -> ValueError:
 def require_streamable(objective: Objective, settings: Settings) -> None:
     """Raise unless passes over the rows are enough."""
     by_passes = settings.method in ("auto", "newton", *GRADIENT_METHODS)
-    if not (by_passes and objective.loss.curvature and not objective.penalty.l1):
+    if not (by_passes and objective.loss.curvature and objective.penalty.is_smooth):
         raise _refusal(objective, settings.method, " on streamed rows")
 
 
 def takes_compiled_svm(objective: Objective, rows: MemoryRows, settings: Settings) -> bool:
     """Whether a problem in memory goes to the SVM's own solvers, rather than to the smooth one."""
-    if objective.loss not in (HINGE, SQUARED_HINGE) or objective.penalty.l1:
+    if objective.loss not in (HINGE, SQUARED_HINGE) or not objective.penalty.is_smooth:
         return False
     if settings.method != "auto":
         return settings.method in SVM_METHODS
@@ -78,7 +80,7 @@ def takes_compiled_svm(objective: Objective, rows: MemoryRows, settings: Setting
 def _with_device(objective: Objective, rows: Rows, settings: Settings) -> Settings:
     """The settings, with the device chosen. A GPU helps the smooth solver to classify dense rows that it can keep."""
     loss, saving = objective.loss, 0.0
-    smooth = loss.curvature and loss.takes_classes and not objective.penalty.l1 and settings.method == "auto"
+    smooth = loss.curvature and loss.takes_classes and objective.penalty.is_smooth and settings.method == "auto"
     if settings.device == "auto" and smooth and isinstance(rows, MemoryRows) and rows.outline.dense:
         saving = (SVM_SOLVER if loss.margin else LOGISTIC_SOLVER).saving(rows.X.size * rows.outputs)
     return replace(settings, device=choose_device(settings.device, saving))
@@ -88,10 +90,14 @@ def _choose(objective: Objective, rows: Rows, settings: Settings) -> tuple[str, 
     (loss, penalty, _), method = objective, settings.method
     if not isinstance(rows, MemoryRows):
         require_streamable(objective, settings)
-    if penalty.l1:
+    if not penalty.is_smooth:
         if method not in ("auto", "coordinate") or not loss.curvature:
             raise _refusal(objective, method)
-        from torchgd.solvers.proximal import solve_proximal
+        if loss is SQUARED:
+            from torchgd.solvers.l1.lasso import solve_lasso
+
+            return "lasso", solve_lasso
+        from torchgd.solvers.l1.proximal import solve_proximal
 
         return "proximal", solve_proximal
     if method in GRADIENT_METHODS:

@@ -3,7 +3,8 @@
 import numpy as np
 
 from torchgd.formulas.objective import Objective
-from torchgd.matrix.arrays import Features, stored_values
+from torchgd.matrix.arrays import Features, Vector, stored_values
+from torchgd.matrix.gram import Augmented
 from torchgd.matrix.rows import MemoryRows
 from torchgd.solvers.least_squares.direct import solve_directly
 from torchgd.solvers.solution import Solution, Task
@@ -35,16 +36,23 @@ def _require_squares(X: Features) -> None:
         raise ValueError(f"Input X is too small to square: all of it is below {SMALLEST:g}. Scale the features.")
 
 
+def targets_of(rows: MemoryRows) -> Vector:
+    """(rows, outputs); for classes, ±1."""
+    if rows.y.dtype.kind == "f":
+        return rows.y.reshape(len(rows.y), -1).astype(float, copy=False)
+    return rows.whole().targets()
+
+
 def solve(task: Task) -> Solution:
     (_, penalty, intercept), rows = task.objective, task.rows
     assert isinstance(rows, MemoryRows)
     if not penalty.l2:
         _require_squares(rows.X)
-    method, targets = choose_method(task.objective, rows, task.settings.method), rows.whole().targets()
+    method, targets = choose_method(task.objective, rows, task.settings.method), targets_of(rows)
     if method != "normal":
         from torchgd.solvers.least_squares.iterative import solve_iteratively
 
         return solve_iteratively(task, targets, method)
-    weights, bias, value = solve_directly(rows.X, targets, rows.weights, penalty.l2, intercept)
-    task.watcher.record([value], lambda: (weights, bias))
-    return Solution(weights, bias, 0.0, True, method, [value])
+    fit = solve_directly(Augmented.of(rows.X, targets, rows.weights, intercept), penalty.l2, intercept, task.tol)
+    task.watcher.record([fit.value], lambda: (fit.weights, fit.bias))
+    return Solution(fit.weights, fit.bias, fit.gap / (fit.value or 1.0), True, method, [fit.value])

@@ -13,13 +13,14 @@ import scipy.linalg
 
 from torchgd.formulas.objective import EXACT
 from torchgd.matrix.arrays import Indices, Vector
-from torchgd.matrix.compiled import Matrix, add_lines, add_rows, dot_lines
+from torchgd.matrix.compiled import Matrix, add_lines, add_rows, as_matrix, dot_lines
 from torchgd.matrix.design import Design
 from torchgd.matrix.row_kernels import LANES
 from torchgd.matrix.rows import MemoryRows
 from torchgd.runtime.jit.loops import entry
 from torchgd.runtime.parallel import one_blas_thread, over_blocks
-from torchgd.solvers.coordinates import Quadratic, sweep
+from torchgd.solvers.l1.coordinates import Quadratic, sweep
+from torchgd.solvers.l1.optimality import Terms
 from torchgd.solvers.outputs import run_solvers, weights_of
 from torchgd.solvers.solution import PERFECT_FIT, Solution, Task, remaining_gain
 from torchgd.solvers.svm.quadratic import add_normal_product, describe, new_system
@@ -59,7 +60,7 @@ class Columns:
 
     @cached_property
     def transposed(self) -> Matrix:
-        return self.design.transposed()
+        return as_matrix(self.design.by_column.T)
 
     @cached_property
     def divisors(self) -> Vector:
@@ -159,7 +160,7 @@ class CoordinateDescent(_Outputs):
     def _iterate(self) -> None:
         shared, (w,), (errors,) = self._shared, self._w, self._errors
         model = Quadratic(shared.transposed, shared.weights, shared.mean, shared.diagonal, np.zeros(len(w)))
-        gain = 2 * sweep(model, 0.0, shared.alpha, w, errors, True)
+        gain = 2 * sweep(model, Terms(0.0, shared.alpha, False), w, errors, True)
         self._gains += gain
         self._shrunk = bool(gain <= shared.tol**2 * self._gains[0])
         self._at_rest = gain <= 0
