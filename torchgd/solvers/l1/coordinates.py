@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchgd.matrix.arrays import Vector
-from torchgd.matrix.compiled import Matrix, add_weighted_row, dot, score_rows
+from torchgd.matrix.compiled import Matrix, add_moments, add_weighted_row, dot, score_rows
 from torchgd.runtime.jit.loops import entry
 from torchgd.solvers.l1.optimality import Terms, axis_gain, axis_minimum, value_and_gap
 
@@ -23,6 +23,26 @@ class Quadratic(NamedTuple):
     mean: Vector  # μ
     diagonal: Vector  # each column's Σ hᵢ(xᵢ − μ)²
     gradient: Vector  # g
+
+
+def centred_sums(sums: Vector, squares: Vector, curvatures: Vector, intercept: bool) -> tuple[Vector, Vector]:
+    """A quadratic's mean and diagonal, from each column's Σ hᵢxᵢ and Σ hᵢxᵢ². Rounding may not cancel the latter."""
+    total = curvatures.sum()
+    mean = sums / total if intercept and total > 0 else np.zeros(len(sums))
+    return mean, np.maximum(squares - sums * mean, 1e-12 * squares)
+
+
+@entry
+def _add_moments(X: Matrix, curvatures: Vector, sums: Vector, squares: Vector) -> None:
+    for row in range(len(curvatures)):
+        add_moments(X, row, curvatures[row], sums, squares)
+
+
+def moments_under(X: Matrix, curvatures: Vector, intercept: bool) -> tuple[Vector, Vector]:
+    """The same, from the rows."""
+    sums, squares = np.zeros((2, X.features))
+    _add_moments(X, curvatures, sums, squares)
+    return centred_sums(sums, squares, curvatures, intercept)
 
 
 @entry
@@ -80,12 +100,15 @@ class Descent:
                     return True
                 iterates.append(w.copy())
                 their_changes.append(changes.copy())
-            gradient, loss = self.gradient_and_loss()
-            if value_and_gap(w, gradient, self._lengths, loss, self._penalty)[1] <= tolerance:
+            if tolerance >= 0 and self._gap() <= tolerance:
                 return True
             if self.sweeps >= most_sweeps:
                 return False
             self._extrapolate(np.array(iterates), np.array(their_changes))
+
+    def _gap(self) -> float:
+        gradient, loss = self.gradient_and_loss()
+        return value_and_gap(self._w, gradient, self._lengths, loss, self._penalty)[1]
 
     def _extrapolate(self, iterates: Vector, their_changes: Vector) -> None:
         """Try the combination of the iterates whose steps cancel most (Anderson acceleration)."""

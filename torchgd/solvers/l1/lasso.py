@@ -24,7 +24,7 @@ from torchgd.solvers.least_squares import targets_of
 from torchgd.solvers.solution import PERFECT_FIT, Solution, Task
 from torchgd.solvers.yardstick import Yardstick
 
-GRAM_FEATURES = 128  # for each penalty: the Gram matrix of so many costs as much as a working set's passes
+GRAM_FEATURES = 256  # for each penalty: the Gram matrix of so many costs as much as a working set's passes
 SMALL = 1 << 16  # entries, up to which the aim is the optimum itself
 LONGEST_BATCH = 16  # penalties. A matrix product is hardly quicker for each of more
 ROUGH = 0.01  # the last sweep's share of the gain, on a working set that is known to lack features

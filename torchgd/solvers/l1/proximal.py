@@ -22,7 +22,7 @@ from torchgd.solvers.line_search import search_line
 from torchgd.solvers.solution import Solution, Task
 from torchgd.solvers.yardstick import best_constant, yardstick_for
 
-ROUGH = 0.02  # the last sweep's share of a step's gain, far from the optimum
+ROUGH, FINE = 0.02, 1e-6  # the last sweep's share of a step's gain: the relative gap, within these limits
 EXACT_ITERATIONS = 50  # that a small problem may spend on reaching the optimum itself
 PATIENCE = 20  # iterations in which neither the objective nor the gap falls
 NO_GAIN = 1e-10  # a share of the objective
@@ -109,7 +109,8 @@ class ProximalSolver:
         if len(chosen):
             model = WorkingSet(self._columns, chosen, h, self._sweeps[output])
             w = weights[chosen]
-            model.minimise(w, gradient[chosen] - bias_gradient * model.mean, self.value, self._penalty, 0.0, share)
+            centred = gradient[chosen] - bias_gradient * model.mean
+            model.minimise(w, centred, self.value, self._penalty, tolerance=-np.inf, share=share)
             self._sweeps[output] = model.sweeps
             bias -= model.mean @ (w - weights[chosen])
             weights[chosen] = w
@@ -118,7 +119,7 @@ class ProximalSolver:
     def step(self) -> None:
         """Outputs that the loss ties are modelled apart, and the line search makes up for that."""
         ends, end_bias = np.empty_like(self._weights), np.empty_like(self._bias)
-        share = ROUGH * min(1.0, 10 * (1 - self.bound / self.value))
+        share = float(np.clip(1 - self.bound / self.value, FINE, ROUGH))
 
         def of_output(output: int, cancelled: Event) -> None:
             ends[output], end_bias[output] = self._minimise_model(output, share)
@@ -139,18 +140,20 @@ class ProximalSolver:
         step, changes = after - before, self._scores_of(ends, end_bias) - self._scores
         promised = self._gradient[moved] @ step + self._bias_gradient @ bias_step
         promised = min(0.0, promised + (penalty.value(after) - penalty.value(before)).sum())  # unless rounding misled
-        scores, value = self._scores, self.value
+        scores, value, noise = self._scores, self.value, ROUNDING * self.value
 
         def along(length: float) -> Trial:
             nonlocal scores, value
             ends[moved] = w = after if length == 1 else before + length * step
             scores = self._scores + length * changes
             value = self._value(scores, ends)
+            if abs(value - self.value) <= noise:  # the slope is then rounding too, but the gradient may yet shrink
+                return Trial(length, 0.0, 0.0)
             slope = (self._block.weighted(loss.slope(scores, self._targets)) * changes).sum()
             slope += step @ (penalty.l1 * np.sign(np.where(w, w, before)) + penalty.l2 * w)
             return Trial(length, value - self.value, float(slope))
 
-        if length := search_line(along, float(promised), ROUNDING * self.value, flatness=1.0, longest=1.0):
+        if length := search_line(along, float(promised), noise, flatness=1.0, longest=1.0):
             self._accept(ends, self._bias + length * bias_step, scores, value)
 
     def _accept(self, weights: Vector, bias: Vector, scores: Vector, value: float) -> None:

@@ -10,13 +10,12 @@ import numpy as np
 import scipy.sparse
 
 from torchgd.matrix.arrays import Features, Floats, Indices, Vector
-from torchgd.matrix.compiled import Matrix, add_moments, add_rows, as_matrix, score_rows
+from torchgd.matrix.compiled import Matrix, add_rows, as_matrix, score_rows
 from torchgd.matrix.design import Design
 from torchgd.matrix.gram import FLOAT32_WORK, Augmented, about_mean, transposed
-from torchgd.runtime.jit.loops import entry
 from torchgd.runtime.parallel import kept, side_by_side
 from torchgd.solvers.l1.active_set import MOST_SWEEPS, ActiveSet
-from torchgd.solvers.l1.coordinates import Descent, Quadratic
+from torchgd.solvers.l1.coordinates import Descent, Quadratic, centred_sums, moments_under
 from torchgd.solvers.l1.optimality import Terms
 
 FIRST_FEATURES = 100  # in a working set, which may then double at each iteration
@@ -43,12 +42,6 @@ def choose_features(w: Vector, gradient: Vector, penalty: Terms, least: float) -
         candidates = candidates[order[:room]]
     chosen[candidates] = True
     return np.flatnonzero(chosen), has_all
-
-
-@entry
-def _add_weighted_moments(X: Matrix, weights: Vector, sums: Vector, squares: Vector) -> None:
-    for row in range(len(weights)):
-        add_moments(X, row, weights[row], sums, squares)
 
 
 def _dense_scores(X: Floats, w: Vector) -> Vector:
@@ -146,8 +139,9 @@ class WorkingSet:
         X, h = self._X, self._curvatures
         if self._is_sparse:
             weighted = scipy.sparse.csc_array((X.data * h[X.indices], X.indices, X.indptr), X.shape)
-            self.mean = self._mean_of(X.T @ h)
-            gram = (weighted.T @ X).toarray() - np.outer(h.sum() * self.mean, self.mean)
+            gram = (weighted.T @ X).toarray()
+            self.mean, _ = centred_sums(X.T @ h, gram.diagonal(), h, self._intercept)
+            gram -= np.outer(h.sum() * self.mean, self.mean)
         else:
             dtype = X.dtype if X.size * X.shape[1] > FLOAT32_WORK else np.dtype(float)
             rows = Augmented(X, np.empty((len(h), 0)), None if (h == 1).all() else h, self._centre, np.empty(0))
@@ -157,24 +151,19 @@ class WorkingSet:
                 gram[np.diag_indices(len(gram))] *= 1 + FLOAT32_DAMPING
         self._active_set = ActiveSet(gram)
 
-    def _mean_of(self, sums: Vector) -> Vector:
-        total = self._curvatures.sum()
-        return sums / total if self._intercept and total > 0 else np.zeros(len(sums))
-
     @kept
     def _by_column(self) -> Matrix:
         return as_matrix(self._X.T if self._is_sparse else transposed(self._X))
 
     def _use_columns(self) -> None:
         X, h = self._X, self._curvatures
-        sums, squares = np.zeros((2, X.shape[1]))
         if self._is_sparse:
+            sums, squares = np.empty((2, X.shape[1]))
             score_rows(self._by_column, h, 0.0, sums, 0)
             score_rows(as_matrix(X.T.power(2, dtype=float)), h, 0.0, squares, 0)
+            self.mean, self._diagonal = centred_sums(sums, squares, h, self._intercept)
         else:
-            _add_weighted_moments(as_matrix(X), h, sums, squares)
-        self.mean = self._mean_of(sums)
-        self._diagonal = np.maximum(squares - sums * self.mean, 1e-12 * squares)
+            self.mean, self._diagonal = moments_under(as_matrix(X), h, self._intercept)
 
     def scores(self, w: Vector) -> Vector:
         """As `Columns.scores`."""

@@ -5,39 +5,46 @@ Both eliminate the bias by working with centred rows, and neither ever subtracts
 
 import threading
 from collections.abc import Iterator
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 from operator import iadd
 
 import numpy as np
 import scipy.linalg
 
-from torchgd.formulas.objective import EXACT
+from torchgd.formulas.objective import allowed_gap
 from torchgd.matrix.arrays import Indices, Vector
-from torchgd.matrix.compiled import Matrix, add_lines, add_rows, as_matrix, dot_lines
+from torchgd.matrix.compiled import Matrix, add_lines, add_row, add_rows, as_matrix, dot, dot_lines
 from torchgd.matrix.design import Design
 from torchgd.matrix.row_kernels import LANES
 from torchgd.matrix.rows import MemoryRows
 from torchgd.runtime.jit.loops import entry
 from torchgd.runtime.parallel import one_blas_thread, over_blocks
-from torchgd.solvers.l1.coordinates import Quadratic, sweep
+from torchgd.solvers.conjugate_gradients import Search, advance, begin
+from torchgd.solvers.l1.coordinates import Quadratic, moments_under, sweep
 from torchgd.solvers.l1.optimality import Terms
 from torchgd.solvers.outputs import run_solvers, weights_of
 from torchgd.solvers.solution import PERFECT_FIT, Solution, Task, remaining_gain
-from torchgd.solvers.svm.quadratic import add_normal_product, describe, new_system
 
-BLOCK_ENTRIES = 1 << 16
-# Dividing by the diagonal slows conjugate gradients on text, and changes which of several solutions they reach.
-# So a column is rescaled only by as much as its size lies outside this range, relative to the usual one.
-EVEN_RANGE = 1e-4, 1e2
+BLOCK_ENTRIES = 1 << 18
+AT_REST = 1e-30  # a share of the gradient's first square, below which it is rounding
+# Dividing by the diagonal makes conjugate gradients stray into directions that have no effect, from which only the
+# penalty brings them back. So a column is rescaled only up to this multiple of alpha,
+LARGEST_DIVISOR = 1e4
+EVEN_RANGE = 1e-4, 1e2  # and by as much as its size lies outside this range, relative to the usual one
 
-_products = partial(np.einsum, "ij,ij->i")
+
+@entry
+def _add_normal_product(X: Matrix, rows: Indices, weights: Vector, p: Vector, along: float, result: Vector) -> None:
+    """result += Σ cᵢ(xᵢ·p − along)xᵢ"""
+    for row in rows:
+        add_row(X, row, weights[row] * (dot(X, row, p) - along), result)
 
 
 @entry
 def _add_normal_lines(
     X: Matrix, rows: Indices, weights: Vector, p: Vector, along: Vector, line: Vector, result: Vector
 ) -> None:
-    """`add_normal_product` for several outputs, whose reads of memory then serve them all."""
+    """The same for several outputs, whose reads of memory then serve them all."""
     for row in rows:
         dot_lines(X, row, p, line)
         for k in range(LANES):
@@ -45,125 +52,157 @@ def _add_normal_lines(
         add_lines(X, row, line, result)
 
 
-class Columns:
+class NormalEquations:
     """What all outputs share: the rows' weights, and each column's weighted mean and sum of squares about it.
 
     Args:
         solvers: how many there will be. A lone one has all the threads.
     """
 
-    def __init__(self, design: Design, weights: Vector, alpha: float, tol: float, max_iter: int, solvers: int) -> None:
-        self.design, self.weights, self.alpha, self.tol, self.max_iter = design, weights, alpha, tol, max_iter
-        self._rows, self._alone, system = np.flatnonzero(weights), solvers == 1, new_system(design.features)
-        describe(design.matrix, self._rows, weights, design.intercept, system)
-        self.mean, self.diagonal = system.mean, system.diagonal
+    def __init__(self, design: Design, weights: Vector | None, alpha: float, solvers: int) -> None:
+        self.design = design
+        self.alpha = alpha
+        self._threads = 256 if solvers == 1 else 1
+        if weights is None:
+            self.weights = np.ones(design.rows)
+            self.mean = design.centre
+            self.diagonal = design.rows * design.spread
+        else:
+            self.weights = weights
+            self.mean, self.diagonal = moments_under(design.matrix, weights, design.intercept)
+        self._rows = np.flatnonzero(self.weights)
 
     @cached_property
-    def transposed(self) -> Matrix:
+    def by_column(self) -> Matrix:
         return as_matrix(self.design.by_column.T)
 
     @cached_property
-    def divisors(self) -> Vector:
+    def preconditioner(self) -> tuple[Vector, float]:
+        """Each column's divisor, and the range of that part of them which counts on the penalty."""
         sizes = self.diagonal + self.alpha
-        ratios = sizes / (np.median(sizes[sizes > 0]) if sizes.any() else 1.0)
-        return np.where(sizes > 0, sizes / ratios.clip(*EVEN_RANGE), 1.0)
+        if self.alpha > 0 and sizes.max() <= LARGEST_DIVISOR * self.alpha:
+            return sizes, float(sizes.max() / sizes.min())
+        capped = np.minimum(sizes / self.alpha, LARGEST_DIVISOR) if self.alpha > 0 else np.ones(len(sizes))
+        rest = sizes / capped
+        ratios = rest / (np.median(rest[rest > 0]) if rest.any() else 1.0)
+        return np.where(sizes > 0, sizes / ratios.clip(*EVEN_RANGE), 1.0), float(capped.max() / capped.min())
 
     def times(self, directions: Vector) -> Vector:
-        """The matrix of the normal equations times each of at most `LANES` directions."""
+        """The equations' matrix times each of at most `LANES` directions."""
         X, outputs = self.design.matrix, len(directions)
         lines = directions[0] if outputs == 1 else np.resize(directions, (LANES, X.features)).T.copy()
+        along = self.mean @ lines
 
         def share(slices: Iterator[slice]) -> Vector:
-            result, along = np.zeros_like(lines), self.mean @ lines
+            result = np.zeros_like(lines)
             for rows in (self._rows[taken] for taken in slices):
                 if outputs > 1:
                     _add_normal_lines(X, rows, self.weights, lines, along, np.empty(LANES), result)
                 else:
-                    add_normal_product(X, rows, self.weights, lines, float(along), result)
+                    _add_normal_product(X, rows, self.weights, lines, float(along), result)
             return result
 
         size = max(1, BLOCK_ENTRIES * len(self._rows) // max(1, self.design.entries))
-        sums = reduce(iadd, over_blocks(share, len(self._rows), size, 256 if self._alone else 1))
+        sums = reduce(iadd, over_blocks(share, len(self._rows), size, self._threads))
         # The centred rows' products add up to zero, so the rows on the left need no centring.
-        return self.alpha * directions + sums.reshape(X.features, -1).T[:outputs]
+        products = self.alpha * directions
+        products += sums.reshape(X.features, -1).T[:outputs]
+        return products
 
 
 class _Outputs:
-    """Iterates on targets (rows, outputs) until the objective is within `tol` of the optimum.
+    """Iterates on targets (rows, outputs) until both the objective and the weights are near the optimum's.
 
-    The weights need more than that, so it also goes on until the gradient has shrunk by the factor `tol`.
+    Each target is scaled to a length of 1, which keeps every square within range. Values and gaps are then shares of
+    the constant model's objective.
+
+    Attributes:
+        gap: the largest share of an output's objective that may lie above its optimum.
     """
 
-    def __init__(self, shared: Columns, Y: Vector) -> None:
-        self._shared, self.finished, self.gap = shared, False, 1.0
-        self._shrunk = self._at_rest = False
-        self._y_means = shared.weights @ Y / shared.weights.sum() * shared.design.intercept
-        errors = np.ascontiguousarray((self._y_means - Y).T)
-        # Targets of length 1 keep every square within range, whatever their size and the features'.
-        self._lengths = np.array([scipy.linalg.norm(own) for own in np.sqrt(shared.weights) * errors])
-        self._errors = shared.weights * (errors / np.where(self._lengths, self._lengths, 1)[:, None])
-        self._w, self._gains = np.zeros((len(errors), shared.design.features)), np.zeros(len(errors))
+    def __init__(self, equations: NormalEquations, Y: Vector, tol: float, max_iter: int) -> None:
+        self._equations = equations
+        self._tol = tol
+        self._max_iter = max_iter
+        weights = equations.weights
+        self._means = weights @ Y / weights.sum() if equations.design.intercept else np.zeros(Y.shape[1])
+        errors = np.ascontiguousarray((self._means - Y).T)
+        self._lengths = np.array([scipy.linalg.norm(own) for own in np.sqrt(weights) * errors])
+        self._errors = weights * (errors / np.where(self._lengths, self._lengths, 1)[:, None])
+        self._w = np.zeros((len(errors), equations.design.features))
+        self._gains = np.zeros(len(errors))
+        self._values: list[Vector] = []  # each output's, after each iteration
         self.trace: list[float] = []
-        self._left: list[Vector] = []  # each output's share of its first objective, after each iteration
+        self.gap = 1.0
+        self.converged = self.finished = False
 
-    def _iterate(self) -> None:
-        """Add twice the objective's fall to `_gains`, and say whether the gradient has shrunk, or is just rounding."""
+    def _iterate(self) -> tuple[Vector, Vector]:
+        """Add to `_gains`. Returns each output's proved gap, and whether its gradient has shrunk by `tol`."""
         raise NotImplementedError
 
     def run(self, iterations: int, cancelled: threading.Event) -> None:
         while not self.finished and len(self.trace) < iterations and not cancelled.is_set():
-            self._iterate()
-            self._left.append(left := (1 - self._gains).clip(0))
-            self.trace.append(0.5 * float(left @ self._lengths**2))
-            distance = np.minimum(remaining_gain(self._left), left)
-            self.gap = 0.0 if self._at_rest else float((distance / np.maximum(left, PERFECT_FIT)).max())
-            self.finished = (self._shrunk and self.gap <= self._shared.tol) or len(self.trace) >= self._shared.max_iter
+            gaps, has_shrunk = self._iterate()
+            values = np.maximum(1 - self._gains, 0)
+            self._values.append(values)
+            self.trace.append(0.5 * float(values @ self._lengths**2))
+            # The penalty's curvature turns such a gap into a proof that the weights are within √tol of the optimum's.
+            is_near = gaps <= self._tol * self._equations.alpha * np.vecdot(self._w, self._w)
+            gaps = np.minimum(gaps, values)
+            if has_shrunk.any() or len(self.trace) >= self._max_iter:
+                gaps = np.minimum(gaps, remaining_gain(self._values))
+            self.gap = float((gaps / np.maximum(values, PERFECT_FIT)).max())
+            self.converged = bool((gaps <= allowed_gap(values, self._tol, 1.0, PERFECT_FIT)).all())
+            self.finished = (self.converged and (is_near | has_shrunk).all()) or len(self.trace) >= self._max_iter
 
     def weights(self) -> tuple[Vector, Vector]:
         w = self._w * self._lengths[:, None]
-        return w, self._y_means - w @ self._shared.mean
+        return w, self._means - w @ self._equations.mean
 
     def release(self) -> None:
         self._errors = np.empty(0)
 
 
 class ConjugateGradients(_Outputs):
-    def __init__(self, shared: Columns, Y: Vector) -> None:
-        super().__init__(shared, Y)
-        self._residual = np.zeros_like(self._w)
-        for errors, residual in zip(self._errors, self._residual, strict=True):
-            add_rows(shared.design.matrix, -errors, residual)
-        self._direction = self._residual / shared.divisors
-        self._norms = _products(self._residual, self._direction)
-        self._first = self._norms
+    def __init__(self, equations: NormalEquations, Y: Vector, tol: float, max_iter: int) -> None:
+        super().__init__(equations, Y, tol, max_iter)
+        divisors, divisors_range = equations.preconditioner
+        self._residuals = np.zeros_like(self._w)
+        self._directions = np.empty_like(self._w)
+        for errors, residual in zip(self._errors, self._residuals, strict=True):
+            add_rows(equations.design.matrix, -errors, residual)
+        self._searches = [
+            Search(*own, divisors) for own in zip(self._w, self._residuals, self._directions, strict=True)
+        ]
+        self._norms = np.array([begin(search) for search in self._searches])
+        self._shrunk_norms = self._norms * tol**2 / divisors_range
+        self._resting_norms = self._norms * AT_REST
 
-    def _iterate(self) -> None:
-        product = self._shared.times(self._direction)
-        curvatures, before = _products(self._direction, product), self._norms
-        going = (before > 1e-30 * self._first) & (curvatures > 0)  # without curvature, only rounding is left
-        steps = going * before / np.where(going, curvatures, 1)
-        self._w += steps[:, None] * self._direction
-        self._residual -= steps[:, None] * product
-        divided = self._residual / self._shared.divisors
-        self._norms, self._gains = going * _products(self._residual, divided), self._gains + steps * before
-        self._direction = divided + (self._norms / np.where(going, before, 1))[:, None] * self._direction
-        self._shrunk = bool((self._norms <= self._shared.tol**2 * self._first).all())
-        self._at_rest = bool((self._norms <= 1e-30 * self._first).all())
+    def _iterate(self) -> tuple[Vector, Vector]:
+        products, alpha = self._equations.times(self._directions), self._equations.alpha
+        gaps = np.zeros(len(products))
+        for output, search in enumerate(self._searches):
+            if self._norms[output] > self._resting_norms[output]:
+                self._norms[output], gain = advance(search, products[output], self._norms[output])
+                self._gains[output] += 2 * gain
+            if self._norms[output] > self._resting_norms[output]:
+                gaps[output] = search.residual @ search.residual / alpha if alpha else np.inf
+        return gaps, self._norms <= self._shrunk_norms
 
     def release(self) -> None:
-        self._errors = self._residual = self._direction = np.empty(0)
+        self._errors = self._residuals = self._directions = np.empty(0)
+        self._searches = []
 
 
 class CoordinateDescent(_Outputs):
     """For one output."""
 
-    def _iterate(self) -> None:
-        shared, (w,), (errors,) = self._shared, self._w, self._errors
-        model = Quadratic(shared.transposed, shared.weights, shared.mean, shared.diagonal, np.zeros(len(w)))
-        gain = 2 * sweep(model, Terms(0.0, shared.alpha, False), w, errors, True)
+    def _iterate(self) -> tuple[Vector, Vector]:
+        equations, (w,), (errors,) = self._equations, self._w, self._errors
+        model = Quadratic(equations.by_column, equations.weights, equations.mean, equations.diagonal, np.zeros(len(w)))
+        gain = 2 * sweep(model, Terms(0.0, equations.alpha, False), w, errors, True)
         self._gains += gain
-        self._shrunk = bool(gain <= shared.tol**2 * self._gains[0])
-        self._at_rest = gain <= 0
+        return np.array([np.inf if gain > 0 else 0.0]), gain <= self._tol**2 * self._gains
 
 
 def solve_iteratively(task: Task, Y: Vector, method: str) -> Solution:
@@ -172,9 +211,12 @@ def solve_iteratively(task: Task, Y: Vector, method: str) -> Solution:
     design, kind = rows.design(intercept), ConjugateGradients if method == "cg" else CoordinateDescent
     size = LANES if method == "cg" and rows.outputs > 2 else 1
     groups = [Y[:, start : start + size] for start in range(0, rows.outputs, size)]
-    weights = np.ones(len(Y)) if rows.weights is None else rows.weights
-    shared = Columns(design, weights, float(penalty.l2), task.tol, task.limit, len(groups))
+    equations = NormalEquations(design, rows.weights, float(penalty.l2), len(groups))
+
+    def make(group: int) -> _Outputs:
+        return kind(equations, groups[group], task.tol, task.limit)
+
     with one_blas_thread():
-        solvers, history = run_solvers(lambda group: kind(shared, groups[group]), len(groups), design, task.watcher)
-    gap = max(solver.gap for solver in solvers)
-    return Solution(*weights_of(solvers, design), gap, gap <= max(task.tol, EXACT), method, history)
+        solvers, history = run_solvers(make, len(groups), design, task.watcher)
+    gap, converged = max(solver.gap for solver in solvers), all(solver.converged for solver in solvers)
+    return Solution(*weights_of(solvers, design), gap, converged, method, history)
