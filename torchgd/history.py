@@ -60,10 +60,18 @@ class History:
         """The number of finished epochs."""
         return len(self.loss)
 
+    def add_epochs(self, losses: ArrayLike, seconds: float) -> None:
+        """Record some more epochs, which took equal shares of these seconds."""
+        new = np.asarray(losses, float).tolist()
+        before = self.seconds[-1] if self.seconds else 0.0
+        self.seconds += (before + seconds / len(new) * np.arange(1, len(new) + 1)).tolist()
+        self.loss += new
+
     def __repr__(self) -> str:
         """One line however long the fit was, since a notebook prints what `fit` returns."""
         took = f" in {self.seconds[-1]:.3g} s" if self.seconds else ""
-        parts = [self.engine, f"{self.epochs:,} epoch{'' if self.epochs == 1 else 's'}{took}"]
+        unit = "epoch" if self.epochs == 1 else "epochs"
+        parts = [self.engine, f"{self.epochs:,} {unit}{took}"]
         for name in ("loss", "validation_loss", "validation_accuracy"):
             if values := getattr(self, name):
                 parts.append(f"{name} {values[0]:.4g} → {values[-1]:.4g}")
@@ -101,56 +109,105 @@ class Measures(Protocol):
     def parameters(self) -> dict[str, NDArray[np.float64]]: ...
 
 
-class Run:
-    """A fit in progress. Callbacks read its attributes, and `fit` or a solver calls its methods.
+class Subject(Protocol):
+    """What a run fits. A solver makes these only if they are read, since most of them need torch."""
 
-    Args:
-        ranks: those that share validation scores and the decision to stop.
+    @property
+    def model(self) -> nn.Module: ...
 
-    Attributes:
-        optimizer: None for an estimator's solver.
-        X, y: the training data as tensors on the model's device; X is dense or sparse CSR. Of streamed data they are a
-            sample: rows from all over a memory map, the first shard, or the first chunks.
-        validation: the validation data in the same form.
-        measures: the means to evaluate the model.
-        epochs: the epoch limit.
-        batch_size: rows per step, at most the number of rows.
-        step_losses: the loss of each batch of the latest epoch; for streamed data, of its last million or so.
-        rows: the number of this rank's training rows, or None where chunks hide it.
-        rank: this process's, in a distributed fit. Only rank 0 should log.
-        seed: the one that the fit was given.
-    """
+    @property
+    def data(self) -> tuple[Tensor, Tensor]: ...
 
-    model: nn.Module
-    optimizer: Optimizer
-    X: Tensor
-    y: Tensor
-    validation: tuple[Tensor, Tensor] | None
-    measures: Measures
-    batch_size: int
-    reduction: str = "mean"
-    rows: int | None = None
-    seed: int | None = None
+    @property
+    def validation(self) -> tuple[Tensor, Tensor] | None: ...
 
-    def __init__(self, history: History, epochs: int, callbacks: Sequence[Callback], ranks: Ranks = ALONE) -> None:
-        self.history, self.epochs, self.callbacks = history, epochs, callbacks
-        self._ranks, self.rank = ranks, ranks.rank
-        self.step_losses: NDArray[np.float64] = np.empty(0)
-        self._counted_until = perf_counter()  # the history's seconds hold the time up to here
+    @property
+    def has_validation(self) -> bool: ...
+
+    @property
+    def measures(self) -> Measures: ...
+
+
+class Clock:
+    """Times the training, without the callbacks, validation and checkpoints. It starts when it is made."""
+
+    def __init__(self) -> None:
+        self._lap_start = perf_counter()
+
+    def lap(self) -> float:
+        """The seconds since the last lap."""
+        start, self._lap_start = self._lap_start, perf_counter()
+        return self._lap_start - start
 
     @contextmanager
-    def off_the_clock(self) -> Iterator[None]:
-        """For work that is not training."""
+    def paused(self) -> Iterator[None]:
         start = perf_counter()
         yield
-        self._counted_until += perf_counter() - start
+        self._lap_start += perf_counter() - start
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Run:
+    """A fit in progress, by `fit` or by a solver. Callbacks read its attributes, and the fit calls its methods.
+
+    Attributes:
+        epochs: the epoch limit. A solver's epochs are its iterations.
+        batch_size: rows per step, at most the number of rows.
+        rows: the number of this rank's training rows, or None where chunks hide it.
+        optimizer: None for a solver.
+        seed: the one that the fit was given.
+        rank: this process's, in a distributed fit. Only rank 0 should log.
+        ranks: those that share validation scores and the decision to stop.
+        step_losses: the loss of each batch of the latest epoch; for streamed data, of its last million or so.
+        undone_steps: the steps of that epoch, if it diverged and was undone, so that the history lacks them.
+    """
+
+    history: History
+    subject: Subject
+    callbacks: Sequence[Callback]
+    clock: Clock
+    epochs: int
+    batch_size: int
+    rows: int | None
+    optimizer: Optimizer | None = None
+    reduction: str = "mean"
+    seed: int | None = None
+    rank: int = 0
+    ranks: Ranks = ALONE
+    step_losses: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
+    undone_steps: int = 0
+
+    @property
+    def model(self) -> nn.Module:
+        """With the latest weights."""
+        return self.subject.model
+
+    @property
+    def X(self) -> Tensor:
+        """The training rows on the model's device, dense or sparse CSR. Of a dataset or a stream they are a sample."""
+        return self.subject.data[0]
+
+    @property
+    def y(self) -> Tensor:
+        """The labels of `X`."""
+        return self.subject.data[1]
+
+    @property
+    def validation(self) -> tuple[Tensor, Tensor] | None:
+        """The validation data, in the form of `X` and `y`."""
+        return self.subject.validation
+
+    @property
+    def measures(self) -> Measures:
+        """The means to evaluate the model."""
+        return self.subject.measures
 
     @contextmanager
     def watched(self, states: Sequence[Any] = ()) -> Iterator[None]:
         """Start the callbacks, or resume those that have a saved state, and end them however the fit ends."""
         started = []
         try:
-            with self.off_the_clock():
+            with self.clock.paused():
                 for callback, state in zip(self.callbacks, chain(states, repeat(None)), strict=False):
                     if state is None:
                         callback.on_start(self)
@@ -165,21 +222,12 @@ class Run:
             for callback in started:
                 callback.on_end(self)
 
-    def add_epochs(self, losses: ArrayLike) -> None:
-        """Record some more epochs, which share the time since the last ones equally."""
-        history, new, now = self.history, np.asarray(losses, float).tolist(), perf_counter()
-        if new:
-            before, each = sum(history.seconds[-1:]), (now - self._counted_until) / len(new)
-            history.seconds += (before + each * np.arange(1, len(new) + 1)).tolist()
-            history.loss += new
-            self._counted_until = now
-
-    def validate(self) -> None:
+    def _validate(self) -> None:
         """Record the scores on every rank's validation data."""
         held_out = self.measures.validation
         assert held_out
         own = len(held_out[1]), *self.measures.evaluate(held_out)
-        sizes, losses, accuracies = zip(*self._ranks.gather(own), strict=True)
+        sizes, losses, accuracies = zip(*self.ranks.gather(own), strict=True)
 
         def mean(values: Sequence[float]) -> float:
             return sum(value * (size / sum(sizes)) for value, size in zip(values, sizes, strict=True))
@@ -189,7 +237,9 @@ class Run:
             self.history.validation_accuracy.append(mean(accuracies))
 
     def report(self) -> str | None:
-        """Show the latest epoch to the callbacks. Returns a stopping rule's reason to stop, if there is one."""
+        """Validate the latest epoch, and show it to the callbacks. Returns a rule's reason to stop, if any."""
+        if self.subject.has_validation:
+            self._validate()
         for callback in self.callbacks:
             callback.on_epoch(self)
         return self.reason_to_stop(self.callbacks)
@@ -197,7 +247,7 @@ class Run:
     def reason_to_stop(self, rules: Sequence[Callback]) -> str | None:
         """Every rule is asked, on every rank, since each counts the epochs for which its condition has held."""
         own = [rule.reason for rule in rules if isinstance(rule, StoppingRule) and rule.should_stop(self)]
-        return next(chain(*self._ranks.gather(own)), None)
+        return next(chain(*self.ranks.gather(own)), None)
 
 
 class Callback:
@@ -251,8 +301,10 @@ CallbackLike: TypeAlias = Callback | Callable[[Run], object]
 Callbacks: TypeAlias = CallbackLike | Iterable[CallbackLike] | None
 
 
-def _listed(given: Callbacks) -> list[Any]:
-    items = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+def _listed(given: Callbacks) -> list[CallbackLike]:
+    if given is None:
+        return []
+    items = list(given) if isinstance(given, Iterable) else [given]
     for item in items:
         if not isinstance(item, Callback) and (isinstance(item, type) or not callable(item)):
             raise TypeError(f"A callback or stopping rule must be an instance of one, or a function, not {item!r}.")

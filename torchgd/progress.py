@@ -1,4 +1,4 @@
-"""A solver's `Run`. It takes the callbacks of `fit`, and loads torch only if one asks for the model or the tensors."""
+"""Show a solver's iterations to the callbacks of `fit`. torch is loaded only if one asks for the model or tensors."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from torchgd.formulas.losses import Loss
-from torchgd.history import Callback, Callbacks, History, Measures, Run, as_callbacks
+from torchgd.history import Callbacks, Clock, History, Measures, Run, as_callbacks
 from torchgd.matrix.arrays import Features, Floats, Targets, Vector, Weights, signs_of
 
 if TYPE_CHECKING:
@@ -38,94 +38,113 @@ class Linear(NamedTuple):
         return LinearModel(self.loss, X.shape[1], self.outputs, dtype=dtype)
 
 
-class Watcher(Run):
-    """The `Run` that a solver reports to. `Watcher()` only keeps a history; `watch` makes one with callbacks.
+class SolverSubject:
+    """The `Subject` of a solver's run. It holds arrays, and makes the torch module and the tensors when asked."""
 
-    Attributes:
-        history: its epochs are the solver's iterations, and its loss is the objective.
-    """
+    def __init__(self, source: Linear | Callable[[], nn.Module], data: Data, validation: Data | None) -> None:
+        self._source = source
+        self._data = data
+        self._validation = validation
+        self.has_validation = validation is not None
+        self._model: nn.Module | None = None
+        self._latest: Callable[[], Weights] | None = None
 
-    optimizer = None  # type: ignore[assignment]
-    source: Linear | Callable[[], nn.Module]  # of the model
-    data: Data
-    held_out: Data | None = None
-    _latest: Callable[[], Weights] | None = None
+    def advance(self, weights: Callable[[], Weights]) -> None:
+        """The solver has these weights now. They are computed only if something looks at them."""
+        self._latest = cache(weights)
+        self._load_latest()
 
-    def __init__(self, history: History | None = None, epochs: int = 0, callbacks: Sequence[Callback] = ()) -> None:
-        super().__init__(history or History(""), epochs, callbacks)
-
-    @property
-    def active(self) -> bool:
-        """Whether it wants to hear of each iteration as it ends, and not of all at the end."""
-        return bool(self.callbacks or self.held_out)
-
-    def record(self, objectives: Sequence[float], weights: Callable[[], Weights]) -> bool:
-        """Note the objective after each of some more iterations. Returns whether to stop."""
-        self.add_epochs(objectives)
-        if self.active and len(objectives):
-            with self.off_the_clock():
-                self._latest = cache(weights)
-                if "model" in vars(self):
-                    self._load_latest(self.model)
-                if self.held_out:
-                    self.validate()
-                self.history.stop_reason = self.report()
-        return self.history.stop_reason is not None
-
-    def finish(self, converged: bool) -> None:
-        """Note why the solver ended, unless a stopping rule ended it."""
-        reason = "converged" if converged else "epochs" if self.history.epochs >= self.epochs else "rounding"
-        self.history.stop_reason = self.history.stop_reason or reason
-
-    def restored(self) -> Weights | None:
-        """The weights that early stopping went back to, if it did."""
-        return self._weights() if self.history.best_epoch else None
-
-    def state(self) -> dict[str, Any]:
-        """What a checkpoint should keep, to give to `watch` when the fit resumes."""
-        return {"history": asdict(self.history), "callbacks": [callback.state() for callback in self.callbacks]}
-
-    def _weights(self) -> Weights:
-        """The solver's latest, unless there is a model: early stopping may have put earlier ones back into that."""
-        if self._latest and "model" not in vars(self):
+    def weights(self) -> Weights:
+        """The solver's latest, unless there is a module: early stopping may have put earlier ones back into that."""
+        if self._latest and self._model is None:
             return self._latest()
         weights, bias = (parameter.detach().cpu().double().numpy() for parameter in self.model.parameters())
         return weights, bias
 
-    def _load_latest(self, model: nn.Module) -> None:
-        if self._latest:
-            for parameter, values in zip(model.parameters(), self._latest(), strict=True):
+    def _load_latest(self) -> None:
+        if self._latest and self._model is not None:
+            for parameter, values in zip(self._model.parameters(), self._latest(), strict=True):
                 parameter.data.copy_(parameter.new_tensor(values))
 
-    @cached_property
-    def model(self) -> nn.Module:  # type: ignore[override]
-        model = self.source.module(self.data[0]) if isinstance(self.source, Linear) else self.source()
-        self._load_latest(model)
-        return model
+    @property
+    def model(self) -> nn.Module:
+        if self._model is None:
+            self._model = self._source.module(self._data[0]) if isinstance(self._source, Linear) else self._source()
+            self._load_latest()
+        return self._model
 
     @cached_property
     def _in_torch(self) -> ModuleMeasures:
         from torchgd.training.evaluation import ModuleMeasures
 
-        return ModuleMeasures.of_arrays(self.model, self.data, self.held_out)
+        return ModuleMeasures.of_arrays(self.model, self._data, self._validation)
 
     @property
-    def measures(self) -> Measures:  # type: ignore[override]
-        if isinstance(self.source, Linear):
-            return LinearMeasures(self.source, self._weights, self.data, self.held_out)
+    def data(self) -> tuple[Tensor, Tensor]:
+        return self._in_torch.data
+
+    @property
+    def validation(self) -> tuple[Tensor, Tensor] | None:
+        return self._in_torch.validation if self.has_validation else None
+
+    @property
+    def measures(self) -> Measures:
+        if isinstance(self._source, Linear):
+            return LinearMeasures(self._source, self.weights, self._data, self._validation)
         return self._in_torch
 
-    @property
-    def X(self) -> Tensor:  # type: ignore[override]
-        return self._in_torch.data[0]
+
+class Watcher:
+    """What a solver reports to: it calls `record`, and stops if told to.
+
+    `Watcher()` only keeps a history. `watch` makes one that also shows each iteration to a `Run`'s callbacks.
+
+    Attributes:
+        history: its epochs are the solver's iterations, and its loss is the objective.
+        active: whether it wants to hear of each iteration as it ends, and not of all at the end.
+    """
+
+    def __init__(self, run: Run | None = None) -> None:
+        self._run = run
+        self._clock = run.clock if run else Clock()
+        self.history = run.history if run else History("")
+        self.active = run is not None and bool(run.callbacks or run.subject.has_validation)
 
     @property
-    def y(self) -> Tensor:  # type: ignore[override]
-        return self._in_torch.data[1]
+    def _subject(self) -> SolverSubject:
+        assert self._run and isinstance(self._run.subject, SolverSubject)
+        return self._run.subject
 
-    @property
-    def validation(self) -> tuple[Tensor, Tensor] | None:  # type: ignore[override]
-        return self.held_out and self._in_torch.validation
+    def record(self, objectives: Sequence[float], weights: Callable[[], Weights]) -> bool:
+        """Note the objective after each of some more iterations, and the weights now. Returns whether to stop."""
+        if len(objectives):
+            self.history.add_epochs(objectives, self._clock.lap())
+            if self._run and self.active:
+                with self._clock.paused():
+                    self._subject.advance(weights)
+                    self.history.stop_reason = self._run.report()
+        return self.history.stop_reason is not None
+
+    def finish(self, converged: bool) -> None:
+        """Note why the solver ended, unless a stopping rule ended it."""
+        history = self.history
+        if history.stop_reason:
+            return
+        if converged:
+            history.stop_reason = "converged"
+        elif self._run and history.epochs < self._run.epochs:
+            history.stop_reason = "rounding"
+        else:
+            history.stop_reason = "epochs"
+
+    def restored(self) -> Weights | None:
+        """The weights that early stopping went back to, if it did."""
+        return self._subject.weights() if self.history.best_epoch else None
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint should keep, to give to `watch` when the fit resumes."""
+        callbacks = self._run.callbacks if self._run else ()
+        return {"history": asdict(self.history), "callbacks": [callback.state() for callback in callbacks]}
 
 
 @contextmanager
@@ -157,12 +176,19 @@ def watch(
         ...     stop = watcher.record([0.5], lambda: (np.zeros((1, 1)), np.zeros(1)))
         [0.5]
     """
-    watcher = Watcher(History(**state["history"]) if state else History(solver), max_iter, as_callbacks(callbacks))
-    watcher.source, watcher.data, watcher.held_out = model, data, validation
-    watcher.rows = watcher.batch_size = rows or len(data[1])
-    watcher.rank = rank
-    with watcher.watched(state["callbacks"] if state else ()):
-        yield watcher
+    rows = rows or len(data[1])
+    run = Run(
+        history=History(**state["history"]) if state else History(solver),
+        subject=SolverSubject(model, data, validation),
+        callbacks=as_callbacks(callbacks),
+        clock=Clock(),
+        epochs=max_iter,
+        batch_size=rows,
+        rows=rows,
+        rank=rank,
+    )
+    with run.watched(state["callbacks"] if state else ()):
+        yield Watcher(run)
 
 
 class LinearMeasures:
@@ -171,7 +197,10 @@ class LinearMeasures:
     model_name, device = "LinearModel", "cpu"
 
     def __init__(self, model: Linear, weights: Callable[[], Weights], data: Data, validation: Data | None) -> None:
-        self._loss, self._weights, self._data, self.validation = model.loss, weights, data, validation
+        self._loss = model.loss
+        self._weights = weights
+        self._data = data
+        self.validation = validation
         self.shape: tuple[int, int] | None = (model.outputs, data[0].shape[1])
 
     def checked(self, X: Features, y: ArrayLike) -> Data:
@@ -186,7 +215,8 @@ class LinearMeasures:
         return X[chosen], y[chosen]
 
     def _scores_and_targets(self, part: Data) -> tuple[Floats, Floats]:
-        (X, y), (weights, bias) = part, self._weights()
+        X, y = part
+        weights, bias = self._weights()
         scores = X @ weights.T.astype(np.result_type(X.dtype, np.float32)) + bias
         if y.dtype.kind == "f":
             return scores, y.reshape(scores.shape)

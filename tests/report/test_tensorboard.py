@@ -203,6 +203,17 @@ def test_logging_does_not_hide_divergence(tmp_path, lr, batch_size):
         fit(TensorBoard(tmp_path, image_shape=(2, 3)), Adaline(6, 3), lr=lr, epochs=50, batch_size=batch_size)
 
 
+@pytest.mark.parametrize(("lr", "epochs"), [(4, 1), (1e4, 0)], ids=["kept", "undone"])
+def test_a_fit_that_diverges_in_its_first_epoch_has_a_curve(tmp_path, lr, epochs):
+    board = TensorBoard(tmp_path)
+    with pytest.raises(torchgd.DivergenceError) as raised:
+        fit(board, Adaline(6, 3), lr=lr, batch_size=4)
+    points = read(board).Scalars("loss/train_by_step")
+    assert raised.value.history.epochs == epochs
+    assert [point.step for point in points] == list(range(1, len(points) + 1))
+    assert points[0].value == 1.5 and 1e15 < points[-1].value < np.inf
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

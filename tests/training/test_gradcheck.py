@@ -4,10 +4,12 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 from torchgd import fit, gradcheck
 from torchgd.formulas import losses
-from torchgd.nn import Adaline, LinearModel, LinearSVM, SoftmaxRegression
+from torchgd.nn import MLP, Adaline, LinearModel, LinearSVM, SoftmaxRegression, backpropagation
 from torchgd.optim import SGD
 
 
@@ -75,3 +77,35 @@ def test_logistic_and_tied_losses_pass_and_the_report_is_brief(model):
     assert report.ok, str(report)
     assert {"fused, dense", "fused, packed"} < {c.gradient for c in report.comparisons if c.reference == "differences"}
     assert "passed" in repr(report) and len(repr(report)) < 120
+
+
+def network(activation=nn.ReLU, outputs=3):
+    return nn.Sequential(nn.Flatten(), nn.Linear(6, 40), activation(), nn.Linear(40, outputs, bias=False))
+
+
+@pytest.mark.parametrize("scale", [1, 1e-4, 1e3])
+@pytest.mark.parametrize(
+    ("make", "loss"),
+    [
+        (lambda: MLP(6, [40, 20], 3), None),
+        (network, nn.CrossEntropyLoss(torch.tensor([1.0, 0.0, 3.0]), reduction="sum")),
+        (partial(network, outputs=1), F.l1_loss),
+    ],
+)
+def test_networks_pass(blobs, make, loss, scale):
+    report = gradcheck(make(), scale * blobs[0].view(-1, 2, 3), blobs[1], loss=loss)
+    assert report.ok, str(report)
+    assert {(c.weights, c.reference) for c in report.comparisons if c.gradient == "closed form"} == {
+        (weights, reference) for weights in ("own", "random") for reference in ("autograd", "differences")
+    }
+
+
+def test_a_wrong_backward_pass_fails(blobs, monkeypatch):
+    monkeypatch.setitem(backpropagation._OPERATIONS, "relu", (torch.relu, lambda slopes, z, value: slopes))
+    found = failures(gradcheck(network(), *blobs, loss=F.cross_entropy))
+    assert found == {(w, "closed form", r) for w in ("own", "random") for r in ("autograd", "differences")}
+
+
+def test_a_network_without_a_closed_form_is_refused_with_the_reason(blobs):
+    with pytest.raises(ValueError, match="Dropout"):
+        gradcheck(network(nn.Dropout), *blobs, loss=F.cross_entropy)

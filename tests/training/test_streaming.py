@@ -43,11 +43,18 @@ def on_disk(tmp_path, X, mode="r"):
     return np.load(tmp_path / "X.npy", mmap_mode=mode)
 
 
+@pytest.fixture
 def readers_end():
-    readers = [thread for thread in threading.enumerate() if thread.name.startswith("torchgd")]
-    for reader in readers:
-        reader.join(60)
-    return not any(reader.is_alive() for reader in readers)
+    """Whether the readers that this test started come to an end."""
+    earlier = set(threading.enumerate())
+
+    def end():
+        readers = [thread for thread in set(threading.enumerate()) - earlier if thread.name.startswith("torchgd")]
+        for reader in readers:
+            reader.join(60)
+        return not any(reader.is_alive() for reader in readers)
+
+    return end
 
 
 class Listed(Shards):
@@ -149,7 +156,7 @@ def test_the_next_chunk_is_read_while_this_one_trains():
     assert torch.get_num_threads() == threads
 
 
-def test_an_interrupt_does_not_wait_for_a_stalled_reader():
+def test_an_interrupt_does_not_wait_for_a_stalled_reader(readers_end):
     stalled, released, gave_up = threading.Event(), threading.Event(), []
 
     def chunks():
@@ -200,7 +207,7 @@ GOOD = np.ones((50, 6)), np.zeros(50, int)
         (lambda: Listed([]), "no rows"),
     ],
 )
-def test_bad_chunks_are_named_and_leave_no_reader_behind(data, message):
+def test_bad_chunks_are_named_and_leave_no_reader_behind(data, message, readers_end):
     with pytest.raises((ValueError, TypeError), match=message):
         trained(data())
     assert readers_end()

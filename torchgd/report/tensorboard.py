@@ -88,6 +88,7 @@ class TensorBoard(Callback):
         self._sample = self._measures.sample(SAMPLE_ROWS)
         self._test = None if self.test is None else self._measures.checked(*self.test)
         self._snapshot_epoch = run.history.epochs if resumed and _is_snapshot(run) else 0
+        self._logged_steps = run.history.steps
         # A solver that resumes has no weights to show before its next iteration.
         self._blank_epoch = run.history.epochs if run.optimizer is None else 0
 
@@ -104,19 +105,15 @@ class TensorBoard(Callback):
         if self.folder is None:
             return
         self._log.scalars(self._scalars(run), run.history.epochs)
-
-        step = run.history.steps - len(run.step_losses)
-        points = min(len(run.step_losses), ceil(STEP_POINTS / run.epochs))  # a solver takes no steps on batches
-        for losses in np.array_split(run.step_losses, points) if points else ():
-            step += len(losses)
-            self._log.scalars({"loss/train_by_step": losses.mean()}, step)
-
+        self._log_steps(run, points=ceil(STEP_POINTS / run.epochs))
         if _is_snapshot(run):
             self._log_weights(run)
         self._log.flush()
 
     def on_end(self, run: Run) -> None:
         history = run.history
+        if self.folder and history.stop_reason == "diverged":
+            self._log_divergence(run)
         if self.folder and history.epochs > self._blank_epoch and history.stop_reason != "diverged":
             if history.epochs != self._snapshot_epoch or history.best_epoch:
                 self._log_weights(run)
@@ -124,6 +121,25 @@ class TensorBoard(Callback):
             self._log.flush()
         for name in ("_measures", "_sample", "_test"):  # an estimator keeps its callbacks, and must not keep its data
             vars(self).pop(name, None)
+
+    def _log_steps(self, run: Run, points: int) -> None:
+        """The latest epoch's losses as at most so many points, up to the first loss that is not finite."""
+        self._logged_steps = run.history.steps + run.undone_steps
+        step = self._logged_steps - len(run.step_losses)
+        finite = run.step_losses[np.logical_and.accumulate(np.isfinite(run.step_losses))]
+        if not len(finite):  # a solver takes no steps on batches
+            return
+        for losses in np.array_split(finite, min(points, len(finite))):
+            step += len(losses)
+            self._log.scalars({"loss/train_by_step": losses.mean()}, step)
+
+    def _log_divergence(self, run: Run) -> None:
+        """The epoch in which a fit diverges is not shown to `on_epoch`, and it may be the only one."""
+        if run.history.steps + run.undone_steps > self._logged_steps:
+            if not run.undone_steps:
+                self._log.scalars({"loss/train": run.history.loss[-1]}, run.history.epochs)
+            self._log_steps(run, STEP_POINTS)
+            self._log.flush()
 
     def _scalars(self, run: Run) -> dict[str, float]:
         history, measures = run.history, self._measures

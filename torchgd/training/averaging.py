@@ -32,14 +32,16 @@ def _are_alike(model: LinearModel, task: Task, ranks: Ranks) -> bool:
     chosen = torch.randint(
         len(task.rows), (PARTS, ceil(min(PROBED_ROWS, len(task.rows)) / PARTS)), generator=generator, device="cpu"
     )
-    own, squares = model.weight.new_zeros((), dtype=torch.float64), 0.0
+    own = model.weight.new_zeros((), dtype=torch.float64)  # the mean of the parts' gradients
+    squares = 0.0  # and of their squared lengths
     for part in (task.rows[rows] for rows in chosen.to(task.rows.X.device)):
         gradient = torch.cat([g.flatten() for g in model.gradient(part.X, part.y)]).double()
-        own, squares = own + gradient / PARTS, squares + float(gradient.square().sum()) / PARTS
+        own = own + gradient / PARTS
+        squares += float(gradient.square().sum()) / PARTS
     mean = own / ranks.size
     ranks.add_up(mean)
-    between, within = float((own - mean).square().sum()), (squares - float(own.square().sum())) / (PARTS - 1)
-    between, within = map(sum, zip(*ranks.gather((between, within)), strict=True))
+    between = sum(ranks.gather(float((own - mean).square().sum())))
+    within = sum(ranks.gather((squares - float(own.square().sum())) / (PARTS - 1)))
     return between <= UNLIKE * within * (1 - 1 / ranks.size)
 
 
@@ -70,16 +72,18 @@ class RankAveraging:
     """
 
     def __init__(self, engine: Engine, size: int | None, ranks: Ranks, interval: int | None) -> None:
-        task = self._task = engine.task
-        self._engine, self._ranks = engine, ranks
+        self._task = task = engine.task
+        self._engine = engine
+        self._ranks = ranks
         own = [*tensors_of(task.model), *trained_parameters(task.optimizer)]
         tensors = [tensor.detach() for tensor in dict.fromkeys(own)]
         assign(tensors, ranks.first([tensor.cpu() for tensor in tensors]))
         self.interval = interval or default_interval(task, size, ranks)
         self.shared: list[tuple[int, str]] = []
-        # A mean over a smaller batch gives each row more say, which the average takes back.
+        # A mean over a smaller batch gives each row more weight, so a rank counts by its batch's size.
         sizes = ranks.gather(task.batch_size if task.criterion.mean else 1)
-        self._say, self._all_say = sizes[ranks.rank] / max(sizes), sum(sizes) / max(sizes)
+        self._weight = sizes[ranks.rank] / max(sizes)
+        self._total_weight = sum(sizes) / max(sizes)
 
     def _agree(self, steps: int = 0) -> Sequence[int]:
         """Settle which state every rank has. Returns each one's `steps`."""
@@ -103,7 +107,8 @@ class RankAveraging:
                 self._round(more=True)
             count = min(ceil((self._rounds + 1) / self._rounds_per_step) - self._steps, len(steps.sizes) - done)
             yield steps.part(done, done + count).trimmed()
-            done, self._steps = done + count, self._steps + count
+            done += count
+            self._steps += count
 
     def finish(self) -> None:
         """End the epoch, with the same weights on every rank."""
@@ -134,6 +139,7 @@ class RankAveraging:
     def _round(self, more: bool) -> bool:
         """Returns whether any rank has more steps to take."""
         self._engine.write_back()
+        # One exchange for each kind of tensor, with a last element that tells whether any rank has more.
         kinds: dict[tuple[torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
         for tensor in self._tensors():
             if tensor.is_floating_point() or tensor.is_complex():
@@ -141,8 +147,8 @@ class RankAveraging:
         self._rounds += 1
         for (dtype, _), tensors in kinds.items():
             flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_full((1,), more, dtype=dtype)])
-            self._ranks.add_up(flat.mul_(self._say))
-            *means, flag = flat.div_(self._all_say).split([*(tensor.numel() for tensor in tensors), 1])
+            self._ranks.add_up(flat.mul_(self._weight))
+            *means, flag = flat.div_(self._total_weight).split([*(tensor.numel() for tensor in tensors), 1])
             with self._engine.uninterrupted:
                 for tensor, mean in zip(tensors, means, strict=True):
                     tensor.copy_(mean.view(tensor.shape))

@@ -1,14 +1,12 @@
 """Save a fit between its epochs, and take it up again. docs/large-data.md says what the file holds."""
 
 import os
-import random
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
@@ -16,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from torchgd.history import StoppingRule
 from torchgd.runtime import storage
+from torchgd.training.randomness import random_state, set_random_state
 from torchgd.training.rows import TensorRows
 from torchgd.training.settings import by_name, differences, optimizer_settings
 from torchgd.training.snapshots import Average, assign, held_parameters
@@ -25,32 +24,15 @@ from torchgd.training.trainer import Trainer
 KIND = "checkpoint"
 
 
-def _random_state(device: torch.device) -> dict[str, Any]:
-    version, words, gauss = random.getstate()
-    return {
-        "python": (version, np.array(words), gauss),
-        "numpy": np.random.get_state(legacy=False),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-    }
-
-
-def _set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    if device.type == "cuda" and state["cuda"] is not None:
-        torch.cuda.set_rng_state(state["cuda"], device)
-
-
 def _with_counters(saved: Any, own: Any) -> Any:
     """A file holds plain dicts, and MultiStepLR needs its Counter back, however deep it lies in other schedulers."""
     if isinstance(own, Counter):
         return Counter(saved)
     if isinstance(own, dict) and isinstance(saved, dict):
         return {key: _with_counters(part, own.get(key)) for key, part in saved.items()}
-    return list(map(_with_counters, saved, own)) if isinstance(own, list) and len(own) == len(saved) else saved
+    if isinstance(own, list) and len(own) == len(saved):
+        return list(map(_with_counters, saved, own))
+    return saved
 
 
 class Checkpoint:
@@ -71,8 +53,12 @@ class Checkpoint:
         scheduler: LRScheduler | None,
         settings: Mapping[str, object],
     ) -> None:
-        run, ranks = trainer.run, trainer.ranks
-        self._path, self._trainer, self._run, self._scheduler = Path(path).expanduser(), trainer, run, scheduler
+        run, ranks = trainer.run, trainer.run.ranks
+        self._path = Path(path).expanduser()
+        self._trainer = trainer
+        self._run = run
+        self._optimizer = trainer.engine.task.optimizer
+        self._scheduler = scheduler
         kinds = [type(callback).__name__ for callback in run.callbacks]
         self._callback_names = [f"{kind} {kinds[:place].count(kind)}" for place, kind in enumerate(kinds)]
         self._reason: str | None = None  # the stopping rule's that ended the saved fit
@@ -100,19 +86,17 @@ class Checkpoint:
         return storage.read(self._path, KIND) if exists else None
 
     def _settings_now(self) -> dict[str, str]:
-        return by_name(self._fixed | optimizer_settings(self._run.optimizer, self._scheduler))
+        return by_name(self._fixed | optimizer_settings(self._optimizer, self._scheduler))
 
     def _outside_the_model(self) -> list[Tensor]:
         own = set(self._run.model.parameters())
-        return [p.detach() for p in held_parameters(self._run.optimizer) if p not in own]
+        return [p.detach() for p in held_parameters(self._optimizer) if p not in own]
 
     def _counters(self) -> list[Tensor]:
-        """The buffers that ranks do not average."""
-        return [
-            buffer
-            for buffer in self._run.model.buffers()
-            if not buffer.is_floating_point() and self._trainer.ranks.rank
-        ]
+        """The buffers that ranks do not average. Rank 0's are saved with the model."""
+        if self._run.rank == 0:
+            return []
+        return [buffer for buffer in self._run.model.buffers() if not buffer.is_floating_point()]
 
     def _generators(self) -> list[torch.Generator]:
         return [generator for generator in (self._trainer.generator, *self._trainer.source.generators()) if generator]
@@ -124,14 +108,14 @@ class Checkpoint:
             with self._trainer.averaged():
                 reason = run.reason_to_stop([rule for rule in run.callbacks if getattr(rule, "reason", None) == reason])
         if self._random:  # only now, since callbacks may draw random numbers as they start
-            _set_random_state(self._random, run.X.device)
+            set_random_state(self._random, run.X.device)
         self.save(reason)  # what cannot be saved is refused now, and not after an epoch's work
         return reason
 
     def save(self, reason: str | None) -> None:
-        run, trainer, held = self._run, self._trainer, held_parameters(self._run.optimizer)
-        optimizer, average = run.optimizer.state_dict(), trainer.engine.average
-        if trainer.ranks.rank and trainer.exchange:  # what is averaged is the same as rank 0's
+        run, trainer, held = self._run, self._trainer, held_parameters(self._optimizer)
+        optimizer, average = self._optimizer.state_dict(), trainer.engine.average
+        if run.ranks.rank and trainer.exchange:  # what is averaged is the same as rank 0's
             shared = set(trainer.exchange.shared)
             optimizer["state"] = {
                 number: {name: value for name, value in own.items() if (number, name) not in shared}
@@ -144,9 +128,9 @@ class Checkpoint:
             "scheduler": self._scheduler and self._scheduler.state_dict(),
             "averaged": average.count if average else None,
             "counters": self._counters(),
-            "step_losses": run.step_losses[: None if reason else 0],
+            "step_losses": run.step_losses if reason else run.step_losses[:0],  # a stopping rule is asked again
             "generators": [generator.get_state() for generator in self._generators()],
-            "random": _random_state(run.X.device),
+            "random": random_state(run.X.device),
             "callbacks": {name: each.state() for name, each in zip(self._callback_names, run.callbacks, strict=True)},
         }
         content = {
@@ -157,21 +141,22 @@ class Checkpoint:
             "interval": trainer.exchange and trainer.exchange.interval,
             "reference": trainer.divergence.reference,
             "reason": reason,
-            "ranks": trainer.ranks.gather(tree_map_only(Tensor, Tensor.cpu, own)),  # or each would load on its own GPU
+            "ranks": run.ranks.gather(tree_map_only(Tensor, Tensor.cpu, own)),  # or each would load on its own GPU
         }
-        with trainer.ranks.together():
-            if trainer.ranks.rank == 0:
+        with run.ranks.together():
+            if run.ranks.rank == 0:
                 storage.write(self._path, KIND, content)
 
     def _resume(self, saved: Any) -> None:
-        run, trainer, held = self._run, self._trainer, held_parameters(self._run.optimizer)
+        run, trainer, held = self._run, self._trainer, held_parameters(self._optimizer)
         with storage.blaming(self._path):
-            own = saved["ranks"][min(trainer.ranks.rank, len(saved["ranks"]) - 1)]
+            own = saved["ranks"][min(run.ranks.rank, len(saved["ranks"]) - 1)]
             # The objects of a fit that was interrupted in this process have moved on with it, and may be used again.
-            differing, done = differences(self._settings, *own["settings"]), len(own["history"]["loss"])
+            differing = differences(self._settings, *own["settings"])
+            done = len(own["history"]["loss"])
         if differing:
             raise ValueError(f"{self._path} is the checkpoint of another fit: {differing}. To start afresh, delete it")
-        if len(own["optimizer"]["param_groups"]) != len(run.optimizer.param_groups):
+        if len(own["optimizer"]["param_groups"]) != len(self._optimizer.param_groups):
             raise ValueError(f"The fit in {self._path} gained a parameter group as it ran. Add it before resuming")
         if done > run.epochs:
             raise ValueError(f"{self._path} has {done} epochs behind it, more than the {run.epochs} asked for")
@@ -183,7 +168,7 @@ class Checkpoint:
                 p.requires_grad_(trained)  # a callback may have changed it
             first, state = saved["ranks"][0]["optimizer"]["state"], own["optimizer"]["state"]
             state = {number: first.get(number, {}) | entries for number, entries in state.items()}
-            run.optimizer.load_state_dict(own["optimizer"] | {"state": state})
+            self._optimizer.load_state_dict(own["optimizer"] | {"state": state})
             if self._scheduler:
                 self._scheduler.load_state_dict(_with_counters(own["scheduler"], self._scheduler.state_dict()))
             if saved["average"] is not None:
@@ -195,7 +180,10 @@ class Checkpoint:
                 generator.set_state(position)
             if trainer.exchange:
                 trainer.exchange.interval = saved["interval"]
-            self._settings, self._random, run.step_losses = own["settings"][0], own["random"], own["step_losses"]
+            self._settings = own["settings"][0]
+            self._random = own["random"]
+            run.step_losses = own["step_losses"]
             vars(run.history).update(own["history"], engine=trainer.engine.name, engine_reason=trainer.engine.reason)
-            trainer.divergence.reference, self._reason = saved["reference"], saved["reason"]
+            trainer.divergence.reference = saved["reference"]
+            self._reason = saved["reason"]
             self.callback_states = list(map(own["callbacks"].get, self._callback_names))

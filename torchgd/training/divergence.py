@@ -68,7 +68,8 @@ class DivergenceCheck:
     """
 
     def __init__(self, task: Task, ranks: Ranks) -> None:
-        self._task, self._ranks = task, ranks
+        self._task = task
+        self._ranks = ranks
         self.reference: float | None = None
         self._terms = 1  # how many rows' losses an epoch's loss adds up
         self._hardest: TensorRows | None = None  # a few rows of the latest epoch's chunk with the highest loss
@@ -81,7 +82,8 @@ class DivergenceCheck:
 
     def note_epoch(self, rows: int, first_loss: float | None) -> None:
         """An epoch over this many rows has ended. The fit's first epoch gives its first batch's loss for a row."""
-        self._terms, self._highest = 1 if self._task.criterion.mean else rows, -inf
+        self._terms = 1 if self._task.criterion.mean else rows
+        self._highest = -inf
         if first_loss is not None and not any(group.get("maximize") for group in self._task.optimizer.param_groups):
             self.reference = max(0.0, first_loss) * self._terms
 
@@ -142,10 +144,11 @@ def _runs_away(history: History, reference: float, finished: bool) -> bool:
     loss, lr = history.loss, history.lr
     if loss[-1] <= (FINAL_CLIMB if finished else CLIMB) * reference:
         return False
-    start = len(loss) - 1
+    start = len(loss) - 1  # of the latest unbroken rise
     while start > 0 and loss[start] > loss[start - 1]:
         start -= 1
-    epochs, low = len(loss) - 1 - start, max(loss[start], reference)
+    epochs = len(loss) - 1 - start
+    low = max(loss[start], reference)
     return (
         loss[-1] > LEAP * reference
         or (epochs >= CLIMB_EPOCHS and loss[-1] > CLIMB * low)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from torchgd.backends.operands import Batches, EpochKernel, WorkspaceCache
+from torchgd.backends.operands import Batches, WorkspaceCache
 from torchgd.training import eager
 from torchgd.training.closed_form import ClosedForm, Recognised, closed_form, recognise
 from torchgd.training.fused import FusedLoop, against_fusing, compiled_epoch
@@ -73,13 +73,13 @@ class Engine:
                 raise ValueError(f"The {task.engine} engine cannot run this fit: {form}. Use engine='auto'.")
             self._form, self._fused, self.reason = None, None, form
             return
-        epoch = (
-            "engine='eager' was asked for" if task.engine == "eager" else compiled_epoch(task, form, self._workspaces)
-        )
-        if isinstance(epoch, EpochKernel):
-            self._form, self._fused, self.reason = form, FusedLoop(task, form, epoch, previous), None
+        self._form, self._fused = form, None
+        if task.engine == "eager":
+            self.reason = "engine='eager' was asked for"
+        elif isinstance(epoch := compiled_epoch(task, form, self._workspaces), str):
+            self.reason = epoch
         else:
-            self._form, self._fused, self.reason = form, None, epoch or "no compiled loop suits this fit"
+            self._fused, self.reason = FusedLoop(task, form, epoch, previous), None
 
     def turn_to(self, rows: TensorRows, batch_size: int) -> None:
         """Take the next steps on these rows."""

@@ -17,10 +17,17 @@ Part: TypeAlias = tuple[Tensor, Tensor]
 
 
 class ModuleMeasures:
+    """Also the `Subject` of a run of `fit`, since it has the model and the tensors at hand."""
+
     def __init__(self, criterion: Criterion, data: Part, validation: Part | None, batch_size: int) -> None:
-        self._criterion, self.data, self.validation, self._batch_size = criterion, data, validation, batch_size
-        model = self._model = criterion.model
-        self.model_name, self.device = type(model).__name__, data[0].device.type
+        self._criterion = criterion
+        self._batch_size = batch_size
+        self.model = model = criterion.model
+        self.data = data
+        self.validation = validation
+        self.has_validation = validation is not None
+        self.model_name = type(model).__name__
+        self.device = data[0].device.type
         self.shape = (model.out_features, model.in_features) if isinstance(model, LinearModel | nn.Linear) else None
 
     @classmethod
@@ -29,8 +36,12 @@ class ModuleMeasures:
         held_out = validation and checked_rows(model, *validation).pair
         return cls(Criterion(model), checked_rows(model, *data).pair, held_out, len(data[1]))
 
+    @property
+    def measures(self) -> Self:
+        return self
+
     def checked(self, X: Data, y: Data) -> Part:
-        return checked_rows(self._model, X, y).pair
+        return checked_rows(self.model, X, y).pair
 
     def sample(self, rows: int) -> Part:
         return TensorRows(*self.data).sample(rows).pair
@@ -41,7 +52,7 @@ class ModuleMeasures:
     @torch.enable_grad()
     def gradient_norm(self, part: Part) -> float:
         """From the model's own `gradient`, or else autograd, which also follows an MLP's frozen or changed layers."""
-        model, criterion = self._model, self._criterion
+        model, criterion = self.model, self._criterion
         with evaluation_mode(model):
             gradient = None if criterion.function or isinstance(model, MLP) else getattr(model, "gradient", None)
             if callable(gradient):
@@ -54,11 +65,11 @@ class ModuleMeasures:
 
     def classified(self, part: Part) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
         X, y = part
-        if not isinstance(self._model, LinearModel) or y.is_floating_point():
+        if not isinstance(self.model, LinearModel) or y.is_floating_point():
             return None
         # One output has the classes −1 and +1.
-        true, predicted = (labels.flatten().long().clamp(min=0) for labels in (y, self._model.predict(X)))
+        true, predicted = (labels.flatten().long().clamp(min=0) for labels in (y, self.model.predict(X)))
         return true.cpu().numpy(), predicted.cpu().numpy()
 
     def parameters(self) -> dict[str, NDArray[np.float64]]:
-        return {name: parameter.detach().cpu().double().numpy() for name, parameter in self._model.named_parameters()}
+        return {name: parameter.detach().cpu().double().numpy() for name, parameter in self.model.named_parameters()}

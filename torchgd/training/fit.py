@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLR
 from torch.utils.data import DataLoader, Dataset
 
 from torchgd.formulas.losses import CollapsedWeightsWarning
-from torchgd.history import Callback, History, Run, StoppingRule, as_callbacks
+from torchgd.history import Callback, Clock, History, Run, StoppingRule, as_callbacks
 from torchgd.nn.inputs import Data
 from torchgd.runtime.ranks import ALONE, joined
 from torchgd.training.checkpoint import Checkpoint
@@ -67,8 +67,8 @@ def fit(
         model: one of `torchgd.nn`, any module with a method `loss(X, y)`, or any module at all with `loss`.
         optimizer: any `torch.optim.Optimizer` over the model's parameters.
         X, y: tensors or arrays; X may be sparse. They are moved to the model's device and dtype, and never rescaled.
-            A large `numpy.memmap` is streamed. Without y, X is a `TensorDataset`, `Prepared`, `Shards`, or an iterable
-            of (X, y) chunks such as a DataLoader, or a function that returns one; chunks train in their own order.
+            A large `numpy.memmap` is streamed. Without y, X is a `Dataset`, `Prepared`, `Shards`, or an iterable of
+            (X, y) chunks such as a DataLoader, or a function that returns one; chunks train in their own order.
         epochs: the limit on passes over the rows.
         batch_size: rows per step: None for all of them, 1 for stochastic descent. The last, short batch counts.
             "auto" is 64, or a DataLoader's own batches.
@@ -79,7 +79,7 @@ def fit(
         sample_weight: a factor on each row's loss. For "mean" they are scaled to average 1 over all the rows.
         clip_norm: before each step, scale the whole gradient down to at most this norm, as `clip_grad_norm_` does.
         average: end with the mean of the weights over all steps (True), or over those from this epoch on.
-        validation: (X, y), a `TensorDataset` or a DataLoader to evaluate after each epoch. It is read once, and kept.
+        validation: (X, y), a `Dataset` or a DataLoader to evaluate after each epoch. It is read once, and kept.
         scheduler: one of `torch.optim.lr_scheduler`, for this optimizer.
         scheduler_interval: "epoch" or "step"; the latter is the default for OneCycleLR and CyclicLR.
         stop: a stopping rule, a function of the `Run` that returns whether to stop, or a list of those.
@@ -103,22 +103,15 @@ def fit(
         >>> model.accuracy(X, y), history.stop_reason
         (1.0, 'epochs')
     """
-    if index(epochs) < 0 or index(average) < 0 or average > max(epochs, 1):
-        raise ValueError(
-            f"epochs must not be negative, nor average outside 0 to epochs, but they are {epochs} and {average}."
-        )
+    clock = Clock()
+    _check_options(optimizer, epochs, average, clip_norm, sync_every)
     if resume and checkpoint is None:
         raise ValueError("resume=True needs a checkpoint to resume from.")
-    if sync_every is not None and index(sync_every) < 1:
-        raise ValueError(f"sync_every must be at least 1, not {sync_every}.")
-    if clip_norm is not None and not clip_norm > 0:
-        raise ValueError(f"clip_norm must be above 0, or None, not {clip_norm}.")
-    if clip_norm is not None and not getattr(optimizer, "needs_gradient", True):
-        raise ValueError(f"{type(optimizer).__name__} takes no gradient, so clip_norm has nothing to clip.")
-    ranks, history = joined() if distributed else ALONE, History(engine)
-    run = Run(history, epochs, as_callbacks(callbacks, stop), ranks)
+    ranks = joined() if distributed else ALONE
+    watching = as_callbacks(callbacks, stop)
     per_step = _steps_per_batch(scheduler, scheduler_interval, optimizer)
-    batch_size = default_batch_size(X) if batch_size == "auto" else batch_size
+    if batch_size == "auto":
+        batch_size = default_batch_size(X)
     with ranks.together():
         criterion = Criterion(model, loss, reduction)
         check_optimizer(model, optimizer)
@@ -131,12 +124,24 @@ def fit(
         task = Task(criterion, optimizer, source.sample, source.batch_size, passes, engine, clip_norm)
         with ranks.together():
             chosen = Engine(task, scheduler if per_step else None)
-            run.validation = None if validation is None else validation_rows(model, validation)
-        history.engine, history.engine_reason = chosen.name, chosen.reason
-        run.model, run.optimizer, run.X, run.y = model, optimizer, task.rows.X, task.rows.y
-        run.rows, run.batch_size, run.reduction, run.seed = source.size, task.batch_size, reduction, seed
-        run.measures = ModuleMeasures(criterion, task.rows.pair, run.validation, task.batch_size)
+            held_out = None if validation is None else validation_rows(model, validation)
+        history = History(chosen.name, engine_reason=chosen.reason)
+        run = Run(
+            history=history,
+            subject=ModuleMeasures(criterion, task.rows.pair, held_out, task.batch_size),
+            callbacks=watching,
+            clock=clock,
+            epochs=epochs,
+            batch_size=task.batch_size,
+            rows=source.size,
+            optimizer=optimizer,
+            reduction=reduction,
+            seed=seed,
+            rank=ranks.rank,
+            ranks=ranks,
+        )
 
+        # What all the ranks of a fit must have in common, and a resumed fit with its checkpoint.
         settings: dict[str, object] = {
             "batch_size": batch_size,
             "reduction": reduction,
@@ -147,17 +152,19 @@ def fit(
         if distributed or checkpoint is not None:
             settings |= fit_settings(run, criterion.function)
         if distributed:
-            require_agreement(ranks, run, settings | {"checkpoint": checkpoint is not None})
+            require_agreement(run, optimizer, settings | {"checkpoint": checkpoint is not None})
         generator = _generator(seed) if shuffle and task.batch_size != source.size else None
-        trainer, file = Trainer(run, source, chosen, generator, ranks, sync_every), None
+        trainer = Trainer(run, source, chosen, generator, sync_every)
+        file = None
         if checkpoint is not None:
             settings |= {"shuffle": shuffle, "seed": seed, "scheduler_interval": "step" if per_step else "epoch"}
             file = Checkpoint(checkpoint, resume, trainer, scheduler, settings)
 
         for p in held_parameters(optimizer):
             p.grad = None
-        first_lr, states = current_lr(optimizer), file.callback_states if file else ()
-        with training_mode(model, optimizer), run.watched(states), chosen.uninterrupted.installed():
+        first_lr = current_lr(optimizer)
+        callback_states = file.callback_states if file else ()
+        with training_mode(model, optimizer), run.watched(callback_states), chosen.uninterrupted.installed():
             history.stop_reason = _run_epochs(trainer, None if per_step else scheduler, int(average), file)
     if history.stop_reason == "diverged":
         raise _divergence_error(trainer, first_lr)
@@ -172,6 +179,21 @@ def fit(
     return history
 
 
+def _check_options(
+    optimizer: Optimizer, epochs: int, average: int, clip_norm: float | None, sync_every: int | None
+) -> None:
+    if index(epochs) < 0 or index(average) < 0 or average > max(epochs, 1):
+        raise ValueError(
+            f"epochs must not be negative, nor average outside 0 to epochs, but they are {epochs} and {average}."
+        )
+    if clip_norm is not None and not clip_norm > 0:
+        raise ValueError(f"clip_norm must be above 0, or None, not {clip_norm}.")
+    if clip_norm is not None and not getattr(optimizer, "needs_gradient", True):
+        raise ValueError(f"{type(optimizer).__name__} takes no gradient, so clip_norm has nothing to clip.")
+    if sync_every is not None and index(sync_every) < 1:
+        raise ValueError(f"sync_every must be at least 1, not {sync_every}.")
+
+
 def _run_epochs(trainer: Trainer, scheduler: LRScheduler | None, average_from: int, file: Checkpoint | None) -> str:
     """Train from the epochs that the history holds on. Returns the reason for ending.
 
@@ -180,21 +202,20 @@ def _run_epochs(trainer: Trainer, scheduler: LRScheduler | None, average_from: i
         average_from: the first epoch (from 1) whose iterates are averaged; 0 for none.
     """
     run, history, engine = trainer.run, trainer.run.history, trainer.engine
-    watched = run.callbacks or run.validation or scheduler or engine.scheduler or average_from or file
-    editable = any(not isinstance(callback, StoppingRule) for callback in run.callbacks)
+    work_between_epochs = run.callbacks or run.validation or scheduler or engine.scheduler or average_from or file
+    may_change_the_fit = any(not isinstance(callback, StoppingRule) for callback in run.callbacks)
     reason = file.begin() if file else None
     while not reason and history.epochs < run.epochs:
-        if editable:
+        if may_change_the_fit:
             engine.keep_faithful()
-            history.engine, history.engine_reason = engine.name, engine.reason
         if history.epochs + 1 == average_from:
-            engine.average = Average(trained_parameters(run.optimizer))
-        if not trainer.train(1 if watched else run.epochs - history.epochs):
+            engine.average = Average(trained_parameters(engine.task.optimizer))
+        is_sound = trainer.train(1 if work_between_epochs else run.epochs - history.epochs)
+        history.engine, history.engine_reason = engine.name, engine.reason
+        if not is_sound:
             return "diverged"
-        with run.off_the_clock():
+        with run.clock.paused():
             with trainer.averaged():
-                if run.validation:
-                    run.validate()
                 reason = run.report()
             if isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step(_plateau_metric(scheduler, history))
@@ -218,7 +239,9 @@ def _plateau_metric(scheduler: ReduceLROnPlateau, history: History) -> float:
 
 
 def _generator(seed: int | None) -> torch.Generator:
-    return torch.Generator().manual_seed(int(torch.randint(1 << 62, (), device="cpu")) if seed is None else index(seed))
+    if seed is None:
+        seed = int(torch.randint(1 << 62, (), device="cpu"))
+    return torch.Generator().manual_seed(index(seed))
 
 
 def _steps_per_batch(scheduler: LRScheduler | None, interval: str | None, optimizer: Optimizer) -> bool:

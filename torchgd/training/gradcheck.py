@@ -4,16 +4,23 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from math import isfinite
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchgd.formulas.activations import Activation
+from torchgd.formulas.loss_options import ABSOLUTE
+from torchgd.formulas.losses import Loss
 from torchgd.nn import LinearModel
+from torchgd.nn.backpropagation import ForwardPass, forward_pass
 from torchgd.nn.inputs import Data, as_tensor, squared_lengths, targets_of
 from torchgd.optim import SGDM
-from torchgd.training.criterion import Criterion
+from torchgd.training.closed_form import form_of
+from torchgd.training.criterion import Criterion, LossFunction
 from torchgd.training.engine import Engine
 from torchgd.training.forks import safe_after_fork
 from torchgd.training.rows import TensorRows, checked_rows, cut
@@ -73,15 +80,16 @@ class GradientReport:
 
 
 @safe_after_fork()
-def gradcheck(model: nn.Module, X: Data, y: Data, *, seed: int = 0) -> GradientReport:
+def gradcheck(model: nn.Module, X: Data, y: Data, *, loss: LossFunction | None = None, seed: int = 0) -> GradientReport:
     """Compare the closed-form gradient, and the fused kernel's, with autograd and central differences.
 
     The check runs in float64 on a copy of the model and at most 128 of the rows: at the model's own weights, and at
     random ones that put rows on both sides of the margin, since at zero weights every hinge is active. Central
-    differences mean nothing at a kink, so their comparison leaves out the rows that lie on one.
+    differences mean nothing at a kink, of the loss or of a ReLU, so their comparison leaves out the rows on one.
 
     Args:
-        model: a module with `loss(X, y)` and `gradient(X, y)`.
+        model: a module with `loss(X, y)` and `gradient(X, y)`; or with `loss`, any chain that `fit` can fuse.
+        loss: as for `fit`.
         seed: of the rows, the random weights and the probes.
 
     Example:
@@ -89,30 +97,52 @@ def gradcheck(model: nn.Module, X: Data, y: Data, *, seed: int = 0) -> GradientR
         >>> gradcheck(LinearSVM(1), [[1.0], [2.0], [6.0], [8.0]], [0, 0, 1, 1]).ok
         True
     """
-    if not callable(getattr(model, "gradient", None)):
-        raise TypeError(f"{type(model).__name__} needs a method gradient(X, y) to be checked.")
+    if loss is None and not callable(getattr(model, "gradient", None)):
+        raise TypeError(f"{type(model).__name__} needs a method gradient(X, y) to be checked, or else pass loss=.")
     generator = torch.Generator().manual_seed(seed)
     rows = checked_rows(model, X, y)
     chosen = torch.randperm(len(rows), generator=generator, device="cpu")[:ROWS].to(rows.X.device)
-    device = "cpu" if rows.X.is_mps else rows.X.device  # which has no float64
+    device = torch.device("cpu") if rows.X.is_mps else rows.X.device  # which has no float64
     model = deepcopy(model).to(device).double().requires_grad_().eval()
     rows = checked_rows(model, rows[chosen].X, rows[chosen].y)
-    randomised = _randomised(model, rows, generator)
+    loss = None if loss is None else _in_float64(loss, device)
+    own, randomised = (Criterion(subject, loss, _reduction_of(loss)) for subject in (model, deepcopy(model)))
+    if loss is not None and isinstance(reason := form_of(own, rows), str):
+        raise ValueError(f"There is no closed-form gradient to check: {reason}.")
+    _randomise(randomised, rows, generator)
 
     # Errors are relative to the size of a gradient, which is zero at an optimum: single rows show its usual size.
     singles = [_autograd(randomised, rows[i : i + 1]) for i in range(min(len(rows), 8))]
+    singles = [gradient for gradient in singles if isfinite(_largest(gradient))]  # not a class of weight 0
     comparisons, notes = [], []
-    for weights, subject in (("own", model), ("random", randomised)):
-        expected = _autograd(subject, rows)
+    for weights, criterion in (("own", own), ("random", randomised)):
+        expected = _autograd(criterion, rows)
         scales = [_largest(gradients) for gradients in zip(expected, *singles, strict=True)]
-        for name, gradient in _gradients(subject, rows).items():
+        for name, gradient in _gradients(criterion, rows).items():
             errors = [_largest([g - e]) for g, e in zip(gradient, expected, strict=True)]
             comparisons.append(Comparison(weights, name, "autograd", _relative(errors, scales)))
-        smooth, note = _smooth_rows(subject, rows)
-        notes += [f"At {weights} weights, {note}."] if note else []
-        for name, errors in _difference_errors(subject, smooth, generator).items() if len(smooth) else ():
-            comparisons.append(Comparison(weights, name, "differences", _relative(errors, scales)))
+        smooth, note = _smooth_rows(criterion, rows)
+        if note:
+            notes.append(f"At {weights} weights, {note}.")
+        if len(smooth):
+            for name, errors in _difference_errors(criterion, smooth, generator).items():
+                comparisons.append(Comparison(weights, name, "differences", _relative(errors, scales)))
     return GradientReport(type(model).__name__, tuple(comparisons), tuple(notes))
+
+
+def _in_float64(loss: LossFunction, device: torch.device) -> LossFunction:
+    """The loss, with copies of any weights that it holds."""
+    if isinstance(loss, nn.Module):
+        return deepcopy(loss).to(device).double()
+    if isinstance(loss, partial):
+        tensors = {name: value for name, value in loss.keywords.items() if isinstance(value, Tensor)}
+        return partial(loss, **{name: tensor.to(device).double() for name, tensor in tensors.items()})
+    return loss
+
+
+def _reduction_of(loss: LossFunction | None) -> str:
+    own = loss.keywords.get("reduction") if isinstance(loss, partial) else getattr(loss, "reduction", None)
+    return "sum" if own == "sum" else "mean"
 
 
 def _largest(tensors: Sequence[Tensor]) -> float:
@@ -128,75 +158,141 @@ def _random_like(p: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randn(p.shape, generator=generator, dtype=p.dtype, device="cpu").to(p.device)
 
 
-def _targets(model: LinearModel, rows: TensorRows) -> Tensor:
-    return targets_of(model.labels(rows.y, len(rows)), model.out_features, model.weight.dtype)
+class _Layers(NamedTuple):
+    """A model's layers at work on some rows. They show where the kinks are, and how far a weight may be moved.
+
+    Attributes:
+        parameters: each layer's weight and then its bias.
+    """
+
+    parameters: Sequence[Tensor]
+    activations: Sequence[Activation]
+    forward: ForwardPass
+    loss: Loss
+    targets: Tensor
+
+    @property
+    def scales(self) -> list[float]:
+        """The size of each layer's scores. For the last layer the targets count too."""
+        *hidden, last = self.forward.scores
+        return [*(_largest([scores]) or 1.0 for scores in hidden), _largest([last, self.targets]) or 1.0]
+
+    @property
+    def beyond_margin(self) -> Tensor | None:
+        """How far each score is beyond the margin, if the loss has one."""
+        return None if self.loss.margin is None else self.targets * self.forward.scores[-1] - self.loss.margin
 
 
 @torch.no_grad()
-def _randomised(model: nn.Module, rows: TensorRows, generator: torch.Generator) -> nn.Module:
-    """A copy with random weights. A linear model's give scores of the targets' size, on both sides of its margin."""
-    model = deepcopy(model)
+def _layers(criterion: Criterion, rows: TensorRows) -> _Layers | None:
+    """None for a model that only has methods for its loss and its gradient."""
+    model = criterion.model
+    if isinstance(model, LinearModel) and not criterion.function:  # which may compute features of its own
+        targets = targets_of(model.labels(rows.y, len(rows)), model.out_features, torch.float64)
+        forward = ForwardPass(inputs=[model.features(rows.X)], scores=[model(rows.X)])
+        return _Layers((model.weight, model.bias), (), forward, model.objective, targets)
+    form = form_of(criterion, rows)
+    if isinstance(form, str):
+        return None
+    forward = forward_pass(form.parameters, form.activations, form.rows.X)
+    targets = targets_of(form.rows.y, form.outputs, torch.float64)
+    return _Layers(form.parameters, form.activations, forward, form.loss, targets)
+
+
+@torch.no_grad()
+def _randomise(criterion: Criterion, rows: TensorRows, generator: torch.Generator) -> None:
+    """Give the model random weights, with scores of the targets' size, on both sides of any margin."""
     for _ in range(100):
-        for p in model.parameters():
+        for p in criterion.model.parameters():
             p.copy_(_random_like(p, generator) / max(p.shape, default=1) ** 0.5)
-        if not isinstance(model, LinearModel):
-            break
-        targets = _targets(model, rows)
-        spread = float((model(rows.X) - model.bias).square().mean()) ** 0.5
-        model.weight.mul_(2 * (_largest([targets]) or 1.0) / (spread or 1.0))
-        margin = model.objective.margin
-        if margin is None or 0 < int((targets * model(rows.X) < margin).sum()) < targets.numel():
-            break
-    return model
+        layers = _layers(criterion, rows)
+        if layers is None:
+            return
+        wanted_spreads = [1.0] * len(layers.activations) + [2 * (_largest([layers.targets]) or 1.0)]
+        for number, wanted in enumerate(wanted_spreads):
+            weight, bias = layers.parameters[2 * number : 2 * number + 2]
+            spread = float((layers.forward.scores[number] - bias).square().mean()) ** 0.5
+            weight.mul_(wanted / (spread or 1.0))
+            layers = _layers(criterion, rows)
+            assert layers
+        beyond = layers.beyond_margin
+        if beyond is None or 0 < int((beyond < 0).sum()) < beyond.numel():
+            return
 
 
 @torch.enable_grad()
-def _autograd(model: nn.Module, rows: TensorRows) -> Sequence[Tensor]:
-    return torch.autograd.grad(Criterion(model)(rows), list(model.parameters()), materialize_grads=True)
+def _autograd(criterion: Criterion, rows: TensorRows) -> Sequence[Tensor]:
+    return torch.autograd.grad(criterion(rows), list(criterion.model.parameters()), materialize_grads=True)
 
 
-def _gradients(model: Any, rows: TensorRows) -> dict[str, Sequence[Tensor]]:
+def _engine_gradient(criterion: Criterion, rows: TensorRows, engine_name: str) -> list[Tensor] | None:
+    """The gradient that one of `fit`'s engines steps by; None if that engine does not take the fit."""
+    parameters = list(criterion.model.parameters())
+    # At its first step SGDM's velocity is the gradient itself, and at a rate of 0 the weights stay.
+    is_eager = engine_name == "eager"
+    optimizer = SGDM(parameters, lr=0.0, fused=False if is_eager else None)
+    engine = Engine(Task(criterion, optimizer, rows, len(rows), engine="eager" if is_eager else "auto"))
+    if engine.name != engine_name:
+        return None
+    engine.train(cut(len(rows), len(rows)))
+    return [optimizer.state[p]["momentum_buffer"] for p in parameters]
+
+
+def _gradients(criterion: Criterion, rows: TensorRows) -> dict[str, Sequence[Tensor]]:
     """The gradients under test, by name."""
-    gradients: dict[str, Sequence[Tensor]] = {"closed form": tuple(model.gradient(rows.X, rows.y))}
-    if [g.shape for g in gradients["closed form"]] != [p.shape for p in model.parameters()]:
-        raise ValueError(f"{type(model).__name__}.gradient must return one tensor for each parameter, of its shape.")
-    layouts = {} if rows.X.is_sparse_csr else {"fused, dense": rows.X}
-    if rows.X.is_cpu and isinstance(model, LinearModel):
-        layouts["fused, packed"] = as_tensor(rows.X.to_sparse(), "X")
-    for name, X in layouts.items():
-        # At its first step SGDM's velocity is the gradient itself, and at a rate of 0 the weights stay.
-        optimizer = SGDM(model.parameters(), lr=0.0)
-        engine = Engine(Task(Criterion(model), optimizer, TensorRows(X, rows.y), len(rows)))
-        if engine.name == "fused":
-            engine.train(cut(len(rows), len(rows)))
-            gradients[name] = [optimizer.state[p]["momentum_buffer"] for p in model.parameters()]
-    return gradients
+    model = criterion.model
+    gradients: dict[str, Sequence[Tensor] | None] = {}
+    if criterion.function:
+        gradients["closed form"] = _engine_gradient(criterion, rows, "eager")
+    else:
+        gradients["closed form"] = own = tuple(model.gradient(rows.X, rows.y))  # type: ignore[operator]
+        if [g.shape for g in own] != [p.shape for p in model.parameters()]:
+            raise ValueError(
+                f"{type(model).__name__}.gradient must return one tensor for each parameter, of its shape."
+            )
+    if not isinstance(form_of(criterion, rows), str):
+        if not rows.X.is_sparse_csr:
+            gradients["fused, dense"] = _engine_gradient(criterion, rows, "fused")
+        if rows.X.is_cpu:
+            matrix = rows.X if rows.X.dim() == 2 else rows.X.reshape(len(rows), -1)
+            sparse = TensorRows(as_tensor(matrix.to_sparse(), "X"), rows.y)
+            gradients["fused, packed"] = _engine_gradient(criterion, sparse, "fused")
+    return {name: gradient for name, gradient in gradients.items() if gradient is not None}
 
 
-@torch.no_grad()
-def _score_scale(model: LinearModel, rows: TensorRows) -> float:
-    return _largest([model(rows.X), _targets(model, rows)]) or 1.0
+def _on_a_kink(layers: _Layers) -> Tensor:
+    """For each row, whether a probe could move it across a kink of the loss or of an activation."""
+    *hidden_scores, scores = layers.forward.scores
+    *hidden_clearances, clearance = (KINK_CLEARANCE * scale for scale in layers.scales)
+    loss, targets, beyond = layers.loss, layers.targets, layers.beyond_margin
+    if loss.tied and not loss.curvature:  # its kinks are where two outputs tie
+        tilt = clearance * torch.arange(scores.shape[1], device=scores.device)
+        near = (loss.slope(scores + tilt, targets) - loss.slope(scores - tilt, targets)).abs() >= 0.5
+    elif beyond is not None:
+        near = beyond.abs() <= clearance
+    elif loss is ABSOLUTE:
+        near = (scores - targets).abs() <= clearance
+    else:
+        near = torch.zeros_like(scores, dtype=torch.bool)
+    rows = near.any(1)
+    for activation, z, hidden_clearance in zip(layers.activations, hidden_scores, hidden_clearances, strict=True):
+        if activation.name in ("relu", "leaky_relu"):
+            rows |= (z.abs() <= hidden_clearance).any(1)
+    return rows
 
 
-@torch.no_grad()
-def _smooth_rows(model: nn.Module, rows: TensorRows) -> tuple[TensorRows, str | None]:
-    """The rows that no probe moves across a kink, and a note on where the rows lie."""
-    if not isinstance(model, LinearModel):
-        return rows, None
-    if model.objective.tied and not model.objective.curvature:  # its kinks are where two outputs tie
-        scores, targets, slope = model(rows.X), _targets(model, rows), model.objective.slope
-        tilt = KINK_CLEARANCE * _score_scale(model, rows) * torch.arange(model.out_features, device=scores.device)
-        clear = ((slope(scores + tilt, targets) - slope(scores - tilt, targets)).abs() < 0.5).all(1)
-        note = None if clear.all() else f"differences leave out {int((~clear).sum())} row(s) on a kink"
-        return rows[clear.nonzero()[:, 0]], note
-    if model.objective.margin is None:
-        return rows, None
-    beyond = _targets(model, rows) * model(rows.X) - model.objective.margin
-    clear = (beyond.abs() > KINK_CLEARANCE * _score_scale(model, rows)).all(1)
-    note = f"{int((beyond < 0).sum())} of {beyond.numel()} scores are inside the margin"
-    if not clear.all():
-        note += f"; differences leave out {int((~clear).sum())} row(s) on the kink"
-    return rows[clear.nonzero()[:, 0]], note
+def _smooth_rows(criterion: Criterion, rows: TensorRows) -> tuple[TensorRows, str]:
+    """The rows that no probe moves across a kink, and any note on where the rows lie."""
+    layers = _layers(criterion, rows)
+    if layers is None:
+        return rows, ""
+    notes = []
+    beyond, left_out = layers.beyond_margin, _on_a_kink(layers)
+    if beyond is not None:
+        notes.append(f"{int((beyond < 0).sum())} of {beyond.numel()} scores are inside the margin")
+    if left_out.any():
+        notes.append(f"differences leave out {int(left_out.sum())} row(s) on {'a' if beyond is None else 'the'} kink")
+    return rows[(~left_out).nonzero()[:, 0]], "; ".join(notes)
 
 
 def _probes(p: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
@@ -209,21 +305,31 @@ def _probes(p: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
         yield mixture / mixture.norm()
 
 
+def _step_sizes(criterion: Criterion, rows: TensorRows) -> dict[Tensor, float]:
+    """How far each parameter is moved along a probe."""
+    steps: dict[Tensor, float] = {p: STEP * max(1.0, _largest([p])) for p in criterion.model.parameters()}
+    if layers := _layers(criterion, rows):
+        for number, (inputs, scale) in enumerate(zip(layers.forward.inputs, layers.scales, strict=True)):
+            weight, bias = layers.parameters[2 * number : 2 * number + 2]
+            longest_row = _largest([squared_lengths(inputs)]) ** 0.5
+            steps[weight] = STEP * scale / (longest_row or 1.0)
+            steps[bias] = STEP * scale
+    return steps
+
+
 @torch.no_grad()
-def _difference_errors(model: nn.Module, rows: TensorRows, generator: torch.Generator) -> dict[str, list[float]]:
+def _difference_errors(criterion: Criterion, rows: TensorRows, generator: torch.Generator) -> dict[str, list[float]]:
     """For each gradient and parameter, the most that a slope differs from (f(p + hξ) − f(p − hξ))/2h."""
-    gradients, loss = _gradients(model, rows), Criterion(model)
+    gradients, steps = _gradients(criterion, rows), _step_sizes(criterion, rows)
     errors: dict[str, list[float]] = {name: [] for name in gradients}
-    for i, p in enumerate(model.parameters()):
-        start, misses = p.clone(), defaultdict(list)
-        step = STEP * (_score_scale(model, rows) if isinstance(model, LinearModel) else max(1.0, _largest([p])))
-        if isinstance(model, LinearModel) and p is model.weight:
-            step /= _largest([squared_lengths(model.features(rows.X))]) ** 0.5 or 1.0  # the longest row
+    for i, p in enumerate(criterion.model.parameters()):
+        start, step = p.clone(), steps[p]
+        misses = defaultdict(list)
         for probe in _probes(p, generator):
             values = []
             for sign in (1, -1):
                 p.copy_(start + sign * step * probe)
-                values.append(loss(rows))
+                values.append(criterion(rows))
             for name, gradient in gradients.items():
                 misses[name].append((gradient[i] * probe).sum() - (values[0] - values[1]) / (2 * step))
         p.copy_(start)

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchgd.history import Run
-from torchgd.runtime.ranks import Ranks
 from torchgd.training.criterion import bare_function, has_hooks
 from torchgd.training.snapshots import trained_parameters
 from torchgd.training.stopping import Patient
@@ -62,7 +61,7 @@ def fit_settings(run: Run, loss: object) -> dict[str, object]:
         for name, layer in run.model.named_modules()
     }
     parameters = {
-        name: f"{list(p.shape)} of {p.dtype}" + ", frozen" * (not p.requires_grad)
+        name: f"{list(p.shape)} of {p.dtype}" + ("" if p.requires_grad else ", frozen")
         for name, p in run.model.named_parameters()
     }
     rules = [_described(rule, asdict(rule)) for rule in run.callbacks if isinstance(rule, Patient)]
@@ -97,12 +96,16 @@ def differences(ours: Mapping[str, str], *theirs: Mapping[str, str]) -> str:
     return "; ".join(told) + (f"; and {len(names) - SHOWN} more" if len(names) > SHOWN else "")
 
 
-def require_agreement(ranks: Ranks, run: Run, settings: Mapping[str, object]) -> None:
+def require_agreement(run: Run, optimizer: Optimizer, settings: Mapping[str, object]) -> None:
     """Ranks that differed in these would wait for each other for ever, or average what does not belong together."""
-    trained = set(trained_parameters(run.optimizer))
-    optimizer = type(run.optimizer).__name__, [name for name, p in run.model.named_parameters() if p in trained]
-    more = {"epochs": run.epochs, "validation": run.validation is not None, "optimizer": optimizer}
-    first, *others = ranks.gather(by_name({**settings, **more}))
+    trained = set(trained_parameters(optimizer))
+    trained_names = [name for name, p in run.model.named_parameters() if p in trained]
+    more = {
+        "epochs": run.epochs,
+        "validation": run.validation is not None,
+        "optimizer": (type(optimizer).__name__, trained_names),
+    }
+    first, *others = run.ranks.gather(by_name({**settings, **more}))
     for rank, own in enumerate(others, 1):
         if differing := differences(first, own):
             raise ValueError(f"Rank 0 (here) and rank {rank} (there) were given different fits: {differing}")

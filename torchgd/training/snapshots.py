@@ -40,7 +40,8 @@ class Snapshot:
     """A model's parameters and buffers, and the optimizer's state if one is given, as they are now."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None = None) -> None:
-        self._model, self._optimizer = model, optimizer
+        self._model = model
+        self._optimizer = optimizer
         self._state = {} if optimizer is None else optimizer.state
         self.values = [_copied(tensor) for tensor in tensors_of(self._model)]
         self._saved = {p: {name: _copied(value) for name, value in own.items()} for p, own in self._state.items()}

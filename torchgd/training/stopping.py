@@ -92,13 +92,14 @@ class WeightsSettled(Patient):
 
     @staticmethod
     def _weights(run: Run) -> torch.Tensor:
-        return torch.cat([p.detach().flatten() for p in trained_parameters(run.optimizer)])
+        parameters = trained_parameters(run.optimizer) if run.optimizer else run.model.parameters()
+        return torch.cat([p.detach().flatten() for p in parameters])
 
     def holds(self, run: Run) -> bool:
         before, self._before = self._before, self._weights(run)
-        return before.shape == self._before.shape and bool(
-            (self._before - before.to(self._before.device)).abs().max() <= self.tol
-        )
+        if before.shape != self._before.shape:  # a callback has frozen or unfrozen a parameter
+            return False
+        return bool((self._before - before.to(self._before.device)).abs().max() <= self.tol)
 
 
 @dataclass

@@ -1,10 +1,10 @@
 """What every source of rows offers."""
 
 import zlib
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import index
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from torchgd.backends.operands import Batches
 from torchgd.nn.base import ScoringModel, total
+from torchgd.nn.inputs import Data, as_tensor
 from torchgd.runtime.ranks import Ranks
 from torchgd.training.rows import TensorRows, checked_rows
 from torchgd.training.sources.ahead import read_ahead
@@ -109,13 +110,14 @@ class Source:
         wanted = by_default if self.options.prefetch is None else self.options.prefetch
         return read_ahead(chunks, next(self.options.model.parameters()).device) if wanted else chunks
 
-    def checked_chunk(self, chunk: Any, name: str) -> TensorRows | None:
+    def checked_chunk(self, chunk: object, name: str) -> TensorRows | None:
         """A user's chunk as rows; None if it has none."""
         if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
             raise TypeError(f"Each chunk must be (X, y) or (X, y, sample_weight), but {name} is {chunk!r:.60}.")
         if all(np.shape(part)[:1] == (0,) for part in chunk[:2]):
             return None
         try:
+            require_floating_weights(chunk, "a chunk")
             rows = checked_rows(self.options.model, *chunk)
         except (ValueError, TypeError) as error:
             raise type(error)(f"In {name}: {error}") from None
@@ -129,7 +131,22 @@ class Source:
         return rows
 
 
-def given_fingerprint(data: Any) -> dict[str, object] | None:
+def require_floating_weights(parts: Sequence[Data], name: str) -> None:
+    """Datasets often give each row's index after X and y, and that must not pass for its weight."""
+    if len(parts) == 3 and parts[2] is not None and not as_tensor(parts[2], "sample_weight").is_floating_point():
+        raise TypeError(
+            f"The third part of {name} is not floating-point, so it may be either the rows' weights or their indices. "
+            "Give weights as floats, or leave indices out."
+        )
+
+
+def set_epoch(data: object, epoch: int) -> None:
+    """Tell a sampler or a dataset the epoch (from 0), if it wants to know."""
+    if callable(method := getattr(data, "set_epoch", None)):
+        method(epoch)
+
+
+def given_fingerprint(data: object) -> dict[str, object] | None:
     """The name that the user gave the data, if any."""
     name = getattr(data, "fingerprint", None)
     if not isinstance(name, str | None):
@@ -147,9 +164,13 @@ def checksums(pieces: Iterable[TensorRows]) -> dict[str, int]:
     for rows in pieces:
         sums["number of rows"] += len(rows)
         X = rows.X
-        parts = [X.crow_indices().long(), X.col_indices().long(), X.values()] if X.is_sparse_csr else [X]
-        for name, tensor in [*(("X", part) for part in parts), ("y", rows.y), ("sample_weight", rows.weights)]:
-            if tensor is not None:
-                key = f"checksum of {name}"
+        parts = {
+            "X": [X.crow_indices().long(), X.col_indices().long(), X.values()] if X.is_sparse_csr else [X],
+            "y": [rows.y],
+            "sample_weight": [] if rows.weights is None else [rows.weights],
+        }
+        for name, tensors in parts.items():
+            key = f"checksum of {name}"
+            for tensor in tensors:
                 sums[key] = zlib.crc32(bytes_of(tensor), sums.get(key, 0))
     return sums

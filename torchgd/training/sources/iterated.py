@@ -4,20 +4,20 @@ import zlib
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchgd.nn import LinearModel
+from torchgd.nn.inputs import Data
 from torchgd.training.rows import TensorRows, cut, joined
-from torchgd.training.sources.base import Chunk, Chunks, ReadOptions, Source, bytes_of, given_fingerprint
+from torchgd.training.sources.base import Chunk, Chunks, ReadOptions, Source, bytes_of, given_fingerprint, set_epoch
 
 # Small chunks are joined until they have this many numbers or rows, so that compiled code has work worth a call.
 JOINED_NUMBERS, JOINED_ROWS = 1 << 20, 1 << 14
 
 
-def _form(rows: TensorRows) -> list[Any]:
+def _form(rows: TensorRows) -> list[object]:
     return [(tensor.layout, tensor.dtype, tensor.shape[1:]) for tensor in rows.tensors]
 
 
@@ -35,17 +35,18 @@ def _row_checksums(rows: TensorRows) -> Iterator[int]:
 class Iterated(Source):
     """Batches run across the chunks' ends, so the result does not depend on how the rows were cut."""
 
-    def __init__(self, options: ReadOptions, data: Any) -> None:
+    def __init__(self, options: ReadOptions, data: Data) -> None:
         if isinstance(data, Iterator) and not options.single_pass:
             raise TypeError(
                 f"A {type(data).__name__} can be read only once, and this needs its chunks again. Pass the "
                 "generator's function without calling it, a list, a DataLoader, or another object with __iter__."
             )
-        self.options, self._data = options, data
+        self.options = options
+        self._data = data
         self._unread: Generator[TensorRows, None, None] | None = self._opened(0)
         self.sample = next(self._unread)
 
-    def _owners(self) -> list[Any]:
+    def _owners(self) -> list[object]:
         return [self._data, *(getattr(self._data, name, None) for name in ("sampler", "dataset"))]
 
     def generators(self) -> list[torch.Generator]:
@@ -54,8 +55,7 @@ class Iterated(Source):
 
     def _received(self, epoch: int) -> Iterator[TensorRows]:
         for owner in self._owners():
-            if callable(set_epoch := getattr(owner, "set_epoch", None)):
-                set_epoch(epoch)
+            set_epoch(owner, epoch)
         empty = True
         for number, chunk in enumerate(self._data if hasattr(self._data, "__iter__") else self._data()):
             if rows := self.checked_chunk(chunk, f"chunk {number}"):
@@ -78,11 +78,13 @@ class Iterated(Source):
                 yield joined(waiting)
                 waiting, count, numbers = [], 0, 0
             waiting.append(rows)
-            count, numbers = count + len(rows), numbers + rows.entries
+            count += len(rows)
+            numbers += rows.entries
             if count >= batch_size and (numbers >= JOINED_NUMBERS or count >= JOINED_ROWS):
-                both, whole = joined(waiting), count - count % batch_size
-                waiting, count, numbers = [both[whole:]] * (whole < count), count - whole, 0
-                yield both[:whole]
+                ready, left_over = joined(waiting), count % batch_size
+                waiting = [ready[count - left_over :]] if left_over else []
+                yield ready[: count - left_over]
+                count, numbers = left_over, 0
         if waiting:
             yield joined(waiting)
 
@@ -119,7 +121,8 @@ class Iterated(Source):
                 source = Iterated(self.options, every_row)
             count = checksum = 0
             for rows in source._pieces(0):
-                count, checksum = count + len(rows), checksum + sum(_row_checksums(rows))
+                count += len(rows)
+                checksum += sum(_row_checksums(rows))
         return {"number of rows": count, "checksum of the chunks (which a `fingerprint` attribute replaces)": checksum}
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import mmap
 from collections import deque
 from collections.abc import Mapping
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -44,19 +45,22 @@ class MemoryMapped(Source):
     rows: TensorRows  # where X must be copied, only its shape is true
 
     def __init__(self, options: ReadOptions, X: NDArray[Any], y: Data, sample_weight: Data) -> None:
-        self.options, self._X, self._map = options, np.asarray(X), _map_of(X)
+        self.options = options
+        self._X = np.asarray(X)
+        self._map = _map_of(X)
         first = checked_features(options.model, self._X[:1])
         self._in_place = X.flags.c_contiguous and X.flags.aligned and first.data_ptr() == X.ctypes.data
         features = as_tensor(self._X, "X") if self._in_place else first.expand(len(X), *first.shape[1:])
         self.rows = labelled(options.model, features, y, sample_weight)
         row_bytes = max(first.nbytes, _row_bytes(X)) + 16  # with the row's place in the order
-        self._block, self._unchecked = max(1, BLOCK_BYTES // row_bytes), True
+        self._block = max(1, BLOCK_BYTES // row_bytes)  # rows
+        self._unchecked = True  # the first epoch looks for NaN
         starts = self._windows(torch.Generator().manual_seed(0))[0]
         self.sample = self._copied(self._indices(starts, max(1, self._block // SAMPLE_SHARE)))
 
     def _windows(self, generator: torch.Generator | None) -> list[NDArray[np.int64]]:
         """The first row of each block of each window."""
-        count = -(-len(self._X) // (self._block * BLOCKS))
+        count = ceil(len(self._X) / (self._block * BLOCKS))
         if generator:
             blocks = torch.rand(BLOCKS, count, generator=generator, device="cpu").argsort(dim=1, stable=True).numpy()
             blocks = (blocks + count * np.arange(BLOCKS)[:, None]).T
@@ -96,13 +100,15 @@ class MemoryMapped(Source):
             block.reshape(-1)[:: mmap.PAGESIZE // block.itemsize].max()
 
     def _chunks(self, generator: torch.Generator | None) -> Chunks:
-        batch_size, left = self.options.batch_size or 1, np.empty(0, np.int64)
+        batch_size = self.options.batch_size or 1
+        left = np.empty(0, np.int64)  # the rows after a window's last whole batch, which go on to the next
         held: deque[NDArray[np.int64]] = deque()
         windows = self._windows(generator)
         for starts in windows:
             if self._in_place:
-                for start in held.popleft().tolist() if len(held) == 2 else ():  # the other may be training
-                    self._release(start, start + self._block)
+                if len(held) == 2:  # the newer window may still be training
+                    for start in held.popleft().tolist():
+                        self._release(start, start + self._block)
                 for start in starts.tolist():
                     self._fetch(start)
                 held.append(starts)

@@ -24,7 +24,8 @@ class InMemory(Source):
     """All the rows as one chunk, which may hold the steps of several epochs."""
 
     def __init__(self, options: ReadOptions, rows: TensorRows) -> None:
-        self.options, self.sample, self.rows = options, rows, rows
+        self.options = options
+        self.sample = self.rows = rows
         ahead = not (rows.X.is_cpu or options.single_pass) and len(rows) >= FEWEST_ROWS
         self._ahead = OrdersAhead(rows.X.device) if ahead else None
 
