@@ -23,6 +23,11 @@ RULES = {
     "adagrad without eps": ("Adagrad", {"eps": 0}),
     "adam": ("Adam", {"weight_decay": 0.01}),
     "adamw": ("AdamW", {"amsgrad": True, "weight_decay": 0.1}),
+    "rmsprop": ("RMSprop", {"momentum": 0.5, "centered": True}),
+    "adadelta": ("Adadelta", {"weight_decay": 0.01}),
+    "nadam": ("NAdam", {"momentum_decay": 0.5}),
+    "radam": ("RAdam", {"betas": (0.8, 0.9), "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    "adamax": ("Adamax", {}),
 }
 
 
@@ -75,6 +80,19 @@ def test_a_scheduler_at_each_step(back_end):
         return {"scheduler": torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)}
 
     compare_with_autograd(back_end, "hinge", "sgdm", *data(20, 5, 2), 2, 4, extra=cycle)
+
+
+@pytest.mark.parametrize("rule", ["rmsprop", "adadelta", "nadam", "radam", "adamax"])
+def test_the_other_rules(back_end, rule):
+    engine = compare_with_autograd(back_end, "hinge", rule, *data(14, 5, 2), 2, 4)
+    assert engine == ("fused" if back_end.fused else "eager")
+
+
+def test_a_product_follows_a_scheduled_momentum(back_end):
+    def cycle(model, optimizer):
+        return {"scheduler": torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=6)}
+
+    compare_with_autograd(back_end, "hinge", "nadam", *data(12, 5, 2), 2, 4, extra=cycle)
 
 
 @pytest.mark.parametrize("frozen", ["weight", "bias"])

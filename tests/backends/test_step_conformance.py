@@ -19,6 +19,11 @@ RULES = {
     "nesterov": ("SGD", {"momentum": 0.8, "nesterov": True, "maximize": True}),
     "adagrad": ("Adagrad", {"lr_decay": 0.2, "initial_accumulator_value": 0.1, "weight_decay": 0.1, "eps": 0.01}),
     "adamw": ("AdamW", {"betas": (0.8, 0.9), "weight_decay": 0.1, "eps": 0.01}),
+    "rmsprop": ("RMSprop", {"alpha": 0.9, "momentum": 0.5, "centered": True, "eps": 0.01}),
+    "adadelta": ("Adadelta", {"rho": 0.8, "weight_decay": 0.1, "eps": 0.01}),
+    "nadam": ("NAdam", {"momentum_decay": 2.0, "weight_decay": 0.1, "decoupled_weight_decay": True, "eps": 0.01}),
+    "radam": ("RAdam", {"betas": (0.8, 0.9), "eps": 0.01}),
+    "adamax": ("Adamax", {"betas": (0.8, 0.9), "eps": 0.01}),
 }
 # A half-precision parameter is its exact value, rounded once.
 TOLERANCES = {

@@ -24,9 +24,15 @@ RULES = {
     "sgdm": ("SGD", {"momentum": 0.9, "dampening": 0.1}),
     "adagrad": ("Adagrad", {"lr_decay": 0.1}),
     "adamw": ("AdamW", {"betas": (0.8, 0.9)}),
+    "rmsprop": ("RMSprop", {"momentum": 0.5, "centered": True, "alpha": 0.9, "eps": 0.01}),
+    "adadelta": ("Adadelta", {"eps": 0.1}),
+    "nadam": ("NAdam", {"momentum_decay": 0.5}),
+    "radam": ("RAdam", {"betas": (0.8, 0.9)}),
+    "adamax": ("Adamax", {}),
 }
 each_rule = pytest.mark.parametrize(("name", "options"), RULES.values(), ids=RULES)
-NAMES = ("SGD", "Adagrad", "Adam", "AdamW")
+FUSED_IN_TORCH = ("SGD", "Adagrad", "Adam", "AdamW")
+NAMES = (*FUSED_IN_TORCH, "RMSprop", "Adadelta", "NAdam", "RAdam", "Adamax")
 INFOS = [info for info in common.optim_db if info.name in NAMES]
 
 
@@ -57,7 +63,11 @@ def test_arguments_and_groups_are_torchs(name):
         arguments = [(a.name, a.kind, a.default) for a in inspect.signature(kind).parameters.values()]
         return arguments, kind(network().named_parameters()).state_dict()["param_groups"]
 
-    assert described(optim) == described(torch.optim)
+    arguments, groups = described(torch.optim)
+    if name not in FUSED_IN_TORCH:
+        arguments.append(("fused", inspect.Parameter.KEYWORD_ONLY, None))
+        groups[0]["fused"] = None
+    assert described(optim) == (arguments, groups)
 
 
 @pytest.mark.parametrize("mode", [{}, {"fused": True}, {"fused": False}, {"foreach": True}], ids=str)
@@ -98,10 +108,13 @@ def test_torchs_own_error_cases(name, case):
     ("name", "options"),
     [
         *[(name, o) for name in NAMES for o in ({"lr": -1}, {"weight_decay": -1})],
-        *[(name, {"fused": True, flag: True}) for name in NAMES for flag in ("foreach", "differentiable")],
+        *[(name, {"fused": True, flag: True}) for name in FUSED_IN_TORCH for flag in ("foreach", "differentiable")],
         ("SGD", {"nesterov": True}),
         ("Adagrad", {"eps": -1}),
-        ("Adam", {"eps": -1}),
+        *[(name, {"eps": -1}) for name in NAMES[2:]],
+        *[(name, {"betas": (0.9, 1.0)}) for name in ("NAdam", "RAdam", "Adamax")],
+        ("RMSprop", {"alpha": -1}),
+        ("Adadelta", {"rho": 2}),
         ("Adagrad", {"initial_accumulator_value": -1}),
     ],
 )
@@ -155,6 +168,20 @@ def test_state_moves_in_mid_training(name, options, libraries):
     )
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_state_that_lacks_settings_or_tensors_for_its_scalars_gets_the_defaults(name):
+    model, twin = network(), network()
+    old = getattr(torch.optim, name)(model.parameters(), lr=0.05)
+    train(model, old)
+    saved = deepcopy(old.state_dict())
+    saved["param_groups"] = [{"lr": 0.05, "params": saved["param_groups"][0]["params"]}]
+    for state in saved["state"].values():
+        state.update({key: value.item() for key, value in state.items() if value.dim() == 0})
+    optimizer = getattr(optim, name)(model.parameters(), maximize=True, weight_decay=0.5)
+    optimizer.load_state_dict(saved)
+    assert_close(train(model, optimizer), train(twin, getattr(torch.optim, name)(twin.parameters(), lr=0.05), 6))
+
+
 @each_rule
 @pytest.mark.parametrize("duplicate", [deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))])
 def test_a_copy_goes_on_alike_and_apart(name, options, duplicate):
@@ -184,7 +211,7 @@ def test_groups_added_later_and_parameters_that_come_and_go(name, options):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["SGD", "Adam"])
+@pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop", "NAdam"])
 def test_one_cycle_moves_the_momentum_too(name):
     def program(kind):
         model = network()

@@ -22,6 +22,8 @@ class Operands(NamedTuple):
         state: a list for each state tensor of the rule, and in half precision one more for the carries.
         counters: each parameter's count of steps taken, which the back end advances; or empty, and then
         t: is the step number of them all.
+        products: each parameter's product of the rule's factors, if it has any. The back end advances these too, and
+            puts them in the place of the last setting.
     """
 
     params: list[Tensor]
@@ -29,12 +31,15 @@ class Operands(NamedTuple):
     state: list[list[Tensor]]
     counters: list[Tensor]
     t: int
+    products: list[Tensor]
 
     def addresses(self) -> list[list[int]]:
-        """Rows of the sizes in real numbers, then the addresses of the counters (or 0), parameters and state."""
+        """The sizes in real numbers, then the addresses of the counters and products (or 0), parameters and state."""
         sizes = [p.numel() * (2 if p.is_complex() else 1) for p in self.params]
         counters = [counter.data_ptr() for counter in self.counters] or [0] * len(sizes)
-        return [sizes, counters, *([tensor.data_ptr() for tensor in row] for row in (self.params, *self.state))]
+        products = [product.data_ptr() for product in self.products] or [0] * len(sizes)
+        tensors = [[tensor.data_ptr() for tensor in row] for row in (self.params, *self.state)]
+        return [sizes, counters, products, *tensors]
 
 
 class Memo:

@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchgd.formulas import rules
-from torchgd.optim.base import Group, RuleOptimizer, require_non_negative
+from torchgd.optim.base import RuleOptimizer
+from torchgd.optim.settings import Group, require_non_negative
 
 
 class Adagrad(RuleOptimizer):

@@ -7,7 +7,8 @@ from torch.optim.optimizer import ParamsT
 
 from torchgd.formulas import rules
 from torchgd.formulas.operations import Number
-from torchgd.optim.base import Group, RuleOptimizer, require_non_negative
+from torchgd.optim.base import RuleOptimizer
+from torchgd.optim.settings import Group, require_betas, require_non_negative, with_betas
 
 
 class Adam(RuleOptimizer):
@@ -22,7 +23,7 @@ class Adam(RuleOptimizer):
         eps: keeps the divisor above zero.
         weight_decay: adds weight_decay·p to g.
         amsgrad: divide by the largest v so far.
-        capturable: keep the step count on the parameter's device.
+        capturable: keep the step count on the parameter's device, so that a CUDA graph can advance it.
         decoupled_weight_decay: decay as `AdamW` does.
         foreach, maximize, differentiable, fused: as for `SGD`.
 
@@ -53,26 +54,19 @@ class Adam(RuleOptimizer):
         decoupled_weight_decay: bool = False,
     ) -> None:
         require_non_negative({"epsilon value": eps})
-        for i, beta in enumerate(betas):
-            if isinstance(beta, Tensor) and beta.numel() != 1:
-                raise ValueError(f"Tensor betas[{i}] must be 1-element")
-            if not 0 <= beta < 1:
-                raise ValueError(f"Invalid beta parameter at index {i}: {beta}")
-        if isinstance(betas[0], Tensor) != isinstance(betas[1], Tensor):
-            raise ValueError("betas must be either both floats or both Tensors")
+        require_betas(betas)
         settings = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
         variant = {"amsgrad": amsgrad, "decoupled_weight_decay": decoupled_weight_decay, "capturable": capturable}
         options = {"foreach": foreach, "maximize": maximize, "differentiable": differentiable, "fused": fused}
         super().__init__(params, settings | variant | options)
 
     def rule(self, group: Group) -> rules.Rule:
-        if group.get("decoupled_weight_decay"):
+        if group["decoupled_weight_decay"]:
             return rules.AMSGRADW if group["amsgrad"] else rules.ADAMW
         return rules.AMSGRAD if group["amsgrad"] else rules.ADAM
 
     def settings(self, group: Group) -> Mapping[str, Number]:
-        beta1, beta2 = group["betas"]
-        return {**group, "beta1": beta1, "beta2": beta2}
+        return with_betas(group)
 
 
 class AdamW(Adam):

@@ -5,9 +5,11 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
@@ -16,7 +18,8 @@ from torchgd.backends.memory import is_freed
 from torchgd.backends.precision import working_dtype
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Rule, Update
-from torchgd.optim.plan import CARRY, COUNTER, Group, Plan, counter_device, state_names
+from torchgd.optim.plan import CARRY, COUNTER, Plan, counter_device, state_names
+from torchgd.optim.settings import Group, declared_arguments, declared_defaults, names_read, require_non_negative
 
 COMMON = {"weight_decay": 0, "maximize": False, "foreach": None, "differentiable": False, "fused": None}
 
@@ -30,14 +33,7 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     )
 
 
-def require_non_negative(values: dict[str, Number]) -> None:
-    """Refuse a negative or NaN setting, in torch.optim's words."""
-    for name, value in values.items():
-        if not value >= 0:
-            raise ValueError(f"Invalid {name}: {value}")
-
-
-def _observed_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
+def _with_hooks_if_any(step: Callable[..., Any]) -> Callable[..., Any]:
     """torch's wrapper for hooks and the profiler takes longer than a small model's step: enter it only for them."""
     observed = Optimizer.profile_hook_step(step)
 
@@ -56,7 +52,7 @@ def _observed_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _sparing_dynamo(method: Callable[..., Any]) -> Any:
+def _without_importing_dynamo(method: Callable[..., Any]) -> Any:
     """torch hides these methods from torch.compile by importing it, which takes a second. Do so only if in use."""
     bare = inspect.unwrap(method)
 
@@ -68,17 +64,17 @@ def _sparing_dynamo(method: Callable[..., Any]) -> Any:
 
 
 @dataclass
-class _Sealed:
+class _Hidden:
     """Hides a tensor from torch's `load_state_dict`, which would share it, or round it to the parameter's dtype."""
 
     tensor: Tensor
 
 
-def _seal(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
+def _hide_tensors(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
     ids = {index for group in state_dict["param_groups"] for index in group["params"]}
     state = dict(state_dict["state"])
     for index in ids & state.keys():
-        state[index] = {k: _Sealed(v) if isinstance(v, Tensor) else v for k, v in state[index].items()}
+        state[index] = {k: _Hidden(v) if isinstance(v, Tensor) else v for k, v in state[index].items()}
     return {**state_dict, "state": state}
 
 
@@ -92,9 +88,16 @@ class RuleOptimizer(Optimizer):
     # Keep a count of steps in the state even if the rule needs none, as some of torch's optimizers do.
     counts_steps = False
 
-    add_param_group = _sparing_dynamo(Optimizer.add_param_group)
-    zero_grad = _sparing_dynamo(Optimizer.zero_grad)
-    state_dict = _sparing_dynamo(Optimizer.state_dict)
+    add_param_group = _without_importing_dynamo(Optimizer.add_param_group)
+    zero_grad = _without_importing_dynamo(Optimizer.zero_grad)
+    state_dict = _without_importing_dynamo(Optimizer.state_dict)
+
+    _keywords: frozenset[str]  # the names that the constructor was called with
+
+    def __new__(cls, *arguments: object, **keywords: object) -> Self:
+        optimizer = super().__new__(cls)
+        optimizer._keywords = frozenset(keywords)
+        return optimizer
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         defaults = COMMON | defaults
@@ -107,13 +110,26 @@ class RuleOptimizer(Optimizer):
             raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
         self._plans: dict[int, Plan] = {}
         super().__init__(params, defaults)
+        self._refuse_unknown_keywords()
+
+    def _refuse_unknown_keywords(self) -> None:
+        """A subclass that passes its `**options` on would otherwise take a misspelt setting, and ignore it."""
+        unknown = (self._keywords & self.defaults.keys()) - {*COMMON, "capturable", *declared_arguments(type(self))}
+        for group in self.param_groups:
+            if unknown:
+                unknown -= {
+                    *self.rule(group).settings,
+                    *names_read(group, self.rule, self.settings, self.initial_state),
+                }
+        if unknown:
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
 
     def rule(self, group: Group) -> Rule:
         """The rule that the group's settings select."""
         raise NotImplementedError
 
-    def initial_state(self, group: Group) -> float:
-        """The value that the rule's state tensors start from."""
+    def initial_state(self, group: Group) -> float | Mapping[str, float]:
+        """The value that the rule's state tensors start from, or values by their keys. Those left out start at 0."""
         return 0.0
 
     def settings(self, group: Group) -> Mapping[str, Number]:
@@ -121,11 +137,14 @@ class RuleOptimizer(Optimizer):
         return group
 
     def update(self, group: Group) -> tuple[Update, list[Number]]:
-        """The group's update and its settings as they stand."""
-        rule, decay, settings = self.rule(group), group["weight_decay"], self.settings(group)
-        update = Update(rule, group["maximize"], not rule.takes_decay and (isinstance(decay, Tensor) or decay != 0))
+        """The group's update and its settings as they stand. A product differs by parameter, so 1 holds its place."""
+        rule = self.rule(group)
+        decay = group["weight_decay"]
+        adds_decay = not rule.takes_decay and (isinstance(decay, Tensor) or decay != 0)
+        update = Update(rule, group["maximize"], adds_decay, rule.fingerprint())
+        settings = self.settings(group)
         try:
-            return update, [decay, *[settings[name] for name in rule.settings]]
+            return update, [decay, *[1.0 if name == rule.product else settings[name] for name in rule.settings]]
         except KeyError as name:
             raise TypeError(
                 f"The formula {rule.name} takes {name}, which is not among the optimizer's settings."
@@ -135,35 +154,60 @@ class RuleOptimizer(Optimizer):
         """Whether each parameter's state has a count of its steps."""
         return self.counts_steps or rule.counts_steps
 
+    def advance(
+        self, p: Tensor, update: Update, settings: NDArray[np.float64], steps: int
+    ) -> tuple[int, NDArray[np.float64]]:
+        """Count steps that an epoch's kernel is about to take, in the state of a parameter that `keeps_count`.
+
+        Args:
+            settings: as `update` gives them, in a row for each step or one row for them all.
+
+        Returns:
+            The number of the first step, and the settings with each step's product in its place.
+        """
+        state = self.state[p]
+        first = int(state[COUNTER]) + 1
+        state[COUNTER] += steps
+        if name := update.rule.product:
+            settings = np.broadcast_to(settings, (steps, settings.shape[1])).copy()
+            factors = update.factor(np.arange(first, first + steps, dtype=np.float64), list(settings.T))
+            # Rounded to float32 at each step, as the state is, so that it does not matter where a run of steps ends.
+            settings[:, -1] = np.cumprod(np.append(float(state[name]), factors).astype(np.float32))[1:]
+            state[name].fill_(settings[-1, -1])
+        return first, settings
+
+    def _scalar_names(self, group: Group) -> tuple[str, str | None]:
+        return COUNTER, self.rule(group).product
+
+    def _new_state(self, p: Tensor, group: Group, name: str) -> Tensor:
+        start = 0.0 if name == CARRY else self.initial_state(group)
+        if isinstance(start, Mapping):
+            if unknown := start.keys() - self.rule(group).state:
+                raise ValueError(f"initial_state names {min(unknown)!r}, which is not in the rule's state.")
+            start = start.get(name, 0.0)
+        tensor = torch.zeros_like(p, dtype=working_dtype(p.dtype))
+        if start:
+            tensor.fill_(complex(start, start) if p.is_complex() else start)
+        return tensor
+
     def prepare_state(self, p: Tensor, group: Group) -> bool:
         """Create the parameter's missing state, and bring the rest to its device and dtype. Says if any was new."""
-        rule, dtype, fresh = self.rule(group), working_dtype(p.dtype), False
-        names, counts_steps = state_names(rule, p.dtype), self.keeps_count(rule)
-        if not (names or counts_steps):
+        rule = self.rule(group)
+        names = state_names(rule, p.dtype)
+        if not (names or self.keeps_count(rule)):
             return False
         state = self.state[p]
-        if counts_steps:
-            state[COUNTER] = torch.as_tensor(
-                state.get(COUNTER, 0), dtype=torch.float32, device=counter_device(p, group)
-            )
+        scalars = {COUNTER: 0} if self.keeps_count(rule) else {}
+        if rule.product:
+            scalars[rule.product] = 1
+        for name, start in scalars.items():
+            state[name] = torch.as_tensor(state.get(name, start), dtype=torch.float32, device=counter_device(p, group))
         if CARRY not in names:
             state.pop(CARRY, None)
+        missing = [name for name in names if state.get(name) is None]
         for name in names:
-            if state.get(name) is None:
-                value = 0.0 if name == CARRY else self.initial_state(group)
-                state[name] = torch.zeros_like(p, dtype=dtype)
-                if value:
-                    state[name].fill_(complex(value, value) if p.is_complex() else value)
-                fresh |= name != CARRY
-            elif state[name].shape != p.shape:
-                raise ValueError(
-                    f"The optimizer's {name} has shape {tuple(state[name].shape)}, but its parameter has "
-                    f"{tuple(p.shape)}. Was the state saved for another model?"
-                )
-            else:
-                tensor = state[name].to_dense() if p.layout == torch.strided != state[name].layout else state[name]
-                state[name] = tensor.to(p.device, dtype)
-        return fresh
+            state[name] = self._new_state(p, group, name) if name in missing else _moved_to(p, name, state[name])
+        return any(name != CARRY for name in missing)
 
     def _require_memory(self, params: list[Tensor], grads: list[Tensor | None]) -> None:
         for i, (p, g) in enumerate(zip(params, grads, strict=True)):
@@ -175,7 +219,7 @@ class RuleOptimizer(Optimizer):
                         f"was resized to {tensor.untyped_storage().nbytes()} bytes. Restore it before the step."
                     )
 
-    @_observed_on_demand
+    @_with_hooks_if_any
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. A closure is called first, and its loss returned."""
         loss = None
@@ -190,8 +234,8 @@ class RuleOptimizer(Optimizer):
             if plan is None or not plan.step(update, group, grads, self.state, settings):
                 self._require_memory(params, grads)
                 fresh = [g is not None and self.prepare_state(p, group) for p, g in zip(params, grads, strict=True)]
-                counts_steps, differentiable = self.keeps_count(update.rule), self.defaults["differentiable"]
-                plan = Plan(update, group, grads, self.state, fresh, counts_steps, differentiable)
+                counts_steps = self.keeps_count(update.rule)
+                plan = Plan(update, group, grads, self.state, fresh, counts_steps, self.defaults["differentiable"])
                 plan.run(group, grads, self.state, settings)
                 if not any(fresh):
                     self._plans[index] = plan
@@ -199,32 +243,46 @@ class RuleOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a copy of the state that this class, or its twin in torch.optim, saved."""
-        with self.register_load_state_dict_pre_hook(_seal):
-            _sparing_dynamo(Optimizer.load_state_dict)(self, state_dict)
+        with self.register_load_state_dict_pre_hook(_hide_tensors):
+            _without_importing_dynamo(Optimizer.load_state_dict)(self, state_dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._plans = {}
+        settings = COMMON | self.defaults
+        defaults = settings | COMMON | declared_defaults(type(self), settings)
         for group in self.param_groups:
-            for name, value in COMMON.items():
-                group.setdefault(name, value)  # torch's older versions did not save them all
+            for name, value in defaults.items():
+                group.setdefault(name, value)
             for p in group["params"]:
                 own = self.state.get(p, {})
                 for name, value in own.items():
-                    if isinstance(value, _Sealed):
-                        own[name] = _copy_for(p, name, value.tensor)
+                    if isinstance(value, _Hidden):
+                        is_scalar = name in self._scalar_names(group)
+                        own[name] = value.tensor.clone() if is_scalar else _copy_for(p, value.tensor)
 
     def share_memory(self) -> None:
         """Move the state into shared memory, for training from several processes at once."""
-        for state in self.state.values():
-            for name, tensor in state.items():
-                if isinstance(tensor, Tensor) and name != COUNTER:
-                    tensor.share_memory_()
+        for group in self.param_groups:
+            for p in group["params"]:
+                for name, tensor in self.state.get(p, {}).items():
+                    if isinstance(tensor, Tensor) and name not in self._scalar_names(group):
+                        tensor.share_memory_()
 
 
-def _copy_for(p: Tensor, name: str, tensor: Tensor) -> Tensor:
-    if name == COUNTER:
-        return tensor.clone()
+def _moved_to(p: Tensor, name: str, tensor: Tensor) -> Tensor:
+    """A state tensor in the layout, on the device and of the type that its parameter needs."""
+    if tensor.shape != p.shape:
+        raise ValueError(
+            f"The optimizer's {name} has shape {tuple(tensor.shape)}, but its parameter has {tuple(p.shape)}. Was the "
+            "state saved for another model?"
+        )
+    if p.layout == torch.strided and tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    return tensor.to(p.device, working_dtype(p.dtype))
+
+
+def _copy_for(p: Tensor, tensor: Tensor) -> Tensor:
     if tensor.shape != p.shape or tensor.layout != torch.strided:
         return tensor.to(p.device, copy=True)
     return torch.empty_like(p, dtype=working_dtype(p.dtype)).copy_(tensor)

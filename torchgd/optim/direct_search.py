@@ -5,8 +5,8 @@ from operator import index
 import numpy as np
 from torch.optim.optimizer import ParamsT
 
-from torchgd.optim.base import Group
 from torchgd.optim.probing import Offset, Probe, ProbingOptimizer
+from torchgd.optim.settings import Group
 
 
 class _Walk:
@@ -57,14 +57,14 @@ class ConstantStepDescent(ProbingOptimizer):
         super().__init__(params, {"lr": lr, "shrink": shrink, "max_moves": _checked_moves(max_moves)})
 
     def search(self, probe: Probe, settings: Group) -> Offset | None:
-        walk, scale = _Walk(probe, settings["max_moves"]), self._own.get("scale", 1.0)
+        walk, scale = _Walk(probe, settings["max_moves"]), self._search_state.get("scale", 1.0)
         for number in np.flatnonzero(probe.rates):
             move = scale * probe.rates * probe.axis(int(number))
             if not walk.repeat(move):
                 walk.repeat(-move)
         # A rate of zero, as in a warm-up, says nothing about the step's length.
         if walk.offset is None and probe.rates.any():
-            self._own["scale"] = scale * settings["shrink"]
+            self._search_state["scale"] = scale * settings["shrink"]
         return walk.offset
 
 

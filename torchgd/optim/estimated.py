@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchgd.optim.base import Group
 from torchgd.optim.probing import Closure, Offset, Probe, ProbingOptimizer
+from torchgd.optim.settings import Group
 
 HALVINGS = 20  # of a step that ends where the loss is not finite
 

@@ -7,7 +7,7 @@ tensors still have the types, layouts and addresses that it was made for.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,9 +20,9 @@ from torchgd.backends.precision import needs_carry
 from torchgd.backends.selection import compiled_back_end
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Rule, Update
+from torchgd.optim.settings import Group
 
 COUNTER, CARRY = "step", "carry"
-Group: TypeAlias = dict[str, Any]
 State: TypeAlias = Mapping[Tensor, dict[str, Any]]
 
 
@@ -32,9 +32,10 @@ def state_names(rule: Rule, dtype: torch.dtype) -> tuple[str, ...]:
 
 
 def counter_device(p: Tensor, group: Group) -> torch.device:
-    """As in torch, a step count stays on the host unless fused kernels read it."""
-    on_device = not p.is_cpu and (group.get("capturable") or compiled_back_end("step", p.device, group["fused"]))
-    return p.device if on_device else torch.device("cpu")
+    """As in torch, a step count stays on the host unless a compiled kernel reads it, or a CUDA graph is to."""
+    if not p.is_cpu and (group.get("capturable") or (is_plain(p) and _step_back_end(p, group["fused"]))):
+        return p.device
+    return torch.device("cpu")
 
 
 def _step_back_end(p: Tensor, fused: bool | None) -> ModuleType | None:
@@ -43,27 +44,54 @@ def _step_back_end(p: Tensor, fused: bool | None) -> ModuleType | None:
     return module if module and module.supports(p.dtype) else None
 
 
+class _Kind(NamedTuple):
+    """What the parameters of one batch have in common.
+
+    Attributes:
+        back_end: None for the eager one.
+        t: 1 at a parameter's first step, and 2 after. A rule without a count of steps asks no more than that.
+        alone: the position of a parameter that must have a batch to itself.
+    """
+
+    back_end: ModuleType | None
+    t: int
+    device: torch.device
+    dtype: torch.dtype
+    alone: int | None
+
+
 class _Batch:
-    """Parameters that one call updates. Their tensors go in one list: parameters, state, counters, gradients."""
+    """Parameters that one call updates.
+
+    Their tensors go in one list, a kind at a time: parameters, each state, counters, products and gradients.
+    """
 
     def __init__(
-        self, plan: "Plan", positions: list[int], back_end: Any, t: int, params: list[Tensor], grads: list, state: State
+        self, plan: "Plan", kind: _Kind, positions: list[int], params: list[Tensor], grads: list, state: State
     ) -> None:
-        self._update, self._differentiable, self._t = plan.update, plan.differentiable, t
+        self._update = plan.update
+        self._differentiable = plan.differentiable
+        self._t = kind.t
         self._positions = None if len(positions) == len(params) else positions
-        self._state_names = state_names(plan.update.rule, params[positions[0]].dtype)
-        self._names = (*self._state_names, *[COUNTER] * plan.counts_steps)
+        self._state_names = state_names(plan.update.rule, kind.dtype)
+        self._names = list(self._state_names)
+        if plan.counts_steps:
+            self._names.append(COUNTER)
+        if plan.update.rule.product:
+            self._names.append(plan.update.rule.product)
         self._count = len(positions)
         self._written = self._count * (1 + len(self._names))
 
         tensors = self.gather(params, grads, state)
-        self._step = back_end and back_end.Step(plan.update, self._operands(tensors))
+        operands = self._operands(tensors)
+        self._step = kind.back_end.Step(plan.update, operands) if kind.back_end else None
+        self.counts_on_host = kind.device.type == "cuda" and plan.counts_steps and operands.counters[0].is_cpu
         # The eager back end takes any gradient, and tensors without an address.
         written = tensors[: self._written]
         guarded = tensors if self._step else written
         # TensorGuards ends the process on a tensor without strides, so a plan for one serves a single step.
         strided = all(tensor.layout == torch.strided and not tensor.is_nested for tensor in guarded)
-        self._guard = strided and TensorGuards(*guarded, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._guard = TensorGuards(*guarded, dynamic_dims_sizes=None, dynamic_dims_strides=None) if strided else None
         self._addresses = list(map(Tensor.data_ptr, written)) if all(map(is_plain, written)) else None
 
     def gather(self, params: list[Tensor], grads: list[Any], state: State) -> list[Any]:
@@ -93,8 +121,10 @@ class _Batch:
 
     def _operands(self, tensors: list[Tensor]) -> Operands:
         params, *rest, grads = (tensors[i : i + self._count] for i in range(0, len(tensors), self._count))
-        state, counters = rest[: len(self._state_names)], rest[len(self._state_names) :]
-        return Operands(params, grads, state, counters[0] if counters else [], self._t)
+        by_name: dict[str | None, list[Tensor]] = dict(zip(self._names, rest, strict=True))
+        state = [by_name[name] for name in self._state_names]
+        products = by_name.get(self._update.rule.product, [])
+        return Operands(params, grads, state, by_name.get(COUNTER, []), self._t, products)
 
     def run(self, tensors: list[Tensor], addresses: list[int], settings: Sequence[Number]) -> None:
         if self._step:
@@ -124,9 +154,13 @@ class Plan:
         counts_steps: bool,
         differentiable: bool,
     ) -> None:
-        self.update, self.counts_steps, self.differentiable = update, counts_steps, differentiable
-        params, self._fused = group["params"], group["fused"]
-        self._size, self._idle = len(params), [i for i, grad in enumerate(grads) if grad is None]
+        self.update = update
+        self.counts_steps = counts_steps
+        self.differentiable = differentiable
+        params = group["params"]
+        self._fused = group["fused"]
+        self._size = len(params)
+        self._without_gradient = [i for i, grad in enumerate(grads) if grad is None]
         written = {
             i: [p, *(state[p][name] for name in state_names(update.rule, p.dtype))]
             for i, p in enumerate(params)
@@ -140,22 +174,21 @@ class Plan:
         recorded = differentiable or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
         batches = defaultdict(list)
         for i, tensors in written.items():
-            p, operands = params[i], [*tensors, grads[i]]
-            simple = not recorded and i not in alone and is_plain(grads[i]) and same_dense_layout(operands)
-            matching = grads[i].dtype == p.dtype and grads[i].device == p.device
+            p, g = params[i], grads[i]
+            simple = not recorded and i not in alone and is_plain(g) and same_dense_layout([*tensors, g])
+            matching = g.dtype == p.dtype and g.device == p.device
             back_end = _step_back_end(p, self._fused) if simple and matching else None
-            t = 1 if fresh[i] else 2  # a rule without a count of steps only asks whether this is the first
-            batches[back_end, t, p.device, p.dtype, i if i in alone else None].append(i)
-        self._batches = [
-            _Batch(self, positions, back_end, t, params, grads, state)
-            for (back_end, t, *_), positions in batches.items()
-        ]
+            batches[_Kind(back_end, 1 if fresh[i] else 2, p.device, p.dtype, i if i in alone else None)].append(i)
+        self._batches = [_Batch(self, kind, positions, params, grads, state) for kind, positions in batches.items()]
+        self._counts_on_host = any(batch.counts_on_host for batch in self._batches)
 
     def step(self, update: Update, group: Group, grads: list[Any], state: State, settings: Sequence[Number]) -> bool:
         """Take the step if the plan still holds, and say whether it did."""
         if update != self.update or len(grads) != self._size or group["fused"] != self._fused:
             return False
-        if self._idle and any(grads[i] is not None for i in self._idle):
+        if self._without_gradient and any(grads[i] is not None for i in self._without_gradient):
+            return False
+        if self._counts_on_host and torch.cuda.is_current_stream_capturing():
             return False
         gathered = []
         for batch in self._batches:
@@ -170,6 +203,11 @@ class Plan:
 
     def run(self, group: Group, grads: list[Any], state: State, settings: Sequence[Number]) -> None:
         """Take the step that the plan was just made for."""
+        if self._counts_on_host and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "Attempting CUDA graph capture of step(), but the count of steps is on the host, where a replay would "
+                "not advance it. Set capturable=True in the optimizer, or in its parameter groups."
+            )
         for batch in self._batches:
             tensors = batch.gather(group["params"], grads, state)
             batch.run(tensors, batch.gradient_addresses(tensors), settings)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from torchgd.optim.base import Group, require_non_negative
+from torchgd.optim.settings import Group, declared_defaults, require_non_negative
 
 Closure: TypeAlias = Callable[[], Any]
 Offset: TypeAlias = NDArray[np.float64]  # an entry for each real number in the parameters
@@ -122,15 +122,21 @@ class ProbingOptimizer(Optimizer):
                 raise ValueError(f"Only lr can be set for one parameter group. Give {name} to the optimizer itself.")
         super().add_param_group(param_group)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name, value in declared_defaults(type(self), self.defaults).items():
+            for group in self.param_groups:
+                group.setdefault(name, value)
+
     @property
-    def _own(self) -> dict[str, Any]:
+    def _search_state(self) -> dict[str, Any]:
         """The whole search's state. As in LBFGS, it is kept under the first parameter."""
         return self.state[self.param_groups[0]["params"][0]]
 
     @property
     def evaluations(self) -> int:
         """How often the closure has been called."""
-        return self._own.get("evaluations", 0)
+        return self._search_state.get("evaluations", 0)
 
     def search(self, probe: Probe, settings: Group) -> Offset | None:
         """Where to move, or None to stay."""
@@ -140,13 +146,13 @@ class ProbingOptimizer(Optimizer):
     def _probing(self, closure: Closure) -> Iterator[Probe]:
         """Afterwards the parameters are as they were. If the closure raises, so is the state."""
         # A stream for each step makes the count of steps all that resuming needs.
-        seed, number = self.param_groups[0].get("seed", 0), self._own.get("step", 0)
+        seed, number = self.param_groups[0].get("seed", 0), self._search_state.get("step", 0)
         probe = Probe(self.param_groups, closure, np.random.default_rng([seed, number]))
         try:
             yield probe
         finally:
             probe.restore()
-        self._own.update(step=number + 1, evaluations=self.evaluations + probe.evaluations)
+        self._search_state.update(step=number + 1, evaluations=self.evaluations + probe.evaluations)
 
     def step(self, closure: Closure) -> Any:  # type: ignore[override]
         """Probe, and move. The closure returns the loss; so does this, as it was before the move."""

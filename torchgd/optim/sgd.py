@@ -6,7 +6,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchgd.formulas import rules
-from torchgd.optim.base import Group, RuleOptimizer, require_non_negative
+from torchgd.optim.base import RuleOptimizer
+from torchgd.optim.settings import Group, require_non_negative
 
 
 class SGD(RuleOptimizer):
@@ -60,7 +61,7 @@ class SGD(RuleOptimizer):
     def rule(self, group: Group) -> rules.Rule:
         if group["momentum"] == 0:
             return rules.SGD
-        return rules.NESTEROV if group.get("nesterov") else rules.SGDM
+        return rules.NESTEROV if group["nesterov"] else rules.SGDM
 
 
 class SGDM(SGD):

@@ -18,7 +18,6 @@ from torchgd.backends.operands import Batches, EpochKernel, TrainedParameter, Tr
 from torchgd.backends.selection import compiled_back_end
 from torchgd.formulas.rules import Update
 from torchgd.optim.base import Group, RuleOptimizer, has_step_hooks
-from torchgd.optim.plan import COUNTER
 from torchgd.training.closed_form import ClosedForm
 from torchgd.training.criterion import overridden
 from torchgd.training.interrupts import InterruptGuard
@@ -144,12 +143,12 @@ class FusedLoop:
         parameters = []
         for i, (p, update, own) in enumerate(zip(self._parameters, updates, states, strict=True)):
             t = 1 if fresh[i] else 2
+            own_settings = np.array([row[i] for row in table])
             if update and optimizer.keeps_count(update.rule):
-                t = int(own[COUNTER]) + 1
-                own[COUNTER] += count
+                t, own_settings = optimizer.advance(p, update, own_settings, count)
             state = [own[name] for name in update.rule.state] if update else []
             mean = (average.means.get(p), average.count) if average else (None, 0)
-            parameters.append(TrainedParameter(p, update, state, t, np.array([row[i] for row in table]), *mean))
+            parameters.append(TrainedParameter(p, update, state, t, own_settings, *mean))
         if average:
             average.count += count
         return parameters, count

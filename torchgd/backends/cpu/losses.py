@@ -51,6 +51,7 @@ class Outputs:
     __neg__, __abs__, choose = _lifted(operator.neg), _lifted(abs), _lifted(Value.choose)
     sqrt, exp, log, log1p = map(_lifted, (Value.sqrt, Value.exp, Value.log, Value.log1p))
     tanh, erf, sign, maximum, minimum = map(_lifted, (Value.tanh, Value.erf, Value.sign, Value.maximum, Value.minimum))
+    __invert__ = _lifted(operator.invert)
     __bool__: Callable[..., bool] = Value.__bool__
 
     def row_max(self) -> "Outputs":

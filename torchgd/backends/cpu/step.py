@@ -19,7 +19,7 @@ from torchgd.runtime.jit.simd import CPU_FEATURES, Value, Variable, loop, when
 from torchgd.runtime.jit.threads import available_threads, run_parts
 
 ELEMENTS_PER_THREAD = 32768  # fewer take less time than waking a thread
-SIZE, COUNTER, TENSORS = range(3)  # the table has a row for each parameter: see `Operands.addresses`
+SIZE, COUNTER, PRODUCT, TENSORS = range(4)  # the table has a row for each parameter: see `Operands.addresses`
 
 
 @cache
@@ -41,31 +41,43 @@ class _Job(NamedTuple):
     parts: Word
 
 
-def _count(job_at: Value) -> None:
+def _count(update: Update | None, job_at: Value) -> None:
+    """Advance each parameter's count of steps and, given an update that has one, its product."""
     job = job_at.read(_Job)
+    settings = job_at.pointer(np.float64) + len(job) + job.rows
     for i in loop(0, job.rows):
-        job.table[i * job.columns + COUNTER].pointer(np.float32)[0] += 1
+        row = job.table + i * job.columns
+        counter = row[COUNTER].pointer(np.float32)
+        counter[0] += 1
+        if update:
+            values = [settings.constant(k) for k in range(1 + len(update.rule.settings))]
+            row[PRODUCT].pointer(np.float32)[0] *= update.factor(counter[0].to(np.float64), values)
 
 
 def _cut(position: Value, size: Value) -> Value:
     """Cuts on multiples of 64 keep each element in the same lane, so no result depends on the thread count."""
-    return (position >= size).choose(size, position.maximum(size.like(0)) & -64)
+    return (position >= size).choose(size, position.at_least(0) & -64)
 
 
 def _step(update: Update, dtype: np.dtype, job_at: Value, part: Value) -> None:
     """Update this part's equal share of all the elements."""
     job = job_at.read(_Job)
     gradients = job_at.pointer(np.int64) + len(job)
-    start, stop = (job.elements * (part + i) // job.parts for i in (0, 1))
+    start = job.elements * part // job.parts
+    stop = job.elements * (part + 1) // job.parts
     passed = Variable(part.like(0))
     for i in loop(0, job.rows):
-        row, t = job.table + i * job.columns, Variable(job.t)
-        first, last = _cut(start - passed.value, row[SIZE]), _cut(stop - passed.value, row[SIZE])
+        row = job.table + i * job.columns
+        t = Variable(job.t)
+        first = _cut(start - passed.value, row[SIZE])
+        last = _cut(stop - passed.value, row[SIZE])
         passed.add(row[SIZE])
         with when(first < last):
             with when(row[COUNTER] != 0):
                 t.set(row[COUNTER].pointer(np.float32)[0].to(np.int64))
             updater = Updater(update, dtype, (row + TENSORS).address, t.value, (gradients + job.rows).address)
+            if update.rule.product:
+                updater.settings[-1] = row[PRODUCT].pointer(np.float32)[0].to(np.float64)
             updater.update_range(gradients[i], first, last)
 
 
@@ -79,7 +91,7 @@ class Step:
         self._header = (self._table.ctypes.data, *self._table.shape, elements, operands.t)
         self._most_parts = elements // ELEMENTS_PER_THREAD
         self._pack = struct.Struct(f"{len(_Job._fields) + count}q{1 + len(update.rule.settings)}d").pack
-        self._count = traced_kernel(_count) if operands.counters else None
+        self._count = traced_kernel(_count, update if operands.products else None) if operands.counters else None
         self._step = traced_kernel(_step, update, numpy_dtype(dtype.to_real()))
 
     def __call__(self, gradients: Sequence[int], settings: Sequence[Number]) -> None:

@@ -85,7 +85,7 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     size = tl.exp(exponent * tl.log(tl.abs(base)))
     odd = exponent - 2 * tl.floor(exponent * 0.5)
     of_negative = tl.where(odd == 0, size, tl.where(odd == 1, -size, float("nan")))
-    return tl.where(exponent == 0, 1, tl.where(base < 0, of_negative, size))
+    return tl.where(exponent == 0, 1, tl.where(base < 0, of_negative, tl.where(base == 1, 1, size)))
 
 
 @triton.jit

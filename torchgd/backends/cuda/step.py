@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgd.backends.cuda.launch import Launcher, current_stream, is_capturing, upload
-from torchgd.backends.cuda.tracing import traced_update
+from torchgd.backends.cuda.tracing import traced_factor, traced_update
 from torchgd.backends.operands import Operands
 from torchgd.backends.precision import working_dtype
 from torchgd.formulas.operations import Number
@@ -23,7 +23,7 @@ DTYPES = {torch.float64: tl.float64, torch.float32: tl.float32, torch.float16: t
 _NUMBERS = {int, float}
 ANY_BITS = (1 << 62) + 1  # an example that Triton compiles for as a plain 64-bit integer
 # The table has a column for each parameter, and these rows. The rows of its state's addresses come last.
-FIRST_BLOCK, SIZE, FINISHED, COUNTER, GRADIENT, PARAMETER, STATE = map(tl.constexpr, range(7))
+FIRST_BLOCK, SIZE, FINISHED, COUNTER, PRODUCT, GRADIENT, PARAMETER, STATE = map(tl.constexpr, range(8))
 
 
 def supports(dtype: torch.dtype) -> bool:
@@ -79,6 +79,7 @@ def step_kernel(
     count: tl.int32,
     step_number: tl.int32,
     settings: tl.tuple,
+    factor_formula: tl.constexpr,
     scalar_formula: tl.constexpr,
     formula: tl.constexpr,
     states: tl.constexpr,
@@ -107,6 +108,10 @@ def step_kernel(
             scalars = scalars + (tl.load(settings[i]).to(tl.float64),)
         else:
             scalars = scalars + (settings[i].to(tl.int64).to(tl.float64, bitcast=True),)
+    if factor_formula is not None:
+        product_at = _array(column + PRODUCT * count, tl.float32, False)
+        product = tl.load(product_at) * factor_formula(scalars, tl.float64)[0].to(tl.float32)
+        scalars = scalars + (product.to(tl.float64),)
     scalars = scalar_formula(scalars, tl.float64)
 
     at = start + tl.arange(0, block)
@@ -120,6 +125,8 @@ def step_kernel(
         tl.debug_barrier()
         if tl.atomic_add(column + FINISHED * count, 1, sem="relaxed") + 1 >= tl.cdiv(size, block):
             tl.store(counter, t)
+            if factor_formula is not None:
+                tl.store(product_at, product)
             tl.store(column + FINISHED * count, 0)
 
 
@@ -141,14 +148,27 @@ class Step:
     """The step for these parameters and this state. Each must be dense and share one layout with its gradient."""
 
     def __init__(self, update: Update, operands: Operands) -> None:
-        dtype, count = operands.params[0].dtype.to_real(), len(operands.params)
-        self._device, self._card, self._t = operands.params[0].device, operands.params[0].get_device(), operands.t
-        sizes, counters, *addresses = operands.addresses()
+        first = operands.params[0]
+        self._device = first.device
+        self._card = first.get_device()
+        self._t = operands.t
+        self._has_product = bool(operands.products)
+        sizes, counters, products, *addresses = operands.addresses()
         blocks = np.maximum(1, -(-np.array(sizes) // BLOCK))  # an empty parameter's counter advances too
-        self._table = np.array([blocks.cumsum() - blocks, sizes, [0] * count, counters, [0] * count, *addresses])
+        zeros = [0] * len(sizes)
+        self._table = np.array([blocks.cumsum() - blocks, sizes, zeros, counters, products, zeros, *addresses])
         self._programs = int(blocks.sum())
-        traced, dtypes = traced_update(update), (DTYPES[dtype], DTYPES[working_dtype(dtype)])
-        self._constants = traced.scalars, traced.blocks, len(update.rule.state), *dtypes, bool(operands.counters)
+        traced = traced_update(update)
+        factor = traced_factor(update) if self._has_product else None
+        dtypes = DTYPES[first.dtype.to_real()], DTYPES[working_dtype(first.dtype.to_real())]
+        self._constants = (
+            factor,
+            traced.scalars,
+            traced.blocks,
+            len(update.rule.state),
+            *dtypes,
+            bool(operands.counters),
+        )
         self._launchers: dict[tuple, Launcher] = {}
         # The allocator tends to hand out the same few sets of addresses for the gradients.
         self._sent = lru_cache(4)(partial(_sent, self._table, self._device))
@@ -162,6 +182,8 @@ class Step:
             table, aligned = _sent(self._table, self._device, gradients)  # as part of the graph, and for it alone
         else:
             table, aligned = self._sent(tuple(gradients), current_stream(self._card))
+        if self._has_product:
+            settings = settings[:-1]  # the kernel supplies each parameter's own
         if _NUMBERS.issuperset(map(type, settings)):
             values: tuple = _bits(settings)
             variant: tuple = (aligned,)

@@ -6,7 +6,7 @@ NumPy for all of an epoch's steps at once, or in the optimizer's kernel. The res
 
 import hashlib
 import linecache
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
@@ -21,7 +21,7 @@ from torchgd.formulas.losses import Loss
 from torchgd.formulas.rules import Update, running_mean
 
 Operand: TypeAlias = "Symbol | float"
-_ON_NUMPY = vars(operations) | {"absolute": np.absolute}
+_ON_NUMPY = vars(operations) | {"absolute": np.absolute, "where": np.where}
 _ON_NUMPY |= dict.fromkeys(("constant", "cast"), lambda x, dtype: np.asarray(x, dtype))
 
 
@@ -153,6 +153,17 @@ def traced_update(update: Update | None, averaged: bool = False) -> Traced:
 
 
 @cache
+def traced_factor(update: Update) -> triton.JITFunction:
+    """(The scalars of `traced_update`, dtype) → (what the step multiplies the rule's product by,)"""
+    count = 3 + len(update.rule.settings)
+    return _traced(lambda _, scalars: [update.factor(scalars[0], scalars[2:])], 1, count).scalars
+
+
 def traced_loss(loss: Loss) -> Traced:
     """Blocks: the scores and the targets. Results: the value and the slope."""
+    return _traced_loss(loss, operations.fingerprint(loss.value, 2), operations.fingerprint(loss.slope, 2))
+
+
+@cache
+def _traced_loss(loss: Loss, *fingerprints: Hashable) -> Traced:
     return _traced(lambda blocks, _: [operations.evaluate(part, *blocks) for part in (loss.value, loss.slope)], 2, 0)

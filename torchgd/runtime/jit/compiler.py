@@ -6,7 +6,7 @@ for each combination. All share one C signature: six integers, most of them addr
 
 import ctypes
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -19,6 +19,8 @@ from numba.core import cgutils
 from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
 
+from torchgd.formulas.losses import Loss
+from torchgd.formulas.operations import fingerprint
 from torchgd.runtime.jit.cache import cached, digest
 from torchgd.runtime.jit.simd import I64, Pointer, Value
 
@@ -69,12 +71,23 @@ def _entry(a: int, b: int, c: int, d: int, e: int, f: int) -> float:
     return _body(a, b, c, d, e, f)
 
 
-@cache
-def traced_kernel(function: Callable[..., Value | None], *constants: Any) -> NativeFunction:
+def _fingerprints(constant: object) -> Hashable:
+    """Those of the losses among a kernel's constants. An `Update` carries its own."""
+    if isinstance(constant, Loss):
+        return fingerprint(constant.value, 2), fingerprint(constant.slope, 2)
+    return tuple(map(_fingerprints, constant)) if isinstance(constant, tuple) else None
+
+
+def traced_kernel(function: Callable[..., Value | None], *constants: Hashable) -> NativeFunction:
     """Compile `function(*constants, *arguments)`, which is written with the objects in `simd`.
 
     The cache's key is the generated code itself, so no edit to a formula, or to anything it calls, can go unseen.
     """
+    return _compiled(function, constants, _fingerprints(constants))
+
+
+@cache
+def _compiled(function: Callable[..., Value | None], constants: tuple, fingerprints: Hashable) -> NativeFunction:
     count = len(inspect.signature(function).parameters) - len(constants)
 
     def emit(builder: ir.IRBuilder, arguments: Any) -> ir.Value:

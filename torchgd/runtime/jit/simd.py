@@ -81,6 +81,10 @@ def _number(x: Any) -> Any:
     return x._converted(x.compared) if isinstance(x, Value) and x.compared else x
 
 
+def _on_numbers(function: Callable[["Value"], "Value"]) -> Callable[["Value"], "Value"]:
+    return lambda x: function(_number(x))
+
+
 class Value:
     """A scalar or a vector. A scalar that meets a vector takes the vector's type, as in torch.
 
@@ -104,6 +108,9 @@ class Value:
 
     def __neg__(self) -> "Value":
         return self.wrap(self.builder.fneg(_number(self).ir))
+
+    def __invert__(self) -> "Value":
+        return Value(self.builder, self.builder.not_(self.ir), self.compared)
 
     def __bool__(self) -> bool:
         raise TypeError("A formula cannot branch on a number: use where(condition, a, b).")
@@ -178,7 +185,8 @@ class Value:
         return self, self.like(other)
 
     def _function(self, name: str, *others: "Value") -> "Value":
-        return self.intrinsic(f"{name}.{_suffix(self.ir.type)}", self.ir.type, self.ir, *(other.ir for other in others))
+        x = _number(self).ir
+        return self.intrinsic(f"{name}.{_suffix(x.type)}", x.type, x, *(other.ir for other in others))
 
     def sqrt(self) -> "Value":
         return self._function("sqrt")
@@ -186,14 +194,15 @@ class Value:
     def __abs__(self) -> "Value":
         return self._function("fabs")
 
-    exp, log, log1p = elementary.exp, elementary.log, elementary.log1p
-    tanh, erf = elementary.tanh, elementary.erf
+    exp, log, log1p = map(_on_numbers, (elementary.exp, elementary.log, elementary.log1p))
+    tanh, erf = map(_on_numbers, (elementary.tanh, elementary.erf))
 
     def with_sign_of(self, other: "Value") -> "Value":
         return self._function("copysign", other)
 
     def sign(self) -> "Value":
-        return (abs(self) > 0).choose(self.like(1).with_sign_of(self), self)
+        x = _number(self)
+        return (abs(x) > 0).choose(x.like(1).with_sign_of(x), x)
 
     def __pow__(self, exponent: Operand) -> "Value":
         """LLVM turns a constant exponent of 2 or ½ into a product or a root. Others take a lane at a time."""
@@ -204,11 +213,18 @@ class Value:
         return _number(self).like(base) ** self
 
     def choose(self, if_true: Operand, if_false: Operand) -> "Value":
-        """Select by this condition."""
-        if not isinstance(if_true, Value):
-            if_true = (if_false if isinstance(if_false, Value) else _number(self)).like(if_true)
-        a, b = if_true.alike(if_false)
+        """Select by this condition. A float counts as true where it is not zero."""
+        if self.is_float:
+            return (self != 0).choose(if_true, if_false)
+        if isinstance(if_true, Value) and isinstance(if_false, Value) and if_true.compared and if_false.compared:
+            return (self & if_true) | (~self & if_false)
+        first, second = _number(if_true), _number(if_false)
+        if not isinstance(first, Value):
+            first = (second if isinstance(second, Value) else _number(self)).like(first)
+        a, b = first.alike(second)
         if self.lanes and not a.lanes:
+            if a.is_float and self.compared in FLOATS.values():  # scalars take the type of the vectors compared
+                a, b = a._converted(self.compared), b._converted(self.compared)
             a, b = a.spread(self.lanes), b.spread(self.lanes)
         return self.wrap(self.builder.select(self.ir, a.ir, b.ir))
 
