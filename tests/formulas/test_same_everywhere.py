@@ -101,7 +101,8 @@ def case(seed, dtype):
 
     with np.errstate(all="ignore"):
         expected = np.array([oracle(tree, leaves, lambda x: x) for tree in trees])
-        runs = np.array([[oracle(tree, leaves, noisy) for tree in trees] for _ in range(12)])
+        inputs = [leaves | {name: noisy(leaves[name]) for name in ("0.1", "(-0.9)", "lr")} for _ in range(12)]
+        runs = np.array([[oracle(tree, own, noisy) for tree in trees] for own in inputs])
         errors = np.where((runs == expected) | (np.isnan(runs) & np.isnan(expected)), 0, abs(runs - expected))
         tolerance = 4 * errors.max(0) + np.nan_to_num(2 * info.eps * abs(expected), posinf=0)
         assert (tolerance <= 1e3 * info.eps * np.nan_to_num(1 + abs(expected), nan=1)).mean() > 0.95

@@ -14,7 +14,8 @@ NAMES = ["Adam", "RMSprop", "Adadelta", "NAdam", "RAdam", "Adamax"]
 def test_a_capturable_step_reads_nothing_on_the_host(name, dtype):
     """Reading a value from the meta device raises."""
     params = [torch.ones(size, dtype=dtype, device="meta") for size in (3, 4)]
-    optimizer = getattr(optim, name)(params, lr=torch.tensor(0.1), capturable=True)
+    optimizer = getattr(optim, name)(params, capturable=True)
+    optimizer.param_groups[0]["lr"] = torch.tensor(0.1, device="meta")
     for p in params:
         p.grad = torch.ones_like(p)
     for _ in range(3):

@@ -43,6 +43,8 @@ class TensorList:
         return self._tensors
 
     def __add__(self, other: Operand) -> "TensorList":
+        if isinstance(other, Tensor):  # without alpha, torch would read it on the host
+            return TensorList(torch._foreach_add(self.tensors, other, alpha=1.0))
         if not isinstance(other, TensorList):
             return TensorList(torch._foreach_add(self.tensors, other))
         plain, scaled = (other, self) if other._factor == 1 else (self, other)

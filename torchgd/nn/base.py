@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from torchgd.formulas import losses
+from torchgd.formulas.operations import evaluate
 from torchgd.nn.inputs import Data, as_labels, targets_of
 
 
@@ -96,7 +97,7 @@ class ScoringModel(nn.Module):
     def loss_of(self, scores: Tensor, y: Data, reduction: str = "mean") -> Tensor:
         """`loss`, from scores that are at hand."""
         check_reduction(reduction, ("mean", "sum", "none"))
-        values = self.objective.value(scores, self._targets(y, len(scores)))
+        values = evaluate(self.objective.value, scores, self._targets(y, len(scores)))
         if reduction == "none":
             return values.sum(1)
         return (total(values) / (len(scores) if reduction == "mean" else 1)).to(scores.dtype)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from torchgd.formulas import losses
+from torchgd.formulas.operations import evaluate
 from torchgd.nn.base import ScoringModel, check_reduction, class_probabilities, softmax_loss
 from torchgd.nn.inputs import Data, as_features
 
@@ -63,7 +64,7 @@ class LinearModel(ScoringModel):
         check_reduction(reduction)
         scores, X = self(X), self.features(X)
         share = 1 / len(X) if reduction == "mean" else 1.0
-        slopes = self.objective.slope(scores, self._targets(y, len(X))) * share
+        slopes = evaluate(self.objective.slope, scores, self._targets(y, len(X))) * share
         return (slopes.T @ X).contiguous(), slopes.sum(0)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchgd.formulas import activations
 from torchgd.formulas.activations import Activation
+from torchgd.formulas.operations import evaluate
 from torchgd.nn.backpropagation import backward_pass, forward_pass
 from torchgd.nn.base import ScoringModel, check_reduction, class_probabilities, softmax_loss
 from torchgd.nn.inputs import Data, as_features, as_tensor
@@ -109,6 +110,6 @@ class MLP(ScoringModel):
         forward = forward_pass(parameters, hidden, self.features(X).detach())
         scores = forward.scores[-1]
         share = 1 / len(scores) if reduction == "mean" else 1.0
-        slopes = self.objective.slope(scores, self._targets(y, len(scores))) * share
+        slopes = evaluate(self.objective.slope, scores, self._targets(y, len(scores))) * share
         gradients = backward_pass(parameters, hidden, forward, slopes, wanted=[True] * len(parameters))
         return tuple(gradients[position] for position in range(len(parameters)))

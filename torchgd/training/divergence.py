@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from torchgd.formulas.losses import HINGE
+from torchgd.formulas.operations import evaluate
 from torchgd.history import History
 from torchgd.nn import LinearModel, LinearSVM
 from torchgd.nn.inputs import targets_of
@@ -169,7 +170,9 @@ def has_collapsed(task: Task, loss: float, rows: int) -> bool:
     if model is None or model.out_features < 3 or y.is_floating_point():
         return False
     targets = targets_of(y.new_zeros(1), model.out_features, model.weight.dtype)
-    rejecting = float(model.objective.value(-torch.ones_like(targets), targets).sum())  # the same for any class
+    rejecting = float(
+        evaluate(model.objective.value, -torch.ones_like(targets), targets).sum()
+    )  # the same for any class
     if loss < HARDLY_BELOW * rejecting * (1 if task.criterion.mean else rows):
         return False
     sample = task.rows.sample(256)

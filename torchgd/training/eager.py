@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchgd.formulas.operations import evaluate
 from torchgd.nn.backpropagation import backward_pass, forward_pass
 from torchgd.nn.base import total
 from torchgd.nn.inputs import targets_of
@@ -19,8 +20,8 @@ def differentiate(form: ClosedForm, batch: TensorRows, mean: bool) -> Tensor:
     share: Tensor | float = 1 / len(batch) if mean else 1.0
     if batch.weights is not None:
         share = batch.weights[:, None] * share
-    slopes = form.loss.slope(scores, targets) * share
+    slopes = evaluate(form.loss.slope, scores, targets) * share
     gradients = backward_pass(parameters, activations, forward, slopes, [p.requires_grad for p in parameters])
     for position, p in enumerate(parameters):
         p.grad = gradients.get(position)
-    return total(form.loss.value(scores, targets) * share)
+    return total(evaluate(form.loss.value, scores, targets) * share)
