@@ -82,7 +82,7 @@ def combinations(leading, *options):
 
 
 def steps():
-    for rule, dtype, aligned, maximize, decay in combinations(RULES, DTYPES, FLAGS[::-1], FLAGS, FLAGS):
+    for rule, dtype, aligned, maximize, decay in combinations([*RULES, optim.NAdam], DTYPES, FLAGS[::-1], FLAGS, FLAGS):
         p = torch.ones(9, dtype=dtype)[0 if aligned else 1 :]
         p.grad = torch.ones_like(p)
         yield {"aligned": aligned}

@@ -146,4 +146,5 @@ def test_eager_operators_do_not_grow_with_the_number_of_tensors(rule, dtype):
                 counter.count = 0
                 optimizer.step()
         counts.append(counter.count)
-    assert 0 < counts[0] == counts[1] < 25 + 11 * (dtype == torch.bfloat16)  # checking the carries takes 11
+    most = 29 if rule in ("rmsprop", "adadelta", "nadam") else 25  # the longest formulas
+    assert 0 < counts[0] == counts[1] < most + 11 * (dtype == torch.bfloat16)  # checking the carries takes 11

@@ -64,7 +64,7 @@ def test_the_exchange_is_right_in_any_order_of_warps_and_faulty_ones_are_caught(
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_the_kernels_compile_and_the_epoch_stays_lean(architecture):
     kernels = compiled_by("compile_kernels.py", architecture)
-    assert [kernel["kernel"] for kernel in kernels] == ["step_kernel"] * 5 + ["epoch_kernel"] * 8
+    assert [kernel["kernel"] for kernel in kernels] == ["step_kernel"] * 6 + ["epoch_kernel"] * 8
     for kernel in kernels:
         assert kernel["target"] == f"sm_{architecture}" and not kernel["rough_root"]
         assert kernel["shared"] <= 48 << 10  # what every card has

@@ -53,7 +53,7 @@ LOGIC = {"({} & {})": np.logical_and, "({} | {})": np.logical_or, "(~{})": np.lo
 OPERATIONS = ROUNDED | EXACT | COMPARISONS | LOGIC
 CONSTANTS = ["0", "1", "2", "3", "(-1)", "0.5", "0.1", "(-0.9)"]
 LR = 0.3
-SEEDS = range(2)
+SEEDS = [1, 10]
 
 
 def drawn(draw, template, depth):

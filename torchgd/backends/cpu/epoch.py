@@ -14,6 +14,7 @@ from torchgd.backends.cpu.training_loop import COUNTERS_PER_PART
 from torchgd.backends.cpu.workspace import Workspace
 from torchgd.backends.operands import Batches, EpochKernel, TrainedParameter, TrainingProblem, WorkspaceCache
 from torchgd.formulas.rules import RUNNING_MEAN, Update
+from torchgd.runtime.jit.compiler import loss_fingerprints
 from torchgd.runtime.jit.records import words
 from torchgd.runtime.jit.threads import available_threads, run_parts, start_threads
 
@@ -35,6 +36,7 @@ class Epoch(EpochKernel):
     def __init__(self, problem: TrainingProblem, batch_size: int, passes: float, workspaces: WorkspaceCache) -> None:
         self._plan, self._rows = choose_plan(problem, batch_size, passes)
         self._cache = workspaces
+        self._loss = problem.loss
         self._prepared_for: object = None
 
     def lazy_decay(self, update: Update | None, averaged: bool) -> bool:
@@ -43,7 +45,8 @@ class Epoch(EpochKernel):
     def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
         """Lay out the memory for the parameters' updates, and compile or load their kernels."""
         spaces = list(map(self._workspace, range(len(updates)), updates, averaged))
-        if (*updates, *averaged, *spaces) == self._prepared_for:
+        key = *updates, *averaged, *spaces, loss_fingerprints(self._loss)
+        if key == self._prepared_for:
             return
         means = [Update(RUNNING_MEAN) if own else None for own in averaged]
         by_layer = list(map(Updates, updates[::2], means[::2], updates[1::2], means[1::2]))
@@ -51,7 +54,7 @@ class Epoch(EpochKernel):
         self._loop = self._programs.loop
         if len(self._programs.parts) > 1:
             start_threads()
-        self._prepared_for = *updates, *averaged, *spaces
+        self._prepared_for = key
 
     def _workspace(self, parameter: int, update: Update | None, averaged: bool) -> Workspace:
         """The cached one, if that is laid out alike."""

@@ -82,10 +82,12 @@ def erf(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    size = tl.exp(exponent * tl.log(tl.abs(base)))
-    odd = exponent - 2 * tl.floor(exponent * 0.5)
-    of_negative = tl.where(odd == 0, size, tl.where(odd == 1, -size, float("nan")))
-    return tl.where(exponent == 0, 1, tl.where(base < 0, of_negative, tl.where(base == 1, 1, size)))
+    """With the special cases of C's pow, which the other back ends call."""
+    size = tl.where(tl.abs(base) == 1, 1, tl.exp(exponent * tl.log(tl.abs(base))))
+    of_whole = tl.where(exponent - 2 * tl.floor(exponent * 0.5) == 1, -size, size)
+    of_fraction = tl.where(base == float("-inf"), size, float("nan"))
+    of_negative = tl.where(exponent == tl.floor(exponent), of_whole, of_fraction)
+    return tl.where(exponent == 0, 1, tl.where(base < 0, of_negative, size))
 
 
 @triton.jit

@@ -71,11 +71,11 @@ def _entry(a: int, b: int, c: int, d: int, e: int, f: int) -> float:
     return _body(a, b, c, d, e, f)
 
 
-def _fingerprints(constant: object) -> Hashable:
-    """Those of the losses among a kernel's constants. An `Update` carries its own."""
+def loss_fingerprints(constant: object) -> Hashable:
+    """What a loss, or the losses in a tuple, compute as they stand now. An `Update` carries its own fingerprint."""
     if isinstance(constant, Loss):
         return fingerprint(constant.value, 2), fingerprint(constant.slope, 2)
-    return tuple(map(_fingerprints, constant)) if isinstance(constant, tuple) else None
+    return tuple(map(loss_fingerprints, constant)) if isinstance(constant, tuple) else None
 
 
 def traced_kernel(function: Callable[..., Value | None], *constants: Hashable) -> NativeFunction:
@@ -83,7 +83,7 @@ def traced_kernel(function: Callable[..., Value | None], *constants: Hashable) -
 
     The cache's key is the generated code itself, so no edit to a formula, or to anything it calls, can go unseen.
     """
-    return _compiled(function, constants, _fingerprints(constants))
+    return _compiled(function, constants, loss_fingerprints(constants))
 
 
 @cache
