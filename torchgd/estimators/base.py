@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, replace
 from functools import cache
 from math import inf, isnan
 from numbers import Integral, Real
@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils import Tags
-from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils._param_validation import Interval, StrOptions, validate_parameter_constraints
 from sklearn.utils.class_weight import compute_class_weight
 
 from torchgd import report
@@ -88,6 +88,12 @@ class Estimator(BaseEstimator):
     def _get_param_names(cls) -> list[str]:
         """scikit-learn would read the constructor's signature at every fit, which takes a fifth of a small one."""
         return super()._get_param_names()
+
+    def _validate_params(self) -> None:
+        """Only those that are not at their defaults. Checking them all takes another fifth of a small fit."""
+        given = {name: getattr(self, name) for name in self._get_param_names()}
+        changed = {name: value for name, value in given.items() if value is not getattr(type(self), name, MISSING)}
+        validate_parameter_constraints(self._parameter_constraints, changed, caller_name=type(self).__name__)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -202,7 +208,7 @@ class Classifier(ClassifierMixin, Estimator):
         """Each row's index in `classes_`."""
         return inputs.encode(inputs.checked_labels(self, y, rows), self.classes_)[1]
 
-    def _class_factors(self, totals: Vector) -> Vector:
+    def _class_factors(self, totals: NDArray[np.number]) -> Vector:
         """The factor on each class's rows, given their total weights."""
         if self.class_weight == "balanced":
             return totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1)

@@ -58,7 +58,9 @@ class HuberRegressor(ScikitLearnName, Regressor):
 
     def _with_epsilon(self, usual: Objective) -> Objective:
         """The objective for the σ of one whose threshold is the usual number of standard deviations."""
-        scale = usual.loss.parameters[0] / DEVIATIONS
+        (threshold,) = usual.loss.parameters
+        assert threshold is not None
+        scale = threshold / DEVIATIONS
         return Objective(huber(self.epsilon * scale), Penalty(self.alpha * scale), self.fit_intercept)
 
     def _problem(self, rows: MemoryRows) -> tuple[Objective, Weights | None]:

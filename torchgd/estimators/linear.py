@@ -57,7 +57,7 @@ class LinearEstimator(Estimator):
         return weights, bias
 
     def _set_weights(self, coefficients: Vector, intercepts: Vector) -> None:
-        vars(self).update(weight_attributes((coefficients, intercepts), self._flat_))
+        self.__dict__.update(weight_attributes((coefficients, intercepts), self._flat_))
 
     def _scores(self, X: Features) -> Vector:
         return linear_scores(X, *self._weights())
@@ -94,7 +94,7 @@ class LinearEstimator(Estimator):
         loss = prepared.task.objective.loss
         solution = self._run(prepared.run, prepared.method, Linear(loss, rows.outputs), rows, validation)
         total_weight = len(rows.y) if rows.weights is None else rows.weights.sum()
-        vars(self).update(fitted_attributes(solution, loss, total_weight, self._flat_))
+        self.__dict__.update(fitted_attributes(solution, loss, total_weight, self._flat_))
         self._keep_solution(solution)
         return solution
 

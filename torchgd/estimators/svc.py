@@ -107,7 +107,7 @@ class SVC(ScikitLearnName, KernelSVMClassifier):
         self.class_weight_ = self._class_factors(counts)
         self.shape_fit_ = X.shape
         self.fit_status_ = int(self.history_.stop_reason in ("epochs", "rounding"))
-        self.n_iter_ = np.full(len(self.intercept_), self.n_iter_)
+        self.n_iter_ = np.full(len(self.intercept_), self.n_iter_)  # type: ignore[assignment]
 
     def decision_function(self, X: ArrayLike) -> Vector:
         """(rows,) for two classes. For more, (rows, classes), or with "ovo" (rows, pairs)."""
