@@ -2,6 +2,7 @@ from . import nn, optim, plot
 from .history import Callback, History, Run
 from .optim.grid import grid_search
 from .runtime.ranks import launched
+from .tables.model.export import export
 from .tables.model.model_file import load, save
 from .tables.model.table_model import TableModel
 from .tables.train.api import train
@@ -25,6 +26,7 @@ __all__ = [
     "Shards",
     "TableModel",
     "WeightsSettled",
+    "export",
     "fit",
     "gradcheck",
     "grid_search",

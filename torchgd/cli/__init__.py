@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 
 import typer
 
-from torchgd.cli import explain_and_race, mnist, train, use_model
+from torchgd.cli import explain_and_race, export, mnist, train, use_model
 from torchgd.tables.messages import OptionError
 from torchgd.tables.train.limits import spare_address_space
 
@@ -18,6 +18,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "predict": use_model.predict,
     "evaluate": use_model.evaluate,
     "inspect": use_model.inspect,
+    "export": export.export,
     "compare": train.compare,
     "mnist": mnist.mnist,
     "compare-optimizers": mnist.compare_optimizers,
@@ -70,7 +71,7 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
     try:
         app(args)
     # RuntimeError covers divergence, and a device that has run out of memory.
-    except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
+    except (ValueError, TypeError, OSError, RuntimeError, MemoryError, ImportError) as error:
         from torchgd.report.terminal import note
 
         cause = f"out of memory. {error}" if isinstance(error, MemoryError) else str(error) or type(error).__name__

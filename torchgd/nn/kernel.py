@@ -177,6 +177,11 @@ class KernelSVM(LinearModel):
         return self.weight.to(inverse_root.device).double() @ inverse_root
 
     def features(self, X: Data) -> Tensor:
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            raise RuntimeError(
+                "KernelSVM computes its kernel outside torch, so it cannot be exported or traced. Fit a "
+                "KernelSVMClassifier, and give its to_sklearn() to skl2onnx."
+            )
         X, centres, (_, _, space, root, inverse_root) = as_tensor(X, "X"), self.centres, self._basis()
         if X.layout == torch.strided and X.device == centres.device and torch.equal(X, centres):
             return root

@@ -45,6 +45,11 @@ def write(path: str | os.PathLike[str], kind: str, content: Any) -> None:
         data = _serialised(tensors, header | {"crc32": _checksum(header, tensors)})
     except SafetensorError as error:
         raise ValueError(f"{path} was not written: {error}") from error
+    replace_file(path, data)
+
+
+def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
+    """Write the file whole, or leave what was there."""
     path = Path(path).resolve()  # so that a link is written through, not replaced
     draft = path.with_name(_draft_name(path, secrets.token_hex(8)))
     try:
