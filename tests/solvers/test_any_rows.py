@@ -22,9 +22,9 @@ from torchgd.formulas.penalties import Penalty
 from torchgd.matrix import rows as rows_module
 from torchgd.matrix.rows import MemoryRows, Rows
 from torchgd.runtime.ranks import ALONE
-from torchgd.solvers import curvature, smooth
 from torchgd.solvers.linear import solve
 from torchgd.solvers.ridge import choose_ridge
+from torchgd.solvers.smooth import plan
 from torchgd.solvers.solution import Settings
 
 # Each loss, with its sum and its slopes written a second time, for SciPy.
@@ -92,8 +92,7 @@ def on_two_ranks(X, y, outputs, work):
 @pytest.fixture
 def as_if_large(monkeypatch):
     """Take the ways of a large problem: sampled curvature, float32, and an end at the tolerance."""
-    monkeypatch.setattr(curvature, "FREE_WORK", 0)
-    monkeypatch.setattr(smooth, "FREE_WORK", 0)
+    monkeypatch.setattr(plan, "FREE_WORK", 0)
 
 
 def made_up(name, seed, decades, correlation, density, rare, ordered, rows=400, features=12):
@@ -135,8 +134,8 @@ def test_memory_shards_and_ranks_reach_the_same_optimum(name, strength, large, *
         return solve(objective, rows, Settings(tol=1e-3))
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in (curvature, smooth) if large else ():
-            patch.setattr(module, "FREE_WORK", 0)
+        if large:
+            patch.setattr(plan, "FREE_WORK", 0)
         ranks = on_two_ranks(given_X, y, outputs, fit)
         solutions = [fit(MemoryRows(given_X, y, outputs)), fit(in_shards(given_X, y, outputs, 3)), *ranks]
     assert_array_equal(ranks[0].weights, ranks[1].weights)

@@ -1,5 +1,6 @@
 """The arrays that hold rows and weights, and small operations that take dense and sparse rows alike."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -74,6 +75,7 @@ def moved(X: Features, offset: Floats) -> Features:
     return scipy.sparse.csr_array(X) - ones @ scipy.sparse.csr_array(offset[None].astype(X.dtype))
 
 
+@cache
 def rounding_of(dtype: Any) -> float:
     """The share of a number's size within which differences are rounding, after a few operations."""
     return max(2 * float(np.finfo(dtype).eps), 1e-14)

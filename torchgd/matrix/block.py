@@ -58,7 +58,7 @@ class Block:
 
     def scores(self, weights: Floats, bias: Floats) -> Number:
         """X·weights + bias, for weights (features, outputs)."""
-        return np.add(self._X @ weights, bias, order=self._order)
+        return np.add(self._X @ weights, bias, order=self._order, dtype=self.dtype)
 
     def column_sums(self, factors: Number, squared: bool = False) -> Floats:
         """Xᵀ·factors, for factors (rows, outputs); or the same with the squares of X's entries."""
@@ -72,10 +72,16 @@ class Block:
         """The sum over the rows."""
         return values.sum(0).astype(float)
 
+    def largest(self, values: Number) -> Floats:
+        """The maximum over the rows."""
+        return values.max(0)
+
     @property
     def _X(self) -> Features:
-        """A narrower copy is kept, and a wider one is made for each product."""
-        return self._narrowed if self.X.dtype.itemsize > self.dtype.itemsize else self.X.astype(self.dtype, copy=False)
+        """A wider copy is made for each product. A narrower one is kept, if there are several outputs to repay it."""
+        if self.X.dtype.itemsize <= self.dtype.itemsize:
+            return self.X.astype(self.dtype, copy=False)
+        return self._narrowed if self.outputs > 1 else self.X
 
     @kept
     def _narrowed(self) -> Features:

@@ -65,5 +65,8 @@ class DeviceBlock(Block):
         X = self._transposed
         return self.fetch((X * X if squared else X) @ factors)
 
+    def largest(self, values: Tensor) -> Floats:
+        return self.fetch(values.amax(0))
+
     def total(self, values: Tensor) -> Vector:
         return values.sum(0, dtype=torch.float64).cpu().numpy()

@@ -4,11 +4,14 @@ A solver sees them through `Rows.sum` alone, which adds something up over all th
 such passes gives the same answer for each source.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy
-from functools import partial
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from functools import cache, partial
+from itertools import chain, islice
+from math import ceil, inf
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 import scipy.sparse
@@ -17,7 +20,7 @@ from torchgd.formulas.losses import Loss
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights, evenly_spaced, moved, row_view, stored_values
 from torchgd.matrix.block import FEW_OUTPUTS, Block
-from torchgd.runtime.parallel import kept, over_blocks
+from torchgd.runtime.parallel import kept, one_blas_thread, thread_count
 from torchgd.runtime.ranks import ALONE, Ranks
 
 if TYPE_CHECKING:
@@ -25,11 +28,14 @@ if TYPE_CHECKING:
 
 Shard: TypeAlias = tuple[Features, Targets, Vector | None]  # X, y and the rows' weights
 Sums: TypeAlias = Sequence[Any]  # arrays, or whatever else has +=
+Item = TypeVar("Item")
 
 BLOCK_ENTRIES, BLOCK_SCORES = 1 << 20, 1 << 18  # so that a block and its scores stay in cache
 DEVICE_FACTOR = 256  # a device's blocks are this much larger
 COMPILED_WORK = 1 << 24  # entries times outputs
 SAMPLE_ENTRIES, PAIRED_ROWS = 1 << 15, 32
+MOST_THREADS = 16  # on shards, as each holds one in memory
+GOLDEN = (5**0.5 - 1) / 2  # its multiples spread over [0, 1) more evenly than random numbers, and need no seed
 
 
 class Outline(NamedTuple):
@@ -45,7 +51,6 @@ class Outline(NamedTuple):
     usual_spread: Vector  # about what the variance would be without the largest values
     target_mean: Vector  # of numbers; zero for classes
     target_variance: float  # summed over the outputs, times the rows' mean weight
-    blocks: float
 
 
 def _add_up(parts: Iterable[Sums]) -> Sums:
@@ -57,6 +62,30 @@ def _add_up(parts: Iterable[Sums]) -> Sums:
         for total, array in zip(totals, part, strict=False):
             total += array
     return totals
+
+
+def _in_order(task: Callable[[Item], Sums], items: Iterator[Item], threads: int) -> Iterator[Sums]:
+    """`map` on several threads, which takes no more of the items than it is about to use."""
+    first = list(islice(items, 2))
+    items = chain(iter(first), items)
+    is_single = len(first) < 2
+    del first  # which would keep those shards in memory
+    if threads < 2 or is_single:
+        yield from map(task, items)
+        return
+    with one_blas_thread(), ThreadPoolExecutor(threads) as pool:
+        running: deque[Future[Sums]] = deque()
+        for item in items:
+            running.append(pool.submit(task, item))
+            if len(running) > threads + 1:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def _between(shard: Shard, start: int, stop: int) -> Shard:
+    X, y, weights = shard
+    return row_view(X, start, stop), y[start:stop], None if weights is None else weights[start:stop]
 
 
 def _compiled_block() -> type[Block]:
@@ -98,40 +127,68 @@ class Rows:
         """Whether compiled products would save more time than it takes to load them."""
         return scipy.sparse.issparse(X) and X.size * self.shards * self.outputs >= COMPILED_WORK
 
-    def _blocks(self, index: int) -> list[Block]:
+    def weighty(self, index: int) -> Shard:
+        """A shard without its rows of weight 0."""
         X, y, weights = self.read(index)
-        if weights is not None and not weights.all():
-            X, y, weights = (part[np.flatnonzero(weights)] for part in (X, y, weights))
-        X = moved(X, self.offset)
-        make: Callable[..., Block] = Block
-        size = self._block_rows(stored_values(X).size / max(1, len(y)))
+        if weights is None or weights.all():
+            return X, y, weights
+        taken = np.flatnonzero(weights)
+        return X[taken], y[taken], weights[taken]
+
+    def _block_makers(self, index: int) -> list[Callable[[], Block]]:
+        """For each of a shard's blocks, a function that makes it, so that the thread that uses it can do that."""
+        shard = self.weighty(index)
+        X, count = shard[0], len(shard[1])
+        kind: Callable[..., Block] = Block
+        size = self._block_rows(stored_values(X).size / max(1, count))
         if self.device != "cpu":
             from torchgd.matrix.device import DeviceBlock
 
-            make, size = partial(DeviceBlock, device=self.device), size * DEVICE_FACTOR
+            kind = partial(DeviceBlock, device=self.device)
+            size *= DEVICE_FACTOR
         elif self._is_compiled(X):
-            make, size = _compiled_block(), size * (1 if scipy.sparse.issparse(X) else 4)
-        count = int(np.ceil(len(y) / size))
-        bounds = np.linspace(0, len(y), 1 + (count + count % 2 if count > 1 else count)).astype(int).tolist()
-        return [
-            make(row_view(X, a, b), y[a:b], None if weights is None else weights[a:b], self.outputs, self.dtype)
-            for a, b in pairwise(bounds)
-        ]
+            kind = _compiled_block()
+            if not scipy.sparse.issparse(X):  # most of its entries will not be stored
+                size *= 4
+        offset, outputs, dtype = self.offset, self.outputs, self.dtype
+
+        def make(start: int, stop: int) -> Block:
+            X, y, weights = _between(shard, start, stop)
+            return kind(moved(X, offset), y, weights, outputs, dtype)
+
+        blocks = ceil(count / size)
+        if blocks > 1:  # two threads get equal shares
+            blocks += blocks % 2
+        return [partial(make, count * block // blocks, count * (block + 1) // blocks) for block in range(blocks)]
 
     def sum(self, task: Callable[[Block], Sums]) -> Sums:
-        """One pass: the sums of what the task makes of each block, which must be arrays of its own."""
+        """One pass: the sums of what the task makes of each block, which must be arrays of its own.
 
-        def of_shard(index: int) -> Sums:
-            blocks = self._blocks(index)
+        Every thread takes blocks, but the sums are added in the blocks' order, and so are the same on any number.
+        """
 
-            @np.errstate(over="ignore", invalid="ignore")  # a solver looks for both in the sums
-            def share(slices: Iterator[slice]) -> Sums:
-                return _add_up(task(blocks[taken.start]) for taken in slices)
+        @np.errstate(over="ignore", invalid="ignore")  # a solver looks for both in the sums
+        def of_block(make: Callable[[], Block]) -> Sums:
+            return task(make())
 
-            threads = 256 if self.device == "cpu" else 1
-            return _add_up(over_blocks(share, len(blocks), 1, most_threads=threads, fewest=1))
+        makers = chain.from_iterable(map(self._block_makers, range(self.shards)))
+        threads = min(thread_count(), MOST_THREADS if self.shards > 1 else inf) if self.device == "cpu" else 1
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self._over_ranks(_add_up(_in_order(of_block, makers, int(threads))))
 
-        return self._over_ranks(_add_up(map(of_shard, range(self.shards))))
+    def thinned(self, factor: int) -> "Rows":
+        """One row in `factor`. Shards are random samples, so these are the first rows of the first few."""
+        shards = ceil(self.shards / factor)
+
+        def read(index: int) -> Shard:
+            shard = self.read(index)
+            return _between(shard, 0, ceil(len(shard[1]) * self.shards / (shards * factor)))
+
+        return self._as_sample(Rows(read, shards, self.features, self.outputs, self.ranks), factor)
+
+    def _as_sample(self, rows: "Rows", factor: int) -> "Rows":
+        rows.outline = self.outline._replace(rows=self.outline.rows / factor)
+        return rows
 
     def sum_targets(self, task: Callable[[Targets, Vector | None], Sums]) -> Sums:
         """The sums of what the task makes of each shard's targets and weights."""
@@ -164,8 +221,7 @@ class Rows:
         with np.errstate(over="ignore", invalid="ignore"):
             variance, target_variance = (squares - mean**2).clip(0), (target_squares - target_mean**2).clip(0).sum()
             usual = differing / max(pairs, 1) * np.exp(2 * logarithms / differing.clip(1))
-        blocks = rows / self._block_rows(entries / rows)
-        facts = filled, mean, variance, usual, target_mean, target_variance * weight / max(sampled, 1), blocks
+        facts = filled, mean, variance, usual, target_mean, target_variance * weight / max(sampled, 1)
         return Outline(rows, entries / rows, dense > 0, single > 0, *facts)
 
     @np.errstate(over="ignore", invalid="ignore")
@@ -216,7 +272,7 @@ class MemoryRows(Rows):
     def __init__(self, X: Features, y: Targets, outputs: int, weights: Vector | None = None) -> None:
         super().__init__(lambda index: (X, y, weights), 1, X.shape[1], outputs)
         self.X, self.y, self.weights = X, y, weights
-        self._kept: list[Block] = []
+        self._kept: list[Callable[[], Block]] = []
         self._designs: dict[bool, Design] = {}
 
     def reweighted(self, weights: Vector | None) -> "MemoryRows":
@@ -244,9 +300,16 @@ class MemoryRows(Rows):
             return super()._is_compiled(X)
         return self.outputs <= FEW_OUTPUTS and np.mean(X[:: max(1, len(X) // 64)] != 0) <= 0.25
 
-    def _blocks(self, index: int) -> list[Block]:
-        self._kept = self._kept or super()._blocks(index)
+    def _block_makers(self, index: int) -> list[Callable[[], Block]]:
+        self._kept = self._kept or [cache(make) for make in super()._block_makers(index)]
         return self._kept
+
+    def thinned(self, factor: int) -> Rows:
+        """One of each `factor` rows in a row. Its place among them varies, as the rows' order may have a period."""
+        runs = np.arange(len(self.y) // factor)
+        taken = runs * factor + (runs * (GOLDEN * factor)).astype(int) % factor
+        weights = None if self.weights is None else self.weights[taken]
+        return self._as_sample(MemoryRows(self.X[taken], self.y[taken], self.outputs, weights), factor)
 
     def prepared(self, offset: Vector, dtype: np.dtype, device: str) -> Self:
         rows = super().prepared(offset, dtype, device)

@@ -22,9 +22,10 @@ from torchgd.matrix.rows import MemoryRows, Rows
 from torchgd.progress import Watcher
 from torchgd.runtime.devices import LOGISTIC_SOLVER, SVM_SOLVER, choose_device
 from torchgd.solvers import least_squares
-from torchgd.solvers.curvature import pass_work, plan_for
 from torchgd.solvers.robust import ROUND_ITERATIONS, with_threshold
-from torchgd.solvers.smooth import solve_smooth
+from torchgd.solvers.smooth.newton import is_small, solve_by_newton
+from torchgd.solvers.smooth.plan import pass_work, plan_for
+from torchgd.solvers.smooth.solver import solve_smooth
 from torchgd.solvers.solution import GRADIENT_METHODS, Checkpoint, Settings, Solution, Task
 from torchgd.solvers.svm.certificate import solve_certified
 
@@ -111,6 +112,8 @@ def _choose(objective: Objective, rows: Rows, settings: Settings) -> tuple[str, 
             return linear.first_method(objective, rows, settings), linear.solve_svm
     if method not in ("auto", "newton") or not loss.curvature:
         raise _refusal(objective, method)
+    if settings.device == "cpu" and not settings.certify and is_small(objective, rows):
+        return "newton", solve_by_newton
     name = "newton" if plan_for(objective, rows).exact else "lbfgs"
     return name, solve_certified if settings.certify else solve_smooth
 

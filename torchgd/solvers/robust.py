@@ -36,11 +36,17 @@ def _usual_residual(rows: Rows, found: Weights) -> float:
     return float(2 ** ((np.searchsorted(below, below[-1] / 2) + 0.5) / BINS_PER_OCTAVE - OCTAVES / 2 - 25))
 
 
+def _median_target(rows: Rows) -> Vector:
+    y, weights = rows.first_targets()
+    y = y if weights is None else y[weights > 0]
+    return np.median(y.reshape(len(y), -1), axis=0).astype(float)
+
+
 def with_threshold(
     objective: Objective, rows: Rows, fit: Callable[[Objective, Weights], Weights]
 ) -> tuple[Objective, Weights]:
     """Fit, measure the residuals, and fit again, until δ settles. Returns the objective with it, and the last fit."""
-    found = np.zeros((rows.outputs, rows.features)), rows.outline.target_mean * objective.intercept
+    found = np.zeros((rows.outputs, rows.features)), _median_target(rows) * objective.intercept
     first = delta = MEDIANS * _usual_residual(rows, found)
     for _ in range(MOST_ROUNDS):
         found = fit(objective._replace(loss=objective.loss.with_parameters(delta)), found)

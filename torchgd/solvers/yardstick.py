@@ -14,9 +14,11 @@ import numpy as np
 from torchgd.formulas.losses import SQUARED, Loss
 from torchgd.formulas.objective import EXACT, Objective, allowed_gap, wanted_gap
 from torchgd.formulas.operations import Number
-from torchgd.matrix.arrays import Targets, Vector, signs_of
+from torchgd.matrix.arrays import Targets, Vector, evenly_spaced
 from torchgd.matrix.rows import Rows, Sums
 from torchgd.solvers.solution import PERFECT_FIT, Task
+
+SAMPLED_TARGETS = 1 << 14  # their best bias is within about 1/this of the objective of the best for all
 
 
 class Yardstick(NamedTuple):
@@ -41,6 +43,16 @@ class Yardstick(NamedTuple):
         """For the sum of all the outputs' objectives, in plain numbers."""
         return Yardstick(self.tol, float(np.sum(self.constant)), float(np.sum(self.floor)))
 
+    def by_problem(self, tied: bool) -> list[tuple[slice, "Yardstick"]]:
+        """The outputs that must be solved together, each group with its own."""
+        if tied:
+            return [(slice(0, len(self.constant)), self.of_sum())]
+        return [(slice(output, output + 1), self.of_output(output)) for output in range(len(self.constant))]
+
+    def relative(self, gap: float, value: float) -> float:
+        """The gap as it is reported: as a share of the objective."""
+        return gap / (max(value, self.floor) or 1.0)
+
 
 class ConstantModel(NamedTuple):
     """The best model without weights: each output's bias, and its objective."""
@@ -63,23 +75,27 @@ def best_constant(objective: Objective, rows: Rows) -> ConstantModel:
 
 
 def _of_classes(objective: Objective, rows: Rows) -> ConstantModel:
-    """The rows of a class have the same loss, so one row stands for them all."""
+    """The rows of a class have the same loss, so only their total weight counts."""
     loss, classes = objective.loss, max(rows.outputs, 2)
 
     def class_weights(y: Targets, weights: Vector | None) -> Sums:
         return [np.bincount(y, weights, classes).astype(float)]
 
     (totals,) = rows.sum_targets(class_weights)
-    shares = np.maximum(totals / totals.sum(), EXACT)
-    targets = signs_of(np.arange(classes)[:, None], np.arange(rows.outputs), rows.outputs)
-    own = shares[-rows.outputs :]
-    if not objective.intercept:
-        candidates = [np.zeros(rows.outputs)]
-    elif loss.tied:
-        candidates = [np.log(own) - np.log(own).mean()]
-    else:  # the optima of the logistic loss, of a squared one, and of the hinge
-        candidates = [np.log(own / np.maximum(1 - own, EXACT)), 2 * own - 1, np.sign(2 * own - 1)]
-    values = np.array([totals @ loss.value(np.broadcast_to(bias, targets.shape), targets) for bias in candidates])
+    whole = totals.sum()
+    own = totals[-rows.outputs :]
+    shares = (own / whole).clip(EXACT, 1 - EXACT)
+    if loss.tied:  # softmax
+        if not objective.intercept:
+            shares = np.full(classes, 1 / classes)
+        logarithms = np.log(shares)
+        return ConstantModel(logarithms - logarithms.mean(), -own * logarithms)
+    if objective.intercept:  # the optima of the logistic loss, of a squared one, and of the hinge
+        candidates = np.array([np.log(shares / (1 - shares)), 2 * shares - 1, np.sign(2 * shares - 1)])
+    else:
+        candidates = np.zeros((1, rows.outputs))
+    positive, negative = loss.value(candidates, np.array([[[1.0]], [[-1.0]]]))
+    values = own * positive + (whole - own) * negative
     return ConstantModel(np.choose(values.argmin(0), candidates), values.min(0))
 
 
@@ -101,6 +117,11 @@ def _best_bias(loss: Loss, targets: Vector, weights: Vector | None) -> Vector:
     """Where the slopes add up to zero. For the squared loss that is the mean."""
     if loss is SQUARED:
         return np.average(targets, 0, weights)
+
+    usable = np.arange(len(targets)) if weights is None else np.flatnonzero(weights)
+    taken = usable[evenly_spaced(len(usable), SAMPLED_TARGETS)]
+    targets = targets[taken]
+    weights = None if weights is None else weights[taken]
 
     def is_beyond(bias: Vector) -> np.ndarray:
         return np.average(loss.slope(bias, targets), 0, weights) > 0

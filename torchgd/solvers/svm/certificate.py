@@ -12,7 +12,7 @@ from torchgd.formulas.duality import balancing, dual_objective
 from torchgd.formulas.objective import EXACT
 from torchgd.matrix.rows import MemoryRows
 from torchgd.matrix.scores import linear_scores
-from torchgd.solvers.smooth import SmoothSolver, centred
+from torchgd.solvers.smooth.solver import SmoothSolver, centred
 from torchgd.solvers.solution import Solution, Task
 from torchgd.solvers.svm.margins import gap_of
 

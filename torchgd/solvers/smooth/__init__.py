@@ -1,0 +1,14 @@
+"""Minimise a smooth loss with an L2 penalty.
+
+`newton` solves a small problem in memory exactly. Any other goes to `solver`, which needs only passes over the rows:
+
+| Module | Job |
+|---|---|
+| `passes` | the objective and its gradient at a point |
+| `lbfgs` | the iteration: which point to try next |
+| `plan`, `measurement`, `preconditioner` | how much of the Hessian to take, taking it, and inverting it |
+| `distance` | how far the objective is above the optimum |
+| `precision` | whether float32 will do |
+
+In all of them a *model* is an array (outputs, features + 1), with each output's bias last.
+"""

@@ -1,0 +1,93 @@
+"""How far a problem's objective is above its optimum.
+
+The penalty alone proves a bound, the duality gap, but that can be a million times too cautious. So there is also an
+estimate, from what the next step promises and from how the gains have been falling, and the smaller of the two counts.
+"""
+
+from dataclasses import dataclass, field
+from math import inf
+
+from torchgd.solvers.yardstick import Yardstick
+
+CAUTION = 10  # a factor on the estimate. Drawn problems have been up to 3 times as far off as it says
+SLOWEST = 0.9  # the most that is assumed of the ratio between one span's gain and the last span's
+QUICK = 10  # the factor by which a pass cuts the estimate, if the preconditioner is good
+PATIENCE = 12  # passes without progress, after which only rounding is left
+# A change Δp in a row's probability costs at least 2·Δp² of log loss (Pinsker's inequality).
+MOST_SENSITIVITY = 0.5
+
+
+def still_to_gain(gains: list[float]) -> float:
+    """The sum of the gains after these, if they go on falling as they did from one quarter to the last."""
+    span = max(1, len(gains) // 4)
+    recent = sum(gains[-span:])
+    earlier = sum(gains[-2 * span : -span])
+    ratio = recent / earlier if recent < SLOWEST * earlier else SLOWEST
+    return recent * ratio / (1 - ratio)
+
+
+@dataclass
+class Distance:
+    """What one problem's steps have shown of it.
+
+    Attributes:
+        gains: of each step.
+        estimate, earlier: the latest estimate and the one before, whether or not they could be trusted.
+        gap: the distance that counts.
+        sensitivity: the square of the largest change in a row's probability, for each unit that a step gains.
+        idle: the number of passes since the objective fell, or the estimate fell to half its `lowest`.
+    """
+
+    gains: list[float] = field(default_factory=list)
+    estimate: float = inf
+    earlier: float = inf
+    gap: float = inf
+    sensitivity: float = MOST_SENSITIVITY
+    lowest: float = inf
+    idle: int = 0
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.idle >= PATIENCE
+
+    @property
+    def is_falling_quickly(self) -> bool:
+        return QUICK * self.estimate <= self.earlier
+
+    @property
+    def foreseen(self) -> float:
+        """The estimate after one more step like the last."""
+        return self.estimate * self.estimate / self.earlier if self.earlier else 0.0
+
+    def add_step(self, gain: float, noise: float, probability_change: float | None) -> None:
+        self.gains.append(gain)
+        if gain > noise:
+            self.idle = 0
+        if probability_change is not None and gain > 0:
+            self.sensitivity = probability_change**2 / gain
+
+    def update(self, promised: float, bound: float, trusted: bool) -> None:
+        """At a new point.
+
+        Args:
+            promised: the gain that the next step would bring, if the objective were as the iteration takes it to be.
+            bound: what is proved.
+            trusted: whether the objective has behaved like that, so that the estimate counts.
+        """
+        self.earlier = self.estimate
+        self.estimate = CAUTION * (promised + still_to_gain([*self.gains, promised]))
+        if self.estimate < self.lowest / 2:
+            self.lowest = self.estimate
+            self.idle = 0
+        self.gap = min(self.estimate, bound) if trusted else bound
+
+    def aim(self, yardstick: Yardstick, value: float, probabilities: bool) -> float:
+        """The gap at which to stop.
+
+        A gap of tol/CAUTION leaves the weights off by about the root of that. The same is asked of each row's
+        probabilities, which takes more where a feature has so few rows that it hardly shows in the objective.
+        """
+        aim = float(yardstick.wanted_gap(value))
+        if probabilities and self.sensitivity:
+            return min(aim, yardstick.tol / self.sensitivity)
+        return aim

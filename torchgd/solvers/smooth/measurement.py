@@ -1,0 +1,86 @@
+"""Measure the objective's curvature in a pass over the rows, as far as a `Plan` says.
+
+With the bias eliminated, an output's Hessian is Σ hᵢ(xᵢ − μ)(xᵢ − μ)ᵀ + l2·I, where hᵢ is the loss's curvature at row
+i and μ is the rows' mean under h. Every plan gives μ and the diagonal exactly. The products between columns come from
+all the rows, or from a sample that is drawn in proportion to h.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from torchgd.formulas.operations import Number
+from torchgd.matrix.arrays import Floats, Indices, Vector, as_dense
+from torchgd.matrix.block import Block
+from torchgd.matrix.rows import GOLDEN, Rows, Sums
+from torchgd.solvers.smooth.plan import Plan
+
+
+class Drawn(NamedTuple):
+    """A priority sample (Duffield, Lund and Thorup, 2007): the rows whose h, over a uniform number, passed a threshold.
+
+    Attributes:
+        outputs: for each drawn row, the output that it was drawn for.
+        curvatures, priorities: its h, and that quotient.
+        factors: the h of all the rows that it stands for, which is its own or the threshold.
+    """
+
+    outputs: Indices
+    rows: Floats
+    curvatures: Floats
+    priorities: Floats
+    factors: Floats
+
+
+def measure(block: Block, curvature: Number, plan: Plan, rows: Rows, totals: Vector | None) -> Sums:
+    """One block's part of the exact products; or of the rows that are kept, Σhx and Σhx².
+
+    Args:
+        curvature: each row's, for each output.
+        totals: about what Σh is over all the rows, if that is known.
+    """
+    curvature = curvature[:, : plan.hessians]
+    on_host = block.fetch(curvature).T
+    if plan.by_rows:
+        kept: object = (block.X, on_host)
+    elif plan.sampled == np.inf:
+        return [_products(block, on_host, rows.outline.mean - rows.offset)]
+    else:
+        if totals is None:
+            totals = block.total(curvature) * (rows.outline.rows / len(block))
+        kept = _draw(block, on_host, plan.columns, totals[: plan.hessians] / plan.sampled)
+    return [[kept], block.column_sums(curvature), block.column_sums(curvature, squared=True)]
+
+
+def _products(block: Block, curvatures: Floats, origin: Vector) -> Vector:
+    """Σ h·aaᵀ for each output, where a = (x − origin, 1)."""
+    width = len(origin) + 1
+    columns = np.ones((width, len(block)))
+    np.subtract(as_dense(block.X).T, origin[:, None], out=columns[:-1])
+    if len(curvatures) > width:  # one product serves many outputs
+        pairs = (columns[:, None] * columns).reshape(width * width, -1)
+        return (curvatures @ pairs.T).reshape(-1, width, width)
+    products = np.empty((len(curvatures), width, width))
+    for product, roots in zip(products, np.sqrt(curvatures, dtype=float), strict=True):
+        scaled = columns * roots
+        np.matmul(scaled, scaled.T, out=product)
+    return products
+
+
+def _draw(block: Block, curvatures: Floats, columns: Indices, thresholds: Vector) -> Drawn:
+    uniform = np.arange(1, len(block) + 1) * GOLDEN
+    uniform = (uniform - np.floor(uniform)).astype(curvatures.dtype)
+    thresholds = thresholds.astype(curvatures.dtype)
+    outputs, taken = np.divmod(np.flatnonzero(curvatures > thresholds[:, None] * uniform), len(block))
+    own = curvatures[outputs, taken]
+    rows = _gathered(block, taken, columns)
+    return Drawn(outputs, rows, own, own / uniform[taken], np.maximum(own, thresholds[outputs]))
+
+
+def _gathered(block: Block, taken: Indices, columns: Indices) -> Floats:
+    X = block.X
+    if len(columns) == X.shape[1]:
+        return as_dense(X[taken].astype(block.dtype, copy=False))
+    if len(taken) > len(block):  # as with many outputs
+        return as_dense(X[:, columns].astype(block.dtype, copy=False))[taken]
+    return as_dense(X[taken][:, columns].astype(block.dtype, copy=False))

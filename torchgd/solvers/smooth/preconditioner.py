@@ -1,0 +1,227 @@
+"""Invert the approximate Hessian that `measurement` gives: for each output a diagonal, and a block of columns."""
+
+from collections.abc import Sequence
+from threading import Event
+
+import numpy as np
+from scipy.linalg import lapack
+
+from torchgd.formulas.objective import Objective
+from torchgd.matrix.arrays import Features, Floats, Vector, as_dense, is_rounding, rounding_of
+from torchgd.matrix.gram import centred_row_products, summed_gram
+from torchgd.matrix.rows import Rows, Sums
+from torchgd.runtime.parallel import side_by_side
+from torchgd.solvers.smooth.measurement import Drawn
+from torchgd.solvers.smooth.plan import FREE_WORK, Plan
+
+COPIED_COLUMNS = 1024  # of all the rows, at a time
+FLEETING = 1000  # times the curvature that a column's usual values give: more is owed to a few huge ones
+LEAST_REST = 0.01  # the share of each column's curvature that a few rows are never taken to explain
+
+
+def cholesky(matrix: Floats) -> Floats:
+    """The lower factor of a symmetric matrix, whose diagonal is raised in place as far as rounding requires.
+
+    Directions without any effect, as between one-hot columns and the bias, would otherwise make it singular.
+    """
+    diagonal = np.einsum("ii->i", matrix)
+    given = np.where(diagonal > 0, diagonal, 1)
+    factorise = lapack.spotrf if matrix.dtype == np.float32 else lapack.dpotrf
+    ridge = 10 * rounding_of(matrix.dtype)
+    while ridge < 100 * len(matrix):
+        diagonal[:] = given * (1 + ridge)
+        factor, failed = factorise(matrix.T, lower=True)
+        if not failed:
+            return factor
+        ridge *= 100
+    return np.diag(np.sqrt(given))
+
+
+def _inverse_factor(matrix: Floats) -> Floats:
+    """F, such that FᵀF is the matrix's inverse."""
+    invert = lapack.strtri if matrix.dtype == np.float32 else lapack.dtrtri
+    return invert(cholesky(matrix), lower=True, overwrite_c=True)[0]
+
+
+class _AllRows:
+    """The inverse of the Hessian itself, by Woodbury's identity. The Hessian is l2·I + AᵀA, for A's rows √h·(x − μ)."""
+
+    def __init__(self, blocks: list[tuple[Features, Floats]], objective: Objective) -> None:
+        self._parts = [X for X, _ in blocks]
+        self._starts = np.cumsum([X.shape[0] for X in self._parts])[:-1]
+        self._l2 = objective.penalty.l2
+        curvatures = np.hstack([own for _, own in blocks])
+        rows, features = curvatures.shape[1], self._parts[0].shape[1]
+
+        def columns(taken: slice) -> Floats:
+            return np.vstack([as_dense(X[:, taken]) for X in self._parts], dtype=float).T
+
+        products = summed_gram(lambda slices: map(columns, slices), features, COPIED_COLUMNS, rows)
+        self._roots = np.sqrt(curvatures)
+        self._shares = [objective.intercept * h / (h.sum() or 1.0) for h in curvatures]
+        self._factors = [
+            cholesky(centred_row_products(products, shares) * np.outer(roots, roots) + self._l2 * np.eye(rows))
+            for roots, shares in zip(self._roots, self._shares, strict=True)
+        ]
+
+    def solve(self, output: int, vectors: Floats) -> Floats:
+        roots, shares = self._roots[output], self._shares[output]
+        scores = np.hstack([vectors @ X.T for X in self._parts])
+        scores -= scores @ shares[:, None]
+        factors = roots * lapack.dpotrs(self._factors[output], (roots * scores).T, lower=True)[0].T
+        factors -= np.outer(factors.sum(1), shares)
+        by_part = np.split(factors, self._starts, axis=1)
+        return (vectors - sum(own @ X for own, X in zip(by_part, self._parts, strict=True))) / self._l2
+
+
+class Preconditioner:
+    """Applies the inverse of the approximate Hessian.
+
+    With the bias eliminated, an output's inverse is a diagonal D, and on the plan's columns a factor F besides. From
+    many rows it is FᵀF there. From few it is D − FᵀF, by Woodbury's identity.
+
+    Args:
+        totals, measured: each output's Σh and the sums from `measurement.measure`, over all the rows.
+    """
+
+    def __init__(self, objective: Objective, rows: Rows, plan: Plan, totals: Vector, measured: Sums) -> None:
+        self._objective = objective
+        self._columns = plan.columns if len(plan.columns) < rows.features else slice(rows.features)
+        self._all_rows: _AllRows | None = None
+        self._from_few_rows = plan.sampled < 2 * len(plan.columns)
+        l2 = objective.penalty.l2
+        # A bias without curvature takes a step of the gradient's size, for the line search to cut.
+        totals = np.where(totals > 0, totals, 1)[: plan.hessians, None]
+        if len(measured) == 1:
+            centres, products = self._about_centres(measured[0], totals, rows.outline.mean - rows.offset)
+            spreads = products.diagonal(0, 1, 2).clip(0)
+        else:
+            parts, sums, squares = measured[0], measured[1].T, measured[2].T
+            centres = sums * (objective.intercept / totals).astype(sums.dtype)
+            spreads = np.maximum(squares - centres * sums, rounding_of(rows.dtype) * squares)
+        _clear_constant_columns(spreads, totals, rows)
+
+        self._centres = np.ascontiguousarray(centres, rows.dtype)
+        self._bias_inverse = (objective.intercept / totals).astype(rows.dtype)
+        self._diagonal = np.divide(1, spreads + l2, out=np.zeros_like(self._centres), where=spreads + l2 > 0)
+        spreads = spreads[:, self._columns]
+        # Curvature that comes from a few huge values is lost as soon as those rows are fitted.
+        lasting = totals * rows.outline.usual_spread[self._columns]
+        fleeting = (lasting > 0) & (FLEETING * lasting < spreads)
+        self._fleeting = np.divide(1, lasting + l2, out=np.zeros_like(lasting), where=fleeting)
+
+        if len(measured) == 1:
+            self._factors = np.array([self._by_columns(k, products[k], own) for k, own in enumerate(spreads)])
+        elif plan.by_rows:
+            self._all_rows = _AllRows(parts, objective)
+        else:
+            self._invert_samples(parts, totals[:, 0] / plan.sampled, spreads, plan)
+
+    def _about_centres(self, products: Vector, totals: Vector, origin: Vector) -> tuple[Vector, Vector]:
+        """From Σ h·aaᵀ for a = (x − origin, 1): the centres, and the products of the columns about them."""
+        means = products[:, -1, :-1] / totals
+        centres = (means + origin) * (products[:, -1, -1:] > 0)
+        products = products[:, :-1, :-1] - totals[:, None] * means[:, :, None] * means[:, None]
+        if self._objective.intercept:
+            return centres, products
+        return np.zeros_like(centres), products + totals[:, None] * centres[:, :, None] * centres[:, None]
+
+    def _by_columns(self, output: int, products: Floats, diagonal: Floats) -> Floats:
+        """F for these products, with this diagonal in place of theirs. Columns that it gives 0 are left to D."""
+        varies = diagonal > 0
+        self._diagonal[output, self._columns] *= ~varies
+        scales = np.zeros(len(diagonal), products.dtype)
+        scales[varies] = (diagonal[varies] + self._objective.penalty.l2) ** -0.5
+        products *= scales
+        products *= scales[:, None]
+        np.fill_diagonal(products, 1)
+        return _inverse_factor(products) * scales
+
+    def _invert_samples(self, parts: Sequence[Drawn], thresholds: Vector, spreads: Floats, plan: Plan) -> None:
+        drawn = Drawn(*map(np.concatenate, zip(*parts, strict=True))) if len(parts) > 1 else parts[0]
+        # The rows were drawn by the last pass's totals, and are too many if those have grown.
+        kept = np.flatnonzero(drawn.priorities > thresholds[drawn.outputs])
+        kept = kept[np.argsort(drawn.outputs[kept], kind="stable")]
+        counts = np.bincount(drawn.outputs[kept], minlength=plan.hessians)
+        by_output = np.split(kept, counts.cumsum()[:-1])
+        width = len(plan.columns)
+        work = plan.hessians * width * plan.sampled * min(width, plan.sampled)
+        dtype = drawn.rows.dtype if work > FREE_WORK else np.dtype(float)
+        self._factors = np.zeros((plan.hessians, counts.max() if self._from_few_rows else width, width), dtype)
+
+        def invert(output: int, cancelled: Event) -> None:
+            taken = by_output[output]
+            if not len(taken) or not spreads[output].any():
+                return
+            rows = drawn.rows[taken].astype(dtype, copy=False)
+            factors = np.maximum(drawn.factors[taken], thresholds[output], dtype=dtype)
+            if self._from_few_rows:
+                factor = self._of_few_rows(output, rows, drawn.curvatures[taken], factors, spreads[output])
+            else:
+                factor = self._of_many_rows(output, rows, factors, spreads[output])
+            self._factors[output, : len(factor)] = factor
+
+        side_by_side(invert, range(plan.hessians), work / 64)
+
+    def _of_many_rows(self, output: int, rows: Floats, factors: Floats, spreads: Floats) -> Floats:
+        if self._objective.intercept:  # about its own mean, a sample keeps the exact relations between columns
+            rows -= factors @ rows / factors.sum()
+        rows *= np.sqrt(factors)[:, None]
+        products = rows.T @ rows
+        # It can miss the few rows that give a column most of its size.
+        return self._by_columns(output, products, np.maximum(products.diagonal(), spreads / 2) * (spreads > 0))
+
+    def _of_few_rows(self, output: int, rows: Floats, curvatures: Floats, factors: Floats, spreads: Floats) -> Floats:
+        """So few rows say little about the others, whose curvature goes mostly to the diagonal."""
+        trust = len(rows) / (len(rows) + len(spreads))
+        rows -= self._centres[output, self._columns]
+        rows *= np.sqrt(curvatures + trust * (factors - curvatures))[:, None]
+        unexplained = max(1 - np.vdot(rows, rows) / spreads.sum(), LEAST_REST)
+        rest = self._objective.penalty.l2 + unexplained * spreads
+        inverse = np.divide(1, rest, out=np.zeros(len(rest), rows.dtype), where=rest > 0)
+        self._diagonal[output, self._columns] = inverse
+        roots = np.sqrt(inverse)
+        rows *= roots * (spreads > 0)
+        inner = rows @ rows.T
+        np.einsum("ii->i", inner)[:] += 1
+        rows *= roots
+        return _inverse_factor(inner) @ rows
+
+    def _own(self, outputs: slice) -> slice:
+        """The outputs' Hessians, which may be one for all."""
+        return outputs if len(self._centres) > 1 else slice(1)
+
+    def hidden_gain(self, gradient: Floats, outputs: slice) -> float:
+        """What a step could gain if rows with huge values gave way, which Newton's method cannot foresee."""
+        own = self._own(outputs)
+        if not self._fleeting[own].any():
+            return 0.0
+        reduced = gradient[:, self._columns] - self._centres[own, self._columns] * gradient[:, -1:]
+        return float(np.vdot(np.square(reduced, dtype=float), self._fleeting[own])) / 2
+
+    def solve(self, gradients: Floats, outputs: slice) -> Floats:
+        """For several gradients of these outputs, as (gradients, outputs, features + 1)."""
+        own = self._own(outputs)
+        centres = self._centres[own]
+        by_bias = gradients[..., -1:]
+        reduced = gradients[..., :-1] - centres * by_bias
+        steps = np.empty_like(gradients)
+        weights = steps[..., :-1]
+        if self._all_rows:
+            weights[:, 0] = self._all_rows.solve(own.start or 0, reduced[:, 0])
+        else:
+            np.multiply(reduced, self._diagonal[own], out=weights)
+            factors = self._factors[own]
+            block = (reduced[..., None, self._columns] @ factors.mT @ factors)[..., 0, :]
+            weights[..., self._columns] += -block if self._from_few_rows else block
+        steps[..., -1:] = by_bias * self._bias_inverse[own] - np.vecdot(weights, centres)[..., None]
+        return steps
+
+
+def _clear_constant_columns(spreads: Floats, totals: Vector, rows: Rows) -> None:
+    """In place. The rows that have curvature may lie close together, so a column is constant only if all rows do."""
+    far = np.flatnonzero(rows.offset)
+    if len(far):
+        far = far[is_rounding(rows.outline.variance[far], rows.offset[far], np.float32)]
+        stored = np.float32 if rows.outline.single_precision else float
+        spreads[:, far] *= ~is_rounding(spreads[:, far] / totals, rows.offset[far], stored)

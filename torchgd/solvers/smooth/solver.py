@@ -1,0 +1,359 @@
+"""Minimise a smooth loss with an L2 penalty, by passes over the rows alone.
+
+The method is L-BFGS, preconditioned by an approximate Hessian. Where that is exact, it is Newton's method. Each pass
+gives the objective and its gradient at one trial point, so nothing is kept for each row, and the rows may lie anywhere.
+Outputs that the loss does not tie are separate problems, which share the passes.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf
+from typing import Any, TypeVar
+
+import numpy as np
+
+from torchgd.formulas.losses import SQUARED
+from torchgd.formulas.objective import Objective
+from torchgd.formulas.penalties import Penalty
+from torchgd.matrix.arrays import Floats, Vector, Weights, offset_for, require_finite, stored_values
+from torchgd.matrix.rows import Rows
+from torchgd.progress import Watcher
+from torchgd.runtime.parallel import one_blas_thread
+from torchgd.solvers.smooth.distance import PATIENCE, Distance
+from torchgd.solvers.smooth.lbfgs import Iteration
+from torchgd.solvers.smooth.measurement import measure
+from torchgd.solvers.smooth.passes import Evaluation, evaluate
+from torchgd.solvers.smooth.plan import FREE_WORK, is_cheap, pass_work, plan_for
+from torchgd.solvers.smooth.precision import first_precision
+from torchgd.solvers.smooth.preconditioner import Preconditioner
+from torchgd.solvers.solution import Settings, Solution, Task
+from torchgd.solvers.yardstick import Yardstick, best_constant, yardstick_for
+
+AnyRows = TypeVar("AnyRows", bound=Rows)
+
+THINNING = 8  # the rows' number over that of the sample that gives the start
+CHEAP_PASSES = 50  # for which a cheap problem aims at the optimum itself
+FIRST_PASSES = 10  # to which a smaller budget stretches, until each output has taken a step
+STEADY = 0.2  # the share by which the whole curvature may have changed, for the estimate of the distance to count
+
+
+def centred(objective: Objective, rows: AnyRows, dtype: np.dtype, device: str) -> AnyRows:
+    """The rows with the columns that are far from zero moved there, so that sums over them keep their digits."""
+    outline = rows.outline
+    stored = np.float32 if outline.single_precision else float
+    return rows.prepared(offset_for(outline.mean, outline.variance, stored, objective.intercept), dtype, device)
+
+
+@dataclass
+class Problem:
+    """Some outputs that are minimised together.
+
+    Attributes:
+        total, measured_total: the sum of their rows' curvatures at the iteration's point, and as last measured.
+    """
+
+    outputs: slice
+    iteration: Iteration
+    distance: Distance
+    total: float
+    measured_total: float
+
+    def has_curvature_near(self, total: float) -> bool:
+        return abs(self.total - total) <= STEADY * self.total
+
+    def saved(self) -> dict[str, Any]:
+        outputs = self.outputs.start, self.outputs.stop
+        return vars(self) | {"outputs": outputs, "iteration": self.iteration.saved(), "distance": vars(self.distance)}
+
+    @classmethod
+    def restored(cls, saved: dict[str, Any]) -> "Problem":
+        parts = slice(*saved["outputs"]), Iteration.restored(saved["iteration"]), Distance(**saved["distance"])
+        return cls(*parts, saved["total"], saved["measured_total"])
+
+
+@dataclass
+class Measurement:
+    """Where the curvature was measured, after how many passes, and by what totals the rows were drawn."""
+
+    model: Floats
+    passes: int
+    totals: Vector | None
+
+
+@dataclass
+class State:
+    """All that changes from one pass to the next. A resumed fit repeats the last measurement.
+
+    Attributes:
+        history: the objective after each pass.
+        totals: each output's sum of curvatures, at the last point that was accepted.
+    """
+
+    history: list[float] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    totals: Vector | None = None
+    measurement: Measurement | None = None
+
+
+class SmoothSolver:
+    """One fit. Its models are for the moved columns."""
+
+    @np.errstate(over="ignore", invalid="ignore")  # the first pass refuses such rows, by name
+    def __init__(self, task: Task) -> None:
+        objective = task.objective
+        self._task = task
+        self._objective = objective
+        self._plan = plan_for(objective, task.rows)
+        self._rows = centred(objective, task.rows, first_precision(task, self._plan), task.settings.device)
+        self._constant = best_constant(objective, task.rows)
+        self._groups = yardstick_for(task, self._constant).by_problem(objective.loss.tied)
+        self._has_probabilities = objective.loss.takes_classes and objective.loss.margin is None
+        self._state = State()
+        if task.checkpoint and task.checkpoint.state:
+            self._restore(task.checkpoint.state)
+
+    @one_blas_thread()
+    @np.errstate(over="ignore", invalid="ignore")  # a step may go too far, and is then cut back
+    def run(self, tol: float) -> Solution:
+        """Go on until the gap is within `tol`. A later call may ask for less."""
+        state, task = self._state, self._task
+        if not state.problems:
+            self._begin(task.start or _optimum_of_sample(task))
+            self._report()
+        while len(state.history) < self._limit() and not task.watcher.history.stop_reason:
+            if going := self._going(tol):
+                self._step(going)
+            elif self._rows.dtype == np.float32 and not self._has_converged(tol):
+                self._widen(self._weights())
+            else:
+                break
+            self._report()
+        method = "newton" if self._plan.exact else "lbfgs"
+        return Solution(*self._weights(), self._relative_gap(), self._has_converged(tol), method, list(state.history))
+
+    # Starting
+
+    def _begin(self, start: Weights | None) -> None:
+        """The first pass, at these weights or else at the best constant model."""
+        rows, state = self._rows, self._state
+        model = np.zeros((rows.outputs, rows.features + 1), rows.dtype)
+        model[:, -1] = self._constant.bias
+        if start:
+            model[:, :-1] = start[0]
+            model[:, -1] = (start[1] + start[0] @ rows.offset) * self._objective.intercept
+        model = self._without_shift(model)
+        measurement = Measurement(model, len(state.history), state.totals)
+        found = self._evaluate(model, measurement)
+        if start and not state.history and not (found.values <= 2 * self._constant.values).all():
+            self._begin(None)  # as when a sample lacked a class, or the rows with the largest values
+        elif np.isfinite(found.values).all() and np.isfinite(found.measured[-1]).all():
+            self._set_out(measurement, found)
+        elif rows.dtype == np.float32:
+            self._widen(start)
+        else:
+            _refuse(rows)
+
+    def _set_out(self, measurement: Measurement, found: Evaluation) -> None:
+        self._state.problems = []
+        for own, _ in self._groups:
+            point, gradient = measurement.model[own].flatten(), found.gradient[own].flatten()
+            iteration = Iteration.at(point, float(found.values[own].sum()), gradient)
+            total = float(found.totals[own].sum())
+            self._state.problems.append(Problem(own, iteration, Distance(), total, total))
+        self._state.totals = found.totals
+        self._adopt(measurement, found)
+        for problem in self._state.problems:
+            self._turn(problem, steady=False)
+
+    def _widen(self, start: Weights | None) -> None:
+        """Go on in float64."""
+        self._rows = self._rows.prepared(self._rows.offset, np.dtype(float), self._rows.device)
+        self._begin(start)
+
+    # One pass
+
+    def _step(self, going: dict[int, float]) -> None:
+        """Each of these problems moves to its trial point, or shortens its step. They come with their aims."""
+        state = self._state
+        problems = [state.problems[index] for index in going]
+        ending = [
+            state.problems[index] for index, aim in going.items() if state.problems[index].distance.foreseen <= aim
+        ]
+        model = self._model()
+        steps = np.zeros_like(model)
+        for problem in problems:
+            steps[problem.outputs] = problem.iteration.step().reshape(-1, model.shape[1])
+        model += steps
+        measurement = None
+        if self._is_measurement_due(problems, ending):
+            measurement = Measurement(model, len(state.history), state.totals)
+        found = self._evaluate(model, measurement, steps if ending and self._has_probabilities else None)
+
+        moved = [(problem, steady) for problem in problems if (steady := self._take(problem, found)) is not None]
+        if moved and measurement and np.isfinite(found.measured[-1]).all():
+            self._adopt(measurement, found)
+        for problem, steady in moved:
+            self._turn(problem, steady)
+
+    def _take(self, problem: Problem, found: Evaluation) -> bool | None:
+        """None if the step was too long. Otherwise whether it was whole, and left the curvature about as it was.
+
+        Rows at a margin hold a step back until they have crossed it, and can make any other step look like the last.
+        """
+        iteration, own = problem.iteration, problem.outputs
+        whole = iteration.length == 1
+        problem.distance.idle += 1
+        gain = iteration.take(float(found.values[own].sum()), found.gradient[own].flatten())
+        if gain is None:
+            return None
+        change = None if found.slope_changes is None else float(found.slope_changes[own].max())
+        problem.distance.add_step(gain, iteration.noise, change)
+        earlier_total = problem.total
+        problem.total = float(found.totals[own].sum())
+        assert self._state.totals is not None
+        self._state.totals = self._state.totals.copy()  # a measurement may hold the old ones
+        self._state.totals[own] = found.totals[own]
+        return whole and problem.has_curvature_near(earlier_total)
+
+    def _turn(self, problem: Problem, steady: bool) -> None:
+        """At a new point: choose the next step, and judge the distance."""
+        iteration, distance, l2 = problem.iteration, problem.distance, self._objective.penalty.l2
+        width = self._rows.features + 1
+
+        def precondition(vectors: Floats) -> Floats:
+            steps = self._preconditioner.solve(vectors.reshape(len(vectors), -1, width), problem.outputs)
+            return self._without_shift(steps).reshape(vectors.shape)
+
+        gradient = iteration.gradient
+        decrement = abs(float(gradient @ iteration.turn(precondition)))  # Newton's: twice what a quadratic has left
+        hidden = self._preconditioner.hidden_gain(gradient.reshape(-1, width), problem.outputs)
+        # The penalty curves the objective by l2 along every weight. The decrement stands for the bias.
+        bound = float(gradient @ gradient) / (2 * l2) + decrement if l2 else inf
+        # At the optimum, rounding may refuse every whole step. float32 has a second chance in float64.
+        at_rounding = distance.idle >= PATIENCE // 2 and gradient.dtype == float
+        trusted = (steady and problem.has_curvature_near(problem.measured_total)) or at_rounding or not gradient.any()
+        distance.update(decrement / 2 + hidden, min(iteration.value, bound), trusted)
+
+    def _without_shift(self, models: Floats) -> Floats:
+        """In place. Adding the same to every class changes no probability, and the penalty is least without it."""
+        if self._objective.loss.tied:
+            models -= models.mean(-2, keepdims=True)
+        return models
+
+    # The curvature
+
+    def _is_measurement_due(self, problems: list[Problem], ending: list[Problem]) -> bool:
+        """Not while the fit goes well. An approximation then waits until the passes have cost as much as it does."""
+        assert self._state.measurement
+        passes = len(self._state.history)
+        if self._plan.exact and not self._has_probabilities:  # one row that crosses a margin can change everything
+            return self._objective.loss is not SQUARED
+        if not all(problem.has_curvature_near(problem.measured_total) for problem in ending):
+            return True
+        if all(own.distance.is_falling_quickly and own.has_curvature_near(own.measured_total) for own in problems):
+            return False
+        return self._plan.exact or passes - self._state.measurement.passes >= max(self._plan.cost, passes / 3)
+
+    def _evaluate(self, model: Floats, measurement: Measurement | None, last_step: Floats | None = None) -> Evaluation:
+        if measurement is None:
+            return evaluate(self._objective, self._rows, model, None, last_step)
+        plan = plan_for(self._objective, self._rows, measurement.passes)
+        own = partial(measure, plan=plan, rows=self._rows, totals=measurement.totals)
+        return evaluate(self._objective, self._rows, model, own, last_step)
+
+    def _adopt(self, measurement: Measurement, found: Evaluation) -> None:
+        self._state.measurement = measurement
+        self._invert(measurement, found)
+        for problem in self._state.problems:
+            problem.measured_total = float(found.totals[problem.outputs].sum())
+            if self._plan.exact:  # earlier steps can add nothing to the Hessian itself
+                problem.iteration.memory.count = 0
+
+    def _invert(self, measurement: Measurement, found: Evaluation) -> None:
+        self._plan = plan_for(self._objective, self._rows, measurement.passes)
+        self._preconditioner = Preconditioner(self._objective, self._rows, self._plan, found.totals, found.measured)
+
+    # Ending
+
+    def _yardsticks(self, tol: float) -> list[Yardstick]:
+        """One for each problem."""
+        return [yardstick._replace(tol=tol) for _, yardstick in self._groups]
+
+    def _going(self, tol: float) -> dict[int, float]:
+        """The problems that should take another step, by their indices, with the gaps that they aim at."""
+        state = self._state
+        # While it costs next to nothing, or the passes are paid for, the aim is the optimum itself.
+        if self._task.settings.passes or (is_cheap(self._rows) and len(state.history) < CHEAP_PASSES):
+            tol = min(tol, float(np.finfo(float).eps))
+        going = {}
+        for index, (problem, yardstick) in enumerate(zip(state.problems, self._yardsticks(tol), strict=True)):
+            aim = problem.distance.aim(yardstick, problem.iteration.value, self._has_probabilities)
+            if problem.distance.gap > max(aim, 0) and not problem.distance.is_stalled:
+                going[index] = aim
+        return going
+
+    def _has_converged(self, tol: float) -> bool:
+        pairs = zip(self._state.problems, self._yardsticks(tol), strict=True)
+        return all(own.distance.gap <= yardstick.allowed_gap(own.iteration.value) for own, yardstick in pairs)
+
+    def _relative_gap(self) -> float:
+        pairs = zip(self._state.problems, self._yardsticks(0), strict=True)
+        return max(yardstick.relative(own.distance.gap, own.iteration.value) for own, yardstick in pairs)
+
+    def _limit(self) -> int:
+        """The first passes only find the length of a step. A budget that ended there would leave weights of zero."""
+        task = self._task
+        if task.settings.passes and not task.start and not all(own.distance.gains for own in self._state.problems):
+            return max(task.limit, FIRST_PASSES)
+        return task.limit
+
+    # Results and checkpoints
+
+    def _model(self) -> Floats:
+        return np.concatenate([own.iteration.point for own in self._state.problems]).reshape(self._rows.outputs, -1)
+
+    def _weights(self) -> Weights:
+        model = self._model().astype(float, copy=False)
+        return model[:, :-1], model[:, -1] - model[:, :-1] @ self._rows.offset
+
+    def _report(self) -> None:
+        state, task = self._state, self._task
+        state.history.append(self._objective.scale * sum(problem.iteration.value for problem in state.problems))
+        task.watcher.record(state.history[-1:], self._weights)
+        if task.checkpoint:
+            problems = [problem.saved() for problem in state.problems]
+            task.checkpoint.save(vars(state) | {"problems": problems, "measurement": vars(state.measurement)})
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        measurement = Measurement(**saved["measurement"])
+        problems = [Problem.restored(own) for own in saved["problems"]]
+        self._state = State(saved["history"], problems, saved["totals"], measurement)
+        self._rows = self._rows.prepared(self._rows.offset, measurement.model.dtype, self._rows.device)
+        with one_blas_thread():
+            self._invert(measurement, self._evaluate(measurement.model, measurement))
+
+
+def _optimum_of_sample(task: Task) -> Weights | None:
+    """A start for many rows. The first steps from zero are long, and a few of the rows show the way as well as all."""
+    objective, rows, outline = task.objective, task.rows, task.rows.outline
+    sampled = outline.rows / THINNING
+    weights = rows.features * rows.outputs
+    if objective.loss is SQUARED or sampled < weights or pass_work(outline, rows.outputs) < THINNING * FREE_WORK / 4:
+        return None
+    # Chance leaves a sample's optimum about this share of the objective from that of all the rows.
+    tol = weights / sampled
+    settings = Settings(tol=tol, max_iter=2 * THINNING, device=task.settings.device)
+    own = objective._replace(penalty=Penalty(objective.penalty.l2 / THINNING))
+    return SmoothSolver(Task(own, rows.thinned(THINNING), settings, None, Watcher(), None)).run(tol).found
+
+
+def _refuse(rows: Rows) -> None:
+    for index in range(rows.shards):
+        values = stored_values(rows.read(index)[0])
+        require_finite(np.square(values, dtype=float).sum(), values)
+    raise ValueError("The objective overflows. Scale the features and the targets.")
+
+
+def solve_smooth(task: Task) -> Solution:
+    """Unless it is given, the tolerance is at most 0.1%: an estimate has less to spare than a duality gap has."""
+    return SmoothSolver(task).run(min(task.tol, 1e-3) if task.settings.tol is None else task.tol)
