@@ -86,7 +86,7 @@ def test_a_slow_fit_goes_on_with_the_hessian():
     random = np.random.default_rng(0)
     X, y = np.exp(2.5 * random.normal(size=(300, 700))) * 10 ** random.uniform(-4, 5, 700), random.normal(size=300)
     model = LinearRegressor(1.0, loss="huber", delta=1e5).fit(X, 1e5 * y)
-    assert model.n_iter_ > 400
+    assert model.n_iter_ > 100  # as L-BFGS is tried first
     assert_allclose(model.predict(X), 1e5 * y, atol=1)
 
 
