@@ -325,6 +325,11 @@ class SmoothSolver:
             task.checkpoint.save(vars(state) | {"problems": problems, "measurement": vars(state.measurement)})
 
     def _restore(self, saved: dict[str, Any]) -> None:
+        if "state" in saved:  # of release 0.2.0, whose weights are a start
+            point = saved["state"]["point"].astype(float)
+            model = point.reshape(-1, self._rows.outputs).T if self._objective.loss.tied else point
+            self._task = self._task._replace(start=(model[:, :-1], model[:, -1] - model[:, :-1] @ self._rows.offset))
+            return
         measurement = Measurement(**saved["measurement"])
         problems = [Problem.restored(own) for own in saved["problems"]]
         self._state = State(saved["history"], problems, saved["totals"], measurement)
