@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = "torchgd"
-VERSION = 2
+VERSION = 3
+MODEL_VERSION = 2  # version 3 changed only checkpoints, so the last release still opens our models
 
 
 def write(path: str | os.PathLike[str], kind: str, content: Any) -> None:
@@ -40,7 +41,8 @@ def write(path: str | os.PathLike[str], kind: str, content: Any) -> None:
     """
     tensors: dict[str, np.ndarray | Tensor] = {}
     text = json.dumps(_encode(content, "", tensors), separators=(",", ":"), allow_nan=False)
-    header = {"format": FORMAT, "version": str(VERSION), "kind": kind, "content": text}
+    version = MODEL_VERSION if kind == "model" else VERSION
+    header = {"format": FORMAT, "version": str(version), "kind": kind, "content": text}
     try:
         data = _serialised(tensors, header | {"crc32": _checksum(header, tensors)})
     except SafetensorError as error:

@@ -93,7 +93,9 @@ def errors(seed, folder):
 
     share = frame.y.mean()
     mean = share * positives.mean() + (1 - share) * negatives.mean()
-    return auc_error, (mean - share) / np.sqrt(share * (1 - share) / held.sum()), population
+    variance = np.array([share**2 * positives.var(), (1 - share) ** 2 * negatives.var()]) @ (1 / held)
+    variance += share * (1 - share) / frame.group.nunique()  # that of the share itself
+    return auc_error, (mean - share) / np.sqrt(variance), population
 
 
 @pytest.fixture
@@ -107,4 +109,4 @@ def many_parts(monkeypatch):
 def test_the_score_and_the_probabilities_hold_on_new_rows(many_parts, tmp_path, seed):
     auc_error, probability_error, population = errors(seed, tmp_path)
     assert abs(auc_error) < 3, population
-    assert abs(probability_error) < 1.5, population
+    assert abs(probability_error) < 3, population

@@ -55,6 +55,9 @@ class ScoredRows(NamedTuple):
         weights = (sizes / np.maximum(np.bincount(self.y, minlength=len(sizes)), 1))[self.y]
         return weights / weights.sum()
 
+    def log_loss(self, calibration: Calibration, sizes: Indices) -> float:
+        return float(-self.weights(sizes) @ calibration.log_probabilities(self.scores)[np.arange(len(self.y)), self.y])
+
     def mean_probabilities(self, calibration: Calibration, sizes: Indices) -> Vector:
         return self.weights(sizes) @ np.exp(calibration.log_probabilities(self.scores))
 

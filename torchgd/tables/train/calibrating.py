@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchgd.matrix.arrays import Indices
+from torchgd.matrix.arrays import Indices, Vector
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.scores.calibration import CALIBRATION_ROWS, Calibration, Calibrator, ScoredRows, with_class_shares
 from torchgd.tables.train.examples import take
@@ -31,18 +31,28 @@ class Calibrating:
             calibrator = Calibrator(unseen, self._sizes)
             self._calibration = calibrator.fitted()
             self.by_fold = [calibrator.fitted(np.flatnonzero(places % FOLDS != fold)) for fold in range(FOLDS)]
-            self._separation = self._held_out_separation(first, held)
+            self._on_held = self._separation(first, held)
+            self._on_trained = self._separation(first, training)
 
     def for_final(self, final: TableModel, source: Source) -> Calibration:
         seen, _ = _sample(final, source.everything(), MEAN_ROWS, self._sizes > 0)
-        if not self.is_held_out:
-            return with_class_shares(Calibrator(seen, self._sizes).fitted(), seen, self._sizes, optimism=0.0)
-        # The same rows, scored before and after a model has learned from them.
-        gains = self._held_out_separation(final, source.held_in_everything()) - self._separation
-        return with_class_shares(self._calibration, seen, self._sizes, optimism=max(0.0, float(np.nanmax(gains))))
+        in_sample = Calibrator(seen, self._sizes).fitted()
+        if not self.is_held_out or self._is_overconfident(seen, in_sample):
+            return with_class_shares(in_sample, seen, self._sizes, optimism=0.0)
+        # A model that learns rows by heart does better on its training rows, and on the held-out ones once it has seen
+        # them. The first alone may be luck, and the second alone a change over time.
+        on_seen = np.minimum(self._on_trained, self._separation(final, source.held_in_everything()))
+        optimism = float(np.nanmax(on_seen - self._on_held, initial=0))
+        return with_class_shares(self._calibration, seen, self._sizes, optimism)
 
-    def _held_out_separation(self, model: TableModel, held: EncodedRows) -> np.ndarray:
-        return _sample(model, held, MEAN_ROWS, self._known)[0].separation(self._calibration, self._sizes)
+    def _is_overconfident(self, seen: ScoredRows, in_sample: Calibration) -> bool:
+        """The final model's scores may be far wider than the first's, and no row deserves more trust than its own."""
+        gain = seen.log_loss(self._calibration, self._sizes) - seen.log_loss(in_sample, self._sizes)
+        by_chance = np.log(len(seen.y)) / len(seen.y)  # the Bayesian information criterion, for two parameters
+        return in_sample.scale < self._calibration.scale and gain > by_chance
+
+    def _separation(self, model: TableModel, rows: EncodedRows) -> Vector:
+        return _sample(model, rows, MEAN_ROWS, self._known)[0].separation(self._calibration, self._sizes)
 
 
 def _sample(model: TableModel, rows: EncodedRows, count: int, classes: np.ndarray) -> tuple[ScoredRows, Indices]:

@@ -2,19 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-from scipy import sparse
-
-from torchgd.matrix.arrays import Vector, Weights
+from torchgd.matrix.arrays import Weights
 from torchgd.progress import Watcher
 from torchgd.runtime import storage
-from torchgd.tables.features.encoders import Indexed
-from torchgd.tables.features.moments import Moments
-from torchgd.tables.messages import option
+from torchgd.tables.messages import joined, option
 from torchgd.tables.notes import Notes
 from torchgd.tables.shards.shard_file import ShardSource
+from torchgd.tables.train import old_checkpoints
 from torchgd.tables.train.options import Streaming
 
 KIND = "checkpoint"
@@ -46,7 +42,13 @@ def folds_punctuation(streaming: Streaming) -> bool:
         return True
     saved = storage.read(path, KIND)
     with storage.blaming(path):
-        return "solver" in saved and saved["settings"].get(FOLDING, False)
+        return saved.get("settings", {}).get(FOLDING, False)
+
+
+class _Found(NamedTuple):
+    state: Any = None
+    watched: dict[str, Any] | None = None
+    start: Weights | None = None
 
 
 class FitCheckpoint:
@@ -57,92 +59,58 @@ class FitCheckpoint:
 
     Attributes:
         state, watched: the solver's and the watcher's, if the file had them.
-        start: the weights in a file of version 1, whose solver is gone.
+        start: the weights in a file of an earlier version.
         watcher: the fit's, once it has one.
     """
 
     def __init__(self, path: Path, settings: Mapping[str, object], data: ShardSource, notes: Notes) -> None:
-        ranks = data.ranks
-        self.path, self._ranks = path, ranks
-        self._settings = {**settings, "the number of ranks": ranks.size, "the data's fingerprint": data.fingerprint}
+        self.path = path
         self.watcher = Watcher()
-        with ranks.together():
-            found = self._read(data, notes) if ranks.rank == 0 else (None, None, None)
-        self.state, self.watched, self.start = ranks.first(found)
+        self._ranks = data.ranks
+        self._settings = {**settings, "the number of ranks": data.ranks.size}
+        self._settings["the data's fingerprint"] = data.fingerprint
+        with data.ranks.together():
+            found = self._read(data, notes) if data.ranks.rank == 0 else _Found()
+        self.state, self.watched, self.start = data.ranks.first(found)
 
-    def _read(self, data: ShardSource, notes: Notes) -> tuple[Any, Any, Weights | None]:
+    def _read(self, data: ShardSource, notes: Notes) -> _Found:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         storage.discard_drafts(self.path)
         if not self.path.exists():
-            return None, None, None
+            return _Found()
         saved = storage.read(self.path, KIND)
         with storage.blaming(self.path):
-            current = "solver" in saved
-            theirs = saved["settings"] if current else _version_1_settings(saved)
-        differing = [
-            f"{name} is {_shown(self._settings[name])} here and {_shown(value)} there"
-            for name, value in theirs.items()
-            if self._settings.get(name, value) != value
-        ]
-        if differing:
-            raise ValueError(
-                f"{self.path} is the checkpoint of another fit: {'; '.join(differing)}. To start afresh, delete it"
-            )
+            is_current = "state" in saved
+            theirs = saved["settings"] if is_current else old_checkpoints.settings_in(saved)
+        self._require_same(theirs)
         with storage.blaming(self.path):
-            if current:
-                return saved["solver"], saved["watcher"], None
-            if (start := _version_1_start(saved, data)) is None:
-                notes.add([f"{self.path} is for other features or classes than the file now gives, so it is not used"])
-            return None, None, start
+            if is_current:
+                return _Found(saved["state"], saved["watcher"])
+            start = old_checkpoints.weights_in(saved, data)
+        if start is None:
+            notes.add([f"{self.path} is for other features, classes or solvers than this version's, so it is not used"])
+            return _Found()
+        return _Found(watched=saved.get("watcher"), start=start)
+
+    def _require_same(self, theirs: Mapping[str, object]) -> None:
+        differences = [
+            name + f" is {_shown(ours)} here and {_shown(theirs[name])} there"
+            for name, ours in self._settings.items()
+            if theirs.get(name, ours) != ours
+        ]
+        if differences:
+            raise ValueError(
+                f"{self.path} is the checkpoint of another fit: "
+                + joined("; ", differences)
+                + ". To start afresh, delete it"
+            )
 
     def save(self, state: Any) -> None:
         with self._ranks.together():
             if self._ranks.rank == 0:
-                storage.write(
-                    self.path, KIND, {"settings": self._settings, "solver": state, "watcher": self.watcher.state()}
-                )
+                content = {"settings": self._settings, "state": state, "watcher": self.watcher.state()}
+                storage.write(self.path, KIND, content)
 
 
 def _shown(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else "not given" if value is None else str(value)
-
-
-def _version_1_settings(saved: Any) -> dict[str, Any]:
-    """Those that the command kept in its optimizer. Its fingerprint of the data cannot be made again."""
-    group = saved["ranks"][0]["optimizer"]["param_groups"][0]
-    return {"--target": group["--target"], "--balanced": group["--balanced"], "--C": group["--C"]}
-
-
-def _version_1_start(saved: Any, data: ShardSource) -> Weights | None:
-    """Its weights, which were for centred and scaled features and targets. None if the features have changed since."""
-    weights, bias = (saved["model"][name].double().numpy() for name in ("weight", "bias"))
-    classes = len(data.target.classes or ())
-    if weights.shape != (classes if classes > 2 else 1, data.width):
-        return None
-    group = saved["ranks"][0]["optimizer"]["param_groups"][0]
-    centre, scale = _version_1_coordinates(data, (1 / group["--C"] if group["--C"] else group["--alpha"]) / data.rows)
-    weights = weights / scale
-    offset, factor = 0.0, 1.0
-    if data.model.target.classes is None:
-        trained = (Moments.of(data.read(span)[1]) for span in data.spans(held=False))
-        offset, factor = sum(trained, Moments()).centre_and_scale()
-    return weights * factor, (bias - weights @ centre) * factor + offset
-
-
-def _version_1_coordinates(data: ShardSource, decay: float) -> tuple[Vector, Vector]:
-    """The centre and scale that version 1 gave each feature. It left alone those within a factor of 4 of size 1."""
-    sums, (counts, squares, unmoved) = data.means() * data.rows, np.zeros((3, data.width))
-    for span in data.spans():
-        X = sparse.csr_matrix(data.read(span)[0], dtype=float)
-        counts += X.getnnz(0)
-        squares += np.ravel(X.power(2).sum(0))
-    if not isinstance(data.model.features[0], Indexed):
-        sizes = np.sqrt(squares / np.maximum(counts, 1))
-        return unmoved, np.where(sizes > 4, sizes, 1)
-    dense = isinstance(data.read(data.spans()[0])[0], np.ndarray)
-    centre = np.where(dense or counts == data.rows, sums / data.rows, 0)
-    varies = squares - centre * sums > 1e-12 * squares
-    scale = np.sqrt((squares - varies * centre * sums) / np.maximum(counts, 1) + decay)
-    scale[scale == 0] = 1
-    needed = dense or np.any(np.abs(np.log(scale[varies])) > np.log(4)) or np.any(np.abs(centre) > 4 * scale)
-    return (centre, scale) if needed else (unmoved, unmoved + 1)

@@ -47,10 +47,6 @@ TAKEN_BY = {
 }
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 @dataclass(frozen=True)
 class Learner:
     """A kind of model and its settings. What is None takes its default, or is chosen from the rows."""

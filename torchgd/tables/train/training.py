@@ -18,6 +18,7 @@ from torchgd.matrix.arrays import Weights
 from torchgd.report import summary
 from torchgd.runtime.devices import choose_device
 from torchgd.runtime.ranks import ALONE, Ranks, under_torchrun
+from torchgd.tables.messages import option
 from torchgd.tables.model.inspection import influential
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.notes import Notes
@@ -28,7 +29,7 @@ from torchgd.tables.train import destination, diagnostics, evaluation, fitting
 from torchgd.tables.train.calibrating import Calibrating
 from torchgd.tables.train.checkpoint import FOLDING, FitCheckpoint, check_checkpoints, folds_punctuation
 from torchgd.tables.train.examples import Recipe
-from torchgd.tables.train.options import TAKEN_BY, Learner, Streaming, flag
+from torchgd.tables.train.options import TAKEN_BY, Learner, Streaming
 from torchgd.tables.train.sources import EncodedRows, MemorySource, Source
 from torchgd.tables.train.streaming import can_stream, must_stream, stream_unasked
 from torchgd.tables.train.tuning import cross_validated, with_penalty
@@ -190,7 +191,8 @@ class Training:
     def _fit(
         self, learner: Learner, source: Source, rows: EncodedRows, start: Weights | None = None, is_refit: bool = False
     ) -> fitting.Fit:
-        learner, seed, epochs = with_penalty(learner, rows), self.recipe.split.seed, self.streaming.epochs
+        learner = with_penalty(learner, rows)
+        seed, epochs = self.recipe.split.seed, self.streaming.epochs
         callbacks: list[Callback] = []
         if self.logdir and not is_refit:
             classes = source.target.classes and [source.target.classes[index] for index in np.flatnonzero(rows.sizes)]
@@ -199,12 +201,7 @@ class Training:
             callbacks.append(self._board)
         if self.notes.show:
             callbacks.append(report.ProgressBar("on all rows" if is_refit else str(learner.model)))
-        checkpoint = None
-        if (path := self.streaming.checkpoints[is_refit]) and isinstance(source, ShardSource):
-            agreed = {name: getattr(learner, name) for name in ("model", *TAKEN_BY)} | vars(self.recipe.split)
-            agreed |= {"target": source.target.column, "epochs": epochs}
-            agreed = {flag(name): value for name, value in agreed.items()} | {FOLDING: self.recipe.folds_punctuation}
-            checkpoint = FitCheckpoint(path, agreed, source, self.notes)
+        checkpoint = self._checkpoint(learner, source, is_refit)
         fit = fitting.fit(learner, rows, fitting.settings_of(learner, seed, epochs), callbacks, start, checkpoint)
         if fit.solution and (epochs or not fit.solution.converged):
             ending = "converged" if fit.solution.converged else "ended" if epochs else "stopped"
@@ -212,6 +209,15 @@ class Training:
             subject = f"The {which}" if epochs else f"Warning: the {which}"
             self.notes.add([f"{subject} {ending} {fitting.shortfall(fit.solution)}"])
         return fit
+
+    def _checkpoint(self, learner: Learner, source: Source, is_refit: bool) -> FitCheckpoint | None:
+        path = self.streaming.checkpoints[is_refit]
+        if not (path and isinstance(source, ShardSource)):
+            return None
+        options = {name: getattr(learner, name) for name in ("model", *TAKEN_BY)} | vars(self.recipe.split)
+        options |= {"target": source.target.column, "epochs": self.streaming.epochs}
+        settings: dict[str, object] = {option(name): value for name, value in options.items()}
+        return FitCheckpoint(path, settings | {FOLDING: self.recipe.folds_punctuation}, source, self.notes)
 
     def _settings(self, learner: Learner, source: Source) -> dict[str, Any]:
         """What the model file keeps of how it was trained."""
