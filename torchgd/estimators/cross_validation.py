@@ -2,79 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from copy import copy
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import is_classifier
-from sklearn.metrics import get_scorer, r2_score
-from sklearn.model_selection import check_cv
+from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping
 from sklearn.utils.metaestimators import available_if
 
 from torchgd.estimators import inputs
+from torchgd.estimators.arguments import named_penalty
 from torchgd.estimators.base import Validation, constraints
+from torchgd.estimators.folds import Folds
+from torchgd.estimators.grids import checked_values, strengths_for
 from torchgd.estimators.least_squares import REGRESSION_LOSSES, RegressorBase
 from torchgd.estimators.linear import LinearClassifier, LinearEstimator
 from torchgd.estimators.logistic import LogisticBase, logistic_constraints
+from torchgd.estimators.scorers import Scoring, scorer_for
 from torchgd.estimators.svm import SVM_LOSSES, LinearSVMBase
-from torchgd.formulas.losses import Loss
 from torchgd.formulas.objective import Objective
-from torchgd.matrix.arrays import Features, Indices, Targets, Vector, Weights
+from torchgd.formulas.penalties import Penalty
+from torchgd.matrix.arrays import Vector
 from torchgd.matrix.rows import MemoryRows
 from torchgd.solvers.linear import SVM_METHODS, settled
 from torchgd.solvers.paths import cross_validate
 
-Scoring: TypeAlias = str | Callable[..., float] | None
+UNDECIDED = "warn"  # scikit-learn's default for an argument whose default it is about to change
 
 
-def _grid(values: Any, name: str) -> Vector:
-    """Rising. A number of values are spread evenly on a log scale from 1e-4 to 1e4."""
-    grid = np.logspace(-4, 4, values) if isinstance(values, Integral) else np.unique(np.asarray(values, float))
-    if not (len(grid) and grid[0] > 0 and np.isfinite(grid).all()):
-        raise ValueError(f"{name} must hold finite values above zero, but is {values}.")
-    return grid
+def best_of(scores: Vector) -> int:
+    """Of equals, the first."""
+    if np.isnan(scores).any():
+        raise ValueError("A fold's score is NaN. Does every fold hold the rows or classes that the scorer needs?")
+    return int(scores.argmax())
+
+
+def at_strength(objective: Objective, strength: float) -> Objective:
+    return objective._replace(penalty=objective.penalty._replace(strength=strength))
+
+
+def checked_ratios(ratios: ArrayLike, name: str) -> list[float]:
+    checked = checked_values(ratios, name, zero=True)
+    if checked.max() > 1:
+        raise ValueError(f"{name} must hold values from 0 to 1, but is {ratios}.")
+    return checked.tolist()
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
-class _CrossValidated(LinearEstimator):
-    """Scores each penalty on the folds, and then fits all the rows with the best; of equals, the strongest."""
+class CrossValidated(LinearEstimator):
+    """Scores each penalty on the folds, and then fits all the rows with the best."""
 
-    cv: Any = 5
-    scoring: Scoring = None
+    cv: object = 5
 
     __metadata_request__fit: ClassVar[dict[str, str]] = {"groups": UNUSED}  # they are the splitter's to ask for
 
-    def _path(self, rows: MemoryRows) -> list[Objective]:
-        """Keep the values to try. Returns their objectives, the strongest penalty first."""
+    def _choose_and_fit(
+        self, rows: MemoryRows, weights: Vector | None, groups: ArrayLike | None, validation: Validation
+    ) -> None:
+        """`weights` are the user's own, without the classes'."""
         raise NotImplementedError
-
-    def _keep_choice(self, best: int) -> None:
-        raise NotImplementedError
-
-    def _fold_weights(self, rows: MemoryRows, train: Indices, own: Vector | None) -> Vector:
-        weights: Any = np.bincount(np.arange(len(rows.y))[train], minlength=len(rows.y)) * (1.0 if own is None else own)
-        if is_classifier(self):
-            weights = self._with_class_weights(rows.y, weights)
-            if np.count_nonzero(np.bincount(rows.y, weights)) < 2:
-                raise ValueError("A fold has only 1 class to train on: the others have too few rows to cross-validate.")
-        elif not weights.any():
-            raise ValueError("A fold has no row of a weight above zero to train on.")
-        return weights
-
-    def _score_fold(self, scoring: Scoring, found: Weights, X: Features, y: Targets, weights: Vector | None) -> float:
-        model, options = copy(self), {} if weights is None else {"sample_weight": weights}
-        model.__dict__.pop("feature_names_in_", None)
-        model._set_weights(*found)
-        if scoring is not None:
-            return float(get_scorer(scoring)(model, X, self.classes_[y] if y.ndim == 1 else y, **options))
-        if is_classifier(self):
-            return float(np.average(model._class_indices(X) == y, weights=weights))
-        return float(r2_score(y, model._scores(X), sample_weight=weights))
 
     def fit(
         self,
@@ -86,50 +75,73 @@ class _CrossValidated(LinearEstimator):
     ) -> Self:
         """Choose the penalty, then fit all the rows. `groups` goes to the splitter."""
         rows = self._rows(self._begin_fit(X), y, sample_weight)
-        own = inputs.checked_weights(sample_weight, rows.X)
-        splits = check_cv(self.cv, rows.y, classifier=is_classifier(self)).split(rows.X, rows.y, groups)
-        # A fold with nothing to score says nothing about the penalty.
-        splits = [(train, test) for train, test in splits if own is None or own[test].any()]
-        if not splits:
-            raise ValueError("cv gave no fold with test rows of a weight above zero.")
-        folds = [rows.reweighted(self._fold_weights(rows, train, own)) for train, _ in splits]
-        tests = [(rows.X[test], rows.y[test], None if own is None else own[test]) for _, test in splits]
-        objectives, scoring = self._path(rows), self.scoring
-        if scoring is None and not is_classifier(self) and min(len(test[1]) for test in tests) < 2:
-            scoring = "neg_mean_squared_error"  # one row has no R²
-        self.scores_, self.duality_gaps_, start = cross_validate(
-            objectives, folds, self._settings(), lambda fold, found: self._score_fold(scoring, found, *tests[fold])
-        )
-        if np.isnan(self.scores_).any():
-            raise ValueError("A fold's score is NaN. Does every fold hold the rows or classes that the scorer needs?")
-        best = int(self.scores_.mean(0).argmax())
-        self._keep_choice(best)
-        self._solve(self._objective(objectives[best].penalty.strength), rows, validation, start)
+        weights = inputs.checked_weights(sample_weight, rows.X) if is_classifier(self) else rows.weights
+        self._choose_and_fit(rows, weights, groups, validation)
         return self
-
-    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """By `scoring`; without one, the accuracy or R²."""
-        scorer = get_scorer(self.scoring or ("accuracy" if is_classifier(self) else "r2"))
-        options = {} if sample_weight is None else {"sample_weight": sample_weight}
-        return scorer(self, X, inputs.from_torch(y), **options)
 
     def get_metadata_routing(self) -> MetadataRouter:
         router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
         return router.add(splitter=self.cv, method_mapping=MethodMapping().add(caller="fit", callee="split"))
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
+class _Scored(CrossValidated):
+    scoring: Scoring | None = None
+
+    @property
+    def _scoring(self) -> Scoring | None:
+        return None if self.scoring == UNDECIDED else self.scoring
+
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """By `scoring`; without one, the accuracy or R²."""
+        scoring = self._scoring or ("accuracy" if is_classifier(self) else "r2")
+        options = {} if sample_weight is None else {"sample_weight": sample_weight}
+        return scorer_for(scoring, getattr(self, "classes_", None))(self, X, inputs.from_torch(y), **options)
+
+
 @dataclass(repr=False, eq=False)
-class _ClassifierCV(_CrossValidated):
+class _ClassifierCV(_Scored):
     Cs: int | ArrayLike = 10
 
+    refit = True
     partial_fit = available_if(lambda self: False)(LinearClassifier.partial_fit)  # choosing C takes all the rows
 
-    def _path(self, rows: MemoryRows) -> list[Objective]:
-        self.Cs_ = _grid(self.Cs, "Cs")
-        return [self._objective(1 / C) for C in self.Cs_.tolist()]
+    def _kinds(self) -> list[Objective]:
+        """An objective for each l1_ratio to try, at any strength."""
+        return [self._objective(1.0)]
 
-    def _keep_choice(self, best: int) -> None:
-        self.C_ = float(self.Cs_[best])
+    def _keep_choice(self, C: float, l1_ratio: float) -> None:
+        self.C_ = C
+
+    def _choose_and_fit(
+        self, rows: MemoryRows, weights: Vector | None, groups: ArrayLike | None, validation: Validation
+    ) -> None:
+        kinds, folds = self._kinds(), Folds(self, rows, weights, groups, self._scoring)
+        if isinstance(self.Cs, Integral):  # the least L1 needs the widest range
+            self.Cs_ = 1 / strengths_for(min(kinds, key=lambda kind: kind.penalty.l1_ratio), rows, int(self.Cs))
+        else:
+            self.Cs_ = np.unique(checked_values(self.Cs, "Cs"))
+        paths = [[at_strength(kind, 1 / C) for C in self.Cs_.tolist()] for kind in kinds]
+        options = {"thorough": not self.refit, "keep_bests": not self.refit}
+        results = [
+            cross_validate(path, rows, folds.training, self._settings(), folds.score, **options) for path in paths
+        ]
+        scores = np.stack([result.scores for result in results], axis=1)
+        gaps = np.stack([result.gaps for result in results], axis=1)
+        self.scores_ = scores if len(kinds) > 1 else scores[:, 0]
+        self.duality_gaps_ = gaps if len(kinds) > 1 else gaps[:, 0]
+
+        ratios = np.array([kind.penalty.l1_ratio for kind in kinds])
+        if self.refit:
+            kind, best = divmod(best_of(scores.mean(0).ravel()), len(self.Cs_))
+            self._keep_choice(float(self.Cs_[best]), float(ratios[kind]))
+            self._solve(paths[kind][best], rows, validation, results[kind].start)
+            return
+        own_kinds, bests = np.divmod([best_of(own.ravel()) for own in scores], len(self.Cs_))
+        self._keep_choice(float(self.Cs_[bests].mean()), float(ratios[own_kinds].mean()))
+        found = [results[kind].fold_bests[fold] for fold, kind in enumerate(own_kinds)]
+        coefficients, intercepts = (np.mean(parts, axis=0) for parts in zip(*found, strict=True))
+        self._set_weights(coefficients, intercepts - intercepts.mean() if len(intercepts) > 1 else intercepts)
 
 
 @dataclass(repr=False, eq=False)
@@ -137,9 +149,11 @@ class LinearSVMClassifierCV(_ClassifierCV, LinearSVMBase):
     """`LinearSVMClassifier` at the C with the best cross-validated score; of equals, the smallest.
 
     Args:
-        Cs: the values to try, or a number of them to spread evenly on a log scale from 1e-4 to 1e4.
+        Cs: the values to try, or a number of them to spread evenly on a log scale from 1e-4 to 1e4. With
+            an L1 penalty they start instead from the largest that leaves every weight at zero.
         cv: a number of stratified folds, a splitter, or pairs of training and test rows.
-        scoring: a scikit-learn scorer or its name; None is accuracy.
+        scoring: a scikit-learn scorer or its name. None is accuracy, or if a class is rare, average precision for two
+            classes and balanced accuracy for more.
         solver: "auto", "dual" or "newton".
         loss and the rest: as for `LinearSVMClassifier`. The callbacks see the last fit, on all the rows.
 
@@ -162,17 +176,52 @@ class LogisticRegressionCV(_ClassifierCV, LogisticBase):
 
     Its arguments and attributes are those of `LinearSVMClassifierCV`, and otherwise of `LogisticRegression`.
 
+    Args:
+        scoring: None is accuracy, or if a class is rare, the log loss.
+        l1_ratios: values to try in place of `l1_ratio`. With several, `scores_` is (folds, l1_ratios, values).
+        refit: if False, the weights, `C_` and `l1_ratio_` are the means of each fold's best.
+
     Example:
         >>> from sklearn.datasets import load_wine
         >>> LogisticRegressionCV(Cs=[1e-5, 1.0], scoring="neg_log_loss").fit(*load_wine(return_X_y=True)).C_
         1.0
     """
 
-    _parameter_constraints = logistic_constraints()
+    _: KW_ONLY
+    l1_ratios: ArrayLike | None = None
+    refit: bool = True
+    use_legacy_attributes: bool | str = False
+
+    _parameter_constraints = logistic_constraints() | {
+        "l1_ratios": ["array-like", StrOptions({UNDECIDED}), None],
+        "refit": ["boolean"],
+        "use_legacy_attributes": ["boolean", StrOptions({UNDECIDED})],
+    }
+
+    def _kinds(self) -> list[Objective]:
+        if self.use_legacy_attributes not in (False, UNDECIDED):
+            raise ValueError("use_legacy_attributes=True is not supported: C_ is a number, and scores_ an array.")
+        if self.penalty is None:
+            raise ValueError("penalty=None leaves nothing to choose. Use LogisticRegression.")
+        objective = self._objective(1.0)
+        ratios = [objective.penalty.l1_ratio]
+        if not (self.l1_ratios is None or isinstance(self.l1_ratios, str)):
+            ratios = checked_ratios(self.l1_ratios, "l1_ratios")
+        penalties = [named_penalty(self.penalty, objective.penalty._replace(l1_ratio=ratio)) for ratio in ratios]
+        self.l1_ratios_ = np.array([penalty.l1_ratio for penalty in penalties])
+        return [objective._replace(penalty=penalty) for penalty in penalties]
+
+    def _keep_choice(self, C: float, l1_ratio: float) -> None:
+        self.C_ = C
+        self.l1_ratio_ = l1_ratio
+
+    def _fitted_penalty(self) -> Penalty:
+        penalty = super()._fitted_penalty()
+        return penalty._replace(l1_ratio=getattr(self, "l1_ratio_", penalty.l1_ratio))
 
 
 @dataclass(repr=False, eq=False)
-class LinearRegressorCV(_CrossValidated, RegressorBase):
+class LinearRegressorCV(_Scored, RegressorBase):
     """`LinearRegressor` at the alpha with the best cross-validated score; of equals, the largest.
 
     Args:
@@ -197,29 +246,18 @@ class LinearRegressorCV(_CrossValidated, RegressorBase):
 
     _parameter_constraints = constraints(losses=REGRESSION_LOSSES)
 
-    def _path(self, rows: MemoryRows) -> list[Objective]:
-        loss = settled(self._objective(0.0), rows, self._settings())[0].loss  # one δ serves all the folds
-        self.alphas_ = _grid(self.alphas, "alphas")[::-1]
-        if isinstance(self.alphas, Integral) and len(self.alphas_) > 1:
-            self.alphas_ = np.geomspace(*self._ends(rows, loss), self.alphas)
-        return [self._objective(alpha)._replace(loss=loss) for alpha in self.alphas_.tolist()]
-
-    def _ends(self, rows: MemoryRows, loss: Loss) -> tuple[float, float]:
-        """The strongest and the weakest alpha to try."""
-        outline, weights = rows.outline, np.ones(len(rows.y)) if rows.weights is None else rows.weights
-        squares = weights.sum() * (outline.variance + (0 if self.fit_intercept else outline.mean**2))
-        varied = squares > 0
-        usual = float(np.median(squares[varied])) if varied.any() else 1.0
-        strongest, weakest = 1e4, 1e-4
-        if self.l1_ratio:
-            constant = np.average(rows.y, 0, weights) * self.fit_intercept
-            slopes = loss.slope(constant + 0 * rows.y, rows.y)
-            slopes = weights[:, None] * (slopes - np.average(slopes, 0, weights) * self.fit_intercept)
-            urges = np.abs(rows.whole().column_sums(slopes)).max(1) / self.l1_ratio
-            strongest = float(urges.max()) or 1.0
-            if_usual = float((urges[varied] * np.sqrt(usual / squares[varied])).max(initial=0))
-            weakest = 1e-3 * min(strongest, if_usual or strongest)
-        return strongest, min(weakest, 1e-2 * usual / (1 - self.l1_ratio)) if self.l1_ratio < 1 else weakest
-
-    def _keep_choice(self, best: int) -> None:
-        self.alpha_ = float(self.alphas_[best])
+    def _choose_and_fit(
+        self, rows: MemoryRows, weights: Vector | None, groups: ArrayLike | None, validation: Validation
+    ) -> None:
+        folds = Folds(self, rows, weights, groups, self._scoring)
+        kind, _ = settled(self._objective(0.0), rows, self._settings())  # one δ serves all the folds
+        if isinstance(self.alphas, Integral):
+            self.alphas_ = strengths_for(kind, rows, int(self.alphas))
+        else:
+            self.alphas_ = np.unique(checked_values(self.alphas, "alphas"))[::-1]
+        path = [at_strength(kind, alpha) for alpha in self.alphas_.tolist()]
+        self.scores_, self.duality_gaps_, start, _ = cross_validate(
+            path, rows, folds.training, self._settings(), folds.score
+        )
+        self.alpha_ = float(self.alphas_[best_of(self.scores_.mean(0))])
+        self._solve(self._objective(self.alpha_), rows, validation, start)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchgd.formulas.objective import Objective
+from torchgd.formulas.penalties import Penalty
 from torchgd.matrix.arrays import Indices, Vector, Weights
 from torchgd.matrix.design import Design
 from torchgd.matrix.gram import FoldMoments, Moments
@@ -21,6 +22,7 @@ from torchgd.solvers.l1.active_set import ActiveSet
 from torchgd.solvers.l1.optimality import Terms, terms_of, value_and_gap
 from torchgd.solvers.l1.working_set import LARGEST_GRAM, Columns, WorkingSet, choose_features
 from torchgd.solvers.least_squares import targets_of
+from torchgd.solvers.models import Models
 from torchgd.solvers.solution import PERFECT_FIT, Solution, Task
 from torchgd.solvers.yardstick import Yardstick
 
@@ -47,6 +49,7 @@ class Fit(NamedTuple):
     gap: float
     converged: bool
     is_final: bool
+    iterations: int = 1
 
 
 class Lasso:
@@ -57,7 +60,7 @@ class Lasso:
         self._aim = self._yardstick._replace(tol=0.0) if is_exact else self._yardstick
         self._last = (Terms(0.0, 0.0, False), np.inf, np.inf)  # a penalty, with its lowest value and gap so far
 
-    def advance(self, penalties: Sequence[Terms]) -> list[Fit]:
+    def advance(self, penalties: Sequence[Terms], rough: bool = False) -> list[Fit]:
         """One iteration, for the first few penalties. All its fits but the last are final."""
         raise NotImplementedError
 
@@ -91,7 +94,7 @@ class GramLasso(Lasso):
             self._gradient += moments.gram @ start
             self._loss += float(start @ (self._gradient - right)) / 2
 
-    def advance(self, penalties: Sequence[Terms]) -> list[Fit]:
+    def advance(self, penalties: Sequence[Terms], rough: bool = False) -> list[Fit]:
         w, gradient, lengths, penalty = self._w, self._gradient, self._active_set.lengths, penalties[0]
         value, _ = value_and_gap(w, gradient, lengths, self._loss, penalty)
         self._loss = self._active_set.minimise(w, gradient, self._loss, penalty, self._tolerance(value))
@@ -129,7 +132,7 @@ class WorkingSetLasso(Lasso):
         gradients = self._columns.products(slopes) - np.outer(slopes.sum(1), self._columns.centre)
         return self._target_mean - means, np.vecdot(slopes, residuals) / 2, gradients
 
-    def _solve_working_set(self, penalties: Sequence[Terms]) -> tuple[Indices, Vector, Vector]:
+    def _solve_working_set(self, penalties: Sequence[Terms], rough: bool) -> tuple[Indices, Vector, Vector]:
         """The features, and for each penalty their weights and the rows' scores."""
         chosen, has_all = choose_features(self._w, self._gradient, penalties[0], penalties[-1].l1 / 2)
         w, gradient, loss = self._w[chosen], self._gradient[chosen], self._loss
@@ -137,7 +140,7 @@ class WorkingSetLasso(Lasso):
         if not len(chosen):
             return chosen, found, np.zeros((len(penalties), len(self._y)))
         working_set = WorkingSet(self._columns, chosen, self._row_weights, self._sweeps)
-        share = 0.0 if has_all and w.any() else ROUGH
+        share = 0.0 if has_all and w.any() and not rough else ROUGH
         for penalty, result in zip(penalties, found, strict=True):
             value, _ = value_and_gap(w, gradient, self._lengths[chosen], loss, penalty)
             loss = working_set.minimise(w, gradient, loss, penalty, self._tolerance(value), share)
@@ -145,9 +148,9 @@ class WorkingSetLasso(Lasso):
         self._sweeps = working_set.sweeps
         return chosen, found, working_set.scores(found)
 
-    def advance(self, penalties: Sequence[Terms]) -> list[Fit]:
+    def advance(self, penalties: Sequence[Terms], rough: bool = False) -> list[Fit]:
         penalties = penalties[: self._batch]
-        chosen, found, scores = self._solve_working_set(penalties)
+        chosen, found, scores = self._solve_working_set(penalties, rough)
         fits = []
         for penalty, w, bias, loss, gradient in zip(penalties, found, *self._measure(scores), strict=True):
             self._w[chosen] = w
@@ -166,13 +169,14 @@ class WorkingSetLasso(Lasso):
 class Lassos:
     """Makes the solvers for some folds of the rows, and holds what they share."""
 
-    def __init__(self, rows: MemoryRows, intercept: bool, penalties: int, tol: float) -> None:
+    def __init__(self, rows: MemoryRows, intercept: bool, tol: float, penalties: int = 1, folds: int = 1) -> None:
         self._rows = rows
         self._tol = tol
-        self._is_exact = rows.X.size <= SMALL
+        self.is_exact = rows.X.size <= SMALL
         self._targets = targets_of(rows)
         features, entries = rows.features, rows.X.size
-        is_narrow = features <= LARGEST_GRAM and features**2 <= max(entries, GRAM_FEATURES**2)
+        has_room = features <= LARGEST_GRAM and folds * rows.outputs * features**2 <= 4 * LARGEST_GRAM**2
+        is_narrow = has_room and features**2 <= max(entries, GRAM_FEATURES**2)
         self._design: Design | None = None
         if is_narrow and len(rows.y) * features**2 <= GRAM_FEATURES * penalties * max(entries, SMALL):
             self._moments = FoldMoments(rows.X, self._targets, rows.weights, intercept)
@@ -184,18 +188,36 @@ class Lassos:
         starts = [None] * self._rows.outputs if start is None else list(start[0])
         if self._design is None:
             moments = self._moments.of(weights)
-            return [GramLasso(moments, k, own, self._tol, self._is_exact) for k, own in enumerate(starts)]
+            return [GramLasso(moments, k, own, self._tol, self.is_exact) for k, own in enumerate(starts)]
         return [
-            WorkingSetLasso(self._design, self._targets[:, k], weights, own, self._tol, self._is_exact)
+            WorkingSetLasso(self._design, self._targets[:, k], weights, own, self._tol, self.is_exact)
             for k, own in enumerate(starts)
         ]
 
 
-def _weights_of(fits: Sequence[Fit], features: int) -> Weights:
-    weights = np.zeros((len(fits), features))
-    for own, fit in zip(weights, fits, strict=True):
-        own[fit.support] = fit.weights
-    return weights, np.array([fit.bias for fit in fits])
+def fits_along(solver: Lasso, penalties: Sequence[Penalty], max_iter: int, rough: bool = False) -> list[Fit]:
+    """A fit for each penalty, in at most `max_iter` iterations. `rough` ones do not solve their working sets."""
+    terms = [terms_of(penalty) for penalty in penalties]
+    fits: list[Fit] = []
+    iterations = 0  # spent on the first penalty that is left
+    while len(fits) < len(terms):
+        for fit in solver.advance(terms[len(fits) :], rough):
+            iterations += 1
+            if fit.is_final or iterations >= max_iter:
+                fits.append(fit._replace(iterations=iterations))
+                iterations = 0
+    return fits
+
+
+def models_of(paths: Sequence[Sequence[Fit]], features: int) -> Models:
+    """From each output's fits."""
+    used = np.unique(np.concatenate([fit.support for fits in paths for fit in fits]))
+    weights = np.zeros((len(paths[0]), len(paths), len(used)))
+    for output, fits in enumerate(paths):
+        for own, fit in zip(weights[:, output], fits, strict=True):
+            own[used.searchsorted(fit.support)] = fit.weights
+    biases, gaps, values = np.array([[(fit.bias, fit.gap, fit.value) for fit in fits] for fits in paths]).T
+    return Models(features, used, weights, biases, gaps.sum(1) / np.maximum(values.sum(1), np.finfo(float).tiny))
 
 
 def feasible_start(objective: Objective, start: Weights | None) -> Weights | None:
@@ -208,15 +230,15 @@ def solve_lasso(task: Task) -> Solution:
     objective, rows = task.objective, task.rows
     assert isinstance(rows, MemoryRows)
     start = feasible_start(objective, task.start)
-    solvers = Lassos(rows, objective.intercept, 1, task.tol).for_fold(rows.weights, start)
+    solvers = Lassos(rows, objective.intercept, task.tol).for_fold(rows.weights, start)
     penalties = [terms_of(objective.penalty)]
     latest: dict[int, Fit] = {}
 
     def advance(output: int, cancelled: Event) -> None:
         (latest[output],) = solvers[output].advance(penalties)
 
-    def weights() -> Weights:
-        return _weights_of([latest[output] for output in range(rows.outputs)], rows.features)
+    def models() -> Models:
+        return models_of([[latest[output]] for output in range(rows.outputs)], rows.features)
 
     unfinished = list(range(rows.outputs))
     history: list[float] = []
@@ -224,7 +246,7 @@ def solve_lasso(task: Task) -> Solution:
         side_by_side(advance, unfinished, len(unfinished) * rows.X.size)
         unfinished = [output for output in unfinished if not latest[output].is_final]
         history.append(sum(latest[output].value for output in range(rows.outputs)))
-        if task.watcher.record(history[-1:], weights):
+        if task.watcher.record(history[-1:], lambda: models().weights_of(0)):
             break
-    gap = sum(latest[output].gap for output in range(rows.outputs)) / (history[-1] or 1.0)
-    return Solution(*weights(), gap, all(fit.converged for fit in latest.values()), "lasso", history)
+    found, converged = models(), all(fit.converged for fit in latest.values())
+    return Solution(*found.weights_of(0), float(found.gaps[0]), converged, "lasso", history)

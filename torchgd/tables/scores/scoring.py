@@ -7,25 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from torchgd.matrix.arrays import Indices, Vector
+from torchgd.matrix.classes import has_rare_class, positive_class
 from torchgd.tables.features.moments import Moments
 from torchgd.tables.scores.calibration import Calibration
 from torchgd.tables.scores.ranking import Ranking
 
-RARE = 0.2  # of an even share of the rows: 10% for one of two classes
-MINORITY = 0.4  # a first class with a smaller share than this is the one that is looked for
 TOP = 3
 WORST_LOG_LOSS = -np.log(np.finfo(float).eps)  # of one row, as in scikit-learn
-
-
-def has_rare_class(sizes: Indices) -> bool:
-    """Whether accuracy would hide the errors on some class."""
-    sizes = sizes[sizes > 0]
-    return bool(sizes.min() < RARE * sizes.mean()) if len(sizes) else False
-
-
-def positive_class(sizes: Indices) -> int:
-    """Of two classes, the one that precision and recall are about."""
-    return int(sizes[0] >= MINORITY * sizes.sum())
 
 
 @dataclass(frozen=True)

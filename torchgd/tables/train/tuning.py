@@ -6,7 +6,6 @@ import numpy as np
 
 from torchgd.solvers.ridge import choose_ridge
 from torchgd.tables.notes import Notes
-from torchgd.tables.scores.scoring import has_rare_class, positive_class
 from torchgd.tables.train.fitting import new_estimator, row_weights, solver_rows
 from torchgd.tables.train.options import WITH_C, Kind, Learner
 from torchgd.tables.train.sources import EncodedRows
@@ -47,24 +46,14 @@ def _measure(learner: Learner, rows: EncodedRows, calibrated: bool) -> tuple[str
 
     The most accurate C can give poor probabilities, which matters only if no calibration is to follow.
     """
-    from sklearn.metrics import average_precision_score, log_loss, make_scorer, recall_score
+    from torchgd.estimators.scorers import LOG_LOSS, default_measure
 
     if learner.model == Kind.REGRESSION:
         kind = "absolute" if learner.loss == "huber" else "squared"
         return f"mean {kind} error", f"neg_mean_{kind}_error"
-    if learner.model == Kind.LOGISTIC and (has_rare_class(rows.sizes) or not calibrated):
-        labels = np.flatnonzero(rows.sizes)  # of which a fold may lack some
-        return "log loss", make_scorer(
-            log_loss, response_method="predict_proba", greater_is_better=False, labels=labels
-        )
-    if not has_rare_class(rows.sizes):
-        return "accuracy", None
-    if len(rows.sizes) > 2:
-        return "balanced accuracy", make_scorer(recall_score, average="macro", zero_division=np.nan)
-    positive = positive_class(rows.sizes)
-    return "average precision", make_scorer(
-        average_precision_score, response_method="decision_function", pos_label=positive
-    )
+    if learner.model == Kind.LOGISTIC and not calibrated:
+        return LOG_LOSS
+    return default_measure(np.arange(len(rows.sizes)), rows.sizes, learner.model == Kind.LOGISTIC)
 
 
 def _cross_validate(learner: Learner, rows: EncodedRows, folds: Folds, scoring: object, seed: int) -> float:

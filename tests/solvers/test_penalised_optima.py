@@ -1,0 +1,138 @@
+"""Under defaults, ridge and the L1 penalties end near the optimum that an outside solver finds."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose
+from scipy.optimize import minimize, nnls
+from scipy.special import expit
+from sklearn import linear_model
+
+from torchgd.estimators import LinearRegression, LinearRegressor, LogisticRegression
+from torchgd.formulas.losses import LOGISTIC
+from torchgd.formulas.objective import Objective
+from torchgd.formulas.penalties import Penalty
+from torchgd.matrix.arrays import as_dense
+from torchgd.matrix.rows import MemoryRows
+from torchgd.solvers.l1 import working_set
+from torchgd.solvers.least_squares import direct
+from torchgd.solvers.linear import solve
+
+pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
+FAMILIES = ("table", "embeddings", "wide", "text", "one-hot")
+
+
+def drawn(family, signal):
+    """X, and noisy scores. Each is too large to be solved exactly as a matter of course."""
+    random = np.random.default_rng([FAMILIES.index(family), int(10 * signal)])
+    if family in ("text", "one-hot"):
+        ranks = (300 ** random.random((4000, 5)) if family == "one-hot" else 1500 ** random.random((2500, 40))).astype(int)
+        columns = ranks + 300 * np.arange(5) if family == "one-hot" else ranks
+        rows = np.repeat(np.arange(len(ranks)), ranks.shape[1])
+        X = scipy.sparse.csr_matrix((np.ones(ranks.size), (rows, columns.ravel())))
+    else:
+        shape = {"table": (2000, 40), "embeddings": (900, 300), "wide": (80, 1000)}[family]
+        X = random.normal(size=shape) + 0.3 * random.normal(size=(shape[0], 5)) @ random.normal(size=(5, shape[1]))
+        X = X.astype(np.float32) if family == "embeddings" else X
+    scores = X @ (random.normal(size=X.shape[1]) * random.exponential(size=X.shape[1]) ** 2)
+    return X, signal * (scores - scores.mean()) / scores.std() + random.normal(size=len(scores))
+
+
+def distance(found, optimum):
+    return np.linalg.norm(found - optimum) / np.linalg.norm(optimum)
+
+
+def assert_near(X, found, optimum):
+    """Equal sparse columns may share their weight in any way, so there the scores are compared."""
+    if scipy.sparse.issparse(X):
+        found, optimum = (scores - scores.mean() for scores in (X @ found, X @ optimum))
+    assert distance(found, optimum) < 0.03
+
+
+each_problem = pytest.mark.parametrize(("family", "signal"), [(own, size) for own in FAMILIES for size in (0.1, 10)])
+
+
+@each_problem
+def test_ridge(family, signal):
+    X, y = drawn(family, signal)
+    optimum = linear_model.Ridge(1.0, solver="lsqr", tol=1e-12).fit(X.astype(float), y).coef_
+    for solver in ("auto", "cg"):
+        assert distance(LinearRegressor(1.0, solver=solver).fit(X, y).coef_, optimum) < 0.03
+
+
+@each_problem
+@pytest.mark.parametrize("l1_ratio", [1, 0.5])
+def test_the_lasso_and_the_elastic_net(family, signal, l1_ratio):
+    X, y = drawn(family, signal)
+    alpha = 0.05 * np.abs(X.T @ (y - y.mean())).max() / l1_ratio
+    exact = linear_model.ElasticNet(alpha / len(y), l1_ratio=l1_ratio, tol=1e-9, max_iter=10**5).fit(X.astype(float), y)
+    assert_near(X, LinearRegressor(alpha, l1_ratio=l1_ratio).fit(X, y).coef_, exact.coef_)
+
+
+def logistic_optimum(X, y, l1, l2, positive):
+    """By L-BFGS-B, with the weights split into two parts that are not negative."""
+    A = scipy.sparse.csr_array(X.astype(float)) if scipy.sparse.issparse(X) else X.astype(float)
+    features = X.shape[1]
+
+    def objective(v):
+        w = v[:features] - v[features:-1]
+        scores = A @ w + v[-1]
+        slopes = expit(scores) - y
+        gradient = A.T @ slopes + l2 * w
+        value = np.logaddexp(0, scores).sum() - scores @ y + l1 * v[:-1].sum() + l2 * (w @ w) / 2
+        return value, np.r_[l1 + gradient, l1 - gradient, slopes.sum()]
+
+    bounds = [(0, None)] * features + [(0, 0 if positive else None)] * features + [(None, None)]
+    v = minimize(objective, np.zeros(2 * features + 1), jac=True, bounds=bounds, options={"ftol": 1e-13}).x
+    return v[:features] - v[features:-1], v[-1]
+
+
+@each_problem
+def test_l1_logistic_regression(family, signal):
+    X, y = drawn(family, signal)
+    y = y > 0
+    l1 = 0.1 * np.abs(X.T @ (y - y.mean())).max()
+    weights, bias = logistic_optimum(X, y, l1, 0, positive=False)
+    model = LogisticRegression(1 / l1, l1_ratio=1).fit(X, y)
+    assert_near(X, model.coef_[0], weights)
+    assert_allclose(model.predict_proba(X)[:, 1], expit(X @ weights + bias), atol=0.02)
+
+
+@pytest.mark.parametrize("penalty", [Penalty(0.0, 0, True), Penalty(30.0, 0, True), Penalty(30.0, 1, True)])
+def test_positive_weights_under_another_loss(penalty):
+    X, y = drawn("table", 1)
+    solution = solve(Objective(LOGISTIC, penalty), MemoryRows(X, (y > 0).astype(int), 1))
+    assert solution.converged and solution.weights.min() == 0
+    assert_near(X, solution.weights[0], logistic_optimum(X, y > 0, penalty.l1, penalty.l2, positive=True)[0])
+
+
+@pytest.mark.parametrize("family", ["table", "embeddings", "wide", "text"])
+def test_least_squares_with_positive_weights_and_no_penalty(family):
+    X, y = drawn(family, 1)
+    X, y = (X[:1200, :500], y[:1200]) if family == "text" else (X, y)
+    centred = as_dense(X) - np.asarray(X.mean(0, dtype=float))
+    model = LinearRegression(positive=True).fit(X, y)
+    assert model.coef_.min() == 0
+    assert distance(centred @ model.coef_, centred @ nnls(centred, y - y.mean())[0]) < 0.003
+
+
+@pytest.mark.parametrize("largest_gram", [0, 4096])
+def test_repeated_and_dependent_columns(monkeypatch, largest_gram):
+    monkeypatch.setattr(working_set, "LARGEST_GRAM", largest_gram)
+    X, y = drawn("wide", 10)
+    X = np.c_[X, X[:, :500], -X[:, :200], X[:, :100] / 2 + X[:, 100:200] / 2]
+    exact = linear_model.Lasso(0.1, tol=1e-9, max_iter=10**5).fit(X[:, :1000], y)
+    assert distance(LinearRegressor(0.1 * len(y), l1_ratio=1).fit(X, y).predict(X), exact.predict(X[:, :1000])) < 1e-3
+
+
+@pytest.mark.parametrize("noise", [1e-3, 1])
+@pytest.mark.parametrize("shape", [(4000, 100), (100, 4000)])
+def test_the_gap_covers_the_rounding_of_float32_products(monkeypatch, shape, noise):
+    monkeypatch.setattr(direct, "FLOAT32_WORK", 0)
+    random = np.random.default_rng(0)
+    X = (random.normal(size=(shape[0], 1)) + 0.03 * random.normal(size=shape)).astype(np.float32)
+    y = X @ random.normal(size=shape[1]) + noise * random.normal(size=shape[0])
+    alpha = 0.0 if shape[0] > shape[1] else noise
+    model, exact = LinearRegressor(alpha).fit(X, y), linear_model.Ridge(alpha, solver="svd").fit(X.astype(float), y)
+    found, least = (np.square(X @ m.coef_ + m.intercept_ - y).sum() + alpha * m.coef_ @ m.coef_ for m in (model, exact))
+    assert 1 - least / found <= model.duality_gap_ + 1e-9 <= model.tol
