@@ -90,7 +90,11 @@ def test_ridge_without_each_row(seed):
     choices = {"fit_intercept": [True, False], "alpha_per_target": [True, False]}
     X, y, weights, options = drawn(seed, ((60, 6), (30, 70), (21, 20)), **choices)
     y = [y, y[:, None], np.c_[y, np.cos(y)]][seed // 3 % 3]
-    options |= {"scoring": "neg_mean_absolute_error" if seed % 2 and weights is None else None, "store_cv_results": True}
+    options["alpha_per_target"] &= y.size > len(y)  # scikit-learn's fails on a single target with a scorer
+    options |= {
+        "scoring": "neg_mean_absolute_error" if seed % 2 and weights is None else None,
+        "store_cv_results": True,
+    }
     ours = RidgeCV([3.0, 0.1, 100.0], **options).fit(X, y, weights)
     theirs = linear_model.RidgeCV([3.0, 0.1, 100.0], **options).fit(X, y, weights)
     assert_same(ours, theirs, ["alpha_", "best_score_", "cv_results_", "coef_", "intercept_"], rtol=1e-6, atol=1e-9)
@@ -118,7 +122,13 @@ def test_leaving_out_each_row_is_what_it_says(rng, shape):
 @pytest.mark.parametrize("refit", [True, False])
 def test_logistic_regression_with_several_l1_ratios(refit):
     X, y, *_ = drawn(0, [(120, 8)])
-    options = {"Cs": [0.03, 0.3], "l1_ratios": [0.2, 1.0], "penalty": "elasticnet", "solver": "saga", "refit": refit}
+    options = {
+        "Cs": [0.1, 3.0],
+        "l1_ratios": np.array([0.2, 1.0]),
+        "penalty": "elasticnet",
+        "solver": "saga",
+        "refit": refit,
+    }
     ours, theirs = (
         side.LogisticRegressionCV(cv=3, scoring="neg_log_loss", tol=1e-9, max_iter=10_000, **options).fit(X, y > 4)
         for side in (estimators, linear_model)

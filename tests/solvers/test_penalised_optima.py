@@ -26,7 +26,9 @@ def drawn(family, signal):
     """X, and noisy scores. Each is too large to be solved exactly as a matter of course."""
     random = np.random.default_rng([FAMILIES.index(family), int(10 * signal)])
     if family in ("text", "one-hot"):
-        ranks = (300 ** random.random((4000, 5)) if family == "one-hot" else 1500 ** random.random((2500, 40))).astype(int)
+        ranks = (300 ** random.random((4000, 5)) if family == "one-hot" else 1500 ** random.random((2500, 40))).astype(
+            int
+        )
         columns = ranks + 300 * np.arange(5) if family == "one-hot" else ranks
         rows = np.repeat(np.arange(len(ranks)), ranks.shape[1])
         X = scipy.sparse.csr_matrix((np.ones(ranks.size), (rows, columns.ravel())))
