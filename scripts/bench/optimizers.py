@@ -14,7 +14,9 @@ from torchgd import optim
 Gradients: TypeAlias = Callable[[], list[torch.Tensor]]
 
 RULES = {"SGD": ("SGD", {}), "SGDM": ("SGD", {"momentum": 0.9}), "Adagrad": ("Adagrad", {}), "AdamW": ("AdamW", {})}
-PASSES = {"SGD": 3, "SGDM": 5, "Adagrad": 5, "AdamW": 7}  # reads and writes of a parameter's size in one step
+NOT_FUSED_IN_TORCH = ("RMSprop", "Adadelta", "NAdam", "RAdam", "Adamax")
+# Reads and writes of a parameter's size in one step.
+PASSES = {"SGD": 3, "SGDM": 5, "Adagrad": 5, "RMSprop": 5, "AdamW": 7, "Adadelta": 7, "NAdam": 7, "RAdam": 7, "Adamax": 7}
 MODES = {"default": {}, "foreach": {"foreach": True}, "fused": {"fused": True}, "compiled": {"foreach": True}}
 UNCOMPILED = ("default", "foreach", "fused")
 GPU_STEPS = 20  # timed together on a GPU, where one wait for the device would outlast a small step
@@ -34,13 +36,14 @@ def sparse_gradient() -> list[torch.Tensor]:
     return list(torch.autograd.grad(table(torch.randint(200_000, (1024,))).square().sum(), table.weight))
 
 
+LARGEST = "4 × 4096²"
 MODELS = {
     "Linear 784×10": of_shapes((10, 784), (10,)),
     "MLP 784-256-128-10": of_shapes((256, 784), (256,), (128, 256), (128,), (10, 128), (10,)),
     "300 tensors of 1,000": of_shapes(*[(1000,)] * 300),
     "MobileNetV3-small": of_network(torchvision.models.mobilenet_v3_small),
     "ResNet-18": of_network(torchvision.models.resnet18),
-    "4 × 4096²": of_shapes(*[(4096, 4096)] * 4),
+    LARGEST: of_shapes(*[(4096, 4096)] * 4),
 }
 _encoder = partial(torch.nn.TransformerEncoderLayer, 200, 4, 700)
 UNUSUAL = [
@@ -89,7 +92,7 @@ def step(
 ) -> dict[str, Result]:
     """With a streak of 1, the others' turns push each one's data out of the cache."""
     torch.compiler.reset()
-    kind, settings = RULES[rule]
+    kind, settings = RULES.get(rule, (rule, {}))
     grads = [grad.to(device) for grad in gradients()]
     contenders = {OURS: contender(partial(getattr(optim, kind), fused=True, **settings), grads, device)}
     for mode in modes:
@@ -116,6 +119,9 @@ def rows() -> Iterator[Row]:
         yield Row("optimizer", f"{rule} step: {name}", partial(step, gradients, rule))
         compiled = partial(step, gradients, rule, ["compiled"])
         yield Row("optimizer", f"{rule} step: {name}, against torch.compile", compiled, slow=True)
+    for (name, gradients), rule in product(MODELS.items(), NOT_FUSED_IN_TORCH):
+        if name != LARGEST:
+            yield Row("optimizer", f"{rule} step: {name}", partial(step, gradients, rule, ["default", "foreach"]))
     for name, gradients, rule in UNUSUAL:
         yield Row("optimizer", f"{rule} step: {name}", partial(step, gradients, rule))
     for rule in ("SGD", "Adagrad"):

@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from torchgd.optim import SGD, SGDM, Adagrad
+from torchgd.optim import SGD, SGDM, Adagrad, NAdam
 
-KINDS = [SGD, partial(SGDM, dampening=0.3, weight_decay=0.1), partial(Adagrad, lr_decay=0.1)]
+KINDS = [SGD, partial(SGDM, dampening=0.3, weight_decay=0.1), partial(Adagrad, lr_decay=0.1), NAdam]
 
 
 def data_parallel(kind, bucket_view, rank):
@@ -50,7 +50,7 @@ def distributed_tensors(kind, dtype, mesh):
         optimizer.step()
     for p, own, placement in zip(whole, spread, placements, strict=True):
         for name, tensor in {"data": own, **optimizer.state[own]}.items():
-            if name != "step":
+            if name not in ("step", "mu_product"):
                 assert tensor.placements == (placement,)
                 tensor = tensor.full_tensor()
             assert_close(tensor, {"data": p, **expected.state[p]}[name])
