@@ -16,7 +16,17 @@ Gradients: TypeAlias = Callable[[], list[torch.Tensor]]
 RULES = {"SGD": ("SGD", {}), "SGDM": ("SGD", {"momentum": 0.9}), "Adagrad": ("Adagrad", {}), "AdamW": ("AdamW", {})}
 NOT_FUSED_IN_TORCH = ("RMSprop", "Adadelta", "NAdam", "RAdam", "Adamax")
 # Reads and writes of a parameter's size in one step.
-PASSES = {"SGD": 3, "SGDM": 5, "Adagrad": 5, "RMSprop": 5, "AdamW": 7, "Adadelta": 7, "NAdam": 7, "RAdam": 7, "Adamax": 7}
+PASSES = {
+    "SGD": 3,
+    "SGDM": 5,
+    "Adagrad": 5,
+    "RMSprop": 5,
+    "AdamW": 7,
+    "Adadelta": 7,
+    "NAdam": 7,
+    "RAdam": 7,
+    "Adamax": 7,
+}
 MODES = {"default": {}, "foreach": {"foreach": True}, "fused": {"fused": True}, "compiled": {"foreach": True}}
 UNCOMPILED = ("default", "foreach", "fused")
 GPU_STEPS = 20  # timed together on a GPU, where one wait for the device would outlast a small step

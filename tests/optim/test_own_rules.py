@@ -67,9 +67,18 @@ def test_a_state_may_become_another_as_it_was(back_end):
 SCALED = Rule(lambda p, g, lr: (p - lr * TUNING["scale"] * g,))
 
 
-def test_a_rule_follows_a_global_that_changes(back_end, monkeypatch):
-    optimizer = optimizer_class(SCALED)([p := ones(back_end)], fused=back_end.fused)
+SCALE = 1.0
+
+
+def scaled(g):
+    return SCALE * g
+
+
+@pytest.mark.parametrize("rule", [SCALED, Rule(lambda p, g, lr: (p - lr * scaled(g),))], ids=["entry", "number"])
+def test_a_rule_follows_a_global_that_changes(back_end, monkeypatch, rule):
+    optimizer = optimizer_class(rule)([p := ones(back_end)], fused=back_end.fused)
     for scale in (1.0, 1.0, 3.0):
+        monkeypatch.setitem(globals(), "SCALE", scale)
         monkeypatch.setitem(TUNING, "scale", scale)
         optimizer.step()
     assert p.tolist() == pytest.approx([0.5] * 3)

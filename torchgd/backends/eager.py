@@ -133,21 +133,23 @@ def _read(scalars: list[Tensor]) -> Sequence[Number]:
     return stacked.tolist() if stacked.is_cpu else _widened(stacked).unbind()
 
 
-@torch.no_grad()
 def _advance(update: Update, operands: Operands, settings: Sequence[Number]) -> list[_Progress]:
     """Count the step in each parameter's state."""
     if operands.counters:
-        torch._foreach_add_(operands.counters, 1)
+        with torch.no_grad():
+            torch._foreach_add_(operands.counters, 1)
     if not update.rule.counts_steps:
         return [_Progress(operands.t, None)] * len(operands.params)
     numbers = _read(operands.counters)
     if not operands.products:
         return [_Progress(t, None) for t in numbers]
-    if isinstance(numbers[0], Tensor):
-        torch._foreach_mul_(operands.products, update.factor(TensorList(numbers), settings).tensors)
-    else:
-        factors = {t: float(update.factor(t, settings)) for t in set(numbers)}
-        torch._foreach_mul_(operands.products, [factors[t] for t in numbers])
+    with torch.no_grad():
+        if isinstance(numbers[0], Tensor):
+            factors = update.factor(TensorList(numbers), settings).tensors
+        else:
+            by_number = {t: float(update.factor(t, settings)) for t in set(numbers)}
+            factors = [by_number[t] for t in numbers]
+        torch._foreach_mul_(operands.products, factors)
     return list(map(_Progress, numbers, _read(operands.products)))
 
 

@@ -6,12 +6,12 @@ overflow gives infinity without a warning on all of them, and float32 stays floa
 
 import math
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType
 
 import numpy as np
 
-from torchgd.formulas.proxies import Concrete, Number, Recorded, takes_proxies, value_of
+from torchgd.formulas.proxies import Concrete, Number, takes_proxies, value_of
 
 _NUMPY = (np.ndarray, np.generic)
 _SHORT_ROW = 32  # outputs. NumPy finds the maxima of shorter rows sooner a column at a time
@@ -207,16 +207,3 @@ def evaluate(formula: Callable[..., Number], *arguments: Number) -> Number:
     with np.errstate(all="ignore"):
         results = _call(formula, proxies)
         return tuple(map(unwrapped, results)) if isinstance(results, tuple | list) else unwrapped(results)
-
-
-def fingerprint(formula: Callable[..., Number], arguments: int) -> tuple[Hashable, ...]:
-    """The operations and constants of a formula of so many arguments, as it stands now.
-
-    They change when a global that it reads does. Compiled code holds the old ones, so its cache's key includes this.
-    """
-    if is_built_in(formula):
-        return ()
-    steps: list[Hashable] = []
-    results = _call(formula, [Recorded(steps, number) for number in range(-arguments, 0)])
-    listed = results if isinstance(results, tuple | list) else [results]
-    return *steps, *[getattr(result, "name", None) for result in listed]

@@ -1,7 +1,7 @@
 """Stand-ins for numbers, on which a user's formula is called so that it means the same on every back end."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, wraps
 from math import inf
 from typing import Any, TypeAlias, TypeVar, cast
@@ -64,28 +64,6 @@ def takes_proxies(operation: Operation) -> Operation:
         return operation(*operands)
 
     return cast(Operation, dispatch)
-
-
-class Recorded(Proxy):
-    """Computes nothing, and writes down each operation with its constants.
-
-    Args:
-        steps: the list that all the proxies of one call write to.
-        name: the number of the step that made this one. A formula's arguments are negative.
-    """
-
-    def __init__(self, steps: list[Hashable], name: int) -> None:
-        self._steps = steps
-        self.name = name
-
-    def apply(self, operation: Callable[..., Number], operands: Sequence[Number]) -> "Recorded":
-        self._steps.append((operation, *map(_name, operands)))
-        return Recorded(self._steps, len(self._steps))
-
-
-def _name(operand: Number) -> Hashable:
-    """A constant goes by its digits, since NaN would not equal itself."""
-    return operand.name if isinstance(operand, Recorded) else float(operand).hex()
 
 
 class Concrete(Proxy):

@@ -9,7 +9,8 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from torchgd.formulas.operations import Number, evaluate, fingerprint, is_built_in, maximum, power, sqrt, where
+from torchgd.formulas.fingerprints import fingerprint
+from torchgd.formulas.operations import Number, evaluate, is_built_in, maximum, power, sqrt, where
 
 
 def sgd(p: Number, g: Number, lr: Number) -> tuple[Number]:
@@ -326,7 +327,7 @@ class Rule:
         return is_built_in(self.formula) and (self.factor is None or is_built_in(self.factor))
 
     def fingerprint(self) -> tuple[Hashable, ...]:
-        """What its formulas compute as they stand now: see `operations.fingerprint`."""
+        """What its formulas compute as they stand now: see `fingerprints`."""
         if self._is_built_in:
             return ()
         of_factor = fingerprint(self.factor, 1 + len(self.factor_settings)) if self.factor else ()

@@ -13,8 +13,8 @@ from torchgd.backends.cpu.records import Job
 from torchgd.backends.cpu.training_loop import COUNTERS_PER_PART
 from torchgd.backends.cpu.workspace import Workspace
 from torchgd.backends.operands import Batches, EpochKernel, TrainedParameter, TrainingProblem, WorkspaceCache
+from torchgd.formulas.fingerprints import loss_fingerprints
 from torchgd.formulas.rules import RUNNING_MEAN, Update
-from torchgd.runtime.jit.compiler import loss_fingerprints
 from torchgd.runtime.jit.records import words
 from torchgd.runtime.jit.threads import available_threads, run_parts, start_threads
 

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from torchgd.backends.cuda import primitives
 from torchgd.formulas import operations
+from torchgd.formulas.fingerprints import loss_fingerprints
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.rules import Update, running_mean
 
@@ -161,9 +162,9 @@ def traced_factor(update: Update) -> triton.JITFunction:
 
 def traced_loss(loss: Loss) -> Traced:
     """Blocks: the scores and the targets. Results: the value and the slope."""
-    return _traced_loss(loss, operations.fingerprint(loss.value, 2), operations.fingerprint(loss.slope, 2))
+    return _traced_loss(loss, loss_fingerprints(loss))
 
 
 @cache
-def _traced_loss(loss: Loss, *fingerprints: Hashable) -> Traced:
+def _traced_loss(loss: Loss, fingerprints: Hashable) -> Traced:
     return _traced(lambda blocks, _: [operations.evaluate(part, *blocks) for part in (loss.value, loss.slope)], 2, 0)

@@ -19,8 +19,7 @@ from numba.core import cgutils
 from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
 
-from torchgd.formulas.losses import Loss
-from torchgd.formulas.operations import fingerprint
+from torchgd.formulas.fingerprints import loss_fingerprints
 from torchgd.runtime.jit.cache import cached, digest
 from torchgd.runtime.jit.simd import I64, Pointer, Value
 
@@ -69,13 +68,6 @@ _body: Any = None  # each compiled copy of _entry sees its own
 
 def _entry(a: int, b: int, c: int, d: int, e: int, f: int) -> float:
     return _body(a, b, c, d, e, f)
-
-
-def loss_fingerprints(constant: object) -> Hashable:
-    """What a loss, or the losses in a tuple, compute as they stand now. An `Update` carries its own fingerprint."""
-    if isinstance(constant, Loss):
-        return fingerprint(constant.value, 2), fingerprint(constant.slope, 2)
-    return tuple(map(loss_fingerprints, constant)) if isinstance(constant, tuple) else None
 
 
 def traced_kernel(function: Callable[..., Value | None], *constants: Hashable) -> NativeFunction:
