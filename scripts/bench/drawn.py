@@ -36,7 +36,7 @@ from torchgd.estimators import LinearRegressor, LinearSVMClassifier, LogisticReg
 from torchgd.matrix.arrays import Features, Targets, Vector
 
 NEAR = 0.05  # of the length of the optimum's weights
-EXACT_TOL = 1e-8  # of the fit that stands for the optimum
+EXACT_TOL = 1e-6  # of the fit that stands for the optimum, whose weights are then within about 0.1%
 LARGEST_RATIO = 30  # a peer is stopped once it has taken this many times as long as we do, and counts as that
 LARGEST_MATRIX = 4000  # the side of a Hessian or Gram matrix that a peer may try to build
 REPEAT_SECONDS, MOST_REPEATS = 0.2, 15  # a quick fit is repeated, and the median is taken
@@ -206,7 +206,7 @@ class Referee:
 def optimum_of(contest: Contest, path: Path | None) -> Vector:
     if path and path.exists():
         return np.load(path)
-    exact = clone(contest.ours).set_params(tol=EXACT_TOL, max_iter=10_000).fit(contest.X.astype(float), contest.y)
+    exact = clone(contest.ours).set_params(tol=EXACT_TOL).fit(contest.X.astype(float), contest.y)
     if path:
         np.save(path, np.atleast_2d(exact.coef_))
     return np.atleast_2d(exact.coef_)

@@ -1,6 +1,6 @@
 """What the linear estimators share: `fit` by a solver, `partial_fit` by gradient descent, and scores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import numpy as np
@@ -48,7 +48,8 @@ class LinearEstimator(Estimator):
         return self._objective(strength).penalty
 
     def _settings(self) -> Settings:
-        return Settings(self._solver_name, self._tol, self._max_iter, seed=self._seed(), device=str(self.device))
+        settings = Settings(self._solver_name, self._tol, self._max_iter, seed=self._seed(), device=str(self.device))
+        return replace(settings, expects_more_fits=True)
 
     def _weights(self) -> Weights:
         weights, bias = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)

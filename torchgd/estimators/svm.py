@@ -24,11 +24,11 @@ from torchgd.matrix.rows import MemoryRows
 from torchgd.matrix.scores import linear_scores
 from torchgd.progress import Watcher
 from torchgd.runtime.devices import KERNEL_SOLVER, choose_device
-from torchgd.solvers.kernel_svm.solver import KernelSolver
+from torchgd.solvers.kernel_svm.solver import Goal, KernelSolver
 from torchgd.solvers.linear import SVM_METHODS, solve
 from torchgd.solvers.linear_spec import LINEAR_MODELS
 from torchgd.solvers.solution import GRADIENT_METHODS, Settings, Solution
-from torchgd.solvers.svm.margins import Goal, find_outliers
+from torchgd.solvers.svm.margins import find_outliers
 
 if TYPE_CHECKING:
     import torch
@@ -221,7 +221,7 @@ class KernelSVMClassifier(SupportVectorClassifier):
         return choose_device(self.device, KERNEL_SOLVER.saving(X.shape[0] * X.size))
 
     def _solver(self, rows: MemoryRows, C: float) -> KernelSolver:
-        goal = Goal(C, False, self._tol, self._max_iter)
+        goal = Goal(C, self._tol, self._max_iter)
         return KernelSolver(rows, self._kernel, goal, self.cache_size * 1e6, self._seed(), self._device(rows.X))
 
     def _margins(self, rows: MemoryRows, C: float) -> Vector:

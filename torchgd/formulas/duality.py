@@ -1,26 +1,55 @@
-"""The SVM's two objectives, for any kernel.
+"""The dual of ½‖w‖² + Σ price·loss(z, y), where a row's price is C times its weight.
 
-Primal: minimise ½‖w‖² + C Σ loss(z, y).
-Dual: maximise Σα − ½‖Σ αyφ(x)‖² − softness/2 · Σα², with 0 ≤ α ≤ limit and Σαy = 0.
-The hinge has limit C and no softness, the squared hinge softness 1/(2C) and no limit, and the hard margin neither.
-Any primal value lies above the optimum and any feasible dual value below it, so their gap bounds the error.
+Each row has a coefficient a for each output, and w = Σ a·x. The dual is −½‖w‖² − Σ price·conjugate(−a/price), and a
+free bias adds the constraint Σa = 0. At the optimum a = −price·slope. Any primal value lies above the optimum and any
+feasible dual value below it, so their gap bounds the error.
+
+An SVM's coefficients are written a = αy, and its dual is Σα − ½‖w‖² − softness/2 · Σα², with 0 ≤ α ≤ limit. The hinge
+has limit C and no softness, the squared hinge softness 1/(2C) and no limit, and the hard margin neither.
 """
 
 from math import inf
 
-from torchgd.formulas.operations import Number, where
+from torchgd.formulas.losses import HINGE, SQUARED_HINGE, Loss
+from torchgd.formulas.operations import Number, row_sum, where
 
 
-def dual_step(alpha: Number, shortfall: Number, curvature: Number, softness: Number, limit: Number) -> Number:
+def over_outputs(loss: Loss, values: Number) -> Number:
+    """The sum over the outputs that the loss ties."""
+    return row_sum(values) if loss.tied else values
+
+
+def row_gap(loss: Loss, a: Number, z: Number, y: Number, price: Number) -> Number:
+    """One row's share of the gap, which is zero where a = −price·slope (Fenchel and Young)."""
+    assert loss.conjugate
+    u = a * (-1 / price)
+    return price * over_outputs(loss, loss.value(z, y) + loss.conjugate(u, y) - u * z)
+
+
+def ascent_step(loss: Loss, a: Number, z: Number, y: Number, price: Number, curvature: Number) -> Number:
+    """Better coefficients for one row, whose scores rise by `curvature` for each unit of them.
+
+    They move towards −price·slope. But for the change in the scores, the dual would peak there, and gain the row's gap.
+    Taking that rise for a parabola gives the step's length. It never lowers the dual, as that is concave.
+    """
+    if loss in (HINGE, SQUARED_HINGE):  # the exact step, which puts α at its bounds and not only near them
+        softness, limit = softness_and_limit(loss, price)
+        return y * margin_step(y * a, 1 - y * z, curvature, softness, limit)
+    direction = -price * loss.slope(z, y) - a
+    gap = row_gap(loss, a, z, y, price)
+    length = gap / (gap + 0.5 * curvature * over_outputs(loss, direction * direction))
+    return a + where(gap > 0, length, 0.0) * direction
+
+
+def softness_and_limit(loss: Loss, price: Number) -> tuple[Number, Number]:
+    """Of the hinge or the squared hinge."""
+    return (0.5 / price, inf) if loss.curvature else (0.0, price)
+
+
+def margin_step(alpha: Number, shortfall: Number, curvature: Number, softness: Number, limit: Number) -> Number:
     """The best α for one row whose margin is short by 1 − yz, and rises by `curvature` for each unit of α."""
     alpha = (curvature * alpha + shortfall) / (curvature + softness)
     return where(alpha < 0, 0.0, where(alpha > limit, limit, alpha))
-
-
-def row_gap(alpha: Number, shortfall: Number, loss: Number, C: Number, softness: Number, curvature: Number) -> Number:
-    """One row's share of the gap. A hard margin has no C, and a loss is then priced at a little over its α."""
-    price = where(inf > C, C, 2 * alpha + shortfall / curvature)
-    return where(loss > 0, price * loss, 0.0) - alpha * shortfall + 0.5 * softness * alpha * alpha
 
 
 def balancing(own: Number, other: Number) -> Number:
@@ -29,7 +58,7 @@ def balancing(own: Number, other: Number) -> Number:
 
 
 def dual_objective(total: Number, norm: Number, squares: Number, softness: Number) -> Number:
-    """From Σα, ‖Σ αyφ(x)‖² and Σα²."""
+    """An SVM's, from Σα, ‖w‖² and Σα²."""
     return total - 0.5 * norm - 0.5 * softness * squares
 
 

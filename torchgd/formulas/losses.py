@@ -5,7 +5,7 @@ are targets of +1 at the true class and −1 elsewhere.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from torchgd.formulas.operations import Number, exp, log, log1p, one_hot_max, positive_part, row_max, row_sum, where
@@ -46,6 +46,11 @@ def hinge(z: Number, y: Number) -> Number:
 def hinge_slope(z: Number, y: Number) -> Number:
     """−y where yz < 1, else 0"""
     return where(y * z >= 1, 0.0, -y)
+
+
+def hinge_conjugate(u: Number, y: Number) -> Number:
+    """uy"""
+    return u * y
 
 
 def squared_hinge(z: Number, y: Number) -> Number:
@@ -177,7 +182,7 @@ class Loss:
         value, slope: the loss of each output and its derivative, as formulas of (z, y).
         margin: for a loss of the margin yz, the margin at which it changes form.
         curvature: the second derivative, or None for a loss with kinks.
-        conjugate: the largest uz − loss(z, y) over z, for u between 0 and a slope. The L1 solver's gap needs it.
+        conjugate: the largest uz − loss(z, y) over z, for u between 0 and a slope. Duality gaps need it.
         tied: whether the formulas reduce over a row's outputs, as softmax does.
         takes_classes: whether the targets must be ±1. A loss that has a margin, or is tied, takes classes.
         name: for messages. By default it is the name of `value`.
@@ -188,7 +193,7 @@ class Loss:
     slope: Formula
     margin: float | None = None
     curvature: Formula | None = None
-    conjugate: Formula | None = None
+    conjugate: Formula | None = field(default=None, compare=False)  # it follows from the value
     tied: bool = False
     takes_classes: bool = False
     name: str = ""
@@ -215,7 +220,7 @@ class Loss:
 
 
 SQUARED = Loss(squared, squared_slope, curvature=squared_curvature, conjugate=squared_conjugate)
-HINGE = Loss(hinge, hinge_slope, margin=1.0)
+HINGE = Loss(hinge, hinge_slope, margin=1.0, conjugate=hinge_conjugate)
 SQUARED_HINGE = Loss(
     squared_hinge, squared_hinge_slope, margin=1.0, curvature=squared_hinge_curvature, conjugate=squared_hinge_conjugate
 )

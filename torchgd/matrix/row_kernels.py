@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.runtime.jit.simd import Pointer, Value, Variable, lanes_of, loop, strides, when
+from torchgd.runtime.jit.simd import LINE_BYTES, Pointer, Value, Variable, lanes_of, loop, strides, when
 
 DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS, ADD_OUTER, DOT_EACH, DOT_LINES, ADD_LINES = range(8)
 GROUP = 8  # rows whose outer products are added at once
+PREFETCHED = 256  # entries. The processor follows a longer row by itself
 LANES = lanes_of(np.float64)
 WIDE = 3 * LANES  # a line holds a feature's weights for LANES outputs, or for a multiple of this many
 
@@ -28,14 +29,15 @@ class Addresses(NamedTuple):
     features: Value
 
 
-def _cases(value: Value, options: tuple[int, ...]) -> Iterator[int]:
+def cases(value: Value, options: tuple[int, ...]) -> Iterator[int]:
     """Emit the loop's body once for each option, to run when the value equals it."""
     for option in options:
         with when(value == option):
             yield option
 
 
-def _read(array: Pointer, lanes: int) -> Value:
+def read(array: Pointer, lanes: int) -> Value:
+    """In float64: a vector, or for one lane a scalar."""
     return (array.load(lanes) if lanes > 1 else array[0]).to(np.float64)
 
 
@@ -47,13 +49,15 @@ class _Piece(NamedTuple):
     chain: int  # pieces that follow each other add to different sums, as one would wait on itself
 
     def of(self, vector: Pointer) -> Value:
-        return _read(vector + self.column, self.value.lanes)
+        return read(vector + self.column, self.value.lanes)
 
     def add_to(self, vector: Pointer, amount: Value) -> None:
         vector[self.column] = self.of(vector) + amount
 
 
-class _Row:
+class Row:
+    """One row's entries."""
+
     def __init__(self, dtype: np.dtype, dense: bool, X: Addresses, row: Value) -> None:
         start = row * X.features if dense else X.starts.pointer(np.int64)[row]
         self.length = X.features if dense else X.stops.pointer(np.int64)[row] - start
@@ -61,13 +65,45 @@ class _Row:
         self._columns = None if dense else X.columns.pointer(np.int32) + start
 
     def piece(self, at: Value, lanes: int = 1, chain: int = 0) -> _Piece:
-        return _Piece(_read(self.values + at, lanes), self._columns[at] if self._columns else at, chain)
+        return _Piece(read(self.values + at, lanes), self._columns[at] if self._columns else at, chain)
 
     def pieces(self) -> Iterator[_Piece]:
         for at, step in strides(0, self.length, *((4,) if self._columns else (4 * LANES, LANES))):
             lanes = 1 if self._columns else min(step, LANES)
             for chain in range(step // lanes):
                 yield self.piece(at + chain * lanes, lanes, chain)
+
+    def dot(self, lines: Pointer, width: int = 1) -> Value:
+        """The product with a matrix that has a line of `width` numbers for each feature, in its precision."""
+        if width == 1:
+            total = _Sum(self.length, dense=self._columns is None)
+            for piece in self.pieces():
+                total.add(piece, piece.value * piece.of(lines))
+            return total.total()
+        sums = [Variable(self.length.zeros(lines.dtype, width)) for _ in range(2 if width <= 2 * WIDE else 1)]
+        for at, step in strides(0, self.length, 2):
+            for chain in range(step):
+                piece = self.piece(at + chain)
+                sums[chain % len(sums)].add((lines + piece.column.to(np.int64) * width).load(width) * piece.value)
+        return sum((own.value for own in sums[1:]), sums[0].value).to(np.float64)
+
+    def add_to(self, lines: Pointer, factors: Value) -> None:
+        """lines += rowᵀ·factors, for a scalar or for a vector as wide as a line."""
+        if not factors.lanes:
+            for piece in self.pieces():
+                piece.add_to(lines, piece.value * factors)
+            return
+        factors = factors.to(lines.dtype)
+        for at in loop(0, self.length):
+            piece = self.piece(at)
+            (lines + piece.column.to(np.int64) * factors.lanes).add(factors * piece.value)
+
+    def prefetch(self) -> None:
+        length = self.length.at_most(PREFETCHED)
+        for array in (self.values, self._columns) if self._columns else (self.values,):
+            per_line = LINE_BYTES // array.dtype.itemsize
+            for at in loop(0, length + per_line - 1, per_line):
+                (array + at).prefetch()
 
 
 class _Sum:
@@ -84,7 +120,7 @@ class _Sum:
         return total.sum() + rest[0] if rest else total
 
 
-def _add_outer_products(rows: list[_Row], factors: list[Value], gram: Pointer, features: Value) -> None:
+def _add_outer_products(rows: list[Row], factors: list[Value], gram: Pointer, features: Value) -> None:
     """Of dense rows. A line is taken to the end of the vector that holds its diagonal."""
     for i in loop(0, features):
         own = [row.piece(i).value * factor for row, factor in zip(rows, factors, strict=True)]
@@ -93,14 +129,14 @@ def _add_outer_products(rows: list[_Row], factors: list[Value], gram: Pointer, f
             rows[0].piece(j, lanes).add_to(gram + i * features, sum(rest, first))
 
 
-def _add_sparse_outer_product(row: _Row, factor: Value, gram: Pointer, features: Value) -> None:
+def _add_sparse_outer_product(row: Row, factor: Value, gram: Pointer, features: Value) -> None:
     for i in loop(0, row.length):
         own = row.piece(i)
         for j in loop(0, i + 1):
             (piece := row.piece(j)).add_to(gram + features * own.column, piece.value * (own.value * factor))
 
 
-def _dot_lines(row: _Row, lines: Pointer, width: Value, out: Pointer, outputs: int) -> None:
+def _dot_lines(row: Row, lines: Pointer, width: Value, out: Pointer, outputs: int) -> None:
     """Of the first `outputs` in each line."""
     sums = [{k: Variable(width.zeros(np.float64, LANES)) for k in range(0, outputs, LANES)} for _ in range(2)]
     for at, step in strides(0, row.length, 2):
@@ -118,8 +154,8 @@ def operate(
     """See `matrix` for each operation. `a` and `b` are arrays of float64, and a factor comes as its bits in `c`."""
     X, total = address.read(Addresses), _Sum(address, dense)
     first, second, factor = a.pointer(np.float64), b.pointer(np.float64), c.view(np.float64)
-    row_at = partial(_Row, dtype, dense, X)
-    for case in _cases(operation, (DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS)):
+    row_at = partial(Row, dtype, dense, X)
+    for case in cases(operation, (DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS)):
         for piece in row_at(number).pieces():
             if case == DOT:
                 total.add(piece, piece.value * piece.of(first))
@@ -132,10 +168,7 @@ def operate(
 
     with when(operation == DOT_EACH):
         for k in loop(0, c):
-            score = _Sum(address, dense)
-            for piece in row_at(number + k).pieces():
-                score.add(piece, piece.value * piece.of(first))
-            second[k] = score.total()
+            second[k] = row_at(number + k).dot(first)
 
     with when(operation == DOT_LINES):
         with when(c == LANES):
@@ -144,10 +177,7 @@ def operate(
             _dot_lines(row_at(number), first + k, c, second + k, WIDE)
 
     with when(operation == ADD_LINES):
-        row, factors = row_at(number), second.load(LANES)
-        for at in loop(0, row.length):
-            line = first + c.like(LANES) * (piece := row.piece(at)).column
-            line.store(line.load(LANES) + factors * piece.value)
+        row_at(number).add_to(first, second.load(LANES))
 
     with when(operation == ADD_OUTER):
         listed = c.pointer(np.int64)

@@ -6,6 +6,7 @@
 | sgd, sgdm, adagrad (`descent`) | whatever another method takes, to measure it against; no L1 | anywhere |
 | normal, cg, coordinate (`least_squares`) | the squared loss, with an L2 penalty | in memory |
 | dual, newton (`svm`) | the hinge and the squared hinge, with an L2 penalty or a hard margin | in memory |
+| dual (`dual`) | the logistic loss and softmax, with an L2 penalty, on sparse or wide rows | in memory |
 | lasso, proximal (`l1`) | any smooth loss, with an L1 or elastic-net penalty or positive weights | in memory |
 
 The modules that need Numba or torch are imported only when they are chosen.
@@ -13,6 +14,7 @@ The modules that need Numba or torch are imported only when they are chosen.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from torchgd.formulas.losses import HINGE, SQUARED, SQUARED_HINGE
@@ -22,6 +24,7 @@ from torchgd.matrix.rows import MemoryRows, Rows
 from torchgd.progress import Watcher
 from torchgd.runtime.devices import LOGISTIC_SOLVER, SVM_SOLVER, choose_device
 from torchgd.solvers import least_squares
+from torchgd.solvers.dual.choice import stiffness, suits_dual
 from torchgd.solvers.robust import ROUND_ITERATIONS, with_threshold
 from torchgd.solvers.smooth.newton import is_small, solve_by_newton
 from torchgd.solvers.smooth.plan import pass_work, plan_for
@@ -32,7 +35,7 @@ from torchgd.solvers.svm.certificate import solve_certified
 Solver: TypeAlias = Callable[[Task], Solution]
 
 SVM_METHODS = ("dual", "newton")
-COMPILED_WORK = 5e8  # of a pass: below this, an SVM is solved in less time than compiled code takes to load
+LOADING_WORK = 1.5e10  # about the half second that compiled code takes to load
 MOST_SCORES = 1 << 22  # rows times outputs. The compiled solvers keep eight numbers for each
 TALL = 1 << 19  # rows. Dual ascent visits them at random, which is slow once their α and labels outgrow the cache
 
@@ -64,6 +67,22 @@ def require_streamable(objective: Objective, settings: Settings) -> None:
         raise _refusal(objective, settings.method, " on streamed rows")
 
 
+def _repays_loading(objective: Objective, rows: MemoryRows, settings: Settings) -> bool:
+    """L-BFGS takes some dozens of passes, and on wide rows about ten for each unit in the root of their stiffness."""
+    if settings.expects_more_fits:
+        return True
+    passes = 30.0
+    if len(rows.y) <= rows.features:
+        passes += 10 * stiffness(objective, rows) ** 0.5
+    return passes * pass_work(rows.outline, rows.outputs) > LOADING_WORK
+
+
+def _takes_dual(objective: Objective, rows: MemoryRows, settings: Settings) -> bool:
+    if settings.method != "auto" or settings.device != "cpu" or settings.passes or objective.loss.margin:
+        return False
+    return suits_dual(objective, rows) and _repays_loading(objective, rows, settings)
+
+
 def takes_compiled_svm(objective: Objective, rows: MemoryRows, settings: Settings) -> bool:
     """Whether a problem in memory goes to the SVM's own solvers, rather than to the smooth one."""
     if objective.loss not in (HINGE, SQUARED_HINGE) or not objective.penalty.is_smooth:
@@ -75,7 +94,7 @@ def takes_compiled_svm(objective: Objective, rows: MemoryRows, settings: Setting
     many_scores = len(rows.y) * rows.outputs > MOST_SCORES
     if settings.device != "cpu" or (rows.outputs == 1 and len(rows.y) >= TALL and rows.features > 256):
         return False
-    return settings.certify or (pass_work(rows.outline, rows.outputs) > COMPILED_WORK and not many_scores)
+    return settings.certify or (not many_scores and _repays_loading(objective, rows, settings))
 
 
 def _with_device(objective: Objective, rows: Rows, settings: Settings) -> Settings:
@@ -110,12 +129,25 @@ def _choose(objective: Objective, rows: Rows, settings: Settings) -> tuple[str, 
             from torchgd.solvers.svm import linear
 
             return linear.first_method(objective, rows, settings), linear.solve_svm
+        if _takes_dual(objective, rows, settings):
+            from torchgd.solvers.dual.solver import solve_dual
+
+            return "dual", partial(solve_dual, otherwise=_solve_smoothly)
     if method not in ("auto", "newton") or not loss.curvature:
         raise _refusal(objective, method)
+    return _choose_smooth(objective, rows, settings)
+
+
+def _choose_smooth(objective: Objective, rows: Rows, settings: Settings) -> tuple[str, Solver]:
     if settings.device == "cpu" and not settings.certify and is_small(objective, rows):
         return "newton", solve_by_newton
     name = "newton" if plan_for(objective, rows).exact else "lbfgs"
     return name, solve_certified if settings.certify else solve_smooth
+
+
+def _solve_smoothly(task: Task) -> Solution:
+    _, solver = _choose_smooth(task.objective, task.rows, task.settings)
+    return solver(task)
 
 
 def _descend(task: Task) -> Solution:

@@ -26,6 +26,7 @@ class Settings:
         max_iter: the most iterations.
         passes: a fixed budget of passes over the rows, in place of `max_iter`.
         certify: whether an SVM must come with dual coefficients, and a gap that they prove.
+        expects_more_fits: whether the time to load compiled code will be shared with other fits, and so does not count.
     """
 
     method: str = "auto"
@@ -35,6 +36,7 @@ class Settings:
     seed: int = 0
     device: str = "cpu"
     certify: bool = False
+    expects_more_fits: bool = False
 
 
 @dataclass

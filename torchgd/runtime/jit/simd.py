@@ -265,6 +265,12 @@ class Value:
         name = f"vector.reduce.fadd.{_suffix(self.ir.type)}"
         return self.intrinsic(name, self.element, self.element(-0.0), self.ir, fastmath=("reassoc",))
 
+    def row_max(self) -> "Value":
+        """For a formula whose outputs are this vector's lanes, of which there may be any number."""
+        return self.intrinsic(f"vector.reduce.fmax.{_suffix(self.ir.type)}", self.element, self.ir, fastmath=("nnan",))
+
+    row_sum = sum
+
     def zeros(self, dtype: DTypeLike, lanes: int = 0) -> "Value":
         return self.wrap((ir.VectorType(_element(dtype), lanes) if lanes else _element(dtype))(None))
 

@@ -10,6 +10,7 @@ subproblem. `small_classes` gives pairs of few rows a head start.
 """
 
 from math import inf, nan
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from torchgd.solvers.kernel_svm.dual import Assessment, Dual, Mask
 from torchgd.solvers.kernel_svm.small_classes import solve_small_pairs
 from torchgd.solvers.kernel_svm.working_set import PRECISION, WorkingSets
 from torchgd.solvers.solution import Solution
-from torchgd.solvers.svm.margins import Goal, gap_of
+from torchgd.solvers.svm.margins import LEAST_GAIN, gap_of, require_separable
 
 EXACT_ROWS = 200  # up to here, the exact optimum takes a millisecond longer
 ROUNDS = 32  # the most in one iteration
@@ -32,6 +33,14 @@ STUCK = 1e-5  # a round that closes less than this share of the gap ends its ite
 PATIENCE = 4  # iterations in which the gap must shrink, or the dual grow, by a tenth of the gap
 CLEARANCE = 0.25  # a row is set aside if it is further from its margins than this share of the largest violation
 WORTH_SHRINKING = 0.25  # the share of the rows that must be that far
+
+
+class Goal(NamedTuple):
+    """Minimise ½‖w‖² + C Σ hinge until the relative duality gap is at most `tol`, within `max_iter` iterations."""
+
+    C: float
+    tol: float
+    max_iter: int
 
 
 class KernelSolver:
@@ -53,7 +62,7 @@ class KernelSolver:
         self._X, self._kernel, self._goal, self.device = rows.X, kernel, goal, device
         self._cache_bytes, self._seed = cache_bytes, seed
         self._dual = Dual(rows.y, np.ones(len(rows.y)) if rows.weights is None else rows.weights, goal.C)
-        self._target = goal.target(cheap=len(self._dual.rows) <= EXACT_ROWS)
+        self._target = min(goal.tol, EXACT) if len(self._dual.rows) <= EXACT_ROWS else goal.tol
         self._set_precision(precise=self._target < 1e-3)
 
     def _set_precision(self, precise: bool) -> None:
@@ -83,7 +92,7 @@ class KernelSolver:
         a hundredth of the objective.
         """
         now = self._now
-        allowed = self._target * np.maximum(np.abs(now.norm) / 2, now.dual / 100)
+        allowed = self._target * np.maximum(np.abs(now.norm) / 2, LEAST_GAIN * now.dual)
         return np.flatnonzero((now.primal - now.dual > allowed) & (now.violation > 4 * self._rounding()))
 
     def _take_round(self, unfinished: Indices) -> bool:
@@ -156,7 +165,7 @@ class KernelSolver:
         now = self._now
         if inf == self._goal.C and (tangled := np.isinf(now.primal)).any():
             distances = 2 * np.sqrt(np.abs(now.norm[tangled]) / (self._space.diagonal.max() or 1)) / now.total[tangled]
-            self._goal.require_separable(inf, distances.min(), exhausted)
+            require_separable(distances.min(), exhausted)
 
     @one_blas_thread()
     def run(self, watcher: Watcher) -> Solution:

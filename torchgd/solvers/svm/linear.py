@@ -2,244 +2,223 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from math import inf, log
-from typing import Any
+from dataclasses import replace
+from math import inf
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torchgd.formulas.losses import SQUARED_HINGE
-from torchgd.formulas.objective import Objective
+from torchgd.formulas.duality import softness_and_limit
+from torchgd.formulas.objective import EXACT, Objective
 from torchgd.matrix.arrays import Vector, Weights, signs_of
 from torchgd.matrix.design import Design
 from torchgd.matrix.rows import MemoryRows
 from torchgd.runtime.parallel import side_by_side
+from torchgd.solvers.dual.ascent import CALL_WORK, CHEAP_ASCENT, Ascent, pass_work
+from torchgd.solvers.dual.state import form_of, is_near, new_state, set_C
 from torchgd.solvers.outputs import run_solvers, weights_of
-from torchgd.solvers.solution import Settings, Solution, Task
-from torchgd.solvers.svm.ascent import ROW_COST, ascend
-from torchgd.solvers.svm.margins import EXACT, Goal, gap_of
-from torchgd.solvers.svm.newton import IDLE_STAGES, Newton, factoring_work, newton_steps
-from torchgd.solvers.svm.quadratic import new_system
-from torchgd.solvers.svm.state import NUMBERS, State
+from torchgd.solvers.solution import Settings, Solution, Task, default_tol
+from torchgd.solvers.svm.margins import LEAST_GAIN, gap_of, require_separable
+from torchgd.solvers.svm.newton import IDLE_STAGES, Newton, begin_stages, factoring_work, new_newton, take_steps
+from torchgd.solvers.yardstick import ConstantModel, Yardstick, best_constant
 
-CHEAP_WORK = 1 << 25  # entries visited in a fit, some hundredths of a second: until then it aims for the exact optimum
-NARROW, WIDE_SHARE = 32, 1 / 32  # with more features, ascent is far slower to be exact, and gets this share of that
-CALL_WORK = 1 << 28  # after which a compiled call returns, so that Ctrl-C is seen
-ROUND_PASSES = 4  # the work of a round of ascent, in passes over all the rows
-STALLED_PASSES = 150  # if ascent looks like needing this many more, Newton takes over
+CHEAP_WORK = (
+    1 << 25
+)  # entries visited in a fit, some hundredths of a second: until then Newton aims for the optimum itself
+SLOW_PASSES = 150  # if ascent looks like needing this many more, Newton takes over
 STIFF = 100  # C times a row's squared length; the passes that ascent needs grow with it
-MOST_DIRECT_FEATURES = 4096
 
 
-def _goal(objective: Objective, tol: float, max_iter: int) -> Goal:
-    return Goal(objective.scale if objective.penalty.l2 else inf, objective.loss is SQUARED_HINGE, tol, max_iter)
-
-
-def prefers_newton(design: Design, goal: Goal, weights: Vector) -> bool:
-    """Whether a Newton step costs next to nothing, or only a few passes where ascent would need many."""
-    step = factoring_work(design.entries**2 / design.rows, design.features, design.matrix.dense)
-    stiff = goal.squared or goal.C * weights.mean() * design.spread.sum() > STIFF
-    return step <= CHEAP_WORK / 100 or (stiff and step <= 30 * design.entries)
-
-
-class LinearSolver:
-    """One class against the rest. After `run`, `aim` may set another goal, to go on from where this one ended.
-
-    Args:
-        signs: ±1 for each row.
-        weights: a factor on each row's C; 0 leaves the row out, though it is still scored.
-        method: "dual", "newton" or "auto".
-        siblings: the number of solvers in the fit, this one included.
-        certify: whether to keep the support vectors once it is released.
-
-    Attributes:
-        state, numbers: hold the best weights, bias, scores and α, and the bounds that they give.
-        trace: the primal value after each iteration: a round of ascent, or a Newton step.
-    """
-
-    def __init__(
-        self,
-        design: Design,
-        signs: Vector,
-        weights: Vector,
-        method: str,
-        seed: int,
-        siblings: int = 1,
-        certify: bool = True,
-    ) -> None:
-        self._design, self._method, self._cheap_work = design, method, CHEAP_WORK / siblings
-        by_row, by_feature = np.zeros((4, design.rows)), np.zeros((4, design.features))
-        self.state = State._make([signs, weights, *by_row, *by_feature, design.spread])
-        self.numbers: Any = np.zeros(1, NUMBERS)[0]
-        self.numbers["intercept"], self.numbers["seed"] = design.intercept, seed
-        self._pass_work = float(design.entries + ROW_COST * design.rows + design.features)
-        self._newton: Newton | None = None
-        self._support: tuple[NDArray[np.intp], Vector] | None = None if certify else (np.empty(0, int), np.empty(0))
-
-    def aim(self, goal: Goal) -> "LinearSolver":
-        """C may only grow from one goal to the next."""
-        self.goal, self.finished, numbers = goal, False, self.numbers
-        for name in ("C", "squared", "softness", "limit"):
-            numbers[name] = getattr(goal, name)
-        numbers["violation"] = 0.3 if numbers["work"] else inf  # a row that was far from the margin will stay clear
-        numbers["primal"], numbers["dual"], numbers["work"] = inf, 0, 0
-        numbers["hull_distance"] = inf
-        self.trace: list[float] = []
-        self._progress: list[tuple[float, float]] = []
-        if (
-            self._newton
-            or self._method == "newton"
-            or (self._method == "auto" and prefers_newton(self._design, goal, self.state.weights))
-        ):
-            self._start_newton()
-        return self
-
-    @property
-    def gap(self) -> float:
-        return gap_of(self.numbers["primal"], self.numbers["dual"])
-
-    def _start_newton(self) -> None:
-        design, state, numbers, goal = self._design, self.state, self.numbers, self.goal
-        if not self._newton:
-            size = design.features * (design.features <= MOST_DIRECT_FEATURES)
-            rows = *np.zeros((2, design.rows)), np.zeros(design.rows + 1, np.int64), np.zeros(design.rows, bool)
-            self._newton = Newton._make([*rows, *np.zeros((2, size, size)), new_system(design.features)])
-        self._newton.anchors[:] = state.alpha
-        # Start as smooth as a well-conditioned problem is, and leave a huge C or huge features to the stages.
-        smoothing = max(0.01 * design.spread.sum() * state.weights.mean(), 1 / goal.C) or 1.0
-        numbers["smoothing"] = 0 if smoothing <= 100 * goal.softness else smoothing
-        numbers["stage_steps"], numbers["idle_stages"], numbers["violation"], numbers["gap_before"] = -1, 0, 0, inf
-
-    @property
-    def _aims_exactly(self) -> bool:
-        slow = not self._newton and self._design.features > NARROW
-        return bool(self.numbers["work"] < self._cheap_work * (WIDE_SHARE if slow else 1))
-
-    def _has_stalled(self) -> bool:
-        """Whether, at the pace of the later half of its work, ascent is still far from the goal."""
-        work, gap = self._progress[-1]
-        earlier_work, earlier_gap = self._progress[(len(self._progress) - 1) // 2]
-        if len(self._progress) < 4:
-            return False
-        to_go = (work - earlier_work) * log(gap / max(self.goal.tol, EXACT))
-        return to_go > STALLED_PASSES * self._pass_work * log(earlier_gap / gap)
-
-    def _ascend(self) -> None:
-        design, numbers = self._design, self.numbers
-        target = max(0.005 * self.gap, 0.5 * self.goal.tol * (not self._aims_exactly))
-        rows = design.centre, design.along_centre, design.lengths, np.empty(design.rows, np.int64)
-        budget = numbers["work"] + min(ROUND_PASSES * self._pass_work, CALL_WORK)
-        ascend(design.matrix, self.state, numbers, *rows, target, budget)
-        numbers["work"] += self._pass_work
-        self.trace.append(float(numbers["primal"]))
-        self._progress.append((numbers["work"], self.gap))
-
-    def _step(self, most: int) -> None:
-        assert self._newton
-        numbers, trace = self.numbers, np.empty(min(most, 256))
-        cheap = self._aims_exactly
-        budget = self._cheap_work if cheap else numbers["work"] + CALL_WORK
-        arguments = self._pass_work, self.goal.target(cheap), float(budget), trace
-        self.trace += trace[: newton_steps(self._design.matrix, self.state, numbers, self._newton, *arguments)].tolist()
-
-    def weights(self) -> tuple[Vector, float]:
-        return self.state.best_w, float(self.numbers["best_bias"])
-
-    def support(self) -> tuple[NDArray[np.intp], Vector]:
-        """The rows with α > 0, and their αy."""
-        if self._support is not None:
-            return self._support
-        rows = np.flatnonzero(self.state.best_alpha)
-        return rows, self.state.best_alpha[rows] * self.state.signs[rows]
-
-    def release(self) -> None:
-        self._support, self._newton = self.support(), None
-        self.state = State._make([np.empty(0)] * len(self.state))._replace(best_w=self.state.best_w.copy())
-
-    def hurry(self, cancelled: threading.Event) -> None:
-        """Do what is cheap towards the goal, and at least one iteration."""
-        while not (self.finished or cancelled.is_set() or (self.trace and self.numbers["work"] >= self._cheap_work)):
-            self.run(len(self.trace) + 1, cancelled)
-
-    def run(self, iterations: int, cancelled: threading.Event) -> None:
-        numbers, goal = self.numbers, self.goal
-        iterations = min(iterations, goal.max_iter)
-        while not self.finished and len(self.trace) < iterations and not cancelled.is_set():
-            if self._newton:
-                self._step(iterations - len(self.trace))
-            else:
-                self._ascend()
-            exhausted = len(self.trace) == goal.max_iter or numbers["idle_stages"] >= IDLE_STAGES
-            goal.require_separable(numbers["primal"], numbers["hull_distance"], exhausted)
-            self.finished = exhausted or self.gap <= goal.target(cheap=self._aims_exactly)
-            if not (self.finished or self._newton) and self._method == "auto" and self._has_stalled():
-                self._start_newton()
+def _C(objective: Objective) -> float:
+    return objective.scale if objective.penalty.l2 else inf
 
 
 def _row_weights(rows: MemoryRows) -> Vector:
     return np.ones(len(rows.y)) if rows.weights is None else rows.weights
 
 
-def _total_gap(solvers: Sequence[LinearSolver]) -> float:
-    """The relative gap of the sum of the solvers' objectives."""
-    return gap_of(*(sum(solver.numbers[bound] for solver in solvers) for bound in ("primal", "dual")))
-
-
 def first_method(objective: Objective, rows: MemoryRows, settings: Settings) -> str:
+    """Newton's, if its step costs next to nothing, or only a few passes where ascent would need many."""
     if settings.method != "auto":
         return settings.method
-    newton = prefers_newton(rows.design(objective.intercept), _goal(objective, 0, 0), _row_weights(rows))
-    return "newton" if newton else "dual"
+    design = rows.design(objective.intercept)
+    step = factoring_work(design.entries**2 / design.rows, design.features, design.matrix.dense)
+    weight = 1.0 if rows.weights is None else rows.weights.mean()
+    is_stiff = objective.loss.curvature or _C(objective) * weight * design.spread.sum() > STIFF
+    return "newton" if step <= CHEAP_WORK / 100 or (is_stiff and step <= 30 * design.entries) else "dual"
 
 
-def _collapsed(solvers: Sequence[LinearSolver], rows: MemoryRows, goal: Goal) -> list[int]:
-    """The outputs that are solved, and have the hinge's objective at w = 0 with the best bias."""
-    totals = np.bincount(rows.y, rows.weights, max(2, rows.outputs))
-    constant = 2 * goal.C * np.minimum(totals, totals.sum() - totals)[-rows.outputs :]
-    return [
-        output
-        for output, (solver, value) in enumerate(zip(solvers, constant, strict=True))
-        if 0 < value * (1 - 1e-7) <= solver.numbers["primal"] and solver.gap <= max(goal.tol, 1e-12)
-    ]
+class LinearSolver:
+    """One class against the rest. `aim` sets its goal; after `run`, it may set another to go on from there.
+
+    Args:
+        rows: a weight of 0 leaves a row out, though it is still scored.
+        constant: the best constant model for these rows.
+
+    Attributes:
+        state: holds the best weights, bias and coefficients, and the bounds that they give.
+        trace: the primal value after each iteration: a round of ascent, or a Newton step.
+    """
+
+    def __init__(
+        self, objective: Objective, rows: MemoryRows, output: int, constant: ConstantModel, settings: Settings
+    ) -> None:
+        self._design: Design = rows.design(objective.intercept)
+        self._settings = settings
+        self._outputs = rows.outputs
+        self._constant_loss = float(constant.values[output])
+        self._form = form_of(objective.loss, self._design, 1)
+        signs = signs_of(rows.y, output, rows.outputs)
+        self.state = new_state(self._form, self._design, signs, _row_weights(rows), constant.bias[output, None])
+        self.state.scores[:] = constant.bias[output]
+        self._ascent: Ascent | None = None
+        self._newton: Newton | None = None
+        self._support: tuple[NDArray[np.intp], Vector] = np.empty(0, np.intp), np.empty(0)
+
+    def aim(self, objective: Objective, method: str) -> None:
+        """C may only grow from one goal to the next."""
+        C = _C(objective)
+        tol = default_tol(objective) if self._settings.tol is None else self._settings.tol
+        constant = C * self._constant_loss if inf > C else inf
+        least_gain = 0.0 if objective.loss.curvature else LEAST_GAIN
+        self.yardstick = Yardstick(float(tol), (1 + least_gain) * constant, 0.0)
+        self._softness, self._limit = softness_and_limit(objective.loss, C)
+        self.trace: list[float] = []
+        self.finished = False
+        set_C(self.state, C)
+        if self._newton or method == "newton":
+            self._start_newton()
+        elif not self._ascent:
+            self._ascent = Ascent(self._form, self._design, self.state, self._settings.seed)
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The primal and the dual value."""
+        return float(self.state.progress["primal"]), float(self.state.progress["dual"])
+
+    @property
+    def has_collapsed(self) -> bool:
+        """Whether it is solved, and yet no better than the best constant model."""
+        constant = float(self.state.progress["C"]) * self._constant_loss
+        return is_near(*self.bounds, self.yardstick) and 0 < constant * (1 - 1e-7) <= self.bounds[0]
+
+    def _start_newton(self) -> None:
+        self._ascent = None
+        self._newton = self._newton or new_newton(self._design)
+        begin_stages(self.state, self._newton, self._softness, self._limit)
+
+    def _cheap_work_left(self) -> float:
+        return (CHEAP_WORK if self._newton else CHEAP_ASCENT) / self._outputs - float(self.state.progress["work"])
+
+    def _present_aim(self) -> Yardstick:
+        return self.yardstick._replace(tol=0.0) if self._cheap_work_left() > 0 else self.yardstick
+
+    def _ascend(self, ascent: Ascent) -> None:
+        ascent.take_round(self._present_aim(), self._limit)
+        self.trace.append(self.bounds[0])
+
+    def _take_steps(self, newton: Newton, most: int) -> None:
+        trace = np.empty(min(most, 256))
+        cheap_work = self._cheap_work_left()
+        budget = self.state.progress["work"] + (cheap_work if cheap_work > 0 else CALL_WORK)
+        design = self._design
+        taken = take_steps(design.matrix, self.state, newton, self._present_aim(), pass_work(design), budget, trace)
+        self.trace += trace[:taken].tolist()
+
+    def weights(self) -> tuple[Vector, float]:
+        return self.state.best_w, float(self.state.best_bias[0])
+
+    def support(self) -> tuple[NDArray[np.intp], Vector]:
+        """The rows with α > 0, and their αy."""
+        if len(self.state.best_coefficients) and self._settings.certify:
+            rows = np.flatnonzero(self.state.best_coefficients)
+            self._support = rows, self.state.best_coefficients[rows]
+        return self._support
+
+    def release(self) -> None:
+        self.support()
+        self._ascent = self._newton = None
+        unneeded = "targets", "weights", "scores", "coefficients", "best_coefficients", "w", "combined"
+        self.state = self.state._replace(**dict.fromkeys(unneeded, np.empty(0)))  # type: ignore[arg-type]
+
+    def hurry(self, cancelled: threading.Event) -> None:
+        """Do what is cheap towards the goal, and at least one iteration."""
+        while not (self.finished or cancelled.is_set()):
+            self.run(len(self.trace) + 1, cancelled)
+            if self.state.progress["work"] >= CHEAP_WORK / self._outputs:
+                return
+
+    def run(self, iterations: int, cancelled: threading.Event) -> None:
+        progress, max_iter = self.state.progress, self._settings.max_iter
+        iterations = min(iterations, max_iter)
+        while not self.finished and len(self.trace) < iterations and not cancelled.is_set():
+            if self._ascent:
+                self._ascend(self._ascent)
+            elif self._newton:
+                self._take_steps(self._newton, iterations - len(self.trace))
+            is_idle = self._newton is not None and self._newton.stage["idle_stages"] >= IDLE_STAGES
+            exhausted = is_idle or len(self.trace) == max_iter
+            if progress["C"] == inf and progress["primal"] == inf:
+                require_separable(progress["hull_distance"], exhausted)
+            self.finished = exhausted or is_near(*self.bounds, self._present_aim())
+            may_hand_over = not self.finished and self._settings.method == "auto"
+            if may_hand_over and self._ascent and self._ascent.passes_to_go(self.yardstick) > SLOW_PASSES:
+                self._start_newton()
+
+
+def _total_gap(solvers: Sequence[LinearSolver]) -> float:
+    """The relative gap of the sum of the solvers' objectives."""
+    return gap_of(*np.sum([solver.bounds for solver in solvers], axis=0))
 
 
 def solve_svm(task: Task) -> Solution:
     """Each class against the rest."""
-    objective, rows, settings = task.objective, task.rows, task.settings
+    objective, rows = task.objective, task.rows
     assert isinstance(rows, MemoryRows)
-    design, goal, weights = rows.design(objective.intercept), _goal(objective, task.tol, task.limit), _row_weights(rows)
+    settings = replace(task.settings, max_iter=task.limit)
+    design = rows.design(objective.intercept)
+    constant = best_constant(objective, rows)
+    method = first_method(objective, rows, settings)
 
     def make(output: int) -> LinearSolver:
-        signs, options = signs_of(rows.y, output, rows.outputs), (settings.seed, rows.outputs, settings.certify)
-        return LinearSolver(design, signs, weights, settings.method, *options).aim(goal)
+        solver = LinearSolver(objective, rows, output, constant, settings)
+        solver.aim(objective, method)
+        return solver
 
     solvers, history = run_solvers(make, rows.outputs, design, task.watcher)
-    gap, method = _total_gap(solvers), first_method(objective, rows, settings)
-    collapsed = _collapsed(solvers, rows, goal) if objective.intercept and not goal.squared else []
+    gap = _total_gap(solvers)
+    converged = gap <= 10 * EXACT or all(is_near(*solver.bounds, solver.yardstick) for solver in solvers)
+    can_collapse = objective.intercept and not objective.loss.curvature
+    collapsed = [output for output, solver in enumerate(solvers) if can_collapse and solver.has_collapsed]
     support = [solver.support() for solver in solvers]
-    return Solution(*weights_of(solvers, design), gap, gap <= max(goal.tol, 1e-12), method, history, support, collapsed)
+    return Solution(*weights_of(solvers, design), gap, converged, method, history, support, collapsed)
 
 
 def dual_path(
     folds: Sequence[MemoryRows], intercept: bool, settings: Settings
 ) -> Callable[[Objective, bool], list[tuple[Weights, float]]]:
     """For `paths.cross_validate`: each solver goes on from its α at the last value of C."""
-    design, outputs = folds[0].design(intercept), folds[0].outputs
-    signs = [signs_of(folds[0].y, output, outputs) for output in range(outputs)]
-    groups = [
-        [LinearSolver(design, own, _row_weights(fold), settings.method, settings.seed, outputs) for own in signs]
-        for fold in folds
-    ]
-    solvers, aimed = [solver for group in groups for solver in group], set()
+    design = folds[0].design(intercept)
+    groups: list[list[LinearSolver]] = [[] for _ in folds]
+    aimed: set[Objective] = set()
+
+    def aim(objective: Objective, fold: MemoryRows, group: list[LinearSolver]) -> None:
+        if not group:
+            constant = best_constant(objective, fold)
+            group += [LinearSolver(objective, fold, output, constant, settings) for output in range(fold.outputs)]
+        method = first_method(objective, fold, settings)
+        for solver in group:
+            solver.aim(objective, method)
 
     def finish(solver: LinearSolver, cancelled: threading.Event) -> None:
         solver.run(settings.max_iter, cancelled)
 
     def advance(objective: Objective, hurried: bool) -> list[tuple[Weights, float]]:
-        goal = _goal(objective, settings.tol or 0.0, settings.max_iter)
-        for solver in solvers if goal not in aimed else ():
-            solver.aim(goal)
-        aimed.add(goal)
+        if objective not in aimed:
+            aimed.add(objective)
+            for fold, group in zip(folds, groups, strict=True):
+                aim(objective, fold, group)
+        solvers = [solver for group in groups for solver in group]
         side_by_side(LinearSolver.hurry if hurried else finish, solvers, 10 * len(solvers) * design.entries)
         return [(weights_of(group, design), _total_gap(group)) for group in groups]
 

@@ -1,17 +1,17 @@
-"""What the linear and the kernel SVM share: the objective's settings, the stopping rule, and outlier filtering."""
+"""What the linear and the kernel SVM share: gaps, the hard margin's refusal, and outlier filtering."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from math import ceil, inf
+from math import ceil
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchgd.formulas.duality import relative_gap
-from torchgd.formulas.objective import EXACT
 from torchgd.matrix.arrays import Vector
 
 TOUCHING = 1e-9  # classes whose hulls are closer than this, in standard deviations, count as inseparable
+# Under the hinge, w = 0 can be the optimum. So a gap is held against at least this share of the objective.
+LEAST_GAIN = 0.01
 FILTER_ROUNDS = 10
 
 
@@ -23,31 +23,10 @@ class InseparableError(ValueError):
         super().__init__(f"{cause}, and a hard margin (C=inf) needs one. Use a finite C, or set outlier_fraction.")
 
 
-@dataclass(frozen=True)
-class Goal:
-    """Minimise ½‖w‖² + C Σ loss until the relative duality gap is at most `tol`, within `max_iter` iterations."""
-
-    C: float
-    squared: bool
-    tol: float
-    max_iter: int
-
-    @property
-    def softness(self) -> float:
-        return 0.5 / self.C if self.squared else 0.0
-
-    @property
-    def limit(self) -> float:
-        return inf if self.squared else self.C
-
-    def target(self, cheap: bool) -> float:
-        """The gap at which to stop. While the work so far is `cheap`, that is the exact optimum's."""
-        return float(min(self.tol, EXACT) if cheap else self.tol)
-
-    def require_separable(self, primal: float, hull_distance: float, exhausted: bool) -> None:
-        """A hard margin's primal value is finite once the classes have been separated."""
-        if inf == self.C and primal == inf and (hull_distance < TOUCHING or exhausted):
-            raise InseparableError(proven=hull_distance < TOUCHING)
+def require_separable(hull_distance: float, exhausted: bool) -> None:
+    """For a hard margin whose classes have not been separated yet: raise if they cannot be, or time is up."""
+    if hull_distance < TOUCHING or exhausted:
+        raise InseparableError(proven=hull_distance < TOUCHING)
 
 
 def gap_of(primal: float, dual: float) -> float:
@@ -70,11 +49,11 @@ def find_outliers(
         margin, left = margins(weights), np.bincount(labels[weights > 0])
         wrong = np.flatnonzero((weights > 0) & (margin <= 0))
         before = len(dropped)
-        for row in wrong[np.argsort(margin[wrong], kind="stable")][
-            : min(ceil(budget / FILTER_ROUNDS), budget - before)
-        ]:
+        worst_first = wrong[np.argsort(margin[wrong], kind="stable")]
+        for row in worst_first[: min(ceil(budget / FILTER_ROUNDS), budget - before)]:
             if left[labels[row]] > 1:
-                left[labels[row]], weights[row] = left[labels[row]] - 1, 0
+                left[labels[row]] -= 1
+                weights[row] = 0
                 dropped.append(row)
         if len(dropped) == before:
             break

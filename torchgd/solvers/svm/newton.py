@@ -6,43 +6,90 @@ margins need it (the method of multipliers), so the exact optimum is reached at 
 already, and takes τ = 0 as soon as that is no great leap.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import extending
 from numpy.typing import NDArray
 
-from torchgd.formulas.duality import dual_step, relative_gap
-from torchgd.matrix.compiled import (
-    Indices,
-    Matrix,
-    Vector,
-    add_outer_products,
-    assign,
-    inner_product,
-    length,
-    score_rows,
-)
+from torchgd.formulas.duality import margin_step
+from torchgd.formulas.objective import allowed_gap
+from torchgd.matrix.arrays import Indices, Vector
+from torchgd.matrix.compiled import Matrix, add_outer_products, add_row, assign, inner_product, length, score_rows
+from torchgd.matrix.design import Design
 from torchgd.runtime.jit.loops import entry, inner
+from torchgd.solvers.dual.state import State, bound_above, bound_below
 from torchgd.solvers.svm.margins import TOUCHING
-from torchgd.solvers.svm.quadratic import System, conjugate_gradients, describe, solve_directly
-from torchgd.solvers.svm.state import State, combine, evaluate
+from torchgd.solvers.svm.quadratic import System, conjugate_gradients, describe, new_system, solve_directly
+from torchgd.solvers.yardstick import Yardstick
 
-SHRINK = 0.2
+WELL_CONDITIONED = 100  # a row's squared length over the smoothing, or over the softness, up to which few steps will do
+SHRINK = 0.2  # the factor on the smoothing from one stage to the next
+STAGE_STEPS = 50  # the most
 IDLE_STAGES = 12  # without a better bound, after which only rounding is left
+MOST_DIRECT_FEATURES = 4096  # for which the Hessian is kept and factorised
 MOST_ITERATIONS = 500  # of conjugate gradients in one step
+FORCING = 1e-3  # the share of the squared residual that conjugate gradients may leave
+
+# Compiled code changes these in place.
+STAGE = np.dtype(
+    (
+        np.record,
+        [
+            ("softness", float),  # with the limit, for a row of weight 1: see `formulas.duality`
+            ("limit", float),
+            ("smoothing", float),
+            ("steps", np.int64),  # taken in this stage
+            ("last_violation", float),  # of the margins, at the end of the last stage
+            ("last_gap", float),
+            ("idle_stages", np.int64),
+            ("is_direct", bool),  # whether conjugate gradients have lost to a factorisation
+        ],
+    )
+)
 
 
 class Newton(NamedTuple):
     """Newton's own memory. The matrices are empty where there are too many features for them."""
 
+    stage: np.record  # a `STAGE`
     anchors: Vector
     changes: Vector  # of the scores along the step
-    free: Indices  # the rows whose α is between its bounds: they alone have curvature
+    listed: Indices  # rows: the free ones, or those that enter or leave `gram`
     counted: NDArray[np.bool_]  # whether a row is in `gram`
+    descent: Vector  # Σαyx − w
     gram: Vector
     factor: Vector
     system: System
+
+
+def new_newton(design: Design) -> Newton:
+    side = design.features if design.features <= MOST_DIRECT_FEATURES else 0
+    return Newton(
+        stage=np.zeros(1, STAGE)[0],
+        anchors=np.zeros(design.rows),
+        changes=np.zeros(design.rows),
+        listed=np.zeros(design.rows, np.int64),
+        counted=np.zeros(design.rows, bool),
+        descent=np.zeros(design.features),
+        gram=np.zeros((side, side)),
+        factor=np.zeros((side, side)),
+        system=new_system(design.features),
+    )
+
+
+def begin_stages(state: State, newton: Newton, softness: float, limit: float) -> None:
+    """Start as smooth as a well-conditioned problem is, and leave a huge C or huge features to the stages."""
+    smoothing = max(state.spread.sum() * state.weights.mean() / WELL_CONDITIONED, 1 / state.progress["C"]) or 1.0
+    np.abs(state.coefficients, out=newton.anchors)
+    stage = newton.stage
+    stage["softness"] = softness
+    stage["limit"] = limit
+    stage["smoothing"] = 0.0 if smoothing <= WELL_CONDITIONED * softness else smoothing
+    stage["steps"] = 0
+    stage["last_violation"] = 0.0
+    stage["last_gap"] = np.inf
+    stage["idle_stages"] = 0
 
 
 @extending.register_jitable
@@ -52,145 +99,211 @@ def factoring_work(squares: float, features: int, dense: bool) -> float:
 
 
 @inner
-def alpha_at(state: State, numbers: Any, newton: Newton, row: int, t: float) -> tuple[float, bool]:
-    """A row's α at t times the step, and whether it is free."""
-    weight, z = state.weights[row], state.scores[row] + t * newton.changes[row]
+def _alpha_at(state: State, newton: Newton, row: int, t: float) -> float:
+    """A row's α at t times the step."""
+    stage, weight = newton.stage, state.weights[row]
     if weight == 0:
-        return 0.0, False
-    limit = weight * numbers.limit
-    alpha = dual_step(
-        newton.anchors[row], weight * (1 - state.signs[row] * z), numbers.smoothing, numbers.softness, limit
-    )
-    return alpha, 0 < alpha < limit
+        return 0.0
+    shortfall = 1 - state.targets[row] * (state.scores[row] + t * newton.changes[row])
+    return margin_step(newton.anchors[row], weight * shortfall, stage.smoothing, stage.softness, weight * stage.limit)
 
 
 @inner
-def set_alpha(X: Matrix, state: State, numbers: Any, newton: Newton) -> None:
-    for row in range(len(state.alpha)):
-        state.alpha[row] = alpha_at(state, numbers, newton, row, 0.0)[0]
-    combine(X, state, numbers)
+def _is_free(alpha: float, limit: float) -> bool:
+    """Only the rows whose α is between its bounds have curvature."""
+    return (alpha > 0) & (alpha < limit)
 
 
 @inner
-def find_direction(X: Matrix, state: State, numbers: Any, newton: Newton) -> float:
+def _set_coefficients(X: Matrix, state: State, newton: Newton) -> None:
+    """From the scores, and with them the gradient."""
+    assign(newton.descent, state.w, -1.0)
+    imbalance, entries = 0.0, 0
+    for row in range(len(state.scores)):
+        a = state.targets[row] * _alpha_at(state, newton, row, 0.0)
+        state.coefficients[row] = a
+        if a != 0:
+            add_row(X, row, a, newton.descent)
+            imbalance += a
+            entries += length(X, row)
+    state.imbalance[0] = imbalance if state.intercept else 0.0
+    state.progress.work += entries
+
+
+@inner
+def _set_residual(state: State, newton: Newton, ridge: float) -> None:
+    """The system's right side, with the bias eliminated."""
+    system = newton.system
+    for j in range(len(state.w)):
+        system.residual[j] = ridge * (newton.descent[j] - system.mean[j] * state.imbalance[0])
+        system.solution[j] = 0.0
+
+
+@inner
+def _update_gram(X: Matrix, state: State, newton: Newton, afresh: bool) -> None:
+    """Add the rows that have become free, and take out those that no longer are."""
+    if afresh:
+        newton.gram[:] = 0.0
+        newton.counted[:] = False
+    factors = newton.changes  # which are not needed again before they are rewritten
+    count = 0
+    for row in range(len(state.weights)):
+        weight = state.weights[row]
+        free = _is_free(abs(state.coefficients[row]), weight * newton.stage.limit)
+        if free != newton.counted[row]:
+            newton.counted[row] = free
+            newton.listed[count] = row
+            factors[count] = weight if free else -weight
+            count += 1
+    add_outer_products(X, count, newton.listed, factors, newton.gram)
+
+
+@inner
+def _find_direction(X: Matrix, state: State, newton: Newton) -> float:
     """Leave the step for w in the system's solution, and return the one for b."""
-    system, weights, ridge = newton.system, state.weights, numbers.smoothing + numbers.softness
-    count, entries, changing, rebuilding = 0, 1.0, 0.0, 0.0
-    for row in range(len(weights)):
-        is_free = 0 < state.alpha[row] < weights[row] * numbers.limit
-        newton.free[count], size = row, float(length(X, row))
-        count, entries = count + is_free, entries + size * is_free
-        changing += size * size * (is_free != newton.counted[row])
-        rebuilding += size * size * is_free
-    free, features = newton.free[:count], len(state.w)
-    total = describe(X, free, weights, numbers.intercept, system)
+    stage, system, features = newton.stage, newton.system, len(state.w)
+    ridge = stage.smoothing + stage.softness
+    count, entries = 0, 1.0
+    updating, rebuilding = 0.0, 0.0  # the products between entries that each way to the Gram matrix takes
+    for row in range(len(state.weights)):
+        free = _is_free(abs(state.coefficients[row]), state.weights[row] * stage.limit)
+        size = float(length(X, row))
+        if free:
+            newton.listed[count] = row
+            count += 1
+            entries += size
+            rebuilding += size * size
+        if free != newton.counted[row]:
+            updating += size * size
+    free_rows = newton.listed[:count]
+    total = describe(X, free_rows, state.weights, state.intercept, system)
 
     # Conjugate gradients get as much work as a factorisation would take, and once that is not enough, no more turns.
-    direct_cost = factoring_work(min(changing, rebuilding), features, X.dense) if len(newton.gram) else np.inf
-    most = int(min(direct_cost / (2 * entries + 4 * features), MOST_ITERATIONS))
-    for direct in (False, True):
-        start = 0.0
+    can_factorise = len(newton.gram) > 0
+    direct_work = factoring_work(min(updating, rebuilding), features, X.dense) if can_factorise else np.inf
+    iteration_work = 2 * entries + 4 * features
+    most = int(min(direct_work / iteration_work, MOST_ITERATIONS))
+    solved = False
+    if not can_factorise or (most >= 8 and not stage.is_direct):
+        _set_residual(state, newton, ridge)
+        norm = 0.0
         for j in range(features):
-            descent = state.positive[j] - state.negative[j] - state.w[j]
-            system.residual[j], system.solution[j] = ridge * (descent - system.mean[j] * numbers.imbalance), 0.0
             system.diagonal[j] += ridge
-            start += system.residual[j] ** 2 / system.diagonal[j]
-        if direct:
-            afresh = rebuilding <= 4 * changing  # which also clears the rounding that removing rows leaves behind
-            if afresh:
-                newton.gram[:], newton.counted[:] = 0.0, False
-            count = 0  # the list of free rows, and the changes, are not needed again before they are rewritten
-            for row in range(len(weights)):
-                is_free = 0 < state.alpha[row] < weights[row] * numbers.limit
-                if is_free != newton.counted[row]:
-                    newton.free[count], newton.changes[count] = row, weights[row] if is_free else -weights[row]
-                    newton.counted[row], count = is_free, count + 1
-            add_outer_products(X, count, newton.free, newton.changes, newton.gram)
-            solve_directly(newton.gram, total, ridge, system, newton.factor)
-            numbers.work, numbers.direct = numbers.work + direct_cost, True
-        elif not len(newton.gram) or (most >= 8 and not numbers.direct):
-            taken = conjugate_gradients(X, free, weights, ridge, system, 1e-3 * start, most)
-            numbers.work += taken * (2 * entries + 4 * features)
-            if taken < most or not len(newton.gram):
-                break
+            norm += system.residual[j] ** 2 / system.diagonal[j]
+        taken = conjugate_gradients(X, free_rows, state.weights, ridge, system, FORCING * norm, most)
+        state.progress.work += taken * iteration_work
+        solved = taken < most or not can_factorise
+    if not solved:
+        _set_residual(state, newton, ridge)
+        # Starting afresh also clears the rounding that taking rows out leaves behind, and is worth more work.
+        _update_gram(X, state, newton, rebuilding <= 4 * updating)
+        solve_directly(newton.gram, total, ridge, system, newton.factor)
+        state.progress.work += direct_work
+        stage.is_direct = True
     # With no free row the bias has no curvature, and the line search finds its step.
-    return ridge * numbers.imbalance / (total or 1.0) - inner_product(system.mean, system.solution)
+    return ridge * state.imbalance[0] / (total or 1.0) - inner_product(system.mean, system.solution)
 
 
 @inner
-def search_line(state: State, numbers: Any, newton: Newton) -> tuple[float, float]:
+def _search_line(state: State, newton: Newton) -> tuple[float, float]:
     """Where the slope along the step is zero, by Newton's method inside a bracket; and the slope at the start."""
-    step = newton.system.solution
+    stage, step = newton.stage, newton.system.solution
     w_step, step_step = inner_product(state.w, step), inner_product(step, step)
-    t, low, high, first = 0.0, 0.0, np.inf, 0.0
-    for trial in range(60):
+    first = w_step
+    for row in range(len(state.scores)):
+        first -= state.coefficients[row] * newton.changes[row]
+    if not first < 0:
+        return 0.0, first
+    t, low, high = 1.0, 0.0, np.inf
+    for _ in range(60):
         slope, curvature = w_step + t * step_step, 0.0
-        for row in range(len(state.alpha)):
-            alpha, is_free = alpha_at(state, numbers, newton, row, t)
-            slope -= alpha * state.signs[row] * newton.changes[row]
-            curvature += is_free * state.weights[row] * newton.changes[row] ** 2
-        numbers.work += 4 * len(state.alpha)
-        first = first if trial else slope
-        if not first < 0 or abs(slope) <= -1e-3 * first:
+        for row in range(len(state.scores)):
+            alpha, weight, change = _alpha_at(state, newton, row, t), state.weights[row], newton.changes[row]
+            slope -= alpha * state.targets[row] * change
+            curvature += weight * change * change if _is_free(alpha, weight * stage.limit) else 0.0
+        state.progress.work += 4 * len(state.scores)
+        if abs(slope) <= -1e-3 * first:
             break
-        low, high = (t, high) if slope < 0 else (low, t)
-        t = t - slope / (step_step + curvature / (numbers.smoothing + numbers.softness)) if trial else 1.0
+        if slope < 0:
+            low = t
+        else:
+            high = t
+        t -= slope / (step_step + curvature / (stage.smoothing + stage.softness))
         if not low < t < high:
             t = 0.5 * (low + high) if high < np.inf else 4 * low
     return t, first
 
 
 @inner
-def end_stage_if_done(X: Matrix, state: State, numbers: Any, newton: Newton) -> None:
-    violation = 0.0
-    for row in range(len(state.alpha)):
+def _violation(state: State, newton: Newton) -> float:
+    """The sum of the squares of the distances by which the smoothing lets the free rows miss their margins."""
+    total = 0.0
+    for row in range(len(state.weights)):
         if state.weights[row] > 0:
-            violation += (numbers.smoothing * (state.alpha[row] - newton.anchors[row])) ** 2 / state.weights[row]
-    gradient = 0.0
-    for j in range(len(state.w)):
-        gradient += (state.positive[j] - state.negative[j] - state.w[j]) ** 2
-    # The stage is solved well enough when what is left of it is small beside what moving the anchors will gain.
-    gain = violation / (numbers.smoothing or 1.0)
-    close = max(numbers.decrement, gradient) <= 0.2 * gain
-    if not (close or numbers.decrement <= 1e-12 * (gain + numbers.dual) or numbers.stage_steps >= 50):
-        return
-    gap = numbers.primal - numbers.dual
-    numbers.idle_stages = numbers.idle_stages + 1 if numbers.gap_before <= gap < np.inf else 0
-    numbers.gap_before, numbers.stage_steps = gap, 0
-    if violation > max(0.01 * numbers.violation, 1e-20):
-        numbers.smoothing *= SHRINK if numbers.smoothing > 10 * numbers.softness else 0.0
-    numbers.violation = violation
-    assign(newton.anchors, state.alpha, 1.0)
-    set_alpha(X, state, numbers, newton)
+            total += (abs(state.coefficients[row]) - newton.anchors[row]) ** 2 / state.weights[row]
+    return newton.stage.smoothing**2 * total
+
+
+@inner
+def _begin_next_stage(X: Matrix, state: State, newton: Newton, violation: float) -> None:
+    stage = newton.stage
+    gap = state.progress.primal - state.progress.dual
+    stage.idle_stages = stage.idle_stages + 1 if stage.last_gap <= gap < np.inf else 0
+    if violation > max(0.01 * stage.last_violation, 1e-20):  # the anchors alone gain too little
+        stage.smoothing *= SHRINK if stage.smoothing > 10 * stage.softness else 0.0
+    stage.last_gap = gap
+    stage.last_violation = violation
+    stage.steps = 0
+    for row in range(len(newton.anchors)):
+        newton.anchors[row] = abs(state.coefficients[row])
+    _set_coefficients(X, state, newton)
 
 
 @entry
-def newton_steps(
-    X: Matrix, state: State, numbers: Any, newton: Newton, pass_work: float, tol: float, budget: float, trace: Vector
+def take_steps(
+    X: Matrix, state: State, newton: Newton, yardstick: Yardstick, pass_work: float, budget: float, trace: Vector
 ) -> int:
-    """Step until the gap is at most `tol`, the work reaches `budget` or the trace of primal values is full."""
-    if numbers.stage_steps < 0:  # the first call
-        numbers.stage_steps = 0
-        set_alpha(X, state, numbers, newton)
+    """Step until the yardstick is met, the work reaches `budget` or the trace of primal values is full."""
+    stage, progress = newton.stage, state.progress
+    if stage.steps == 0:
+        _set_coefficients(X, state, newton)
     for done in range(len(trace)):
-        bias_step = find_direction(X, state, numbers, newton)
+        bias_step = _find_direction(X, state, newton)
         score_rows(X, newton.system.solution, bias_step, newton.changes, 0)
-        t, slope = search_line(state, numbers, newton)
+        t, slope = _search_line(state, newton)
         if not np.isfinite(slope * t):
-            numbers.idle_stages, trace[done] = IDLE_STAGES, numbers.primal
+            stage.idle_stages = IDLE_STAGES
+            trace[done] = progress.primal
             return done + 1
         for j in range(len(state.w)):
             state.w[j] += t * newton.system.solution[j]
         for row in range(len(state.scores)):
             state.scores[row] += t * newton.changes[row]
-        numbers.bias, numbers.decrement = numbers.bias + t * bias_step, -slope * min(t, 1.0)
-        numbers.work, numbers.stage_steps = numbers.work + pass_work, numbers.stage_steps + 1
-        evaluate(state, numbers)
-        set_alpha(X, state, numbers, newton)
-        end_stage_if_done(X, state, numbers, newton)
-        trace[done] = numbers.primal
-        if relative_gap(numbers.primal, numbers.dual) <= tol or numbers.work >= budget:
+        state.bias[0] += t * bias_step
+        progress.work += pass_work
+        stage.steps += 1
+        bound_above(state)
+        trace[done] = progress.primal
+        _set_coefficients(X, state, newton)
+
+        # A stage is solved well enough when what is left of it is small beside what moving the anchors will gain.
+        violation = _violation(state, newton) if stage.smoothing else 0.0
+        gain = violation / (stage.smoothing or 1.0)
+        decrement = -slope * min(t, 1.0)
+        gradient = inner_product(newton.descent, newton.descent)
+        is_rounding = decrement <= 1e-12 * (gain + progress.dual)
+        ends_stage = max(decrement, gradient) <= 0.2 * gain or is_rounding or stage.steps >= STAGE_STEPS
+
+        # The dual bound costs a pass, and its gap is at least about half the gradient's squared length.
+        allowed = allowed_gap(progress.primal, yardstick.tol, yardstick.constant, yardstick.floor)
+        ends_call = progress.work >= budget or done == len(trace) - 1
+        may_be_near = gradient <= 2 * allowed or decrement <= 1e-12 * progress.primal
+        if ends_stage or ends_call or may_be_near:
+            bound_below(state)
+        if ends_stage:
+            _begin_next_stage(X, state, newton, violation)
+        if ends_call or progress.primal - progress.dual <= allowed < np.inf:
             return done + 1
-        if numbers.idle_stages >= IDLE_STAGES or (numbers.primal == np.inf and numbers.hull_distance < TOUCHING):
+        if stage.idle_stages >= IDLE_STAGES or (progress.primal == np.inf and progress.hull_distance < TOUCHING):
             return done + 1
     return len(trace)
