@@ -17,9 +17,9 @@ NEW_ROWS = 4000
 
 @dataclass
 class Population:
-    """Rows with enough columns of noise for a model to learn them by heart, so that a leak would show."""
+    """Where a table comes from. A model can learn its rows by heart if they have many streets, so a leak shows."""
 
-    columns: int
+    streets: int
     positive: float  # the rare class's share
     idle: float  # the share of the rows that are all zeros
     levels: int  # of each column, if they are so few that rows repeat by chance
@@ -32,13 +32,13 @@ class Population:
     def drawn(cls, random):
         levels = random.choice([0, 0, 0, 6])
         return cls(
-            columns=3 if levels else random.choice([4, 60]),
+            streets=1 if levels else random.choice([1, 1000, 1000]),
             positive=random.choice([0.05, 0.15, 0.5]),
             idle=random.choice([0, 0.3]),
             levels=levels,
-            group_size=1 if levels else random.choice([1, 1, 5]),
-            copies=random.choice([0, random.uniform(0.01, 0.2), random.uniform(0.2, 0.8)]),
-            copies_of=random.choice(["positives", "all"]),
+            group_size=1 if levels else random.choice([1, 1, 1, 5]),
+            copies=random.choice([0, random.uniform(0, 0.2), random.uniform(0.2, 0.8)], p=[0.2, 0.5, 0.3]),
+            copies_of=random.choice(["positives", "positives", "all"]),
             order=random.choice(["as made", "shuffled", "by class"]),
         )
 
@@ -46,12 +46,13 @@ class Population:
         """The rows of a group share their class, and look alike."""
         group = np.repeat(np.arange(groups), self.group_size)
         y = (random.random(groups) < self.positive)[group]
-        X = random.normal(size=(groups, self.columns))[group] + random.normal(0, 0.2, (len(y), self.columns))
-        X[:, 0] += y
+        X = random.normal(size=(groups, 3))[group] + random.normal(0, 0.2, (len(y), 3))
+        X[:, 0] += 0.7 * y
         X = np.clip(X.round(), -2, self.levels - 3) if self.levels else X.round(3)
         is_idle = (random.random(groups)[group] < self.idle) & ~y
         X[is_idle] = 0
-        return pd.DataFrame(X).add_prefix("x").assign(group=group, y=y.astype(int))
+        street = np.char.add("s", (random.integers(self.streets, size=groups)[group] * ~is_idle).astype(str))
+        return pd.DataFrame(X).add_prefix("x").assign(street=street, group=group, y=y.astype(int))
 
     def file(self, random, groups):
         frame = self.rows(random, groups)
@@ -74,13 +75,14 @@ def errors(seed, folder):
     random = np.random.default_rng(seed)
     population = Population.drawn(random)
     frame = population.file(random, groups=1000 if population.group_size == 1 else 500)
+    new = population.rows(random, NEW_ROWS)[:: population.group_size]
     frame.to_csv(folder / "rows.csv", index=False)
     options = {"group": "group"} if population.group_size > 1 else {"ignore": "group"}
     options |= {"stream": True, "cache": folder / "shards"} if seed % 2 else {}
     with warnings.catch_warnings(action="ignore"):
         model = torchgd.train(folder / "rows.csv", "y", seed=seed, **options)
-    new = population.rows(random, NEW_ROWS)[:: population.group_size]
-    probabilities, is_positive = model.predict_proba(new)[:, 1], new.y.to_numpy() == 1
+        probabilities = model.predict_proba(new)[:, 1]
+    is_positive = new.y.to_numpy() == 1
     positives, negatives = probabilities[is_positive], probabilities[~is_positive]
 
     # Copies and the rows of a group say no more than one row does. These are Kish's effective sample sizes.
@@ -101,7 +103,7 @@ def errors(seed, folder):
 @pytest.fixture
 def many_parts(monkeypatch):
     """As in a large file, the piles are several, and the survey keeps only a sample of the units."""
-    monkeypatch.setattr(disk_shuffle, "PILE_BYTES", 100_000)
+    monkeypatch.setattr(disk_shuffle, "PILE_BYTES", 50_000)
     monkeypatch.setattr(units, "MOST_ENTRIES", 600)
 
 
