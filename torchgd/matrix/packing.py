@@ -8,11 +8,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from torchgd.runtime.jit.compiler import traced_kernel
 from torchgd.runtime.jit.records import Integers, Reals, Word, words
-from torchgd.runtime.jit.simd import HAS_AVX512, Value, Variable, loop, register_lanes, strides, when
+from torchgd.runtime.jit.simd import Value, Variable, loop, strides, when
 from torchgd.runtime.jit.threads import available_threads, run_parts
 
 UNROLL = 8  # a packed row is filled with zero entries to a multiple of this, so that loops over it need no remainder
 MAX_DENSITY = 0.3  # measured: with more non-zeros, dense loops are as quick
+
+# Row n starts with the places of the bits that are set in n.
+_SET_BITS = np.argsort(~np.arange(1 << UNROLL)[:, None] >> np.arange(UNROLL) & 1, kind="stable").astype(np.uint8)
 
 
 class PackedRows(NamedTuple):
@@ -36,6 +39,7 @@ class _Job(NamedTuple):
     features: Word
     stride: Word
     parts: Word
+    set_bits: Word
     capacity: Word  # entries that each part may write
     values: Reals
     columns: Word
@@ -51,19 +55,15 @@ def _pack(dtype: np.dtype, column_dtype: np.dtype, job_at: Value, part: Value) -
     for row in loop(job.rows * part // job.parts, job.rows * (part + 1) // job.parts):
         start, x = end.value, job.dense + row * job.stride
         with when(start + job.features + UNROLL <= (part + 1) * job.capacity):
-            for feature, step in strides(0, job.features, register_lanes(dtype) if HAS_AVX512 else UNROLL):
+            # Writing a whole vector of columns and advancing past the non-zeros' needs no branch.
+            for feature, step in strides(0, job.features, UNROLL):
                 (x + ahead + feature).prefetch()
-                # Writing every element and advancing past the non-zeros needs no branch.
-                if HAS_AVX512 and step > 1:
-                    vector = (x + feature).load(step)
-                    values[end.value] = vector.compressed(vector != 0)
-                    columns[end.value] = feature.counting(step).compressed(vector != 0)
-                    end.add((vector != 0).count_true())
-                    continue
-                for u in range(step):
-                    value = x[feature + u]
-                    values[end.value], columns[end.value] = value, feature + u
-                    end.add((value != 0).to(np.int64))
+                is_entry = (x + feature).load(step) != 0
+                lanes = (job.set_bits.pointer(np.uint8) + is_entry.true_lanes() * UNROLL).load(UNROLL)
+                columns[end.value] = lanes.to(column_dtype) + feature
+                end.add(is_entry.count_true())
+            for entry in loop(start, end.value):
+                values[entry] = x[columns[entry]]
             # Zero entries fill the row to whole unrolled steps, which saves a mispredicted branch for each use.
             (values + end.value).store(row.zeros(dtype, UNROLL))
             (columns + end.value).store(row.zeros(column_dtype, UNROLL))
@@ -88,6 +88,6 @@ def pack_rows(X: NDArray[np.floating], column_type: DTypeLike) -> PackedRows | N
     # Pages that are never written take no memory.
     values, columns = np.empty(threads * capacity, X.dtype), np.empty(threads * capacity, column_type)
     packed = PackedRows(values, columns, np.full(rows, -1), np.full(rows, -1))
-    job = _Job(X, rows, features, X.strides[0] // X.itemsize, threads, capacity, *packed)
+    job = _Job(X, rows, features, X.strides[0] // X.itemsize, threads, _SET_BITS, capacity, *packed)
     run_parts(traced_kernel(_pack, X.dtype, columns.dtype), bytes(words(job)), threads)
     return packed if packed.stops.min() >= 0 else None

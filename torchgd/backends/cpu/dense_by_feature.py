@@ -3,6 +3,7 @@
 Both loops read the rows in place, wherever the shuffle put them.
 """
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import product
 
@@ -15,7 +16,15 @@ from torchgd.runtime.jit.simd import REGISTERS, Value, Variable, loop, register_
 
 TILE_ROWS, TILE_OUTPUTS, TILE_VECTORS = 4, 3, 4
 SCORED_OUTPUTS = REGISTERS // TILE_ROWS * 3 // 4  # in a tile of scores, whose sums take ¾ of the registers
+CACHED_OUTPUTS = 48  # whose spans of weights fill at most half of the second-level cache
 SCORE_SPAN, GRADIENT_SPAN = 4096, 256  # bytes of each row that are worked on together, to stay in cache
+
+
+def _cached_weights(layer: Layer, span: int) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """Cover the weights in ranges of features and of outputs that stay in cache while all the rows pass."""
+    for start in loop(0, layer.features, span):
+        for output in loop(0, layer.width, CACHED_OUTPUTS):
+            yield start, (start + span).at_most(layer.features), output, (output + CACHED_OUTPUTS).at_most(layer.width)
 
 
 def score(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
@@ -25,8 +34,7 @@ def score(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
     span = SCORE_SPAN // dtype.itemsize
     ahead = (layer.features < span // 8).choose(block.size.like(4 * TILE_ROWS), 2 * TILE_ROWS)  # short rows pass sooner
 
-    for start in loop(0, layer.features, span):
-        stop = (start + span).at_most(layer.features)
+    for start, stop, first_output, last_output in _cached_weights(layer, span):
         for i, tall in strides(0, block.size, TILE_ROWS):
             rows = [layer.dense_row(block.rows[i + r]) for r in range(tall)]
             coming = [layer.dense_row(block.upcoming(i + r + ahead)) for r in range(tall)]
@@ -34,7 +42,8 @@ def score(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
                 prefetch_labels(layer, block.rows[i + r])
                 # Further on, a first line alone, to have its page's address translated.
                 (layer.dense_row(block.upcoming(i + r + 3 * ahead)) + start).prefetch(level=2)
-            for output, wide in tiles(layer.width, SCORED_OUTPUTS):
+            for offset, wide in tiles(last_output - first_output, SCORED_OUTPUTS):
+                output = first_output + offset
                 weights = [layer.weight + (output + c) * layer.weight_stride for c in range(wide)]
                 for c, products in enumerate(dot_products(rows, weights, start, stop, coming)):
                     for r in range(tall):

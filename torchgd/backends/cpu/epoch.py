@@ -36,7 +36,6 @@ class Epoch(EpochKernel):
     def __init__(self, problem: TrainingProblem, batch_size: int, passes: float, workspaces: WorkspaceCache) -> None:
         self._plan, self._rows = choose_plan(problem, batch_size, passes)
         self._cache = workspaces
-        self._loss = problem.loss
         self._prepared_for: object = None
 
     def lazy_decay(self, update: Update | None, averaged: bool) -> bool:
@@ -45,7 +44,7 @@ class Epoch(EpochKernel):
     def prepare(self, updates: Sequence[Update | None], averaged: Sequence[bool]) -> None:
         """Lay out the memory for the parameters' updates, and compile or load their kernels."""
         spaces = list(map(self._workspace, range(len(updates)), updates, averaged))
-        key = *updates, *averaged, *spaces, loss_fingerprints(self._loss)
+        key = *updates, *averaged, *spaces, loss_fingerprints(self._plan.problem.loss)
         if key == self._prepared_for:
             return
         means = [Update(RUNNING_MEAN) if own else None for own in averaged]

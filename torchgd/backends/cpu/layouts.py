@@ -18,6 +18,7 @@ from torchgd.runtime.jit.simd import LINE_BYTES, register_lanes
 
 CACHE_BYTES = 384 << 10  # what a core can count on keeping in its second-level cache
 BLOCK_SIZE = 64  # rows: enough to repay a pass over the weights and their gradient
+ROUND_WEIGHT_LINES = 16  # for `pitch_of`. Padding is updated too, which costs shorter rows more than it saves
 FETCH_LINE = 7  # measured cycles to fetch 64 bytes of a row from memory
 
 
@@ -30,13 +31,13 @@ class RowArrays(NamedTuple):
     stops: NDArray | int = 0
 
 
-def pitch_of(width: int, dtype: np.dtype) -> int:
-    """The elements from one row of a block's scores to the next: whole vectors, and never a large power of two.
+def pitch_of(width: int, dtype: np.dtype, round_lines: int = 4) -> int:
+    """The elements from one row of a matrix to the next: whole vectors, but no multiple of so many cache lines.
 
-    At such a distance the rows would all compete for a few places in the cache.
+    At such a round distance, the rows would all compete for a few places in the cache.
     """
     pitch = round_up(width, register_lanes(dtype))
-    is_round = pitch * dtype.itemsize % (4 * LINE_BYTES) == 0
+    is_round = pitch * dtype.itemsize % (round_lines * LINE_BYTES) == 0
     return pitch + LINE_BYTES // dtype.itemsize if is_round else pitch
 
 
@@ -102,7 +103,7 @@ class ByFeatureLayout(Layout):
 
     def __init__(self, problem: TrainingProblem, blocks: Sequence[WeightBlock]) -> None:
         super().__init__(problem, blocks)
-        padded = round_up(self.features, self.lanes)
+        padded = pitch_of(self.features, self.dtype, ROUND_WEIGHT_LINES)
         self.width = self._outputs
         self.size = self.width * padded
         self.strides = padded, 1
@@ -139,8 +140,9 @@ class ByOutputLayout(Layout):
     def __init__(self, problem: TrainingProblem, blocks: Sequence[WeightBlock]) -> None:
         super().__init__(problem, blocks)
         self.width = round_up(self._outputs, self.lanes)
-        self.size = self.features * self.width
-        self.strides = 1, self.width
+        padded = pitch_of(self.width, self.dtype, ROUND_WEIGHT_LINES)
+        self.size = self.features * padded
+        self.strides = 1, padded
         self.product_cycles = self.features * (0.5 + 1.2 * self.width / self.lanes)
 
     @classmethod
@@ -179,7 +181,8 @@ class PackedLayout(Layout):
         self.product_cycles = 40 + entries * (2.5 + 1.5 * ceil(self.width / lanes))
         small = np.dtype(np.uint16 if X.shape[1] <= 1 << 16 else np.uint32)
         column_dtype = numpy_dtype(X.col_indices().dtype) if X.is_sparse_csr else small
-        distant = self.size * self.dtype.itemsize > CACHE_BYTES
+        rows_share_features = density * packed.BLOCK_SIZE >= 1
+        distant = self.size * self.dtype.itemsize > CACHE_BYTES and not rows_share_features
         self._packing = packed.Packing(self.dtype, column_dtype, tile, tiles > 1, distant)
         self._lines = self.features * tiles
         self.block_size = packed.BLOCK_SIZE

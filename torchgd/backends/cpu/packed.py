@@ -18,7 +18,8 @@ from torchgd.runtime.jit.simd import Value, Variable, lanes_of, loop, register_l
 
 TILE_VECTORS = 8
 BLOCK_SIZE = 16  # rows, which stay in the first level of cache from their scores to their gradient
-LOOK_AHEAD = 3  # rows whose entries are prefetched; their bounds are prefetched from twice as far
+# So many rows ahead, prefetch a row's bounds; its first entry, to have its page looked up; and all its entries.
+BOUNDS_AHEAD, PAGE_AHEAD, LOOK_AHEAD = 20, 10, 3
 LIST_AHEAD = 16  # listed features whose weights are prefetched
 MOST_LISTED = 1 << 32
 SMALLEST_SCALE = 1e-6  # past it the scale is applied to the stored weights, before they can overflow
@@ -31,7 +32,7 @@ class Packing(NamedTuple):
     column_dtype: np.dtype
     width: int  # of a tile
     tiled: bool  # whether a feature's weights are several tiles
-    distant: bool  # whether the weights are too many for the cache
+    distant: bool  # whether a row's weights are likely to be out of the cache
 
 
 def _tile_count(packing: Packing, layer: Layer) -> Value | int:
@@ -66,7 +67,10 @@ def score(packing: Packing, layer_at: Value, block_at: Value) -> None:
     for i, tile in _rows_and_tiles(packing, layer, block):
         row, coming = _Row(packing, layer, block.rows[i]), _Row(packing, layer, block.upcoming(i + LOOK_AHEAD))
         for bounds in (layer.starts, layer.stops):
-            (bounds + block.upcoming(i + 2 * LOOK_AHEAD)).prefetch()
+            (bounds + block.upcoming(i + BOUNDS_AHEAD)).prefetch()
+        later = _Row(packing, layer, block.upcoming(i + PAGE_AHEAD))
+        for array in (later.values, later.columns):
+            array.prefetch(level=2)
         prefetch_labels(layer, block.upcoming(i + LOOK_AHEAD))
         if packing.distant and width >= lanes_of(dtype):  # narrower loads are few enough to overlap by themselves
             following = _Row(packing, layer, block.upcoming(i + 1))

@@ -28,7 +28,7 @@ LOSS_VECTOR = 20  # to apply a loss to a vector of scores
 UPDATE_VECTOR, STATE_VECTOR = 3, 6  # to update a vector of weights, and more for each state tensor of the rule
 PASS_LINE = 40  # to pass 64 bytes to another thread
 MEETING = 3500  # for the threads to wait for each other, where their cores share no cache
-PACK_ELEMENT, PACK_ENTRY = 1, 26  # to pack a dense row: for each element, and for each non-zero's fresh memory
+PACK_ELEMENT, PACK_ENTRY = 0.7, 12  # to pack a dense row: for each element, and for each non-zero's fresh memory
 
 
 class Split(NamedTuple):

@@ -124,7 +124,8 @@ class _PartWriter:
             return
         for layer in range(self._last + 1):
             yield from self._forward(layer)
-        lanes = min(last.lanes, _power_of_two(last.width))
+        # A row of up to two vectors stays in registers, as one wide vector.
+        lanes = _power_of_two(last.width) if last.width <= 2 * last.lanes else last.lanes
         compare = traced_kernel(losses.compare, loss, plan.dtype, lanes, last.width <= lanes)
         yield self._call(compare, self.layer(self._last))
         for layer in reversed(range(self._last + 1)):

@@ -250,13 +250,12 @@ class Value:
             self = Value.at_least(*self.halves())
         return self.lane(0)
 
-    def compressed(self, mask: "Value") -> "Value":
-        """The lanes that the mask selects, moved to the front, and then zeros. It needs AVX-512."""
-        name = f"x86.avx512.mask.compress.{_suffix(self.ir.type)}"
-        return self.intrinsic(name, self.ir.type, self.ir, self.ir.type(None), mask.ir)
+    def true_lanes(self) -> "Value":
+        """These conditions as an integer, with a bit for each lane."""
+        return self.wrap(self.builder.bitcast(self.ir, ir.IntType(self.lanes))).to(np.int64)
 
     def count_true(self) -> "Value":
-        return self.wrap(self.builder.ctpop(self.builder.bitcast(self.ir, ir.IntType(self.lanes)))).to(np.int64)
+        return self.wrap(self.builder.ctpop(self.true_lanes().ir))
 
     def any(self) -> "Value":
         return self.intrinsic(f"vector.reduce.or.{_suffix(self.ir.type)}", self.element, self.ir)
