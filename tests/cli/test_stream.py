@@ -20,7 +20,7 @@ import torchgd
 from torchgd.data import Reading
 from torchgd.runtime import storage
 from torchgd.tables.notes import Notes
-from torchgd.tables.read import files, totals
+from torchgd.tables.read import files
 from torchgd.tables.shards import cache, conversion, shard_file
 from torchgd.tables.shards import disk_shuffle as piles
 from torchgd.tables.train import limits, streaming
@@ -36,7 +36,6 @@ def small_shards(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "user_cache_path", lambda name: tmp_path / "cache")
     monkeypatch.setattr(files, "PART_BYTES", 20_000)
     monkeypatch.setattr(files, "BLOCK_BYTES", 5000)
-    monkeypatch.setattr(totals, "TOP_BYTES", 20_000)
     monkeypatch.setattr(piles, "PILE_BYTES", 40_000)
     monkeypatch.setattr(conversion, "TEXT_BYTES", 10_000)
 

@@ -12,7 +12,7 @@ from torchgd.cli import file_options, options
 
 if TYPE_CHECKING:
     from torchgd.experiments.problem import Problem
-    from torchgd.tables.read.layout import Reading
+    from torchgd.tables.read.schema import Reading
 
 MOST_ROWS = 500  # in a picture; more would hide each other
 MOST_SECONDS = 3600

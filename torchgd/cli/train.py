@@ -9,7 +9,7 @@ from torchgd.cli import file_options, options
 from torchgd.tables.train.options import Learner, Split, Streaming
 
 if TYPE_CHECKING:
-    from torchgd.tables.read.layout import Reading
+    from torchgd.tables.read.schema import Reading
 
 Out = Annotated[Path | None, Option(metavar="MODEL", show_default="FILE's name", help="Where to save the model.")]
 Test = Annotated[Path | None, Option(metavar="FILE", help="Score on this file, and not on held-out rows.")]

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from torchgd.cli import file_options, options
 
 if TYPE_CHECKING:
-    from torchgd.tables.read.layout import Reading
+    from torchgd.tables.read.schema import Reading
 
 HELD_BYTES = 2**24  # of the output in memory; the rest waits in a temporary file
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file from torchgd train.")]
@@ -43,15 +43,16 @@ def predict(
 
     model = open_model(model_file, pictures=True)
     if picture_tables := getattr(model, "tables", None):
-        parts, keep = picture_tables(files), ["file", *(keep or ())]
+        opened = picture_tables(files)
+        keep = ["file", *(keep or ())]
     elif len(files) > 1:
         raise ValueError(f"{model_file} predicts from one file at a time. Only a model from mnist takes several")
     else:
-        parts = model.read_parts(files[0], reading)
+        opened = model.open(files[0], reading)
     wanted = Wanted(keep or (), scores, probabilities, top or 0)
     # Nothing is written before the end, so that a fault far down the file leaves no output that looks whole.
     with SpooledTemporaryFile(HELD_BYTES) as output:
-        with closing(read_ahead(parts)) as ahead, Notes().on_parts(ahead) as tables:
+        with Notes().on(next(iter(opened))), closing(read_ahead(model.read_parts(opened))) as tables:
             for lines in predictions_csv(model, tables, wanted):
                 output.write(_harmless(lines) if sys.stdout.isatty() else lines)
         output.seek(0)

@@ -14,10 +14,11 @@ from torchgd.nn import Adaline
 from torchgd.report.terminal import note
 from torchgd.tables.features.encoding import feature_name
 from torchgd.tables.notes import Notes
-from torchgd.tables.read.layout import Reading
+from torchgd.tables.read.column import Rows
 from torchgd.tables.read.reading import read_table
-from torchgd.tables.read.spelling import find_name
-from torchgd.tables.read.table import Rows, listed
+from torchgd.tables.read.schema import Reading
+from torchgd.tables.read.spelling import Names
+from torchgd.tables.read.table import listed
 from torchgd.tables.train.examples import Examples, take
 from torchgd.tables.train.options import Split
 from torchgd.tables.train.splits import Splitter
@@ -151,9 +152,7 @@ def _rows_to_draw(examples: Examples, most: int) -> Rows:
         choice = f"Choose with --feature among {listed(numeric)}" if numeric else "--number takes a column for numbers"
         raise ValueError(f"a picture needs one or two columns of numbers, not {listed([*used])}. {choice}")
     for name, role in used.items():
-        values = (
-            table.dates(name) if role.kind == "date" else table.numbers(name, role.unit, None, role.unit_rule)
-        ).values
+        values = (table.dates(name) if role.kind == "date" else table.numbers(name)).values
         missing = np.isnan(values[examples.rows])
         table.note(examples.rows[missing], "no number to draw, so the row is left out", name)
         examples.rows = examples.rows[~missing]
@@ -162,7 +161,7 @@ def _rows_to_draw(examples: Examples, most: int) -> Rows:
     if len(examples.rows) <= most:
         return examples.rows
     rows, _ = Splitter(Split(holdout=1 - most / len(examples.rows)), examples, len(examples.rows))(examples)
-    table.notes.append(f"{table.source}: the pictures use a sample of {len(rows):,} rows")
+    table.file_notes.add(table.source, f"the pictures use a sample of {len(rows):,} rows")
     return rows
 
 
@@ -174,7 +173,7 @@ def _standardised(values: NDArray[Any]) -> NDArray[np.float64]:
 
 def _signs(y: NDArray[Any], classes: list[str], positive: str | None) -> tuple[NDArray[np.float64], list[str]]:
     """±1 for each row, and the names of −1 and +1."""
-    name = classes[-1] if positive is None else find_name(positive, classes)
+    name = classes[-1] if positive is None else Names(classes).find(positive)
     if name is None:
         raise ValueError(f"--positive {positive!r} is none of the classes, which are {listed(classes)}")
     others = [other for other in classes if other != name]

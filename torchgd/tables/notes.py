@@ -1,17 +1,11 @@
 """What the user is told along the way: on standard error by a command, and as warnings in Python."""
 
-import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 
-from torchgd.tables.messages import Message, in_python
+from torchgd.tables.messages import in_python
 from torchgd.tables.read.table import Table
-
-OPTION = re.compile(r"(?<![^ (])--(no-)?([a-zA-Z][a-z0-9-]*)(?: (\S*[\w)]))?")
-SWITCHES = ("header", "quotes", "stream", "resume", "cv", "balanced", "keep_totals")
-VALUES = re.compile(r"[\d.]+|windows-1252|point|comma|dmy|mdy|ymd|exact|merge|svm|logistic|regression|huber|cpu|cuda")
 
 
 class Notes:
@@ -40,17 +34,11 @@ class Notes:
 
     @contextmanager
     def on(self, table: Table) -> Iterator[Table]:
-        """Add the table's notes at the end, also after an error, which they may explain."""
+        """Add the notes on the table's file at the end, also after an error, which they may explain."""
         try:
             yield table
         finally:
             self.add(table.notes)
-
-    @contextmanager
-    def on_parts(self, tables: Iterator[Table]) -> Iterator[Iterator[Table]]:
-        """The same for a file's parts, which share their notes."""
-        with self.on(next(tables)) as first:
-            yield chain([first], tables)
 
     @contextmanager
     def on_warnings(self) -> Iterator[None]:
@@ -61,20 +49,9 @@ class Notes:
             yield
 
 
-def in_python_terms(message: str) -> str:
-    """Spell a message's command-line options as keyword arguments.
-
-    >>> in_python_terms("Add --model svm, --no-header or --decimal comma. See --ignore first")
-    "Add model='svm', header=False or decimal='comma'. See ignore= first"
-    """
-
-    def keyword(match: re.Match[str]) -> str:
-        negated, name, word = match[1], match[2].replace("-", "_"), match[3] or ""
-        if VALUES.fullmatch(word):
-            return f"{name}={word if word[0].isdigit() else repr(word)}"
-        return f"{name}={not negated if name in SWITCHES else ''} {word}".rstrip()
-
-    return in_python(message) if isinstance(message, Message) else OPTION.sub(keyword, message)
+def warn(message: str, stacklevel: int) -> None:
+    """Give a note to a caller in Python."""
+    warnings.warn(in_python(message), stacklevel=stacklevel + 1)
 
 
 @contextmanager
@@ -85,8 +62,8 @@ def speaking_python(show: bool = False, stacklevel: int = 3) -> Iterator[Notes]:
         yield notes
     except (ValueError, OSError) as error:
         if len(error.args) == 1 and isinstance(error.args[0], str):
-            error.args = (in_python_terms(error.args[0]),)
+            error.args = (in_python(error.args[0]),)
         raise
     finally:
         for message in () if show else notes.told:
-            warnings.warn(in_python_terms(message), stacklevel=stacklevel + 1)
+            warn(message, stacklevel + 1)

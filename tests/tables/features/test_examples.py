@@ -1,14 +1,13 @@
 """What columns are taken for, and the features that they become."""
 
-from dataclasses import replace
-
 import numpy as np
 import pyarrow as pa
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from torchgd.tables.features import text
-from torchgd.tables.read.frames import table_from_arrow
+from torchgd.tables.read.schema import Schema
+from torchgd.tables.read.table import Table
 from torchgd.tables.train import examples
 from torchgd.tables.train.examples import Examples
 from torchgd.tables.train.options import Split
@@ -20,7 +19,9 @@ AMOUNTS = [f"{index * 37 % 101 + 0.5}" for index in range(N)]
 
 def table_of(**columns):
     """As if from a CSV file, whose text may hold numbers."""
-    return replace(table_from_arrow("file", pa.table(columns)), not_numbers=(), has_nulls=False)
+    cells = pa.table(columns)
+    schema = Schema("file", "delimited", separator=",")
+    return Table(schema, dict(zip(columns, cells.columns, strict=True)), np.arange(1, 1 + len(cells)))
 
 
 def examples_of(y=("a", "b") * (N // 2), kinds=None, spelling="auto", **columns):
@@ -62,7 +63,7 @@ def test_the_only_input_is_no_identifier_and_the_user_has_the_last_word():
 
 
 def test_amounts_among_many_words_stop_with_the_options():
-    with pytest.raises(ValueError, match=r"row 1, column 'x' \(and 11 more\): 'about 0' is not a number.*--number"):
+    with pytest.raises(ValueError, match=r"line 1, column 'x' \(and 11 more\): 'about 0' is not a number.*--number"):
         examples_of(x=[f"about {index}" for index in range(12)] + AMOUNTS[12:])
 
 
@@ -111,7 +112,7 @@ def test_the_targets_classes(y, spelling, classes):
 def test_rows_without_a_target_are_left_out_and_reported():
     ready = examples_of(["", "dear", *AMOUNTS[2:]], x=AMOUNTS)
     assert ready.rows.tolist() == list(range(2, N))
-    assert [note.split(":")[0] for note in ready.table.notes] == ["file, row 2, column 'y'", "file, row 1"]
+    assert [note.split(":")[0] for note in ready.table.notes] == ["file, line 2, column 'y'", "file, line 1"]
 
 
 def test_sizes_past_the_limits_are_refused(monkeypatch):

@@ -128,7 +128,8 @@ for words in ["train rows.csv --target age", "train rows.csv --target churned --
 def test_a_frames_dicts_are_read_as_the_frame_is(model, frame):
     np.testing.assert_array_equal(model.predict_proba(frame.to_dict()), model.predict_proba(frame))
     with pytest.warns(UserWarning, match="'tags' holds list"):
-        assert model.predict_proba([RECORD | {"tags": ["a", "b"]}]) == pytest.approx(model.predict_proba(RECORD))
+        tagged = model.predict_proba([RECORD | {"tags": ["a", "b"]}] * 2)
+    assert tagged[:1] == pytest.approx(model.predict_proba(RECORD))
 
 
 def test_one_record_takes_the_reading_options(model):

@@ -118,12 +118,6 @@ def test_every_way_of_saving_gives_the_same_features(tmp_path, seed):
         row = draw.randrange(ROWS)
         save({column: cells[row : row + 1] for column, cells in columns.items()}, path)
         for alone in (model.read(path), table_of({column: cells[row] for column, cells in columns.items()})):
-            np.testing.assert_allclose(dense(model.matrix(alone))[0], expected[row], atol=1e-6, err_msg=name)
-
-
-def test_the_quick_way_for_one_record_agrees_with_the_table():
-    columns = made_up(random.Random(0))
-    columns = {name: cells for name, cells in columns.items() if name not in ("day", "seen", "note")}
-    model, expected = learned(table_of(columns))
-    records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    np.testing.assert_allclose(np.vstack([dense(model.matrix(table_of(record))) for record in records]), expected)
+            np.testing.assert_allclose(
+                dense(model.matrix(next(model.read_parts([alone]))))[0], expected[row], atol=1e-6, err_msg=name
+            )

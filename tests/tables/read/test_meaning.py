@@ -16,9 +16,11 @@ import torchgd
 from torchgd.data import Reading, read_table
 from torchgd.tables.features import learning
 from torchgd.tables.features.encoders import build_features
-from torchgd.tables.features.encoding import encode
+from torchgd.tables.features.target import Target
+from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.read import files
 from torchgd.tables.read.frames import table_of
+from torchgd.tables.read.schema import Role
 from torchgd.tables.train.examples import Examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -64,6 +66,12 @@ def examples_of(data, **options):
 def cells(name, **options):
     table = read_table(name, Reading(**options))
     return {column: table.text(column).to_pylist() for column in table.columns}
+
+
+def encoded(features, data):
+    model = TableModel(features, Target("y", None), None)
+    (table,) = model.read_parts([table_of(data)])
+    return model.matrix(table)
 
 
 AREAS = "area\ty / 1.250.000\t2500000 / 2.000.000\t4000000 / 750.000\t1500000"
@@ -208,19 +216,12 @@ def test_durations_are_seconds_whatever_their_resolution():
         predicts(model, {"wait": wait}, 60)
 
 
-def test_amounts_stored_as_text_are_not_left_out_in_silence():
-    columns = {"x": [f"{row}.5" for row in range(30)], "y": list(range(30))}
-    with pytest.raises(ValueError, match=r"row 0, column 'x'.*: '0\.5' is stored as text.*number="):
-        exact_fit(columns)
-    predicts(exact_fit(columns, number=["x"]), {"x": 40.5}, 40)
-
-
 def test_a_feature_of_version_1_passes_over_the_time_and_needs_no_unit():
     plain = {"mean": 0, "scale": 1, "flags_missing": False}
     described = [{"kind": "date", "column": "at", "unit": ""}, {"kind": "number", "column": "x", "unit": "%"}]
     features = build_features([feature | plain for feature in described])
     for at in ("1970-01-03 01:00+09:00", pd.Timestamp("1970-01-03 01:00", tz="Asia/Tokyo")):
-        assert encode(features, table_of({"at": at, "x": 0.5}), float).tolist() == [[2, 0.5]]
+        assert encoded(features, {"at": at, "x": 0.5}).tolist() == [[2, 0.5]]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -238,7 +239,7 @@ def test_curly_and_straight_marks_are_alike(stream):
 def test_features_that_were_stored_without_the_setting_keep_curly_marks_apart():
     text = {"kind": "text", "column": "x", "analyzer": "characters", "terms": ["'s", "’s"], "idf": np.ones(2, "f")}
     features = build_features([{"kind": "category", "column": "x", "values": ["it's"]}, text])
-    assert encode(features, table_of({"x": ["it's", "it’s"]}), float).toarray().tolist() == [[1, 1, 0], [0, 0, 1]]
+    assert encoded(features, {"x": ["it's", "it’s"]}).toarray().tolist() == [[1, 1, 0], [0, 0, 1]]
 
 
 def test_joined_exports_need_the_same_columns():
@@ -265,14 +266,14 @@ def test_every_record_gets_a_prediction():
     model = exact_fit("a,b,y / 1,0,1 / 2,1,3 / 3,5,8")
     with pytest.warns(UserWarning, match=r"line 3 \(and 1 more\): an empty row, whose cells all count as missing"):
         predicts(model, write("a,b / 1,1 / , /  / 2,1 / , / "), 2, 4, 3, 4)
-    predicts(model, write("n,a,b / p,1,1 / q,2,1 / r,3,1 / Total,6,3 / ,,"), 2, 3, 4, 4)
+    predicts(model, write("n,a,b / p,1,1 / q,2,1 / r,3,1 / Total,6,3 / ,,"), 2, 3, 4, 9, 4)
     predicts(model, write("a,b / -,- / 1,1 / 2,1 / 3,1"), 4, 2, 3, 4)
 
 
 def test_a_workbooks_errors_are_named():
     table = read_table(workbook(["a", "y"], [1, 1], ["#DIV/0!", 2], [3, 3], ["#REF!", 4]))
     assert table.notes == ["new.xlsx, row 3, column 'a' (and 1 more): the error #DIV/0! is taken as missing"]
-    np.testing.assert_array_equal(table.numbers("a").values, [1, np.nan, 3, np.nan])
+    np.testing.assert_array_equal(table.numbers("a", Role("number")).values, [1, np.nan, 3, np.nan])
 
 
 def test_a_record_needs_the_same_keys_alone_and_in_a_list():
@@ -288,7 +289,7 @@ def test_a_record_needs_the_same_keys_alone_and_in_a_list():
 def test_only_what_a_clock_shows_is_a_time():
     wrong = ["25:61", "24:01", "10:60", "10:00:75", "13:00 am", "10:00+25:00"]
     times = [*wrong, "24:00", "23:59:60", "12:00 pm"]
-    days, strays, _ = table_of({"at": [f"1970-01-01 {time}" for time in times]}).dates("at")
+    days, strays = table_of({"at": [f"1970-01-01 {time}" for time in times]}).dates("at", Role("date"))
     assert (strays.tolist(), days[len(wrong) :].tolist()) == (list(range(len(wrong))), [1, 1, 0.5])
 
 
@@ -305,9 +306,9 @@ def test_a_batch_may_have_only_placeholders_for_a_number():
 
 
 @pytest.mark.parametrize("label", ["Subtotal,", "North,SUB-TOTAL:", "North Total,", "Total North,", "Итого,"])
-def test_subtotals_that_may_be_chance_are_named(label):
+def test_labelled_rows_that_do_not_add_up_are_named(label):
     table = read_table(
-        write(f"area,shop,y / North,a,1 / North,b,2 / {label},3 / South,Totally,4 / {label},4 / East,c,5")
+        write(f"area,shop,y / North,a,1 / North,b,2 / {label},7 / South,Totally,4 / {label},9 / East,c,5")
     )
     assert len(table) == 6
     assert [note.partition(", but")[0] for note in table.notes] == [
@@ -456,12 +457,3 @@ def test_data_in_memory_may_have_any_shape():
         model.predict({"size": "abc", "town": "a"})
     with pytest.raises(ValueError, match="a single value under every name, or columns of the same length"):
         model.predict({"size": [1, 2], "town": "ab"})
-
-
-@pytest.mark.parametrize(
-    ("name", "kind"), [("day", "number"), ("Week_No", "number"), ("no", "ignore"), ("agent", "ignore")]
-)
-def test_a_trend_over_numbered_days_is_kept(name, kind):
-    days = np.arange(1, 31)
-    model = torchgd.train({name: days, "rain": days % 2, "y": 3 * days + 40 * (days % 2)}, "y", holdout=0)
-    assert model.report["columns"][0]["kind"] == kind

@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from scipy import sparse
 from sklearn.datasets import load_svmlight_file
 
+import torchgd
 from torchgd.data import Reading, read_table
 from torchgd.tables.features.text import Counts, Pieces
 from torchgd.tables.read import files
-from torchgd.tables.read.reading import read_parts
+from torchgd.tables.read.reading import open_file
 from torchgd.tables.shards import disk_shuffle as piles
 
 ROWS = [f"town {row % 7},{row * 1.25},{row}" for row in range(300)]
@@ -74,8 +75,8 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_parts_hold_the_whole_files_rows_and_notes(write, name):
     path = write(FILES[name])
-    whole, parts = read_table(path), list(read_parts(path))
-    assert [part.is_last for part in parts][-2:] == [False, True]
+    whole, parts = read_table(path), list(open_file(path))
+    assert len(parts) > 1
     assert rows_of(parts) == rows_of([whole])
     assert sorted(parts[0].notes) == sorted(whole.notes)
 
@@ -83,7 +84,7 @@ def test_parts_hold_the_whole_files_rows_and_notes(write, name):
 def test_compressed_and_parquet_files_come_in_parts(write, tmp_path):
     pyarrow.parquet.write_table(pa.table({"a": range(500), "b": [[1]] * 500}), tmp_path / "a.parquet")
     for path in (write(gzip.compress(text_of().encode()), "a.csv.gz"), tmp_path / "a.parquet"):
-        whole, parts = read_table(path), list(read_parts(path))
+        whole, parts = read_table(path), list(open_file(path))
         assert len(parts) > 3
         assert (rows_of(parts), parts[0].notes) == (rows_of([whole]), whole.notes)
 
@@ -103,26 +104,31 @@ def test_a_late_fault_has_the_same_message(write, name):
     with pytest.raises(ValueError, match=r"line 2\d\d") as whole:
         read_table(path)
     with pytest.raises(ValueError) as parts:
-        list(read_parts(path))
+        list(open_file(path))
     assert str(parts.value) == str(whole.value)
 
 
 def test_a_line_without_end_is_refused(write, monkeypatch):
     monkeypatch.setattr(files, "MAX_ROW_BYTES", 1000)
     with pytest.raises(ValueError, match="a row longer than the limit"):
-        list(read_parts(write("a,b\n" + "x" * 5000)))
+        list(open_file(write("a,b\n" + "x" * 5000)))
 
 
 def test_a_columns_decimal_mark_holds_across_parts(write):
-    def sizes(cells, **options):
-        path = write(text_of(rows=[f'a,"{cell}"' for cell in cells], header="town,size"))
-        return np.concatenate([part.numbers("size").values for part in read_parts(path, Reading(**options))])
+    model = torchgd.train({"size": [1, 2, 4], "y": [1, 2, 4]}, "y", alpha=0, holdout=0)
 
-    assert sizes(["7"] * 250 + ["1.000,5"] + ["7"] * 250 + ["1.250"])[-1] == 1250
-    late = ["1.250"] * 500 + ["1.000,5"]
-    with pytest.raises(ValueError, match=r"line 2, column 'size': '1.250'.*do not agree.*--decimal"):
+    def sizes(cells, **options):
+        path = write(text_of(rows=[f"a;{cell}" for cell in cells], header="town;size"))
+        parts = model.read_parts(model.open(path, Reading(**options)))
+        return np.concatenate([part.numbers("size").values for part in parts])
+
+    assert sizes(["1.250"] * 500 + ["1.000,5"])[0] == 1250  # it reads on while a cell is in doubt
+    with pytest.raises(ValueError, match=r"line 502, column 'size': '2.5' is not written like the rest.*--decimal"):
+        sizes(["1.000,5"] * 500 + ["2.5"])
+    late = ["7"] * 250 + ["1.000,5"] + ["7"] * 250 + ["1.250"]
+    with pytest.raises(ValueError, match=r"line 503, column 'size': '1.250' can be read in several ways.*--decimal"):
         sizes(late)
-    assert sizes(late, decimal=",")[0] == 1250
+    assert sizes(late, decimal=",")[-1] == 1250
 
 
 DIGITS = st.text("0123456789", max_size=25)
@@ -151,7 +157,7 @@ def test_a_faulty_libsvm_pair_is_named(write, pair):
 def test_piles_hold_each_row_once_and_are_small_however_wrong_the_guess(write, tmp_path, monkeypatch, name):
     monkeypatch.setattr(piles, "PILE_BYTES", 4000)
     path = write(FILES[name])
-    whole, dealt = read_table(path), piles.Piles(read_parts(path), 1, tmp_path, 0)
+    whole, dealt = read_table(path), piles.Piles(iter(open_file(path)), 1, tmp_path, 0)
     assert max(file.stat().st_size for file in tmp_path.glob("*.pile")) <= 6000
     tables = list(dealt.tables(pieces=2))
     assert sorted(rows_of(tables)) == [row for row in rows_of([whole]) if not row[1]]

@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 
 from torchgd.data import Reading, read_table
 from torchgd.tables.read import files
+from torchgd.tables.read.schema import Role
+from torchgd.tables.sniff.conventions import settle_conventions
 
 CLEAN = "town,size,price\nZürich,12.5,1200\nBern,,950\nBern,7.25,30000\nBasel,-3,41\n"
 BODY = CLEAN.partition("\n")[2]
@@ -35,10 +37,16 @@ def cells(table, name):
     return values.take(codes).to_pylist()
 
 
+def numbers(table, name, unit=""):
+    name = table.find(name)
+    roles = settle_conventions([table], {name: Role("number", unit=unit)}, is_training=True)
+    return table.numbers(name, roles[name])
+
+
 def assert_clean(table):
     assert cells(table, "town") == ["Zürich", "Bern", "Bern", "Basel"]
-    np.testing.assert_array_equal(table.numbers("size").values, [12.5, np.nan, 7.25, -3])
-    np.testing.assert_array_equal(table.numbers("price", "$").values, [1200, 950, 30000, 41])
+    np.testing.assert_array_equal(numbers(table, "size").values, [12.5, np.nan, 7.25, -3])
+    np.testing.assert_array_equal(numbers(table, "price", "$").values, [1200, 950, 30000, 41])
     assert len(table.columns) == 3
     assert not len(table.broken)
 
@@ -97,8 +105,8 @@ def test_a_variant_reads_as_the_clean_file(read, name, names):
 )
 def test_an_ambiguous_file_names_the_option_that_settles_it(read, content, message, option):
     with pytest.raises(ValueError, match=message):
-        read(content).numbers("price")
-    assert 1200 in read(content, **option).numbers("price").values
+        numbers(read(content), "price")
+    assert 1200 in numbers(read(content, **option), "price").values
 
 
 @pytest.mark.parametrize(
@@ -133,7 +141,7 @@ def test_rows_keep_their_lines_past_titles_gaps_and_line_breaks(read):
     table = read('Title\n\nname,size\n"two\nlines",1\n\nbroken\nlast,lots\n' + "more,2\n" * 3)
     assert table.places[:3].tolist() == [4, 7, 8]
     assert table.broken.tolist() == [1]
-    assert table.where(table.numbers("size").strays[0], "size").endswith("line 8, column 'size'")
+    assert table.where(numbers(table, "size").strays[0], "size").endswith("line 8, column 'size'")
 
 
 def test_open_quotation_marks_in_tab_separated_text_swallow_no_row(read):
@@ -146,7 +154,7 @@ def test_a_file_may_have_millions_of_quoted_fields(read):
 
 
 def test_one_column_of_decimal_commas_is_not_split(read):
-    assert read("size\n2,5\n1,5\n", names=["size"], labels=[]).numbers("size").values.tolist() == [2.5, 1.5]
+    assert numbers(read("size\n2,5\n1,5\n", names=["size"], labels=[]), "size").values.tolist() == [2.5, 1.5]
 
 
 def test_numbers_lined_up_with_spaces(read):
@@ -175,7 +183,7 @@ def test_whatever_the_csv_module_writes_comes_back(tmp_path_factory, rows, separ
     path = tmp_path_factory.mktemp("csv") / "file.csv"
     path.write_bytes(text.getvalue().encode())
     table = read_table(path, Reading(names=["size"]))
-    assert list(zip(cells(table, "note"), table.numbers("size").values, strict=True)) == [
+    assert list(zip(cells(table, "note"), numbers(table, "size").values, strict=True)) == [
         (a.strip(), b) for a, b in rows
     ]
 
@@ -212,7 +220,7 @@ def test_dates_are_read_where_they_can_mean_one_day_only(read):
         "2024-03-01 10:30:00",
         "01/03",
     ]
-    values, strays, _ = read("day,n\n" + "".join(f"{day},1\n" for day in written)).dates("day")
+    values, strays = read("day,n\n" + "".join(f"{day},1\n" for day in written)).dates("day", Role("date"))
     assert set(values[:-1] // 1) == {(datetime.date(2024, 3, 1) - datetime.date(1970, 1, 1)).days}
     assert strays.tolist() == [6]
 

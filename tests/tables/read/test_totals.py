@@ -1,4 +1,4 @@
-"""The rows of a report that add up others are left out, and no record is."""
+"""A report's labelled totals are left out of training and scores. No record is, and every row gets a prediction."""
 
 import random
 
@@ -7,9 +7,9 @@ import openpyxl
 import pytest
 
 import torchgd
-from torchgd.data import Reading, read_table
-from torchgd.tables.read import files, totals
-from torchgd.tables.read.reading import read_parts
+from torchgd.data import read_table
+from torchgd.tables.read import files
+from torchgd.tables.read.reading import open_file
 
 HEADER = ["region", "shop", "units", "sales"]
 LABELS = {
@@ -57,16 +57,20 @@ def kept(path, rows):
     return np.isin(2 + np.arange(len(rows)), read_table(path).places).tolist()
 
 
-@pytest.mark.parametrize("label", LABELS)
-def test_totals_are_left_out_alike_whole_and_in_parts(write, monkeypatch, label):
-    rows, are_records = report(LABELS[label])
+@pytest.mark.parametrize("label", ["empty", "region alone", "like a record"])
+def test_a_row_without_such_a_label_is_data_whatever_it_adds_up(write, label):
+    rows, _ = report(LABELS[label])
+    assert all(kept(write(rows), rows))
+
+
+def test_totals_are_left_out_alike_whole_and_in_parts(write, monkeypatch):
+    rows, are_records = report(LABELS["labelled"])
     whole = read_table(path := write(rows))
     assert kept(path, rows) == are_records
-    assert whole.notes == [f"{path}, line 5 (and 8 more): a total of the rows above it, skipped; {totals.KEEP}"]
+    assert whole.notes == [f"{path}, line 5 (and 8 more): a total, skipped; --keep-totals keeps it"]
     monkeypatch.setattr(files, "PART_BYTES", 60)
     monkeypatch.setattr(files, "BLOCK_BYTES", 16)
-    monkeypatch.setattr(totals, "TOP_ROWS", 12)  # so that most totals come after the rows that decide
-    parts = list(read_parts(path))
+    parts = list(open_file(path))
     assert len(parts) > 4
     assert (np.concatenate([part.places for part in parts]).tolist(), parts[0].notes) == (
         whole.places.tolist(),
@@ -74,9 +78,8 @@ def test_totals_are_left_out_alike_whole_and_in_parts(write, monkeypatch, label)
     )
 
 
-@pytest.mark.parametrize("label", ["labelled", "empty"])
-def test_a_report_as_it_is_really_saved(write, tmp_path, label):
-    rows, are_records = report(LABELS[label], sizes=((1, 3), (1,), (4, 2)))
+def test_a_report_as_it_is_really_saved(write, tmp_path):
+    rows, are_records = report(LABELS["labelled"], sizes=((1, 3), (1,), (4, 2)))
     german = str.maketrans(",.", ".,")
     assert kept(write(rows, separator=";", show=lambda cell: f"{cell:,}".translate(german)), rows) == are_records
     assert kept(write(rows, show=lambda cell: f'"${cell:,.0f}"'), rows) == are_records  # sums are then off by rounding
@@ -89,10 +92,9 @@ def test_a_report_as_it_is_really_saved(write, tmp_path, label):
     assert kept(tmp_path / "report.xlsx", rows) == are_records
 
 
-@pytest.mark.parametrize(("label", "name"), [("labelled", "Total Wine"), ("empty", "")])
-def test_a_record_that_is_marked_like_the_totals_stays(write, label, name):
-    rows, are_records = report(LABELS[label])
-    rows[1][:2] = name, name
+def test_a_record_that_is_labelled_like_the_totals_stays(write):
+    rows, are_records = report(LABELS["labelled"])
+    rows[1][:2] = "Total Wine", "Total Wine"
     assert kept(write(rows), rows) == are_records
 
 
@@ -131,8 +133,6 @@ def test_totals_are_neither_learned_nor_scored_but_get_a_prediction(write, tmp_p
     model = torchgd.train(path := write(rows), "sales", test=path, **options)
     assert model.report["mae"] == pytest.approx(clean.report["mae"])
     np.testing.assert_allclose(model.predict(path), clean.predict({"units": [row[2] for row in rows]}))
-    table = read_table(path, Reading(every_record=True))
-    assert table.totals.tolist() == [row for row, is_record in enumerate(are_records) if not is_record]
 
 
 @pytest.mark.parametrize(
@@ -146,9 +146,9 @@ def test_the_last_two_rows_may_be_totals_whatever_their_numbers(write, last, dro
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_records_that_are_taken_for_totals_can_be_kept(write, tmp_path, stream):
-    rows = [*report(LABELS["empty"])[0], ["Total", "", 1, 2]]
+    rows = [*report(LABELS["labelled"])[0], ["Total", "", 1, 2]]
     options = {"stream": True, "cache": tmp_path} if stream else {}
-    with pytest.warns(UserWarning, match="skipped; keep_totals=True takes it for data"):
+    with pytest.warns(UserWarning, match="skipped; keep_totals=True keeps it"):
         torchgd.train(path := write(rows), "sales", **options)
     model = torchgd.train(path, "sales", keep_totals=True, holdout=0, ignore=["region", "shop"], **options)
     assert model.report["train_rows"] == len(model.predict(path, keep_totals=True)) == len(rows)
@@ -160,9 +160,15 @@ def test_a_payment_that_settles_the_invoices_above_it_is_not_dropped(write):
         amounts = [draw.randrange(10**5) / 100 for _ in range(3)]
         rows += [*(["invoice", draw.choice("abc"), own] for own in amounts), ["payment", "", round(sum(amounts), 2)]]
     header = ["kind", "item", "amount"]
-    with pytest.raises(ValueError, match=r"line 5: .* a total or a record.* --keep-totals"):
-        read_table(path := write(rows, header))
-    assert len(read_table(path, Reading(keep_totals=True))) == len(read_table(path, Reading(every_record=True))) == 24
-    for word in ("Total", ""):
-        named = [[word, *row[1:]] if row[0] == "payment" else row for row in rows]
-        assert kept(write(named, header), rows) == [True, True, True, False] * 6
+    model = torchgd.train(write(rows, header), "amount")
+    assert model.report["train_rows"] == len(rows)
+    named = [["Total", *row[1:]] if row[0] == "payment" else row for row in rows]
+    assert kept(write(named, header), rows) == [True, True, True, False] * 6
+
+
+def test_a_last_record_named_total_gets_its_prediction(write):
+    brands = [[brand, 40 + litres, litres] for litres in range(3) for brand in ("Total", "Shell", "Esso")]
+    model = torchgd.train(write(brands, ["brand", "litres", "y"]), "y", alpha=0, holdout=0)
+    assert model.report["train_rows"] == len(brands)
+    new = [["Shell", 41.0], ["Esso", 40.5], ["Shell", 42.0], ["Esso", 41.5], ["Total", 40.3]]
+    assert model.predict(write(new, ["brand", "litres"])) == pytest.approx([1, 0.5, 2, 1.5, 0.3], abs=1e-4)

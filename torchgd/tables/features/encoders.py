@@ -1,26 +1,31 @@
 """Turning columns into features. Each kind is plain data, which `learning` finds."""
 
+import datetime
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import repeat
 from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 
 from torchgd.tables.features.text import Counts, Pieces
-from torchgd.tables.read.column import PLACEHOLDERS, Numbers, Rows
-from torchgd.tables.read.dates import REAL_DAYS
+from torchgd.tables.messages import option
+from torchgd.tables.read.column import Numbers, Rows, in_groups
+from torchgd.tables.read.dates import REAL_DAYS, parse_date, stored_day
 from torchgd.tables.read.numbers import UnitRule
-from torchgd.tables.read.spelling import MISSING, Vocabulary, is_whole_number, value_key
-from torchgd.tables.read.table import Table
+from torchgd.tables.read.schema import Role
+from torchgd.tables.read.spelling import ABSENT, UNKNOWN, Vocabulary
+from torchgd.tables.read.table import Table, shown
 
 FARTHEST = 1e18  # standard deviations from the mean, whose square float32 still holds
-UNKNOWN, ABSENT = -1, -2  # the index of a label that the model does not know, and of a missing cell
 PLAIN_WHOLE = re.compile(r"-?[0-9]{1,15}")  # means the same with either decimal mark
+NO_CATEGORY = "the model does not know {}, so it counts for no category"
+RESPELLED = "{} is read as {!r}"
 Matrix = NDArray[np.floating] | sparse.csr_matrix
 
 
@@ -36,7 +41,7 @@ class Number:
     """(x − mean) / scale. A missing cell takes the mean, and sets a second feature if `flags_missing`.
 
     Attributes:
-        unit, convention, unit_rule: how the training file wrote the column, as for `Table.numbers`.
+        unit, convention, unit_rule: how the training file wrote the column, as in a `Role`.
     """
 
     kind: ClassVar = "number"
@@ -55,48 +60,52 @@ class Number:
     def name(self, index: int) -> str:
         return f"{self.column} is missing" if index else self.column
 
-    def read(self, table: Table) -> Numbers:
-        return table.numbers(self.column, self.unit, self.convention, self.unit_rule)
+    @property
+    def role(self) -> Role:
+        return Role(self.kind, unit=self.unit, unit_rule=self.unit_rule, convention=self.convention)
 
-    def encode_cell(self, cell: object) -> tuple[int, float] | None:
-        """The index and value of a Python cell's one entry; None unless the cell is plain, with nothing to note."""
-        if isinstance(cell, np.integer | np.float64) or (isinstance(cell, str) and PLAIN_WHOLE.fullmatch(cell)):
-            cell = float(cell)
-        if cell is None or (isinstance(cell, float) and cell != cell):
-            return self.width - 1, self.flags_missing
-        if isinstance(cell, int | float) and self.kind == "number" and self.unit_rule != "required":
-            return (0, value) if abs(value := (cell - self.mean) / self.scale) <= FARTHEST else None
+    def read(self, table: Table) -> Numbers:
+        return table.numbers(self.column)
+
+    def read_cell(self, cell: object) -> float | None:
+        """The same for one of Python's values that is not missing. None if it takes a table to tell."""
+        is_plain = isinstance(cell, int | float | np.integer | np.floating) and not isinstance(cell, np.timedelta64)
+        if (is_plain or (isinstance(cell, str) and PLAIN_WHOLE.fullmatch(cell))) and self.unit_rule != "required":
+            return float(cast(float, cell))
         return None
 
-    def encode(self, table: Table) -> Slots:
-        values, strays, _ = self.read(table)
-        missing = np.isnan(values)
-        words = table.found("words", strays[:0] if self._are_placeholders(table, strays) else strays, self.column)
-        numbers = table.total(("numbers", self.column), len(values) - np.count_nonzero(missing))
-        if table.is_last and words.count > 1 and not numbers:
-            _, where, cell = words.first
-            unit = f" in {self.unit}" if self.unit else ""
-            raise ValueError(f"{where}: {cell} is not a {self.kind}{unit}, and nor is any other cell of the column")
-        table.note(strays, f"{{cell}} is not a {self.kind}, and is taken as missing", self.column)
-        with np.errstate(over="ignore"):
-            values = values - self.mean
-            values /= self.scale
-        values[missing] = 0
-        if max(-values.min(), values.max()) > FARTHEST:
-            row = int(np.abs(values).argmax())
-            raise ValueError(f"{table.where(row, self.column)}: {table.cell(row, self.column)} is too large")
-        if not self.flags_missing:
-            return Slots(0, values)
-        values[missing] = 1
-        return Slots(missing.astype(np.int32), values)
+    def encode_cell(self, cell: object, notes: list[tuple[str, str]]) -> tuple[int, float] | None:
+        """The index and value of a Python cell's one entry; None if it takes a table to tell."""
+        if cell is None or (isinstance(cell, float) and cell != cell):
+            return self.width - 1, self.flags_missing
+        value = self.read_cell(cell)
+        if value is None:
+            return None
+        value = (value - self.mean) / self.scale
+        return (0, value) if abs(value) <= FARTHEST else None
 
-    def _are_placeholders(self, table: Table, rows: Rows) -> bool:
-        """Whether these cells are a few words such as "-", which may well be all that a later batch has."""
-        if table.is_training or not len(rows):
-            return False
-        cells, codes = table.levels(self.column)
-        words = cells.take(np.unique(codes[rows]))
-        return len(words) <= PLACEHOLDERS and not re.search("[1-9]", "".join(words.to_pylist()))
+
+def encode_numbers(features: Sequence[Number], table: Table, dtype: DTypeLike) -> Iterator[Slots]:
+    """Each one's block. Short columns are standardised together, since a wide table has thousands."""
+    table.parse_numbers(feature.column for feature in features if feature.kind == "number")
+    for group in in_groups(features, len(table)):
+        values = np.empty((len(group), len(table)))
+        with np.errstate(over="ignore"):
+            for feature, own in zip(group, values, strict=True):
+                numbers, strays = feature.read(table)
+                table.note_cells(strays, feature.column, f"is not a {feature.kind}, and is taken as missing")
+                np.subtract(numbers, feature.mean, out=own)
+            missing = np.isnan(values)
+            values /= np.array([feature.scale for feature in group])[:, None]
+        values[missing] = 0
+        if not max(-values.min(), values.max()) <= FARTHEST:
+            index, row = divmod(int(np.abs(values).argmax()), len(table))
+            column = group[index].column
+            raise ValueError(f"{table.where(row, column)}: {table.cell(row, column)} is too large")
+        for feature, own, gaps in zip(group, values.astype(dtype, copy=False), missing, strict=True):
+            if feature.flags_missing:
+                own[gaps] = 1
+            yield Slots(gaps.astype(np.int32) if feature.flags_missing else 0, own)
 
 
 @dataclass
@@ -107,9 +116,22 @@ class Date(Number):
     with_time: bool = False
 
     def read(self, table: Table) -> Numbers:
-        days, strays, order = table.dates(self.column, self.convention, self.with_time)
-        unreal = self.with_time & ((days < REAL_DAYS[0]) | (days >= REAL_DAYS[1]))
-        return Numbers(np.where(unreal, np.nan, days), np.union1d(strays, np.flatnonzero(unreal)), order)
+        days, strays = table.dates(self.column, with_time=self.with_time)
+        if not self.with_time:  # as in version 1, which took every year as it came
+            return Numbers(days, strays)
+        unreal = (days < REAL_DAYS[0]) | (days >= REAL_DAYS[1])
+        return Numbers(np.where(unreal, np.nan, days), np.union1d(strays, np.flatnonzero(unreal)))
+
+    def read_cell(self, cell: object) -> float | None:
+        if isinstance(cell, np.datetime64):
+            cell = cell.astype("M8[us]").item()
+        if isinstance(cell, str):
+            days = parse_date(cell.strip(), self.convention)
+        elif isinstance(cell, datetime.date) and cell == cell:  # pandas' NaT is a date too
+            days = stored_day(cell)
+        else:
+            return None
+        return days if self.with_time and REAL_DAYS[0] <= days < REAL_DAYS[1] else None
 
 
 @dataclass
@@ -121,6 +143,7 @@ class Category:
     """
 
     kind: ClassVar = "category"
+    role: ClassVar = Role("category")
     column: str
     values: list[str]
     folds_punctuation: bool = False
@@ -136,42 +159,54 @@ class Category:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.values, self.folds_punctuation)
 
-    def encode_cell(self, cell: object) -> tuple[int, float] | None:
-        text, places = "" if cell is None else str(cell).strip(), self._vocabulary.places
-        if text in places and (isinstance(cell, str) or text.lower() not in MISSING):
-            return places[text], 1
-        if text.lower() in MISSING and self._vocabulary.find([text])[0] == UNKNOWN:
-            return places.get("", 0), "" in places
-        return None
+    def encode_cell(self, cell: object, notes: list[tuple[str, str]]) -> tuple[int, float] | None:
+        """As for a `Number`. `notes` gets the column's name with anything that the user should hear."""
+        text = _as_text(cell)
+        if text is None:
+            return None
+        place, is_respelled = self._vocabulary.match(text)
+        if place == ABSENT:
+            place = self._vocabulary.places.get("", ABSENT)
+        elif place == UNKNOWN:
+            notes.append((self.column, NO_CATEGORY.format(shown(text))))
+        elif is_respelled:
+            notes.append((self.column, RESPELLED.format(shown(text), self.values[place])))
+        return (place, 1) if place >= 0 else (0, 0)
 
     def encode(self, table: Table) -> Slots:
         places = match_labels(table, self.column, self._vocabulary)
         places[places == ABSENT] = self._vocabulary.places.get("", ABSENT)
         codes = table.levels(self.column).codes
-        if (places == UNKNOWN).any() and not table.is_training:
+        if (places == UNKNOWN).any() and not table.schema.is_training:
             rows = np.flatnonzero((places == UNKNOWN)[codes])
-            table.note(rows, "the model does not know {cell}, so it counts for no category", self.column)
+            table.note(rows, NO_CATEGORY.format(table.cell(rows[0], self.column)), self.column, topic=NO_CATEGORY)
         return Slots(np.maximum(places, 0)[codes], (places >= 0)[codes])
+
+
+def _as_text(cell: object) -> str | None:
+    """One of Python's values as a column's `levels` would have it. None if it takes a table to tell."""
+    if isinstance(cell, str):
+        return unicodedata.normalize("NFC", cell.strip())
+    if isinstance(cell, np.floating | np.bool_):
+        cell = cell.item()
+    if cell is None or (isinstance(cell, float) and cell != cell):
+        return ""
+    if isinstance(cell, float):
+        return repr(cell).removesuffix(".0")
+    return str(cell).lower() if isinstance(cell, int | np.integer) and not isinstance(cell, np.timedelta64) else None
 
 
 def match_labels(table: Table, column: str, vocabulary: Vocabulary) -> NDArray[np.int32]:
     """Each distinct cell's index in the vocabulary, or UNKNOWN or ABSENT. Other spellings get a note."""
-    levels, known = table.levels(column), vocabulary.known
-    cells = levels.values.to_pylist()
-    places, respelled = vocabulary.find(cells), np.zeros(len(cells), bool)
-    for index, cell in enumerate(cells):
-        if cell in vocabulary.places:
-            continue
-        if places[index] == UNKNOWN:
-            places[index] = ABSENT if value_key(cell) in MISSING else UNKNOWN
-        else:  # formats differ in how they write whole numbers and booleans, which is no news
-            are_whole = is_whole_number(cell) and is_whole_number(known[places[index]])
-            respelled[index] = not are_whole and cell.lower() not in ("true", "false")
+    cells, codes = table.levels(column)
+    places, respelled = np.array(list(map(vocabulary.match, cells.to_pylist())), np.int32).T
     if respelled.any():
-        rows = np.flatnonzero(respelled[levels.codes])
-        hint = "; --spelling exact keeps such labels apart" if table.is_training else ""
-        table.note(rows, f"{{cell}} is read as {known[places[levels.codes[rows[0]]]]!r}{hint}", column, "respelled")
-    return places
+        rows = np.flatnonzero(respelled[codes])
+        message = RESPELLED.format(table.cell(rows[0], column), vocabulary.known[places[codes[rows[0]]]])
+        if table.schema.is_training:
+            message += "; " + option("spelling", "exact") + " keeps such labels apart"
+        table.note(rows, message, column, topic=RESPELLED)
+    return places.copy()
 
 
 @dataclass
@@ -183,6 +218,7 @@ class Text:
     """
 
     kind: ClassVar = "text"
+    role: ClassVar = Role("text")
     column: str
     analyzer: str
     terms: list[str]
@@ -256,7 +292,8 @@ class Indexed:
         return f"feature {self.indices[index]}"
 
     def encode(self, table: Table) -> sparse.csr_matrix:
-        matrix, first, last = cast(sparse.csr_matrix, table.matrix), int(self.indices[0]), int(self.indices[-1])
+        matrix = cast(sparse.csr_matrix, table.matrix)
+        first, last = int(self.indices[0]), int(self.indices[-1])
 
         def rows_with(entries: NDArray[np.bool_]) -> Rows:
             return np.unique(np.searchsorted(matrix.indptr, np.flatnonzero(entries), side="right") - 1)
@@ -265,11 +302,6 @@ class Indexed:
         if first and not lowest:
             where = table.where(rows_with(matrix.indices == 0)[0])
             raise ValueError(f"{where}: has index 0, but the training file counted its features from 1")
-        # A file counts from 1, unlike the training file, if it never uses 0 and ends one past the last known index.
-        against = table.total("from 0", not lowest or matrix.shape[1] > last + 2)
-        shifted = table.total("from 1", matrix.shape[1] == last + 2)
-        if not first and table.is_last and shifted and not against and (table.part or len(table) > 1):
-            raise ValueError(f"{table.source} seems to count its features from 1, but the training file did from 0")
         if last - first + 1 == self.width and first <= lowest and matrix.shape[1] <= last + 1:
             places = matrix.indices - np.int32(first)
         else:
@@ -291,6 +323,11 @@ KINDS: dict[str, type[Feature]] = {kind.kind: kind for kind in (Number, Date, Ca
 
 def width_of(features: Iterable[Feature]) -> int:
     return sum(feature.width for feature in features)
+
+
+def columns_of(features: Iterable[Feature]) -> list[str]:
+    """Those that the features need."""
+    return list(dict.fromkeys(feature.column for feature in features if not isinstance(feature, Indexed)))
 
 
 def describe_features(features: Iterable[Feature]) -> list[dict[str, Any]]:

@@ -7,8 +7,7 @@ from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 
 from torchgd.runtime.parallel import over_blocks
-from torchgd.tables.features.encoders import Category, Feature, Indexed, Matrix, Number, Slots, width_of
-from torchgd.tables.read.frames import Record
+from torchgd.tables.features.encoders import Category, Feature, Indexed, Matrix, Number, Slots, encode_numbers, width_of
 from torchgd.tables.read.table import Table
 
 SPARSE_BELOW = 0.2  # share of entries that are not zero
@@ -25,18 +24,13 @@ def feature_name(features: Sequence[Feature], index: int) -> str:
 
 
 def encode(features: Sequence[Feature], table: Table, dtype: DTypeLike) -> Matrix:
-    """A row for each of the table's: an array, or a CSR matrix where most entries are zero."""
-    if isinstance(table.columns, Record) and (row := _encode_record(features, table.columns.cells, dtype)) is not None:
-        return row
+    """A row for each of a sniffed table's: an array, or a CSR matrix where most entries are zero."""
     if not len(table):
         return np.zeros((0, width_of(features)), dtype)
-    if isinstance(features[0], Indexed) != (table.matrix is not None):
-        trained = "a LIBSVM file" if table.matrix is None else "a table"
-        raise ValueError(f"the model was trained on {trained}, and {table.source} is not one")
-    table.findings.trained_marks = {table.find(f.column): f.convention for f in features if isinstance(f, Number)}
+    numbers = encode_numbers([feature for feature in features if isinstance(feature, Number)], table, dtype)
     slots, matrices, start = [], [], 0
     for feature in features:
-        block = feature.encode(table)
+        block = next(numbers) if isinstance(feature, Number) else feature.encode(table)
         if isinstance(block, Slots):
             slots.append(Slots(block.indices + start, block.values.astype(dtype, copy=False)))
         else:
@@ -57,17 +51,22 @@ def encode(features: Sequence[Feature], table: Table, dtype: DTypeLike) -> Matri
     return matrix.toarray() if filled else matrix
 
 
-def _encode_record(features: Sequence[Feature], cells: Mapping[str, object], dtype: DTypeLike) -> Matrix | None:
-    """The quick way, for one record of plain numbers and known categories. None for any other."""
-    row, start = np.zeros(width_of(features), dtype), 0
+def encode_record(
+    features: Sequence[Feature], cells: Mapping[str, object], dtype: DTypeLike
+) -> tuple[Matrix, list[tuple[str, str]]] | None:
+    """The quick way for one record: its row, and notes on its columns. None if it takes a table, as a text does."""
+    row = np.zeros(width_of(features), dtype)
+    notes: list[tuple[str, str]] = []
+    start = 0
     for feature in features:
-        if not isinstance(feature, Number | Category) or feature.column not in cells:
+        if not isinstance(feature, (Number, Category)) or feature.column not in cells:
             return None
-        if (entry := feature.encode_cell(cells[feature.column])) is None:
+        entry = feature.encode_cell(cells[feature.column], notes)
+        if entry is None:
             return None
         row[start + entry[0]] = entry[1]
         start += feature.width
-    return row[None]
+    return row[None], notes
 
 
 def _dense(slots: Sequence[Slots], shape: tuple[int, int], dtype: DTypeLike) -> NDArray[np.floating]:

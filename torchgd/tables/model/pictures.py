@@ -11,12 +11,13 @@ from PIL import Image
 
 from torchgd.data.pictures import Framing, prepare, read_picture
 from torchgd.matrix.arrays import Features, Vector
+from torchgd.tables.messages import option
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.read.frames import table_of
+from torchgd.tables.read.schema import FILE
 from torchgd.tables.read.table import Table
 from torchgd.tables.scores.calibration import Calibration
 
-FILE = "file"  # the column that names each picture
 FILES_AT_ONCE = 1024
 Picture: TypeAlias = str | os.PathLike[str] | Image.Image
 
@@ -33,10 +34,13 @@ class PictureModel(TableModel):
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"type": "pictures", "framing": self.framing._asdict()}
 
-    def tables(self, paths: Iterable[Path]) -> Iterator[Table]:
+    def tables(self, paths: Iterable[Path]) -> list[Table]:
         """The files, some at a time, as tables whose one column names them."""
         files = list(map(str, _without_folders(paths)))
-        return (table_of({FILE: files[start : start + FILES_AT_ONCE]}) for start in range(0, len(files), FILES_AT_ONCE))
+        return [table_of({FILE: files[start : start + FILES_AT_ONCE]}) for start in range(0, len(files), FILES_AT_ONCE)]
+
+    def read_parts(self, tables: Iterable[Table], labelled: bool = False) -> Iterator[Table]:
+        return iter(tables)
 
     def matrix(self, table: Table) -> Features:
         return self._pixels(table.columns[FILE].to_pylist())
@@ -62,7 +66,8 @@ class PictureModel(TableModel):
 
     def require_calibration(self, asked: str) -> Calibration:
         if self.calibration is None:
-            raise ValueError(f"{asked} needs a model that was trained with --model logistic. This one has only scores")
+            needed = " needs a model that was trained with " + option("model", "logistic")
+            raise ValueError(asked + needed + ". This one has only scores")
         return self.calibration
 
 

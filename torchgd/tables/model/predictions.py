@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchgd.matrix.arrays import Floats, Vector
+from torchgd.tables.messages import option
 from torchgd.tables.model.table_model import TableModel
-from torchgd.tables.read.reading import FILE
+from torchgd.tables.read.schema import FILE
 from torchgd.tables.read.table import Table
 
 # Text that a spreadsheet would run, unless it is a number or a lone sign.
@@ -36,18 +37,19 @@ class Wanted:
 def predictions_csv(model: TableModel, tables: Iterable[Table], wanted: Wanted) -> Iterator[memoryview]:
     """The header and a line for each row, as UTF-8. A malformed row's line is empty but for what is kept."""
     classes = model.target.classes or []
-    for option in ("scores", "top"):
-        if getattr(wanted, option):
-            model.require_classes(f"--{option}")
+    for name in ("scores", "top"):
+        if getattr(wanted, name):
+            model.require_classes(option(name))
     if wanted.probabilities:
-        model.require_calibration("--probabilities")
+        model.require_calibration(option("probabilities"))
     made = ["prediction", *(f"top_{place}" for place in range(1, 1 + min(wanted.top, len(classes))))]
     made += [f"probability_{name}" for name in classes if wanted.probabilities]
     made += [f"score_{name}" for name in classes if wanted.scores]
     labels = _as_text(pa.array(classes, pa.large_string()))
 
     for number, table in enumerate(tables):
-        names = list(dict.fromkeys([FILE] * (table.place_word == FILE) + [table.find(name) for name in wanted.keep]))
+        keep = [FILE, *wanted.keep] if table.schema.format == "folder" else wanted.keep
+        names = list(dict.fromkeys(map(table.find, keep)))
         X = model.matrix(table)
         kept = [_as_text(table.text(name).cast(pa.large_string()).combine_chunks()) for name in names]
         if not number:

@@ -1,25 +1,28 @@
 """The model that the command line trains: an estimator, with what it needs to read a user's file."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchgd.matrix.arrays import Features, Floats, Indices, Targets, Vector, row_view
-from torchgd.tables.features.encoders import Feature, Indexed, build_features, describe_features, width_of
-from torchgd.tables.features.encoding import encode
+from torchgd.tables.features.encoders import Feature, Indexed, build_features, columns_of, describe_features, width_of
+from torchgd.tables.features.encoding import encode, encode_record
 from torchgd.tables.features.target import Target
+from torchgd.tables.messages import option
 from torchgd.tables.model.predictor import Predictor
-from torchgd.tables.notes import speaking_python
-from torchgd.tables.read.frames import table_of
-from torchgd.tables.read.layout import Reading
-from torchgd.tables.read.reading import read_parts
+from torchgd.tables.notes import speaking_python, warn
+from torchgd.tables.read.frames import SOURCE, table_of
+from torchgd.tables.read.reading import open_file
+from torchgd.tables.read.schema import DEFAULTS, Reading
 from torchgd.tables.read.table import Table
 from torchgd.tables.scores.calibration import Calibration
+from torchgd.tables.sniff.later import read_later
 
 BLOCK_CELLS = 2**20  # scored at a time
 
@@ -103,7 +106,7 @@ class TableModel:
     @property
     def inputs(self) -> list[str]:
         """The columns that a prediction needs."""
-        return list(dict.fromkeys(feature.column for feature in self.features if not isinstance(feature, Indexed)))
+        return columns_of(self.features)
 
     def spans(self) -> Iterator[tuple[Feature, slice]]:
         """Each feature, with its columns of the matrix."""
@@ -117,35 +120,22 @@ class TableModel:
 
     def read(self, path: str | os.PathLike[str], reading: Reading | None = None) -> Table:
         """Read a file, helped by knowing which columns it should have."""
-        (table,) = self.read_parts(path, reading, whole=True)
+        (table,) = self.read_parts(self.open(path, reading, whole=True))
         return table
 
-    def read_parts(
-        self, path: str | os.PathLike[str], reading: Reading | None = None, whole: bool = False
-    ) -> Iterator[Table]:
-        """The same, a part at a time."""
+    def open(
+        self, path: str | os.PathLike[str], reading: Reading | None = None, whole: bool = False, labelled: bool = False
+    ) -> Iterable[Table]:
+        """As `open_file`, with the same help. Unless the rows are `labelled`, to be scored, every record stays."""
         inputs = self.inputs
         labels = (self.target.classes or []) if len(inputs) == 1 else None
-        reading = replace(reading or Reading(), names=[*inputs, self.target.column], labels=labels, every_record=True)
-        return map(self._with_known_names, read_parts(path, reading, whole))
+        names = [*inputs, self.target.column]
+        reading = replace(reading or DEFAULTS, names=names, labels=labels, every_record=not labelled)
+        return open_file(path, reading, whole)
 
-    def _with_known_names(self, table: Table) -> Table:
-        inputs = self.inputs
-        if len(inputs) == len(table.columns) == 1 and not table.header:
-            return _renamed(table, inputs)
-        if self.width is None or table.matrix is not None or not len(table):
-            return table
-        names = [str(place) for place in range(1, self.width + 1)]
-        if table.header and table.columns.keys() <= set(names):  # a record or a frame that has the model's own names
-            return table
-        if len(table.columns) == self.width - 1:
-            return _renamed(table, [name for name in names if name != self.target.column])
-        if not table.filled_width() <= self.width <= len(table.columns):
-            raise ValueError(
-                f"{table.source} has {len(table.columns)} columns. The training file had {self.width} and no header, "
-                "so this one needs the same columns in the same order, with or without the target"
-            )
-        return _renamed(table, names)
+    def read_parts(self, tables: Iterable[Table], labelled: bool = False) -> Iterator[Table]:
+        """Check an opened file, settle what the model leaves open about it, and give its batches for `matrix`."""
+        return read_later(tables, self.features, self.target, self.width, labelled)
 
     def predict(self, data: Any, **reading: Any) -> NDArray[Any]:
         """Each row's label or number; None or NaN for a row that is malformed."""
@@ -163,13 +153,15 @@ class TableModel:
 
     def predict_proba(self, data: Any, **reading: Any) -> Vector:
         """Each class's probability, as (rows, classes)."""
-        with speaking_python():
-            calibration = self.require_calibration("predict_proba")
+        calibration = self.calibration
+        if calibration is None:
+            with speaking_python():
+                calibration = self.require_calibration("predict_proba")
         return np.exp(calibration.log_probabilities(self._scores_of(data, reading)))
 
     def require_classes(self, asked: str) -> None:
         if self.target.classes is None:
-            raise ValueError(f"{asked} is for classes, and this model predicts a number")
+            raise ValueError(asked + " is for classes, and this model predicts a number")
 
     def require_calibration(self, asked: str) -> Calibration:
         self.require_classes(asked)
@@ -177,30 +169,49 @@ class TableModel:
             cause = "was trained with no rows held out" if self.training else "was saved by torchgd 0.1"
             raise ValueError(
                 f"this model has no calibration, and so no probabilities: it {cause}. Train it again with some rows "
-                "held out, or with --model logistic"
+                "held out, or with " + option("model", "logistic")
             )
         return self.calibration
 
     def _scores_of(self, data: Any, reading: dict[str, Any]) -> Vector:
+        record = data[0] if isinstance(data, list) and len(data) == 1 else data
+        if isinstance(record, Mapping) and not reading:
+            cells = {str(name): cell for name, cell in record.items()}
+            if encoded := encode_record(self.features, cells, self.dtype):
+                row, remarks = encoded
+                for column, remark in remarks:
+                    warn(f"{SOURCE}, row 0, column {column!r}: {remark}", stacklevel=3)
+                return self.scores(row)
         with speaking_python(stacklevel=4) as notes:
-            options = Reading(**reading) if reading else None
-            is_path = isinstance(data, str | os.PathLike)
-            table = (
-                self.read(data, options) if is_path else self._with_known_names(table_of(data, options, self.inputs))
-            )
+            (table,) = self._opened(data, Reading(**reading))
             if not len(table):
-                return np.empty((0, len(self.target.classes or "1")))
+                return np.empty((0, len(self.target.classes) if self.target.classes else 1))
             with notes.on(table):
+                (table,) = self.read_parts([table])
                 scores = self.scores(self.matrix(table))
         scores[table.broken] = np.nan
         return scores
 
+    def _opened(self, data: object, reading: Reading) -> Iterable[Table]:
+        if isinstance(data, str | os.PathLike):
+            return self.open(data, reading, whole=True)
+        inputs = self.inputs
+        if isinstance(data, Mapping):
+            # A record's list of numbers, such as an embedding, would otherwise be taken for a column.
+            lists = (cell for name, cell in data.items() if f"{name}[0]" in inputs and isinstance(cell, Collection))
+            if any(isinstance(next(iter(cell), None), Real) for cell in lists):
+                data = [data]
+        return [table_of(data, reading, inputs)]
+
     def matrix(self, table: Table) -> Features:
+        """The estimator's input, for a table from `read` or `read_parts`."""
         return encode(self.features, table, self.dtype)
 
     def blocks(self, X: Features) -> Iterator[tuple[slice, Vector]]:
         """The scores of some rows at a time, so that many classes take little memory."""
-        columns = max(len(self.target.classes or "1"), X.shape[1] * self.fitted.needs_dense)
+        columns = len(self.target.classes) if self.target.classes else 1
+        if self.fitted.needs_dense:
+            columns = max(columns, X.shape[1])
         step = max(1, BLOCK_CELLS // columns)
         for start in range(0, X.shape[0], step):
             stop = min(start + step, X.shape[0])
@@ -222,7 +233,3 @@ class TableModel:
         """A column for each class, of which the largest wins; or one with the predicted number."""
         blocks = [scores for _, scores in self.blocks(X)]
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-
-
-def _renamed(table: Table, names: Sequence[str]) -> Table:
-    return replace(table, columns=dict(zip(names, table.columns.values(), strict=False)))

@@ -1,16 +1,18 @@
 """One column's cells, and what they would be as labels, numbers or dates. Each is worked out once, when asked for."""
 
+import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from torchgd.runtime.parallel import kept
+from torchgd.runtime.parallel import kept, side_by_side
 from torchgd.tables.read import numbers
 from torchgd.tables.read.dates import parse_dates, stored_days
 from torchgd.tables.read.numbers import UnitRule
@@ -19,9 +21,10 @@ from torchgd.tables.read.spelling import MISSING, ZERO_PADDED
 Rows = NDArray[np.intp]
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+T = TypeVar("T")
+GROUP_CELLS = 2**16  # short columns are worked on together, in groups of so many cells, to save calls
 SAMPLE_ROWS = 200
 STRAY_SHARE = 0.05  # of a column's cells may be unlike the rest, and change nothing about what it is
-PLACEHOLDERS = 3  # different words, such as "-" or "unknown", may stand for a column's missing numbers
 PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 # A workbook's or a data frame's column of both numbers and text. Every cell has `text`, as it is shown.
 MIXED = pa.struct({"text": pa.large_string(), "number": pa.float64()})
@@ -43,12 +46,10 @@ class Numbers(NamedTuple):
 
     Attributes:
         strays: the rows whose cell is neither a number nor missing.
-        convention: the decimal mark or the order of a date's fields, if anything has settled it.
     """
 
     values: Floats
     strays: Rows
-    convention: str | None = None
 
 
 class Evidence(NamedTuple):
@@ -63,20 +64,32 @@ class Evidence(NamedTuple):
     doubtful: int | None = None
 
 
+class _Plain(NamedTuple):
+    """Numbers as programs write them, and the one decimal mark that they may have."""
+
+    numbers: Numbers
+    mark: str | None = None
+
+
 class Column:
     """Text as it was written, or the typed cells of Parquet, a workbook or a data frame."""
 
     def __init__(self, cells: pa.ChunkedArray) -> None:
         self.cells = cells
+        self.is_text = is_text(cells)
+        self._is_mixed = not self.is_text and cells.type == MIXED
+        self._is_duration = not self.is_text and pa.types.is_duration(cells.type)
 
     @kept
     def text(self) -> pa.ChunkedArray:
-        if self.cells.type == MIXED:
+        if self._is_mixed:
             return pc.struct_field(self.cells, "text")
-        return self.cells if is_text(self.cells) else self.cells.cast(pa.large_string())
+        return self.cells if self.is_text else self.cells.cast(pa.large_string())
 
     @kept
     def levels(self) -> Levels:
+        if not len(self.cells):
+            return Levels(pa.array([], pa.large_string()), np.empty(0, np.int32))
         # Cleaning after a first pass touches each distinct cell once, and not each row.
         raw = self.text.cast(pa.large_string()).dictionary_encode(null_encoding="encode").combine_chunks()
         cells = pc.utf8_trim_whitespace(raw.dictionary.fill_null(""))
@@ -87,32 +100,44 @@ class Column:
 
     def numbers(self, unit: str = "", mark: str | None = None, unit_rule: UnitRule = "optional") -> Numbers:
         """The cells as numbers in `unit`. Without a decimal `mark`, each cell is read with whichever fits it."""
-        if self.cells.type == MIXED:
+        if self._is_mixed:
             stored = numbers.as_floats(self._stored)
             if unit == "%":  # a spreadsheet stores 25% as 0.25
                 stored = np.where(as_mask(pc.ends_with(self.text, "%")), 100 * stored, stored)
-            values, strays, _ = self._typed_by_hand.numbers(unit, mark, unit_rule)
+            values, strays = self._typed_by_hand.numbers(unit, mark, unit_rule)
             return Numbers(np.where(np.isfinite(stored), stored, values), strays)
-        if pa.types.is_duration(self.cells.type) and unit in PER_SECOND:
+        if self._is_duration and unit in PER_SECOND:
             return _finite(self.numbers().values * PER_SECOND[unit] / PER_SECOND[self.cells.type.unit])
-        if self._plain and (mark is None or self._plain.convention in (None, mark)):
-            return self._plain
+        if self._plain and (mark is None or self._plain.mark in (None, mark)):
+            return self._plain.numbers
         by_mark, units = self._written
         values = by_mark[mark] if mark else np.where(np.isnan(by_mark["."]), by_mark[","], by_mark["."])
         factors = np.array([numbers.factor(written, unit, unit_rule) for written in units.dictionary.to_pylist()])
         return self._by_row(values * factors[units.indices.to_numpy()])
 
+    def evidence(self, kind: str) -> Evidence:
+        """About the decimal mark if `kind` is "number", or about the order if it is "date"."""
+        return self._order_evidence if kind == "date" else self._mark_evidence
+
     @kept
-    def mark_evidence(self) -> Evidence:
-        if self.cells.type == MIXED:
-            return self._typed_by_hand.mark_evidence
+    def _mark_evidence(self) -> Evidence:
+        if self._is_mixed:
+            return self._typed_by_hand._mark_evidence
         if not self._plain:
             return self._evidence(self._written[0])
-        if not (mark := self._plain.convention):
+        mark = self._plain.mark
+        if not mark:
             return Evidence({})
-        for cells in map(pc.utf8_trim_whitespace, (self.text[:end] for end in (SAMPLE_ROWS, None))):
+        first = (self.cells[0].as_py() or "").strip()
+        if mark in first and not re.match(numbers.EITHER_WAY, first):  # as is usual
+            return Evidence({numbers.OTHER_MARK[mark]: 0})
+        if not has_character(self.cells, mark):
+            return Evidence({})
+        for end in (SAMPLE_ROWS, None):
+            cells = pc.utf8_trim_whitespace(self.text[:end])
             marked = as_mask(pc.match_substring(cells, mark))
-            if (proof := marked & ~as_mask(pc.match_substring_regex(cells, numbers.EITHER_WAY))).any():
+            proof = marked & ~as_mask(pc.match_substring_regex(cells, numbers.EITHER_WAY))
+            if proof.any():
                 return Evidence({numbers.OTHER_MARK[mark]: int(proof.argmax())})
         return Evidence({}, int(marked.argmax()))
 
@@ -120,7 +145,7 @@ class Column:
     def units(self) -> Counter[str]:
         """How many distinct numbers have each unit or currency sign, or none ("")."""
         if self._plain:
-            return Counter(["s" if pa.types.is_duration(self.cells.type) else ""])
+            return Counter(["s" if self._is_duration else ""])
         if self._timestamps is not None:
             return Counter()
         by_mark, units = self._written
@@ -132,13 +157,13 @@ class Column:
         return max(self.units.keys() - {""}, key=lambda unit: (self.units[unit], unit), default="")
 
     def is_mostly_numbers(self) -> bool:
-        values, strays, _ = self.numbers(self.usual_unit)
+        values, strays = self.numbers(self.usual_unit)
         return bool(np.count_nonzero(~np.isnan(values)) > len(strays))
 
     @property
     def stores_percentages(self) -> bool:
         """Whether it is a workbook's, with numbers that are shown as percentages."""
-        return self.cells.type == MIXED and contains(self.text.filter(self._stored.is_valid()), "%")
+        return self._is_mixed and has_character(self.text.filter(self._stored.is_valid()), "%")
 
     def count(self, word: str) -> int:
         return int(as_mask(pc.equal(pc.utf8_trim_whitespace(self.text), word)).sum())
@@ -146,9 +171,9 @@ class Column:
     @kept
     def is_zero_padded(self) -> bool:
         """Whether it has cells like 007, as only codes do. A rare one is a slip, unless it is as long as most."""
-        if not is_text(self.cells):
+        if not self.is_text or not _may_begin_with_zeros(self.cells):
             return False
-        cells = pc.utf8_trim_whitespace(self.text).drop_null()
+        cells = without_missing(self.text).drop_null()
         zeros = cells.filter(pc.starts_with(cells, "0"))
         if not len(padded := zeros.filter(pc.match_substring_regex(zeros, ZERO_PADDED))):
             return False
@@ -164,7 +189,7 @@ class Column:
         return self._by_row(days + time if with_time else days)
 
     @kept
-    def order_evidence(self) -> Evidence:
+    def _order_evidence(self) -> Evidence:
         if self._timestamps is not None:
             return Evidence({})
         by_order, time = self._written_dates
@@ -186,20 +211,22 @@ class Column:
         return None
 
     @kept
-    def _plain(self) -> Numbers | None:
-        """The quick way, for typed numbers and for numbers as programs write them, with the mark that they have."""
-        if pa.types.is_duration(self.cells.type):
-            return _finite(numbers.as_floats(self.cells.cast(pa.int64())))
-        if self.cells.type == MIXED or pa.types.is_temporal(self.cells.type):
+    def _plain(self) -> _Plain | None:
+        """The quick way, for typed numbers and for numbers as programs write them."""
+        if self._is_duration:
+            return _Plain(_finite(numbers.as_floats(self.cells.cast(pa.int64()))))
+        if self._is_mixed or pa.types.is_temporal(self.cells.type):
             return None
-        if not is_text(self.cells):
-            return _finite(numbers.as_floats(self.cells))
-        marks = [mark for mark in numbers.MARKS if contains(self.cells, f"[{mark}]")]
-        for prepare in (lambda cells: cells, _without_missing) if len(marks) < 2 else ():
+        if not self.is_text:
+            return _Plain(_finite(numbers.as_floats(self.cells)))
+        marks = [mark for mark in numbers.MARKS if has_character(self.cells, mark)]
+        if len(marks) > 1:
+            return None
+        for prepare in (lambda cells: cells, without_missing):
             with suppress(pa.ArrowInvalid):
                 for cells in map(prepare, (self.cells[:SAMPLE_ROWS], self.cells)):  # a cast is slow to fail
                     values = numbers.as_floats(pc.replace_substring(cells, ",", ".") if "," in marks else cells)
-                return _finite(values, *marks)
+                return _Plain(_finite(values), *marks)
         return None
 
     @kept
@@ -234,7 +261,39 @@ class Column:
 
     @kept
     def _is_filled(self) -> Mask:
-        return as_mask(_without_missing(self.levels.values).is_valid())
+        return as_mask(without_missing(self.levels.values).is_valid())
+
+
+def in_groups(columns: Sequence[T], rows: int) -> Iterator[Sequence[T]]:
+    size = max(1, GROUP_CELLS // max(1, rows))
+    return (columns[start : start + size] for start in range(0, len(columns), size))
+
+
+def parse_numbers(columns: Sequence[Column]) -> None:
+    """Parse the equally long columns that hold plain numbers: short ones in one call, and long ones side by side."""
+
+    def parse(group: Sequence[Column], _: object) -> None:
+        plain = None
+        if len(group) > 1 and len({column.cells.type.id for column in group}) == 1:
+            chunks = [chunk for column in group for chunk in column.cells.chunks]
+            plain = Column(pa.chunked_array([pa.concat_arrays(chunks)]))._plain
+        if plain and not len(plain.numbers.strays):
+            for column, values in zip(group, plain.numbers.values.reshape(len(group), -1), strict=True):
+                column._plain = _Plain(Numbers(values, plain.numbers.strays), plain.mark)
+        else:
+            for column in group:
+                column._plain  # noqa: B018
+
+    waiting = [column for column in columns if column.is_text and "_plain" not in vars(column)]
+    rows = len(waiting[0].cells) if waiting else 0
+    if rows:
+        # One column of words would spoil its group.
+        waiting = [column for column in waiting if not is_word(column.cells[0].as_py() or "")]
+        side_by_side(parse, list(in_groups(waiting, rows)), rows * len(waiting))
+
+
+def is_word(cell: str) -> bool:
+    return not numbers.is_number(cell) and cell.strip().lower() not in MISSING
 
 
 def is_text(cells: pa.ChunkedArray) -> bool:
@@ -247,24 +306,46 @@ def blank_cells(text: pa.ChunkedArray) -> Mask:
 
 def contains(cells: pa.ChunkedArray, pattern: str) -> bool:
     """Whether the cells' joined text has a match, which is far quicker to find than one in each cell."""
-    for chunk in filter(len, cells.chunks):
-        _, offsets, text = chunk.buffers()
-        ends = np.frombuffer(offsets, f"i{4 if chunk.type == pa.string() else 8}", chunk.offset + len(chunk) + 1)
-        joined = pa.Array.from_buffers(chunk.type, 1, [None, pa.py_buffer(ends[[chunk.offset, -1]]), text])
+    for offsets, text in _buffers(cells):
+        ends = pa.py_buffer(offsets[[0, -1]].astype(np.int64))
+        joined = pa.LargeStringArray.from_buffers(1, ends, pa.py_buffer(text))
         if pc.match_substring_regex(joined, pattern)[0].as_py():
             return True
     return False
+
+
+def has_character(cells: pa.ChunkedArray, character: str) -> bool:
+    """The same for one ASCII character, and quicker still."""
+    return any((text[offsets[0] : offsets[-1]] == ord(character)).any() for offsets, text in _buffers(cells))
+
+
+def _may_begin_with_zeros(cells: pa.ChunkedArray) -> bool:
+    """Whether a cell of several characters begins with a zero, or with white space."""
+    for offsets, text in _buffers(cells):
+        firsts = text[offsets[:-1][offsets[1:] - offsets[:-1] > 1]]
+        if ((firsts == ord("0")) | (firsts <= ord(" "))).any():
+            return True
+    return False
+
+
+def _buffers(cells: pa.ChunkedArray) -> Iterator[tuple[NDArray[np.integer], NDArray[np.uint8]]]:
+    """For each chunk of text: where its cells begin and end, and its bytes."""
+    for chunk in filter(len, cells.chunks):
+        _, offsets, text = chunk.buffers()
+        dtype = np.int32 if pa.types.is_string(chunk.type) else np.int64
+        ends = np.frombuffer(offsets, dtype, chunk.offset + len(chunk) + 1)[chunk.offset :]
+        yield ends, np.frombuffer(text or b"", np.uint8)
 
 
 def as_mask(flags: pa.Array | pa.ChunkedArray) -> Mask:
     return flags.fill_null(False).to_numpy(zero_copy_only=False)
 
 
-def _without_missing(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+def without_missing(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     cells = pc.utf8_trim_whitespace(cells)
     return pc.if_else(pc.is_in(pc.ascii_lower(cells), pa.array(MISSING, cells.type)), None, cells)
 
 
-def _finite(values: Floats, mark: str | None = None) -> Numbers:
+def _finite(values: Floats) -> Numbers:
     infinite = np.isinf(values)
-    return Numbers(np.where(infinite, np.nan, values) if infinite.any() else values, np.flatnonzero(infinite), mark)
+    return Numbers(np.where(infinite, np.nan, values) if infinite.any() else values, np.flatnonzero(infinite))

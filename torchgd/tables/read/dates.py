@@ -3,6 +3,7 @@
 import datetime
 import re
 from contextlib import suppress
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -29,10 +30,13 @@ _FORMATS = [
     (re.compile(r"([a-z]{3,9})[ -]()(\d{4})"), "mdy"),
     (re.compile(r"(\d\d?)[-/](\d\d?)[-/](\d{4}|\d\d?)"), None),
 ]
-_DATE_AND_TIME = (
+# Arrow matches this against a column, and Python against a single cell.
+_DATE_AND_TIME = re.compile(
     r"^(?:(?i:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<date>.{5,22}?)"
-    r"(?:,?[ T:](?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?\pZ?(?P<half>(?i:[ap]m))?"
-    r" ?[A-Z]{0,4}(?:(?P<zone_sign>[+-])(?P<zone_hour>\d\d?):?(?P<zone_minute>\d\d)?(?: [A-Z]{3,4})?)?)?$"
+    r"(?:,?[ T:](?P<clock>\d\d?:\d\d)(?::(?P<second>(?:[0-5]\d|60)(?:\.\d+)?))?"
+    "[ \u00a0\u2009\u202f]?"
+    r"(?P<half>(?i:[ap]m))? ?[A-Z]{0,4}(?:(?P<zone>[+-]\d\d?:?(?:\d\d)?)(?: [A-Z]{3,4})?)?)?$",
+    re.ASCII,
 )
 
 
@@ -43,10 +47,42 @@ def parse_dates(cells: pa.Array) -> tuple[dict[str, NDArray[np.float64]], NDArra
     >>> days["dmy"].tolist(), days["mdy"].tolist(), times[:2].tolist()
     ([2.0, 3.0, 31.0, 12.0], [2.0, 3.0, 1.0, nan], [0.25, 0.0])
     """
-    dates, *clock = pc.extract_regex(cells, _DATE_AND_TIME).flatten()
-    dates = pc.utf8_lower(dates.fill_null("")).dictionary_encode()  # many times share a date
-    days = np.array([_days(date) for date in dates.dictionary.to_pylist()]).reshape(-1, len(ORDERS))
-    return dict(zip(ORDERS, days[dates.indices.to_numpy()].T, strict=True)), _time_of_day(*clock)
+    fields = pc.extract_regex(cells, _DATE_AND_TIME.pattern).flatten()
+    date, clock, second, half, zone = (field.cast(pa.string()).fill_null("") for field in fields)
+    # Many cells share a date, and many a minute, so each distinct one is worked out once.
+    dates = date.dictionary_encode()
+    days = np.array(list(map(_days, dates.dictionary.to_pylist()))).reshape(-1, len(ORDERS))
+    clocks = pc.binary_join_element_wise(clock, half, zone, "|").dictionary_encode()
+    minutes = np.array([_minutes(*own.split("|")) for own in clocks.dictionary.to_pylist()])
+    seconds = 60 * minutes[clocks.indices.to_numpy()] + as_floats(pc.ascii_lpad(second, 1, "0"))
+    return dict(zip(ORDERS, days[dates.indices.to_numpy()].T, strict=True)), seconds / DAY
+
+
+def parse_date(cell: str, order: str | None) -> float:
+    """One cell's days with its time. NaN if it is no date in that order, or without an order if that matters.
+
+    >>> parse_date("2 Jan 1970 6:00 pm", None), parse_date("01/02/1970", "mdy"), parse_date("01/02/1970", None)
+    (1.75, 1.0, nan)
+    """
+    match = _DATE_AND_TIME.match(cell)
+    if not match:
+        return np.nan
+    date, clock, second, half, zone = match.groups("")
+    days = _days(date)
+    if order is None and not days[0] == days[1] == days[2]:
+        return np.nan
+    return days[ORDERS.index(order or "dmy")] + (60 * _minutes(clock, half, zone) + float(second or 0)) / DAY
+
+
+def stored_day(cell: datetime.date) -> float:
+    """Of Python's date or time. One without a zone is in UTC."""
+    days = cell.toordinal() - EPOCH.toordinal()
+    if not isinstance(cell, datetime.datetime):
+        return days
+    seconds = 3600 * cell.hour + 60 * cell.minute + cell.second + cell.microsecond / 1e6
+    if offset := cell.utcoffset():
+        seconds -= offset.total_seconds()
+    return days + seconds / DAY
 
 
 def stored_days(cells: pa.ChunkedArray, with_time: bool = True) -> NDArray[np.float64]:
@@ -56,11 +92,15 @@ def stored_days(cells: pa.ChunkedArray, with_time: bool = True) -> NDArray[np.fl
     return as_floats(cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64())) / (DAY * 1e6)
 
 
-def _days(text: str) -> list[float]:
+@lru_cache(maxsize=2**12)
+def _days(date: str) -> tuple[float, ...]:
+    """In each of the `ORDERS`."""
     for pattern, order in _FORMATS:
-        if match := pattern.fullmatch(text):
-            return [_day(dict(zip(order or tried, match.groups(), strict=True))) for tried in ORDERS]
-    return [np.nan] * len(ORDERS)
+        if match := pattern.fullmatch(date.lower()):
+            if order:
+                return (_day(dict(zip(order, match.groups(), strict=True))),) * len(ORDERS)
+            return tuple(_day(dict(zip(tried, match.groups(), strict=True))) for tried in ORDERS)
+    return (np.nan,) * len(ORDERS)
 
 
 def _day(fields: dict[str, str]) -> float:
@@ -73,16 +113,25 @@ def _day(fields: dict[str, str]) -> float:
     return np.nan
 
 
-def _time_of_day(
-    hour: pa.Array, minute: pa.Array, second: pa.Array, half: pa.Array, sign: pa.Array, *zone: pa.Array
-) -> NDArray[np.float64]:
-    """As a fraction of a day, or NaN for what no clock shows. 24:00 and a leap second are times."""
-    hours, minutes, seconds, zone_hours, zone_minutes = (
-        as_floats(pc.ascii_lpad(field, 1, "0")) for field in (hour, minute, second, *zone)
-    )
-    am, pm, west = (as_floats(pc.starts_with(pc.ascii_lower(a), b)) for a, b in ((half, "a"), (half, "p"), (sign, "-")))
-    on_clock = (hours < np.where(am > 0, 13, 24)) | ((hours == 24) & (minutes + seconds + am + pm == 0))
-    on_clock &= (minutes < 60) & (seconds < 61) & (zone_hours < 24) & (zone_minutes < 60)
-    hours = np.where(am + pm > 0, hours % 12 + 12 * pm, hours)
-    offset = (1 - 2 * west) * (60 * zone_hours + zone_minutes)
-    return np.where(on_clock, (3600 * hours + 60 * (minutes - offset) + seconds) / DAY, np.nan)
+def _minutes(clock: str, half: str, zone: str) -> float:
+    """Since 0:00 UTC, or NaN for what no clock shows. 24:00 is a time.
+
+    >>> _minutes("12:30", "am", ""), _minutes("9:00", "", "+0530"), _minutes("25:61", "", "")
+    (30, 210, nan)
+    """
+    if not clock:
+        return 0
+    hour, minute = int(clock[:-3]), int(clock[-2:])
+    last_hour = {"am": 12, "pm": 23}.get(half.lower(), 23 if minute else 24)
+    if hour > last_hour or minute > 59:
+        return np.nan
+    if half:
+        hour = hour % 12 + (12 if half.lower() == "pm" else 0)
+    offset = 0
+    if zone:
+        digits = zone[1:].replace(":", "")
+        zone_hour, zone_minute = divmod(int(digits), 100) if len(digits) > 2 else (int(digits), 0)
+        if zone_hour > 23 or zone_minute > 59:
+            return np.nan
+        offset = 60 * zone_hour + zone_minute
+    return 60 * hour + minute + (offset if zone.startswith("-") else -offset)

@@ -5,7 +5,7 @@ import gzip
 import io
 import lzma
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,15 +14,20 @@ from typing import IO, NamedTuple
 import numpy as np
 import webencodings
 
+from torchgd.tables.messages import option
+from torchgd.tables.read.column import SAMPLE_ROWS
+
 MAX_TEXT_BYTES = 16 * 2**30
 BLOCK_BYTES = 2**20
 PART_BYTES = 2**22
 MAX_ROW_BYTES = 2**24
+TOP_BYTES = 2**18  # of a file's first lines, which show how it is written
 OPENERS: dict[str, Callable[..., IO[bytes] | io.BufferedIOBase]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }
+DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)  # what they raise for a damaged file
 
 
 class Part(NamedTuple):
@@ -30,7 +35,7 @@ class Part(NamedTuple):
 
     text: bytearray
     before: int = 0
-    last: bool = True
+    ends_file: bool = True
 
 
 def text_parts(path: Path, encoding: str, whole: bool = False) -> Iterator[Part]:
@@ -41,43 +46,54 @@ def text_parts(path: Path, encoding: str, whole: bool = False) -> Iterator[Part]
         whole: whether all the parts are to be held in memory, which limits their size.
     """
     if webencodings.lookup(encoding) is None:
-        raise ValueError(f"--encoding {encoding} is unknown. Some names: windows-1252, utf-16le, shift_jis, gbk")
-    newlines, text, before, size = io.IncrementalNewlineDecoder(None, translate=True), bytearray(), 0, 0
+        raise ValueError(
+            option("encoding", encoding) + " is unknown. Some names: windows-1252, utf-16le, shift_jis, gbk"
+        )
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    text = bytearray()
+    lines_before, bytes_before = 0, 0
     try:
         with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
             blocks, _ = webencodings.iter_decode(iter(partial(file.read, BLOCK_BYTES), b""), encoding, errors="strict")
             for block in blocks:
-                added, line_start = newlines.decode(block).encode(), text.rfind(b"\n") + 1
-                if len(text) - line_start + len(added.partition(b"\n")[0]) > MAX_ROW_BYTES:
-                    line = before + text.count(b"\n") + 1
+                added = newlines.decode(block).encode()
+                open_line = len(text) - (text.rfind(b"\n") + 1)
+                if open_line + len(added.partition(b"\n")[0]) > MAX_ROW_BYTES:
+                    line = lines_before + text.count(b"\n") + 1
                     raise ValueError(too_long(f"{path}, line {line},"))
                 text += added
-                if whole and size + len(text) > MAX_TEXT_BYTES:
-                    limit = f"the limit of {MAX_TEXT_BYTES >> 30} GiB of text"
-                    raise ValueError(f"{path} holds more than {limit}. train --stream has no limit")
-                if 0 < (end := text.find(b"\n", PART_BYTES) + 1) <= len(text) - PART_BYTES / 2:
-                    part, text = Part(text, before, last=False), text[end:]
+                if whole and bytes_before + len(text) > MAX_TEXT_BYTES:
+                    limit = f"{path} holds more than the limit of {MAX_TEXT_BYTES >> 30} GiB of text. Training with "
+                    raise ValueError(limit + option("stream", True) + " has no limit")
+                end = text.find(b"\n", PART_BYTES) + 1
+                if 0 < end <= len(text) - PART_BYTES / 2:
+                    part = Part(text, lines_before, ends_file=False)
+                    text = text[end:]
                     del part.text[end:]
-                    before, size = before + count_of("\n", part.text), size + end
+                    lines_before += count_of("\n", part.text)
+                    bytes_before += end
                     yield part
     except UnicodeDecodeError as error:
-        line = before + text.count(b"\n") + error.object.count(b"\n", 0, error.start) + 1
+        line = lines_before + text.count(b"\n") + error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(
-            f"{path}, line {line}: this is not {error.encoding} text. Name its encoding: --encoding windows-1252 is "
-            "usual for files from Excel in western Europe and the Americas"
+            f"{path}, line {line}: this is not {error.encoding} text. Name its encoding: "
+            + option("encoding", "windows-1252")
+            + " is usual for files from Excel in western Europe and the Americas"
         ) from error
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+    except DAMAGE as error:
         raise ValueError(f"{path} is damaged, or is not compressed as its name says: {error}") from error
-    yield Part(text if text.endswith(b"\n") else text + b"\n", before)
+    yield Part(text.rstrip(b"\n") + b"\n", lines_before)  # blank lines at the end are no rows
 
 
-def joined(parts: Iterator[Part], count: int | None = None) -> Iterator[Part]:
+def joined_parts(parts: Iterable[Part], count: int | None = None) -> Iterator[Part]:
     """The same text, in parts that are `count` times as long, or else in one."""
-    for text, before, last in parts:
+    parts = iter(parts)
+    for text, before, ends_file in parts:
+        text = text.copy()
         for part in islice(parts, count and count - 1):
             text += part.text
-            last = part.last
-        yield Part(text, before, last)
+            ends_file = part.ends_file
+        yield Part(text, before, ends_file)
 
 
 def too_long(source: str) -> str:
@@ -89,11 +105,19 @@ def count_of(char: str, text: bytearray) -> int:
     return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(char)))
 
 
-def first_lines(text: bytearray, count: int) -> list[str]:
-    """Up to `count` lines, with their ends."""
+def first_lines(text: bytearray) -> list[str]:
+    """Enough lines to show how a file is written, with their ends: fewer if they are long."""
     lines: list[str] = []
     start = 0
-    while len(lines) < count and (end := text.find(b"\n", start) + 1):
+    while len(lines) < (SAMPLE_ROWS if start < TOP_BYTES else 10) and (end := text.find(b"\n", start) + 1):
         lines.append(text[start:end].decode())
         start = end
     return lines
+
+
+def end_of_lines(text: bytearray, count: int) -> int:
+    """The index after the first `count` lines."""
+    end = 0
+    for _ in range(count):
+        end = text.find(b"\n", end) + 1 or len(text)
+    return end

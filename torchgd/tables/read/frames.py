@@ -2,7 +2,7 @@
 
 import datetime
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
@@ -10,33 +10,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from torchgd.tables.read.column import MIXED, is_text
-from torchgd.tables.read.findings import Findings
-from torchgd.tables.read.layout import DEFAULTS, Reading, column_names, index_columns
-from torchgd.tables.read.spelling import find_name
+from torchgd.tables.read.column import MIXED, SAMPLE_ROWS, as_mask
+from torchgd.tables.read.file_notes import FileNotes
+from torchgd.tables.read.heading import column_names, index_columns
+from torchgd.tables.read.schema import DEFAULTS, Reading, Schema
+from torchgd.tables.read.spelling import Names
 from torchgd.tables.read.table import Table
 
 if TYPE_CHECKING:
     import pandas
 
 SOURCE = "the data"
-
-
-class Record(Mapping[str, pa.ChunkedArray]):
-    """The columns of a table of one row. They become Arrow's only if asked for, since `cells` are far quicker."""
-
-    def __init__(self, cells: Mapping[str, object]) -> None:
-        self.cells = cells
-
-    def __getitem__(self, name: str) -> pa.ChunkedArray:
-        return _plain_type(column_of([self.cells[name]]))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.cells)
-
-    def __len__(self) -> int:
-        return len(self.cells)
 
 
 def table_of(data: object, reading: Reading | None = None, needed: Sequence[str] = ()) -> Table:
@@ -56,10 +42,8 @@ def table_of(data: object, reading: Reading | None = None, needed: Sequence[str]
     if pandas and isinstance(data, pandas.Series):  # a frame's row, or its column
         is_row = data.index.inferred_type == "string"
         data = data.to_dict() if is_row else data.to_list() if data.name is None else data.to_frame()
-    record = data[0] if isinstance(data, list) and len(data) == 1 else data
-    if isinstance(record, Mapping) and not any(map(_is_column, record.values())):
-        cells = Record({str(name): cell for name, cell in record.items()})
-        return Table(SOURCE, cells, np.zeros(1, int), "row", reading)
+    if isinstance(data, Mapping) and not any(map(_is_column, data.values())):
+        return _from_columns([(name, [cell]) for name, cell in data.items()], reading)
     if isinstance(data, Mapping):
         if all(isinstance(cells, Mapping) for cells in data.values()):  # by row label, as a frame's to_dict() gives
             labels = dict.fromkeys(label for cells in data.values() for label in cells)
@@ -68,7 +52,7 @@ def table_of(data: object, reading: Reading | None = None, needed: Sequence[str]
     if pandas and isinstance(data, pandas.DataFrame):
         return _from_frame(data, reading)
     if hasattr(data, "__arrow_c_stream__"):
-        return table_from_arrow(SOURCE, pa.table(data), reading, first=0)
+        return _from_arrow(pa.table(data), reading)
     if not (isinstance(data, Collection) and _is_column(data)):
         raise TypeError(f"expected a path, a record, a list of records, columns or a table, not {type(data).__name__}")
     if all(isinstance(row, Mapping) for row in data):
@@ -76,14 +60,15 @@ def table_of(data: object, reading: Reading | None = None, needed: Sequence[str]
     rows = [row if _is_column(row) else [row] for row in data]
     if len(set(map(len, rows))) > 1:
         raise ValueError(f"the rows of {SOURCE} differ in length")
-    return replace(_from_columns(list(enumerate(zip(*rows, strict=True), 1)), reading), header=False)
+    table = _from_columns(list(enumerate(zip(*rows, strict=True), 1)), reading)
+    return table.with_schema(replace(table.schema, has_header=False))
 
 
 def _from_columns(columns: Collection[tuple[object, Collection[object]]], reading: Reading) -> Table:
     if len({len(cells) if _is_column(cells) and not isinstance(cells, Mapping) else None for _, cells in columns}) > 1:
         raise ValueError(f"{SOURCE} must have a single value under every name, or columns of the same length")
     cells = pa.Table.from_arrays([column_of(cells) for _, cells in columns], [str(name) for name, _ in columns])
-    return table_from_arrow(SOURCE, cells, reading, first=0)
+    return _from_arrow(cells, reading)
 
 
 def _from_frame(frame: "pandas.DataFrame", reading: Reading) -> Table:
@@ -94,7 +79,7 @@ def _from_frame(frame: "pandas.DataFrame", reading: Reading) -> Table:
         columns.append((name, cells.cat.rename_categories(str) if has_intervals else cells))
     index = [name for name in frame.index.names if name is not None and name not in frame.columns]
     table = _from_columns([*columns, *((name, frame.index.get_level_values(name)) for name in index)], reading)
-    return replace(table, index=[*table.index, *map(str, index)])
+    return table.with_schema(replace(table.schema, index=[*table.schema.index, *map(str, index)]))
 
 
 def _from_records(records: Collection[Mapping[object, object]], reading: Reading, needed: Sequence[str]) -> Table:
@@ -111,34 +96,60 @@ def _from_records(records: Collection[Mapping[object, object]], reading: Reading
 
 def _needed_cells(record: Mapping[object, object], needed: Sequence[str], row: int) -> dict[str, object]:
     """Found as they would be if the record came alone."""
-    cells, found = {str(key): cell for key, cell in record.items()}, {}
+    cells = {str(key): cell for key, cell in record.items()}
+    keys, found = Names(cells), {}
     for name in needed:
-        if (key := find_name(name, cells)) is None:
+        key = keys.find(name)
+        if key is None:
             raise ValueError(f"{SOURCE}, row {row}, has no column {name!r}. Give None for a value that is missing")
         found[name] = cells[key]
     return found
 
 
-def table_from_arrow(source: str, cells: pa.Table, reading: Reading = DEFAULTS, first: int = 1) -> Table:
-    """Every column keeps its type. `first` is the first row's number."""
-    names, columns, not_numbers = column_names(cells.column_names, cells.num_columns), {}, []
-    findings = Findings()
-    for name, column in zip(names, cells.columns, strict=True):
+def _from_arrow(cells: pa.Table, reading: Reading) -> Table:
+    return arrow_table(cells, arrow_schema(SOURCE, cells, reading), 0, FileNotes())
+
+
+def arrow_schema(source: str, top: pa.Table, reading: Reading, categorical: Collection[str] = ()) -> Schema:
+    """From the types of a table's columns, and for lists from its first rows."""
+    names = column_names(top.column_names, top.num_columns)
+    stored_index = (top.schema.pandas_metadata or {}).get("index_columns", ())
+    index = [*index_columns(top.column_names, names), *(name for name in names if name in stored_index)]
+    categorical, vectors = set(categorical), {}
+    for name, cells in zip(names, top.columns, strict=True):
+        if pa.types.is_dictionary(cells.type):
+            categorical.add(name)
+        elif hasattr(cells.type, "value_type") and pa.types.is_floating(cells.type.value_type):
+            lengths = set(pc.list_value_length(cells).drop_null()[:SAMPLE_ROWS].to_pylist())
+            if len(lengths) == 1:
+                vectors[name] = lengths.pop()
+    return Schema(source, "arrow", reading, index=index, categorical=categorical, vectors=vectors)
+
+
+def arrow_table(cells: pa.Table, schema: Schema, first_row: int, file_notes: FileNotes) -> Table:
+    """Every column keeps its type. One of equally long lists of floats, such as embeddings, becomes one for each."""
+    columns: dict[str, pa.ChunkedArray] = {}
+    table = Table(schema, columns, np.arange(first_row, first_row + len(cells)), file_notes=file_notes)
+    for name, column in zip(column_names(cells.column_names, cells.num_columns), cells.columns, strict=True):
+        if length := schema.vectors.get(name):
+            fits = as_mask(pc.equal(pc.list_value_length(column), length))
+            misfits = np.flatnonzero(as_mask(column.is_valid()) & ~fits)
+            table.note(misfits, f"a list that does not have {length:,} numbers, and is taken as missing", name)
+            entries = pc.list_flatten(column if fits.all() else column.filter(fits)).to_numpy()
+            numbers = np.full((length, len(cells)), np.nan, entries.dtype)
+            numbers[:, fits] = entries.reshape(-1, length).T
+            columns.update(zip(components(name, length), (pa.chunked_array([own]) for own in numbers), strict=True))
+            continue
         try:
             columns[name] = _plain_type(column)
         except pa.ArrowException:
-            findings.notes.append(
-                f"{source}: column {name!r} holds {column.type}, not numbers or text, and is left out"
-            )
-            continue
-        if is_text(columns[name]) or pa.types.is_dictionary(column.type):
-            not_numbers.append(name)
-    stored_index = (cells.schema.pandas_metadata or {}).get("index_columns", ())
-    index = [*index_columns(cells.column_names, names), *(name for name in names if name in stored_index)]
-    places = np.arange(first, first + len(cells))
-    return Table(
-        source, columns, places, "row", reading, not_numbers=not_numbers, has_nulls=True, index=index, findings=findings
-    )
+            file_notes.add(schema.source, f"column {name!r} holds {column.type}, not numbers or text, and is left out")
+    return table
+
+
+def components(name: str, length: int) -> list[str]:
+    """The names of the columns that a column of lists becomes."""
+    return [f"{name}[{index}]" for index in range(length)]
 
 
 def column_of(cells: Collection[object]) -> pa.ChunkedArray:

@@ -11,11 +11,12 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from torchgd.runtime.parallel import read_ahead
-from torchgd.tables.read.column import SAMPLE_ROWS
-from torchgd.tables.read.files import Part, count_of, first_lines
-from torchgd.tables.read.table import Table
+from torchgd.tables.read.file_notes import FileNotes
+from torchgd.tables.read.files import Part, count_of, first_lines, joined_parts
+from torchgd.tables.read.schema import LABEL, Schema
+from torchgd.tables.read.table import Batches, Table
 
-LABEL = "label"
+JOINED_PARTS = 4  # make a batch: numbers need less memory than words, and fewer batches mean fewer thread switches
 MAX_INDEX = 100_000_000
 LARGEST = float(np.finfo(np.float32).max)
 WHOLE_IN_FLOAT32, SAMPLE_VALUES = 2**24, 2**20
@@ -26,7 +27,7 @@ _ENDS_IN_A_TIME = re.compile(r"(?:[^\s:]+\t|[^\s:]*[^\s\d:.+-][^\s:]* |\S+-\S+ |
 
 def is_libsvm(text: bytearray) -> bool:
     """Whether the first line and most others have index:value pairs, not counting lines that may be a label alone."""
-    lines = [line.partition("#")[0] for line in first_lines(text, SAMPLE_ROWS)]
+    lines = [line.partition("#")[0] for line in first_lines(text)]
     lines = [line for line in lines if not re.fullmatch(r"\s*[\d.eE+-]*\s*", line)]
     matches = [bool(_LINE.fullmatch(line)) for line in lines]
     return 2 * sum(matches) > len(matches) and ":" in lines[0] and not all(map(_ENDS_IN_A_TIME.fullmatch, lines))
@@ -37,10 +38,25 @@ def has_long_values(matrix: sparse.csr_matrix) -> bool:
     return bool(np.abs(matrix.data[:SAMPLE_VALUES]).max(initial=0) >= WHOLE_IN_FLOAT32)
 
 
-def read_libsvm(source: str, parts: Iterable[Part], float32: bool | None) -> Iterator[Table]:
-    """For each part, a table with the one column "label", empty on lines that have none, and a `matrix`."""
+def open_libsvm(parts: Iterable[Part], schema: Schema) -> Batches[Table]:
+    """Tables with the one column "label", empty on lines that have none, and a `matrix`."""
+    file_notes = FileNotes()
+    return Batches(
+        lambda: filter(len, _tables(_longer(parts), schema, file_notes)), f"{schema.source} has no rows of data"
+    )
+
+
+def _longer(parts: Iterable[Part]) -> Iterator[Part]:
+    """The first stays as it is, since the memory that a file will need is judged by it."""
+    parts = iter(parts)
+    yield next(parts)
+    yield from joined_parts(parts, JOINED_PARTS)
+
+
+def _tables(parts: Iterable[Part], schema: Schema, file_notes: FileNotes) -> Iterator[Table]:
+    float32 = schema.reading.float32
     for part in parts:
-        table = _parse(source, part)
+        table = _parse(part, schema, file_notes)
         if float32 is None:
             float32 = len(table.columns[LABEL].unique()) <= 2
         if float32:
@@ -49,11 +65,12 @@ def read_libsvm(source: str, parts: Iterable[Part], float32: bool | None) -> Ite
         yield table
 
 
-def read_whole_libsvm(source: str, parts: Iterable[Part], float32: bool | None) -> Table:
+def read_whole_libsvm(parts: Iterable[Part], schema: Schema) -> Table:
     """One table. Reading, parsing and appending overlap, and the text is never in memory at once."""
-    labels, places, lengths, values, indices = [], [], [[0]], bytearray(), bytearray()
+    labels, places, lengths = [], [], [[0]]
+    values, indices = bytearray(), bytearray()
     width = 0
-    for table in read_ahead(read_libsvm(source, read_ahead(parts), float32)):
+    for table in read_ahead(_tables(read_ahead(_longer(parts)), schema, FileNotes())):
         matrix = cast(sparse.csr_matrix, table.matrix)
         labels += table.columns[LABEL].chunks
         places.append(table.places)
@@ -64,10 +81,10 @@ def read_whole_libsvm(source: str, parts: Iterable[Part], float32: bool | None) 
     ends = np.concatenate(lengths).cumsum()
     entries = np.frombuffer(values, matrix.dtype), np.frombuffer(indices, np.int32)
     matrix = sparse.csr_matrix((*entries, ends), (len(ends) - 1, width))
-    return Table(source, {LABEL: pa.chunked_array(labels)}, np.concatenate(places), matrix=matrix)
+    return Table(schema, {LABEL: pa.chunked_array(labels)}, np.concatenate(places), matrix=matrix)
 
 
-def _parse(source: str, part: Part) -> Table:
+def _parse(part: Part, schema: Schema, file_notes: FileNotes) -> Table:
     """The labels stay text, as in any other table."""
     from torchgd.tables.read.libsvm_scanner import scan_libsvm  # Numba is slow to import, and only these files need it
 
@@ -78,13 +95,13 @@ def _parse(source: str, part: Part) -> Table:
     if fault >= 0:
         line = part.before + part.text.count(b"\n", 0, fault) + 1
         pair = bytes(part.text[fault : part.text.index(b"\n", fault)]).split()[0].decode()
-        raise ValueError(f"{source}, line {line}, at {pair[:40]!r}: {_fault_of(pair)}")
+        raise ValueError(f"{schema.source}, line {line}, at {pair[:40]!r}: {_fault_of(pair)}")
     lines, ends, label_ends = rows[: count + 1].T.copy()
     buffers = map(pa.py_buffer, (label_ends, letters[: label_ends[-1]].copy()))
     labels = pa.chunked_array([pa.LargeStringArray.from_buffers(count, *buffers)])
     values, indices = values[: ends[-1]], indices[: ends[-1]]
     matrix = sparse.csr_matrix((values, indices, ends), (count, indices.max(initial=0) + 1))
-    table = Table(source, {LABEL: labels}, part.before + lines[1:], matrix=matrix)
+    table = Table(schema, {LABEL: labels}, part.before + lines[1:], matrix=matrix, file_notes=file_notes)
     if not matrix.has_canonical_format:  # some line's indices do not rise
         matrix.sum_duplicates()
         if len(shorter := np.flatnonzero(matrix.indptr[1:] < rows[1 : count + 1, 1])):

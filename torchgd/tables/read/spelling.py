@@ -8,11 +8,11 @@ from decimal import Decimal
 from functools import cached_property, partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"})  # as `value_key` spells them
 NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,3})?")
 ZERO_PADDED = r"^0\d+$"
+UNKNOWN, ABSENT = -1, -2  # the index of a label that the model does not know, and of a missing cell
 SHORT = 2  # letters in a code such as "a" or "Aa", whose case may carry meaning
 RARE = 0.1  # of the commonest spelling's count: a slip, and not a code of its own
 # Phones and word processors type these in place of a keyboard's marks.
@@ -55,14 +55,23 @@ def value_key(value: str, folds_punctuation: bool = True) -> str:
     return key.removesuffix(".") or key
 
 
-def find_name(name: str, names: Iterable[str]) -> str | None:
-    """The one of `names` that `name` means."""
-    names = list(names)
-    if name in names:
-        return name
-    key = name_key(name)
-    matches = [other for other in names if key and name_key(other) == key]
-    return matches[0] if len(matches) == 1 else None
+class Names:
+    """Finds a column or a sheet by its name, or else by what is left of that as a `name_key`."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = dict.fromkeys(names)
+
+    @cached_property
+    def _by_key(self) -> dict[str, str | None]:
+        """None for a key that several names have."""
+        by_key: dict[str, str | None] = {"": None}
+        for name in self._names:
+            key = name_key(name)
+            by_key[key] = None if key in by_key else name
+        return by_key
+
+    def find(self, name: str) -> str | None:
+        return name if name in self._names else self._by_key.get(name_key(name))
 
 
 def is_whole_number(value: str) -> bool:
@@ -92,7 +101,7 @@ def distinct_values(
 
     Args:
         spelling: "exact" keeps every spelling apart, "NA" too. "merge" joins all with one `value_key`. So does "auto",
-            but for short codes that are common in both cases, and for numbers unless the column has only whole ones.
+            but where letter case has a meaning, and for numbers unless the column has only whole ones.
         kept: words for "missing" that are values here.
 
     >>> distinct_values({"Spam": 9, "spam.": 9, "NA": 3, "a": 5, "A": 5, "3.1": 1, "3.10": 1})
@@ -106,29 +115,65 @@ def distinct_values(
     has_codes = spelling == "auto" and not all(is_whole_number(value) for group in groups.values() for value in group)
     values = []
     for key in sorted(groups, key=lambda key: (float(key) if NUMBER.fullmatch(key) else np.inf, key)):
-        (commonest, most), *others = groups[key].most_common()
+        spellings = groups[key]
         if spelling == "exact" or (has_codes and NUMBER.fullmatch(key)):
-            values += sorted(groups[key])
+            values += sorted(spellings)
+        elif spelling == "auto" and len(spellings) > 1:
+            values += sorted(_told_apart_by_case(spellings, key))
         else:
-            is_code = spelling == "auto" and len(key) <= SHORT and key.isalpha()
-            common = (value for value, count in others if is_code and count > RARE * most)
-            values += sorted([commonest, *(value for value in common if value.lower() == commonest.lower())])
+            values.append(spellings.most_common(1)[0][0])
     return values
+
+
+def _told_apart_by_case(spellings: Counter[str], key: str) -> list[str]:
+    """The commonest spelling, and others if their case has a meaning.
+
+    It has in a short code that is common in both cases. It also has if a spelling that is no mere slip mixes its cases
+    as nobody does by habit.
+
+    >>> _told_apart_by_case(Counter(["AaBb", "aabb"]), "aabb"), _told_apart_by_case(Counter(["Yes", "YES"]), "yes")
+    (['AaBb', 'aabb'], ['Yes'])
+    """
+    commonest, most = spellings.most_common(1)[0]
+    cased = [value for value in spellings if value.lower() == commonest.lower()]
+    common = [value for value in cased if spellings[value] > RARE * most]
+    mixed = [value for value in cased if any(map(_has_mixed_case, re.findall(r"[^\W\d_]+", value)))]
+    if len(mixed) > 1 or (len(common) > 1 and set(mixed) & set(common)):
+        return cased
+    if len(key) <= SHORT and key.isalpha():
+        return common
+    return [commonest]
+
+
+def _has_mixed_case(word: str) -> bool:
+    return word not in (word.lower(), word.upper(), word.capitalize())
 
 
 class Vocabulary:
     """The classes or categories that a model knows. A cell matches one of the same spelling, or else of its key."""
 
     def __init__(self, known: Sequence[str], folds_punctuation: bool = True) -> None:
-        self.known, self._key = known, partial(value_key, folds_punctuation=folds_punctuation)
+        self.known = known
+        self._key = partial(value_key, folds_punctuation=folds_punctuation)
         self.places = {value: index for index, value in enumerate(known)}
 
     @cached_property
     def _by_key(self) -> dict[str, int]:
         return {self._key(value): index for value, index in reversed(self.places.items())}
 
-    def find(self, cells: Sequence[str]) -> NDArray[np.int32]:
-        """Each cell's index among the known values, or −1."""
-        exact = self.places
-        places = [exact[cell] if cell in exact else self._by_key.get(self._key(cell), -1) for cell in cells]
-        return np.array(places, np.int32)
+    def match(self, cell: str) -> tuple[int, bool]:
+        """The cell's index, or UNKNOWN or ABSENT; and whether the user should hear that it is spelled otherwise."""
+        if cell in self.places:
+            return self.places[cell], False
+        key = self._key(cell)
+        if key in self._by_key:
+            place = self._by_key[key]
+            # Formats differ in how they write whole numbers and booleans, which is no news.
+            are_whole = is_whole_number(cell) and is_whole_number(self.known[place])
+            return place, not are_whole and cell.lower() not in ("true", "false")
+        if key in MISSING:
+            return ABSENT, False
+        if NUMBER.fullmatch(key) and abs(float(key)) < 1e38 and float(np.float32(key)) == float(key):
+            # A float32 such as 0.1 has become 0.10000000149011612 on its way through Python.
+            return self._by_key.get(self._key(str(np.float32(key))), UNKNOWN), False
+        return UNKNOWN, False

@@ -1,185 +1,103 @@
-"""The rows of a user's file, each with its place in the file, and the conventions that its columns are read in."""
+"""A batch of a file's rows, whose columns are read as the file's schema says."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, SupportsInt, TypeVar
+from itertools import islice
+from typing import TYPE_CHECKING, Generic, Self, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from torchgd.tables.read.column import (
-    SAMPLE_ROWS,
-    Column,
-    Evidence,
-    Levels,
-    Numbers,
-    Rows,
-    as_mask,
-    blank_cells,
-    is_text,
-)
-from torchgd.tables.read.dates import ORDERS
-from torchgd.tables.read.findings import Example, Finding, Findings
-from torchgd.tables.read.layout import DEFAULTS, Reading
-from torchgd.tables.read.numbers import MARKS, UnitRule
-from torchgd.tables.read.spelling import find_name
+from torchgd.tables.messages import joined, option
+from torchgd.tables.read.column import Column, Levels, Numbers, Rows, as_mask, blank_cells, is_text, parse_numbers
+from torchgd.tables.read.file_notes import FileNotes
+from torchgd.tables.read.schema import CONVENTIONS, FILE, Role, Schema
+from torchgd.tables.read.spelling import Names
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
 
 T = TypeVar("T")
-LISTED = 40  # names in a message
+LISTED = 40  # names in a message, and characters of a cell
 SINGLE_QUOTES = (
     "The file's fields are in single quotation marks. Save it with double ones, as only those enclose a field"
 )
-# The option that names each convention.
-DECIMAL_OPTIONS = {mark: f"--decimal {name}" for mark, name in MARKS.items()}
-DATE_OPTIONS = {order: f"--dates {order}" for order in ORDERS}
 
 
 @dataclass(eq=False)
 class Table:
-    """What `read_table` gives; or one of the parts of a file that `read_parts` does.
+    """One batch of a file's rows, or all of them.
 
     Attributes:
-        source: the file's name, for messages.
         columns: text as it was written, or typed cells.
-        places: each row's line or row number from 1, or its file in a folder.
-        place_word: what `places` counts.
-        reading: the user's options.
-        header: whether the file named its columns. If not, they are "1", "2", ...
+        places: each row's line or row number.
         broken: the rows that could not be split into the columns. Their cells are empty.
-        totals: the rows that add up others, if they were kept so that every record gets a prediction.
         matrix: a LIBSVM file's features, as a SciPy CSR matrix with a column for each index from 0.
-        separator: a CSV file's.
-        not_numbers: the columns that a typed file stores as text or as categories.
-        has_nulls: whether the format marks missing cells itself, as Parquet and data frames do.
-        index: the columns that hold a data frame's row labels.
-        findings: about the whole file, from the parts that were read so far.
-        part, is_last: this part's number, and whether none follows. What depends on every row is judged at the last.
-        is_training: whether a model learns from it. Values that only its held-out rows have are then no news.
+        file_notes: the notes on the whole file.
     """
 
-    source: str
+    schema: Schema
     columns: Mapping[str, pa.ChunkedArray]
-    places: NDArray[Any]
-    place_word: str = "line"
-    reading: Reading = DEFAULTS
-    header: bool = True
+    places: NDArray[np.int64]
     broken: Rows = field(default_factory=lambda: np.empty(0, np.intp))
-    totals: Rows = field(default_factory=lambda: np.empty(0, np.intp))
     matrix: "csr_matrix | None" = None
-    separator: str | None = None
-    not_numbers: Collection[str] = ()
-    has_nulls: bool = False
-    index: Collection[str] = ()
-    findings: Findings = field(default_factory=Findings)
-    part: int = 0
-    is_last: bool = True
-    is_training: bool = False
-    _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+    file_notes: FileNotes = field(default_factory=FileNotes)
+    _cache: dict[Hashable, object] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.places)
 
     @property
-    def notes(self) -> list[str]:
-        """What the user should be told about how the file was read."""
-        return self.findings.notes
+    def source(self) -> str:
+        return self.schema.source
 
     @property
-    def is_whole(self) -> bool:
-        return self.is_last and not self.part
+    def notes(self) -> list[str]:
+        """What the user should be told about how the file was read, so far."""
+        return self.file_notes.messages()
 
-    def filled_width(self) -> int:
-        """The number of columns, not counting empty ones at the end."""
-        columns = list(self.columns.values())
-        while columns and is_text(columns[-1]) and blank_cells(columns[-1]).all():
-            columns.pop()
-        return len(columns)
-
-    def row(self, row: int) -> list[str]:
-        """A row of a table of text."""
-        return [(cells[row].as_py() or "").strip() for cells in self.columns.values()]
-
-    def empty_rows(self) -> Rows:
-        """Those of a table of text."""
-        empty = np.ones(len(self), bool)
-        for cells in self.columns.values():
-            if empty.all():
-                empty = blank_cells(cells)
-            elif empty.any():
-                empty[empty] = blank_cells(cells.filter(empty))
-        return np.flatnonzero(empty)
+    def with_schema(self, schema: Schema) -> Self:
+        """The same cells, of which none is parsed again."""
+        table = replace(self, schema=schema)
+        table._cache = self._cache
+        return table
 
     def without(self, rows: Rows) -> Self:
         if not len(rows):
             return self
         keep = np.ones(len(self), bool)
         keep[rows] = False
-        columns, moved = {name: cells.filter(keep) for name, cells in self.columns.items()}, np.cumsum(keep) - 1
-        return replace(
-            self, columns=columns, places=self.places[keep], broken=moved[self.broken], totals=moved[self.totals]
-        )
-
-    def where(self, row: int, column: str | None = None) -> str:
-        return f"{self.source}, {self.place_word} {self.places[row]}" + (f", column {column!r}" if column else "")
-
-    def found(self, topic: Hashable, rows: Rows, column: str | None = None, text: str | None = None) -> Finding:
-        """Add these rows to those of the file's other parts. The first is kept with `text`, or else with its cell."""
-        finding = self.findings[topic, column]
-        if len(rows):
-            text = self.cell(rows[0], column) if text is None and column else text or ""
-            finding.add(self.part, len(rows), Example(self.places[rows[0]], self.where(rows[0], column), text))
-        return finding
-
-    def total(self, topic: Hashable, count: SupportsInt) -> int:
-        """A count of this part's, with those of the file's other parts."""
-        self.findings[topic].add(self.part, int(count))
-        return self.findings[topic].count
-
-    def note(self, rows: Rows, message: str, column: str | None = None, topic: str = "") -> None:
-        """Tell the user something about these rows, if there are any.
-
-        Args:
-            message: in which "{cell}" stands for the column's cell in the first of them.
-            topic: joins the notes of a file's parts, if their messages differ.
-        """
-        if len(rows):
-            text = message.replace("{cell}", self.cell(rows[0], column), 1) if column else message
-            self.found(topic or message, rows, column, text)
-            self.findings.note((topic or message, column))
-
-    def find(self, name: str) -> str:
-        """The column that `name` means, whatever its case and spacing."""
-        if name in self.columns:
-            return name
-        found = self.cached(("name", name), lambda: find_name(name, self.columns))
-        if found is None:
-            hint = "" if self.header else ". It was read as having no header: if it has one, add --header"
-            if self.separator and len(self):
-                top = [*self.columns, *self.row(0)]
-                hint = f". {SINGLE_QUOTES}" if f"'{name}'".lower() in "".join(top).lower() else hint
-            raise ValueError(f"{self.source} has no column {name!r}. Its columns are {listed([*self.columns])}{hint}")
-        return found
+        columns = {name: cells.filter(keep) for name, cells in self.columns.items()}
+        new_index = np.cumsum(keep) - 1
+        return replace(self, columns=columns, places=self.places[keep], broken=new_index[self.broken])
 
     def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Parse a column once, however many models are fitted to its rows."""
         if key not in self._cache:
             self._cache[key] = compute()
-        return self._cache[key]
+        return cast(T, self._cache[key])
 
-    def cell(self, row: int, name: str) -> str:
-        """A cell, shortened and quoted for a message."""
-        text = (Column(self.columns[self.find(name)][row : row + 1]).text[0].as_py() or "").strip()
-        return repr(text if len(text) <= LISTED else text[:LISTED] + "…")
+    def find(self, name: str) -> str:
+        """The column that `name` means, whatever its case and spacing."""
+        if name in self.columns:
+            return name
+        if found := self.cached(Names, lambda: Names(self.columns)).find(name):
+            return found
+        message = f"{self.source} has no column {name!r}. Its columns are {listed([*self.columns])}"
+        if self.schema.separator and f"'{name}'".lower() in "".join([*self.columns, *self.row(0)]).lower():
+            message += f". {SINGLE_QUOTES}"
+        elif not self.schema.has_header:
+            message += ". It was read as having no header: if it has one, add " + option("header", True)
+        raise ValueError(message)
 
     def column(self, name: str) -> Column:
-        name = self.find(name)
-        return self.cached(("column", name), lambda: Column(self.columns[name]))
+        if name not in self._cache:
+            found = self.find(name)
+            self._cache[name] = self.cached(found, lambda: Column(self.columns[found]))
+        return cast(Column, self._cache[name])
 
     def text(self, name: str) -> pa.ChunkedArray:
         return self.column(name).text
@@ -187,32 +105,51 @@ class Table:
     def levels(self, name: str) -> Levels:
         return self.column(name).levels
 
-    def numbers(
-        self, name: str, unit: str = "", decimal: str | None = None, unit_rule: UnitRule = "optional"
-    ) -> Numbers:
-        """The column as numbers.
+    def parse_numbers(self, names: Iterable[str]) -> None:
+        """Get these columns ready for `numbers`, which is quicker for all at once."""
+        parse_numbers([self.column(name) for name in names])
 
-        Args:
-            unit, unit_rule: what may stand beside them.
-            decimal: the mark that the model was trained with.
+    def numbers(self, name: str, role: Role | None = None) -> Numbers:
+        """The column as numbers, by its role in the schema unless another is given."""
+        role = role or self.schema.roles[self.find(name)]
+        if role.unit_rule == "required":
+            self._require_unit(name, role)
+        return self._read(name, role, partial(self.column(name).numbers, role.unit, unit_rule=role.unit_rule))
 
-        Raises:
-            ValueError: the column mixes decimal marks, or nothing shows whether 1.234 or 1,234 is over a thousand.
-        """
-        name, column = self.find(name), self.column(name)
-        likely = partial(self._likely_mark, name, decimal)
-        mark = self.reading.decimal or self._settle(name, DECIMAL_OPTIONS, column.mark_evidence, decimal, likely)
-        if unit_rule == "required":
-            self._require_unit(name, unit, mark)
-        return column.numbers(unit, mark, unit_rule)._replace(convention=mark)
+    def dates(self, name: str, role: Role | None = None, with_time: bool = True) -> Numbers:
+        """The same, as days since 1970."""
+        role = role or self.schema.roles[self.find(name)]
+        return self._read(name, role, partial(self.column(name).dates, with_time=with_time))
 
-    def _require_unit(self, name: str, unit: str, mark: str | None) -> None:
+    def _read(self, name: str, role: Role, parse: Callable[[str | None], Numbers]) -> Numbers:
+        """Stops at a cell that shows the schema to be wrong, as one far below the rows that were sniffed can."""
+        found, options = parse(role.convention), CONVENTIONS[role.kind]
+        if self.schema.reading.convention(role.kind) or (role.convention and not len(found.strays)):
+            return found
+        evidence = self.column(name).evidence(role.kind)
+        if role.convention in evidence.against:
+            row = evidence.against[role.convention]
+            raise ValueError(
+                f"{self.where(row, name)}: {self.cell(row, name)} is not written like the rest of the column. Write "
+                "them alike, or choose with " + joined(" or ", options.values())
+            )
+        if role.convention is None and (evidence.against or evidence.doubtful is not None):
+            readings = [parse(convention).values for convention in options]
+            for row in np.flatnonzero(np.fmax.reduce(readings) > np.fmin.reduce(readings))[:1]:
+                raise ValueError(
+                    f"{self.where(row, name)}: {self.cell(row, name)} can be read in several ways. Add "
+                    + joined(" or ", options.values())
+                )
+        return found
+
+    def _require_unit(self, name: str, role: Role) -> None:
         """Among percentages 0.25 may mean 25%, and among millions 500 may be no million."""
-        column = self.column(name)
-        bare = np.abs(np.where(as_mask(pc.match_substring(column.text, unit)), 0, column.numbers("", mark).values))
+        column, unit = self.column(name), role.unit
+        has_unit = as_mask(pc.match_substring(column.text, unit))
+        bare = np.abs(np.where(has_unit, 0, column.numbers("", role.convention).values))
         if not (bare > 0).any():
             return
-        written = np.abs(column.numbers(unit, mark).values[bare == 0])
+        written = np.abs(column.numbers(unit, role.convention).values[bare == 0])
         may_be_shares = np.nanmax(bare) <= 1 and (unit not in column.units or np.mean(written > 1) > 0.5)
         if unit != "%" or may_be_shares:
             row = int((bare > 0).argmax())
@@ -221,81 +158,84 @@ class Table:
                 f"its size is unclear. Write all of them with {unit}, or train on a file with none"
             )
 
-    def dates(self, name: str, order: str | None = None, with_time: bool = True) -> Numbers:
-        """The column as days since 1970. `order` is the one that the model was trained with.
+    def row(self, row: int) -> list[str]:
+        """A row of a table of text."""
+        return [(cells[row].as_py() or "").strip() for cells in self.columns.values()]
 
-        Raises:
-            ValueError: the column mixes orders, or nothing shows which day 01/02/2024 is.
+    def is_empty(self, name: str) -> bool:
+        cells = self.columns[name]
+        return bool(blank_cells(cells).all()) if is_text(cells) else cells.null_count == len(cells)
+
+    def unnamed(self) -> list[str]:
+        """The columns that the header leaves without a name, as a separator at the end of each line does."""
+        return [name for place, name in enumerate(self.columns, 1) if self.schema.has_header and name == str(place)]
+
+    def where(self, row: int, column: str | None = None) -> str:
+        if self.schema.format == "folder" and FILE in self.columns:
+            place = f"file {self.columns[FILE][row].as_py()}"
+        else:
+            place = f"{self.schema.place_word} {self.places[row]}"
+        return f"{self.source}, {place}" + (f", column {column!r}" if column else "")
+
+    def cell(self, row: int, name: str) -> str:
+        """A cell, for a message."""
+        return shown(Column(self.columns[self.find(name)][row : row + 1]).text[0].as_py() or "")
+
+    def note(self, rows: Rows, message: str, column: str | None = None, topic: str = "") -> None:
+        """Tell the user something about these rows, if there are any.
+
+        Args:
+            topic: joins the notes of a file's batches, if their messages differ, as when they quote a cell.
         """
-        name, column = self.find(name), self.column(name)
-        found = self.reading.dates or self._settle(name, DATE_OPTIONS, column.order_evidence, order, lambda: order)
-        return column.dates(found, with_time)._replace(convention=found)
+        if len(rows):
+            first, batch = rows[0], int(self.places[0])
+            where = self.where(first, column)
+            self.file_notes.count((topic or message, column), batch, len(rows), int(self.places[first]), where, message)
 
-    def _settle(
-        self,
-        name: str,
-        options: Mapping[str, str],
-        evidence: Evidence,
-        saved: str | None,
-        likely: Callable[[], str | None],
-    ) -> str | None:
-        """The convention to read a column in: the one that its cells prove, or else the `likely` one.
+    def note_cells(self, rows: Rows, column: str, message: str) -> None:
+        """The same, where the message goes on from the first of these cells."""
+        if len(rows):
+            self.note(rows, f"{self.cell(rows[0], column)} " + message, column, topic=message)
 
-        It is None if nothing settles it and no cell depends on it. The file's earlier parts count as evidence too.
-        """
-        against, assumed = self.findings.against.setdefault(name, {}), self.findings.assumed.setdefault(name, {})
-        for convention, row in evidence.against.items():
-            against.setdefault(convention, self._example(row, name))
-        left = [convention for convention in options if convention not in against]
-        if not left:
-            first, *_, last = sorted(against[convention] for convention in options)
-            fault = f"is not written like {first.text} ({self.place_word} {first.place}). Write them alike, or choose"
-            raise ValueError(f"{last.where}: {last.text} {fault} with {' or '.join(options.values())}")
-        guess = left[0] if len(left) == 1 else likely()
-        chosen = guess if guess in left else None
-        if evidence.doubtful is not None:
-            assumed.setdefault(chosen, self._example(evidence.doubtful, name))
-        for used, (_, where, cell) in assumed.items():
-            if used not in left:
-                reason = "the parts of the file do not agree" if used else "nothing in the file shows which"
-                ways = " or ".join(options[way] for way in options if used or way in left)
-                raise ValueError(f"{where}: {cell} can be read in several ways, and {reason}. Add {ways}")
-        if saved and chosen and chosen != saved and (evidence.against or evidence.doubtful is not None):
-            row = evidence.against.get(saved, evidence.doubtful or 0)
-            message = f"written differently from the training file, so the column is read as with {options[chosen]}"
-            self.note(np.array([row]), message, name)
-        return chosen
 
-    def _example(self, row: int, name: str) -> Example:
-        return Example(self.places[row], self.where(row, name), self.cell(row, name))
+class Batches(Generic[T]):
+    """A file's batches, which can be gone through many times. Looking at the first alone reads nothing twice.
 
-    def _likely_mark(self, name: str, saved: str | None) -> str | None:
-        """The decimal mark of a column whose own cells prove none."""
-        doubtful = self.column(name).mark_evidence.doubtful
-        if saved and doubtful is None:
-            return saved
-        # Where training settled the mark, only columns that had the same one then can show that it has changed.
-        trained = self.findings.trained_marks
-        shown = {mark for other, mark in self.top_marks().items() if not saved or trained.get(other) == saved}
-        if shown:
-            return shown.pop() if len(shown) == 1 else None
-        if saved or doubtful is None:
-            return saved
-        # Files with decimal commas have semicolons or tabs between their fields.
-        has_comma = "," in self.cell(doubtful, name)
-        return "." if self.separator == "," or (self.separator != ";" and not has_comma) else None
+    Args:
+        start: begins at the top of the file each time that it is called.
+        if_none: the error's message if it gives nothing.
+    """
 
-    def top_marks(self) -> dict[str, str]:
-        """The decimal mark of each column of numbers that proves one in the file's first rows."""
-        if self.findings.top_marks is None:
-            tops = {name: Column(cells[:SAMPLE_ROWS]) for name, cells in self.columns.items() if is_text(cells)}
-            self.findings.top_marks = {
-                name: mark
-                for name, top in tops.items()
-                for mark in MARKS
-                if top.mark_evidence.against.keys() == MARKS.keys() - {mark} and top.is_mostly_numbers()
-            }
-        return self.findings.top_marks
+    def __init__(self, start: Callable[[], Iterator[T]], if_none: str = "") -> None:
+        self._start = start
+        self._rest: Iterator[T] | None = start()
+        first = next(self._rest, None)
+        if first is None:
+            raise ValueError(if_none)
+        self.first: T = first
+        self._has_more = True
+
+    def __iter__(self) -> Iterator[T]:
+        yield self.first
+        if self._has_more:
+            rest, self._rest = self._rest or islice(self._start(), 1, None), None
+            second = next(rest, None)
+            self._has_more = second is not None
+            if second is not None:
+                yield second
+                del second  # so that its memory is free for the later ones
+                yield from rest
+
+
+def read(tables: Iterable[Table], schema: Schema) -> Iterator[Table]:
+    """A file's batches, to be read as the schema says. Nothing about one depends on another."""
+    return (table.with_schema(schema) for table in tables)
+
+
+def shown(cell: str) -> str:
+    """Shortened and quoted, for a message."""
+    cell = cell.strip()
+    return repr(cell if len(cell) <= LISTED else cell[:LISTED] + "…")
 
 
 def listed(names: Sequence[str], limit: int = LISTED) -> str:

@@ -12,7 +12,8 @@ import pyarrow as pa
 from scipy import sparse
 
 from torchgd.tables.read import files
-from torchgd.tables.read.table import Table, is_text
+from torchgd.tables.read.column import is_text
+from torchgd.tables.read.table import Table
 
 SUFFIX = ".pile"
 PILE_BYTES = 2**24
@@ -33,7 +34,7 @@ class Piles:
         self._random = np.random.default_rng(seed)
         self._names = (folder / f"{number}{SUFFIX}" for number in itertools.count())
         first = _packed(self._like)
-        size = first.nbytes * (1 if self._like.is_last else parts)
+        size = first.nbytes * max(1, parts)
         self._paths = self._deal(itertools.chain([first], map(_packed, tables)), size)
 
     def _deal(self, batches: Iterator[pa.RecordBatch], size: float) -> list[Path]:
@@ -70,10 +71,7 @@ class Piles:
             order = np.random.default_rng([self._seed, number]).permutation(len(pile)) if pieces > 1 else None
             count = min(pieces, len(pile))
             for piece in range(count):
-                table = self._unpacked(pile if order is None else pile.take(np.sort(order[piece::count])))
-                table.part = number * pieces + piece
-                table.is_last = path is self._paths[-1] and piece == count - 1
-                yield table
+                yield self._unpacked(pile if order is None else pile.take(np.sort(order[piece::count])))
 
     def _unpacked(self, batch: pa.RecordBatch) -> Table:
         like, matrix = self._like, None

@@ -16,8 +16,8 @@ from scipy import sparse
 from torchgd.matrix.arrays import Features, Indices, Targets, Vector, as_dense, row_view, sparse_view
 from torchgd.runtime.ranks import ALONE, Ranks
 from torchgd.tables.features.encoders import width_of
-from torchgd.tables.features.roles import Role
 from torchgd.tables.model.table_model import TableModel
+from torchgd.tables.read.schema import Role
 from torchgd.tables.train.examples import column_sums
 from torchgd.tables.train.sources import EncodedRows, Source
 

@@ -11,7 +11,7 @@ import numpy as np
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.notes import speaking_python
 from torchgd.tables.read.frames import table_of
-from torchgd.tables.read.layout import Reading
+from torchgd.tables.read.schema import Reading
 from torchgd.tables.read.table import Table
 from torchgd.tables.train.examples import Recipe
 from torchgd.tables.train.options import Learner, Split, Streaming, columns, reading

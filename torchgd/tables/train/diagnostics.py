@@ -6,10 +6,11 @@ import numpy as np
 
 from torchgd.matrix.arrays import Features, Indices, Targets, Vector, as_dense
 from torchgd.tables.features.encoders import Category, Number
-from torchgd.tables.features.roles import IDENTIFIER_NAME, Role
 from torchgd.tables.messages import option
 from torchgd.tables.model.table_model import TableModel
+from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import listed
+from torchgd.tables.sniff.roles import IDENTIFIER_NAME
 from torchgd.tables.train.sources import EncodedRows
 
 SAMPLE_ROWS, SAMPLE_CELLS = 20_000, 2_000_000

@@ -8,7 +8,7 @@ from typing import Any
 from torchgd.matrix.arrays import Features, Targets
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.notes import Notes
-from torchgd.tables.read.layout import Reading
+from torchgd.tables.read.schema import Reading
 from torchgd.tables.read.table import Table
 from torchgd.tables.scores.calibration import Calibration, in_turns
 from torchgd.tables.scores.scoring import ClassScore, RegressionScore, Score
@@ -49,8 +49,9 @@ class LabelledFile:
     def _encoded(
         self, model: TableModel, file: Path | Table, reading: Reading, notes: Notes
     ) -> Iterator[tuple[Features, Targets]]:
-        with notes.on_parts(iter([file]) if isinstance(file, Table) else model.read_parts(file, reading)) as tables:
-            for table in tables:
+        opened = [file] if isinstance(file, Table) else model.open(file, reading, labelled=True)
+        with notes.on(next(iter(opened))):
+            for table in model.read_parts(opened, labelled=True):
                 X, (y, rows) = model.matrix(table), model.target.read(table)
                 self.rows_read += len(table)
                 yield take(X, rows), y[rows]

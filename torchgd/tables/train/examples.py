@@ -1,7 +1,6 @@
 """A table made ready for training: its target, and what its other columns are."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,19 +11,18 @@ from torchgd.matrix.arrays import Features, Vector, row_view
 from torchgd.tables.features.encoders import Feature, width_of
 from torchgd.tables.features.encoding import encode
 from torchgd.tables.features.learning import learn_features
-from torchgd.tables.features.roles import FEW, Role, assign_roles
-from torchgd.tables.features.target import Census, Target
+from torchgd.tables.features.target import Target
 from torchgd.tables.model.table_model import TableModel
-from torchgd.tables.read.layout import Reading
-from torchgd.tables.read.libsvm import LABEL, has_long_values
-from torchgd.tables.read.reading import FILE
-from torchgd.tables.read.table import Rows, Table, listed
+from torchgd.tables.read.column import Rows
+from torchgd.tables.read.libsvm import has_long_values
+from torchgd.tables.read.schema import Reading, Role
+from torchgd.tables.read.table import Table
+from torchgd.tables.sniff.roles import EMPTY
+from torchgd.tables.sniff.training import sniff_training
 from torchgd.tables.train.options import Split
 
 MAX_WEIGHTS = 500_000_000  # features times classes
 SUMMED_ROWS = 2**14
-MANY_CODES, LONE_SHARE = 1000, 0.05  # numbers as classes are suspect beyond so many, or if this share occur once
-PLAIN_NUMBER = re.compile(r"[+-]?(0|[1-9]\d*)(\.\d*)?([eE][+-]?\d+)?", re.ASCII)  # with no padding of zeros
 
 
 @dataclass
@@ -47,41 +45,14 @@ class Examples:
 
     @classmethod
     def of(
-        cls,
-        table: Table,
-        target: str | None = None,
-        *,
-        regression: bool | None = None,
-        kinds: Mapping[str, str] | None = None,
-        spelling: str = "auto",
-        census: Census | None = None,
+        cls, tables: Table | Iterable[Table], target: str | None = None, spelling: str = "auto", **choices: Any
     ) -> Self:
-        """Find the target and every other column's role.
-
-        Args:
-            target: the column to predict. LIBSVM files and folders need none.
-            regression: None decides by the target's values.
-            kinds: "number", "category", "text" or "ignore", for columns whose role the user chose.
-            spelling: as for `distinct_values`.
-            census: of the file, if the table is a random sample of it.
-        """
-        table.is_training = True
-        column = target_column(table, target)
-        asked = {table.find(name): kind for name, kind in (kinds or {}).items()}.get(column)
-        if asked and regression is None:
-            regression = asked == "number"
-        learned = Target.learn(table, column, regression, spelling, census)
-        y, rows = learned.read(table)
-        if len(rows) < 2 and table.is_whole:
-            raise ValueError(f"{table.source} has one row to learn from, and at least two are needed")
-        sizes = np.zeros(0, np.int64)
-        if learned.classes:
-            sizes = learned.sizes(census) if census else np.bincount(y[rows])
-        examples = cls(table, learned, {}, y, rows, spelling, sizes)
-        if asked != "category":
-            examples._refuse_continuous_classes()
+        """The first of the tables, once `sniff_training` has decided from them all what the columns hold."""
+        tables = [tables] if isinstance(tables, Table) else tables
+        schema, found, roles, sizes = sniff_training(tables, target, spelling=spelling, **choices)
+        table = next(iter(tables)).with_schema(schema)
+        examples = cls(table, found, roles, *found.read(table), spelling, sizes)
         examples._note_lone_rows()
-        examples.roles = assign_roles(table, learned.column, kinds, census.rows if census else len(table))
         return examples
 
     @property
@@ -103,25 +74,11 @@ class Examples:
 
     def with_part(self, table: Table) -> Self:
         """Another part of the same file, read in the same way."""
-        table.is_training = True
+        table = table.with_schema(self.table.schema)
         y, rows = self.target.read(table)
         examples = replace(self, table=table, y=y, rows=rows)
         examples._note_lone_rows()
         return examples
-
-    def _refuse_continuous_classes(self) -> None:
-        """Codes are few, or are numbered in a run, or each have several rows. Measurements are none of those."""
-        classes = self.target.classes or []
-        repeated = len(classes) <= MANY_CODES and np.count_nonzero(self.sizes == 1) <= LONE_SHARE * len(classes)
-        if len(classes) <= FEW or repeated or not all(map(PLAIN_NUMBER.fullmatch, classes)):
-            return
-        values = np.array(classes, float)
-        if (values % 1).any() or np.ptp(values) > 2 * len(values):
-            raise ValueError(
-                f"{self.table.source}: the target {self.target.column!r} looks continuous, with {len(classes):,} "
-                f"different numbers from {values.min():g} to {values.max():g}, and this model predicts classes. Use "
-                "--model regression, or if they are classes, name the target with --category too"
-            )
 
     def _note_lone_rows(self) -> None:
         if (self.sizes == 1).any():
@@ -141,12 +98,15 @@ class Examples:
                 f"{self.table.source}: {width:,} features for each of {outputs:,} classes are more than the limit of "
                 f"{MAX_WEIGHTS:,} weights"
             )
-        return TableModel(features, self.target, None if self.table.header else self.table.filled_width())
+        if self.table.schema.has_header:
+            return TableModel(features, self.target, None)
+        filled = (place for place, name in enumerate(self.table.columns, 1) if self.roles.get(name) != EMPTY)
+        return TableModel(features, self.target, max(filled))  # separators at the lines' ends add no column
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that shapes a file's features and shards. Most fields are as for `Examples.of`.
+    """All that shapes a file's features and shards. Most fields are as for `sniff_training`.
 
     Attributes:
         calibration_only: another file gives the score, so the held-out rows serve only to calibrate probabilities.
@@ -166,19 +126,14 @@ class Recipe:
 
     def __post_init__(self) -> None:
         names = [self.target] if self.target else []
-        float32 = False if self.float64 else None if self.regression is None else not self.regression
+        float32 = None if self.regression is None else not self.regression
+        if self.float64:
+            float32 = False
         object.__setattr__(self, "reading", replace(self.reading, names=names, float32=float32))
 
-    def examples(self, table: Table, census: Census | None = None) -> Examples:
-        return Examples.of(
-            table, self.target, regression=self.regression, kinds=self.kinds, spelling=self.spelling, census=census
-        )
-
-
-def target_column(table: Table, target: str | None) -> str:
-    if target is None and table.matrix is None and table.place_word != FILE:
-        raise ValueError(f"name the column to predict with --target. {table.source} has {listed([*table.columns])}")
-    return table.find(target or LABEL)
+    def examples(self, tables: Table | Iterable[Table]) -> Examples:
+        choices = {"regression": self.regression, "kinds": self.kinds}
+        return Examples.of(tables, self.target, self.spelling, group=self.split.group, time=self.split.time, **choices)
 
 
 def take(matrix: Features, rows: Rows) -> Features:

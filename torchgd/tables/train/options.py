@@ -16,7 +16,7 @@ from torchgd.runtime.ranks import under_torchrun
 from torchgd.tables.messages import OptionError, joined, option
 
 if TYPE_CHECKING:
-    from torchgd.tables.read.layout import Reading
+    from torchgd.tables.read.schema import Reading
 
 
 class Kind(StrEnum):
@@ -193,7 +193,7 @@ def reading(
     sheet: Annotated[str | None, Option(help="A workbook's sheet.", show_default="the first with the columns")] = None,
     keep_totals: Annotated[bool, Option("--keep-totals", help="Take rows that look like totals for data.")] = False,
 ) -> "Reading":
-    from torchgd.tables.read.layout import Reading
+    from torchgd.tables.read.schema import Reading
 
     return Reading(encoding, separator, decimal, header, quotes, sheet, dates=dates, keep_totals=keep_totals)
 

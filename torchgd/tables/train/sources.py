@@ -11,13 +11,15 @@ from scipy import sparse
 
 from torchgd.matrix.arrays import Features, Indices, Targets, Vector, row_view
 from torchgd.runtime.ranks import ALONE, Ranks
-from torchgd.tables.features.roles import FEW, Role
 from torchgd.tables.features.target import Target
 from torchgd.tables.messages import option
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.notes import Notes
+from torchgd.tables.read.column import SAMPLE_ROWS, Rows
 from torchgd.tables.read.reading import read_table
-from torchgd.tables.read.table import SAMPLE_ROWS, Rows, Table
+from torchgd.tables.read.schema import Role
+from torchgd.tables.read.table import Table
+from torchgd.tables.sniff.roles import FEW
 from torchgd.tables.train.examples import Examples, Recipe, column_sums, take
 from torchgd.tables.train.splits import Folds, Splitter
 

@@ -7,16 +7,16 @@ each class gets its share. A split by time takes the latest rows instead. Folds 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from torchgd.matrix.arrays import Indices, Vector
 from torchgd.tables.features.encoders import Date, Number
-from torchgd.tables.features.learning import learn_features
-from torchgd.tables.features.roles import Role, assign_roles
+from torchgd.tables.features.learning import unscaled
 from torchgd.tables.messages import option
-from torchgd.tables.read.table import Rows
+from torchgd.tables.read.column import Rows
+from torchgd.tables.read.schema import Role
 from torchgd.tables.scores.calibration import CALIBRATION_ROWS
 from torchgd.tables.train import units
 from torchgd.tables.train.examples import Examples
@@ -275,11 +275,8 @@ class _Latest:
 
 def _time_reader(sample: Examples, column: str) -> Number:
     """The feature that reads the column as dates or numbers, whether or not the model uses it."""
-    role = sample.roles[column]
-    if role.kind not in ("number", "date"):
-        alone = replace(sample.table, columns={column: sample.table.columns[column]})
-        role = assign_roles(alone, "", None, len(alone))[column]
+    role = sample.table.schema.roles[column]
     if role.kind not in ("number", "date"):
         cell = sample.table.cell(sample.rows[0], column)
         raise ValueError(option("time") + f" needs a column of dates or numbers, and {column!r} holds {cell}")
-    return cast(Number, learn_features([(sample.table, sample.rows)], {column: role})[0])
+    return unscaled(column, role)

@@ -2,7 +2,10 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
@@ -10,14 +13,17 @@ from torchgd.solvers.linear import require_streamable
 from torchgd.solvers.linear_spec import LINEAR_MODELS
 from torchgd.tables.features.encoding import encode
 from torchgd.tables.features.learning import learn_features
-from torchgd.tables.features.roles import as_number, assign_roles
-from torchgd.tables.messages import OptionError
+from torchgd.tables.messages import OptionError, option
 from torchgd.tables.notes import Notes
 from torchgd.tables.read import files
-from torchgd.tables.read.parquet import is_parquet
-from torchgd.tables.read.reading import WORKBOOKS, read_parts
+from torchgd.tables.read.parquet import count_rows, is_parquet
+from torchgd.tables.read.reading import WORKBOOKS, open_file
 from torchgd.tables.read.table import Table
-from torchgd.tables.train.examples import Recipe, target_column
+from torchgd.tables.sniff.conventions import settle_conventions
+from torchgd.tables.sniff.roles import as_number, asked_role, find_role
+from torchgd.tables.sniff.samples import draw_samples
+from torchgd.tables.sniff.training import target_column
+from torchgd.tables.train.examples import Recipe
 from torchgd.tables.train.fitting import settings_of
 from torchgd.tables.train.limits import memory_left
 from torchgd.tables.train.options import LINEAR, Learner, Streaming
@@ -27,6 +33,7 @@ SMALL_FILE = 2**20  # bytes. Streaming a file as small would save nothing, unles
 MATRIX_COPIES = 4  # the whole table's features, the two sides of the split, the refit's, and the solver's
 PARSED_CELL = 12  # bytes: a number, and the index of its spelling
 TERMS = 100  # the most bytes of features that a byte of text gives, as runs of characters
+STREAM, CHECKPOINT = option("stream", True), option("checkpoint")
 
 
 def can_stream(data: Path | Table) -> bool:
@@ -37,22 +44,22 @@ def must_stream(data: Path | Table, recipe: Recipe, learner: Learner, streaming:
     """Raises at once if it must, and an option cannot go with that."""
     if streaming.is_asked_for:
         if not isinstance(data, Path):
-            raise OptionError("--stream and --checkpoint need a file, and this table is in memory already.")
-        _refuse_what_cannot_stream(learner, "--stream, which --checkpoint and torchrun imply")
+            raise OptionError(STREAM + " and " + CHECKPOINT + " need a file, and this table is in memory already.")
+        _refuse_what_cannot_stream(learner, STREAM + ", which " + CHECKPOINT + " and torchrun imply")
         if not data.exists():
             raise FileNotFoundError(f"{data} does not exist")
         if not can_stream(data):
             kind = "a workbook" if data.is_file() else "a folder of texts" if data.is_dir() else "a pipe or a device"
             raise ValueError(
                 f"{data} is {kind}, and only a CSV, TSV, LIBSVM or Parquet file can be streamed. Save it as one, or "
-                "train without --stream, --checkpoint and torchrun"
+                "train without " + STREAM + ", " + CHECKPOINT + " and torchrun"
             )
         return True
     if isinstance(data, Path) and can_stream(data) and _exceeds_memory(data, recipe):
         stream_unasked(data, learner, notes)
         return True
     if streaming.epochs or streaming.cache:
-        raise OptionError(f"--{'epochs' if streaming.epochs else 'cache'} is for --stream.")
+        raise OptionError(option("epochs" if streaming.epochs else "cache") + " is for " + STREAM + ".")
     return False
 
 
@@ -62,20 +69,21 @@ def stream_unasked(data: Path | Table, learner: Learner, notes: Notes) -> None:
 
 
 def _refuse_what_cannot_stream(learner: Learner, streaming: str) -> None:
-    remedies = {
-        f"--model {learner.model}": learner.model not in (None, *LINEAR) and f"Use {', '.join(LINEAR)}",
-        "--cv": learner.cv and "Give a finite --C, or --alpha",
-        "--C inf": math.inf == learner.C and "Give a finite --C",
-        "--l1-ratio": learner.l1_ratio and "Leave it out",
-    }
+    def refuse(choice: str, remedy: str) -> NoReturn:
+        raise OptionError(choice + " cannot go with " + streaming + ". " + remedy + ".")
+
+    if learner.model not in (None, *LINEAR):
+        refuse(option("model", learner.model), f"Use {', '.join(LINEAR)}")
+    if learner.cv:
+        refuse(option("cv", True), "Give a finite " + option("C") + ", or " + option("alpha"))
+    if math.inf == learner.C:
+        refuse(option("C", math.inf), "Give a finite " + option("C"))
+    if learner.l1_ratio:
+        refuse(option("l1_ratio"), "Leave it out")
     try:
-        if learner.model in (None, *LINEAR):
-            require_streamable(LINEAR_MODELS[learner.model or "regression"].objective(2), settings_of(learner))
+        require_streamable(LINEAR_MODELS[learner.model or "regression"].objective(2), settings_of(learner))
     except ValueError:
-        remedies[f"--solver {learner.solver}"] = "Use adagrad, sgd or sgdm, or leave it out"
-    for option, remedy in remedies.items():
-        if remedy:
-            raise OptionError(f"{option} cannot go with {streaming}. {remedy}.")
+        refuse(option("solver", learner.solver), "Use adagrad, sgd or sgdm, or leave it out")
 
 
 def _text_bytes(path: Path) -> float:
@@ -89,24 +97,36 @@ def _text_bytes(path: Path) -> float:
 def _exceeds_memory(path: Path, recipe: Recipe) -> bool:
     """Judged by what the file's first part takes as a table and as features."""
     left, parquet = memory_left() - RESERVE, is_parquet(path)
-    with suppress(ValueError, OSError, EOFError):  # a fault in the file is for its real reading to report
+    with suppress(ValueError, OSError, *files.DAMAGE):  # a fault in the file is for its real reading to report
         if not parquet and _text_bytes(path) < max(SMALL_FILE, left / TERMS):
             return False
-        table = next(read_parts(path, recipe.reading))
-        if table.is_last:
+        table, *others = islice(open_file(path, recipe.reading), 2)
+        if not others:
             return False
-        target = target_column(table, recipe.target)
-        features = learn_features(
-            [(table, np.arange(len(table)))], assign_roles(table, target, recipe.kinds, len(table))
-        )
-        classes = recipe.regression is False or not as_number(table, target)  # whose features are float32
-        X = encode(features, table, np.float32 if classes else np.float64)
-        held = sum(column.nbytes + PARSED_CELL * len(table) for column in table.columns.values())
-        copies = MATRIX_COPIES + (table.matrix is not None)
-        held += copies * (X.nbytes if isinstance(X, np.ndarray) else X.data.nbytes + X.indices.nbytes)
+        size = _bytes_in_training(table, recipe)
         if parquet:
-            from pyarrow.dataset import dataset
-
-            return held * dataset(path, format="parquet").count_rows() / len(table) > left
-        return (1 + held / files.PART_BYTES) * _text_bytes(path) > left
+            return size * count_rows(path) / len(table) > left
+        return (1 + size / files.PART_BYTES) * _text_bytes(path) > left
     return False
+
+
+def _bytes_in_training(table: Table, recipe: Recipe) -> int:
+    """The first rows of a sorted file may have one class, so they are not sniffed as a whole file would be."""
+    target = target_column(table, recipe.target)
+    samples = draw_samples([table], list(table.columns))
+    asked = {table.find(name): kind for name, kind in recipe.kinds.items() if name not in table.schema.vectors}
+    table.parse_numbers(table.columns)
+    roles = {
+        name: asked_role(sample, asked[name]) if name in asked else find_role(sample, alone=len(samples) <= 2)
+        for name, sample in samples.items()
+        if name != target
+    }
+    roles = settle_conventions([table], roles, is_training=True)
+    table = table.with_schema(replace(table.schema, roles=roles))
+    has_classes = recipe.regression is False or not as_number(samples[target])
+    X = encode(
+        learn_features([(table, np.arange(len(table)))], roles), table, np.float32 if has_classes else np.float64
+    )
+    matrix_bytes = X.nbytes if isinstance(X, np.ndarray) else X.data.nbytes + X.indices.nbytes
+    copies = MATRIX_COPIES if table.matrix is None else MATRIX_COPIES + 1
+    return copies * matrix_bytes + sum(cells.nbytes + PARSED_CELL * len(table) for cells in table.columns.values())

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from torchgd.matrix.arrays import Indices, Vector
-from torchgd.tables.features.roles import FEW
+from torchgd.tables.sniff.roles import FEW
+from torchgd.tables.sniff.samples import scrambled
 from torchgd.tables.train.examples import Examples, row_blocks
 
 Hashes: TypeAlias = NDArray[np.uint64]
@@ -26,14 +27,6 @@ TARGET_BITS = 20  # an entry is one integer, which is quick to sort: the key's h
 MOST_ENTRIES = 2**18  # kept from a file's earlier parts
 CHANCE_RATIO = 10  # copies disagree in their target under a tenth as often as chance would have it
 COMMON_SHARE, COMMON_COUNT = 0.01, 10  # a row that occurs more often than both was not copied, but is common
-
-
-def scrambled(numbers: Hashes) -> Hashes:
-    """SplitMix64's mixing function, after which similar numbers are unrelated."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        numbers = numbers ^ (numbers >> shift)
-        numbers *= factor
-    return numbers
 
 
 def fractions(hashes: Hashes) -> Vector:
@@ -79,7 +72,7 @@ def _input_hashes(examples: Examples) -> Iterator[Hashes]:
         yield _matrix_hashes(table.matrix)
     for name, role in examples.roles.items():
         if role.kind == "number":
-            yield _bits(table.numbers(name, role.unit, None, role.unit_rule).values)
+            yield _bits(table.numbers(name).values)
         elif role.kind == "date":
             yield _bits(table.dates(name).values)
         elif role.kind != "ignore":
