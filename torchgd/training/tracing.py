@@ -164,13 +164,16 @@ class Tracer:
         """The stand-in for an attribute. Finding it runs no property, since that could do anything."""
         if name == "training":
             raise Untraceable("depends on the training mode")
-        value = inspect.getattr_static(module, name, _MISSING)
-        if isinstance(module, nn.Module):
-            if value is _MISSING:
-                value = nn.Module.__getattr__(module, name)  # a parameter, a buffer or a submodule
-            elif isinstance(value, FunctionType) and name not in vars(module):
-                return _TracedFunction(partial(self._confined(value), self.stand_in(module, "self")))
-        return self.stand_in(value, name)
+        if isinstance(module, ModuleType):
+            return self.stand_in(vars(module).get(name, _MISSING), name)
+        of_class = next((vars(base)[name] for base in type(module).__mro__ if name in vars(base)), _MISSING)
+        if name in vars(module) and not inspect.isdatadescriptor(of_class):
+            return self.stand_in(vars(module)[name], name)
+        if of_class is _MISSING:
+            return self.stand_in(nn.Module.__getattr__(module, name), name)  # a parameter, a buffer or a submodule
+        if isinstance(of_class, FunctionType):
+            return _TracedFunction(partial(self._confined(of_class), self.stand_in(module, "self")))
+        return self.stand_in(of_class, name)
 
     def stand_in(self, value: object, name: str) -> object:
         """The same value always gets the same one, so that `layer is self.layers[-1]` means what it did."""
