@@ -113,7 +113,7 @@ def test_every_engine_takes_torchs_steps(kind, data, seed):
     X, y, loss = 2 * uniform(ROWS, 2, 3) - 1, make_y(outputs), make_loss(outputs)
     loss.reduction = data.draw(st.sampled_from(["mean", "sum"]))
     start = drawn_chain(data.draw, outputs, log_softmax=kind == "nll")
-    rule = data.draw(st.sampled_from([name for name in RULES if hasattr(optim, name)]))
+    rule = data.draw(st.sampled_from(list(RULES)))
     options = {"lr": 0.01, "weight_decay": 0.01, **RULES[rule]}
     batch_size = data.draw(st.sampled_from([4, 1, 16, ROWS]))
     clip_norm = data.draw(st.sampled_from([None, 0.3]))
@@ -130,3 +130,18 @@ def test_every_engine_takes_torchs_steps(kind, data, seed):
         assert history.engine == engine
         assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=tolerance)
         assert history.loss == pytest.approx(losses, rel=tolerance, abs=tolerance)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.parametrize("kind", [kind for kind in LOSSES if kind != "nll"])
+def test_a_card_takes_the_same_steps(kind, hidden):
+    make_loss, make_y, sizes = LOSSES[kind]
+    outputs = min(3, max(sizes))
+    X, y, loss = uniform(ROWS, 6), make_y(outputs), make_loss(outputs)
+    expected = nn.Sequential(*([nn.Linear(6, 6), nn.GELU()] if hidden else []), nn.Linear(6, outputs)).double()
+    model = deepcopy(expected).to("cuda")
+    by_hand(expected, torch.optim.SGD(expected.parameters(), 0.1), loss, X, y, 16, clip_norm=None)
+    history = fit(model, optim.SGD(model.parameters(), 0.1), X, y, EPOCHS, 16, loss=loss.to("cuda"))
+    assert history.engine != "autograd", history.engine_reason
+    assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-9, check_device=False)

@@ -187,7 +187,7 @@ def test_a_network_on_datasets_with_validation_and_accuracy():
 def test_a_loader_keeps_its_own_batches(batching):
     loader, model = DataLoader(TensorDataset(*rows("classes", 3)), **batching), nn.Linear(5, 3).double()
     state, history = fitted(model, loader, loss=F.cross_entropy)
-    assert (history.steps, history.engine) == (2 * len(loader), "fused")
+    assert (history.steps, history.engine) == (2 * len(loader), "fused" if "batch_size" in batching else "eager")
     assert_close(state, by_hand(model, F.cross_entropy, list(loader)))
 
 
@@ -203,7 +203,7 @@ def test_a_hook_that_a_callback_adds_is_obeyed():
 def test_a_checkpoint_resumes_exactly_and_knows_its_loss(tmp_path):
     data, model, file = rows("numbers", 3), nn.Linear(5, 3), {"checkpoint": tmp_path / "fit", "resume": True}
     fitted(model, *data, loss=F.mse_loss, epochs=1, **file)
-    resumed = fitted(model, *data, loss=F.mse_loss, **file)
+    resumed = fitted(model, *data, loss=nn.MSELoss(), **file)
     assert_close(resumed[0], fitted(model, *data, loss=F.mse_loss)[0], rtol=0, atol=0)
     with pytest.raises(ValueError, match=r"loss is .*l1_loss"):
         fitted(model, *data, loss=F.l1_loss, **file)

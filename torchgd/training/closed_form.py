@@ -91,7 +91,7 @@ def recognise(criterion: Criterion, rows: TensorRows) -> Recognised | str:
     if isinstance(chain, str):
         return chain
     if criterion.function:
-        loss = read_loss(criterion.function)
+        loss = read_loss(criterion.function, chain)
         return loss if isinstance(loss, str) else Recognised(chain, loss)
     if not isinstance(model, ScoringModel):
         return f"{type(model).__name__}.loss cannot be read; pass one of torch's losses as loss="

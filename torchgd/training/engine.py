@@ -76,6 +76,8 @@ class Engine:
         self._form, self._fused = form, None
         if task.engine == "eager":
             self.reason = "engine='eager' was asked for"
+        elif task.engine == "auto" and task.single_steps and not task.rows.X.is_sparse_csr:
+            self.reason = "the batches come one at a time, and setting up a compiled loop takes longer than a step"
         elif isinstance(epoch := compiled_epoch(task, form, self._workspaces), str):
             self.reason = epoch
         else:

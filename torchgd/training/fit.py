@@ -27,7 +27,7 @@ from torchgd.training.modes import training_mode
 from torchgd.training.rates import search_rate
 from torchgd.training.settings import fit_settings, require_agreement
 from torchgd.training.snapshots import Average, held_parameters, trained_parameters
-from torchgd.training.sources import InMemory, ReadOptions, open_source
+from torchgd.training.sources import InMemory, Iterated, ReadOptions, open_source
 from torchgd.training.sources.datasets import default_batch_size, validation_rows
 from torchgd.training.task import Task, check_optimizer
 from torchgd.training.trainer import Trainer, current_lr
@@ -121,7 +121,8 @@ def fit(
     with closing(source):
         source.scale_weights(criterion.mean, ranks)
         passes = epochs if isinstance(source, InMemory) else 1
-        task = Task(criterion, optimizer, source.sample, source.batch_size, passes, engine, clip_norm)
+        single_steps = isinstance(source, Iterated) and batch_size is None
+        task = Task(criterion, optimizer, source.sample, source.batch_size, passes, engine, clip_norm, single_steps)
         with ranks.together():
             chosen = Engine(task, scheduler if per_step else None)
             held_out = None if validation is None else validation_rows(model, validation)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torchgd.formulas.activations import Activation
 from torchgd.formulas.loss_options import ABSOLUTE
 from torchgd.formulas.losses import Loss
+from torchgd.formulas.operations import evaluate
 from torchgd.nn import LinearModel
 from torchgd.nn.backpropagation import ForwardPass, forward_pass
 from torchgd.nn.inputs import Data, as_tensor, squared_lengths, targets_of
@@ -83,19 +84,20 @@ class GradientReport:
 def gradcheck(model: nn.Module, X: Data, y: Data, *, loss: LossFunction | None = None, seed: int = 0) -> GradientReport:
     """Compare the closed-form gradient, and the fused kernel's, with autograd and central differences.
 
-    The check runs in float64 on a copy of the model and at most 128 of the rows: at the model's own weights, and at
-    random ones that put rows on both sides of the margin, since at zero weights every hinge is active. Central
-    differences mean nothing at a kink, of the loss or of a ReLU, so their comparison leaves out the rows on one.
+        The check runs in float64 on a copy of the model and at most 128 of the rows: at the model's own weights, and at
+        random ones that put rows on both sides of the margin, since at zero weights every hinge is active. Central
+        differences mean nothing at a kink, of the loss or of a ReLU, so their comparison leaves out the rows on one.
 
-    Args:
-        model: a module with `loss(X, y)` and `gradient(X, y)`; or with `loss`, any chain that `fit` can fuse.
-        loss: as for `fit`.
-        seed: of the rows, the random weights and the probes.
+        Args:
+            model: a module with `loss(X, y)` and `gradient(X, y)`; or with `loss`, any chain that `fit` can fuse.
+            loss: as for `fit`.
+            seed: of the rows, the random weights and the probes.
 
-    Example:
-        >>> from torchgd.nn import LinearSVM
-        >>> gradcheck(LinearSVM(1), [[1.0], [2.0], [6.0], [8.0]], [0, 0, 1, 1]).ok
-        True
+        Example:
+            >>> from torchgd.formulas.operations import evaluate
+    from torchgd.nn import LinearSVM
+            >>> gradcheck(LinearSVM(1), [[1.0], [2.0], [6.0], [8.0]], [0, 0, 1, 1]).ok
+            True
     """
     if loss is None and not callable(getattr(model, "gradient", None)):
         raise TypeError(f"{type(model).__name__} needs a method gradient(X, y) to be checked, or else pass loss=.")
@@ -267,7 +269,8 @@ def _on_a_kink(layers: _Layers) -> Tensor:
     loss, targets, beyond = layers.loss, layers.targets, layers.beyond_margin
     if loss.tied and not loss.curvature:  # its kinks are where two outputs tie
         tilt = clearance * torch.arange(scores.shape[1], device=scores.device)
-        near = (loss.slope(scores + tilt, targets) - loss.slope(scores - tilt, targets)).abs() >= 0.5
+        above, below = (evaluate(loss.slope, scores + shift, targets) for shift in (tilt, -tilt))
+        near = (above - below).abs() >= 0.5
     elif beyond is not None:
         near = beyond.abs() <= clearance
     elif loss is ABSOLUTE:

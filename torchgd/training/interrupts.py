@@ -28,7 +28,8 @@ class InterruptGuard:
     """A context that defers Ctrl-C until its end, provided that `installed` is active."""
 
     def __init__(self) -> None:
-        self._deferring, self._pending = False, False
+        self._deferring = False
+        self._pending = False  # a signal came while it was deferred
         self._handler: Any = None
 
     def __enter__(self) -> None:

@@ -44,9 +44,10 @@ def _require_sound_indices(X: Tensor) -> None:
 
 
 def _like(data: Data, name: str, parameter: Tensor) -> Tensor:
+    """On the parameter's device and, unless they are whole numbers such as tokens, in its dtype."""
     tensor = as_tensor(data, name)
-    cast = tensor.is_floating_point() and parameter.is_floating_point()
-    return tensor.to(parameter.device, parameter.dtype if cast else tensor.dtype)
+    both_floating = tensor.is_floating_point() and parameter.is_floating_point()
+    return tensor.to(parameter.device, parameter.dtype if both_floating else tensor.dtype)
 
 
 def cut(rows: int, batch_size: int, epochs: int = 1, order: Tensor | None = None) -> Batches:
@@ -109,7 +110,8 @@ class TensorRows:
 
     def batches(self, steps: Batches) -> Iterator["TensorRows"]:
         """Each step's rows. No batch waits for the device."""
-        order, runs = steps.order, map(slice, steps.starts.tolist(), (steps.starts + steps.sizes).tolist())
+        order = steps.order
+        runs = map(slice, steps.starts.tolist(), (steps.starts + steps.sizes).tolist())
         if not self.X.is_sparse_csr:
             yield from (self[run if order is None else order[run]] for run in runs)
             return

@@ -41,16 +41,21 @@ def _without_addresses(text: str) -> str:
     return re.sub(r" at 0x\w+", "", text)
 
 
+def _public_attributes(loss: nn.Module) -> dict[str, object]:
+    return {name: value for name, value in vars(loss).items() if not name.startswith("_")}
+
+
 def _has_default_options(loss: nn.Module) -> bool:
-    options = {name: value for name, value in vars(type(loss)()).items() if not name.startswith("_")}
-    return not loss.state_dict() and all(getattr(loss, name) == value for name, value in options.items())
+    defaults = _public_attributes(type(loss)())
+    del defaults["training"]
+    return not loss.state_dict() and all(getattr(loss, name) == value for name, value in defaults.items())
 
 
 def _loss_setting(loss: object) -> object:
     if isinstance(loss, nn.Module):
         if type(loss) in _SAME_AS_FUNCTIONS and not has_hooks(loss) and _has_default_options(loss):
             return _loss_setting(bare_function(loss))
-        return _described(loss, {**{k: v for k, v in vars(loss).items() if not k.startswith("_")}, **loss.state_dict()})
+        return _described(loss, _public_attributes(loss) | loss.state_dict())
     return loss and _without_addresses(repr(loss))
 
 

@@ -69,7 +69,9 @@ class LossPlateau(Patient):
 
     def holds(self, run: Run) -> bool:
         steps = run.step_losses
-        smoothing = self.smoothing or (1 / len(steps) if run.batch_size == 1 else None)
+        smoothing = self.smoothing
+        if smoothing is None and run.batch_size == 1:
+            smoothing = 1 / len(steps)
         if smoothing is None:
             self.watched.append(run.history.loss[-1])
         else:
@@ -125,7 +127,8 @@ class EarlyStopping(Patient):
             raise ValueError(f"monitor must be 'loss' or 'accuracy', not {self.monitor!r}.")
         if run.validation is None:
             raise ValueError("EarlyStopping needs fit(validation=(X, y)).")
-        self._best, self._to_beat = inf, inf
+        self._best = inf  # the score of the weights that are kept
+        self._to_beat = inf  # what the next improvement must be under
         self._kept: tuple[int, list[torch.Tensor]] | None = None
 
     def holds(self, run: Run) -> bool:
@@ -136,7 +139,8 @@ class EarlyStopping(Patient):
             )
         score = history.validation_loss[-1] if self.monitor == "loss" else -history.validation_accuracy[-1]
         if score < self._best:
-            self._best, self._kept = score, (history.epochs, Snapshot(run.model).values)
+            self._best = score
+            self._kept = history.epochs, Snapshot(run.model).values
         improved = score < self._to_beat
         if improved:
             self._to_beat = score - self.tol

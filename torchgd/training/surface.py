@@ -33,8 +33,10 @@ class LossSurface:
 
     def __init__(self, model: LinearModel, X: Data, y: Data, reduction: str = "mean") -> None:
         check_reduction(reduction)
-        self.dimensions, rows = len(point_of(model)), checked_rows(model, X, y)
-        self._X, self._targets = rows.X.double(), model.labels(rows.y, len(rows)).double()
+        self.dimensions = len(point_of(model))
+        rows = checked_rows(model, X, y)
+        self._X = rows.X.double()
+        self._targets = model.labels(rows.y, len(rows)).double()
         self._loss, self._divisor = model.objective.value, len(rows) if reduction == "mean" else 1
 
     def __call__(self, points: Data) -> Tensor:

@@ -23,6 +23,7 @@ class Task(NamedTuple):
         passes: about how often they will be passed over, which tells a back end whether packing them pays.
         engine: the one that was asked for.
         clip_norm: the limit on the norm of each step's whole gradient, as in `torch.nn.utils.clip_grad_norm_`.
+        single_steps: the rows come one batch at a time.
     """
 
     criterion: Criterion
@@ -32,6 +33,7 @@ class Task(NamedTuple):
     passes: float = 1
     engine: str = "auto"
     clip_norm: float | None = None
+    single_steps: bool = False
 
     @property
     def model(self) -> nn.Module:

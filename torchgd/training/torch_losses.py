@@ -151,7 +151,7 @@ def _option_names(function: LossFunction) -> list[str]:
     return list(inspect.signature((_OF_CLASSES | _ELEMENTWISE)[function]).parameters)[2:]
 
 
-def read_loss(loss: LossFunction) -> TorchLoss | str:
+def read_loss(loss: LossFunction, chain: Chain) -> TorchLoss | str:
     """A function, a `partial` of one or a module, with its options as they are now; or why it has no formula."""
     function = bare_function(loss)
     if not any(function is known for known in _FORMS) or (isinstance(loss, partial) and loss.args):
@@ -170,5 +170,8 @@ def read_loss(loss: LossFunction) -> TorchLoss | str:
         if isinstance(value, Tensor):
             if value.requires_grad:
                 return f"the loss's {name} needs a gradient"
+            like = chain.layers[-1].weight
+            if function in _OF_CLASSES and (value.dtype, value.device) != (like.dtype, like.device):
+                return f"the loss's {name} has another dtype or device than the model"  # which torch refuses
             options[name] = value.tolist()
     return TorchLoss(function, options)

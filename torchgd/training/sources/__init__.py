@@ -14,7 +14,7 @@ from torchgd.training.sources.mapped import MemoryMapped, is_large_map
 from torchgd.training.sources.memory import InMemory
 from torchgd.training.sources.shards import Sharded, Shards
 
-__all__ = ["Chunk", "InMemory", "ReadOptions", "Shards", "Source", "open_source"]
+__all__ = ["Chunk", "InMemory", "Iterated", "ReadOptions", "Shards", "Source", "open_source"]
 
 
 def open_source(options: ReadOptions, X: Data, y: Data, sample_weight: Data) -> Source:
