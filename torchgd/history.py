@@ -301,7 +301,7 @@ CallbackLike: TypeAlias = Callback | Callable[[Run], object]
 Callbacks: TypeAlias = CallbackLike | Iterable[CallbackLike] | None
 
 
-def _listed(given: Callbacks) -> list[CallbackLike]:
+def _listed(given: Callbacks) -> list[Any]:
     if given is None:
         return []
     items = list(given) if isinstance(given, Iterable) else [given]

@@ -6,7 +6,7 @@ from fractions import Fraction
 from math import ceil
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchgd.backends.operands import Batches
 from torchgd.backends.precision import working_dtype
@@ -45,11 +45,15 @@ def _are_alike(model: LinearModel, task: Task, ranks: Ranks) -> bool:
     return between <= UNLIKE * within * (1 - 1 / ranks.size)
 
 
+def fixed_interval(model: nn.Module, sync_every: int | None) -> int | None:
+    """Steps between exchanges, unless the data decides. The mean of two good networks need not be one."""
+    return sync_every or (None if isinstance(model, LinearModel) else 1)
+
+
 def default_interval(task: Task, size: int | None, ranks: Ranks) -> int:
     """Steps between exchanges: rarely enough to cost little, unless the ranks' weights would drift apart."""
     model, rows = task.model, task.rows
-    if not isinstance(model, LinearModel):
-        return 1  # the mean of two good networks need not be one
+    assert isinstance(model, LinearModel)
     sparse = rows.X.is_sparse_csr
     products = task.batch_size * (rows.entries / len(rows) + 8) * max(model.out_features, 8 if sparse else 4)
     step = products * (SPARSE_PRODUCT_COST if sparse else DENSE_PRODUCT_COST)
@@ -78,7 +82,7 @@ class RankAveraging:
         own = [*tensors_of(task.model), *trained_parameters(task.optimizer)]
         tensors = [tensor.detach() for tensor in dict.fromkeys(own)]
         assign(tensors, ranks.first([tensor.cpu() for tensor in tensors]))
-        self.interval = interval or default_interval(task, size, ranks)
+        self.interval = fixed_interval(task.model, interval) or default_interval(task, size, ranks)
         self.shared: list[tuple[int, str]] = []
         # A mean over a smaller batch gives each row more weight, so a rank counts by its batch's size.
         sizes = ranks.gather(task.batch_size if task.criterion.mean else 1)

@@ -4,9 +4,10 @@ A linear model is the chain of one layer. Every model is read in the same way, b
 `Sequential` that calls each layer, whose own `forward` calls one of the functions that are recorded here.
 """
 
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from math import prod
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -89,8 +90,8 @@ class _Batch(Opaque):
         chain.output_shape = row_shape
         return _Batch(chain)
 
-    def reshape(self, *shape: object) -> "_Batch":
-        rows, *sizes = shape[0] if isinstance(shape[0], tuple | list) else shape
+    def reshape(self, *shape: int | Sequence[int]) -> "_Batch":
+        rows, *sizes = shape[0] if isinstance(shape[0], tuple | list) else cast(Sequence[int], shape)
         row_shape = [int(size) for size in sizes]
         if rows is _ROWS and -1 in row_shape:
             row_shape[row_shape.index(-1)] = prod(self._chain.output_shape) // -prod(row_shape)
@@ -165,7 +166,7 @@ class _Batch(Opaque):
 
 
 def _length(value: _Batch | Sized) -> object:
-    return _ROWS if type(value) is _Batch else len(value)  # type: ignore[arg-type]
+    return _ROWS if type(value) is _Batch else len(value)
 
 
 _OPERATIONS: dict[Function, Function] = {

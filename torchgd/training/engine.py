@@ -77,7 +77,7 @@ class Engine:
         if task.engine == "eager":
             self.reason = "engine='eager' was asked for"
         elif task.engine == "auto" and task.single_steps and not task.rows.X.is_sparse_csr:
-            self.reason = "the batches come one at a time, and setting up a compiled loop takes longer than a step"
+            self.reason = "the steps come one at a time, and setting up a compiled loop takes longer than a step"
         elif isinstance(epoch := compiled_epoch(task, form, self._workspaces), str):
             self.reason = epoch
         else:

@@ -17,6 +17,7 @@ from torchgd.formulas.losses import CollapsedWeightsWarning
 from torchgd.history import Callback, Clock, History, Run, StoppingRule, as_callbacks
 from torchgd.nn.inputs import Data
 from torchgd.runtime.ranks import ALONE, joined
+from torchgd.training.averaging import fixed_interval
 from torchgd.training.checkpoint import Checkpoint
 from torchgd.training.criterion import Criterion, LossFunction
 from torchgd.training.divergence import DivergenceError, has_collapsed, is_plain_hinge
@@ -121,7 +122,8 @@ def fit(
     with closing(source):
         source.scale_weights(criterion.mean, ranks)
         passes = epochs if isinstance(source, InMemory) else 1
-        single_steps = isinstance(source, Iterated) and batch_size is None
+        exchanges_each_step = ranks.size > 1 and fixed_interval(model, sync_every) == 1
+        single_steps = exchanges_each_step or (isinstance(source, Iterated) and batch_size is None)
         task = Task(criterion, optimizer, source.sample, source.batch_size, passes, engine, clip_norm, single_steps)
         with ranks.together():
             chosen = Engine(task, scheduler if per_step else None)

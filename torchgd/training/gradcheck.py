@@ -94,8 +94,7 @@ def gradcheck(model: nn.Module, X: Data, y: Data, *, loss: LossFunction | None =
             seed: of the rows, the random weights and the probes.
 
         Example:
-            >>> from torchgd.formulas.operations import evaluate
-    from torchgd.nn import LinearSVM
+            >>> from torchgd.nn import LinearSVM
             >>> gradcheck(LinearSVM(1), [[1.0], [2.0], [6.0], [8.0]], [0, 0, 1, 1]).ok
             True
     """

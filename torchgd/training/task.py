@@ -23,7 +23,7 @@ class Task(NamedTuple):
         passes: about how often they will be passed over, which tells a back end whether packing them pays.
         engine: the one that was asked for.
         clip_norm: the limit on the norm of each step's whole gradient, as in `torch.nn.utils.clip_grad_norm_`.
-        single_steps: the rows come one batch at a time.
+        single_steps: the engine gets one step at a time, since each chunk is a batch or ranks average after each.
     """
 
     criterion: Criterion

@@ -48,6 +48,8 @@ class Opaque:
         raise Untraceable("branches on a value that may change")
 
     def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):  # as `inspect` asks for
+            raise AttributeError(name)
         raise Untraceable(f"uses {name}")
 
 
