@@ -12,7 +12,7 @@ import numpy as np
 from torchgd.backends.cpu.labels import prefetch_labels
 from torchgd.backends.cpu.records import Block, Layer
 from torchgd.backends.cpu.tiles import Tile, dot_products, masked_strides, tiles
-from torchgd.runtime.jit.simd import REGISTERS, Value, Variable, loop, register_lanes, strides, when
+from torchgd.runtime.jit.simd import REGISTERS, Pointer, Value, Variable, loop, register_lanes, strides, when
 
 TILE_ROWS, TILE_OUTPUTS, TILE_VECTORS = 4, 3, 4
 SCORED_OUTPUTS = REGISTERS // TILE_ROWS * 3 // 4  # in a tile of scores, whose sums take ¾ of the registers
@@ -25,6 +25,22 @@ def _cached_weights(layer: Layer, span: int) -> Iterator[tuple[Value, Value, Val
     for start in loop(0, layer.features, span):
         for output in loop(0, layer.width, CACHED_OUTPUTS):
             yield start, (start + span).at_most(layer.features), output, (output + CACHED_OUTPUTS).at_most(layer.width)
+
+
+def _output_tiles(first: Value, stop: Value, coming: list[Pointer]) -> Iterator[tuple[Value, int, list[Pointer]]]:
+    """Cover a range of outputs in tiles. Yields a tile's first output, its width, and the rows that it prefetches.
+
+    Each tile fetches one of the coming rows, so that memory is busy all the time, and the last makes sure of them all.
+    """
+    whole_tiles = (stop - first - 1) // SCORED_OUTPUTS
+    for number in loop(0, whole_tiles):
+        address = coming[-1].address
+        for r, row in enumerate(coming[:-1]):
+            address = (number == r).choose(row.address, address)
+        yield first + number * SCORED_OUTPUTS, SCORED_OUTPUTS, [address.pointer(coming[0].dtype)]
+    last = first + whole_tiles * SCORED_OUTPUTS
+    for _, wide in tiles(stop - last, SCORED_OUTPUTS):
+        yield last, wide, coming
 
 
 def score(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
@@ -42,10 +58,9 @@ def score(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
                 prefetch_labels(layer, block.rows[i + r])
                 # Further on, a first line alone, to have its page's address translated.
                 (layer.dense_row(block.upcoming(i + r + 3 * ahead)) + start).prefetch(level=2)
-            for offset, wide in tiles(last_output - first_output, SCORED_OUTPUTS):
-                output = first_output + offset
+            for output, wide, fetched in _output_tiles(first_output, last_output, coming):
                 weights = [layer.weight + (output + c) * layer.weight_stride for c in range(wide)]
-                for c, products in enumerate(dot_products(rows, weights, start, stop, coming)):
+                for c, products in enumerate(dot_products(rows, weights, start, stop, fetched)):
                     for r in range(tall):
                         (layer.scores_of(i + r) + output + c).add(products.lane(r), afresh=start == 0)
 

@@ -2,6 +2,9 @@
 
 A part posts them in a mailbox of its own, the parts meet, and then each collects what it needs. A mailbox has two
 halves, which are written after even and after odd numbers of meetings, so that none is written while it is read.
+
+Between cores that share no cache, a line takes as long as from memory. So a message has no gaps, and all its lines
+are asked for before any is used.
 """
 
 from collections.abc import Iterator
@@ -15,35 +18,36 @@ from torchgd.runtime.jit.simd import LINE_BYTES, Pointer, Value, loop, register_
 
 
 class Transfer(NamedTuple):
-    """Some columns of a part's own scores, and where they lie in a mailbox."""
+    """Some columns of a part's own scores, and the message that holds them, row after row."""
 
-    columns: Word
+    columns: Word  # whole vectors
     own: Reals
-    mailbox: Reals
-    pitch: Word  # of both
+    pitch: Word
+    message: Reals  # in the mailbox's first half
     half: Word  # elements from one half of the mailbox to the other
     adds: Word = 0  # whether what is collected adds to the part's own, or replaces them
 
 
-def _places(transfer: Transfer, block: Block, meetings: Value, step: int) -> Iterator[tuple[Pointer, Pointer]]:
-    """Places in the part's own scores, so far apart, each with its place in the mailbox."""
-    mailbox = transfer.mailbox + (meetings & 1) * transfer.half
-    for column in loop(0, transfer.columns, step):
-        for i in loop(0, block.size):
-            yield transfer.own + i * transfer.pitch + column, mailbox + i * transfer.pitch + column
+def _vectors(transfer: Transfer, block: Block, posting: bool) -> Iterator[tuple[Pointer, Pointer]]:
+    """The place of each vector in the part's own scores, and in the message."""
+    meetings, dtype = block.meetings if posting else block.meetings - 1, transfer.own.dtype
+    message = transfer.message + (meetings & 1) * transfer.half
+    for at in loop(0, block.size * transfer.columns, LINE_BYTES // dtype.itemsize):
+        (message + at).prefetch(write=posting)
+    for i in loop(0, block.size):
+        for column in loop(0, transfer.columns, register_lanes(dtype)):
+            yield transfer.own + i * transfer.pitch + column, message + i * transfer.columns + column
 
 
 def post(dtype: np.dtype, transfer_at: Value, block_at: Value) -> None:
     """Before a meeting: copy the columns to the mailbox."""
-    transfer, block, lanes = transfer_at.read(Transfer, dtype=dtype), block_at.read(Block), register_lanes(dtype)
-    for _, posted in _places(transfer, block, block.meetings, LINE_BYTES // dtype.itemsize):
-        posted.prefetch(write=True)  # the other threads hold copies
-    for own, posted in _places(transfer, block, block.meetings, lanes):
-        posted.store(own.load(lanes))
+    transfer, block = transfer_at.read(Transfer, dtype=dtype), block_at.read(Block)
+    for own, posted in _vectors(transfer, block, posting=True):
+        posted.store(own.load(register_lanes(dtype)))
 
 
 def collect(dtype: np.dtype, transfer_at: Value, block_at: Value) -> None:
     """After the meeting: fetch the columns from the mailbox."""
-    transfer, block, lanes = transfer_at.read(Transfer, dtype=dtype), block_at.read(Block), register_lanes(dtype)
-    for own, posted in _places(transfer, block, block.meetings - 1, lanes):
-        own.add(posted.load(lanes), afresh=transfer.adds == 0)
+    transfer, block = transfer_at.read(Transfer, dtype=dtype), block_at.read(Block)
+    for own, posted in _vectors(transfer, block, posting=False):
+        own.add(posted.load(register_lanes(dtype)), afresh=transfer.adds == 0)

@@ -143,12 +143,16 @@ class ByOutputLayout(Layout):
         padded = pitch_of(self.width, self.dtype, ROUND_WEIGHT_LINES)
         self.size = self.features * padded
         self.strides = 1, padded
-        self.product_cycles = self.features * (0.5 + 1.2 * self.width / self.lanes)
+        self.product_cycles = self.features * (0.3 + 1.1 * self.width / self.lanes)
 
     @classmethod
     def cached_outputs(cls, problem: TrainingProblem, batch_size: int) -> tuple[int, int]:
         lanes, row_bytes = register_lanes(numpy_dtype(problem.X.dtype)), problem.X.shape[1] * problem.X.itemsize
         return max(CACHE_BYTES // (2 * lanes * row_bytes), 2 * dense_by_output.TILE_VECTORS) * lanes, lanes
+
+    @property
+    def fetch_cycles(self) -> float:
+        return max(0, super().fetch_cycles - self.product_cycles / 4)  # rows arrive while those before are scored
 
     def score(self) -> NativeFunction:
         return traced_kernel(dense_by_output.score, self.dtype)

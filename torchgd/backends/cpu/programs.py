@@ -15,7 +15,7 @@ from torchgd.backends.cpu.plans import Plan
 from torchgd.backends.cpu.records import MEETING, Call, Layer, Part, UpdateCall
 from torchgd.backends.cpu.tiles import LONE_VECTORS
 from torchgd.backends.cpu.units import Units
-from torchgd.backends.cpu.workspace import Workspace, buffers
+from torchgd.backends.cpu.workspace import Workspace, buffers, round_up
 from torchgd.runtime.jit.compiler import NativeFunction, traced_kernel
 from torchgd.runtime.jit.records import words
 
@@ -133,31 +133,55 @@ class _PartWriter:
 
     def _forward(self, layer: int) -> Iterator[Call]:
         """From a layer's inputs to its scores, and for a hidden layer on to the next one's inputs."""
-        plan, layout = self._plan, self._plan.layouts[layer]
-        yield self._call(layout.score(), self.layer(layer))
+        plan = self._plan
+        yield self._call(plan.layouts[layer].score(), self.layer(layer))
         if plan.exchanges(layer):
-            # All the parts add the partial sums in one order, and so get the same scores.
-            senders = [piece for piece, block in enumerate(layout.blocks) if block.features]
-            if self._piece in senders:
-                yield self._transfer(exchange.post, layer, self._piece, layout.blocks[0].outputs)
-            yield MEETING
-            for piece in senders:
-                own = plan.biases(layer)[self._piece]
-                yield self._transfer(exchange.collect, layer, piece, own, adds=piece != senders[0])
+            yield from self._add_up_last_scores() if layer == self._last else self._add_up_own_scores(layer)
         if layer < self._last:
             activation = plan.problem.hidden[layer][1]
             yield self._call(traced_kernel(units.activate, activation, plan.dtype), self._units(layer))
+
+    def _senders(self, layer: int) -> list[int]:
+        """The pieces that have partial scores. After a very narrow layer, some have no inputs."""
+        return [piece for piece, block in enumerate(self._plan.layouts[layer].blocks) if block.features]
+
+    def _add_up_last_scores(self) -> Iterator[Call]:
+        """Every part adds up all the partial scores in one order, and so gets the same sums."""
+        senders, outputs = self._senders(self._last), range(self._plan.problem.outputs)
+        if self._piece in senders:
+            yield self._transfer(exchange.post, self._last, self._piece, outputs)
+        yield MEETING
+        for piece in senders:
+            yield self._transfer(exchange.collect, self._last, piece, outputs, adds=piece != senders[0])
+
+    def _add_up_own_scores(self, layer: int) -> Iterator[Call]:
+        """Each part adds up the partial scores of its own units."""
+        senders, shares = self._senders(layer), self._plan.units[layer]
+        has_partial_scores = self._piece in senders
+        for piece, theirs in enumerate(shares):
+            if has_partial_scores and piece != self._piece:
+                yield self._transfer(exchange.post, layer, self._piece, theirs)
+        yield MEETING
+        for piece in senders:
+            if piece != self._piece:
+                adds = has_partial_scores or piece != senders[0]
+                yield self._transfer(exchange.collect, layer, piece, shares[self._piece], adds)
+
+    def _share_slopes(self, layer: int) -> Iterator[Call]:
+        """Each part has found the slopes of its own units, and needs them all."""
+        shares = self._plan.units[layer]
+        yield self._transfer(exchange.post, layer, self._piece, shares[self._piece])
+        yield MEETING
+        for piece, theirs in enumerate(shares):
+            if piece != self._piece:
+                yield self._transfer(exchange.collect, layer, piece, theirs)
 
     def _backward(self, layer: int) -> Iterator[Call]:
         """From the slopes of a layer's scores to its weight's gradient, and on to the slopes of the layer before."""
         plan, layout, updates = self._plan, self._plan.layouts[layer], self._programs.updates
         goes_on = any(earlier.weight or earlier.bias for earlier in updates[:layer])
         if layer < self._last and plan.exchanges(layer) and (goes_on or updates[layer].weight):
-            yield self._transfer(exchange.post, layer, self._piece, plan.units[layer][self._piece])
-            yield MEETING
-            for piece, theirs in enumerate(plan.units[layer]):
-                if piece != self._piece:
-                    yield self._transfer(exchange.collect, layer, piece, theirs)
+            yield from self._share_slopes(layer)
         if layer == 0 and self._update_touched:
             yield self._call(self._update_touched, self.layer(layer))
         elif updates[layer].weight:
@@ -264,12 +288,12 @@ class _PartWriter:
         self, kernel: Callable[..., None], layer: int, sender: int, columns: range, adds: bool = False
     ) -> Call:
         """A call that posts some columns of a layer's scores in a piece's mailbox, or collects them from it."""
-        memory = self._programs.memory[layer]
+        memory, layout = self._programs.memory[layer], self._plan.layouts[layer]
         record = Transfer(
-            columns=len(columns),
+            columns=round_up(len(columns), layout.lanes),
             own=memory.scores[self._part, 0, columns.start :],
-            mailbox=memory.mailboxes[sender, 0, columns.start :],
-            pitch=self._plan.layouts[layer].pitch,
+            pitch=layout.pitch,
+            message=memory.mailboxes[sender, 0, columns.start * self._plan.block_size :],
             half=memory.mailboxes.shape[2],
             adds=adds,
         )
