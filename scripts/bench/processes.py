@@ -3,7 +3,8 @@
 import compileall
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import date, timedelta
 from functools import partial
 from multiprocessing import Process
 from pathlib import Path
@@ -12,7 +13,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from command import measure
-from table_data import write_table
+from table_data import write_table, write_wide_table
 from timing import OURS, SMOKE, Result, Row, sized
 
 import torchgd
@@ -50,14 +51,23 @@ def train_command(file: Path, target: str, folder: Path) -> list[str | Path]:
     return ["-m", "torchgd", "train", file, "--target", target, "--out", folder / "ours", "--logdir", folder, "--json"]
 
 
+def write_apart(write: Callable[..., None], *arguments: object) -> None:
+    """In another process, so that this one stays small."""
+    writer = Process(target=write, args=arguments)
+    writer.start()
+    writer.join()
+
+
+def training_programs(file: Path, folder: Path) -> dict[str, list[str | Path]]:
+    peer: list[str | Path] = [TABLE_PEER, file, "outcome", "LogisticRegression", folder / "peer"]
+    return {OURS: train_command(file, "outcome", folder), "pandas and LogisticRegression": peer}
+
+
 def table_programs(folder: Path, rows: int) -> dict[str, list[str | Path]]:
     file = folder / f"{rows}.csv"
     if not file.exists():
-        writer = Process(target=write_table, args=(file, sized(rows)))  # so that this process stays small
-        writer.start()
-        writer.join()
-    peer: list[str | Path] = [TABLE_PEER, file, "outcome", "LogisticRegression", folder / "peer"]
-    return {OURS: train_command(file, "outcome", folder), "pandas and LogisticRegression": peer}
+        write_apart(write_table, file, sized(rows))
+    return training_programs(file, folder)
 
 
 def on_test_rows(results: dict[str, Result], folder: Path, test: Path, target: str) -> dict[str, Result]:
@@ -68,10 +78,15 @@ def on_test_rows(results: dict[str, Result], folder: Path, test: Path, target: s
 
 
 def table(folder: Path, rows: int, turns: int = 1, cold: bool = False) -> dict[str, Result]:
-    writer = Process(target=write_table, args=(test := folder / "test.csv", 20_000, True))
-    writer.start()
-    writer.join()
+    write_apart(write_table, test := folder / "test.csv", 20_000, True)
     return on_test_rows(side_by_side(table_programs(folder, rows), turns, cold), folder, test, "outcome")
+
+
+def wide_table(folder: Path) -> dict[str, Result]:
+    file, test = folder / "wide.csv", folder / "wide-test.csv"
+    write_apart(write_wide_table, file, 300, sized(5000))
+    write_apart(write_wide_table, test, 300, sized(5000), True)
+    return on_test_rows(side_by_side(training_programs(file, folder), 3), folder, test, "outcome")
 
 
 def text(folder: Path) -> dict[str, Result]:
@@ -90,18 +105,41 @@ def predict(folder: Path, rows: int, turns: int) -> dict[str, Result]:
     return side_by_side({OURS: ours, "pandas and scikit-learn": [PEERS, "predict", folder / "peer", file]}, turns)
 
 
-def one_record(folder: Path) -> dict[str, Result]:
-    """The mean over the first records of Adult's test file, some of which have a "?" for a missing value."""
-    tables, file, records = Path(os.environ["TORCHGD_DATA"], "tables"), folder / "adult.csv", folder / "records.json"
-    file.write_text((tables / "adult.data").read_text().replace(", ", ","))
-    names = file.read_text().partition("\n")[0].split(",")
-    lines = [line.split(", ") for line in (tables / "adult.test").read_text().splitlines()[1:301]]
-    typed = [[int(cell) if cell.isdigit() else cell for cell in line[:-1]] for line in lines]
-    records.write_text(json.dumps([dict(zip(names, cells, strict=False)) for cells in typed]))
-    measure(*train_command(file, "target", folder))
-    measure(TABLE_PEER, file, "target", "LogisticRegression", folder / "peer")
-    sides = {OURS: ("torchgd", folder / "ours"), "a scikit-learn pipeline": ("peer", folder / "peer")}
-    costs = {name: measure(SERVE, *side, records) for name, side in sides.items()}
+def one_record(folder: Path, kind: str = "plain") -> dict[str, Result]:
+    """The mean over the first records of Adult's test file, some of which have a "?" for a missing value.
+
+    Args:
+        kind: "plain"; "unseen", for a category that training never had; or "date", for one more column. The peer gets
+            its dates as numbers already.
+    """
+    tables = Path(os.environ["TORCHGD_DATA"], "tables")
+    header, *lines = (tables / "adult.data").read_text().strip().replace(", ", ",").splitlines()
+    tested = [line.split(", ")[:-1] for line in (tables / "adult.test").read_text().splitlines()[1:301]]
+    names = header.split(",")
+    typed = [[int(cell) if cell.isdigit() else cell for cell in cells] for cells in tested]
+    records = [dict(zip(names, cells, strict=False)) for cells in typed]
+    if kind == "unseen":
+        records = [record | {names[1]: f"Employer {row}"} for row, record in enumerate(records)]
+
+    def files_for(side: str, day: Callable[[int], object]) -> tuple[Path, Path]:
+        file, served = folder / f"adult-{side}.csv", folder / f"records-{side}.json"
+        if kind == "date":
+            dated = (f"{line},{day(row % 999)}" for row, line in enumerate(lines))
+            file.write_text("\n".join([f"{header},day", *dated]))
+            served.write_text(json.dumps([record | {"day": day(row)} for row, record in enumerate(records)]))
+        else:
+            file.write_text("\n".join([header, *lines]))
+            served.write_text(json.dumps(records))
+        return file, served
+
+    our_file, our_records = files_for("ours", lambda days: str(date(2024, 1, 1) + timedelta(days)))
+    their_file, their_records = files_for("peer", int)
+    measure(*train_command(our_file, "target", folder))
+    measure(TABLE_PEER, their_file, "target", "LogisticRegression", folder / "peer")
+    costs = {
+        OURS: measure(SERVE, "torchgd", folder / "ours", our_records),
+        "a scikit-learn pipeline": measure(SERVE, "peer", folder / "peer", their_records),
+    }
     return {name: Result(json.loads(cost.output)["seconds"], "", cost.peak_mib) for name, cost in costs.items()}
 
 
@@ -114,6 +152,7 @@ def rows() -> Iterator[Row]:
             yield Row("command", f"mnist, the SVM with Adagrad{cache}", partial(mnist, folder, cold))
             work = f"train: a CSV file of 1,000 × 16{cache}"
             yield Row("command", work, partial(table, folder, 1000, 1 if cold else 5, cold))
+        yield Row("command", "train: a CSV file of 300 × 5,000", partial(wide_table, folder))
         yield Row("command", "train: 20 Newsgroups", partial(text, folder))
         for count in (1_000_000, 10_000_000):
             work = f"train: a CSV file of {count:,} × 16"
@@ -121,3 +160,6 @@ def rows() -> Iterator[Row]:
         for count, turns in ((1000, 5), (1_000_000, 1)):
             yield Row("command", f"predict: a CSV file of {count:,} × 16", partial(predict, folder, count, turns))
         yield Row("function", "predict_proba: one record of Adult", partial(one_record, folder))
+        for kind, extra in (("date", "a date"), ("unseen", "an unseen category")):
+            work = f"predict_proba: one record of Adult, with {extra}"
+            yield Row("function", work, partial(one_record, folder, kind))

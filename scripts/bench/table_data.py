@@ -30,3 +30,16 @@ def write_table(path: Path, rows: int, for_testing: bool = False) -> None:
             score += effect[codes]
         frame["outcome"] = np.where(score > 0, "yes", "no")
         frame.to_csv(path, mode="a" if start else "w", header=not start, index=False)
+
+
+def write_wide_table(path: Path, rows: int, columns: int, for_testing: bool = False) -> None:
+    """Like measurements of gene expression: a tenth of the columns differ a little between the two classes."""
+    import numpy as np
+    import pandas as pd
+
+    random = np.random.default_rng(0)
+    effects = 0.3 * random.normal(size=columns) * (random.random(columns) < 0.1)
+    random = np.random.default_rng(1) if for_testing else random
+    is_ill = random.random(rows) < 0.5
+    frame = pd.DataFrame((8 + random.normal(size=(rows, columns)) + np.outer(is_ill, effects)).round(4))
+    frame.add_prefix("gene_").assign(outcome=np.where(is_ill, "yes", "no")).to_csv(path, index=False)
