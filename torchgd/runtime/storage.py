@@ -165,6 +165,8 @@ def _encode(value: Any, name: str, tensors: dict[str, np.ndarray | Tensor]) -> A
     """`value` as JSON, with its arrays moved to `tensors` under their paths in the nest."""
 
     def inner(part: Any, key: object) -> Any:
+        if part is None or type(part) in (str, bool, int) or (type(part) is float and math.isfinite(part)):
+            return part  # most are so, and need no name
         return _encode(part, f"{name}.{key}".lstrip("."), tensors)
 
     if isinstance(value, np.generic):

@@ -1,6 +1,5 @@
 """One column's cells, and what they would be as labels, numbers or dates. Each is worked out once, when asked for."""
 
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -129,17 +128,25 @@ class Column:
         if not mark:
             return Evidence({})
         first = (self.cells[0].as_py() or "").strip()
-        if mark in first and not re.match(numbers.EITHER_WAY, first):  # as is usual
+        if mark in first and not numbers.EITHER_WAY.match(first):  # as is usual
             return Evidence({numbers.OTHER_MARK[mark]: 0})
         if not has_character(self.cells, mark):
             return Evidence({})
         for end in (SAMPLE_ROWS, None):
             cells = pc.utf8_trim_whitespace(self.text[:end])
             marked = as_mask(pc.match_substring(cells, mark))
-            proof = marked & ~as_mask(pc.match_substring_regex(cells, numbers.EITHER_WAY))
+            proof = marked & ~as_mask(pc.match_substring_regex(cells, numbers.EITHER_WAY.pattern))
             if proof.any():
                 return Evidence({numbers.OTHER_MARK[mark]: int(proof.argmax())})
         return Evidence({}, int(marked.argmax()))
+
+    @property
+    def has_plain_decimals(self) -> bool:
+        """Whether it has only missing cells and numbers without a unit, of which the first has a fraction."""
+        if not self._plain or self._is_duration or not len(self.cells):
+            return False
+        values, strays = self._plain.numbers
+        return not len(strays) and values[0] % 1 > 0 and self._mark_evidence.doubtful is None
 
     @kept
     def units(self) -> Counter[str]:

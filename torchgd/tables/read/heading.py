@@ -81,6 +81,8 @@ def row_naming(rows: Grid, names: Sequence[str]) -> int | None:
     longest = 100 + max(map(len, names), default=0)  # to pass over prose quickly
     best, best_rank = None, (0, True)
     for index, row in enumerate(rows[:TITLE_ROWS] if keys else ()):
+        if len(row) > 1 and set(row).issuperset(names) and all(map(str.strip, row)):  # as is usual, and quick to see
+            return index
         found = keys.intersection(name_key(cell) for cell in row if len(cell.strip()) < longest)
         # A title may well repeat a column's name, but stands alone in its row.
         rank = len(found), sum(bool(cell.strip()) for cell in row) > 1

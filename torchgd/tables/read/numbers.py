@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 UnitRule = Literal["optional", "required", "multiplied"]
 MARKS = {".": "point", ",": "comma"}
 OTHER_MARK = {".": ",", ",": "."}
-EITHER_WAY = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # 1.234 is a little over one, or over a thousand
+EITHER_WAY = regex.compile(r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$")  # 1.234 is a little over one, or over a thousand
 LONGEST = 64  # characters in a number
 MULTIPLES = {"": 1, "%": 0.01, "k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "bn": 1e9}
 _CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|Rs\.?"

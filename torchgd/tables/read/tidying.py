@@ -1,6 +1,6 @@
 """Taking out the rows of a sheet or CSV file that are empty, or that repeat its heading."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -43,21 +43,25 @@ def _empty_rows(table: Table) -> Rows:
 def _repeated_headers(table: Table, header: Row) -> Rows:
     """Where another export was appended. If its columns are not the same ones in the same order, that is an error."""
 
-    def places_in_header(cells: pa.ChunkedArray) -> Rows:
+    def places_in_header(cells: pa.ChunkedArray, names: pa.Array) -> Rows:
         return pc.index_in(pc.ascii_lower(pc.utf8_trim(cells, ' "\ufeff')), names).fill_null(-1).to_numpy()
 
-    names = pc.ascii_lower(pa.array([cell.strip() for cell in header if is_word(cell)], pa.string())).unique()
+    def distinct_lower(cells: Iterable[str]) -> pa.Array:
+        return pc.ascii_lower(pa.array([cell.strip() for cell in cells], pa.string())).unique()
+
     columns = list(table.columns.values())
-    if len(columns) < 2 or not len(names):
+    if len(columns) < 2:
         return np.empty(0, np.intp)
-    candidates = (places_in_header(columns[0]) >= 0) | (places_in_header(columns[1]) >= 0)
+    names = distinct_lower(filter(str.strip, header))
+    candidates = (places_in_header(columns[0], names) >= 0) | (places_in_header(columns[1], names) >= 0)
     if not candidates.any():
         return np.empty(0, np.intp)
+    names = distinct_lower(filter(is_word, header))
     rows = np.flatnonzero(candidates)
-    if len(names) == 1:  # as "region,2019,2020"
+    if len(names) < 2:  # as "region,2019,2020"
         return np.array([row for row in rows if _is_header(table.row(row), header)], np.intp)
     # A header has many different names, where a row of data may hold the same word as its column's name.
-    found = [places_in_header(column.filter(candidates)) for column in columns]
+    found = [places_in_header(column.filter(candidates), names) for column in columns]
     distinct = np.count_nonzero(np.diff(np.sort(found, axis=0), axis=0, prepend=-1), axis=0)
     rows = rows[2 * distinct > len(names)]
     for row in rows:

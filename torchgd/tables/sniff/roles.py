@@ -34,6 +34,8 @@ def find_role(sample: Sample, alone: bool = False, is_time: bool = False) -> Rol
         alone: it is the file's only input, and so is never left out as an identifier.
         is_time: the user has said that it tells the time.
     """
+    if sample.column.has_plain_decimals and not sample.table.schema.is_typed:  # as thousands of columns may have
+        return Role("number")
     may_identify = not (alone or is_time)
     named_as_id = may_identify and bool(IDENTIFIER_NAME.search(sample.name))
     if number := as_number(sample):
