@@ -15,7 +15,7 @@ from torchgd.data import Reading
 from torchgd.tables.notes import Notes
 from torchgd.tables.shards.cache import cache_path, open_cache
 from torchgd.tables.train.examples import Recipe
-from torchgd.tables.train.options import Split
+from torchgd.tables.train.options import Splitting
 
 VOCABULARY, WORDS = 30_000, 12_500_000
 
@@ -30,7 +30,7 @@ def write_texts(path: Path, length: int, count: int) -> None:
 
 
 def seconds_to_convert(file: Path) -> float:
-    recipe, start = Recipe("label", Reading(), Split(), {}, "auto"), time.perf_counter()
+    recipe, start = Recipe("label", Reading(), Splitting(), {}, "auto"), time.perf_counter()
     open_cache(file, recipe, cache_path(file, file.parent), lambda status: None, Notes(show=False))
     return time.perf_counter() - start
 

@@ -15,7 +15,7 @@ from torchgd.data import Reading, read_table
 from torchgd.tables.notes import Notes
 from torchgd.tables.train import sources
 from torchgd.tables.train.examples import Examples, Recipe
-from torchgd.tables.train.options import Split
+from torchgd.tables.train.options import Splitting
 from torchgd.tables.train.splits import Splitter
 
 STREAMED = pytest.mark.parametrize("where", ["", "--stream --cache shards"], ids=["memory", "streamed"])
@@ -152,7 +152,7 @@ def test_folds_keep_to_groups_and_to_the_past(cli, by):
     key, x = random.integers(30, size=300), random.normal(size=300)
     pd.DataFrame({"key": key, "x": x, "y": x + random.normal(size=300)}).to_csv("rows.csv", index=False)
     examples = Examples.of(read_table("rows.csv", Reading()), "y")
-    splitter = Splitter(Split(**{by: "key"}), examples, 300)
+    splitter = Splitter(Splitting(**{by: "key"}), examples, 300)
     splitter.survey(examples)
     rows, held = splitter(examples)
     folds = splitter.folds(examples, rows)
@@ -309,7 +309,7 @@ def test_a_group_stays_whole_however_it_is_spelled(cli, spellings):
     names = [spellings[row % 3].format(group) for row, group in enumerate(groups)]
     pd.DataFrame({"shop": names, "x": groups % 7, "y": groups % 2}).to_csv("rows.csv", index=False)
     examples = Examples.of(read_table("rows.csv", Reading()), "y", kinds={"shop": "ignore"})
-    splitter = Splitter(Split(group="shop"), examples, 300)
+    splitter = Splitter(Splitting(group="shop"), examples, 300)
     splitter.survey(examples)
     rows, held = splitter(examples)
     assert (len(held), set(groups[rows]) & set(groups[held])) == (60, set())
@@ -323,7 +323,7 @@ def test_a_libsvm_file_is_split_in_place_and_a_callers_table_is_left_alone(cli, 
         for row in range(1, 90)
     )
     Path("rows.svm").write_text("\n".join(lines))
-    recipe, given = Recipe(None, Reading(), Split(holdout), {}, "auto", regression=True), read_table("rows.svm")
+    recipe, given = Recipe(None, Reading(), Splitting(holdout), {}, "auto", regression=True), read_table("rows.svm")
     moved, copied = (sources.MemorySource(data, recipe, Notes(show=False)) for data in (Path("rows.svm"), given))
     sides = [[rows.read(0) for rows in source.split()] for source in (moved, copied)]
     for (X, y), (expected_X, expected_y) in zip(*sides, strict=True):

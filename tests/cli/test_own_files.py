@@ -209,9 +209,9 @@ def test_the_same_command_gives_the_same_file_under_a_new_name(cli, houses):
 
 def test_a_fit_that_stops_short_says_so(cli, houses, monkeypatch):
     assert cli("train houses.csv --target kind --json").json()["converged"]
-    monkeypatch.setattr(fitting, "settings_of", lambda *arguments: Settings(max_iter=2))
+    monkeypatch.setattr(fitting, "settings_of", lambda *arguments: Settings(max_iter=1))
     result = cli("train houses.csv --target kind --json")
-    assert "Warning: the fit stopped after 2 passes" in result.err
+    assert "Warning: the fit stopped after 1 pass," in result.err
     assert "converged" not in result.err
     assert (result.json()["converged"], result.json()["notes"][0][:7]) == (False, "Warning")
 

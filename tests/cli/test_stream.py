@@ -25,7 +25,7 @@ from torchgd.tables.shards import cache, conversion, shard_file
 from torchgd.tables.shards import disk_shuffle as piles
 from torchgd.tables.train import limits, streaming
 from torchgd.tables.train.examples import Recipe
-from torchgd.tables.train.options import Split
+from torchgd.tables.train.options import Splitting
 
 ROWS = 3000
 QUICK = "train rows.csv --target kind --ignore price --stream --epochs 3"
@@ -230,7 +230,7 @@ def test_the_cache_clears_up_after_itself_and_nothing_else(cli, table, monkeypat
 
 
 def opened(tick=lambda status: None):
-    recipe = Recipe("kind", Reading(), Split(), {}, "auto")
+    recipe = Recipe("kind", Reading(), Splitting(), {}, "auto")
     return shard_file.ShardSource(*cache.open_cache(Path("rows.csv"), recipe, Path("rows.shards"), tick, Notes(False)))
 
 
@@ -259,7 +259,7 @@ def test_ranks_get_even_shares_of_all_the_rows(table, ranks):
     data = opened()
     for trained, held, total in ((True, False, ROWS - 602), (False, True, 600), (True, True, ROWS - 2)):
         shares = [
-            [(span.shard, row) for span in data.spans(trained, held, rank, ranks) for row in range(*span[1:])]
+            [(span.shard, row) for span in data.row_ranges(trained, held, rank, ranks) for row in range(*span[1:])]
             for rank in range(ranks)
         ]
         assert len(set().union(*shares)) == sum(map(len, shares)) == total

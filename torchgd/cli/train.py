@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from torchgd.cli import file_options, options
-from torchgd.tables.train.options import Learner, Split, Streaming
+from torchgd.tables.train.options import Learner, Splitting, Streaming
 
 if TYPE_CHECKING:
     from torchgd.tables.read.schema import Reading
@@ -16,12 +16,12 @@ Test = Annotated[Path | None, Option(metavar="FILE", help="Score on this file, a
 
 
 @file_options.grouped(
-    learner=Learner, split=Split, streaming=Streaming, columns=file_options.columns, reading=file_options.reading
+    learner=Learner, split=Splitting, streaming=Streaming, columns=file_options.columns, reading=file_options.reading
 )
 def train(
     file: file_options.File,
     learner: Learner,
-    split: Split,
+    split: Splitting,
     streaming: Streaming,
     columns: dict[str, Any],
     reading: "Reading",
@@ -47,10 +47,10 @@ def train(
         note(f"\nSaved {record['out']}, trained on all {record['train_rows']:,} rows.{logged}")
 
 
-@file_options.grouped(split=Split, columns=file_options.columns, reading=file_options.reading)
+@file_options.grouped(split=Splitting, columns=file_options.columns, reading=file_options.reading)
 def compare(
     file: file_options.File,
-    split: Split,
+    split: Splitting,
     columns: dict[str, Any],
     reading: "Reading",
     target: file_options.Target = None,

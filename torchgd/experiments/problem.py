@@ -20,7 +20,7 @@ from torchgd.tables.read.schema import Reading
 from torchgd.tables.read.spelling import Names
 from torchgd.tables.read.table import listed
 from torchgd.tables.train.examples import Examples, take
-from torchgd.tables.train.options import Split
+from torchgd.tables.train.options import Splitting
 from torchgd.tables.train.splits import Splitter
 
 START = -0.9  # of every weight, as in the worked examples
@@ -160,7 +160,7 @@ def _rows_to_draw(examples: Examples, most: int) -> Rows:
         raise ValueError(f"{table.source} has fewer than two complete rows to draw")
     if len(examples.rows) <= most:
         return examples.rows
-    rows, _ = Splitter(Split(holdout=1 - most / len(examples.rows)), examples, len(examples.rows))(examples)
+    rows, _ = Splitter(Splitting(holdout=1 - most / len(examples.rows)), examples, len(examples.rows))(examples)
     table.file_notes.add(table.source, f"the pictures use a sample of {len(rows):,} rows")
     return rows
 

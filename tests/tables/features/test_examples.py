@@ -10,7 +10,7 @@ from torchgd.tables.read.schema import Schema
 from torchgd.tables.read.table import Table
 from torchgd.tables.train import examples
 from torchgd.tables.train.examples import Examples
-from torchgd.tables.train.options import Split
+from torchgd.tables.train.options import Splitting
 from torchgd.tables.train.splits import Splitter
 
 N = 60
@@ -126,10 +126,10 @@ def test_sizes_past_the_limits_are_refused(monkeypatch):
 
 def test_the_split_is_stratified_and_leaves_every_class_a_training_row():
     ready = examples_of("a" * 49 + "b" * 10 + "c", x=AMOUNTS)
-    train, held = Splitter(Split(0.2, seed=0), ready, N)(ready)
+    train, held = Splitter(Splitting(0.2, seed=0), ready, N)(ready)
     assert np.bincount(ready.y[held], minlength=3).tolist() == [10, 2, 0]
     assert sorted([*train, *held]) == list(range(N))
-    assert held.tolist() != Splitter(Split(0.2, seed=1), ready, N)(ready)[1].tolist()
+    assert held.tolist() != Splitter(Splitting(0.2, seed=1), ready, N)(ready)[1].tolist()
 
 
 def test_text_that_several_threads_split_has_the_same_terms(monkeypatch):

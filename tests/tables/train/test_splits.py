@@ -11,7 +11,7 @@ import torchgd
 from torchgd.tables.read.frames import table_of
 from torchgd.tables.train import units
 from torchgd.tables.train.examples import Examples
-from torchgd.tables.train.options import Split
+from torchgd.tables.train.options import Splitting
 from torchgd.tables.train.splits import Splitter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 def held_out(frame, parts=1, **split):
     """A mask of the rows, which the splitter sees in so many parts."""
     examples = Examples.of(table_of(frame), "y")
-    splitter = Splitter(Split(**split), examples, len(frame))
+    splitter = Splitter(Splitting(**split), examples, len(frame))
     pieces = [replace(examples, rows=rows) for rows in np.array_split(examples.rows, parts)]
     for piece in pieces:
         splitter.survey(piece)

@@ -67,7 +67,8 @@ class Ranking:
 
     def thresholds(self) -> list[dict[str, float]]:
         """A few points of that curve: the highest scores that reach some recalls."""
-        (precision, recall), flagged = self._curve(), self.counts.sum(0)[::-1].cumsum() / self.counts.sum()
+        precision, recall = self._curve()
+        flagged = self.counts.sum(0)[::-1].cumsum() / self.counts.sum()
         columns = {"score": self.scores[::-1], "precision": precision, "recall": recall, "flagged": flagged}
         places = np.unique(np.searchsorted(recall, RECALLS))
         return [{name: float(values[place]) for name, values in columns.items()} for place in places]

@@ -72,9 +72,12 @@ class ClassScore:
     @classmethod
     def of(cls, classes: Sequence[str], y: Indices, scores: Vector, log_probabilities: Vector | None) -> Self:
         """y holds indices into `classes`, with −1 for any other label. The arrays have a column for each class."""
-        predicted, known = scores.argmax(1), np.flatnonzero(y >= 0)
+        predicted = scores.argmax(1)
+        known = np.flatnonzero(y >= 0)
         counts = [np.bincount(part, minlength=len(classes)) for part in (y[known], predicted, y[y == predicted])]
-        in_top, log_loss, ranking = 0, np.nan, Ranking()
+        in_top = 0
+        log_loss = np.nan
+        ranking = Ranking()
         if len(classes) > TOP:
             as_high = np.count_nonzero(scores >= scores[np.arange(len(y)), y, None], axis=1)
             in_top = int(np.count_nonzero(((as_high <= TOP) | (y == predicted))[known]))
@@ -96,11 +99,12 @@ class ClassScore:
             calibration: to give the thresholds as probabilities too.
         """
         actual, predicted, right = self.counts
-        commonest, known = int(actual.argmax() if guess is None else guess), max(1, actual.sum())
+        commonest = int(actual.argmax() if guess is None else guess)
+        known = max(1, actual.sum())
         precision, recall, f1 = right / np.maximum([predicted, actual, (predicted + actual) / 2], 0.5)
         figures: dict[str, Any] = {"accuracy": right.sum() / self.rows, "balanced_accuracy": recall[actual > 0].mean()}
         baseline = {"accuracy": actual[commonest] / self.rows}
-        baseline["balanced_accuracy"] = (actual[commonest] > 0) / max(1, np.count_nonzero(actual))
+        baseline["balanced_accuracy"] = 1 / np.count_nonzero(actual) if actual[commonest] else 0
         if len(self.classes) > TOP:
             figures["top_3_accuracy"] = self.in_top / self.rows
             baseline["top_3_accuracy"] = np.sort(actual)[-TOP:].sum() / self.rows

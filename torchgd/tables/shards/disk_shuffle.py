@@ -30,7 +30,8 @@ class Piles:
     """
 
     def __init__(self, tables: Iterator[Table], parts: float, folder: Path, seed: int) -> None:
-        self._like, self._seed = next(tables), seed
+        self._like = next(tables)
+        self._seed = seed
         self._random = np.random.default_rng(seed)
         self._names = (folder / f"{number}{SUFFIX}" for number in itertools.count())
         first = _packed(self._like)
@@ -39,12 +40,14 @@ class Piles:
 
     def _deal(self, batches: Iterator[pa.RecordBatch], size: float) -> list[Path]:
         most = max(4, min(MOST_OPEN, MOST_WRITES // (len(self._like.columns) or 1)))
-        count, paths, writers = min(ceil(size / PILE_BYTES) or 1, most), {}, {}
+        count = min(ceil(size / PILE_BYTES) or 1, most)
+        paths, writers = {}, {}
         rows = np.zeros(count, np.int64)
         with ExitStack() as stack:
             for batch in batches:
                 owners = self._random.integers(count, size=len(batch), dtype=np.uint8)
-                batch, sizes = batch.take(np.argsort(owners, kind="stable")), np.bincount(owners, minlength=count)
+                batch = batch.take(np.argsort(owners, kind="stable"))
+                sizes = np.bincount(owners, minlength=count)
                 rows += sizes
                 for owner, end in zip(np.flatnonzero(sizes), np.cumsum(sizes[sizes > 0]), strict=True):
                     if owner not in writers:

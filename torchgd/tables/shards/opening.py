@@ -10,12 +10,11 @@ from rich.console import Console
 
 from torchgd.report.terminal import speaks
 from torchgd.runtime.ranks import Ranks
+from torchgd.tables.messages import from_json
 from torchgd.tables.notes import Notes
-from torchgd.tables.shards.cache import cache_path, open_cache
+from torchgd.tables.shards.cache import POLL_SECONDS, cache_path, open_cache
 from torchgd.tables.shards.shard_file import ShardSource
 from torchgd.tables.train.examples import Recipe
-
-BEAT_SECONDS = 0.5
 
 
 @contextmanager
@@ -24,7 +23,8 @@ def open_shards(path: Path, recipe: Recipe, folder: Path | None, ranks: Ranks, n
 
     Another thread does that, while the ranks meet at short intervals: one long wait for each other would time out.
     """
-    cache, started, cancelled = cache_path(path, folder), Event(), Event()
+    cache = cache_path(path, folder)
+    started, cancelled = Event(), Event()
     spinner = Console(stderr=True, quiet=not (notes.show and speaks())).status("")
     found = Notes(show=False)  # until the spinner has stopped
 
@@ -38,10 +38,11 @@ def open_shards(path: Path, recipe: Recipe, folder: Path | None, ranks: Ranks, n
         spinner.update(status)
 
     with ThreadPoolExecutor(1) as pool:
-        opening, fingerprints = pool.submit(open_cache, path, recipe, cache, tick, found), [None]
+        opening = pool.submit(open_cache, path, recipe, cache, tick, found)
+        fingerprints = [None]
         try:
             while not all(fingerprints):
-                wait([opening], BEAT_SECONDS)
+                wait([opening], POLL_SECONDS)
                 with ranks.together():
                     file, index = opening.result() if opening.done() else (None, {})
                 fingerprints = ranks.gather(index.get("fingerprint"))
@@ -55,5 +56,5 @@ def open_shards(path: Path, recipe: Recipe, folder: Path | None, ranks: Ranks, n
             raise ValueError("the ranks were given different files or options. Every machine needs the same whole file")
         if not started.is_set():
             notes.say(f"Using the shards in {cache}")
-        notes.add(index["notes"])
+        notes.add(map(from_json, index["notes"]))
         yield ShardSource(file, index, ranks)

@@ -16,10 +16,11 @@ from scipy import sparse
 from torchgd.matrix.arrays import Features, Indices, Targets, Vector, as_dense, row_view, sparse_view
 from torchgd.runtime.ranks import ALONE, Ranks
 from torchgd.tables.features.encoders import width_of
+from torchgd.tables.messages import to_json
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.read.schema import Role
 from torchgd.tables.train.examples import column_sums
-from torchgd.tables.train.sources import EncodedRows, Source
+from torchgd.tables.train.sources import EncodedRows, TableSource
 
 MAGIC = b"torchgd shards\n"
 ALIGNMENT = 64
@@ -38,10 +39,12 @@ class ShardWriter:
     """
 
     def __init__(self, file: IO[bytes], model: TableModel) -> None:
-        self._file, self._model, self._checksum = file, model, 0
+        self._file = file
+        self._model = model
+        self._checksum = 0
         self._shards: list[dict[str, Any]] = []
         self._dense = False
-        self._sizes = np.zeros((2, len(model.target.classes or "1")), np.int64)
+        self._sizes = np.zeros((2, len(model.target.classes) if model.target.classes else 1), np.int64)
         self._sums = np.zeros(width_of(model.features))
         self._write(MAGIC)
 
@@ -64,9 +67,14 @@ class ShardWriter:
         places = [self._put(array) for array in ([X] if self._dense else [X.data, X.indices, X.indptr])]
         self._shards.append({"X": places, "y": self._put(y), "rows": [trained, len(y)]})
 
-    def finish(self, roles: dict[str, Role], **facts: Any) -> None:
+    def finish(self, roles: dict[str, Role], notes: list[str], **facts: Any) -> None:
         """End the file with its index, which also gets these facts."""
-        index = {"model": self._model.describe(), "roles": list(roles.items()), **facts}
+        index = {
+            "model": self._model.describe(),
+            "roles": list(roles.items()),
+            "notes": list(map(to_json, notes)),
+            **facts,
+        }
         index |= {"shards": self._shards, "sizes": self._sizes, "sums": self._sums}
         # Equal shards may stand for other columns or classes.
         names = json.dumps([index["model"]["target"], index["roles"], [shard["rows"] for shard in self._shards]])
@@ -104,7 +112,7 @@ def _mapped(file: IO[bytes], place: Place) -> NDArray[Any]:
     return np.asarray(np.memmap(file, place["dtype"], "c", place["start"], tuple(place["shape"])))
 
 
-class Span(NamedTuple):
+class RowRange(NamedTuple):
     """Some of one shard's rows."""
 
     shard: int
@@ -112,7 +120,7 @@ class Span(NamedTuple):
     stop: int
 
 
-class ShardSource(Source):
+class ShardSource(TableSource):
     """A file's rows as shards, each a random sample of them in a random order.
 
     The features were learned once, from all the rows.
@@ -123,48 +131,55 @@ class ShardSource(Source):
     """
 
     def __init__(self, file: IO[bytes], index: dict[str, Any], ranks: Ranks = ALONE) -> None:
-        self._file, self._shards, self.ranks = file, index["shards"], ranks
+        self._file = file
+        self._shards = index["shards"]
         self._trained_sizes, self._held_sizes = index["sizes"]
-        self.model, self.fingerprint = TableModel.build(index["model"]), index["fingerprint"]
-        self.target, self.rows_read, self.rows = self.model.target, index["rows_read"], int(index["sizes"].sum())
+        self._sums = index["sums"]
+        self.ranks = ranks
+        self.model = TableModel.build(index["model"])
+        self.target = self.model.target
+        self.width = width_of(self.model.features)
+        self.fingerprint = index["fingerprint"]
+        self.rows_read = index["rows_read"]
+        self.rows = int(index["sizes"].sum())
         self.roles = {name: Role(*role) for name, role in index["roles"]}
-        self.width, self._sums = width_of(self.model.features), index["sums"]
         self.split_note = index["split_note"]
 
     def split(self) -> tuple[EncodedRows, EncodedRows]:
         if (count := self._trained_sizes.sum()) < self.ranks.size:
             raise ValueError(f"{count} rows to train on are too few for {self.ranks.size} ranks")
-        return self._share(True, False, self._trained_sizes), self.held_in_everything()
+        return self._share(self._trained_sizes, held=False), self.held_in_everything()
 
     def held_in_everything(self) -> EncodedRows:
-        return self._share(False, True, self._held_sizes)
+        return self._share(self._held_sizes, trained=False)
 
     def everything(self) -> EncodedRows:
-        return self._share(True, True, self._trained_sizes + self._held_sizes)
+        return self._share(self._trained_sizes + self._held_sizes)
 
     def means(self) -> Vector:
         return self._sums / self.rows
 
-    def _share(self, trained: bool, held: bool, sizes: Indices) -> EncodedRows:
-        spans = self.spans(trained, held, self.ranks.rank, self.ranks.size)
-        return EncodedRows(self.model, lambda index: self.read(spans[index]), len(spans), sizes, True, self.ranks)
+    def _share(self, sizes: Indices, trained: bool = True, held: bool = True) -> EncodedRows:
+        ranges = self.row_ranges(trained, held, self.ranks.rank, self.ranks.size)
+        return EncodedRows(self.model, lambda index: self.read(ranges[index]), len(ranges), sizes, True, self.ranks)
 
-    def spans(self, trained: bool = True, held: bool = True, rank: int = 0, ranks: int = 1) -> list[Span]:
+    def row_ranges(self, trained: bool = True, held: bool = True, rank: int = 0, ranks: int = 1) -> list[RowRange]:
         """One rank's even share of the rows that are trained on first, of those that are held out, or of both.
 
         It is a run of whole shards, and a part of the one at each end.
         """
-        bounds = [(0 if trained else shard["rows"][0], shard["rows"][held]) for shard in self._shards]
+        bounds = [(0 if trained else shard["rows"][0], shard["rows"][1 if held else 0]) for shard in self._shards]
         total = sum(stop - start for start, stop in bounds)
-        first, last, spans = total * rank // ranks, total * (rank + 1) // ranks, []
+        first, last = total * rank // ranks, total * (rank + 1) // ranks
+        ranges = []
         for shard, (start, stop) in enumerate(bounds):
-            spans.append(Span(shard, start + max(first, 0), min(start + last, stop)))
+            ranges.append(RowRange(shard, start + max(first, 0), min(start + last, stop)))
             first, last = first - (stop - start), last - (stop - start)
-        return [span for span in spans if span.start < span.stop]
+        return [rows for rows in ranges if rows.start < rows.stop]
 
-    def read(self, span: Span) -> tuple[Features, Targets]:
+    def read(self, rows: RowRange) -> tuple[Features, Targets]:
         """X and y, as views of the file."""
-        shard = self._shards[span.shard]
+        shard = self._shards[rows.shard]
         y, *arrays = (_mapped(self._file, place) for place in (shard["y"], *shard["X"]))
         X = arrays[0] if len(arrays) == 1 else sparse_view(sparse.csr_array, (len(y), self.width), *arrays)
-        return row_view(X, span.start, span.stop), y[span.start : span.stop]
+        return row_view(X, rows.start, rows.stop), y[rows.start : rows.stop]

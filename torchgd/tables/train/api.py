@@ -14,7 +14,7 @@ from torchgd.tables.read.frames import table_of
 from torchgd.tables.read.schema import Reading
 from torchgd.tables.read.table import Table
 from torchgd.tables.train.examples import Recipe
-from torchgd.tables.train.options import Learner, Split, Streaming, columns, reading
+from torchgd.tables.train.options import Learner, Splitting, Streaming, columns, reading
 from torchgd.tables.train.training import Training
 
 PATHS = ("cache", "checkpoint", "out", "logdir")
@@ -49,7 +49,7 @@ def train(
         return group(**{name: options.pop(name) for name in signature(group).parameters if name in options})
 
     with speaking_python(verbose) as notes:
-        recipe = Recipe(None if target is None else str(target), taken(reading), taken(Split), **taken(columns))
+        recipe = Recipe(None if target is None else str(target), taken(reading), taken(Splitting), **taken(columns))
         learner, streaming = taken(Learner), taken(Streaming)
         out, logdir = options.pop("out", None), options.pop("logdir", None)
         if options:

@@ -6,14 +6,14 @@ from torchgd.matrix.arrays import Indices, Vector
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.scores.calibration import CALIBRATION_ROWS, Calibration, Calibrator, ScoredRows, with_class_shares
 from torchgd.tables.train.examples import take
-from torchgd.tables.train.sources import EncodedRows, Source
+from torchgd.tables.train.sources import EncodedRows, TableSource
 from torchgd.tables.train.splits import FOLDS
 
 MOST_SCORES = 2**20  # rows times classes. More would only take longer
 MEAN_ROWS = 2000  # show a mean probability to within about half a percent
 
 
-class Calibrating:
+class HeldOutCalibration:
     """The calibration of one training, from its first model and the rows that this has not seen.
 
     Attributes:
@@ -34,7 +34,7 @@ class Calibrating:
             self._on_held = self._separation(first, held)
             self._on_trained = self._separation(first, training)
 
-    def for_final(self, final: TableModel, source: Source) -> Calibration:
+    def for_final(self, final: TableModel, source: TableSource) -> Calibration:
         seen, _ = _sample(final, source.everything(), MEAN_ROWS, self._sizes > 0)
         in_sample = Calibrator(seen, self._sizes).fitted()
         if not self.is_held_out or self._is_overconfident(seen, in_sample):

@@ -57,7 +57,8 @@ def _timed_fit(learner: Learner, rows: EncodedRows, seed: int, notes: Notes) -> 
             f"it would be slow on this many rows and classes. To run it: train --model {learner.model}"
         )
     notes.say(f"Fitting {learner.model}")
-    (X, y), settings = rows.read(0), fitting.settings_of(learner, seed)
+    X, y = rows.read(0)
+    settings = fitting.settings_of(learner, seed)
     few = np.union1d(np.unique(y, return_index=True)[1], np.arange(min(len(y), 50)))
     with warnings.catch_warnings(action="ignore"):  # untimed, so that no model is charged for loading its code
         fitting.fit(learner, EncodedRows.of(rows.model, X[few], y[few]), settings)

@@ -14,7 +14,8 @@ from torchgd.tables.model.table_model import TableModel
 def free_name(file_name: str) -> Path:
     """A name for the model of this file that nothing has yet."""
     stem = file_name.partition(".")[0] or "model"
-    names = (Path(f"{stem}{f'-{count}' * (count > 1)}.safetensors") for count in itertools.count(1))
+    numbered = (f"{stem}-{count}" for count in itertools.count(2))
+    names = (Path(f"{name}.safetensors") for name in itertools.chain([stem], numbered))
     return next(name for name in names if not name.exists())
 
 

@@ -22,9 +22,9 @@ ROUNDING = 1e-12  # of the target's variance: errors as small are those of a per
 
 def absent_classes(classes: Sequence[str], trained: Indices, held: Indices) -> Iterator[str]:
     """Notes on the classes that a side of the split lacks, from their sizes on each. A lone row has its own note."""
-    if untrained := [classes[index] for index in np.flatnonzero(trained == 0)]:
+    if untrained := [classes[index] for index in np.flatnonzero(trained == 0).tolist()]:
         yield f"Only held-out rows have the class {listed(untrained)}, so the score counts them as errors"
-    if unscored := [classes[index] for index in np.flatnonzero((held == 0) & (trained > 1))]:
+    if unscored := [classes[index] for index in np.flatnonzero((held == 0) & (trained > 1)).tolist()]:
         yield f"No held-out row has the class {listed(unscored)}, so the score does not show how well it is found"
 
 
@@ -94,13 +94,17 @@ def _sort_key(feature: Number | Category, block: Features) -> Vector:
 def _extreme_targets(model: TableModel, rows: EncodedRows) -> Iterator[str]:
     """A note if a few rows have most of the target's variance, and most of the model's squared error too."""
     middle = rows.ranks.first(float(np.median(rows.read(0)[1])))
-    extreme_rows, farthest, squares = 0, 0.0, np.zeros((2, 2))
+    extreme_rows = 0
+    farthest = 0.0
+    squares = np.zeros((2, 2))  # of the distances from the middle and of the errors; in the extreme rows and in all
     for X, y in rows:  # each shard is a fair sample, so its most extreme rows stand for the file's
-        distances, few = y - middle, max(1, int(EXTREME * len(y)))
+        distances = y - middle
+        few = max(1, int(EXTREME * len(y)))
         extreme = np.argpartition(np.abs(distances), -few)[-few:]
         for sums, own in zip(squares, np.square([distances, model.scores(X)[:, 0] - y]), strict=True):
             sums += own[extreme].sum(), own.sum()
-        extreme_rows, farthest = extreme_rows + few, max(farthest, distances.min(), distances.max(), key=abs)
+        extreme_rows += few
+        farthest = max(farthest, distances.min(), distances.max(), key=abs)
     counts, extremes, totals = zip(*rows.ranks.gather((extreme_rows, farthest, squares)), strict=True)
     theirs, total = np.sum(totals, 0).T
     if len(rows) >= FEWEST_ROWS and (theirs > total / 2).all() and total[1] > ROUNDING * total[0]:

@@ -19,7 +19,7 @@ from torchgd.tables.read.schema import Reading, Role
 from torchgd.tables.read.table import Table
 from torchgd.tables.sniff.roles import EMPTY
 from torchgd.tables.sniff.training import sniff_training
-from torchgd.tables.train.options import Split
+from torchgd.tables.train.options import Splitting
 
 MAX_WEIGHTS = 500_000_000  # features times classes
 SUMMED_ROWS = 2**14
@@ -116,7 +116,7 @@ class Recipe:
 
     target: str | None
     reading: Reading
-    split: Split
+    split: Splitting
     kinds: Mapping[str, str]
     spelling: str
     regression: bool | None = None

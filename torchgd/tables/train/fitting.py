@@ -28,7 +28,7 @@ class TooLarge(ValueError):
     """This kind of model cannot take data of this size."""
 
 
-class Fit(NamedTuple):
+class FittedModel(NamedTuple):
     """A fitted model, its settings, and the solver's own account of it where it is linear."""
 
     model: TableModel
@@ -64,7 +64,8 @@ def solver_rows(learner: Learner, rows: EncodedRows, within: Vector | None = Non
         within: the lowest and the highest target of a regression's rows. Any others get the weight 0.
     """
     present = rows.sizes > 0
-    classes, places = int(present.sum()), present.cumsum() - 1
+    classes = int(present.sum())
+    places = present.cumsum() - 1
     if rows.model.target.classes and classes < 2:
         raise ValueError("the split leaves only one class to train on. Hold out other rows, or fewer")
     outputs = classes if classes > 2 else 1
@@ -72,7 +73,7 @@ def solver_rows(learner: Learner, rows: EncodedRows, within: Vector | None = Non
     def read(index: int) -> tuple[Features, Targets, Vector | None]:
         X, y = rows.read(index)
         if within is not None:
-            return X, y, 1.0 * (y == y.clip(*within)).ravel()
+            return X, y, (y == y.clip(*within)).ravel().astype(float)
         return X, y if present.all() else places[y], row_weights(learner, rows, y)
 
     X, y, weights = read(0)
@@ -88,41 +89,60 @@ def fit(
     callbacks: Sequence[Callback] = (),
     start: Weights | None = None,
     checkpoint: FitCheckpoint | None = None,
-) -> Fit:
+) -> FittedModel:
     """Fit a model whose kind and penalty are settled.
 
     Args:
         start: weights to go on from. They are not used if they have another shape, as with a larger vocabulary.
     """
-    problem, solution = solver_rows(learner, rows), None
-    if learner.model not in LINEAR or (learner.model, learner.C) == (Kind.SVM, math.inf):
-        predictor = _fit_estimator(learner, rows, settings.seed, callbacks)
+    problem = solver_rows(learner, rows)
+    solution = None
+    is_hard_margin = learner.model == Kind.SVM and math.inf == learner.C
+    if learner.model in LINEAR and not is_hard_margin:
+        predictor, solution = _fit_linear(learner, rows, problem, settings, callbacks, start, checkpoint)
     else:
-        start = (checkpoint.start if checkpoint else None) or start
-        start = start if start and start[0].shape == (problem.outputs, problem.features) else None
-        spec, classes = spec_of(learner), np.flatnonzero(rows.sizes)
-        is_regression = rows.model.target.classes is None
-        prepared = prepare(spec.objective(0 if is_regression else len(classes)), problem, settings, start)
-        with watch(
-            prepared.method,
-            callbacks,
-            Linear(prepared.task.objective.loss, problem.outputs),
-            problem.read(0)[:2],
-            settings.passes or settings.max_iter,
-            rows=len(rows),
-            rank=rows.ranks.rank,
-            state=checkpoint.watched if checkpoint else None,
-        ) as watcher:
-            if checkpoint:
-                checkpoint.watcher = watcher
-            solution = prepared.run(watcher, checkpoint)
-            watcher.finish(solution.converged)
-        fitted = fitted_attributes(solution, prepared.task.objective.loss, len(rows), flat=is_regression)
-        fitted["n_iter_"] = solution.passes
-        if not is_regression:
-            fitted["classes_"] = classes
-        predictor = Predictor(described(spec.estimator, parameters_of(learner, settings.seed), fitted))
-    return Fit(replace(rows.model, predictor=predictor, calibration=predictor.own_calibration()), learner, solution)
+        predictor = _fit_estimator(learner, rows, settings.seed, callbacks)
+    model = replace(rows.model, predictor=predictor, calibration=predictor.own_calibration())
+    return FittedModel(model, learner, solution)
+
+
+def _fit_linear(
+    learner: Learner,
+    rows: EncodedRows,
+    problem: Rows,
+    settings: Settings,
+    callbacks: Sequence[Callback],
+    start: Weights | None,
+    checkpoint: FitCheckpoint | None,
+) -> tuple[Predictor, Solution]:
+    if checkpoint and checkpoint.start:
+        start = checkpoint.start
+    if start and start[0].shape != (problem.outputs, problem.features):
+        start = None
+    spec = spec_of(learner)
+    is_regression = rows.model.target.classes is None
+    classes = np.flatnonzero(rows.sizes)
+    prepared = prepare(spec.objective(0 if is_regression else len(classes)), problem, settings, start)
+    loss = prepared.task.objective.loss
+    with watch(
+        prepared.method,
+        callbacks,
+        Linear(loss, problem.outputs),
+        problem.read(0)[:2],
+        settings.passes or settings.max_iter,
+        rows=len(rows),
+        rank=rows.ranks.rank,
+        state=checkpoint.watched if checkpoint else None,
+    ) as watcher:
+        if checkpoint:
+            checkpoint.watcher = watcher
+        solution = prepared.run(watcher, checkpoint)
+        watcher.finish(solution.converged)
+    fitted = fitted_attributes(solution, loss, len(rows), flat=is_regression)
+    fitted["n_iter_"] = solution.passes
+    if not is_regression:
+        fitted["classes_"] = classes
+    return Predictor(described(spec.estimator, parameters_of(learner, settings.seed), fitted)), solution
 
 
 def shortfall(solution: Solution) -> str:

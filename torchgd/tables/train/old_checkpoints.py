@@ -58,7 +58,7 @@ def _version_1_weights(saved: Mapping[str, Any], data: ShardSource, shape: tuple
     weights = weights / scale
     offset, factor = 0.0, 1.0
     if data.target.classes is None:
-        trained = (Moments.of(data.read(span)[1]) for span in data.spans(held=False))
+        trained = (Moments.of(data.read(rows)[1]) for rows in data.row_ranges(held=False))
         offset, factor = sum(trained, Moments()).centre_and_scale()
     return weights * factor, (bias - weights @ centre) * factor + offset
 
@@ -66,8 +66,8 @@ def _version_1_weights(saved: Mapping[str, Any], data: ShardSource, shape: tuple
 def _counts_and_squares(data: ShardSource) -> tuple[Vector, Vector]:
     """For each feature, the rows in which it is not zero, and the sum of its squares."""
     counts, squares = np.zeros((2, data.width))
-    for span in data.spans():
-        X = sparse.csr_matrix(data.read(span)[0], dtype=float)
+    for rows in data.row_ranges():
+        X = sparse.csr_matrix(data.read(rows)[0], dtype=float)
         counts += X.getnnz(0)
         squares += np.ravel(X.power(2).sum(0))
     return counts, squares
@@ -81,7 +81,7 @@ def _version_1_coordinates(data: ShardSource, decay: float) -> tuple[Vector, Vec
     if not isinstance(data.model.features[0], Indexed):
         sizes = np.sqrt(squares / np.maximum(counts, 1))
         return unmoved, np.where(sizes > 4, sizes, 1)
-    dense = isinstance(data.read(data.spans()[0])[0], np.ndarray)
+    dense = isinstance(data.read(data.row_ranges()[0])[0], np.ndarray)
     centre = np.where(dense or counts == data.rows, sums / data.rows, 0)
     varies = squares - centre * sums > 1e-12 * squares
     scale = np.sqrt((squares - varies * centre * sums) / np.maximum(counts, 1) + decay)

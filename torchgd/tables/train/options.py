@@ -121,7 +121,7 @@ class Learner:
 
 
 @dataclass(frozen=True)
-class Split:
+class Splitting:
     """Which rows to hold out."""
 
     holdout: Annotated[float, Option(help="The share of the rows to hold out for the score.")] = 0.2

@@ -15,7 +15,7 @@ from torchgd.tables.features.target import Target
 from torchgd.tables.messages import option
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.notes import Notes
-from torchgd.tables.read.column import SAMPLE_ROWS, Rows
+from torchgd.tables.read.column import SAMPLE_ROWS
 from torchgd.tables.read.reading import read_table
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import Table
@@ -61,7 +61,7 @@ class EncodedRows:
         return float(sum(self.ranks.gather(sum(np.sum(y / len(self)) for _, y in self))))
 
 
-class Source(ABC):
+class TableSource(ABC):
     """A file's `rows` that have a target, out of its `rows_read`.
 
     Attributes:
@@ -105,11 +105,13 @@ class Source(ABC):
         return f"{self.rows_read:,} rows, of which {self.rows:,} are used. The task is " + task
 
 
-class MemorySource(Source):
+class MemorySource(TableSource):
     """The features of `split` are learned without the rows to be scored, and those of `everything` from all."""
 
     def __init__(self, data: Path | Table, recipe: Recipe, notes: Notes) -> None:
-        self._recipe, self._notes, self._owns_table = recipe, notes, isinstance(data, Path)
+        self._recipe = recipe
+        self._notes = notes
+        self._owns_table = isinstance(data, Path)
         examples = self._read(data, recipe)
         if examples.lacks_digits:
             examples = self._read(data, replace(recipe, float64=True))
@@ -118,19 +120,23 @@ class MemorySource(Source):
             self._splitter.survey(examples)
             self._trained, self._held = self._splitter(examples)
         self.split_note = self._splitter.describe()
-        self._examples, self.target, self.roles = examples, examples.target, examples.roles
-        self.rows_read, self.rows = len(examples.table), len(examples.rows)
+        self._examples = examples
+        self.target = examples.target
+        self.roles = examples.roles
+        self.rows_read = len(examples.table)
+        self.rows = len(examples.rows)
         self._everything: EncodedRows | None = None
 
     def _read(self, data: Path | Table, recipe: Recipe) -> Examples:
         with self._notes.on(read_table(data, recipe.reading) if isinstance(data, Path) else data) as table:
             return recipe.examples(table)
 
-    def _encoded(self, model: TableModel, X: Features, rows: Rows) -> EncodedRows:
+    def _encoded(self, model: TableModel, X: Features, rows: Indices) -> EncodedRows:
         return EncodedRows.of(model, take(X, rows), take(self._examples.y, rows))
 
     def split(self) -> tuple[EncodedRows, EncodedRows]:
-        examples, is_libsvm = self._examples, self._examples.table.matrix is not None
+        examples = self._examples
+        is_libsvm = examples.table.matrix is not None
         # A LIBSVM file's features are used as they are, so there is nothing to learn from the rows to be scored.
         learns_once = self._recipe.calibration_only or not len(self._held) or is_libsvm
         with self._notes.on(examples.table):
@@ -144,15 +150,19 @@ class MemorySource(Source):
 
     def _split_in_place(self, model: TableModel, X: sparse.csr_matrix) -> tuple[EncodedRows, EncodedRows]:
         """Move the held-out rows last, as in a shard. Copying both sides would double the memory that X takes."""
-        examples, count = self._examples, len(self._trained)
+        examples = self._examples
+        count = len(self._trained)
         examples.table = replace(examples.table, matrix=None)  # whose values X shares
         examples.rows = np.concatenate([self._trained, self._held])
         ends = np.append(0, np.diff(X.indptr)[examples.rows].cumsum()).astype(X.indptr.dtype)
-        blocks, at = (X[self._trained[start : start + MOVED_ROWS]] for start in range(0, count, MOVED_ROWS)), 0
+        blocks = (X[self._trained[start : start + MOVED_ROWS]] for start in range(0, count, MOVED_ROWS))
+        filled = 0
         for block in chain(blocks, [X[self._held]]):  # only the held-out rows are copied before anything moves
-            X.data[at : at + block.nnz], X.indices[at : at + block.nnz] = block.data, block.indices
-            at += block.nnz
-        X.indptr, y = ends, examples.y[examples.rows]
+            X.data[filled : filled + block.nnz] = block.data
+            X.indices[filled : filled + block.nnz] = block.indices
+            filled += block.nnz
+        X.indptr = ends
+        y = examples.y[examples.rows]
 
         def between(start: int, stop: int) -> EncodedRows:
             return EncodedRows.of(model, row_view(X, start, stop), y[start:stop])

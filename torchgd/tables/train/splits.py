@@ -4,9 +4,8 @@ A row belongs to a unit: its group, its copies, or itself alone. Whole units are
 each class gets its share. A split by time takes the latest rows instead. Folds are that same split, made repeatedly.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,16 +14,17 @@ from torchgd.matrix.arrays import Indices, Vector
 from torchgd.tables.features.encoders import Date, Number
 from torchgd.tables.features.learning import unscaled
 from torchgd.tables.messages import option
-from torchgd.tables.read.column import Rows
+from torchgd.tables.read.column import Mask
 from torchgd.tables.read.schema import Role
 from torchgd.tables.scores.calibration import CALIBRATION_ROWS
+from torchgd.tables.sniff.samples import scrambled
 from torchgd.tables.train import units
 from torchgd.tables.train.examples import Examples
-from torchgd.tables.train.options import Split
-from torchgd.tables.train.units import Hashes, Mask
+from torchgd.tables.train.options import Splitting
+from torchgd.tables.train.units import Hashes
 
 FOLDS = 5
-Folds: TypeAlias = list[tuple[Rows, Rows]]
+Folds: TypeAlias = list[tuple[Indices, Indices]]
 
 
 class Splitter:
@@ -36,7 +36,7 @@ class Splitter:
         calibration_only: hold out no more rows than calibrating probabilities needs.
     """
 
-    def __init__(self, split: Split, sample: Examples, rows: int, calibration_only: bool = False) -> None:
+    def __init__(self, split: Splitting, sample: Examples, rows: int, calibration_only: bool = False) -> None:
         self._seed = split.seed
         self._share = split.holdout
         if calibration_only:
@@ -50,18 +50,18 @@ class Splitter:
         self._time = _time_reader(sample, self._column) if split.time else None
         self._rule = self._new_rule(sample, self._share, rows)
 
-    def _new_rule(self, sample: Examples, share: float, rows: int) -> "_Latest | _Groups | _Rows":
+    def _new_rule(self, sample: Examples, share: float, rows: int) -> "_Latest | _Groups | _RowsAndCopies":
         if self._time:
             return _Latest(sample, share, self._time)
         if self._column:
             return _Groups(sample, share, self._seed, self._column)
-        return _Rows(sample, share, self._seed, rows)
+        return _RowsAndCopies(sample, share, self._seed, rows)
 
     def survey(self, part: Examples) -> None:
         if self._share:
             self._rule.survey(part)
 
-    def __call__(self, part: Examples) -> tuple[Rows, Rows]:
+    def __call__(self, part: Examples) -> tuple[Indices, Indices]:
         """The rows to train on, and those to hold out."""
         if not (self._share and len(part.rows)):
             return part.rows, part.rows[:0]
@@ -77,7 +77,7 @@ class Splitter:
         """What the user cannot tell from the options: where time was cut, or that there are copies."""
         return self._rule.describe() if self._share else ""
 
-    def folds(self, examples: Examples, rows: Rows) -> Folds:
+    def folds(self, examples: Examples, rows: Indices) -> Folds:
         """Pairs of places in `rows` to train on and to score. By time, each fold trains on all that came before it."""
         places = np.arange(len(rows))
         left, folds = places, []
@@ -133,12 +133,12 @@ class _Dealt(NamedTuple):
     held: Mask
     share: float
 
-    def held_out(self, hashes: Hashes) -> Mask:
-        """For a unit that the survey of a large file did not keep, chance decides, and alike in every part."""
-        held = units.fractions(units.scrambled(hashes)) < self.share
+    def look_up(self, hashes: Hashes) -> tuple[Mask, Mask]:
+        """Whether each is one of them, and whether it is held out. Chance decides for others, alike in all parts."""
         is_known, places = units.look_up(hashes, self.hashes)
+        held = units.fractions(scrambled(hashes)) < self.share
         held[is_known] = self.held[places]
-        return held
+        return is_known, held
 
 
 class _Groups:
@@ -146,7 +146,7 @@ class _Groups:
 
     def __init__(self, sample: Examples, share: float, seed: int, column: str) -> None:
         self._share = share
-        self._entries: Callable[[Examples], Hashes] = lambda part: units.group_entries(part, column, seed)
+        self._entries = partial(units.group_entries, column=column, seed=seed)
         self._tally = units.Tally(sample.class_count)
 
     def survey(self, part: Examples) -> None:
@@ -167,13 +167,13 @@ class _Groups:
         return _Dealt(np.unique(units.keys_of(entries)), held, self._share)
 
     def held_out(self, part: Examples) -> Mask:
-        return self._dealt.held_out(units.keys_of(self._entries(part)))
+        return self._dealt.look_up(units.keys_of(self._entries(part)))[1]
 
     def describe(self) -> str:
         return ""
 
 
-class _Rows:
+class _RowsAndCopies:
     """A unit is a row, with its copies if it has any."""
 
     can_split = True
@@ -181,12 +181,22 @@ class _Rows:
     def __init__(self, sample: Examples, share: float, seed: int, rows: int) -> None:
         self._share = share
         self._random = np.random.default_rng(seed)
-        self._entries: Callable[[Examples], Hashes] = lambda part: units.row_entries(part, seed, len(part.rows) == rows)
+        self._seed = seed
+        self._rows = rows
+        self._entries_of_whole: Hashes | None = None
         self._tally = units.Tally(sample.class_count)
         self._seen = np.zeros(sample.class_count, np.intp)  # of each class's single rows, in the parts so far
         kinds = {role.kind for role in sample.roles.values()}
         # Rows of categories alone repeat by chance, and their target may well follow from them.
         self._may_have_copies = sample.table.matrix is not None or not kinds <= {"category", "ignore"}
+
+    def _entries(self, part: Examples) -> Hashes:
+        """A whole table's are worked out once."""
+        if len(part.rows) < self._rows:
+            return units.row_entries(part, self._seed, is_whole=False)
+        if self._entries_of_whole is None:
+            self._entries_of_whole = units.row_entries(part, self._seed, is_whole=True)
+        return self._entries_of_whole
 
     def survey(self, part: Examples) -> None:
         if self._may_have_copies:
@@ -207,17 +217,18 @@ class _Rows:
         """For each class, the rows by which its copies miss their share. Its single rows make them up."""
         classes = self._tally.classes_of(self._dealt.hashes)
         counts = self._tally.counts[self._copies.entries]
-        return np.bincount(classes, counts * (self._share - self._dealt.held), len(self._seen))
+        return np.bincount(classes, counts * (self._share - self._dealt.held), len(self._seen)).astype(float)
 
     def held_out(self, part: Examples) -> Mask:
         classes = part.row_classes
         if not self._copies.entries.any() and self._tally.limits.min() == 1:
             return self._deal_single_rows(classes)
         entries = self._entries(part)
-        held = self._dealt.held_out(entries)
-        is_counted, places = units.look_up(entries, self._tally.entries)
-        is_single = ~self._copies.classes[classes]  # a row that was not counted may have copies, if its class does
-        is_single[is_counted] = ~self._copies.entries[places]
+        has_copies, held = self._dealt.look_up(entries)
+        # A large file has rows that the tally knows nothing of. If their class has copies, they may too.
+        may_have_copies = self._copies.classes[classes] & ~self._tally.is_sampled(entries)
+        may_have_copies[may_have_copies] = ~units.look_up(entries[may_have_copies], self._tally.entries)[0]
+        is_single = ~(has_copies | may_have_copies)
         held[is_single] = self._deal_single_rows(classes[is_single])
         return held
 

@@ -17,7 +17,7 @@ from torchgd.history import Callback
 from torchgd.matrix.arrays import Weights
 from torchgd.report import summary
 from torchgd.runtime.devices import choose_device
-from torchgd.runtime.ranks import ALONE, Ranks, under_torchrun
+from torchgd.runtime.ranks import ALONE, Ranks, launched, under_torchrun
 from torchgd.tables.messages import option
 from torchgd.tables.model.inspection import influential
 from torchgd.tables.model.table_model import TableModel
@@ -26,11 +26,11 @@ from torchgd.tables.read.table import Table
 from torchgd.tables.scores.scoring import ClassScore, Score
 from torchgd.tables.shards.shard_file import ShardSource
 from torchgd.tables.train import destination, diagnostics, evaluation, fitting
-from torchgd.tables.train.calibrating import Calibrating
+from torchgd.tables.train.calibrating import HeldOutCalibration
 from torchgd.tables.train.checkpoint import FOLDING, FitCheckpoint, check_checkpoints, folds_punctuation
 from torchgd.tables.train.examples import Recipe
 from torchgd.tables.train.options import TAKEN_BY, Learner, Streaming
-from torchgd.tables.train.sources import EncodedRows, MemorySource, Source
+from torchgd.tables.train.sources import EncodedRows, MemorySource, TableSource
 from torchgd.tables.train.streaming import can_stream, must_stream, stream_unasked
 from torchgd.tables.train.tuning import cross_validated, with_penalty
 
@@ -65,7 +65,8 @@ class Training:
     logdir: Path | None = None
 
     def __post_init__(self) -> None:
-        split, has_test = self.recipe.split, self.test is not None
+        split = self.recipe.split
+        has_test = self.test is not None
         if has_test and not self.learner.needs_calibration:
             split = replace(split, holdout=0.0)
         self.recipe = replace(self.recipe, regression=self.learner.regression, split=split, calibration_only=has_test)
@@ -102,8 +103,6 @@ class Training:
         if not under_torchrun():
             yield ALONE
             return
-        from torchgd.runtime.ranks import launched
-
         with launched(choose_device(self.learner.device)) as ranks:
             self.learner = replace(self.learner, device=str(ranks.device))  # type: ignore[arg-type]
             yield ranks
@@ -127,7 +126,7 @@ class Training:
         with open_shards(self.data, self.recipe, self.streaming.cache, ranks, self.notes) as source:
             return self._train(source)
 
-    def _train(self, source: Source) -> tuple[TableModel, Score]:
+    def _train(self, source: TableSource) -> tuple[TableModel, Score]:
         """The model of all the rows, and the first fit's score on the held-out ones."""
         recipe = self.recipe
         learner = self.learner.for_target(source.target.classes is None)
@@ -144,7 +143,7 @@ class Training:
         fit = self._fit(learner, source, training)
         score = evaluation.score(fit.model, [])
         if len(held):
-            calibrating = Calibrating(fit.model, training, held) if is_calibrated else None
+            calibrating = HeldOutCalibration(fit.model, training, held) if is_calibrated else None
             if not recipe.calibration_only:
                 score = self._score(fit.model, source, training, held, calibrating)
             del training, held, unscored  # to make room for the features of all the rows
@@ -162,7 +161,7 @@ class Training:
         model.report = _record(fit, source, seconds)
         return model, score
 
-    def _begin(self, source: Source, training: EncodedRows, held: EncodedRows) -> None:
+    def _begin(self, source: TableSource, training: EncodedRows, held: EncodedRows) -> None:
         """Say what will be done, and find any fault at the top of the test file before the long work."""
         name = self.data if isinstance(self.data, Path) else self.data.source
         self.notes.say(f"{name}: " + source.describe_task(training, self.recipe.regression))
@@ -175,10 +174,10 @@ class Training:
     def _score(
         self,
         model: TableModel,
-        source: Source,
+        source: TableSource,
         training: EncodedRows,
         held: EncodedRows,
-        calibrating: Calibrating | None,
+        calibrating: HeldOutCalibration | None,
     ) -> Score:
         """On all the ranks' held-out rows."""
         if classes := model.target.classes:
@@ -189,8 +188,13 @@ class Training:
         return sum(others, first)
 
     def _fit(
-        self, learner: Learner, source: Source, rows: EncodedRows, start: Weights | None = None, is_refit: bool = False
-    ) -> fitting.Fit:
+        self,
+        learner: Learner,
+        source: TableSource,
+        rows: EncodedRows,
+        start: Weights | None = None,
+        is_refit: bool = False,
+    ) -> fitting.FittedModel:
         learner = with_penalty(learner, rows)
         seed, epochs = self.recipe.split.seed, self.streaming.epochs
         callbacks: list[Callback] = []
@@ -210,8 +214,8 @@ class Training:
             self.notes.add([f"{subject} {ending} {fitting.shortfall(fit.solution)}"])
         return fit
 
-    def _checkpoint(self, learner: Learner, source: Source, is_refit: bool) -> FitCheckpoint | None:
-        path = self.streaming.checkpoints[is_refit]
+    def _checkpoint(self, learner: Learner, source: TableSource, is_refit: bool) -> FitCheckpoint | None:
+        path = self.streaming.checkpoints[1 if is_refit else 0]
         if not (path and isinstance(source, ShardSource)):
             return None
         options = {name: getattr(learner, name) for name in ("model", *TAKEN_BY)} | vars(self.recipe.split)
@@ -219,7 +223,7 @@ class Training:
         settings: dict[str, object] = {option(name): value for name, value in options.items()}
         return FitCheckpoint(path, settings | {FOLDING: self.recipe.folds_punctuation}, source, self.notes)
 
-    def _settings(self, learner: Learner, source: Source) -> dict[str, Any]:
+    def _settings(self, learner: Learner, source: TableSource) -> dict[str, Any]:
         """What the model file keeps of how it was trained."""
         split = self.recipe.split
         given = {"cv": self.learner.cv, "group": split.group, "time": split.time, "epochs": self.streaming.epochs}
@@ -255,7 +259,7 @@ class Training:
         return summary.training_sections(title, record)
 
 
-def _record(fit: fitting.Fit, source: Source, seconds: float) -> dict[str, Any]:
+def _record(fit: fitting.FittedModel, source: TableSource, seconds: float) -> dict[str, Any]:
     """The start of what --json prints."""
     model, learner, solution = fit
     X, _ = source.everything().read(0)

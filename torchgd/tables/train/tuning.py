@@ -20,7 +20,8 @@ def cross_validated(
     learner: Learner, rows: EncodedRows, folds: Folds, calibrated: bool, seed: int, notes: Notes
 ) -> Learner:
     """The learner with its C or alpha chosen by cross-validation."""
-    name, (measure, scoring) = "C" if learner.model in WITH_C else "alpha", _measure(learner, rows, calibrated)
+    name = "C" if learner.model in WITH_C else "alpha"
+    measure, scoring = _measure(learner, rows, calibrated)
     value = _cross_validate(learner, rows, folds, scoring, seed)
     notes.say(f"Cross-validation chose {name} = {value:.4g}, by {measure}")
     return replace(learner, cv=False, **{name: value})  # type: ignore[arg-type]
@@ -34,7 +35,8 @@ def with_penalty(learner: Learner, rows: EncodedRows) -> Learner:
         return learner
     X, y = rows.read(0)
     if learner.model == Kind.ADALINE:  # which is exact on a narrow table, and fits the noise of a wide one or of text
-        return replace(learner, alpha=float(X.shape[1] > max(FEW_FEATURES, len(rows) / ROWS_PER_FEATURE)))
+        is_wide = X.shape[1] > max(FEW_FEATURES, len(rows) / ROWS_PER_FEATURE)
+        return replace(learner, alpha=1.0 if is_wide else 0.0)
     if learner.loss == "huber":  # outliers would pass for noise, and call for far too large a penalty
         bounds = rows.ranks.first(np.quantile(y, [TRIMMED, 1 - TRIMMED], method="nearest"))
         return replace(learner, alpha=choose_ridge(solver_rows(learner, rows, within=bounds)))
@@ -62,7 +64,8 @@ def _cross_validate(learner: Learner, rows: EncodedRows, folds: Folds, scoring: 
         folds = [fold for fold in folds if all(len(side) and np.ptp(y[side]) for side in fold)]
     if not (folds := [fold for fold in folds if all(map(len, fold))]):
         raise ValueError("there are too few rows of each class, or too few groups or times, for cross-validation")
-    plain, weights = replace(learner, solver=None), row_weights(learner, rows, y)  # every solver has the same optimum
+    plain = replace(learner, solver=None)  # every solver has the same optimum
+    weights = row_weights(learner, rows, y)
     if learner.model == Kind.KERNEL_SVM:
         from sklearn.model_selection import GridSearchCV
 

@@ -1,6 +1,7 @@
 """Which rows must stay on one side of a split: those of a group, or a row and its copies. Such rows are a *unit*.
 
-A row's key is a hash of its group, or of its inputs. A `Tally` counts the rows of each key and target.
+A row's *key* is a hash of its group, or of its inputs, and its *entry* is that with its target. A `Tally` counts the
+rows of each entry.
 """
 
 import zlib
@@ -15,12 +16,12 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from torchgd.matrix.arrays import Indices, Vector
+from torchgd.tables.read.column import Mask
 from torchgd.tables.sniff.roles import FEW
 from torchgd.tables.sniff.samples import scrambled
 from torchgd.tables.train.examples import Examples, row_blocks
 
 Hashes: TypeAlias = NDArray[np.uint64]
-Mask: TypeAlias = NDArray[np.bool_]
 
 NOTATION = r"[\s\pZ]+|^\+?0*|\.0*$"  # "Acme Ltd." and "acme  ltd" are one group, as are 7, 007 and 7.0
 TARGET_BITS = 20  # an entry is one integer, which is quick to sort: the key's high bits, then these for the target
@@ -56,13 +57,13 @@ def row_entries(examples: Examples, seed: int, is_whole: bool) -> Hashes:
                 break
             next_check *= 2
     y = examples.y[examples.rows]
-    targets = y.astype(np.uint64) if examples.target.classes else scrambled(_bits(y)) >> (64 - TARGET_BITS)
+    targets = y.astype(np.uint64) if examples.target.classes else scrambled(_bits(y)) >> np.uint64(64 - TARGET_BITS)
     return _entries(keys[examples.rows], targets, seed)
 
 
 def _entries(keys: Hashes, targets: Hashes, seed: int) -> Hashes:
     keys = scrambled(keys + scrambled(np.array([seed], np.uint64)))
-    return (keys >> TARGET_BITS << TARGET_BITS) | targets
+    return (keys_of(keys) << np.uint64(TARGET_BITS)) | targets
 
 
 def _input_hashes(examples: Examples) -> Iterator[Hashes]:
@@ -120,7 +121,7 @@ class Tally:
 
     def classes_of(self, entries: Hashes) -> Indices:
         """A regression's rows count as one class."""
-        return _targets_of(entries) if len(self.limits) > 1 else np.zeros(len(entries), np.intp)
+        return _low_bits(entries) if len(self.limits) > 1 else np.zeros(len(entries), np.intp)
 
     def is_sampled(self, entries: Hashes) -> Mask:
         """Whether all the rows of these entries were counted."""
@@ -152,12 +153,13 @@ class Tally:
         self.entries, self.counts = self.entries[kept], self.counts[kept]
 
 
-def _targets_of(entries: Hashes) -> Indices:
+def _low_bits(entries: Hashes) -> Indices:
+    """Those of an entry are its target."""
     return (entries & (2**TARGET_BITS - 1)).astype(np.intp)
 
 
 def keys_of(entries: Hashes) -> Hashes:
-    return entries >> TARGET_BITS
+    return entries >> np.uint64(TARGET_BITS)
 
 
 def _starts_run(values: Hashes) -> Mask:
@@ -171,12 +173,15 @@ def key_indices(entries: Hashes) -> Indices:
 
 def look_up(hashes: Hashes, known: Hashes) -> tuple[Mask, Indices]:
     """Which hashes are among the sorted `known` ones, and where those are."""
-    places = np.empty(len(hashes), np.intp)
-    order = np.argsort(hashes)  # a search in order stays in the cache
-    places[order] = np.searchsorted(known, hashes[order])
-    is_known = places < len(known)
-    is_known[is_known] = known[places[is_known]] == hashes[is_known]
-    return is_known, places[is_known]
+    # Most are ruled out by a table of a few of their bits, far more quickly than by a search.
+    is_known = np.isin(_low_bits(keys_of(hashes)), _low_bits(keys_of(known)), kind="table")
+    candidates = hashes[is_known]
+    places = np.empty(len(candidates), np.intp)
+    order = np.argsort(candidates)  # a search in order stays in the cache
+    places[order] = np.searchsorted(known, candidates[order]).clip(max=len(known) - 1)
+    found = known[places] == candidates
+    is_known[is_known] = found
+    return is_known, places[found]
 
 
 class Copies(NamedTuple):
@@ -206,7 +211,7 @@ def find_copies(tally: Tally) -> Copies:
         return Copies(no_copies, np.zeros(len(tally.limits), bool))
 
     def by_class(values: Vector) -> Vector:
-        return np.bincount(classes, values, len(tally.limits))
+        return np.bincount(classes, values, len(tally.limits)).astype(float)
 
     equal_rows = np.bincount(keys, counts)[keys]
 
@@ -217,7 +222,7 @@ def find_copies(tally: Tally) -> Copies:
 
     # Each row is compared with the rows that equal it, where the tally has those of every class.
     compared = np.where(~is_common & (fractions(tally.entries) < tally.limits.min()), counts, 0)
-    targets = _targets_of(tally.entries)
+    targets = _low_bits(tally.entries)
     chance = 1 - np.bincount(targets, compared)[targets] / max(1, compared.sum())
     disagreement = by_class(compared * (equal_rows - counts) / equal_rows)
     by_chance = by_class(compared * chance * (equal_rows - 1) / equal_rows)
