@@ -31,6 +31,7 @@ SUITES = (
     "linear",
     "objective",
     "logistic",
+    "paths",
     "drawn",
     "kernel",
     "methods",

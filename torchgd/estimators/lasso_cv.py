@@ -176,7 +176,7 @@ def lasso_path(
         >>> alphas.tolist(), weights.round(6).tolist()
         ([1.0, 0.5, 0.25], [[0.0, 0.5, 0.75]])
     """
-    from torchgd.solvers.l1.lasso import Lassos, fits_along, models_of
+    from torchgd.solvers.l1.lasso import Lassos, fits_along
 
     checker = LassoCV(eps=eps, alphas=alphas, n_alphas=n_alphas, positive=positive, tol=tol, max_iter=max_iter)
     checker.fit_intercept = False
@@ -184,12 +184,10 @@ def lasso_path(
     (grid,), count = checker._grids(rows, [1.0]), len(rows.y)
     penalty = checker._objective_at(0.0, 1.0).penalty
     (solver,) = Lassos(rows, False, checker._tol, len(grid)).for_fold(None)
-    fits = fits_along(solver, [penalty._replace(strength=alpha * count) for alpha in grid], checker._max_iter)
-    if short := sum(not fit.converged for fit in fits):
+    fits, iterations = fits_along(solver, penalty, grid * count, checker._max_iter)
+    if short := fits.converged.count(False):
         message = f"lasso_path stopped short of tol={checker._tol} at {short} of its values. Scale the features."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    models = models_of([fits], rows.features)
     weights = np.zeros((rows.features, len(grid)))
-    weights[models.used] = models.weights[:, 0].T
-    gaps = np.array([fit.gap for fit in fits]) / count
-    return (grid, weights, gaps, [fit.iterations for fit in fits]) if return_n_iter else (grid, weights, gaps)
+    weights[fits.used] = fits.weights.T
+    return (grid, weights, fits.gaps / count, iterations) if return_n_iter else (grid, weights, fits.gaps / count)

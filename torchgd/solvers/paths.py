@@ -104,10 +104,13 @@ def _lassos(
     def fit(fold: int, objectives: Sequence[Objective], hurried: bool) -> Models:
         if fold not in solvers:
             solvers[fold] = lassos.for_fold(folds[fold].weights)
-        penalties = [own.penalty._replace(strength=own.penalty.strength * scales[fold]) for own in objectives]
+        strengths = scales[fold] * np.array([own.penalty.strength for own in objectives])
         rough = hurried and not lassos.is_exact
         max_iter = min(SHORT_RUN, settings.max_iter) if rough else settings.max_iter
-        return models_of([fits_along(solver, penalties, max_iter, rough) for solver in solvers[fold]], rows.features)
+        outputs = [fits_along(solver, path[0].penalty, strengths, max_iter, rough)[0] for solver in solvers[fold]]
+        if objectives[-1] is path[-1] and not hurried:
+            del solvers[fold]
+        return models_of(outputs, rows.features)
 
     return _at_once(fit, folds)
 
@@ -122,7 +125,12 @@ def _ridges(rows: MemoryRows, folds: Sequence[MemoryRows], intercept: bool, scal
 
 
 def _method(
-    objectives: Sequence[Objective], rows: MemoryRows, folds: Sequence[MemoryRows], settings: Settings, per_row: bool
+    objectives: Sequence[Objective],
+    rows: MemoryRows,
+    folds: Sequence[MemoryRows],
+    settings: Settings,
+    per_row: bool,
+    stages: int,
 ) -> tuple[Advance, int]:
     """The way along the path, and how many objectives it takes at a time."""
     first = objectives[0]
@@ -133,7 +141,7 @@ def _method(
         if first.penalty.is_smooth and least_squares.choose_method(first, rows, settings.method) == "normal":
             return _ridges(rows, folds, first.intercept, scales), len(objectives)
         if per_row or not first.penalty.is_smooth:
-            return _lassos(rows, folds, objectives, settings, scales), ceil(len(objectives) / STAGES)
+            return _lassos(rows, folds, objectives, settings, scales), ceil(len(objectives) / stages)
     if takes_compiled_svm(first, folds[0], settings):
         return _by_dual(folds, first.intercept, settings), 1
     return _warm_started(folds, replace(settings, certify=False)), 1
@@ -161,7 +169,7 @@ def cross_validate(
         per_row: for the squared loss: whether a penalty is to be multiplied by the total weight of each fold's rows.
     """
     folds = [rows.reweighted(weights) for weights in fold_weights]
-    advance, stride = _method(objectives, rows, folds, settings, per_row)
+    advance, stride = _method(objectives, rows, folds, settings, per_row, 1 if thorough else STAGES)
     scores, gaps = np.empty((2, len(folds), len(objectives)))
     fold_bests: dict[int, Weights] = {}
     latest: dict[int, Models] = {}

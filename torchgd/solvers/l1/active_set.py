@@ -15,7 +15,7 @@ import numpy as np
 from torchgd.matrix.arrays import Indices, Vector
 from torchgd.matrix.compiled import inner_product
 from torchgd.runtime.jit.loops import entry, inner
-from torchgd.solvers.l1.optimality import Terms, axis_gain, axis_minimum, value_and_gap
+from torchgd.solvers.l1.optimality import Goal, Iterates, Terms, axis_gain, axis_minimum, value_and_gap
 
 MOST_SWEEPS = 1000  # in one call. The caller measures the gap, and calls again
 # This share of the diagonal is added to it: more than the factor's rounding. Where the support's columns depend on each
@@ -31,6 +31,26 @@ class Factor(NamedTuple):
     is_member: Indices
     size: Indices
     ridge: Vector
+
+
+class State(NamedTuple):
+    """Its arrays have room for more features than are in use."""
+
+    gram: Vector
+    lengths: Vector
+    factor: Factor
+    scratch: Vector
+
+
+def _empty_state(room: int) -> State:
+    factor = Factor(
+        R=np.empty((room, room)),
+        members=np.empty(room, np.int64),
+        is_member=np.zeros(room, np.int64),
+        size=np.zeros(1, np.int64),
+        ridge=np.zeros(1),
+    )
+    return State(np.empty((room, room)), np.empty(room), factor, np.empty((4, room)))
 
 
 @inner
@@ -151,19 +171,12 @@ def _move(gram: Vector, w: Vector, gradient: Vector, feature: int, new: float) -
     return change
 
 
-@entry
+@inner
 def _minimise(
-    gram: Vector,
-    lengths: Vector,
-    factor: Factor,
-    scratch: Vector,
-    w: Vector,
-    gradient: Vector,
-    loss: float,
-    penalty: Terms,
-    tolerance: float,
-    share: float,
+    state: State, w: Vector, gradient: Vector, loss: float, penalty: Terms, tolerance: float, share: float
 ) -> float:
+    """Move w, and the loss's gradient with it. Returns the new loss."""
+    gram, lengths, factor, scratch = state
     if factor.ridge[0] != penalty.l2:
         factor.ridge[0] = penalty.l2
         factor.size[0] = 0
@@ -194,32 +207,46 @@ def _minimise(
     return max(loss, 0.0)
 
 
+@entry
+def _follow(state: State, w: Vector, gradient: Vector, loss: float, goal: Goal, found: Iterates) -> None:
+    for k in range(len(goal.strengths)):
+        penalty = Terms(goal.strengths[k] * goal.penalty.l1, goal.strengths[k] * goal.penalty.l2, goal.penalty.positive)
+        loss = _minimise(state, w, gradient, loss, penalty, goal.tolerances[k], goal.share)
+        found.losses[k] = loss
+        for j in range(len(w)):
+            found.weights[k, j] = w[j]
+            found.gradients[k, j] = gradient[j]
+
+
 class ActiveSet:
     """The quadratic whose matrix is `gram`.
 
-    Attributes:
-        lengths: of the columns.
+    Args:
+        room: the most features that it may be extended to, if more than it has.
     """
 
-    def __init__(self, gram: Vector) -> None:
-        side = len(gram)
-        self._gram = np.ascontiguousarray(gram)
-        self.lengths = np.sqrt(np.maximum(gram.diagonal(), 0))
-        self._scratch = np.empty((4, side))
-        self._factor = Factor(
-            R=np.empty((side, side)),
-            members=np.empty(side, np.int64),
-            is_member=np.zeros(side, np.int64),
-            size=np.zeros(1, np.int64),
-            ridge=np.zeros(1),
-        )
+    def __init__(self, gram: Vector, room: int = 0) -> None:
+        self.room = max(room, len(gram))
+        self._state = _empty_state(self.room)
+        self._size = 0
+        self.extend(gram)
 
-    def minimise(
-        self, w: Vector, gradient: Vector, loss: float, penalty: Terms, tolerance: float, share: float = 0.0
-    ) -> float:
-        """Move w, and the loss's gradient with it. Returns the new loss.
+    @property
+    def lengths(self) -> Vector:
+        """Of the columns."""
+        return self._state.lengths[: self._size]
 
-        It ends when the duality gap is within the tolerance, or a sweep gains only this share of what all have gained.
-        """
-        state = self._gram, self.lengths, self._factor, self._scratch
-        return _minimise(*state, w, gradient, float(loss), penalty, float(tolerance), float(share))
+    def extend(self, rows: Vector) -> None:
+        """Add features, given their rows of the new matrix."""
+        old, new = self._size, self._size + len(rows)
+        self._state.gram[old:new, :new] = rows
+        self._state.gram[:old, old:new] = rows[:, :old].T
+        self._state.lengths[old:new] = np.sqrt(np.maximum(rows.diagonal(old), 0))
+        self._size = new
+
+    def minimise(self, w: Vector, gradient: Vector, loss: float, goal: Goal) -> Iterates:
+        """From these weights, where the loss has this gradient and value."""
+        count = len(goal.strengths)
+        found = Iterates(np.empty((count, len(w))), np.empty((count, len(w))), np.empty(count))
+        _follow(self._state, w.copy(), gradient.copy(), float(loss), goal, found)
+        return found

@@ -12,7 +12,7 @@ import numpy as np
 from torchgd.matrix.arrays import Vector
 from torchgd.matrix.compiled import Matrix, add_moments, add_weighted_row, dot, score_rows
 from torchgd.runtime.jit.loops import entry
-from torchgd.solvers.l1.optimality import Terms, axis_gain, axis_minimum, value_and_gap
+from torchgd.solvers.l1.optimality import Iterates, Terms, axis_gain, axis_minimum, values_and_gaps
 
 ROUND = 5  # sweeps between extrapolations, as in Bertrand and Massias (2021)
 
@@ -85,10 +85,11 @@ class Descent:
         products = np.empty(len(gradient))
         score_rows(model.columns, self._changes, 0.0, products, 0)
         gradient += products
-        return gradient, self._first_loss + float((gradient + model.gradient) @ (self._w - self._start)) / 2
+        change = float((gradient + model.gradient) @ (self._w - self._start)) / 2
+        return gradient, max(self._first_loss + change, 0.0)
 
     def run(self, tolerance: float, share: float, most_sweeps: float) -> bool:
-        """Says whether it reached the goal of `ActiveSet.minimise`, with about this many sweeps at most."""
+        """Says whether it reached the tolerance or the share of a `Goal`, with about this many sweeps at most."""
         w, changes, total_gain = self._w, self._changes, 0.0
         while True:
             iterates, their_changes = [w.copy()], []
@@ -108,7 +109,8 @@ class Descent:
 
     def _gap(self) -> float:
         gradient, loss = self.gradient_and_loss()
-        return value_and_gap(self._w, gradient, self._lengths, loss, self._penalty)[1]
+        iterates = Iterates(self._w[None], gradient[None], np.array([loss]))
+        return float(values_and_gaps(iterates, self._lengths, self._penalty, np.ones(1))[1, 0])
 
     def _extrapolate(self, iterates: Vector, their_changes: Vector) -> None:
         """Try the combination of the iterates whose steps cancel most (Anderson acceleration)."""

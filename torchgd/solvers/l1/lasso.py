@@ -19,7 +19,7 @@ from torchgd.matrix.gram import FoldMoments, Moments
 from torchgd.matrix.rows import MemoryRows
 from torchgd.runtime.parallel import side_by_side
 from torchgd.solvers.l1.active_set import ActiveSet
-from torchgd.solvers.l1.optimality import Terms, terms_of, value_and_gap
+from torchgd.solvers.l1.optimality import Goal, Iterates, Terms, terms_of, values_and_gaps
 from torchgd.solvers.l1.working_set import LARGEST_GRAM, Columns, WorkingSet, choose_features
 from torchgd.solvers.least_squares import targets_of
 from torchgd.solvers.models import Models
@@ -29,52 +29,87 @@ from torchgd.solvers.yardstick import Yardstick
 GRAM_FEATURES = 256  # for each penalty: the Gram matrix of so many costs as much as a working set's passes
 SMALL = 1 << 16  # entries, up to which the aim is the optimum itself
 LONGEST_BATCH = 16  # penalties. A matrix product is hardly quicker for each of more
+BATCH_ENTRIES = 1 << 22  # in all the gradients or residuals of a batch
 ROUGH = 0.01  # the last sweep's share of the gain, on a working set that is known to lack features
 MARGIN = 0.3  # the share of the allowed gap that a working set is solved to
 
 
-class Fit(NamedTuple):
-    """One output's result at one penalty.
+class Fits(NamedTuple):
+    """One output's results at some penalties.
 
     Attributes:
-        support, weights: the features whose weights are not zero, and those weights.
-        gap: the duality gap, as a part of the objective's `value` and not as a share.
-        is_final: whether it has converged, or can get no further.
+        used, weights: the features that have a weight in any of them, and those weights (penalties, used).
+        gaps: the duality gaps, as parts of the objective's `values` and not as shares.
     """
 
-    support: Indices
+    used: Indices
     weights: Vector
-    bias: float
-    value: float
-    gap: float
-    converged: bool
-    is_final: bool
-    iterations: int = 1
+    biases: Vector
+    values: Vector
+    gaps: Vector
+    converged: list[bool]
+
+    def first(self, count: int) -> "Fits":
+        return Fits(self.used, *(own[:count] for own in self[1:]))
 
 
 class Lasso:
-    """One output's fit to one set of rows."""
+    """One output's fit to one set of rows. It keeps the latest weights, with the loss and its gradient there.
 
-    def __init__(self, constant: float, tol: float, is_exact: bool) -> None:
+    Args:
+        constant: the best constant model's objective.
+        lengths: of the columns.
+        is_exact: whether to go on to the optimum itself.
+    """
+
+    _w: Vector
+    _gradient: Vector
+    _loss: float
+
+    def __init__(self, constant: float, lengths: Vector, tol: float, is_exact: bool) -> None:
+        self._lengths = lengths
         self._yardstick = Yardstick(tol, constant, PERFECT_FIT * constant)
         self._aim = self._yardstick._replace(tol=0.0) if is_exact else self._yardstick
-        self._last = (Terms(0.0, 0.0, False), np.inf, np.inf)  # a penalty, with its lowest value and gap so far
+        self._batch = 1
+        self._longest_batch = LONGEST_BATCH
+        self._lowest = (np.inf, np.inf)  # the value and the gap so far, at the penalty that is not yet done
 
-    def advance(self, penalties: Sequence[Terms], rough: bool = False) -> list[Fit]:
-        """One iteration, for the first few penalties. All its fits but the last are final."""
+    def _solve(self, goal: Goal) -> tuple[Iterates, Weights]:
+        """For all the features. Also gives the weights and biases for the columns as they were given."""
         raise NotImplementedError
 
-    def _tolerance(self, value: float) -> float:
-        return MARGIN * self._aim.allowed_gap(value)
+    def advance(self, penalty: Terms, strengths: Vector, rough: bool = False) -> tuple[Fits, bool]:
+        """One iteration, at the first few of these multiples of the penalty.
 
-    def _judged(self, penalty: Terms, value: float, gap: float) -> tuple[bool, bool]:
-        """Whether a fit has converged, and whether it is final."""
-        last_penalty, last_value, last_gap = self._last
-        if last_penalty != penalty:
-            last_value = last_gap = np.inf
-        self._last = penalty, min(value, last_value), min(gap, last_gap)
-        has_stalled = not (value < last_value or gap < last_gap)
-        return gap <= self._yardstick.allowed_gap(value), has_stalled or gap <= self._aim.allowed_gap(value)
+        Also says whether the last of its fits is done: near enough, or unable to get nearer. All the others are.
+        """
+        strengths = strengths[: self._batch]
+        cost = penalty.l1 * float(np.abs(self._w).sum()) + penalty.l2 * float(self._w @ self._w) / 2
+        tolerances = [MARGIN * self._aim.allowed_gap(self._loss + strength * cost) for strength in strengths.tolist()]
+        found, (weights, biases) = self._solve(Goal(penalty, strengths, np.array(tolerances), ROUGH if rough else 0.0))
+        values, gaps = values_and_gaps(found, self._lengths, penalty, strengths)
+        converged = []
+        for value, gap in zip(values.tolist(), gaps.tolist(), strict=True):
+            converged.append(gap <= self._yardstick.allowed_gap(value))
+            if not (is_done := self._is_done(value, gap)):
+                break
+        count = len(converged)
+        self._w, self._gradient, self._loss = (own[count - 1] for own in found)
+        self._batch = min(2 * count, self._longest_batch) if is_done else count
+        (used,) = weights[:count].any(0).nonzero()
+        return Fits(used, weights[:count, used], biases[:count], values[:count], gaps[:count], converged), is_done
+
+    def _is_done(self, value: float, gap: float) -> bool:
+        lowest_value, lowest_gap = self._lowest
+        if gap > self._aim.allowed_gap(value) and (value < lowest_value or gap < lowest_gap):
+            self._lowest = min(value, lowest_value), min(gap, lowest_gap)
+            return False
+        self.move_on()
+        return True
+
+    def move_on(self) -> None:
+        """The next iteration is for another penalty."""
+        self._lowest = (np.inf, np.inf)
 
 
 class GramLasso(Lasso):
@@ -82,10 +117,10 @@ class GramLasso(Lasso):
 
     def __init__(self, moments: Moments, output: int, start: Vector | None, tol: float, is_exact: bool) -> None:
         constant, right = float(moments.squares[output]) / 2, moments.right[:, output]
-        super().__init__(constant, tol, is_exact)
-        self._mean = moments.mean
-        self._target_mean = float(moments.target_mean[output])
         self._active_set = ActiveSet(moments.gram)
+        super().__init__(constant, self._active_set.lengths, tol, is_exact)
+        self._mean = moments.mean
+        self._target_mean = moments.target_mean[output]
         self._w = np.zeros(len(right))
         self._gradient = -right
         self._loss = constant
@@ -94,76 +129,60 @@ class GramLasso(Lasso):
             self._gradient += moments.gram @ start
             self._loss += float(start @ (self._gradient - right)) / 2
 
-    def advance(self, penalties: Sequence[Terms], rough: bool = False) -> list[Fit]:
-        w, gradient, lengths, penalty = self._w, self._gradient, self._active_set.lengths, penalties[0]
-        value, _ = value_and_gap(w, gradient, lengths, self._loss, penalty)
-        self._loss = self._active_set.minimise(w, gradient, self._loss, penalty, self._tolerance(value))
-        value, gap = value_and_gap(w, gradient, lengths, self._loss, penalty)
-        (support,) = w.nonzero()
-        bias = self._target_mean - float(self._mean @ w)
-        return [Fit(support, w[support], bias, value, gap, *self._judged(penalty, value, gap))]
+    def _solve(self, goal: Goal) -> tuple[Iterates, Weights]:
+        found = self._active_set.minimise(self._w, self._gradient, self._loss, goal._replace(share=0.0))
+        return found, (found.weights, self._target_mean - found.weights @ self._mean)
 
 
 class WorkingSetLasso(Lasso):
-    """Its weights are for the columns of the rows' `Design`."""
+    """Its own weights are for the columns of the rows' `Design`."""
 
     def __init__(
         self, design: Design, y: Vector, weights: Vector | None, start: Vector | None, tol: float, is_exact: bool
     ) -> None:
         self._design = design
-        self._columns = columns = Columns(design)
+        self._columns = Columns(design)
+        self._working_set: WorkingSet | None = None
         self._row_weights = np.ones(len(y)) if weights is None else weights
         self._shares = self._row_weights / self._row_weights.sum() if design.intercept else np.zeros(len(y))
-        self._lengths = columns.lengths * np.sqrt(self._row_weights.mean())
         self._target_mean = float(self._shares @ y)
         self._y = y - self._target_mean
-        super().__init__(float(self._row_weights * self._y @ self._y) / 2, tol, is_exact)
-        self._batch = 1
-        self._sweeps = 0.0
-        self._w = np.zeros(design.features) if start is None else design.as_prepared(start[None], np.zeros(1))[0][0]
-        _, (self._loss,), (self._gradient,) = self._measure(columns.scores(self._w[None]))
+        constant = float(self._row_weights * self._y @ self._y) / 2
+        super().__init__(constant, self._columns.lengths * np.sqrt(self._row_weights.mean()), tol, is_exact)
+        self._longest_batch = int(np.clip(BATCH_ENTRIES // max(design.X.shape), 1, LONGEST_BATCH))
+        first = np.zeros((1, design.features)) if start is None else design.as_prepared(start[None], np.zeros(1))[0]
+        (self._w,), (self._gradient,), (self._loss,) = self._measure(first, self._columns.scores(first))[0]
 
-    def _measure(self, scores: Vector) -> tuple[Vector, Vector, Vector]:
-        """For each row of scores without a bias: the best bias, the loss, and its gradient."""
+    def _measure(self, weights: Vector, scores: Vector) -> tuple[Iterates, Vector]:
+        """Given their scores without a bias. Also gives the best biases."""
         residuals = scores - self._y
         means = residuals @ self._shares
         residuals -= means[:, None]
         slopes = residuals * self._row_weights
-        gradients = self._columns.products(slopes) - np.outer(slopes.sum(1), self._columns.centre)
-        return self._target_mean - means, np.vecdot(slopes, residuals) / 2, gradients
+        gradients = self._columns.products(slopes)
+        gradients -= np.outer(slopes.sum(1), self._columns.centre)  # which is zero but for rounding
+        return Iterates(weights, gradients, np.vecdot(slopes, residuals) / 2), self._target_mean - means
 
-    def _solve_working_set(self, penalties: Sequence[Terms], rough: bool) -> tuple[Indices, Vector, Vector]:
-        """The features, and for each penalty their weights and the rows' scores."""
-        chosen, has_all = choose_features(self._w, self._gradient, penalties[0], penalties[-1].l1 / 2)
-        w, gradient, loss = self._w[chosen], self._gradient[chosen], self._loss
-        found = np.zeros((len(penalties), len(chosen)))
-        if not len(chosen):
-            return chosen, found, np.zeros((len(penalties), len(self._y)))
-        working_set = WorkingSet(self._columns, chosen, self._row_weights, self._sweeps)
-        share = 0.0 if has_all and w.any() and not rough else ROUGH
-        for penalty, result in zip(penalties, found, strict=True):
-            value, _ = value_and_gap(w, gradient, self._lengths[chosen], loss, penalty)
-            loss = working_set.minimise(w, gradient, loss, penalty, self._tolerance(value), share)
-            result[:] = w
-        self._sweeps = working_set.sweeps
-        return chosen, found, working_set.scores(found)
-
-    def advance(self, penalties: Sequence[Terms], rough: bool = False) -> list[Fit]:
-        penalties = penalties[: self._batch]
-        chosen, found, scores = self._solve_working_set(penalties, rough)
-        fits = []
-        for penalty, w, bias, loss, gradient in zip(penalties, found, *self._measure(scores), strict=True):
-            self._w[chosen] = w
-            self._loss = loss
-            self._gradient = gradient
-            value, gap = value_and_gap(self._w, gradient, self._lengths, loss, penalty)
-            (weights,), (bias,) = self._design.as_given(self._w[None], np.array([bias]))
-            (support,) = (weights != 0).nonzero()
-            fits.append(Fit(support, weights[support], bias, value, gap, *self._judged(penalty, value, gap)))
-            if not fits[-1].is_final:
-                break
-        self._batch = min(2 * len(fits), LONGEST_BATCH) if fits[-1].is_final else len(fits)
-        return fits
+    def _solve(self, goal: Goal) -> tuple[Iterates, Weights]:
+        weights = np.zeros((len(goal.strengths), len(self._w)))
+        scores = np.zeros((len(goal.strengths), len(self._y)))
+        first = goal.penalty._replace(l1=goal.strengths[0] * goal.penalty.l1)
+        least = goal.strengths[-1] * goal.penalty.l1 / 2  # a gradient seldom doubles unless a weight is near
+        chosen, has_all = choose_features(self._w, self._gradient, first, least, len(self._y))
+        if len(chosen):
+            working_set = self._working_set
+            if not (working_set and working_set.extend(chosen)):
+                sweeps = working_set.sweeps if working_set else 0.0
+                working_set = WorkingSet(self._columns, chosen, self._row_weights, sweeps, room=2 * len(chosen))
+            self._working_set, chosen = working_set, working_set.features
+            if not (has_all and self._w.any()):
+                goal = goal._replace(share=ROUGH)
+            weights[:, chosen] = found = working_set.minimise(
+                self._w[chosen], self._gradient[chosen], self._loss, goal
+            ).weights
+            scores = working_set.scores(found)
+        iterates, biases = self._measure(weights, scores)
+        return iterates, self._design.as_given(weights, biases)
 
 
 class Lassos:
@@ -195,29 +214,40 @@ class Lassos:
         ]
 
 
-def fits_along(solver: Lasso, penalties: Sequence[Penalty], max_iter: int, rough: bool = False) -> list[Fit]:
-    """A fit for each penalty, in at most `max_iter` iterations. `rough` ones do not solve their working sets."""
-    terms = [terms_of(penalty) for penalty in penalties]
-    fits: list[Fit] = []
-    iterations = 0  # spent on the first penalty that is left
-    while len(fits) < len(terms):
-        for fit in solver.advance(terms[len(fits) :], rough):
-            iterations += 1
-            if fit.is_final or iterations >= max_iter:
-                fits.append(fit._replace(iterations=iterations))
-                iterations = 0
-    return fits
+def fits_along(
+    solver: Lasso, penalty: Penalty, strengths: Vector, max_iter: int, rough: bool = False
+) -> tuple[Fits, list[int]]:
+    """The fits at these strengths of the penalty, and the iterations that each took. `rough` ones are quicker."""
+    unit = terms_of(penalty._replace(strength=1.0))
+    parts, iterations, spent = [], [], 0
+    while len(iterations) < len(strengths):
+        fits, is_done = solver.advance(unit, strengths[len(iterations) :], rough)
+        counts = [spent + 1] + [1] * (len(fits.values) - 1)
+        spent = 0 if is_done or counts[-1] >= max_iter else counts.pop()
+        if not spent:
+            solver.move_on()
+        parts.append(fits.first(len(counts)))
+        iterations += counts
+    used, weights = _on_common_features(parts)
+    biases, values, gaps, converged = (np.concatenate(own) for own in list(zip(*parts, strict=True))[2:])
+    return Fits(used, np.vstack(weights), biases, values, gaps, converged.astype(bool).tolist()), iterations
 
 
-def models_of(paths: Sequence[Sequence[Fit]], features: int) -> Models:
-    """From each output's fits."""
-    used = np.unique(np.concatenate([fit.support for fits in paths for fit in fits]))
-    weights = np.zeros((len(paths[0]), len(paths), len(used)))
-    for output, fits in enumerate(paths):
-        for own, fit in zip(weights[:, output], fits, strict=True):
-            own[used.searchsorted(fit.support)] = fit.weights
-    biases, gaps, values = np.array([[(fit.bias, fit.gap, fit.value) for fit in fits] for fits in paths]).T
-    return Models(features, used, weights, biases, gaps.sum(1) / np.maximum(values.sum(1), np.finfo(float).tiny))
+def _on_common_features(parts: Sequence[Fits]) -> tuple[Indices, list[Vector]]:
+    if len(parts) == 1:
+        return parts[0].used, [parts[0].weights]
+    used = np.unique(np.concatenate([fits.used for fits in parts]))
+    weights = [np.zeros((len(fits.weights), len(used))) for fits in parts]
+    for own, fits in zip(weights, parts, strict=True):
+        own[:, used.searchsorted(fits.used)] = fits.weights
+    return used, weights
+
+
+def models_of(outputs: Sequence[Fits], features: int) -> Models:
+    used, weights = _on_common_features(outputs)
+    gaps, values = sum(fits.gaps for fits in outputs), sum(fits.values for fits in outputs)
+    biases = np.array([fits.biases for fits in outputs]).T
+    return Models(features, used, np.array(weights).swapaxes(0, 1), biases, gaps / np.where(values, values, 1))
 
 
 def feasible_start(objective: Objective, start: Weights | None) -> Weights | None:
@@ -231,22 +261,23 @@ def solve_lasso(task: Task) -> Solution:
     assert isinstance(rows, MemoryRows)
     start = feasible_start(objective, task.start)
     solvers = Lassos(rows, objective.intercept, task.tol).for_fold(rows.weights, start)
-    penalties = [terms_of(objective.penalty)]
-    latest: dict[int, Fit] = {}
+    penalty, strengths = terms_of(objective.penalty), np.ones(1)
+    latest: dict[int, Fits] = {}
+    unfinished = set(range(rows.outputs))
 
     def advance(output: int, cancelled: Event) -> None:
-        (latest[output],) = solvers[output].advance(penalties)
+        latest[output], is_done = solvers[output].advance(penalty, strengths)
+        if is_done:
+            unfinished.remove(output)
 
     def models() -> Models:
-        return models_of([[latest[output]] for output in range(rows.outputs)], rows.features)
+        return models_of([latest[output] for output in range(rows.outputs)], rows.features)
 
-    unfinished = list(range(rows.outputs))
     history: list[float] = []
     while unfinished and len(history) < task.limit:
-        side_by_side(advance, unfinished, len(unfinished) * rows.X.size)
-        unfinished = [output for output in unfinished if not latest[output].is_final]
-        history.append(sum(latest[output].value for output in range(rows.outputs)))
+        side_by_side(advance, sorted(unfinished), len(unfinished) * rows.X.size)
+        history.append(float(sum(latest[output].values[0] for output in range(rows.outputs))))
         if task.watcher.record(history[-1:], lambda: models().weights_of(0)):
             break
-    found, converged = models(), all(fit.converged for fit in latest.values())
+    found, converged = models(), all(fits.converged[0] for fits in latest.values())
     return Solution(*found.weights_of(0), float(found.gaps[0]), converged, "lasso", history)

@@ -19,6 +19,29 @@ class Terms(NamedTuple):
     positive: bool
 
 
+class Goal(NamedTuple):
+    """Several problems that are solved in turn, each from the last one's solution.
+
+    Attributes:
+        strengths: the multiple of the penalty in each.
+        tolerances: the duality gap at which each is done.
+        share: each is also done once a sweep gains only this share of what all its sweeps have gained.
+    """
+
+    penalty: Terms
+    strengths: Vector
+    tolerances: Vector
+    share: float
+
+
+class Iterates(NamedTuple):
+    """Weights, as a row for each of several penalties, with the loss and its gradient there."""
+
+    weights: Vector
+    gradients: Vector
+    losses: Vector
+
+
 def terms_of(penalty: Penalty) -> Terms:
     return Terms(float(penalty.l1), float(penalty.l2), bool(penalty.positive))
 
@@ -69,7 +92,7 @@ def dual_points(
     return 0.0, steepest * (2 * size + np.sqrt(2 * loss))
 
 
-@entry
+@inner
 def value_and_gap(w: Vector, gradient: Vector, lengths: Vector, loss: float, penalty: Terms) -> tuple[float, float]:
     """The objective of least squares with this loss and gradient, and its duality gap beyond rounding."""
     loss = max(loss, 0.0)
@@ -82,3 +105,19 @@ def value_and_gap(w: Vector, gradient: Vector, lengths: Vector, loss: float, pen
     factor, conjugate = dual_points(w, gradient, lengths, noise, loss, penalty)
     gap = cost + min((1 - factor) ** 2 * loss + factor * along, along + conjugate)
     return loss + cost, max(gap - noise * size, 0.0)
+
+
+@entry
+def _measure(iterates: Iterates, lengths: Vector, penalty: Terms, strengths: Vector, results: Vector) -> None:
+    for k in range(len(strengths)):
+        own = Terms(strengths[k] * penalty.l1, strengths[k] * penalty.l2, penalty.positive)
+        value, gap = value_and_gap(iterates.weights[k], iterates.gradients[k], lengths, iterates.losses[k], own)
+        results[0, k] = value
+        results[1, k] = gap
+
+
+def values_and_gaps(iterates: Iterates, lengths: Vector, penalty: Terms, strengths: Vector) -> Vector:
+    """`value_and_gap` at these multiples of the penalty, as two rows."""
+    results = np.empty((2, len(strengths)))
+    _measure(iterates, lengths, penalty, strengths, results)
+    return results

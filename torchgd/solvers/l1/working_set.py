@@ -16,9 +16,10 @@ from torchgd.matrix.gram import FLOAT32_WORK, Augmented, about_mean, transposed
 from torchgd.runtime.parallel import kept, side_by_side
 from torchgd.solvers.l1.active_set import MOST_SWEEPS, ActiveSet
 from torchgd.solvers.l1.coordinates import Descent, Quadratic, centred_sums, moments_under
-from torchgd.solvers.l1.optimality import Terms
+from torchgd.solvers.l1.optimality import Goal, Iterates, Terms
 
 FIRST_FEATURES = 100  # in a working set, which may then double at each iteration
+ROWS_PER_FEATURE = 16
 LARGEST_GRAM = 4096  # features. With its factor it takes 256 MiB, for each thread
 FEWEST_SWEEPS = 12  # what coordinate descent costs at best, with the copy of the columns
 SWEEP_OVERHEAD = 20_000  # Python's part in each sweep
@@ -26,22 +27,24 @@ PRODUCT_BYTES = 64  # a matrix product multiplies so many bytes while a sweep vi
 FLOAT32_DAMPING = 1e-5  # this share of the diagonal outweighs the rounding of float32 products
 
 
-def choose_features(w: Vector, gradient: Vector, penalty: Terms, least: float) -> tuple[Indices, bool]:
-    """The support, and as many more of those whose gradient exceeds `least`, largest first.
+def choose_features(w: Vector, gradient: Vector, penalty: Terms, least: float, rows: int) -> tuple[Indices, bool]:
+    """The support, and some more of the features whose gradient exceeds `least`, largest first.
 
-    Also says whether they include every feature whose gradient exceeds the L1 penalty.
+    Also says whether they include every feature whose gradient exceeds the L1 penalty. Those may double the support,
+    or more where the rows are so many that the weights are likely to be needed and easy to find.
     """
     chosen = w != 0
+    support = np.count_nonzero(chosen)
     magnitudes = -gradient if penalty.positive else np.abs(gradient)
-    candidates = np.flatnonzero((magnitudes > least) & ~chosen)
-    room = max(FIRST_FEATURES, np.count_nonzero(chosen))
-    has_all = True
+    magnitudes[chosen] = 0
+    violators = np.count_nonzero(magnitudes > penalty.l1)
+    most = max(support, rows // ROWS_PER_FEATURE) if support else 0
+    room = max(FIRST_FEATURES, support // 2, min(violators, most))
+    candidates = np.flatnonzero(magnitudes > least)
     if len(candidates) > room:
-        order = np.argpartition(-magnitudes[candidates], room)
-        has_all = bool(magnitudes[candidates[order[room]]] <= penalty.l1)
-        candidates = candidates[order[:room]]
+        candidates = candidates[np.argpartition(-magnitudes[candidates], room)[:room]]
     chosen[candidates] = True
-    return np.flatnonzero(chosen), has_all
+    return np.flatnonzero(chosen), violators <= room
 
 
 def _dense_scores(X: Floats, w: Vector) -> Vector:
@@ -103,6 +106,7 @@ class WorkingSet:
 
     Args:
         sweeps: how many coordinate descent is likely to need, as the last working set found.
+        room: the most features that `extend` may bring it to.
 
     Attributes:
         mean: μ; zero without a bias.
@@ -110,19 +114,37 @@ class WorkingSet:
 
     mean: Vector
 
-    def __init__(self, columns: Columns, chosen: Indices, curvatures: Vector, sweeps: float) -> None:
-        self._X = columns.take(chosen)
-        self._is_sparse = scipy.sparse.issparse(self._X)
-        self._centre = columns.centre[chosen]
-        self._intercept = columns.intercept
+    def __init__(self, columns: Columns, features: Indices, curvatures: Vector, sweeps: float, room: int = 0) -> None:
+        self.features = features
+        self.sweeps = sweeps
+        self._columns = columns
         self._curvatures = curvatures
+        self._room = min(room, LARGEST_GRAM)
+        self._X = columns.take(features)
+        self._is_sparse = scipy.sparse.issparse(self._X)
+        self._intercept = columns.intercept
         self._active_set: ActiveSet | None = None
         self._sweeps_left = self._gram_cost()
-        self.sweeps = sweeps
         if self._sweeps_left <= max(sweeps, FEWEST_SWEEPS):
             self._use_gram()
         else:
             self._use_columns()
+
+    def extend(self, features: Indices) -> bool:
+        """Add those of the features that it lacks, if it has a Gram matrix with room, and they are the lesser part."""
+        new = np.setdiff1d(features, self.features, assume_unique=True)
+        if not len(new):
+            return True
+        total, h = len(self.features) + len(new), self._curvatures
+        if self._is_sparse or not self._active_set or total > self._active_set.room or len(new) > total / 2:
+            return False
+        X = self._columns.take(new)
+        mean = h @ X / h.sum() if self._intercept else np.zeros(len(new))
+        self._X = np.hstack([self._X, X])
+        self._active_set.extend(((X - mean) * h[:, None]).T @ self._X)
+        self.features = np.concatenate([self.features, new])
+        self.mean = np.concatenate([self.mean, mean])
+        return True
 
     def _gram_cost(self) -> float:
         """Of the matrix and its factor, in sweeps."""
@@ -136,7 +158,7 @@ class WorkingSet:
         return (products + min(rows, features) ** 3 / 16) / (entries + SWEEP_OVERHEAD)
 
     def _use_gram(self) -> None:
-        X, h = self._X, self._curvatures
+        X, h, centre = self._X, self._curvatures, self._columns.centre[self.features]
         if self._is_sparse:
             weighted = scipy.sparse.csc_array((X.data * h[X.indices], X.indices, X.indptr), X.shape)
             gram = (weighted.T @ X).toarray()
@@ -144,12 +166,12 @@ class WorkingSet:
             gram -= np.outer(h.sum() * self.mean, self.mean)
         else:
             dtype = X.dtype if X.size * X.shape[1] > FLOAT32_WORK else np.dtype(float)
-            rows = Augmented(X, np.empty((len(h), 0)), None if (h == 1).all() else h, self._centre, np.empty(0))
+            rows = Augmented(X, np.empty((len(h), 0)), None if (h == 1).all() else h, centre, np.empty(0))
             gram, mean = about_mean(rows.gram(dtype), self._intercept)
-            self.mean = self._centre + mean
+            self.mean = centre + mean
             if dtype == np.float32:
                 gram[np.diag_indices(len(gram))] *= 1 + FLOAT32_DAMPING
-        self._active_set = ActiveSet(gram)
+        self._active_set = ActiveSet(gram, self._room)
 
     @kept
     def _by_column(self) -> Matrix:
@@ -169,20 +191,24 @@ class WorkingSet:
         """As `Columns.scores`."""
         return _row_sums(self._by_column, w) if self._is_sparse else _dense_scores(self._X, w)
 
-    def minimise(
-        self, w: Vector, gradient: Vector, loss: float, penalty: Terms, tolerance: float, share: float = 0.0
-    ) -> float:
+    def minimise(self, w: Vector, gradient: Vector, loss: float, goal: Goal) -> Iterates:
         """As `ActiveSet.minimise`."""
-        if self._active_set is None:
+        parts = []
+        while self._active_set is None and len(parts) < len(goal.strengths):
+            strength, tolerance = goal.strengths[len(parts)], goal.tolerances[len(parts)]
+            penalty = goal.penalty._replace(l1=strength * goal.penalty.l1, l2=strength * goal.penalty.l2)
             model = Quadratic(self._by_column, self._curvatures, self.mean, self._diagonal, gradient)
-            descent = Descent(model, w, loss, penalty)
-            is_done = descent.run(tolerance, share, min(self._sweeps_left, MOST_SWEEPS))
-            gradient[:], loss = descent.gradient_and_loss()
+            descent = Descent(model, w := w.copy(), loss, penalty)
+            is_done = descent.run(tolerance, goal.share, min(self._sweeps_left, MOST_SWEEPS))
+            gradient, loss = descent.gradient_and_loss()
             self._sweeps_left -= descent.sweeps
             self.sweeps = descent.sweeps
             if is_done or self._sweeps_left > 0:
-                return loss
-            self.sweeps = 4 * self._gram_cost()  # they were far from enough, and the next set will be harder
-            self._use_gram()
-        assert self._active_set
-        return self._active_set.minimise(w, gradient, loss, penalty, tolerance, share)
+                parts.append(Iterates(w[None], gradient[None], np.array([loss])))
+            else:
+                self.sweeps = 4 * self._gram_cost()  # they were far from enough, and the next set will be harder
+                self._use_gram()
+        if self._active_set:
+            rest = goal._replace(strengths=goal.strengths[len(parts) :], tolerances=goal.tolerances[len(parts) :])
+            parts.append(self._active_set.minimise(w, gradient, loss, rest))
+        return parts[0] if len(parts) == 1 else Iterates(*map(np.concatenate, zip(*parts, strict=True)))
