@@ -12,12 +12,20 @@ from numpy.typing import DTypeLike
 from torchgd.matrix.arrays import Features, Floats, Vector, as_dense, is_rounding, require_finite, stored_values
 from torchgd.runtime.parallel import over_blocks
 
-BLOCK_ELEMENTS = 1 << 17  # so that a block stays in cache
+BLOCK_ELEMENTS = 1 << 18  # so that a block stays in cache
 NARROW = 256  # columns, up to which it does not pay to look for those that are zero throughout a block
 THREADS_BYTES = 1 << 30
 FLOAT32_WORK = 1 << 31  # multiply-adds above which float32 data has float32 products, summed by blocks in float64
 SAMPLED_ROWS = 32  # for an origin
+FEW_VECTORS = 5  # a matrix product first copies its operands, which costs as much as so many products with a vector
 LOST_DIGITS = 1e-4  # a difference of sums that is a smaller share of them is added up afresh
+
+
+def thin_product(vectors: Floats, X: Floats) -> Floats:
+    """vectors·X, for vectors as rows that are usually few."""
+    if len(vectors) > FEW_VECTORS:
+        return vectors @ X
+    return np.matmul(vectors[:, None], X)[:, 0]
 
 
 def origin_of(data: Features, weights: Vector | None) -> Floats:
@@ -30,7 +38,7 @@ def origin_of(data: Features, weights: Vector | None) -> Floats:
     else:
         used = np.flatnonzero(weights)
         sample = as_dense(data[used[:: max(1, len(used) // SAMPLED_ROWS)]])
-    if ((sample.min(0) <= 0) & (sample.max(0) >= 0)).all():
+    if (sample <= 0).any(0).all() and (sample >= 0).any(0).all():
         return np.zeros(data.shape[1], data.dtype)
     return sample[0] + (sample - sample[0]).sum(0) / len(sample)
 
@@ -84,17 +92,20 @@ class Augmented:
 
     def parts(self, slices: Iterable[slice], dtype: DTypeLike) -> Iterator[tuple[Floats, Floats]]:
         """For each block of A: its features' columns, and as rows, its other columns. Each overwrites the last."""
-        is_ready = self.weights is None and self.X.dtype == dtype and not self.origin.any()
+        is_moved = self.origin.any()
+        is_ready = self.weights is None and self.X.dtype == dtype and not is_moved
         memory = np.empty((0 if is_ready else self.block_rows, len(self.origin)), dtype)
-        # NumPy starts a loop for each row, unless both arrays have the same shape.
-        origins = np.empty_like(memory)
-        origins[:] = self.origin
+        if is_moved:  # NumPy starts a loop for each row, unless both arrays have the same shape
+            origins = np.tile(self.origin.astype(dtype), (self.block_rows, 1))
         for taken in slices:
             rows = as_dense(self.X[taken])
             others = np.ones((1 + self.Y.shape[1], len(rows)), dtype)
             np.subtract(self.Y[taken].T, self.target_origin[:, None], out=others[1:], casting="same_kind")
-            if not is_ready:
+            if is_moved:
                 rows = np.subtract(rows, origins[: len(rows)], out=memory[: len(rows)])
+            elif not is_ready:
+                memory[: len(rows)] = rows
+                rows = memory[: len(rows)]
             if self.weights is not None:
                 roots = np.sqrt(self.weights[taken]).astype(dtype)
                 rows *= roots[:, None]
@@ -116,8 +127,8 @@ class Augmented:
         own, mixed, rest = np.zeros((features, features)), np.zeros((ends, features)), np.zeros((ends, ends))
         for rows, others in self.parts(slices, dtype):
             own += _column_products(rows)
-            mixed += others @ rows
-            rest += others @ others.T
+            mixed += thin_product(others, rows)
+            rest += thin_product(others, others.T)
         sums = np.empty((self.width, self.width))
         x, y = slice(1, 1 + features), slice(1 + features, None)
         sums[x, x] = own

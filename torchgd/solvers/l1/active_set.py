@@ -226,8 +226,7 @@ class ActiveSet:
     """
 
     def __init__(self, gram: Vector, room: int = 0) -> None:
-        self.room = max(room, len(gram))
-        self._state = _empty_state(self.room)
+        self._state = _empty_state(max(room, len(gram)))
         self._size = 0
         self.extend(gram)
 

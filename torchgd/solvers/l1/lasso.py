@@ -159,9 +159,8 @@ class WorkingSetLasso(Lasso):
         means = residuals @ self._shares
         residuals -= means[:, None]
         slopes = residuals * self._row_weights
-        gradients = self._columns.products(slopes)
-        gradients -= np.outer(slopes.sum(1), self._columns.centre)  # which is zero but for rounding
-        return Iterates(weights, gradients, np.vecdot(slopes, residuals) / 2), self._target_mean - means
+        losses = np.vecdot(slopes, residuals) / 2
+        return Iterates(weights, self._columns.products(slopes), losses), self._target_mean - means
 
     def _solve(self, goal: Goal) -> tuple[Iterates, Weights]:
         weights = np.zeros((len(goal.strengths), len(self._w)))
@@ -177,10 +176,9 @@ class WorkingSetLasso(Lasso):
             self._working_set, chosen = working_set, working_set.features
             if not (has_all and self._w.any()):
                 goal = goal._replace(share=ROUGH)
-            weights[:, chosen] = found = working_set.minimise(
-                self._w[chosen], self._gradient[chosen], self._loss, goal
-            ).weights
-            scores = working_set.scores(found)
+            found = working_set.minimise(self._w[chosen], self._gradient[chosen], self._loss, goal)
+            weights[:, chosen] = found.weights
+            scores = working_set.scores(found.weights)
         iterates, biases = self._measure(weights, scores)
         return iterates, self._design.as_given(weights, biases)
 

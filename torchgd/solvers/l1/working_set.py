@@ -12,18 +12,20 @@ import scipy.sparse
 from torchgd.matrix.arrays import Features, Floats, Indices, Vector
 from torchgd.matrix.compiled import Matrix, add_rows, as_matrix, score_rows
 from torchgd.matrix.design import Design
-from torchgd.matrix.gram import FLOAT32_WORK, Augmented, about_mean, transposed
+from torchgd.matrix.gram import Augmented, about_mean, thin_product, transposed
 from torchgd.runtime.parallel import kept, side_by_side
 from torchgd.solvers.l1.active_set import MOST_SWEEPS, ActiveSet
 from torchgd.solvers.l1.coordinates import Descent, Quadratic, centred_sums, moments_under
 from torchgd.solvers.l1.optimality import Goal, Iterates, Terms
 
 FIRST_FEATURES = 100  # in a working set, which may then double at each iteration
-ROWS_PER_FEATURE = 16
+ROWS_PER_FEATURE = 16  # with so many, a working set takes all the features that want a weight
 LARGEST_GRAM = 4096  # features. With its factor it takes 256 MiB, for each thread
-FEWEST_SWEEPS = 12  # what coordinate descent costs at best, with the copy of the columns
+FEWEST_SWEEPS = 30  # what coordinate descent costs on independent columns, with their copy
 SWEEP_OVERHEAD = 20_000  # Python's part in each sweep
+SPARSE_PRODUCT = 8  # SciPy's cost for each term of a sparse product
 PRODUCT_BYTES = 64  # a matrix product multiplies so many bytes while a sweep visits one entry
+FLOAT32_WORK = 1 << 26  # multiply-adds above which float32 data has float32 products. The next step makes up for them
 FLOAT32_DAMPING = 1e-5  # this share of the diagonal outweighs the rounding of float32 products
 
 
@@ -44,12 +46,14 @@ def choose_features(w: Vector, gradient: Vector, penalty: Terms, least: float, r
     if len(candidates) > room:
         candidates = candidates[np.argpartition(-magnitudes[candidates], room)[:room]]
     chosen[candidates] = True
+    if len(w) <= rows and 4 * (support + len(candidates)) > 3 * len(w):  # the rest cost less than a copy without them
+        return np.arange(len(w)), True
     return np.flatnonzero(chosen), violators <= room
 
 
 def _dense_scores(X: Floats, w: Vector) -> Vector:
     if X.dtype == np.float64:
-        return w @ X.T
+        return thin_product(w, X.T)
     matrix, scores = as_matrix(X), np.empty((len(w), len(X)))
     for own, result in zip(w, scores, strict=True):
         score_rows(matrix, own, 0.0, result, 0)
@@ -91,7 +95,7 @@ class Columns:
     def products(self, factors: Vector) -> Vector:
         """factors·X"""
         if self._by_row.dense and self._X.dtype == np.float64:
-            return factors @ self._X
+            return thin_product(factors, self._X)
         return _row_sums(self._by_row, factors)
 
     def scores(self, w: Vector) -> Vector:
@@ -119,7 +123,7 @@ class WorkingSet:
         self.sweeps = sweeps
         self._columns = columns
         self._curvatures = curvatures
-        self._room = min(room, LARGEST_GRAM)
+        self._room = min(room, LARGEST_GRAM, len(columns.lengths))
         self._X = columns.take(features)
         self._is_sparse = scipy.sparse.issparse(self._X)
         self._intercept = columns.intercept
@@ -131,20 +135,28 @@ class WorkingSet:
             self._use_columns()
 
     def extend(self, features: Indices) -> bool:
-        """Add those of the features that it lacks, if it has a Gram matrix with room, and they are the lesser part."""
+        """Add those of the features that it lacks, if it has a Gram matrix with room, and they are few."""
         new = np.setdiff1d(features, self.features, assume_unique=True)
         if not len(new):
             return True
         total, h = len(self.features) + len(new), self._curvatures
-        if self._is_sparse or not self._active_set or total > self._active_set.room or len(new) > total / 2:
+        if self._is_sparse or not self._active_set or total > self._room or len(new) > total / 4:
             return False
-        X = self._columns.take(new)
-        mean = h @ X / h.sum() if self._intercept else np.zeros(len(new))
-        self._X = np.hstack([self._X, X])
-        self._active_set.extend(((X - mean) * h[:, None]).T @ self._X)
+        added = self._dense_columns[len(self.features) : total]
+        added[:] = self._columns.take(new).T
+        mean = added @ h / h.sum() if self._intercept else np.zeros(len(new))
+        self._X = self._dense_columns[:total].T
+        self._active_set.extend(((added - mean[:, None]) * h) @ self._X)
         self.features = np.concatenate([self.features, new])
         self.mean = np.concatenate([self.mean, mean])
         return True
+
+    @kept
+    def _dense_columns(self) -> Vector:
+        """As rows, with room for more."""
+        columns = np.empty((self._room, len(self._X)))
+        columns[: self._X.shape[1]] = self._X.T
+        return columns
 
     def _gram_cost(self) -> float:
         """Of the matrix and its factor, in sweeps."""
@@ -152,7 +164,7 @@ class WorkingSet:
         if features > LARGEST_GRAM:
             return np.inf
         if self._is_sparse:
-            products = 2 * entries**2 / rows + 2 * features**2
+            products = SPARSE_PRODUCT * (entries**2 / rows + features**2)
         else:
             products = entries * features / 2 * self._X.itemsize / PRODUCT_BYTES
         return (products + min(rows, features) ** 3 / 16) / (entries + SWEEP_OVERHEAD)

@@ -13,7 +13,15 @@ from scipy.linalg import lapack
 
 from torchgd.formulas.objective import allowed_gap
 from torchgd.matrix.arrays import Features, Floats, Vector, as_dense, is_rounding, require_finite
-from torchgd.matrix.gram import BLOCK_ELEMENTS, FLOAT32_WORK, Augmented, Moments, centred_row_products, summed_gram
+from torchgd.matrix.gram import (
+    BLOCK_ELEMENTS,
+    FLOAT32_WORK,
+    Augmented,
+    Moments,
+    centred_row_products,
+    summed_gram,
+    thin_product,
+)
 from torchgd.runtime.parallel import over_blocks
 
 # By the bytes of a number. A column that the others explain but for this share of its variance is beyond what a Gram
@@ -157,7 +165,7 @@ class RowProducts:
 
         def combine(slices: Iterator[slice]) -> None:
             for taken in slices:
-                sums[:, taken] = factors @ self._columns(taken).T
+                sums[:, taken] = thin_product(factors, self._columns(taken).T)
 
         over_blocks(combine, features, max(64, BLOCK_ELEMENTS // len(a)))
         return sums[:-1], sums[:-1] @ (self._rows.origin + sums[-1])
