@@ -1,6 +1,7 @@
 """One suite for every back end's optimizer step. The oracle is torch.optim's plain loop in double precision."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -60,8 +61,12 @@ def compare_with_torch(back_end, name, options, params, make_grad=torch.randn_li
             )
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("rule", RULES)
+# A dtype's handling is the same for every rule, so the later ones take only the most and the least precise.
+@pytest.mark.parametrize(
+    ("rule", "dtype"),
+    [*product(list(RULES)[:5], TOLERANCES), *product(list(RULES)[5:], (torch.float64, torch.bfloat16))],
+    ids=str,
+)
 def test_ragged_sizes(back_end, rule, dtype, monkeypatch):
     if back_end.fused:
         monkeypatch.delattr(eager, "step")

@@ -12,9 +12,12 @@ import numpy as np
 import pytest
 import torch
 
+from torchgd import fit
 from torchgd.formulas import operations
+from torchgd.formulas.losses import Loss, squared
 from torchgd.formulas.rules import Rule
-from torchgd.optim import RuleOptimizer
+from torchgd.nn import LinearModel
+from torchgd.optim import SGD, RuleOptimizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in")
 
@@ -151,3 +154,21 @@ def test_on_arrays_and_tensors(convert, seed, dtype):
     texts, p, g, *_ = case(seed, dtype)
     results = operations.evaluate(formula_of(texts), convert(p), convert(g), 1, LR)
     check(*case(seed, dtype), map(np.asarray, results[1:]))
+
+
+def test_a_loss_on_each_back_end(back_end):
+    """Its slope adds up the formulas. Each row has a feature of its own, so one step shows the slope at each score."""
+    draw = random.Random(0)
+    texts = [text(drawn(draw, template, 1)) for template in OPERATIONS]
+    terms = formula_of(texts)
+
+    def slope(z, y):
+        return sum(operations.where(abs(term) < 100, term, 0) for term in terms(z, y, z - y, z * y))
+
+    model = LinearModel(Loss(squared, slope), 8, 3, dtype=torch.float64, device=back_end.device)
+    z, y = torch.randn(2, 8, 3, dtype=torch.float64)
+    model.weight.data.copy_(z.T)
+    optimizer = SGD(model.parameters(), 1e-3, fused=back_end.fused)
+    fit(model, optimizer, torch.eye(8, dtype=torch.float64), y, 1, 8, reduction="sum")
+    found = (z - model.weight.detach().cpu().T) / 1e-3
+    np.testing.assert_allclose(found, operations.evaluate(slope, z.numpy(), y.numpy()), rtol=1e-9, atol=1e-9)

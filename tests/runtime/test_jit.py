@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import torchgd.runtime.jit
-from torchgd.formulas import losses
+from torchgd.formulas import losses, operations
 from torchgd.runtime.jit import cache
 from torchgd.runtime.jit.compiler import traced_kernel
 from torchgd.runtime.jit.loops import entry
@@ -37,6 +37,16 @@ def test_vector_functions_agree_with_numpy_everywhere(dtype):
     traced_kernel(_apply, np.dtype(dtype)).run(np.int64(table.ctypes.data).tobytes(), len(x))
     expected = [np.exp(x), np.log(x), np.log1p(x), x**1.5, np.tanh(x), special.erf(x), np.sign(x)]
     assert_allclose(table[1:], expected, rtol=4 * info.eps, atol=3 * info.tiny)
+
+
+def _on_scalars(x, y):
+    return operations.tanh(x), operations.erf(x), operations.sign(x), operations.maximum(y, x), operations.minimum(y, x)
+
+
+def test_compiled_loops_call_the_operations():
+    compiled = entry(_on_scalars)
+    for x in (-0.7, 0.0, 2.0, np.nan):
+        assert_allclose(compiled(x, 0.5), _on_scalars(x, 0.5), rtol=1e-15)
 
 
 def _logistic_and_huber(z, y):

@@ -53,7 +53,8 @@ def _apply(
 
     if needs_carry(params[0].dtype):
         widened = _cast([*params, *grads], [*state[-1], *state[-1]]).tensors
-        p, g = TensorList(widened[: len(params)]), TensorList(widened[len(params) :])
+        p = TensorList(widened[: len(params)])
+        g = TensorList(widened[len(params) :])
         if params[0].layout == torch.strided:
             one_at_a_time = len(params) == 1 or torch.is_grad_enabled()
             old[-1] = (own_carry if one_at_a_time else _own_carries)(p, old[-1], rounded)

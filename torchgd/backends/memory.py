@@ -75,10 +75,13 @@ def overlapping(owners: Mapping[int, Sequence[Tensor]]) -> set[int]:
         for tensor in tensors
         if tensor.numel()
     )
-    found, reach, reached_by = set(), 0, 0
+    found = set()
+    reach = 0  # the furthest end of the tensors so far
+    reached_by = 0
     for start, extent, owner in spans:
         if start < reach:
             found |= {owner, reached_by}
         if start + extent > reach:
-            reach, reached_by = start + extent, owner
+            reach = start + extent
+            reached_by = owner
     return found

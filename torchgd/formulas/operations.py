@@ -14,6 +14,7 @@ import numpy as np
 from torchgd.formulas.proxies import Concrete, Number, takes_proxies, value_of
 
 _NUMPY = (np.ndarray, np.generic)
+_SCALARS = (int, float, np.generic)
 _SHORT_ROW = 32  # outputs. NumPy finds the maxima of shorter rows sooner a column at a time
 
 
@@ -117,6 +118,8 @@ def positive_part(x: Number) -> Number:
 
 def where(condition: Number, if_true: Number, if_false: Number) -> Number:
     """`if_true` where the condition holds, and `if_false` elsewhere."""
+    if isinstance(condition, _SCALARS):
+        return if_true if condition else if_false
     if not isinstance(condition, Concrete):
         return _choose(condition, if_true, if_false)
     branches = [value_of(if_true), value_of(if_false)]
@@ -127,7 +130,7 @@ def where(condition: Number, if_true: Number, if_false: Number) -> Number:
 
 @takes_proxies
 def _choose(condition: Number, if_true: Number, if_false: Number) -> Number:
-    if isinstance(condition, int | float | np.generic):
+    if isinstance(condition, _SCALARS):
         return if_true if condition else if_false
     if isinstance(condition, np.ndarray):
         return np.where(condition, if_true, if_false)

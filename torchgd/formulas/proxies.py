@@ -117,7 +117,7 @@ class _Comparison(Concrete):
         return self._truth
 
     @cached_property
-    def value(self) -> Number:  # type: ignore[override]
+    def value(self) -> Number:
         if isinstance(self._truth, bool):
             return float(self._truth)
         if isinstance(self._truth, np.ndarray | np.generic):

@@ -176,10 +176,7 @@ class KernelSpace:
                 kernel_loops.sparse_products(own.rows, right.rows, self._features, block)
             else:
                 np.matmul(own.rows, right.rows.T, out=block)
-            if self.kernel.name == "sigmoid":  # compiled code has no tanh
-                block[:] = self.kernel(block, own.lengths[:, None], right.lengths)
-            else:
-                kernel_loops.apply_kernel(self.kernel, block, own.lengths, right.lengths)
+            kernel_loops.apply_kernel(self.kernel, block, own.lengths, right.lengths)
         return out
 
     def _in_blocks(

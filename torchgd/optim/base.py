@@ -3,7 +3,6 @@
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import wraps
 from typing import Any, Self
 
@@ -18,8 +17,9 @@ from torchgd.backends.memory import is_freed
 from torchgd.backends.precision import working_dtype
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Rule, Update
-from torchgd.optim.plan import CARRY, COUNTER, Plan, counter_device, state_names
+from torchgd.optim.plan import Plan, counter_device
 from torchgd.optim.settings import Group, declared_arguments, declared_defaults, names_read, require_non_negative
+from torchgd.optim.state import CARRY, COUNTER, Hidden, copy_for, hide_tensors, moved_to, state_names
 
 COMMON = {"weight_decay": 0, "maximize": False, "foreach": None, "differentiable": False, "fused": None}
 
@@ -63,21 +63,6 @@ def _without_importing_dynamo(method: Callable[..., Any]) -> Any:
     return wrapper
 
 
-@dataclass
-class _Hidden:
-    """Hides a tensor from torch's `load_state_dict`, which would share it, or round it to the parameter's dtype."""
-
-    tensor: Tensor
-
-
-def _hide_tensors(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
-    ids = {index for group in state_dict["param_groups"] for index in group["params"]}
-    state = dict(state_dict["state"])
-    for index in ids & state.keys():
-        state[index] = {k: _Hidden(v) if isinstance(v, Tensor) else v for k, v in state[index].items()}
-    return {**state_dict, "state": state}
-
-
 class RuleOptimizer(Optimizer):
     """An optimizer that applies a `Rule`. A subclass supplies its arguments and `rule`.
 
@@ -114,15 +99,14 @@ class RuleOptimizer(Optimizer):
 
     def _refuse_unknown_keywords(self) -> None:
         """A subclass that passes its `**options` on would otherwise take a misspelt setting, and ignore it."""
-        unknown = (self._keywords & self.defaults.keys()) - {*COMMON, "capturable", *declared_arguments(type(self))}
+        kind: type = type(self)
+        unknown = (self._keywords & self.defaults.keys()) - {*COMMON, "capturable", *declared_arguments(kind)}
         for group in self.param_groups:
             if unknown:
-                unknown -= {
-                    *self.rule(group).settings,
-                    *names_read(group, self.rule, self.settings, self.initial_state),
-                }
+                unknown -= set(self.rule(group).settings)
+                unknown -= names_read(group, self.rule, self.settings, self.initial_state)
         if unknown:
-            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
+            raise TypeError(f"{kind.__name__}() got an unexpected keyword argument {min(unknown)!r}")
 
     def rule(self, group: Group) -> Rule:
         """The rule that the group's settings select."""
@@ -206,7 +190,7 @@ class RuleOptimizer(Optimizer):
             state.pop(CARRY, None)
         missing = [name for name in names if state.get(name) is None]
         for name in names:
-            state[name] = self._new_state(p, group, name) if name in missing else _moved_to(p, name, state[name])
+            state[name] = self._new_state(p, group, name) if name in missing else moved_to(p, name, state[name])
         return any(name != CARRY for name in missing)
 
     def _require_memory(self, params: list[Tensor], grads: list[Tensor | None]) -> None:
@@ -243,12 +227,13 @@ class RuleOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a copy of the state that this class, or its twin in torch.optim, saved."""
-        with self.register_load_state_dict_pre_hook(_hide_tensors):
+        with self.register_load_state_dict_pre_hook(hide_tensors):
             _without_importing_dynamo(Optimizer.load_state_dict)(self, state_dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._plans = {}
+        # A setting that the state lacks was not in force when it was saved, whatever this optimizer was given.
         settings = COMMON | self.defaults
         defaults = settings | COMMON | declared_defaults(type(self), settings)
         for group in self.param_groups:
@@ -257,9 +242,9 @@ class RuleOptimizer(Optimizer):
             for p in group["params"]:
                 own = self.state.get(p, {})
                 for name, value in own.items():
-                    if isinstance(value, _Hidden):
+                    if isinstance(value, Hidden):
                         is_scalar = name in self._scalar_names(group)
-                        own[name] = value.tensor.clone() if is_scalar else _copy_for(p, value.tensor)
+                        own[name] = value.tensor.clone() if is_scalar else copy_for(p, value.tensor)
 
     def share_memory(self) -> None:
         """Move the state into shared memory, for training from several processes at once."""
@@ -268,21 +253,3 @@ class RuleOptimizer(Optimizer):
                 for name, tensor in self.state.get(p, {}).items():
                     if isinstance(tensor, Tensor) and name not in self._scalar_names(group):
                         tensor.share_memory_()
-
-
-def _moved_to(p: Tensor, name: str, tensor: Tensor) -> Tensor:
-    """A state tensor in the layout, on the device and of the type that its parameter needs."""
-    if tensor.shape != p.shape:
-        raise ValueError(
-            f"The optimizer's {name} has shape {tuple(tensor.shape)}, but its parameter has {tuple(p.shape)}. Was the "
-            "state saved for another model?"
-        )
-    if p.layout == torch.strided and tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    return tensor.to(p.device, working_dtype(p.dtype))
-
-
-def _copy_for(p: Tensor, tensor: Tensor) -> Tensor:
-    if tensor.shape != p.shape or tensor.layout != torch.strided:
-        return tensor.to(p.device, copy=True)
-    return torch.empty_like(p, dtype=working_dtype(p.dtype)).copy_(tensor)

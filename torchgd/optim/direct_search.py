@@ -13,7 +13,9 @@ class _Walk:
     """The lowest point that one step of a search has reached."""
 
     def __init__(self, probe: Probe, max_moves: int) -> None:
-        self._probe, self._max_moves, self._loss = probe, max_moves, probe.loss
+        self._probe = probe
+        self._max_moves = max_moves
+        self._loss = probe.loss
         self.offset: Offset | None = None
 
     def repeat(self, move: Offset) -> bool:
@@ -23,7 +25,8 @@ class _Walk:
             offset = move if self.offset is None else self.offset + move
             if not (loss := self._probe.at(offset)) < self._loss:
                 break
-            self.offset, self._loss = offset, loss
+            self.offset = offset
+            self._loss = loss
         return self._loss < before
 
 
@@ -57,7 +60,8 @@ class ConstantStepDescent(ProbingOptimizer):
         super().__init__(params, {"lr": lr, "shrink": shrink, "max_moves": _checked_moves(max_moves)})
 
     def search(self, probe: Probe, settings: Group) -> Offset | None:
-        walk, scale = _Walk(probe, settings["max_moves"]), self._search_state.get("scale", 1.0)
+        walk = _Walk(probe, settings["max_moves"])
+        scale = self._search_state.get("scale", 1.0)
         for number in np.flatnonzero(probe.rates):
             move = scale * probe.rates * probe.axis(int(number))
             if not walk.repeat(move):

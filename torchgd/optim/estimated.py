@@ -37,7 +37,9 @@ class _SlopeDescent(ProbingOptimizer):
 
     def search(self, probe: Probe, settings: Group) -> Offset | None:
         move = -probe.rates * self._slope(probe, settings)
-        for _ in range(HALVINGS if move.any() else 0):
+        if not move.any():
+            return None
+        for _ in range(HALVINGS):
             if probe.at(move) < inf:
                 return move
             move = move / 2
@@ -83,8 +85,10 @@ class EstimatedGradientDescent(_SlopeDescent):
         super().__init__(params, {"lr": lr, "directions": directions, "delta": delta, "seed": seed})
 
     def _slope(self, probe: Probe, settings: Group) -> Offset:
-        delta, on_axes = self._delta(probe, settings), settings["directions"] == "axes"
-        count, total = probe.size if on_axes else settings["directions"], np.zeros(probe.size)
+        delta = self._delta(probe, settings)
+        on_axes = settings["directions"] == "axes"
+        count = probe.size if on_axes else settings["directions"]
+        total = np.zeros(probe.size)
         for number in range(count):
             direction = probe.axis(number) if on_axes else probe.direction()
             total += direction * _usable((probe.at(delta * direction) - probe.loss) / delta)
@@ -119,5 +123,6 @@ class GradientRandomSearch(_SlopeDescent):
         super().__init__(params, {"lr": lr, "delta": delta, "seed": seed})
 
     def _slope(self, probe: Probe, settings: Group) -> Offset:
-        delta, direction = self._delta(probe, settings), probe.direction()
+        delta = self._delta(probe, settings)
+        direction = probe.direction()
         return direction * _usable((probe.at(delta * direction) - probe.at(-delta * direction)) / (2 * delta))

@@ -66,7 +66,8 @@ def grid_search(
         )
 
     low, high = box.T
-    best, lowest = low, inf
+    best = low
+    lowest = inf
     for _ in range(1 + zooms):
         axes = np.linspace(low, high, points, axis=1)
         for start in range(0, points ** len(box), chunk):
@@ -75,11 +76,13 @@ def grid_search(
             tried = np.stack([axis[place] for axis, place in zip(axes, places, strict=True)], axis=1)
             value, row = _values(function, tried).min(0)
             if value < lowest:
-                best, lowest = tried[int(row)].copy(), float(value)
+                best = tried[int(row)].copy()
+                lowest = float(value)
         if lowest == inf:
             raise ValueError("The function is not finite at any point of the grid.")
         cell = (high - low) / (points - 1)
-        low, high = np.maximum(best - cell, box[:, 0]), np.minimum(best + cell, box[:, 1])
+        low = np.maximum(best - cell, box[:, 0])
+        high = np.minimum(best + cell, box[:, 1])
     return GridResult(torch.from_numpy(best), lowest, evaluations)
 
 

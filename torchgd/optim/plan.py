@@ -5,9 +5,9 @@ tensors still have the types, layouts and addresses that it was made for.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,19 +16,11 @@ from torch._C._dynamo.guards import TensorGuards
 from torchgd.backends import eager
 from torchgd.backends.memory import any_emptied, is_freed, is_plain, overlapping, same_dense_layout
 from torchgd.backends.operands import Operands
-from torchgd.backends.precision import needs_carry
 from torchgd.backends.selection import compiled_back_end
 from torchgd.formulas.operations import Number
-from torchgd.formulas.rules import Rule, Update
+from torchgd.formulas.rules import Update
 from torchgd.optim.settings import Group
-
-COUNTER, CARRY = "step", "carry"
-State: TypeAlias = Mapping[Tensor, dict[str, Any]]
-
-
-def state_names(rule: Rule, dtype: torch.dtype) -> tuple[str, ...]:
-    """The keys of the state tensors that have their parameter's shape."""
-    return (*rule.state, CARRY) if needs_carry(dtype) else rule.state
+from torchgd.optim.state import COUNTER, State, state_names
 
 
 def counter_device(p: Tensor, group: Group) -> torch.device:
@@ -96,7 +88,8 @@ class _Batch:
 
     def gather(self, params: list[Tensor], grads: list[Any], state: State) -> list[Any]:
         if self._positions:
-            params, grads = [params[i] for i in self._positions], [grads[i] for i in self._positions]
+            params = [params[i] for i in self._positions]
+            grads = [grads[i] for i in self._positions]
         if not self._names:
             return params + grads
         states = [state[p] for p in params]
@@ -106,7 +99,8 @@ class _Batch:
         """The gradients' addresses, where the back end takes those; None if the tensors are not as planned."""
         if not self._guard:
             return None
-        written, grads = tensors[: self._written], tensors[self._written :]
+        written = tensors[: self._written]
+        grads = tensors[self._written :]
         if self._step:
             fits = self._guard.check(*tensors)
         else:

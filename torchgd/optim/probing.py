@@ -42,11 +42,14 @@ class Probe:
         self._live = [torch.view_as_real(p.detach()) if p.is_complex() else p.detach() for p in rates]
         self.origin = [values.clone() for values in self._live]
         self._sizes = [values.numel() for values in self._live]
-        self.size, self.rates = sum(self._sizes), np.repeat(list(rates.values()), self._sizes)
+        self.size = sum(self._sizes)
+        self.rates = np.repeat(list(rates.values()), self._sizes)
         self._offset = np.empty(self.size)
         self._pieces = self._views(self._offset)
 
-        self._closure, self.random, self.evaluations = closure, random, 0
+        self._closure = closure
+        self.random = random
+        self.evaluations = 0
         cards = {p.device: torch.get_device_module(p.device) for p in rates if not p.is_cpu}
         self._host_state = torch.get_rng_state()
         self._cards = [(module, card, module.get_rng_state(card)) for card, module in cards.items()]
@@ -146,7 +149,8 @@ class ProbingOptimizer(Optimizer):
     def _probing(self, closure: Closure) -> Iterator[Probe]:
         """Afterwards the parameters are as they were. If the closure raises, so is the state."""
         # A stream for each step makes the count of steps all that resuming needs.
-        seed, number = self.param_groups[0].get("seed", 0), self._search_state.get("step", 0)
+        seed = self.param_groups[0].get("seed", 0)
+        number = self._search_state.get("step", 0)
         probe = Probe(self.param_groups, closure, np.random.default_rng([seed, number]))
         try:
             yield probe

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -35,6 +36,7 @@ def with_betas(group: Group) -> Group:
     return {**group, "beta1": beta1, "beta2": beta2}
 
 
+@lru_cache
 def declared_arguments(kind: type) -> dict[str, inspect.Parameter]:
     """The arguments that the class's constructor names, and those of the constructors that it inherits."""
     arguments: dict[str, inspect.Parameter] = {}

@@ -50,7 +50,8 @@ class Outputs:
     __eq__, __ne__, __and__, __or__ = map(_lifted, (operator.eq, operator.ne, operator.and_, operator.or_))
     __neg__, __abs__, choose = _lifted(operator.neg), _lifted(abs), _lifted(Value.choose)
     sqrt, exp, log, log1p = map(_lifted, (Value.sqrt, Value.exp, Value.log, Value.log1p))
-    tanh, erf, sign, maximum, minimum = map(_lifted, (Value.tanh, Value.erf, Value.sign, Value.maximum, Value.minimum))
+    tanh, erf, sign = map(_lifted, (Value.tanh, Value.erf, Value.sign))
+    maximum, minimum = map(_lifted, (Value.maximum, Value.minimum))
     __invert__ = _lifted(operator.invert)
     __bool__: Callable[..., bool] = Value.__bool__
 

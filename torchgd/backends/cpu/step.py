@@ -85,7 +85,8 @@ class Step:
     """The step for these parameters and this state. Each must be dense and share one layout with its gradient."""
 
     def __init__(self, update: Update, operands: Operands) -> None:
-        dtype, count = operands.params[0].dtype, len(operands.params)
+        dtype = operands.params[0].dtype
+        count = len(operands.params)
         self._table = np.array(operands.addresses(), np.int64).T.copy()
         elements = int(self._table[:, SIZE].sum())
         self._header = (self._table.ctypes.data, *self._table.shape, elements, operands.t)

@@ -11,6 +11,7 @@ from torchgd.formulas.rules import Update
 from torchgd.runtime.jit.simd import Pointer, Value, lanes_of, strides
 
 BFLOAT16 = np.dtype(np.uint16)  # see `numpy_dtype`
+PREFETCH_VECTORS = 16  # how far ahead
 
 
 def _working_dtype(dtype: np.dtype) -> np.dtype:
@@ -46,9 +47,12 @@ class Updater:
     """
 
     def __init__(self, update: Update, dtype: np.dtype, tensors: Value, t: Value, settings: Value) -> None:
-        self.update, self._dtype, self._t = update, dtype, t.to(np.float64)
+        self.update = update
+        self._dtype = dtype
+        self._t = t.to(np.float64)
         self._has_carry = _working_dtype(dtype) != dtype
-        dtypes = [dtype, *[_working_dtype(dtype)] * (len(update.rule.state) + self._has_carry)]
+        states = len(update.rule.state) + (1 if self._has_carry else 0)
+        dtypes = [dtype] + [_working_dtype(dtype)] * states
         self.arrays = [tensors.pointer(np.int64).constant(i).pointer(own) for i, own in enumerate(dtypes)]
         self.settings = [settings.pointer(np.float64).constant(i) for i in range(1 + len(update.rule.settings))]
 
@@ -69,9 +73,10 @@ class Updater:
             _store(array + at, p.like(value))
 
     def update_range(self, gradient_at: Value, start: Value | int, stop: Value) -> None:
-        gradient, vector = gradient_at.pointer(self._dtype), lanes_of(_working_dtype(self._dtype))
+        gradient = gradient_at.pointer(self._dtype)
+        vector = lanes_of(_working_dtype(self._dtype))
         for at, lanes in strides(start, stop, 2 * vector, vector):
             if lanes > vector:  # the processor's own prefetching stops at the end of each page
                 for array in (gradient, *self.arrays):
-                    (array + at + 16 * vector).prefetch()
+                    (array + at + PREFETCH_VECTORS * vector).prefetch()
             self(at, _load(gradient + at, lanes))

@@ -96,7 +96,8 @@ def step_kernel(
         firsts = tl.load(table + FIRST_BLOCK * count + candidates, candidates < count, other=tl.num_programs(0))
         index += tl.sum((firsts <= tl.program_id(0)).to(tl.int32))
     column = table + index
-    size, start = tl.load(column + SIZE * count), (tl.program_id(0) - tl.load(column + FIRST_BLOCK * count)) * block
+    size = tl.load(column + SIZE * count)
+    start = (tl.program_id(0) - tl.load(column + FIRST_BLOCK * count)) * block
 
     t = step_number.to(tl.float32)
     if counted:

@@ -44,7 +44,9 @@ class Symbol:
     __array_ufunc__ = None
 
     def __init__(self, trace: "_Trace", name: str, is_scalar: bool) -> None:
-        self.trace, self.name, self.is_scalar = trace, name, is_scalar
+        self.trace = trace
+        self.name = name
+        self.is_scalar = is_scalar
 
     __add__, __radd__ = _arithmetic("+")
     __sub__, __rsub__ = _arithmetic("-")
@@ -79,6 +81,7 @@ class _Trace:
         self.handed: list[str] = []
 
     def text(self, operand: Operand, among_scalars: bool) -> str:
+        """How a line of one function or the other refers to the operand."""
         if not isinstance(operand, Symbol):
             return f"constant(float('{float(operand)!r}'), dtype)"
         if among_scalars or not operand.is_scalar:
@@ -88,9 +91,10 @@ class _Trace:
         return f"cast(scalars[{self.handed.index(operand.name)}], dtype)"
 
     def write(self, template: str, *operands: Operand) -> Symbol:
+        """Add a line to the function on scalars if it needs no block, and otherwise to the other."""
         is_scalar = all(operand.is_scalar for operand in operands if isinstance(operand, Symbol))
         lines = self.scalar_lines if is_scalar else self.block_lines
-        name = f"v{len(lines)}_{int(is_scalar)}"
+        name = f"{'scalar' if is_scalar else 'block'}_{len(lines)}"
         lines.append(f"{name} = {template.format(*(self.text(operand, is_scalar) for operand in operands))}")
         return Symbol(self, name, is_scalar)
 
@@ -99,7 +103,8 @@ def _defined(arguments: str, lines: Sequence[str], results: Sequence[str], names
     """A Python function whose source Triton can look up. Triton tells functions apart by their names."""
     body = "".join(f"    {line}\n" for line in [*lines, f"return ({', '.join(results)},)"])
     name = f"formula_{hashlib.sha256((arguments + body).encode()).hexdigest()[:16]}"
-    source, file = f"def {name}({arguments}):\n{body}", f"<torchgd {name}>"
+    source = f"def {name}({arguments}):\n{body}"
+    file = f"<torchgd {name}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     namespace: dict = {**names, "__name__": __name__, "tl": tl}
     exec(compile(source, file, "exec"), namespace)
@@ -142,7 +147,8 @@ def traced_update(update: Update | None, averaged: bool = False) -> Traced:
 
     Scalars: the step number, the number of iterates in the average, and the update's settings.
     """
-    states, settings = (len(update.rule.state), 1 + len(update.rule.settings)) if update else (0, 0)
+    states = len(update.rule.state) if update else 0
+    settings = 1 + len(update.rule.settings) if update else 0
 
     def step(blocks: list[Symbol], scalars: list[Symbol]) -> Sequence[Operand]:
         if update is None:
@@ -150,7 +156,8 @@ def traced_update(update: Update | None, averaged: bool = False) -> Traced:
         new = update.apply(blocks[0], blocks[-1], blocks[1 : 1 + states], scalars[0], scalars[2:])
         return new + running_mean(blocks[-2], new[0], scalars[1]) if averaged else new
 
-    return _traced(step, 2 + states + averaged, 2 + settings)
+    averages = 1 if averaged else 0
+    return _traced(step, 2 + states + averages, 2 + settings)
 
 
 @cache

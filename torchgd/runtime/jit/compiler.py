@@ -35,7 +35,8 @@ _FUNCTION_TYPE = ir.FunctionType(ir.DoubleType(), [I64] * ARGUMENTS)
 def _compiler_enabled() -> Iterator[None]:
     """NUMBA_DISABLE_JIT lets users debug their own functions as Python. Ours cannot run so."""
     with global_compiler_lock:
-        before, config.DISABLE_JIT = config.DISABLE_JIT, False
+        before = config.DISABLE_JIT
+        config.DISABLE_JIT = False
         try:
             yield
         finally:

@@ -18,7 +18,8 @@ TANH_IS_ONE, ERF_IS_ONE = 20.0, 6.0  # from here on, to the precision of float64
 
 def _polynomial(x: "Value", coefficients: list[float]) -> "Value":
     """Σ coefficients[k]·xᵏ, with even and odd terms apart so that half the multiplications need not wait."""
-    square, halves = x * x, []
+    square = x * x
+    halves = []
     for terms in (coefficients[::2], coefficients[1::2]):
         total = x.like(terms[-1])
         for coefficient in reversed(terms[:-1]):
@@ -27,9 +28,14 @@ def _polynomial(x: "Value", coefficients: list[float]) -> "Value":
     return halves[0] + x * halves[1]
 
 
+def _integer_like(x: "Value") -> np.dtype:
+    return np.dtype(f"i{x.dtype.itemsize}")
+
+
 def _split(x: "Value") -> tuple["Value", "Value"]:
     """2ⁿ⁻¹ and r, where x = n·ln 2 + r and |r| ≤ ln(2)/2. 2ⁿ itself can overflow."""
-    info, integer = np.finfo(x.dtype), np.dtype(f"i{x.dtype.itemsize}")
+    info = np.finfo(x.dtype)
+    integer = _integer_like(x)
     shift = 1.5 * 2.0**info.nmant  # adding it rounds to an integer, and leaves that in the lowest bits
     shifted = x * (1 / ln(2)) + shift
     n = shifted - shift
@@ -45,7 +51,8 @@ def _twice_exp_series(x: "Value") -> list[float]:
 def exp(x: "Value") -> "Value":
     """eˣ = 2ⁿ·eʳ with |r| ≤ ln(2)/2, where a short Taylor series is exact. Subnormal results, which are slow, are 0."""
     info = np.finfo(x.dtype)
-    lowest, highest = ln(info.tiny) + 1, ln(info.max)
+    lowest = ln(info.tiny) + 1
+    highest = ln(info.max)
     half_power, r = _split(x)
     twice = _polynomial(r, _twice_exp_series(x))
     return (x < lowest).choose(0.0, (x > highest).choose(inf, twice * half_power))
@@ -53,8 +60,10 @@ def exp(x: "Value") -> "Value":
 
 def log(x: "Value") -> "Value":
     """ln x = n·ln 2 + 2·artanh((m − 1)/(m + 1)), where x = 2ⁿ·m and √½ ≤ m < √2."""
-    info, integer = np.finfo(x.dtype), np.dtype(f"i{x.dtype.itemsize}")
-    subnormal, bias = x < float(info.tiny), info.maxexp - 1
+    info = np.finfo(x.dtype)
+    integer = _integer_like(x)
+    subnormal = x < float(info.tiny)
+    bias = info.maxexp - 1
     bits = subnormal.choose(x * 2.0**info.nmant, x).view(integer)
     one, root_half = (int(np.array(number, x.dtype).view(integer)) for number in (1, 0.5**0.5))
     exponent = ((bits + (one - root_half)) >> info.nmant) - bias

@@ -35,7 +35,8 @@ class SharedCounter(Pointer):
 
     def wait_for(self, least: Value, patience: Value | None = None) -> None:
         """Spin until other threads have counted this far, or at most so many times."""
-        builder, spins = self.builder, Variable(least.like(0))
+        builder = self.builder
+        spins = Variable(least.like(0))
         check, pause, done = (builder.append_basic_block() for _ in range(3))
         builder.branch(check)
         builder.position_at_end(check)

@@ -17,7 +17,8 @@ from numpy.typing import DTypeLike
 
 from torchgd.runtime.jit import elementary
 
-VECTOR_BYTES, LINE_BYTES = 32, 64
+VECTOR_BYTES = 32
+LINE_BYTES = 64
 CPU_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")  # type: ignore[attr-defined]
 # Loops that keep tiles of sums in registers gain from AVX-512, which has twice as many of them and twice as wide.
 HAS_AVX512 = "+avx512vl" in CPU_FEATURES
@@ -49,7 +50,9 @@ def _suffix(kind: ir.Type) -> str:
 
 def _arithmetic(on_floats: str, on_integers: str, reflected: bool = False) -> Callable[["Value", Operand], "Value"]:
     def operator(self: "Value", other: Operand) -> "Value":
-        a, b = _number(self).alike(_number(other))[:: -1 if reflected else 1]
+        a, b = _number(self).alike(_number(other))
+        if reflected:
+            a, b = b, a
         if a.is_float:
             # Fusing a product into a sum is the only liberty: the rest of fast-math would hide NaN.
             return a.wrap(getattr(a.builder, on_floats)(a.ir, b.ir, flags=("contract",)))
@@ -93,7 +96,9 @@ class Value:
     """
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value, compared: ir.Type | None = None) -> None:
-        self.builder, self.ir, self.compared = builder, value, compared
+        self.builder = builder
+        self.ir = value
+        self.compared = compared
         self.lanes: int = getattr(value.type, "count", 0)
         self.element = value.type.element if self.lanes else value.type
         self.is_float = not isinstance(self.element, ir.IntType)
@@ -135,8 +140,10 @@ class Value:
     def _converted(self, element: ir.Type) -> "Value":
         if element == self.element:
             return self
-        if isinstance(element, ir.IntType):
-            operation = "fptosi" if self.is_float else "zext" if element.width > self.element.width else "trunc"
+        if isinstance(element, ir.IntType) and self.is_float:
+            operation = "fptosi"
+        elif isinstance(element, ir.IntType):
+            operation = "zext" if element.width > self.element.width else "trunc"
         elif self.is_float:
             order = list(FLOATS.values())
             operation = "fpext" if order.index(element) > order.index(self.element) else "fptrunc"
@@ -180,6 +187,7 @@ class Value:
         return other.spread(self.lanes) if self.lanes and not other.lanes else other
 
     def alike(self, other: Operand) -> tuple["Value", "Value"]:
+        """Both in one type: a vector's before a scalar's, a float's before an integer's, and otherwise this one's."""
         if isinstance(other, Value) and (other.lanes, other.is_float) > (self.lanes, self.is_float):
             return other.like(self), other
         return self, self.like(other)
@@ -279,9 +287,11 @@ class Value:
 
     def read(self, record: Any, index: "Value | int" = 0, dtype: DTypeLike = np.float64) -> Any:
         """One of the array of records at this address: see `records`. The dtype is that of its `Reals`."""
-        words, fields = self.pointer(np.int64) + index * len(record._fields), []
+        words = self.pointer(np.int64) + index * len(record._fields)
+        fields = []
         for i, kind in enumerate(record.__annotations__.values()):
-            word, elements = words.constant(i), getattr(kind, "__metadata__", None)
+            word = words.constant(i)
+            elements = getattr(kind, "__metadata__", None)
             fields.append(word.pointer(elements[0] or dtype) if elements else word)
         return record._make(fields)
 
@@ -290,7 +300,9 @@ class Pointer:
     """An array in memory. Nothing checks its bounds: the code that launches a kernel does that."""
 
     def __init__(self, start: Value, dtype: DTypeLike) -> None:
-        self.start, self.dtype, self.builder = start, np.dtype(dtype), start.builder
+        self.start = start
+        self.dtype = np.dtype(dtype)
+        self.builder = start.builder
 
     def __add__(self, offset: Value | int) -> "Pointer":
         index = offset.to(np.int64).ir if isinstance(offset, Value) else I64(offset)
