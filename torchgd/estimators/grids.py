@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Vector, require_finite, stored_values
 from torchgd.matrix.rows import MemoryRows
+from torchgd.runtime.parallel import one_blas_thread
 from torchgd.solvers.yardstick import best_constant
 
 STRONGEST, WEAKEST = 1e4, 1e-4  # scikit-learn's, for an L2 penalty
@@ -21,6 +22,7 @@ def checked_values(values: ArrayLike, name: str, zero: bool = False) -> Vector:
     return checked
 
 
+@one_blas_thread()
 def entry_penalties(objective: Objective, rows: MemoryRows) -> Vector:
     """For each feature, the L1 penalty below which the best constant model would give it a weight."""
     block = rows.whole()

@@ -17,7 +17,7 @@ from torchgd.matrix.arrays import Indices, Vector, Weights
 from torchgd.matrix.design import Design
 from torchgd.matrix.gram import FoldMoments, Moments
 from torchgd.matrix.rows import MemoryRows
-from torchgd.runtime.parallel import side_by_side
+from torchgd.runtime.parallel import one_blas_thread, side_by_side
 from torchgd.solvers.l1.active_set import ActiveSet
 from torchgd.solvers.l1.optimality import Goal, Iterates, Terms, terms_of, values_and_gaps
 from torchgd.solvers.l1.working_set import LARGEST_GRAM, Columns, WorkingSet, choose_features
@@ -254,6 +254,7 @@ def feasible_start(objective: Objective, start: Weights | None) -> Weights | Non
     return np.maximum(start[0], 0), start[1]
 
 
+@one_blas_thread()
 def solve_lasso(task: Task) -> Solution:
     objective, rows = task.objective, task.rows
     assert isinstance(rows, MemoryRows)

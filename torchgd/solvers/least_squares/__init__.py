@@ -1,17 +1,21 @@
 """Least squares in memory: minimise ½ Σ cᵢ(zᵢ − yᵢ)² + alpha/2·‖w‖², with a bias that is not penalised."""
 
+from contextlib import nullcontext
+
 import numpy as np
 
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Vector, stored_values
-from torchgd.matrix.gram import Augmented
+from torchgd.matrix.gram import BLOCK_ELEMENTS, Augmented
 from torchgd.matrix.rows import MemoryRows
+from torchgd.runtime.parallel import one_blas_thread
 from torchgd.solvers.least_squares.direct import solve_directly
 from torchgd.solvers.solution import Solution, Task
 
 METHODS = ("normal", "newton", "cg", "coordinate")
 LARGEST_MATRIX = 16384  # rows of the square matrix that a direct solver factorises: 2 GiB
-SMALL_WORK = 1 << 27
+THREADED_SIDE = 1500  # a smaller matrix is factorised in less time than threads spin
+SMALL_WORK = 1 << 27  # multiply-adds that take less time than loading compiled code
 ITERATIONS_WORTH = 3000  # conjugate gradients take as long for each entry as this many of a matrix product's terms
 SMALLEST = 1e-150
 
@@ -53,6 +57,9 @@ def solve(task: Task) -> Solution:
         from torchgd.solvers.least_squares.iterative import solve_iteratively
 
         return solve_iteratively(task, targets, method)
-    fit = solve_directly(Augmented.of(rows.X, targets, rows.weights, intercept), penalty.l2, intercept, task.tol)
+    # BLAS's own threads spin long after a factorisation, and would hold up those that add up the next matrix.
+    is_mostly_sums = rows.X.size > BLOCK_ELEMENTS and min(rows.X.shape) < THREADED_SIDE
+    with one_blas_thread() if is_mostly_sums else nullcontext():
+        fit = solve_directly(Augmented.of(rows.X, targets, rows.weights, intercept), penalty.l2, intercept, task.tol)
     task.watcher.record([fit.value], lambda: (fit.weights, fit.bias))
     return Solution(fit.weights, fit.bias, fit.gap / (fit.value or 1.0), True, method, [fit.value])
