@@ -105,6 +105,13 @@ def test_sparse_rows_update_only_the_features_that_they_touch(check_every_plan, 
     assert any(plan.layouts[0].few_touched and plan.pieces > 1 for plan in tried)
 
 
+@pytest.mark.parametrize(("widths", "batch_size"), [((130, 5, 70), 74), ((200, 70), 149)], ids=str)
+def test_threads_share_the_loss_of_many_classes(check_every_plan, widths, batch_size):
+    model = chain(*widths)
+    tried = check_every_plan(model, *rows_for(model), batch_size, clip_norm=0.1)
+    assert any(plan.shares_loss for plan in tried)
+
+
 def test_nan_in_padding_stays_there(check_every_plan):
     model = chain(5, 13, 15, 3, activation=nn.Tanh)
     check_every_plan(model, *rows_for(model, density=1), 50, "Adagrad", {"eps": 0}, clip_norm=0.1)

@@ -99,7 +99,7 @@ class Epoch(EpochKernel):
             counters=np.zeros((parts, COUNTERS_PER_PART), np.int64),
         )
         run_parts(self._loop, bytes(words(job)), job.threads)
-        if parts == 1 or plan.exchanges(len(plan.layouts) - 1):  # every part has found the whole loss
+        if parts == 1 or plan.repeats_loss:
             return torch.from_numpy(job.losses[0])
         with np.errstate(all="ignore"):  # the caller reports divergence
             return torch.from_numpy(job.losses.sum(0))

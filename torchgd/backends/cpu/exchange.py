@@ -12,14 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.backends.cpu.records import Block
+from torchgd.backends.cpu.records import Block, row_range
 from torchgd.runtime.jit.records import Reals, Word
 from torchgd.runtime.jit.simd import LINE_BYTES, Pointer, Value, loop, register_lanes
 
 
 class Transfer(NamedTuple):
-    """Some columns of a part's own scores, and the message that holds them, row after row."""
+    """Some rows and columns of a part's own scores, and the message that holds them, row after row."""
 
+    share: Word  # of the block's rows,
+    shares: Word  # of so many
     columns: Word  # whole vectors
     own: Reals
     pitch: Word
@@ -32,9 +34,10 @@ def _vectors(transfer: Transfer, block: Block, posting: bool) -> Iterator[tuple[
     """The place of each vector in the part's own scores, and in the message."""
     meetings, dtype = block.meetings if posting else block.meetings - 1, transfer.own.dtype
     message = transfer.message + (meetings & 1) * transfer.half
-    for at in loop(0, block.size * transfer.columns, LINE_BYTES // dtype.itemsize):
+    start, stop = row_range(transfer.share, transfer.shares, block.size)
+    for at in loop(start * transfer.columns, stop * transfer.columns, LINE_BYTES // dtype.itemsize):
         (message + at).prefetch(write=posting)
-    for i in loop(0, block.size):
+    for i in loop(start, stop):
         for column in loop(0, transfer.columns, register_lanes(dtype)):
             yield transfer.own + i * transfer.pitch + column, message + i * transfer.columns + column
 

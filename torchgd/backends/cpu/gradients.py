@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.backends.cpu.records import Block, UpdateCall, first_row
+from torchgd.backends.cpu.records import Block, UpdateCall, row_range
 from torchgd.backends.cpu.updates import Updater
 from torchgd.formulas.rules import Update
 from torchgd.runtime.jit.records import Doubles, Reals, Word
@@ -49,7 +49,7 @@ def add_up_shards(dtype: np.dtype, gradient_at: Value, block_at: Value) -> None:
     """Add the other shards' gradients to the first's. A batch of fewer rows than shards leaves some without any."""
     gradient, block, lanes = gradient_at.read(Gradient, dtype=dtype), block_at.read(Block), register_lanes(dtype)
     for shard in loop(1, gradient.shards):
-        start, stop = (first_row(shard + i, gradient.shards, block.batch_size) for i in (0, 1))
+        start, stop = row_range(shard, gradient.shards, block.batch_size)
         with when(start < stop):
             for vector in gradient.vectors(lanes):
                 vector.add((vector + shard * gradient.shard_stride).load(lanes))

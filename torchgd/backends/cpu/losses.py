@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from torchgd.backends.cpu.labels import batch_share, row_weights, targets
-from torchgd.backends.cpu.records import Block, Layer
+from torchgd.backends.cpu.records import Block, Layer, row_range
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.operations import evaluate
-from torchgd.runtime.jit.simd import Pointer, Value, Variable, loop
+from torchgd.runtime.jit.simd import Pointer, Value, Variable, loop, register_lanes
 
 _ARITHMETIC: tuple[Callable, ...] = operator.add, operator.sub, operator.mul, operator.truediv, operator.pow
 
@@ -101,10 +101,7 @@ class Row:
 
 
 def compare(loss: Loss, dtype: np.dtype, lanes: int, one_vector: bool, layer_at: Value, block_at: Value) -> Value:
-    """Add the bias to the block's scores, replace them with their slopes, and return the block's share of the loss.
-
-    The slopes are added to the bias's gradient too.
-    """
+    """Add the bias to the part's share of a block's scores, replace them with their slopes, and return their loss."""
     layer, block = layer_at.read(Layer, dtype=dtype), block_at.read(Block)
     share, scale, zeros = batch_share(layer, block), layer.scale[0], layer_at.zeros(dtype, lanes)
     total = Variable(zeros.to(np.float64))
@@ -118,11 +115,17 @@ def compare(loss: Loss, dtype: np.dtype, lanes: int, one_vector: bool, layer_at:
             total.add(real.choose(value.at(output) * weight, 0.0).to(np.float64))
             scores[output] = real.choose(slope.at(output) * (share * weight), 0.0)
 
-    for i in loop(0, block.size):
+    for i in loop(*row_range(layer.loss_share, layer.loss_shares, block.size)):
         compare_row(block.rows[i], layer.scores_of(i))
-    for output in [0] if one_vector else loop(0, layer.width, lanes):
-        slope_sum = Variable(zeros)
-        for i in loop(0, block.size):
-            slope_sum.add((layer.scores_of(i) + output).load(lanes))
-        (layer.bias_gradient + output).add(slope_sum.value, afresh=block.done == 0)
     return total.value.sum() * share
+
+
+def accumulate_bias(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
+    """Add the slopes of all the block's rows to the gradient of the last layer's bias."""
+    layer, block, lanes = layer_at.read(Layer, dtype=dtype), block_at.read(Block), register_lanes(dtype)
+    for output in loop(0, layer.width, lanes):
+        total = Variable(output.zeros(dtype, lanes))
+        for i in loop(0, block.size):
+            total.add((layer.scores_of(i) + output).load(lanes))
+        real = output.counting(lanes) < layer.width
+        (layer.bias_gradient + output).add(real.choose(total.value, 0.0), afresh=block.done == 0)

@@ -110,6 +110,22 @@ class Plan:
         """Whether each part's scores for a layer are partial sums."""
         return self.pieces > 1 and (layer > 0 or self.split.slices > 1)
 
+    @property
+    def _loss_cycles(self) -> int:
+        """To compare one row."""
+        return LOSS_VECTOR * ceil(self.layouts[-1].width / self.layouts[-1].lanes)
+
+    @cached_property
+    def shares_loss(self) -> bool:
+        """Whether parts that exchange the last scores share out the rows to compare, which takes one more meeting."""
+        saved = self.block_size * self._loss_cycles * (1 - 1 / self.pieces)
+        return self.exchanges(len(self.units)) and saved > MEETING
+
+    @property
+    def repeats_loss(self) -> bool:
+        """Whether every part finds the whole loss."""
+        return self.exchanges(len(self.units)) and not self.shares_loss
+
     def biases(self, layer: int) -> list[range]:
         """The outputs whose bias each piece has. Where the last layer exchanges scores, each has a copy of all."""
         return self.units[layer] if layer < len(self.units) else [block.outputs for block in self.layouts[layer].blocks]
@@ -128,10 +144,10 @@ class Plan:
 
     def step_cycles(self) -> float:
         """An estimate, good enough to compare plans by."""
-        first, last = self.layouts[0], self.layouts[-1]
+        first = self.layouts[0]
         row = self._packing_cycles + first.fetch_cycles + first.product_cycles
         row += 1.5 * sum(layout.product_cycles for layout in self.layouts[1:])  # these have a third product
-        row += LOSS_VECTOR * ceil(last.width / last.lanes)
+        row += self._loss_cycles / (self.pieces if self.shares_loss else 1)
         size = sum(layout.size for layout in self.layouts)
         update = size / first.lanes * (UPDATE_VECTOR + STATE_VECTOR * self.problem.state_tensors)
         turns = ceil(self.pieces / (self.split.ranges * self.split.slices))
@@ -145,7 +161,7 @@ class Plan:
         for layer, layout in enumerate(self.layouts):
             if self.exchanges(layer):
                 meetings, columns = 1, float(round_up(layout.width, layout.lanes))
-                if layer < len(self.units):  # a part collects its own units' scores, and later the others' slopes
+                if layer < len(self.units) or self.shares_loss:  # a part collects its own scores, and others' slopes
                     meetings, columns = 2, 2 * columns / self.pieces
                 cycles += MEETING * meetings * ceil(self.batch_size / self.block_size)
                 cycles += (self.pieces - 1) * self.batch_size * columns * element_cycles

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,14 @@ from torchgd.runtime.jit.records import words
 
 def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
+
+
+class _Region(NamedTuple):
+    """Some columns of a block's scores, in one of so many shares of its rows."""
+
+    columns: range
+    share: int = 0
+    shares: int = 1
 
 
 class _LayerMemory:
@@ -128,6 +137,10 @@ class _PartWriter:
         lanes = _power_of_two(last.width) if last.width <= 2 * last.lanes else last.lanes
         compare = traced_kernel(losses.compare, loss, plan.dtype, lanes, last.width <= lanes)
         yield self._call(compare, self.layer(self._last))
+        if plan.shares_loss:
+            yield from self._share_slopes(self._last)
+        if self._programs.updates[self._last].bias:
+            yield self._call(traced_kernel(losses.accumulate_bias, plan.dtype), self.layer(self._last))
         for layer in reversed(range(self._last + 1)):
             yield from self._backward(layer)
 
@@ -136,7 +149,11 @@ class _PartWriter:
         plan = self._plan
         yield self._call(plan.layouts[layer].score(), self.layer(layer))
         if plan.exchanges(layer):
-            yield from self._add_up_last_scores() if layer == self._last else self._add_up_own_scores(layer)
+            yield from (
+                self._add_up_all_scores()
+                if layer == self._last and plan.repeats_loss
+                else self._add_up_own_scores(layer)
+            )
         if layer < self._last:
             activation = plan.problem.hidden[layer][1]
             yield self._call(traced_kernel(units.activate, activation, plan.dtype), self._units(layer))
@@ -145,9 +162,16 @@ class _PartWriter:
         """The pieces that have partial scores. After a very narrow layer, some have no inputs."""
         return [piece for piece, block in enumerate(self._plan.layouts[layer].blocks) if block.features]
 
-    def _add_up_last_scores(self) -> Iterator[Call]:
-        """Every part adds up all the partial scores in one order, and so gets the same sums."""
-        senders, outputs = self._senders(self._last), range(self._plan.problem.outputs)
+    def _regions(self, layer: int) -> list[_Region]:
+        """The scores whose slopes each piece finds: those of its own units, or in the last layer of its own rows."""
+        plan = self._plan
+        if layer < self._last:
+            return list(map(_Region, plan.units[layer]))
+        return [_Region(range(plan.problem.outputs), piece, plan.pieces) for piece in range(plan.pieces)]
+
+    def _add_up_all_scores(self) -> Iterator[Call]:
+        """Every part adds up all the last layer's partial scores in one order, and so gets the same sums."""
+        senders, outputs = self._senders(self._last), _Region(range(self._plan.problem.outputs))
         if self._piece in senders:
             yield self._transfer(exchange.post, self._last, self._piece, outputs)
         yield MEETING
@@ -155,24 +179,24 @@ class _PartWriter:
             yield self._transfer(exchange.collect, self._last, piece, outputs, adds=piece != senders[0])
 
     def _add_up_own_scores(self, layer: int) -> Iterator[Call]:
-        """Each part adds up the partial scores of its own units."""
-        senders, shares = self._senders(layer), self._plan.units[layer]
+        """Each part adds up the partial scores of its own region."""
+        senders, regions = self._senders(layer), self._regions(layer)
         has_partial_scores = self._piece in senders
-        for piece, theirs in enumerate(shares):
+        for piece, theirs in enumerate(regions):
             if has_partial_scores and piece != self._piece:
                 yield self._transfer(exchange.post, layer, self._piece, theirs)
         yield MEETING
         for piece in senders:
             if piece != self._piece:
                 adds = has_partial_scores or piece != senders[0]
-                yield self._transfer(exchange.collect, layer, piece, shares[self._piece], adds)
+                yield self._transfer(exchange.collect, layer, piece, regions[self._piece], adds)
 
     def _share_slopes(self, layer: int) -> Iterator[Call]:
-        """Each part has found the slopes of its own units, and needs them all."""
-        shares = self._plan.units[layer]
-        yield self._transfer(exchange.post, layer, self._piece, shares[self._piece])
+        """Each part has found the slopes of its own region, and needs them all."""
+        regions = self._regions(layer)
+        yield self._transfer(exchange.post, layer, self._piece, regions[self._piece])
         yield MEETING
-        for piece, theirs in enumerate(shares):
+        for piece, theirs in enumerate(regions):
             if piece != self._piece:
                 yield self._transfer(exchange.collect, layer, piece, theirs)
 
@@ -256,6 +280,8 @@ class _PartWriter:
             first_output=outputs.start,
             row_weights=0 if problem.weights is None else problem.weights.data_ptr(),
             mean=problem.mean,
+            loss_share=piece if self._plan.shares_loss else 0,
+            loss_shares=self._plan.pieces if self._plan.shares_loss else 1,
         )
 
     def _transposed(self, layer: int) -> Layer:
@@ -285,11 +311,14 @@ class _PartWriter:
         )
 
     def _transfer(
-        self, kernel: Callable[..., None], layer: int, sender: int, columns: range, adds: bool = False
+        self, kernel: Callable[..., None], layer: int, sender: int, region: _Region, adds: bool = False
     ) -> Call:
-        """A call that posts some columns of a layer's scores in a piece's mailbox, or collects them from it."""
+        """A call that posts a region of a layer's scores in a piece's mailbox, or collects them from it."""
         memory, layout = self._programs.memory[layer], self._plan.layouts[layer]
+        columns = region.columns
         record = Transfer(
+            share=region.share,
+            shares=region.shares,
             columns=round_up(len(columns), layout.lanes),
             own=memory.scores[self._part, 0, columns.start :],
             pitch=layout.pitch,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchgd.runtime.jit.records import Doubles, Integers, Reals, Word
-from torchgd.runtime.jit.simd import Pointer, Value
+from torchgd.runtime.jit.simd import Pointer, Value, Variable, when
 
 
 class Job(NamedTuple):
@@ -63,9 +63,13 @@ class Block(NamedTuple):
         return self.rows[(i < self.left).choose(i, i + for_other_shards).at_most(self.visible - 1)]
 
 
-def first_row(shard: Value, shards: Value, batch_size: Value) -> Value:
-    """Of a shard's share of a batch. The first shard always has a row, and others may have none."""
-    return (batch_size * shard + shards - 1) // shards
+def row_range(share: Value, shares: Value, rows: Value) -> tuple[Value, Value]:
+    """The start and the stop of one share of so many rows. The first share always has a row, and others may not."""
+    start, stop = Variable(rows.like(0)), Variable(rows)
+    with when(shares > 1):  # divisions are slow enough to matter to the smallest steps
+        start.set((rows * share + shares - 1) // shares)
+        stop.set((rows * (share + 1) + shares - 1) // shares)
+    return start.value, stop.value
 
 
 class Layer(NamedTuple):
@@ -102,6 +106,8 @@ class Layer(NamedTuple):
     first_output: Word = 0
     row_weights: Reals = 0
     mean: Word = 0  # whether a batch's loss is divided by its number of rows
+    loss_share: Word = 0  # the part compares this share of each block's rows,
+    loss_shares: Word = 1  # of so many
 
     @property
     def dtype(self) -> np.dtype:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from torchgd.backends.cpu.records import Block, Call, Job, Part, first_row
+from torchgd.backends.cpu.records import Block, Call, Job, Part, row_range
 from torchgd.runtime.jit.compiler import call_traced, on_stack
 from torchgd.runtime.jit.processor import SharedCounter, subnormals_flushed
 from torchgd.runtime.jit.simd import Pointer, Value, Variable, loop, repeat, when
@@ -47,9 +47,8 @@ def _parts_of_round(job: Job, thread: Value, round_: Value, patience: Variable) 
 def _block(job: Job, part: Part, step: Value, done: Value, meetings: Value) -> Block:
     """The one that follows so many rows of the part's share of a batch."""
     batch_size = job.sizes[step]
-    first = first_row(part.shard, part.shards, batch_size) + done
-    left = first_row(part.shard + 1, part.shards, batch_size) - first
-    start = job.starts[step] + first
+    first, stop = row_range(part.shard, part.shards, batch_size)
+    start, left = job.starts[step] + first + done, stop - first - done
     return Block(
         rows=job.order + start,
         size=left.at_most(job.block_size),
