@@ -11,31 +11,64 @@ import numpy as np
 from torchgd.backends.cpu.labels import prefetch_labels
 from torchgd.backends.cpu.records import Block, Layer
 from torchgd.backends.cpu.tiles import Tile, tiles
-from torchgd.runtime.jit.simd import LINE_BYTES, REGISTERS, Pointer, Value, loop, register_lanes, strides, when
+from torchgd.runtime.jit.simd import (
+    LINE_BYTES,
+    REGISTER_BYTES,
+    REGISTERS,
+    Pointer,
+    Value,
+    loop,
+    register_lanes,
+    strides,
+    when,
+)
 
 TILE_VECTORS = 3 if REGISTERS > 16 else 2
 TALLEST = 8  # of a tile. Each row needs a register for its address
 SCORE_SPAN, GRADIENT_SPAN = 256, 96  # features that are worked on together, to stay in cache
+FAR_APART = 1024  # bytes between a panel's rows, from which it lies on more pages than the processor keeps at hand
 
 
-def _tiles(layer: Layer, start: Value, stop: Value) -> Iterator[tuple[Value, int, Value, int]]:
-    """Cover the outputs, and a range of rows or features, in tiles.
+def scratch_bytes(block_size: int) -> int:
+    """For a copy of a `_Panel`."""
+    return max(SCORE_SPAN, block_size) * TILE_VECTORS * REGISTER_BYTES
 
-    Yields a tile's first output, its number of vectors, its start in the range, and its height.
+
+class _Panel:
+    """Some rows of a matrix, so many vectors wide, which a column of tiles multiplies by.
+
+    If they lie far apart, they are first copied together into the layer's scratch.
     """
+
+    def __init__(self, layer: Layer, corner: Pointer, stride: Value, rows: Value, wide: int) -> None:
+        self._wide, self._lanes = wide, register_lanes(layer.dtype)
+        copied = stride * layer.dtype.itemsize >= FAR_APART
+        with when(copied):
+            for row in loop(0, rows):
+                for v in range(wide):
+                    vector = (corner + row * stride + v * self._lanes).load(self._lanes)
+                    layer.scratch.pointer(layer.dtype)[(row * wide + v) * self._lanes] = vector
+        self._corner = copied.choose(layer.scratch, corner.address).pointer(layer.dtype)
+        self._stride = copied.choose(wide * self._lanes, stride)
+
+    def vectors(self, row: Value) -> list[Value]:
+        return [(self._corner + row * self._stride + v * self._lanes).load(self._lanes) for v in range(self._wide)]
+
+
+def _columns(layer: Layer) -> Iterator[tuple[Value, int]]:
+    """Cover the outputs in columns of tiles. Yields the first output and the number of vectors."""
     lanes = register_lanes(layer.dtype)
     for vector, wide in tiles((layer.width + lanes - 1) // lanes, TILE_VECTORS):
-        first = start
-        for tall in (min(TALLEST, (REGISTERS - wide - 1) // wide), 4, 2, 1):
-            last = first + (stop - first) // tall * tall
-            for at in loop(first, last, tall):
-                yield vector * lanes, wide, at, tall
-            first = last
+        yield vector * lanes, wide
 
 
-def _vectors(first: Pointer, count: int) -> list[Value]:
-    lanes = register_lanes(first.dtype)
-    return [(first + v * lanes).load(lanes) for v in range(count)]
+def _column_tiles(start: Value, stop: Value, wide: int) -> Iterator[tuple[Value, int]]:
+    """Cover a range of rows or features in tiles as tall as the registers allow. Yields position and height."""
+    for tall in (min(TALLEST, (REGISTERS - wide - 1) // wide), 4, 2, 1):
+        whole = start + (stop - start) // tall * tall
+        for at in loop(start, whole, tall):
+            yield at, tall
+        start = whole
 
 
 def _add_tile(tile: Tile, corner: Pointer, stride: Value, afresh: Value) -> None:
@@ -45,31 +78,43 @@ def _add_tile(tile: Tile, corner: Pointer, stride: Value, afresh: Value) -> None
             (corner + r * stride + v * total.lanes).add(total, afresh)
 
 
+def _scores_tile(
+    layer: Layer, rows: list[Pointer], coming: list[Pointer], fetches: Value, length: Value, weights: _Panel, wide: int
+) -> Tile:
+    """The rows' products with a panel of weights. If `fetches` holds, the coming rows are prefetched meanwhile."""
+    line = LINE_BYTES // layer.dtype.itemsize
+    tile = Tile(length.zeros(layer.dtype, register_lanes(layer.dtype)), len(rows), wide)
+    with when(fetches):
+        for row in coming:
+            for feature in (length & -line, length - 1):  # what whole lines leave over
+                (row + feature).prefetch()
+    for first, step in strides(0, length, line):
+        if step == line:
+            with when(fetches):
+                for row in coming:
+                    (row + first).prefetch()
+        for feature in loop(first, first + step):
+            tile.add((row[feature] for row in rows), weights.vectors(feature))
+    return tile
+
+
 def score(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
     """scores = rows · weights"""
-    layer, lanes, line = layer_at.read(Layer, dtype=dtype), register_lanes(dtype), LINE_BYTES // dtype.itemsize
+    layer = layer_at.read(Layer, dtype=dtype)
     block = layer.own_block(block_at.read(Block))
     for start in loop(0, layer.features, SCORE_SPAN):
-        stop = (start + SCORE_SPAN).at_most(layer.features)
-        for output, wide, i, tall in _tiles(layer, start.like(0), block.size):
-            rows = [layer.dense_row(block.rows[i + r]) for r in range(tall)]
-            later = [block.upcoming(i + r + tall) for r in range(tall)]
-            coming = list(map(layer.dense_row, later))
-            with when((output == 0) & (start == 0)):
-                prefetch_labels(layer, *later)
-                for row in coming:
-                    for feature in (layer.features & -line, layer.features - 1):  # what whole lines leave over
-                        (row + feature).prefetch()
-            tile = Tile(i.zeros(dtype, lanes), tall, wide)
-            for first, length in strides(start, stop, line):
-                if length == line:
-                    with when(output == 0):
-                        for row in coming:
-                            (row + first).prefetch()
-                for feature in loop(first, first + length):
-                    weights = layer.weight + feature * layer.weight_stride + output
-                    tile.add((row[feature] for row in rows), _vectors(weights, wide))
-            _add_tile(tile, layer.scores_of(i) + output, layer.pitch, afresh=start == 0)
+        length = (layer.features - start).at_most(SCORE_SPAN)
+        for output, wide in _columns(layer):
+            corner = layer.weight + start * layer.weight_stride + output
+            weights = _Panel(layer, corner, layer.weight_stride, length, wide)
+            for i, tall in _column_tiles(start.like(0), block.size, wide):
+                rows = [layer.dense_row(block.rows[i + r]) + start for r in range(tall)]
+                later = [block.upcoming(i + r + tall) for r in range(tall)]
+                with when((output == 0) & (start == 0)):
+                    prefetch_labels(layer, *later)
+                coming = [layer.dense_row(row) + start for row in later]
+                tile = _scores_tile(layer, rows, coming, output == 0, length, weights, wide)
+                _add_tile(tile, layer.scores_of(i) + output, layer.pitch, afresh=start == 0)
 
 
 def accumulate(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
@@ -77,13 +122,15 @@ def accumulate(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
     layer, lanes, line = layer_at.read(Layer, dtype=dtype), register_lanes(dtype), LINE_BYTES // dtype.itemsize
     block = layer.own_block(block_at.read(Block))
     for start in loop(0, layer.features, GRADIENT_SPAN):
-        for output, wide, feature, tall in _tiles(layer, start, (start + GRADIENT_SPAN).at_most(layer.features)):
-            corner = layer.weight_gradient + feature * layer.weight_stride + output
-            for r in range(tall):
-                (corner + r * layer.weight_stride).prefetch(count=wide * lanes)
-            tile = Tile(feature.zeros(dtype, lanes), tall, wide)
-            for i in loop(0, block.size):
-                row = layer.dense_row(block.rows[i]) + feature
-                (row + line).prefetch()
-                tile.add((row[r] for r in range(tall)), _vectors(layer.scores_of(i) + output, wide))
-            _add_tile(tile, corner, layer.weight_stride, afresh=block.done == 0)
+        for output, wide in _columns(layer):
+            slopes = _Panel(layer, layer.scores + output, layer.pitch, block.size, wide)
+            for feature, tall in _column_tiles(start, (start + GRADIENT_SPAN).at_most(layer.features), wide):
+                corner = layer.weight_gradient + feature * layer.weight_stride + output
+                for r in range(tall):
+                    (corner + r * layer.weight_stride).prefetch(count=wide * lanes)
+                tile = Tile(feature.zeros(dtype, lanes), tall, wide)
+                for i in loop(0, block.size):
+                    row = layer.dense_row(block.rows[i]) + feature
+                    (row + line).prefetch()
+                    tile.add((row[r] for r in range(tall)), slopes.vectors(i))
+                _add_tile(tile, corner, layer.weight_stride, afresh=block.done == 0)

@@ -74,7 +74,7 @@ class Layout:
         return FETCH_LINE * self.features * self.dtype.itemsize / LINE_BYTES
 
     def scratch_bytes(self, block_size: int) -> int:
-        return 0
+        return dense_by_output.scratch_bytes(block_size)
 
     def rows(self) -> list[RowArrays] | None:
         """For the first layer: each block's; None if the rows turn out not to suit this layout."""
@@ -122,7 +122,7 @@ class ByFeatureLayout(Layout):
 
     def scratch_bytes(self, block_size: int) -> int:
         one_row = self.strides[0] * self.dtype.itemsize  # for `one_output`
-        return max(one_row, dense_by_feature.scratch_bytes(self.width, block_size))
+        return max(one_row, super().scratch_bytes(block_size), dense_by_feature.scratch_bytes(self.width, block_size))
 
     def score(self) -> NativeFunction:
         return traced_kernel(dense_by_feature.score, self.dtype)

@@ -1,7 +1,7 @@
 """The kernels' copies of a parameter, cut into blocks and laid out as their loops want."""
 
 from collections.abc import Iterator
-from math import ceil
+from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,12 @@ def buffers(owners: int, count: int, size: int, dtype: np.dtype) -> NDArray:
     raw = np.zeros(owners * each + _GAP, np.uint8)
     aligned = -raw.ctypes.data % _GAP
     return np.ndarray((owners, count, pitch // dtype.itemsize), dtype, raw, aligned, (each, pitch, dtype.itemsize))
+
+
+def _squares(matrix: Tensor) -> list[Tensor]:
+    """Cut a matrix into sections to transpose, as nearly square as it allows."""
+    height = min(len(matrix), isqrt(_TRANSPOSED_TOGETHER))
+    return [section for band in matrix.split(height) for section in band.split(_TRANSPOSED_TOGETHER // height, 1)]
 
 
 class WeightBlock(NamedTuple):
@@ -81,8 +87,7 @@ class Workspace:
                 original = matrix[outputs.start : outputs.stop, features.start : features.stop]
                 copy = self._memory[number, slot].as_strided(original.shape, strides)
                 if strides[1] > 1 and copy.numel() > _TRANSPOSED_TOGETHER:
-                    length = ceil(_TRANSPOSED_TOGETHER / len(copy))
-                    yield from zip(copy.split(length, 1), original.split(length, 1), strict=True)
+                    yield from zip(_squares(copy), _squares(original), strict=True)
                 else:
                     yield copy.squeeze(0), original.squeeze(0)  # or torch would slowly transpose a single row
 
