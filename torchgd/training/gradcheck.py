@@ -84,19 +84,19 @@ class GradientReport:
 def gradcheck(model: nn.Module, X: Data, y: Data, *, loss: LossFunction | None = None, seed: int = 0) -> GradientReport:
     """Compare the closed-form gradient, and the fused kernel's, with autograd and central differences.
 
-        The check runs in float64 on a copy of the model and at most 128 of the rows: at the model's own weights, and at
-        random ones that put rows on both sides of the margin, since at zero weights every hinge is active. Central
-        differences mean nothing at a kink, of the loss or of a ReLU, so their comparison leaves out the rows on one.
+    The check runs in float64 on a copy of the model and at most 128 of the rows: at the model's own weights, and at
+    random ones that put rows on both sides of the margin, since at zero weights every hinge is active. Central
+    differences mean nothing at a kink, of the loss or of a ReLU, so their comparison leaves out the rows on one.
 
-        Args:
-            model: a module with `loss(X, y)` and `gradient(X, y)`; or with `loss`, any chain that `fit` can fuse.
-            loss: as for `fit`.
-            seed: of the rows, the random weights and the probes.
+    Args:
+        model: a module with `loss(X, y)` and `gradient(X, y)`; or with `loss`, any chain that `fit` can fuse.
+        loss: as for `fit`.
+        seed: of the rows, the random weights and the probes.
 
-        Example:
-            >>> from torchgd.nn import LinearSVM
-            >>> gradcheck(LinearSVM(1), [[1.0], [2.0], [6.0], [8.0]], [0, 0, 1, 1]).ok
-            True
+    Example:
+        >>> from torchgd.nn import LinearSVM
+        >>> gradcheck(LinearSVM(1), [[1.0], [2.0], [6.0], [8.0]], [0, 0, 1, 1]).ok
+        True
     """
     if loss is None and not callable(getattr(model, "gradient", None)):
         raise TypeError(f"{type(model).__name__} needs a method gradient(X, y) to be checked, or else pass loss=.")
