@@ -37,7 +37,8 @@ def die(calls, in_save):
     def count(frame, event, argument):
         nonlocal calls, in_save
         # In a save, the count begins as its draft is opened.
-        in_save = in_save and not (frame.f_code.co_name == "open" and frame.f_back.f_code is storage.write.__code__)
+        if frame.f_code.co_name == "open" and frame.f_back.f_code is storage.replace_file.__code__:
+            in_save = False
         calls -= not in_save
         if calls < 0:
             os.kill(os.getpid(), signal.SIGKILL)
