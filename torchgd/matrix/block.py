@@ -9,6 +9,7 @@ from torchgd.formulas.operations import Number
 from torchgd.matrix.arrays import Features, Floats, Targets, Vector, signs_of, sparse_view
 from torchgd.runtime.parallel import kept
 
+BLOCK_ENTRIES, BLOCK_SCORES = 1 << 20, 1 << 18  # so that a block and its scores stay in cache
 FEW_OUTPUTS = 32  # up to here each output's scores lie together, as NumPy is slow to sum along a short axis
 
 
@@ -58,15 +59,29 @@ class Block:
 
     def scores(self, weights: Floats, bias: Floats) -> Number:
         """X·weights + bias, for weights (features, outputs)."""
-        return np.add(self._X @ weights, bias, order=self._order, dtype=self.dtype)
+        X = self._X
+        if self._by_vectors(X, weights.shape[1]):
+            products = (X @ np.ascontiguousarray(weights.T)[:, :, None])[:, :, 0].T
+        else:
+            products = X @ weights
+        return np.add(products, bias, order=self._order, dtype=self.dtype)
 
     def column_sums(self, factors: Number, squared: bool = False) -> Floats:
         """Xᵀ·factors, for factors (rows, outputs); or the same with the squares of X's entries."""
         X = self._X
         if not scipy.sparse.issparse(X):
-            return (factors.T @ (np.square(X) if squared else X)).T
+            if squared:
+                X = np.square(X)
+            if self._by_vectors(X, factors.shape[1]):
+                return (factors.T[:, None] @ X)[:, 0].T
+            return (factors.T @ X).T
         values = np.square(X.data) if squared else X.data
         return sparse_view(scipy.sparse.csc_array, X.shape[::-1], values, X.indices, X.indptr) @ factors
+
+    @staticmethod
+    def _by_vectors(X: Features, outputs: int) -> bool:
+        """A matrix product first copies X, which takes longer than a few products with vectors while X is in cache."""
+        return isinstance(X, np.ndarray) and 1 < outputs <= 4 and X.size <= 2 * BLOCK_ENTRIES
 
     def total(self, values: Number) -> Vector:
         """The sum over the rows."""

@@ -19,7 +19,7 @@ import scipy.sparse
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights, evenly_spaced, moved, row_view, stored_values
-from torchgd.matrix.block import FEW_OUTPUTS, Block
+from torchgd.matrix.block import BLOCK_ENTRIES, BLOCK_SCORES, FEW_OUTPUTS, Block
 from torchgd.runtime.parallel import kept, one_blas_thread, thread_count
 from torchgd.runtime.ranks import ALONE, Ranks
 
@@ -30,12 +30,10 @@ Shard: TypeAlias = tuple[Features, Targets, Vector | None]  # X, y and the rows'
 Sums: TypeAlias = Sequence[Any]  # arrays, or whatever else has +=
 Item = TypeVar("Item")
 
-BLOCK_ENTRIES, BLOCK_SCORES = 1 << 20, 1 << 18  # so that a block and its scores stay in cache
 DEVICE_FACTOR = 256  # a device's blocks are this much larger
 COMPILED_WORK = 1 << 24  # entries times outputs
 SAMPLE_ENTRIES, PAIRED_ROWS = 1 << 15, 32
 MOST_THREADS = 16  # on shards, as each holds one in memory
-GOLDEN = (5**0.5 - 1) / 2  # its multiples spread over [0, 1) more evenly than random numbers, and need no seed
 
 
 class Outline(NamedTuple):
@@ -305,11 +303,11 @@ class MemoryRows(Rows):
         return self._kept
 
     def thinned(self, factor: int) -> Rows:
-        """One of each `factor` rows in a row. Its place among them varies, as the rows' order may have a period."""
-        runs = np.arange(len(self.y) // factor)
-        taken = runs * factor + (runs * (GOLDEN * factor)).astype(int) % factor
-        weights = None if self.weights is None else self.weights[taken]
-        return self._as_sample(MemoryRows(self.X[taken], self.y[taken], self.outputs, weights), factor)
+        X, y = self.X[::factor], self.y[::factor]
+        weights = None if self.weights is None else self.weights[::factor]
+        if isinstance(X, np.ndarray) and X.strides[1] != X.itemsize:  # BLAS needs either the rows or the columns whole
+            X = np.ascontiguousarray(X)
+        return self._as_sample(MemoryRows(X, y, self.outputs, weights), factor)
 
     def prepared(self, offset: Vector, dtype: np.dtype, device: str) -> Self:
         rows = super().prepared(offset, dtype, device)

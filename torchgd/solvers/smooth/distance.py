@@ -32,6 +32,7 @@ class Distance:
 
     Attributes:
         gains: of each step.
+        promised: by the next step.
         estimate, earlier: the latest estimate and the one before, whether or not they could be trusted.
         gap: the distance that counts.
         sensitivity: the square of the largest change in a row's probability, for each unit that a step gains.
@@ -39,6 +40,7 @@ class Distance:
     """
 
     gains: list[float] = field(default_factory=list)
+    promised: float = inf
     estimate: float = inf
     earlier: float = inf
     gap: float = inf
@@ -57,7 +59,7 @@ class Distance:
     @property
     def foreseen(self) -> float:
         """The estimate after one more step like the last."""
-        return self.estimate * self.estimate / self.earlier if self.earlier else 0.0
+        return self.estimate * self.estimate / self.earlier if self.estimate < self.earlier else self.estimate
 
     def add_step(self, gain: float, noise: float, probability_change: float | None) -> None:
         self.gains.append(gain)
@@ -74,6 +76,7 @@ class Distance:
             bound: what is proved.
             trusted: whether the objective has behaved like that, so that the estimate counts.
         """
+        self.promised = promised
         self.earlier = self.estimate
         self.estimate = CAUTION * (promised + still_to_gain([*self.gains, promised]))
         if self.estimate < self.lowest / 2:

@@ -1,8 +1,8 @@
 """Measure the objective's curvature in a pass over the rows, as far as a `Plan` says.
 
 With the bias eliminated, an output's Hessian is Σ hᵢ(xᵢ − μ)(xᵢ − μ)ᵀ + l2·I, where hᵢ is the loss's curvature at row
-i and μ is the rows' mean under h. Every plan gives μ and the diagonal exactly. The products between columns come from
-all the rows, or from a sample that is drawn in proportion to h.
+i and μ is the rows' mean under h. Every plan gives μ and the diagonal. The products between columns come from all the
+rows, or from a sample that is drawn in proportion to h.
 """
 
 from typing import NamedTuple
@@ -12,8 +12,10 @@ import numpy as np
 from torchgd.formulas.operations import Number
 from torchgd.matrix.arrays import Floats, Indices, Vector, as_dense
 from torchgd.matrix.block import Block
-from torchgd.matrix.rows import GOLDEN, Rows, Sums
+from torchgd.matrix.rows import Rows, Sums
 from torchgd.solvers.smooth.plan import Plan
+
+GOLDEN = (5**0.5 - 1) / 2  # its multiples spread over [0, 1) more evenly than random numbers, and need no seed
 
 
 class Drawn(NamedTuple):
@@ -33,23 +35,27 @@ class Drawn(NamedTuple):
 
 
 def measure(block: Block, curvature: Number, plan: Plan, rows: Rows, totals: Vector | None) -> Sums:
-    """One block's part of the exact products; or of the rows that are kept, Σhx and Σhx².
+    """One block's part of Σh, and then of the exact products; or of the rows that are kept, Σhx and Σhx².
 
     Args:
         curvature: each row's, for each output.
         totals: about what Σh is over all the rows, if that is known.
     """
     curvature = curvature[:, : plan.hessians]
+    if plan.stride > 1:
+        block = Block(block.X[:: plan.stride], block.y[:: plan.stride], None, block.outputs, block.dtype)
+        curvature = curvature[:: plan.stride] * plan.stride
     on_host = block.fetch(curvature).T
+    own_totals = block.total(curvature)
     if plan.by_rows:
         kept: object = (block.X, on_host)
     elif plan.sampled == np.inf:
-        return [_products(block, on_host, rows.outline.mean - rows.offset)]
+        return [own_totals, _products(block, on_host, rows.outline.mean - rows.offset)]
     else:
         if totals is None:
-            totals = block.total(curvature) * (rows.outline.rows / len(block))
+            totals = own_totals * (rows.outline.rows / (len(block) * plan.stride))
         kept = _draw(block, on_host, plan.columns, totals[: plan.hessians] / plan.sampled)
-    return [[kept], block.column_sums(curvature), block.column_sums(curvature, squared=True)]
+    return [own_totals, [kept], block.column_sums(curvature), block.column_sums(curvature, squared=True)]
 
 
 def _products(block: Block, curvatures: Floats, origin: Vector) -> Vector:

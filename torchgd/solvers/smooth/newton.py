@@ -34,7 +34,7 @@ def is_small(objective: Objective, rows: Rows) -> bool:
     count, outputs = len(rows.y), rows.outputs
     problems, size = (1, (outputs - 1) * (rows.features + 1)) if objective.loss.tied else (outputs, rows.features + 1)
     each = count * size * (size / 2 + 50) + size**3 / 6 + plan.CALL_WORK / 2
-    return problems * each + 1000 * count * outputs <= plan.FREE_WORK
+    return problems * each + 1000 * count * outputs <= 3 * plan.FREE_WORK
 
 
 class _Problem:

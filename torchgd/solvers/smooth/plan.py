@@ -15,15 +15,15 @@ from torchgd.matrix.arrays import Indices
 from torchgd.matrix.rows import Outline, Rows
 
 # Times, as measured on one core. An error in them costs some speed, and changes no result beyond the tolerance.
-FREE_WORK = 3e7  # a millisecond
+FREE_WORK = 1e7  # about the Python round a pass
 CALL_WORK = 3e6  # Python's calls, for one output
-GATHER_WORK = 400  # copying and scaling an entry of a sample
+GATHER_WORK = 200  # copying and scaling an entry of a sample
 
-FIRST_WORTH = 3  # the passes that a measurement may cost at first
+FIRST_WORTH = 2  # the passes that a measurement may cost at first
 NEWTON_STEPS = 8  # about what Newton's method takes
 SPARSE_COLUMNS = 256  # the commonest. A column that few rows have is nearly independent of the others
 # With r rows for each column, a sample's Hessian is off by about 1/√r (Marchenko and Pastur, 1967).
-FEWEST_ROWS_PER_COLUMN, MOST_ROWS_PER_COLUMN = 4, 64
+FEWEST_ROWS_PER_COLUMN, MOST_ROWS_PER_COLUMN = 4, 128
 MOST_ENTRIES = 1 << 23  # in the samples, or in the matrices of products
 WOODBURY_RANGE = 1e12  # X's sum of squares over the penalty. Woodbury's identity loses as many digits as this has
 MOST_WORTH = 300  # passes, for a measurement that is chosen by foresight
@@ -39,6 +39,7 @@ class Plan(NamedTuple):
         cost: of measuring, in passes.
         exact: whether it gives the Hessian itself.
         by_rows: whether it keeps all the rows, to invert the Hessian through the products between those.
+        stride: it looks only at one row in this many.
     """
 
     columns: Indices
@@ -47,17 +48,18 @@ class Plan(NamedTuple):
     cost: float
     exact: bool = False
     by_rows: bool = False
+    stride: int = 1
 
 
 def pass_work(outline: Outline, outputs: int) -> float:
     """Thin products wait on memory, sparse ones more so, and each score and each weight takes its time."""
-    products = max(outputs, 16) if outline.dense else 16 * max(outputs, 4)
+    products = outputs + 6 if outline.dense else 16 * max(outputs, 4)
     return outline.rows * (2 * outline.entries * products + 400 * outputs) + 800 * len(outline.mean) * outputs
 
 
 def is_cheap(rows: Rows) -> bool:
     """Whether a pass takes less time than the Python round it. The aim is then the optimum itself."""
-    return pass_work(rows.outline, rows.outputs) <= FREE_WORK / 8
+    return pass_work(rows.outline, rows.outputs) <= FREE_WORK / 3
 
 
 def plan_for(objective: Objective, rows: Rows, passes: int = 0) -> Plan:
@@ -68,12 +70,17 @@ def plan_for(objective: Objective, rows: Rows, passes: int = 0) -> Plan:
     work = _whole_work(rows, hessians)
     if work <= budget and hessians * rows.features**2 <= MOST_ENTRIES:
         return Plan(np.arange(rows.features), hessians, inf, work / one_pass, exact=not objective.loss.tied)
-    return _plan_by_rows(objective, rows) or _plan_sample(rows, hessians, budget)
+    plan = _plan_by_rows(objective, rows) or _plan_sample(rows, hessians, budget)
+    if rows.outline.dense and rows.device == "cpu" and passes < NEWTON_STEPS / 2:
+        # Some of the rows give the columns' sizes nearly as well as all. Rare values get their turn if the fit goes on.
+        enough = max(plan.sampled * hessians, FEWEST_ROWS_PER_COLUMN * rows.features)
+        return plan._replace(stride=max(1, int(rows.outline.rows / (2 * enough))))
+    return plan
 
 
 def _whole_work(rows: Rows, hessians: int) -> float:
     features = rows.features
-    each = rows.outline.rows * features * (features / 2 + GATHER_WORK / 4) + features**3 / 2 + CALL_WORK
+    each = rows.outline.rows * features * (features / 2 + GATHER_WORK / 2) + features**3 / 2 + CALL_WORK
     return hessians * each
 
 
@@ -111,5 +118,7 @@ def _plan_sample(rows: Rows, hessians: int, budget: float) -> Plan:
     while sampled > 8 and work(width, sampled) > budget:
         sampled *= 0.75
         width = max(min(width, int(sampled / FEWEST_ROWS_PER_COLUMN)), fewest_columns)
+    if sampled < 2 * width:  # such a sample is inverted through its rows
+        sampled = min(sampled, width)
     columns = np.sort(np.argpartition(-outline.filled, width - 1)[:width])
     return Plan(columns, hessians, sampled, work(width, sampled) / pass_work(outline, rows.outputs))

@@ -78,20 +78,21 @@ class Preconditioner:
     """Applies the inverse of the approximate Hessian.
 
     With the bias eliminated, an output's inverse is a diagonal D, and on the plan's columns a factor F besides. From
-    many rows it is FᵀF there. From few it is D − FᵀF, by Woodbury's identity.
+    many rows it is FᵀF there. From a few rows R it is D − RᵀFᵀFR, by Woodbury's identity.
 
     Args:
-        totals, measured: each output's Σh and the sums from `measurement.measure`, over all the rows.
+        measured: the sums from `measurement.measure`, over all the rows.
     """
 
-    def __init__(self, objective: Objective, rows: Rows, plan: Plan, totals: Vector, measured: Sums) -> None:
+    def __init__(self, objective: Objective, rows: Rows, plan: Plan, measured: Sums) -> None:
         self._objective = objective
         self._columns = plan.columns if len(plan.columns) < rows.features else slice(rows.features)
         self._all_rows: _AllRows | None = None
         self._from_few_rows = plan.sampled < 2 * len(plan.columns)
         l2 = objective.penalty.l2
+        totals, *measured = measured
         # A bias without curvature takes a step of the gradient's size, for the line search to cut.
-        totals = np.where(totals > 0, totals, 1)[: plan.hessians, None]
+        totals = np.where(totals > 0, totals, 1)[:, None]
         if len(measured) == 1:
             centres, products = self._about_centres(measured[0], totals, rows.outline.mean - rows.offset)
             spreads = products.diagonal(0, 1, 2).clip(0)
@@ -147,7 +148,10 @@ class Preconditioner:
         width = len(plan.columns)
         work = plan.hessians * width * plan.sampled * min(width, plan.sampled)
         dtype = drawn.rows.dtype if work > FREE_WORK else np.dtype(float)
-        self._factors = np.zeros((plan.hessians, counts.max() if self._from_few_rows else width, width), dtype)
+        side = counts.max() if self._from_few_rows else width
+        self._factors = np.zeros((plan.hessians, side, side), dtype)
+        if self._from_few_rows:
+            self._few_rows = np.zeros((plan.hessians, side, width), dtype)
 
         def invert(output: int, cancelled: Event) -> None:
             taken = by_output[output]
@@ -159,7 +163,7 @@ class Preconditioner:
                 factor = self._of_few_rows(output, rows, drawn.curvatures[taken], factors, spreads[output])
             else:
                 factor = self._of_many_rows(output, rows, factors, spreads[output])
-            self._factors[output, : len(factor)] = factor
+            self._factors[output, : len(factor), : len(factor)] = factor
 
         side_by_side(invert, range(plan.hessians), work / 64)
 
@@ -184,8 +188,8 @@ class Preconditioner:
         rows *= roots * (spreads > 0)
         inner = rows @ rows.T
         np.einsum("ii->i", inner)[:] += 1
-        rows *= roots
-        return _inverse_factor(inner) @ rows
+        np.multiply(rows, roots, out=self._few_rows[output, : len(rows)])
+        return _inverse_factor(inner)
 
     def _own(self, outputs: slice) -> slice:
         """The outputs' Hessians, which may be one for all."""
@@ -199,6 +203,17 @@ class Preconditioner:
         reduced = gradient[:, self._columns] - self._centres[own, self._columns] * gradient[:, -1:]
         return float(np.vdot(np.square(reduced, dtype=float), self._fleeting[own])) / 2
 
+    def _through_factors(self, vectors: Floats, own: slice) -> Floats:
+        """Each output's vectors go in turn, while its matrix is in cache."""
+        vectors = vectors.transpose(1, 0, 2)[:, :, None]
+        factors = self._factors[own, None]
+        if self._from_few_rows:
+            rows = self._few_rows[own, None]
+            products = -(vectors @ rows.mT @ factors.mT @ factors @ rows)
+        else:
+            products = vectors @ factors.mT @ factors
+        return products[:, :, 0].transpose(1, 0, 2)
+
     def solve(self, gradients: Floats, outputs: slice) -> Floats:
         """For several gradients of these outputs, as (gradients, outputs, features + 1)."""
         own = self._own(outputs)
@@ -211,9 +226,7 @@ class Preconditioner:
             weights[:, 0] = self._all_rows.solve(own.start or 0, reduced[:, 0])
         else:
             np.multiply(reduced, self._diagonal[own], out=weights)
-            factors = self._factors[own]
-            block = (reduced[..., None, self._columns] @ factors.mT @ factors)[..., 0, :]
-            weights[..., self._columns] += -block if self._from_few_rows else block
+            weights[..., self._columns] += self._through_factors(reduced[..., self._columns], own)
         steps[..., -1:] = by_bias * self._bias_inverse[own] - np.vecdot(weights, centres)[..., None]
         return steps
 

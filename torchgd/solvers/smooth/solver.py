@@ -6,7 +6,7 @@ Outputs that the loss does not tie are separate problems, which share the passes
 """
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from math import inf
 from typing import Any, TypeVar
 
@@ -19,11 +19,11 @@ from torchgd.matrix.arrays import Floats, Vector, Weights, offset_for, require_f
 from torchgd.matrix.rows import Rows
 from torchgd.progress import Watcher
 from torchgd.runtime.parallel import one_blas_thread
-from torchgd.solvers.smooth.distance import PATIENCE, Distance
+from torchgd.solvers.smooth.distance import CAUTION, PATIENCE, Distance
 from torchgd.solvers.smooth.lbfgs import Iteration
 from torchgd.solvers.smooth.measurement import measure
 from torchgd.solvers.smooth.passes import Evaluation, evaluate
-from torchgd.solvers.smooth.plan import FREE_WORK, is_cheap, pass_work, plan_for
+from torchgd.solvers.smooth.plan import FREE_WORK, NEWTON_STEPS, is_cheap, pass_work, plan_for
 from torchgd.solvers.smooth.precision import first_precision
 from torchgd.solvers.smooth.preconditioner import Preconditioner
 from torchgd.solvers.solution import Settings, Solution, Task
@@ -31,7 +31,8 @@ from torchgd.solvers.yardstick import Yardstick, best_constant, yardstick_for
 
 AnyRows = TypeVar("AnyRows", bound=Rows)
 
-THINNING = 8  # the rows' number over that of the sample that gives the start
+THINNING = 7  # a sample of one row in so many gives the start. It is prime, as the rows' order may have a period
+WORTHWHILE = 3  # times what a sample gains by chance alone
 CHEAP_PASSES = 50  # for which a cheap problem aims at the optimum itself
 FIRST_PASSES = 10  # to which a smaller budget stretches, until each output has taken a step
 STEADY = 0.2  # the share by which the whole curvature may have changed, for the estimate of the distance to count
@@ -60,6 +61,10 @@ class Problem:
 
     def has_curvature_near(self, total: float) -> bool:
         return abs(self.total - total) <= STEADY * self.total
+
+    @property
+    def has_drifted(self) -> bool:
+        return not self.has_curvature_near(self.measured_total)
 
     def saved(self) -> dict[str, Any]:
         outputs = self.outputs.start, self.outputs.stop
@@ -105,6 +110,7 @@ class SmoothSolver:
         self._objective = objective
         self._plan = plan_for(objective, task.rows)
         self._rows = centred(objective, task.rows, first_precision(task, self._plan), task.settings.device)
+        self._plan_after = cache(partial(plan_for, objective, self._rows))
         self._constant = best_constant(objective, task.rows)
         self._groups = yardstick_for(task, self._constant).by_problem(objective.loss.tied)
         self._has_probabilities = objective.loss.takes_classes and objective.loss.margin is None
@@ -121,8 +127,9 @@ class SmoothSolver:
             self._begin(task.start or _optimum_of_sample(task))
             self._report()
         while len(state.history) < self._limit() and not task.watcher.history.stop_reason:
-            if going := self._going(tol):
-                self._step(going)
+            going, ending = self._going(tol)
+            if going:
+                self._step(going, ending)
             elif self._rows.dtype == np.float32 and not self._has_converged(tol):
                 self._widen(self._weights())
             else:
@@ -132,6 +139,25 @@ class SmoothSolver:
         return Solution(*self._weights(), self._relative_gap(), self._has_converged(tol), method, list(state.history))
 
     # Starting
+
+    def approach(self, share: float) -> Weights | None:
+        """Weights that seem to be within this share of the objective from the optimum.
+
+        None if the constant model is not much further off than that.
+        """
+        self._begin(_optimum_of_sample(self._task))
+        problems = self._state.problems
+        constant = float(self._constant.values.sum())
+        lowest = sum(own.iteration.value - own.distance.promised for own in problems)
+        if constant - lowest < WORTHWHILE * share * constant:
+            return None
+        for _ in range(self._task.limit):
+            self._report()
+            going = [own for own in problems if own.distance.estimate > CAUTION * share * own.iteration.value]
+            if not going:
+                break
+            self._step(going, ending=[])
+        return self._weights()
 
     def _begin(self, start: Weights | None) -> None:
         """The first pass, at these weights or else at the best constant model."""
@@ -172,13 +198,9 @@ class SmoothSolver:
 
     # One pass
 
-    def _step(self, going: dict[int, float]) -> None:
-        """Each of these problems moves to its trial point, or shortens its step. They come with their aims."""
+    def _step(self, problems: list[Problem], ending: list[Problem]) -> None:
+        """Each of the problems moves to its trial point, or shortens its step. For some, it is likely to be the last."""
         state = self._state
-        problems = [state.problems[index] for index in going]
-        ending = [
-            state.problems[index] for index, aim in going.items() if state.problems[index].distance.foreseen <= aim
-        ]
         model = self._model()
         steps = np.zeros_like(model)
         for problem in problems:
@@ -231,7 +253,7 @@ class SmoothSolver:
         bound = float(gradient @ gradient) / (2 * l2) + decrement if l2 else inf
         # At the optimum, rounding may refuse every whole step. float32 has a second chance in float64.
         at_rounding = distance.idle >= PATIENCE // 2 and gradient.dtype == float
-        trusted = (steady and problem.has_curvature_near(problem.measured_total)) or at_rounding or not gradient.any()
+        trusted = (steady and not problem.has_drifted) or at_rounding or not gradient.any()
         distance.update(decrement / 2 + hidden, min(iteration.value, bound), trusted)
 
     def _without_shift(self, models: Floats) -> Floats:
@@ -243,21 +265,24 @@ class SmoothSolver:
     # The curvature
 
     def _is_measurement_due(self, problems: list[Problem], ending: list[Problem]) -> bool:
-        """Not while the fit goes well. An approximation then waits until the passes have cost as much as it does."""
+        """When the curvature has drifted, or the fit is slow; but not before the passes have cost as much as it."""
         assert self._state.measurement
-        passes = len(self._state.history)
         if self._plan.exact and not self._has_probabilities:  # one row that crosses a margin can change everything
             return self._objective.loss is not SQUARED
-        if not all(problem.has_curvature_near(problem.measured_total) for problem in ending):
+        passes = len(self._state.history)
+        since = passes - self._state.measurement.passes
+        if any(problem.has_drifted for problem in ending):
             return True
-        if all(own.distance.is_falling_quickly and own.has_curvature_near(own.measured_total) for own in problems):
+        if any(problem.has_drifted for problem in problems):
+            return self._plan.exact or since >= self._plan.cost + passes / 4
+        if all(problem.distance.is_falling_quickly for problem in problems):
             return False
-        return self._plan.exact or passes - self._state.measurement.passes >= max(self._plan.cost, passes / 3)
+        return self._plan.exact or since >= max(NEWTON_STEPS, passes / 3)
 
     def _evaluate(self, model: Floats, measurement: Measurement | None, last_step: Floats | None = None) -> Evaluation:
         if measurement is None:
             return evaluate(self._objective, self._rows, model, None, last_step)
-        plan = plan_for(self._objective, self._rows, measurement.passes)
+        plan = self._plan_after(measurement.passes)
         own = partial(measure, plan=plan, rows=self._rows, totals=measurement.totals)
         return evaluate(self._objective, self._rows, model, own, last_step)
 
@@ -270,8 +295,8 @@ class SmoothSolver:
                 problem.iteration.memory.count = 0
 
     def _invert(self, measurement: Measurement, found: Evaluation) -> None:
-        self._plan = plan_for(self._objective, self._rows, measurement.passes)
-        self._preconditioner = Preconditioner(self._objective, self._rows, self._plan, found.totals, found.measured)
+        self._plan = self._plan_after(measurement.passes)
+        self._preconditioner = Preconditioner(self._objective, self._rows, self._plan, found.measured)
 
     # Ending
 
@@ -279,18 +304,21 @@ class SmoothSolver:
         """One for each problem."""
         return [yardstick._replace(tol=tol) for _, yardstick in self._groups]
 
-    def _going(self, tol: float) -> dict[int, float]:
-        """The problems that should take another step, by their indices, with the gaps that they aim at."""
+    def _going(self, tol: float) -> tuple[list[Problem], list[Problem]]:
+        """The problems that should take another step, and those of them that will probably need no more."""
         state = self._state
         # While it costs next to nothing, or the passes are paid for, the aim is the optimum itself.
         if self._task.settings.passes or (is_cheap(self._rows) and len(state.history) < CHEAP_PASSES):
             tol = min(tol, float(np.finfo(float).eps))
-        going = {}
-        for index, (problem, yardstick) in enumerate(zip(state.problems, self._yardsticks(tol), strict=True)):
-            aim = problem.distance.aim(yardstick, problem.iteration.value, self._has_probabilities)
-            if problem.distance.gap > max(aim, 0) and not problem.distance.is_stalled:
-                going[index] = aim
-        return going
+        going, ending = [], []
+        for problem, yardstick in zip(state.problems, self._yardsticks(tol), strict=True):
+            distance = problem.distance
+            aim = distance.aim(yardstick, problem.iteration.value, self._has_probabilities)
+            if distance.gap > max(aim, 0) and not distance.is_stalled:
+                going.append(problem)
+                if distance.foreseen <= yardstick.wanted_gap(problem.iteration.value):
+                    ending.append(problem)
+        return going, ending
 
     def _has_converged(self, tol: float) -> bool:
         pairs = zip(self._state.problems, self._yardsticks(tol), strict=True)
@@ -325,11 +353,6 @@ class SmoothSolver:
             task.checkpoint.save(vars(state) | {"problems": problems, "measurement": vars(state.measurement)})
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        if "state" in saved:  # of release 0.2.0, whose weights are a start
-            point = saved["state"]["point"].astype(float)
-            model = point.reshape(-1, self._rows.outputs).T if self._objective.loss.tied else point
-            self._task = self._task._replace(start=(model[:, :-1], model[:, -1] - model[:, :-1] @ self._rows.offset))
-            return
         measurement = Measurement(**saved["measurement"])
         problems = [Problem.restored(own) for own in saved["problems"]]
         self._state = State(saved["history"], problems, saved["totals"], measurement)
@@ -343,13 +366,13 @@ def _optimum_of_sample(task: Task) -> Weights | None:
     objective, rows, outline = task.objective, task.rows, task.rows.outline
     sampled = outline.rows / THINNING
     weights = rows.features * rows.outputs
-    if objective.loss is SQUARED or sampled < weights or pass_work(outline, rows.outputs) < THINNING * FREE_WORK / 4:
+    if objective.loss is SQUARED or sampled < weights or pass_work(outline, rows.outputs) < THINNING * FREE_WORK / 2:
         return None
-    # Chance leaves a sample's optimum about this share of the objective from that of all the rows.
-    tol = weights / sampled
-    settings = Settings(tol=tol, max_iter=2 * THINNING, device=task.settings.device)
+    settings = Settings(max_iter=2 * THINNING, device=task.settings.device)
     own = objective._replace(penalty=Penalty(objective.penalty.l2 / THINNING))
-    return SmoothSolver(Task(own, rows.thinned(THINNING), settings, None, Watcher(), None)).run(tol).found
+    solver = SmoothSolver(Task(own, rows.thinned(THINNING), settings, None, Watcher(), None))
+    # Chance leaves a sample's optimum about this share of the objective from that of all the rows.
+    return solver.approach(weights / sampled)
 
 
 def _refuse(rows: Rows) -> None:
