@@ -27,7 +27,7 @@ from torchgd.solvers import least_squares
 from torchgd.solvers.dual.choice import stiffness, suits_dual
 from torchgd.solvers.robust import ROUND_ITERATIONS, with_threshold
 from torchgd.solvers.smooth.newton import is_small, solve_by_newton
-from torchgd.solvers.smooth.plan import pass_work, plan_for
+from torchgd.solvers.smooth.plan import NEWTON_STEPS, pass_work, plan_for
 from torchgd.solvers.smooth.solver import solve_smooth
 from torchgd.solvers.solution import GRADIENT_METHODS, Checkpoint, Settings, Solution, Task
 from torchgd.solvers.svm.certificate import solve_certified
@@ -72,7 +72,9 @@ def _repays_loading(objective: Objective, rows: MemoryRows, settings: Settings) 
     if settings.expects_more_fits:
         return True
     passes = 30.0
-    if len(rows.y) <= rows.features:
+    if (plan := plan_for(objective, rows)).exact:
+        passes = NEWTON_STEPS * (1 + plan.cost)
+    elif len(rows.y) <= rows.features:
         passes += 10 * stiffness(objective, rows) ** 0.5
     return passes * pass_work(rows.outline, rows.outputs) > LOADING_WORK
 

@@ -7,6 +7,7 @@ estimate, from what the next step promises and from how the gains have been fall
 from dataclasses import dataclass, field
 from math import inf
 
+from torchgd.solvers.smooth.lbfgs import Move
 from torchgd.solvers.yardstick import Yardstick
 
 CAUTION = 10  # a factor on the estimate. Drawn problems have been up to 3 times as far off as it says
@@ -35,7 +36,7 @@ class Distance:
         promised: by the next step.
         estimate, earlier: the latest estimate and the one before, whether or not they could be trusted.
         gap: the distance that counts.
-        sensitivity: the square of the largest change in a row's probability, for each unit that a step gains.
+        sensitivity: the square of the largest change in a row's probability, for each unit of a step's size.
         idle: the number of passes since the objective fell, or the estimate fell to half its `lowest`.
     """
 
@@ -61,12 +62,12 @@ class Distance:
         """The estimate after one more step like the last."""
         return self.estimate * self.estimate / self.earlier if self.estimate < self.earlier else self.estimate
 
-    def add_step(self, gain: float, noise: float, probability_change: float | None) -> None:
-        self.gains.append(gain)
-        if gain > noise:
+    def add_move(self, move: Move, noise: float, probability_change: float | None) -> None:
+        self.gains.append(move.gain)
+        if move.gain > noise:
             self.idle = 0
-        if probability_change is not None and gain > 0:
-            self.sensitivity = probability_change**2 / gain
+        if probability_change is not None and move.size > 0:
+            self.sensitivity = probability_change**2 / move.size
 
     def update(self, promised: float, bound: float, trusted: bool) -> None:
         """At a new point.

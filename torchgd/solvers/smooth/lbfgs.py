@@ -6,7 +6,7 @@ share each pass over the rows, and a fit can be saved between any two.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -72,6 +72,18 @@ class Memory:
         return result
 
 
+class Move(NamedTuple):
+    """A step that was taken.
+
+    Attributes:
+        gain: by how much the objective fell.
+        size: half the step's squared length in the Hessian's norm, which is what it gains if it ends at the optimum.
+    """
+
+    gain: float
+    size: float
+
+
 @dataclass
 class Iteration:
     """One problem's way down.
@@ -103,8 +115,8 @@ class Iteration:
     def step(self) -> Floats:
         return self.length * self.direction
 
-    def take(self, value: float, gradient: Floats) -> float | None:
-        """Move by `step`, given what is at its end, and return the gain. If it is too long, shorten it instead."""
+    def take(self, value: float, gradient: Floats) -> Move | None:
+        """Move by `step`, given what is at its end. If it is too long, shorten it instead, and return None."""
         start = Trial(0.0, 0.0, float(self.gradient @ self.direction))
         trial = Trial(self.length, value - self.value, float(gradient @ self.direction))
         if is_too_long(start, trial, self.noise):
@@ -123,9 +135,10 @@ class Iteration:
             self.refused = Trial(self.refused.length - trial.length, self.refused.rise - trial.rise, self.refused.slope)
         else:
             self.refused = UNBOUNDED
-        if -trial.rise > self.noise:
-            return -trial.rise
-        return max(0.0, -0.5 * (start.slope + trial.slope) * trial.length)  # by the trapezoid rule
+        gain = -trial.rise
+        if gain <= self.noise:  # by the trapezoid rule
+            gain = max(0.0, -0.5 * (start.slope + trial.slope) * trial.length)
+        return Move(gain, 0.5 * (trial.slope - start.slope) * trial.length)
 
     def turn(self, precondition: Precondition) -> Floats:
         """After a move: the step to where the optimum seems to be. Unless a search is under way, it is the next."""

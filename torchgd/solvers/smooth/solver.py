@@ -199,7 +199,7 @@ class SmoothSolver:
     # One pass
 
     def _step(self, problems: list[Problem], ending: list[Problem]) -> None:
-        """Each of the problems moves to its trial point, or shortens its step. For some, it is likely to be the last."""
+        """Each of the problems moves to its trial point, or shortens its step. For some, that should be the last."""
         state = self._state
         model = self._model()
         steps = np.zeros_like(model)
@@ -225,11 +225,11 @@ class SmoothSolver:
         iteration, own = problem.iteration, problem.outputs
         whole = iteration.length == 1
         problem.distance.idle += 1
-        gain = iteration.take(float(found.values[own].sum()), found.gradient[own].flatten())
-        if gain is None:
+        move = iteration.take(float(found.values[own].sum()), found.gradient[own].flatten())
+        if move is None:
             return None
         change = None if found.slope_changes is None else float(found.slope_changes[own].max())
-        problem.distance.add_step(gain, iteration.noise, change)
+        problem.distance.add_move(move, iteration.noise, change)
         earlier_total = problem.total
         problem.total = float(found.totals[own].sum())
         assert self._state.totals is not None
