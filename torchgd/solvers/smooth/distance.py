@@ -88,10 +88,10 @@ class Distance:
     def aim(self, yardstick: Yardstick, value: float, probabilities: bool) -> float:
         """The gap at which to stop.
 
-        A gap of tol/CAUTION leaves the weights off by about the root of that. The same is asked of each row's
-        probabilities, which takes more where a feature has so few rows that it hardly shows in the objective.
+        Each row's probabilities should be within √tol/2 as well. That takes more than the objective does where a
+        feature has so few rows that it hardly shows there.
         """
         aim = float(yardstick.wanted_gap(value))
         if probabilities and self.sensitivity:
-            return min(aim, yardstick.tol / self.sensitivity)
+            return min(aim, CAUTION * yardstick.tol / 4 / self.sensitivity)
         return aim

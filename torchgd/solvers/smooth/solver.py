@@ -277,7 +277,7 @@ class SmoothSolver:
             return self._plan.exact or since >= self._plan.cost + passes / 4
         if all(problem.distance.is_falling_quickly for problem in problems):
             return False
-        return self._plan.exact or since >= max(NEWTON_STEPS, passes / 3)
+        return self._plan.exact or since >= max(NEWTON_STEPS, passes / 2)
 
     def _evaluate(self, model: Floats, measurement: Measurement | None, last_step: Floats | None = None) -> Evaluation:
         if measurement is None:
@@ -366,7 +366,7 @@ def _optimum_of_sample(task: Task) -> Weights | None:
     objective, rows, outline = task.objective, task.rows, task.rows.outline
     sampled = outline.rows / THINNING
     weights = rows.features * rows.outputs
-    if objective.loss is SQUARED or sampled < weights or pass_work(outline, rows.outputs) < THINNING * FREE_WORK / 2:
+    if objective.loss is SQUARED or sampled < 2 * WORTHWHILE * weights or pass_work(outline, rows.outputs) < THINNING * FREE_WORK / 2:
         return None
     settings = Settings(max_iter=2 * THINNING, device=task.settings.device)
     own = objective._replace(penalty=Penalty(objective.penalty.l2 / THINNING))
