@@ -334,3 +334,20 @@ def test_a_day_of_float32_timestamps_is_not_constant_near_the_boundary():
     y, objective = (X[:, 0] > np.median(X[:, 0])).astype(int), Objective(losses.SQUARED_HINGE, Penalty(1.0))
     single, double = (solve(objective, MemoryRows(own, y, 1)) for own in (X, X.astype(float)))
     assert single.converged and single.history[-1] == pytest.approx(double.history[-1], rel=1e-3)
+
+
+def test_shards_are_shared_between_threads_and_add_up_to_the_same_bits(monkeypatch):
+    X, y, outputs = made_up("logistic", 0, 2, 0, 1, False, False)
+    both_at_work = threading.Barrier(2, timeout=20)
+
+    def task(block):
+        if threads > 1:
+            both_at_work.wait()
+        return [block.X.sum(0)]
+
+    sums = []
+    for threads in (1, 2):
+        monkeypatch.setattr(rows_module, "thread_count", lambda threads=threads: threads)
+        sums.append(in_shards(X, y, outputs, 8).sum(task)[0])
+    assert_array_equal(*sums)
+    assert_allclose(sums[0], X.sum(0))

@@ -11,7 +11,7 @@ from copy import copy
 from functools import cache, partial
 from itertools import chain, islice
 from math import ceil, inf
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 import scipy.sparse
@@ -20,6 +20,7 @@ from torchgd.formulas.losses import Loss
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights, evenly_spaced, moved, row_view, stored_values
 from torchgd.matrix.block import BLOCK_ENTRIES, BLOCK_SCORES, FEW_OUTPUTS, Block
+from torchgd.matrix.outline import Outline, glance, sample_size
 from torchgd.runtime.parallel import kept, one_blas_thread, thread_count
 from torchgd.runtime.ranks import ALONE, Ranks
 
@@ -32,23 +33,7 @@ Item = TypeVar("Item")
 
 DEVICE_FACTOR = 256  # a device's blocks are this much larger
 COMPILED_WORK = 1 << 24  # entries times outputs
-SAMPLE_ENTRIES, PAIRED_ROWS = 1 << 15, 32
 MOST_THREADS = 16  # on shards, as each holds one in memory
-
-
-class Outline(NamedTuple):
-    """What a glance at some of the rows suggests about all of them. It guides a solver, and decides no result."""
-
-    rows: float
-    entries: float  # stored in each row
-    dense: bool
-    single_precision: bool
-    filled: Vector  # for each feature, the share of the rows that store it
-    mean: Vector
-    variance: Vector
-    usual_spread: Vector  # about what the variance would be without the largest values
-    target_mean: Vector  # of numbers; zero for classes
-    target_variance: float  # summed over the outputs, times the rows' mean weight
 
 
 def _add_up(parts: Iterable[Sums]) -> Sums:
@@ -146,7 +131,7 @@ class Rows:
             size *= DEVICE_FACTOR
         elif self._is_compiled(X):
             kind = _compiled_block()
-            if not scipy.sparse.issparse(X):  # most of its entries will not be stored
+            if self.shards > 1 or not scipy.sparse.issparse(X):  # other shards keep the threads busy, or X will shrink
                 size *= 4
         offset, outputs, dtype = self.offset, self.outputs, self.dtype
 
@@ -155,7 +140,7 @@ class Rows:
             return kind(moved(X, offset), y, weights, outputs, dtype)
 
         blocks = ceil(count / size)
-        if blocks > 1:  # two threads get equal shares
+        if blocks > 1 and self.shards == 1:  # two threads get equal shares
             blocks += blocks % 2
         return [partial(make, count * block // blocks, count * (block + 1) // blocks) for block in range(blocks)]
 
@@ -213,38 +198,12 @@ class Rows:
 
     @kept
     def outline(self) -> Outline:
-        totals, differing, logarithms, *sums = self._over_ranks(self._glance() if self.shards else [])
-        rows, entries, dense, single, sampled, weight, pairs = totals.tolist()
-        filled, mean, squares, target_mean, target_squares = (own / max(sampled, 1) for own in sums)
-        with np.errstate(over="ignore", invalid="ignore"):
-            variance, target_variance = (squares - mean**2).clip(0), (target_squares - target_mean**2).clip(0).sum()
-            usual = differing / max(pairs, 1) * np.exp(2 * logarithms / differing.clip(1))
-        facts = filled, mean, variance, usual, target_mean, target_variance * weight / max(sampled, 1)
-        return Outline(rows, entries / rows, dense > 0, single > 0, *facts)
-
-    @np.errstate(over="ignore", invalid="ignore")
-    def _glance(self) -> Sums:
-        X, y, _ = self.read(0)
-        rows, entries, dense = len(y), stored_values(X).size, not scipy.sparse.issparse(X)
-        X, y, weights = self.sample(max(64, SAMPLE_ENTRIES * rows // max(1, entries)))
-        values = stored_values(X).astype(float)
-        if dense:
-            columns = [np.full(self.features, float(len(X))), values.sum(0), np.einsum("ij,ij->j", values, values)]
-        else:
-            columns = [np.bincount(X.indices, own, self.features).astype(float) for own in (None, values, values**2)]
-        # The geometric mean of the differences between rows is a measure of spread that outliers hardly move.
-        pairs = min(PAIRED_ROWS, len(y) // 2)
-        first = np.arange(pairs) * (len(y) // 2) // max(pairs, 1)
-        apart = X[first] - X[first + len(y) // 2]
-        places = np.nonzero(apart)[1] if dense else apart.indices
-        logarithms = np.log(np.abs(apart[apart != 0] if dense else apart.data), dtype=float)
-        differences = [np.bincount(places, own, self.features).astype(float) for own in (None, logarithms)]
-        numbers = y.reshape(len(y), -1).astype(float) if y.dtype.kind == "f" else np.zeros((1, self.outputs))
-        weight = len(y) if weights is None else weights.sum()
-        totals = np.array(
-            [rows * self.shards, entries * self.shards, dense, X.dtype == np.float32, len(y), weight, pairs], float
-        )
-        return [totals, *differences, *columns, numbers.sum(0), np.square(numbers).sum(0)]
+        sums: Sums = []
+        if self.shards:
+            whole = self.read(0)[0]
+            X, y, _ = self.sample(sample_size(whole))
+            sums = glance(X, y, self.outputs, whole.shape[0] * self.shards, stored_values(whole).size * self.shards)
+        return Outline.of(self._over_ranks(sums))
 
     def loss(self, loss: Loss, found: Weights) -> Vector:
         """Σ cᵢ·loss for each output."""

@@ -24,25 +24,31 @@ class Scaling:
         self._lowest, self._highest = np.full(features, np.inf), np.full(features, -np.inf)
 
     def observe(self, X: Features) -> None:
-        sparse = scipy.sparse.issparse(X)
+        """No array is changed in place, as those of an estimator that was loaded through a memory map are read-only."""
         require_finite(np.square(stored_values(X).sum(dtype=float)), stored_values(X))
-        blocks: list[Features] = [X] if sparse else np.array_split(X, min(len(X), 1 + X.size // BLOCK_ELEMENTS))
-        for block in blocks:
-            rows, features = block.shape
-            if sparse:
-                counts = np.bincount(block.indices, minlength=features)
-                mean = np.bincount(block.indices, block.data, features) / rows
-                squares = np.bincount(block.indices, (block.data - mean[block.indices]) ** 2, features)
-                squares = squares + (rows - counts) * mean**2
-                lowest, highest = (np.ravel(extreme(0).toarray()) for extreme in (block.min, block.max))
-                self._centred &= counts == rows  # moving any other column would fill in its zeros
-            else:
-                mean, lowest, highest = block.mean(0, dtype=float), block.min(0), block.max(0)
-                squares = np.square(block - mean).sum(0)
-            share = rows / (self.rows + rows)
-            self._squares += squares + (mean - self._mean) ** 2 * self.rows * share
-            self._mean, self.rows = self._mean + (mean - self._mean) * share, self.rows + rows
-            self._lowest, self._highest = np.minimum(self._lowest, lowest), np.maximum(self._highest, highest)
+        if scipy.sparse.issparse(X):
+            self._observe_sparse(X)
+            return
+        for block in np.array_split(X, min(len(X), 1 + X.size // BLOCK_ELEMENTS)):
+            mean = block.mean(0, dtype=float)
+            self._add(len(block), mean, np.square(block - mean).sum(0), block.min(0), block.max(0))
+
+    def _observe_sparse(self, X: Features) -> None:
+        rows, features = X.shape
+        counts = np.bincount(X.indices, minlength=features)
+        mean = np.bincount(X.indices, X.data, features) / rows
+        squares = np.bincount(X.indices, (X.data - mean[X.indices]) ** 2, features) + (rows - counts) * mean**2
+        self._centred = self._centred & (counts == rows)  # moving any other column would fill in its zeros
+        self._add(rows, mean, squares, np.ravel(X.min(0).toarray()), np.ravel(X.max(0).toarray()))
+
+    def _add(self, rows: int, mean: Vector, squares: Vector, lowest: Floats, highest: Floats) -> None:
+        """Merge some more rows' mean, and their squares about it, with the totals (Chan, Golub and LeVeque, 1979)."""
+        share = rows / (self.rows + rows)
+        self._squares = self._squares + (squares + (mean - self._mean) ** 2 * self.rows * share)
+        self._mean = self._mean + (mean - self._mean) * share
+        self._lowest = np.minimum(self._lowest, lowest)
+        self._highest = np.maximum(self._highest, highest)
+        self.rows += rows
 
     def mean_squares(self) -> Vector:
         """Of each column about the centre, before it is scaled."""

@@ -25,6 +25,7 @@ from torchgd.nn import LinearModel
 from torchgd.solvers.decay import new_optimizer, set_decay
 from torchgd.solvers.robust import RunningThreshold
 from torchgd.solvers.solution import PERFECT_FIT, Solution, Task
+from torchgd.solvers.yardstick import yardstick_for
 from torchgd.training.fit import fit
 from torchgd.training.rates import suggest_lr
 from torchgd.training.snapshots import assign
@@ -237,11 +238,16 @@ def descend(task: Task, reference: Solution) -> Solution:
     zero = np.zeros((rows.outputs, rows.features)), np.zeros(rows.outputs)
     descent = GradientDescent(objective, settings.method, settings.device, zero)
     history: list[float] = list(checkpoint.state) if checkpoint and checkpoint.state else []
+    yardstick = yardstick_for(task).of_sum()
     # No noisy method ends exactly on a perfect fit.
-    floor = PERFECT_FIT**0.5 * rows.outline.rows * rows.outline.target_variance
+    yardstick = yardstick._replace(floor=2 * yardstick.floor / PERFECT_FIT**0.5)
 
-    def gap() -> float:
-        return max(0.0, history[-1] - reference.bound) / max(history[-1], floor, np.finfo(float).tiny)
+    def value_and_gap() -> tuple[float, float]:
+        return history[-1] / objective.scale, max(0.0, history[-1] - reference.bound) / objective.scale
+
+    def has_converged() -> bool:
+        value, gap = value_and_gap()
+        return bool(gap <= yardstick.allowed_gap(value))
 
     def stop(run: Run) -> bool:
         found, new = descent.weights(), run.history.epochs > len(history)  # a resumed fit may repeat its last epoch
@@ -249,7 +255,7 @@ def descend(task: Task, reference: Solution) -> Solution:
         stopped = new and task.watcher.record(history[-1:], lambda: found)
         if checkpoint:
             checkpoint.save(history)
-        return stopped or (gap() <= task.tol and not settings.passes)
+        return stopped or (has_converged() and not settings.passes)
 
     options: dict[str, Any] = {"stop": stop}
     if checkpoint:
@@ -259,12 +265,13 @@ def descend(task: Task, reference: Solution) -> Solution:
         options |= {"checkpoint": path, "resume": True}
     descent.converge(rows, task.limit, settings.seed, **options)
     weights, bias = descent.weights()
+    value, gap = value_and_gap()
     return replace(
         reference,
         weights=weights,
         bias=bias,
-        gap=gap(),
-        converged=gap() <= task.tol,
+        gap=yardstick.relative(gap, value),
+        converged=has_converged(),
         method=settings.method,
         history=history,
     )

@@ -14,6 +14,7 @@ CAUTION = 10  # a factor on the estimate. Drawn problems have been up to 3 times
 SLOWEST = 0.9  # the most that is assumed of the ratio between one span's gain and the last span's
 QUICK = 10  # the factor by which a pass cuts the estimate, if the preconditioner is good
 PATIENCE = 12  # passes without progress, after which only rounding is left
+FURTHEST = 1000  # how far below the yardstick to go for the weights, which a slight penalty hardly settles
 # A change Δp in a row's probability costs at least 2·Δp² of log loss (Pinsker's inequality).
 MOST_SENSITIVITY = 0.5
 
@@ -85,13 +86,18 @@ class Distance:
             self.idle = 0
         self.gap = min(self.estimate, bound) if trusted else bound
 
-    def aim(self, yardstick: Yardstick, value: float, probabilities: bool) -> float:
-        """The gap at which to stop.
+    def aim(self, yardstick: Yardstick, value: float, probabilities: bool, flat_scale: float) -> float:
+        """The gap at which to stop: the yardstick's, or less where that would leave either of these too far off.
 
-        Each row's probabilities should be within √tol/2 as well. That takes more than the objective does where a
-        feature has so few rows that it hardly shows there.
+        The probabilities should be within √tol/2. A feature with few rows can spoil theirs, and hardly show in the
+        objective. The weights should be within √tol of their length. Along a direction that only the penalty curves, as
+        between one-hot columns and the bias, they change no score, and the iteration may not have found it.
+
+        Args:
+            flat_scale: what the iteration would promise if the weights were off by their own length in that way.
         """
-        aim = float(yardstick.wanted_gap(value))
+        wanted = float(yardstick.wanted_gap(value))
+        aim = min(wanted, max(CAUTION * yardstick.tol * flat_scale, wanted / FURTHEST))
         if probabilities and self.sensitivity:
             return min(aim, CAUTION * yardstick.tol / 4 / self.sensitivity)
         return aim

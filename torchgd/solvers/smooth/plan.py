@@ -12,7 +12,8 @@ import numpy as np
 from torchgd.formulas.losses import SQUARED
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Indices
-from torchgd.matrix.rows import Outline, Rows
+from torchgd.matrix.outline import Outline
+from torchgd.matrix.rows import Rows
 
 # Times, as measured on one core. An error in them costs some speed, and changes no result beyond the tolerance.
 FREE_WORK = 1e7  # about the Python round a pass

@@ -105,6 +105,10 @@ class Preconditioner:
         self._centres = np.ascontiguousarray(centres, rows.dtype)
         self._bias_inverse = (objective.intercept / totals).astype(rows.dtype)
         self._diagonal = np.divide(1, spreads + l2, out=np.zeros_like(self._centres), where=spreads + l2 > 0)
+        varies = spreads > 0
+        self._penalty_shares = l2 * (self._diagonal * varies).sum(1, dtype=float) / np.maximum(varies.sum(1), 1)
+        # Whether each output's approximation keeps every exact relation between the columns.
+        self._thorough = np.full(plan.hessians, len(plan.columns) == rows.features and not self._from_few_rows)
         spreads = spreads[:, self._columns]
         # Curvature that comes from a few huge values is lost as soon as those rows are fitted.
         lasting = totals * rows.outline.usual_spread[self._columns]
@@ -173,6 +177,7 @@ class Preconditioner:
         rows *= np.sqrt(factors)[:, None]
         products = rows.T @ rows
         # It can miss the few rows that give a column most of its size.
+        self._thorough[output] &= (products.diagonal() >= spreads / 2).all()
         return self._by_columns(output, products, np.maximum(products.diagonal(), spreads / 2) * (spreads > 0))
 
     def _of_few_rows(self, output: int, rows: Floats, curvatures: Floats, factors: Floats, spreads: Floats) -> Floats:
@@ -202,6 +207,17 @@ class Preconditioner:
             return 0.0
         reduced = gradient[:, self._columns] - self._centres[own, self._columns] * gradient[:, -1:]
         return float(np.vdot(np.square(reduced, dtype=float), self._fleeting[own])) / 2
+
+    def flat_scale(self, model: Floats, outputs: slice) -> float:
+        """The gain that would seem to be left, if all the weights lay along a direction that only the penalty curves.
+
+        A diagonal takes it to be as curved as the columns are. Infinite if every such direction has been measured.
+        """
+        own, l2 = self._own(outputs), self._objective.penalty.l2
+        if not l2 or self._thorough[own].all():
+            return np.inf
+        penalties = 0.5 * l2 * np.vecdot(model[:, :-1], model[:, :-1])
+        return float(penalties @ self._penalty_shares[own])
 
     def _through_factors(self, vectors: Floats, own: slice) -> Floats:
         """Each output's vectors go in turn, while its matrix is in cache."""

@@ -16,7 +16,7 @@ from torchgd.formulas.losses import SQUARED
 from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
 from torchgd.matrix.arrays import Floats, Vector, Weights, offset_for, require_finite, stored_values
-from torchgd.matrix.rows import Rows
+from torchgd.matrix.rows import MemoryRows, Rows
 from torchgd.progress import Watcher
 from torchgd.runtime.parallel import one_blas_thread
 from torchgd.solvers.smooth.distance import CAUTION, PATIENCE, Distance
@@ -33,6 +33,7 @@ AnyRows = TypeVar("AnyRows", bound=Rows)
 
 THINNING = 7  # a sample of one row in so many gives the start. It is prime, as the rows' order may have a period
 WORTHWHILE = 3  # times what a sample gains by chance alone
+LONG_PASS = 1e9  # work, of about 30 ms
 CHEAP_PASSES = 50  # for which a cheap problem aims at the optimum itself
 FIRST_PASSES = 10  # to which a smaller budget stretches, until each output has taken a step
 STEADY = 0.2  # the share by which the whole curvature may have changed, for the estimate of the distance to count
@@ -313,12 +314,19 @@ class SmoothSolver:
         going, ending = [], []
         for problem, yardstick in zip(state.problems, self._yardsticks(tol), strict=True):
             distance = problem.distance
-            aim = distance.aim(yardstick, problem.iteration.value, self._has_probabilities)
+            aim = distance.aim(yardstick, problem.iteration.value, self._has_probabilities, self._flat_scale(problem))
             if distance.gap > max(aim, 0) and not distance.is_stalled:
                 going.append(problem)
                 if distance.foreseen <= yardstick.wanted_gap(problem.iteration.value):
                     ending.append(problem)
         return going, ending
+
+    def _flat_scale(self, problem: Problem) -> float:
+        """An error that changes no score is not worth more passes over a large stream."""
+        rows = self._rows
+        if not isinstance(rows, MemoryRows) and pass_work(rows.outline, rows.outputs) > LONG_PASS:
+            return inf
+        return self._preconditioner.flat_scale(problem.iteration.point.reshape(-1, rows.features + 1), problem.outputs)
 
     def _has_converged(self, tol: float) -> bool:
         pairs = zip(self._state.problems, self._yardsticks(tol), strict=True)
@@ -331,8 +339,8 @@ class SmoothSolver:
     def _limit(self) -> int:
         """The first passes only find the length of a step. A budget that ended there would leave weights of zero."""
         task = self._task
-        if task.settings.passes and not task.start and not all(own.distance.gains for own in self._state.problems):
-            return max(task.limit, FIRST_PASSES)
+        if task.settings.passes and task.limit < FIRST_PASSES and not self._model()[:, :-1].any(1).all():
+            return FIRST_PASSES
         return task.limit
 
     # Results and checkpoints
@@ -366,7 +374,11 @@ def _optimum_of_sample(task: Task) -> Weights | None:
     objective, rows, outline = task.objective, task.rows, task.rows.outline
     sampled = outline.rows / THINNING
     weights = rows.features * rows.outputs
-    if objective.loss is SQUARED or sampled < 2 * WORTHWHILE * weights or pass_work(outline, rows.outputs) < THINNING * FREE_WORK / 2:
+    if (
+        objective.loss is SQUARED
+        or sampled < 2 * WORTHWHILE * weights
+        or pass_work(outline, rows.outputs) < THINNING * FREE_WORK / 2
+    ):
         return None
     settings = Settings(max_iter=2 * THINNING, device=task.settings.device)
     own = objective._replace(penalty=Penalty(objective.penalty.l2 / THINNING))

@@ -1,0 +1,158 @@
+"""Under default settings a fit's weights are within 3% of the optimum's, and its probabilities within 0.02.
+
+The optimum is SciPy's, for losses that are written here a second time.
+"""
+
+import joblib
+import numpy as np
+import pytest
+import scipy.sparse
+from scipy.optimize import minimize
+from scipy.special import huber, log_softmax, softmax
+from sklearn.datasets import load_svmlight_file
+
+from torchgd.estimators import LinearRegressor, LogisticRegression
+from torchgd.formulas import losses
+from torchgd.formulas.objective import Objective
+from torchgd.formulas.penalties import Penalty
+from torchgd.matrix.rows import MemoryRows, Rows
+from torchgd.solvers.linear import solve
+
+pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
+
+
+def with_first_class(scores):
+    return scores if scores.shape[1] > 1 else np.column_stack([np.zeros(len(scores)), scores])
+
+
+def log_loss(scores, y):
+    logarithms = log_softmax(with_first_class(scores), axis=1)
+    true = y[:, None] == np.arange(logarithms.shape[1])
+    return -logarithms[true].sum(), (np.exp(logarithms) - true)[:, -scores.shape[1] :]
+
+
+def squared_hinge(scores, y):
+    signs = np.where(y[:, None] == np.arange(y.max() + 1)[-scores.shape[1] :], 1, -1)
+    shortfalls = np.maximum(1 - signs * scores, 0)
+    return np.square(shortfalls).sum(), -2 * signs * shortfalls
+
+
+def huber_loss(scores, y):
+    return huber(1, scores - y[:, None]).sum(), np.clip(scores - y[:, None], -1, 1)
+
+
+def optimum(loss, X, y, outputs, strength):
+    X = X.astype(float)
+    centre = np.ravel(X.mean(0))
+
+    def parts(vector):
+        weights = vector[outputs:].reshape(-1, outputs)
+        return weights, vector[:outputs] - centre @ weights
+
+    def value_and_gradient(vector):
+        weights, bias = parts(vector)
+        value, slopes = loss(X @ weights + bias, y)
+        gradient = X.T @ slopes - np.outer(centre, slopes.sum(0)) + strength * weights
+        return value + strength / 2 * np.square(weights).sum(), np.append(slopes.sum(0), gradient)
+
+    options = {"ftol": 1e-11, "gtol": 1e-6, "maxiter": 5000}
+    found = minimize(
+        value_and_gradient, np.zeros((X.shape[1] + 1) * outputs), jac=True, method="L-BFGS-B", options=options
+    )
+    weights, bias = parts(found.x)
+    return weights.T, bias
+
+
+def drawn_features(family, random):
+    if family == "dummies":
+        return drawn_features("categories", random)[:, :120].toarray()
+    if family == "categories":  # some of which few rows have
+        levels = (60 ** random.random((3000, 6))).astype(int) + 60 * np.arange(6)
+        return scipy.sparse.csr_array((np.ones(levels.size), levels.ravel(), np.arange(0, levels.size + 1, 6)))
+    rows, features = {"small": (300, 10), "table": (6000, 40), "embeddings": (1200, 200)}[family]
+    X = random.normal(size=(rows, features))
+    X += random.choice([0, 0.3, 1]) * random.normal(size=(rows, 4)) @ random.normal(size=(4, features))
+    if family == "embeddings":
+        return (X / np.linalg.norm(X, axis=1, keepdims=True)).astype(np.float32)
+    return X / X.std(0)
+
+
+def in_shards(X, y, outputs):
+    parts = [(X[start::3], y[start::3], None) for start in range(3)]
+    return Rows(parts.__getitem__, 3, X.shape[1], outputs)
+
+
+def assert_near(found, best, X, probabilities):
+    error = np.linalg.norm(found[0] - best[0]) / np.linalg.norm(best[0])
+    assert error <= 0.03
+    if probabilities:
+        ours, expected = (softmax(with_first_class(X @ weights.T + bias), axis=1) for weights, bias in (found, best))
+        assert np.abs(ours - expected).max() <= 0.02
+
+
+@pytest.mark.parametrize("signal", [0.15, 4])
+@pytest.mark.parametrize("family", ["small", "table", "embeddings", "categories", "dummies"])
+@pytest.mark.parametrize("name", ["logistic", "softmax", "squared hinge", "huber"])
+def test_drawn_problems_in_memory_and_in_shards(name, family, signal):
+    random = np.random.default_rng([len(name), len(family), int(signal)])
+    X, outputs = drawn_features(family, random), 3 if name == "softmax" else 1
+    scores = X @ random.normal(size=(X.shape[1], max(2, outputs)))
+    scores = signal * (scores - scores.mean(0)) / scores.std(0) + random.gumbel(size=scores.shape)
+    y = scores[:, 0] if name == "huber" else scores.argmax(1)
+    ours, theirs = {
+        "logistic": (losses.LOGISTIC, log_loss),
+        "softmax": (losses.SOFTMAX, log_loss),
+        "squared hinge": (losses.SQUARED_HINGE, squared_hinge),
+        "huber": (losses.huber(1.0), huber_loss),
+    }[name]
+    strength = random.choice([0.1, 1.0])
+    best = optimum(theirs, X, y, outputs, strength)
+    for rows in (MemoryRows(X, y, outputs), in_shards(X, y, outputs)):
+        solution = solve(Objective(ours, Penalty(strength)), rows)
+        assert solution.converged
+        assert_near(solution.found, best, X, probabilities=theirs is log_loss)
+
+
+@pytest.mark.parametrize("labels", ["weak", "strong", "periodic"])
+def test_many_rows_whose_sample_may_give_a_start(labels):
+    """With the periodic labels, the sample has no row of one class."""
+    random = np.random.default_rng(0)
+    X = random.normal(size=(70_000, 8))
+    y = 1 * (random.logistic(size=len(X)) < X.sum(1) * (0.02 if labels == "weak" else 1))
+    if labels == "periodic":
+        y[1::7] = 2
+    model = LogisticRegression().fit(X, y)
+    assert_near((model.coef_, model.intercept_), optimum(log_loss, X, y, len(model.coef_), 1.0), X, probabilities=True)
+    if labels == "strong":
+        assert model.n_iter_ <= 4
+
+
+def test_a_row_of_a9a_with_rare_features_gets_its_probability(public_data):
+    X, y = load_svmlight_file(public_data / "libsvm/a9a")
+    for form in (X, X.toarray()):
+        assert LogisticRegression().fit(form, y).predict_proba(X[15365])[0, 1] == pytest.approx(0.474, abs=0.02)
+
+
+@pytest.mark.parametrize("rows", [300, 20_000])
+@pytest.mark.parametrize("wild", [9_999_999_999, -1e30])
+def test_one_wild_target_does_not_hide_the_gap_of_a_huber_fit(rows, wild):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(rows, 20))
+    truth = X @ random.normal(size=20) + 10
+    y = truth + random.normal(size=rows)
+    y[0] = np.sign(wild) * 100
+    tame = LinearRegressor(loss="huber").fit(X, y)
+    y[0] = wild
+    model = LinearRegressor(loss="huber").fit(X, y)
+    assert model.predict(X) == pytest.approx(tame.predict(X), abs=0.05)
+    assert model.score(X, truth) > 0.99
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_partial_fit_goes_on_after_a_read_only_load(tmp_path, form):
+    random = np.random.default_rng(0)
+    X, y = form(random.normal(size=(60, 3))), random.normal(size=60)
+    model = LinearRegressor().partial_fit(X, y)
+    joblib.dump(model, tmp_path / "model")
+    loaded = joblib.load(tmp_path / "model", mmap_mode="r")
+    np.testing.assert_array_equal(loaded.partial_fit(X, y).coef_, model.partial_fit(X, y).coef_)
