@@ -13,7 +13,7 @@ from torchgd.tables.features.encoding import encode_record
 RECORD = {"size": 3, "day": "2024-02-01", "town": "Zürich", "grade": 0.5, "member": True}
 TOKYO = datetime.timezone(datetime.timedelta(hours=9))
 QUICK = {
-    "size": [None, np.nan, np.int64(30), np.float32(0.1), "30", -2.5, True],
+    "size": [None, np.nan, np.int64(30), np.float32(0.1), "30", "2.5", -2.5, True],
     "day": [
         *("2024-02-01 18:30:15.5", "2024-02-01T23:00Z", "2024-02-01T01:00+09:00", " 03/02/2024 6:30 pm", "Feb 2024"),
         *(None, datetime.date(1969, 2, 1), datetime.datetime(2024, 2, 1, 3, tzinfo=TOKYO)),
@@ -23,7 +23,7 @@ QUICK = {
     "grade": [float(np.float32(0.1)), np.float32(0.1), 0.1, 2, 2.0, "2.0", 9.5],
     "member": [False, np.True_, "TRUE"],
 }
-OTHERS = {"size": ["2.5", "?", "many", np.inf], "day": ["9999-12-31", "soon", "02/13/2024", pd.NaT], "town": [pd.NA]}
+OTHERS = {"size": ["1.250", "?", "many", np.inf], "day": ["9999-12-31", "soon", "02/13/2024", pd.NaT], "town": [pd.NA]}
 
 
 @pytest.fixture(scope="module")

@@ -166,6 +166,7 @@ def test_a_payment_that_settles_the_invoices_above_it_is_not_dropped(write):
     assert kept(write(named, header), rows) == [True, True, True, False] * 6
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_last_record_named_total_gets_its_prediction(write):
     brands = [[brand, 40 + litres, litres] for litres in range(3) for brand in ("Total", "Shell", "Esso")]
     model = torchgd.train(write(brands, ["brand", "litres", "y"]), "y", alpha=0, holdout=0)

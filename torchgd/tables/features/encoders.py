@@ -17,13 +17,13 @@ from torchgd.tables.features.text import Counts, Pieces
 from torchgd.tables.messages import option
 from torchgd.tables.read.column import Numbers, Rows, in_groups
 from torchgd.tables.read.dates import REAL_DAYS, parse_date, stored_day
-from torchgd.tables.read.numbers import UnitRule
+from torchgd.tables.read.numbers import EITHER_WAY, UnitRule
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.spelling import ABSENT, UNKNOWN, Vocabulary
 from torchgd.tables.read.table import Table, shown
 
 FARTHEST = 1e18  # standard deviations from the mean, whose square float32 still holds
-PLAIN_WHOLE = re.compile(r"-?[0-9]{1,15}")  # means the same with either decimal mark
+PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 NO_CATEGORY = "the model does not know {}, so it counts for no category"
 RESPELLED = "{} is read as {!r}"
 Matrix = NDArray[np.floating] | sparse.csr_matrix
@@ -69,9 +69,13 @@ class Number:
 
     def read_cell(self, cell: object) -> float | None:
         """The same for one of Python's values that is not missing. None if it takes a table to tell."""
-        is_plain = isinstance(cell, int | float | np.integer | np.floating) and not isinstance(cell, np.timedelta64)
-        if (is_plain or (isinstance(cell, str) and PLAIN_WHOLE.fullmatch(cell))) and self.unit_rule != "required":
-            return float(cast(float, cell))
+        if self.unit_rule == "required":
+            return None
+        if isinstance(cell, (int, float, np.integer, np.floating)) and not isinstance(cell, np.timedelta64):
+            return float(cell)
+        if isinstance(cell, str) and PLAIN_NUMBER.fullmatch(cell):
+            has_known_mark = self.convention == "." or (self.convention is None and not EITHER_WAY.match(cell))
+            return float(cell) if has_known_mark or "." not in cell else None
         return None
 
     def encode_cell(self, cell: object, notes: list[tuple[str, str]]) -> tuple[int, float] | None:

@@ -70,6 +70,22 @@ class _Plain(NamedTuple):
     mark: str | None = None
 
 
+class _Written(NamedTuple):
+    """Numbers as people write them: each distinct cell's value with either decimal mark, and its unit."""
+
+    by_mark: dict[str, Floats]
+    units: pa.DictionaryArray
+
+    @classmethod
+    def of(cls, cells: pa.Array) -> "_Written":
+        digits, units = numbers.split_units(cells)
+        by_mark = {mark: numbers.parse(digits, mark) for mark in numbers.MARKS}
+        return cls(by_mark, units.fill_null("").dictionary_encode())
+
+    def part(self, cells: slice) -> "_Written":
+        return _Written({mark: values[cells] for mark, values in self.by_mark.items()}, self.units[cells])
+
+
 class Column:
     """Text as it was written, or the typed cells of Parquet, a workbook or a data frame."""
 
@@ -109,6 +125,10 @@ class Column:
             return _finite(self.numbers().values * PER_SECOND[unit] / PER_SECOND[self.cells.type.unit])
         if self._plain and (mark is None or self._plain.mark in (None, mark)):
             return self._plain.numbers
+        if self._plain and self._mark_evidence.doubtful is not None:  # so each of its marks may group thousands
+            values, strays = self._plain.numbers
+            is_grouped = as_mask(pc.match_substring(self.text, self._plain.mark))
+            return Numbers(np.where(is_grouped, np.rint(1000 * values), values), strays)
         by_mark, units = self._written
         values = by_mark[mark] if mark else np.where(np.isnan(by_mark["."]), by_mark[","], by_mark["."])
         factors = np.array([numbers.factor(written, unit, unit_rule) for written in units.dictionary.to_pylist()])
@@ -123,7 +143,7 @@ class Column:
         if self._is_mixed:
             return self._typed_by_hand._mark_evidence
         if not self._plain:
-            return self._evidence(self._written[0])
+            return self._evidence(self._written.by_mark)
         mark = self._plain.mark
         if not mark:
             return Evidence({})
@@ -153,7 +173,7 @@ class Column:
         """How many distinct numbers have each unit or currency sign, or none ("")."""
         if self._plain:
             return Counter(["s" if self._is_duration else ""])
-        if self._timestamps is not None:
+        if self.stores_dates:
             return Counter()
         by_mark, units = self._written
         return Counter(units.filter(np.isfinite(np.fmin(*by_mark.values()))).cast(pa.string()).to_pylist())
@@ -172,6 +192,11 @@ class Column:
         """Whether it is a workbook's, with numbers that are shown as percentages."""
         return self._is_mixed and has_character(self.text.filter(self._stored.is_valid()), "%")
 
+    @property
+    def stores_dates(self) -> bool:
+        """Whether its cells are typed as dates, or are all in ISO 8601."""
+        return self._timestamps is not None
+
     def count(self, word: str) -> int:
         return int(as_mask(pc.equal(pc.utf8_trim_whitespace(self.text), word)).sum())
 
@@ -180,7 +205,7 @@ class Column:
         """Whether it has cells like 007, as only codes do. A rare one is a slip, unless it is as long as most."""
         if not self.is_text or not _may_begin_with_zeros(self.cells):
             return False
-        cells = without_missing(self.text).drop_null()
+        cells = _without_missing(self.text).drop_null()
         zeros = cells.filter(pc.starts_with(cells, "0"))
         if not len(padded := zeros.filter(pc.match_substring_regex(zeros, ZERO_PADDED))):
             return False
@@ -197,7 +222,7 @@ class Column:
 
     @kept
     def _order_evidence(self) -> Evidence:
-        if self._timestamps is not None:
+        if self.stores_dates:
             return Evidence({})
         by_order, time = self._written_dates
         return self._evidence({order: days + time for order, days in by_order.items()})
@@ -229,7 +254,7 @@ class Column:
         marks = [mark for mark in numbers.MARKS if has_character(self.cells, mark)]
         if len(marks) > 1:
             return None
-        for prepare in (lambda cells: cells, without_missing):
+        for prepare in (lambda cells: cells, _without_missing):
             with suppress(pa.ArrowInvalid):
                 for cells in map(prepare, (self.cells[:SAMPLE_ROWS], self.cells)):  # a cast is slow to fail
                     values = numbers.as_floats(pc.replace_substring(cells, ",", ".") if "," in marks else cells)
@@ -237,10 +262,8 @@ class Column:
         return None
 
     @kept
-    def _written(self) -> tuple[dict[str, Floats], pa.DictionaryArray]:
-        """Each distinct cell's value with either decimal mark, and its unit."""
-        digits, units = numbers.split_units(self.levels.values)
-        return {mark: numbers.parse(digits, mark) for mark in numbers.MARKS}, units.fill_null("").dictionary_encode()
+    def _written(self) -> _Written:
+        return _Written.of(self.levels.values)
 
     @property
     def _stored(self) -> pa.ChunkedArray:
@@ -268,7 +291,7 @@ class Column:
 
     @kept
     def _is_filled(self) -> Mask:
-        return as_mask(without_missing(self.levels.values).is_valid())
+        return filled_cells(self.levels.values)
 
 
 def in_groups(columns: Sequence[T], rows: int) -> Iterator[Sequence[T]]:
@@ -277,26 +300,30 @@ def in_groups(columns: Sequence[T], rows: int) -> Iterator[Sequence[T]]:
 
 
 def parse_numbers(columns: Sequence[Column]) -> None:
-    """Parse the equally long columns that hold plain numbers: short ones in one call, and long ones side by side."""
-
-    def parse(group: Sequence[Column], _: object) -> None:
-        plain = None
-        if len(group) > 1 and len({column.cells.type.id for column in group}) == 1:
-            chunks = [chunk for column in group for chunk in column.cells.chunks]
-            plain = Column(pa.chunked_array([pa.concat_arrays(chunks)]))._plain
-        if plain and not len(plain.numbers.strays):
-            for column, values in zip(group, plain.numbers.values.reshape(len(group), -1), strict=True):
-                column._plain = _Plain(Numbers(values, plain.numbers.strays), plain.mark)
-        else:
-            for column in group:
-                column._plain  # noqa: B018
-
+    """Parse equally long columns ahead of their use: long ones side by side, and short ones many in one call."""
     waiting = [column for column in columns if column.is_text and "_plain" not in vars(column)]
     rows = len(waiting[0].cells) if waiting else 0
     if rows:
-        # One column of words would spoil its group.
-        waiting = [column for column in waiting if not is_word(column.cells[0].as_py() or "")]
-        side_by_side(parse, list(in_groups(waiting, rows)), rows * len(waiting))
+        side_by_side(lambda group, _: _parse_group(group), list(in_groups(waiting, rows)), rows * len(waiting))
+
+
+def _parse_group(group: Sequence[Column]) -> None:
+    """Arrow takes longer to compile a pattern than to match it against a short column."""
+    likely = [column for column in group if not is_word(column.cells[0].as_py() or "")]
+    if len(likely) > 1 and len({column.cells.type.id for column in likely}) == 1:
+        chunks = [chunk for column in likely for chunk in column.cells.chunks]
+        plain = Column(pa.chunked_array([pa.concat_arrays(chunks)]))._plain
+        if plain and not len(plain.numbers.strays):
+            for column, values in zip(likely, plain.numbers.values.reshape(len(likely), -1), strict=True):
+                column._plain = _Plain(Numbers(values, plain.numbers.strays), plain.mark)
+    others = [column for column in group if not column._plain]
+    if len(others) > 1:
+        written = _Written.of(pa.concat_arrays([column.levels.values for column in others]))
+        start = 0
+        for column in others:
+            end = start + len(column.levels.values)
+            column._written = written.part(slice(start, end))
+            start = end
 
 
 def is_word(cell: str) -> bool:
@@ -339,7 +366,7 @@ def _buffers(cells: pa.ChunkedArray) -> Iterator[tuple[NDArray[np.integer], NDAr
     """For each chunk of text: where its cells begin and end, and its bytes."""
     for chunk in filter(len, cells.chunks):
         _, offsets, text = chunk.buffers()
-        dtype = np.int32 if pa.types.is_string(chunk.type) else np.int64
+        dtype: type[np.integer] = np.int32 if pa.types.is_string(chunk.type) else np.int64
         ends = np.frombuffer(offsets, dtype, chunk.offset + len(chunk) + 1)[chunk.offset :]
         yield ends, np.frombuffer(text or b"", np.uint8)
 
@@ -348,7 +375,13 @@ def as_mask(flags: pa.Array | pa.ChunkedArray) -> Mask:
     return flags.fill_null(False).to_numpy(zero_copy_only=False)
 
 
-def without_missing(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+def filled_cells(text: pa.Array | pa.ChunkedArray) -> Mask:
+    """Those that are neither empty nor a word for "missing"."""
+    is_word_for_missing = pc.is_in(pc.ascii_lower(pc.utf8_trim_whitespace(text)), pa.array(MISSING, text.type))
+    return pc.and_not(text.is_valid(), is_word_for_missing).to_numpy(zero_copy_only=False)
+
+
+def _without_missing(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     cells = pc.utf8_trim_whitespace(cells)
     return pc.if_else(pc.is_in(pc.ascii_lower(cells), pa.array(MISSING, cells.type)), None, cells)
 

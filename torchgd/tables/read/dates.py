@@ -1,6 +1,7 @@
 """Dates and times, as days since 1970."""
 
 import datetime
+import math
 import re
 from contextlib import suppress
 from functools import lru_cache
@@ -72,6 +73,10 @@ def parse_date(cell: str, order: str | None) -> float:
     if order is None and not days[0] == days[1] == days[2]:
         return np.nan
     return days[ORDERS.index(order or "dmy")] + (60 * _minutes(clock, half, zone) + float(second or 0)) / DAY
+
+
+def may_be_date(cell: str) -> bool:
+    return any(not math.isnan(parse_date(cell, order)) for order in ORDERS)
 
 
 def stored_day(cell: datetime.date) -> float:

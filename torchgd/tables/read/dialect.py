@@ -11,7 +11,7 @@ import regex
 from torchgd.tables.messages import option
 from torchgd.tables.read import quoting
 from torchgd.tables.read.file_notes import FileNotes
-from torchgd.tables.read.files import Part, first_lines
+from torchgd.tables.read.files import Part, first_lines, with_short_start
 from torchgd.tables.read.heading import (
     Grid,
     Heading,
@@ -55,7 +55,7 @@ def sniff_dialect(source: str, parts: Iterable[Part], reading: Reading, file_not
                 f"{source}, line {line}", f"{quoting.LEFT_OPEN}, so quotation marks are read as ordinary text"
             )
             quotes = False
-    lines = first_lines(next(standard_parts(source, parts, separator, quotes)).text)
+    lines = first_lines(next(standard_parts(source, with_short_start(parts), separator, quotes)).text)
     if DECLARED.fullmatch(lines[0]):
         lines[0] = "\n"
     heading, names = _heading(source, lines, separator, quotes, reading)

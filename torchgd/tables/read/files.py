@@ -96,6 +96,20 @@ def joined_parts(parts: Iterable[Part], count: int | None = None) -> Iterator[Pa
         yield Part(text, before, ends_file)
 
 
+def with_short_start(parts: Iterable[Part]) -> Iterator[Part]:
+    """The same text, with a first part that is quick to look through even where the file is held whole."""
+    parts = iter(parts)
+    text, before, ends_file = next(parts)
+    end = text.find(b"\n", PART_BYTES) + 1
+    if 0 < end < len(text):
+        top = text[:end]
+        yield Part(top, before, ends_file=False)
+        yield Part(text[end:], before + count_of("\n", top), ends_file)
+    else:
+        yield Part(text, before, ends_file)
+    yield from parts
+
+
 def too_long(source: str) -> str:
     return f"{source} has a row longer than the limit of {MAX_ROW_BYTES >> 20} MiB"
 

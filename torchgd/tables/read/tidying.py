@@ -59,12 +59,12 @@ def _repeated_headers(table: Table, header: Row) -> Rows:
     names = distinct_lower(filter(is_word, header))
     rows = np.flatnonzero(candidates)
     if len(names) < 2:  # as "region,2019,2020"
-        return np.array([row for row in rows if _is_header(table.row(row), header)], np.intp)
+        return np.array([row for row in rows.tolist() if _is_header(table.row(row), header)], np.intp)
     # A header has many different names, where a row of data may hold the same word as its column's name.
     found = [places_in_header(column.filter(candidates), names) for column in columns]
     distinct = np.count_nonzero(np.diff(np.sort(found, axis=0), axis=0, prepend=-1), axis=0)
     rows = rows[2 * distinct > len(names)]
-    for row in rows:
+    for row in rows.tolist():
         if not _is_header(table.row(row), header):
             raise ValueError(
                 f"{table.where(row)}: a second header, whose columns differ from the first's or are in another order. "

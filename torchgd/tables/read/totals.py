@@ -1,7 +1,6 @@
 """Leaving out a report's totals: the rows that are labelled so, and that add up the rows above or end the file."""
 
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import islice
@@ -10,7 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from torchgd.tables.messages import option
-from torchgd.tables.read.column import SAMPLE_ROWS, Column, Floats, Mask, as_mask, contains, is_word
+from torchgd.tables.read.column import SAMPLE_ROWS, Column, Floats, Mask, Rows, as_mask, contains, is_word
 from torchgd.tables.read.table import Table
 
 TOTAL = (
@@ -28,8 +27,12 @@ def without_totals(tables: Iterable[Table]) -> Iterator[Table]:
 
     @cache
     def totals() -> list[int]:
-        footer = _footer(tables)
-        return footer + _subtotals(tables, footer)
+        labelled: list[int] = []
+        for table in tables:
+            labelled += table.places[_labelled(table)].tolist()
+        footer = _footer(tables, last=table)
+        others = np.setdiff1d(labelled, footer)
+        return footer + (_subtotals(tables, others) if len(others) else [])
 
     for table in tables:
         reading = table.schema.reading
@@ -65,18 +68,17 @@ def _last_labels(table: Table) -> list[tuple[str, str]]:
     return labels
 
 
-def _footer(tables: Iterable[Table]) -> list[int]:
+def _footer(tables: Iterable[Table], last: Table) -> list[int]:
     """The places of the totals that end the file. A word that rows above have too is a value, as a brand is."""
-    (table,) = deque(tables, maxlen=1)
-    labels = _last_labels(table)
+    labels = _last_labels(last)
     counts = {(name, word): sum(own.column(name).count(word) for own in tables) for name, word in labels}
     while any(counts[label] > labels.count(label) for label in labels):
         labels.pop()
-    return table.places[len(table) - len(labels) :].tolist()
+    return last.places[len(last) - len(labels) :].tolist()
 
 
-def _subtotals(tables: Iterable[Table], footer: list[int]) -> list[int]:
-    """The places of the labelled rows that add up, if most do. If few do, that is chance."""
+def _subtotals(tables: Iterable[Table], labelled: Rows) -> list[int]:
+    """Those of the labelled rows' places that add up, if most do. If few do, that is chance."""
     first = next(iter(tables))
     tops = {name: Column(cells[:SAMPLE_ROWS]) for name, cells in first.columns.items()}
     units = {name: top.usual_unit for name, top in tops.items() if top.is_mostly_numbers()}
@@ -86,18 +88,18 @@ def _subtotals(tables: Iterable[Table], footer: list[int]) -> list[int]:
     has_commas = "." in ruled_out or (first.schema.separator == ";" and "," not in ruled_out)
     mark = first.schema.reading.decimal or ("," if has_commas else ".")
 
-    sums, totals, labelled_count = _RunningSums(len(units)), [], 0
+    sums = _RunningSums(len(units))
+    totals = []
     for table in tables:
         numbers = np.column_stack([Column(table.columns[name]).numbers(units[name], mark).values for name in units])
         start = 0
-        for row in np.flatnonzero(_labelled(table) & ~np.isin(table.places, footer)):
+        for row in np.flatnonzero(np.isin(table.places, labelled)).tolist():
             sums.add(numbers[start:row])
             if sums.is_total(numbers[row]):
                 totals.append(int(table.places[row]))
-            labelled_count += 1
             start = row + 1
         sums.add(numbers[start:])
-    return totals if 2 * len(totals) > labelled_count else []
+    return totals if 2 * len(totals) > len(labelled) else []
 
 
 class _RunningSums:

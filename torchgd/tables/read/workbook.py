@@ -19,7 +19,8 @@ from torchgd.tables.read.table import Table, listed
 from torchgd.tables.read.tidying import tidy
 from torchgd.tables.read.totals import without_totals
 
-MAX_EMPTY_CELLS = 20_000_000  # among a sheet's others. Each takes memory, though the file does not store it
+# A sheet's empty cells take memory too, so it may have only so many, and so many more for each that is filled.
+EMPTY_CELLS, EMPTY_PER_FILLED = 2_000_000, 50
 
 
 def read_workbook(path: Path, reading: Reading) -> Table:
@@ -74,8 +75,8 @@ def _choose_sheet(path: Path, reading: Reading, has_merges: bool) -> tuple[Calam
                 sheet = book.get_sheet_by_name(name, load_merged_cells=has_merges)
                 if not sheet.start:
                     continue
-                if not xlsx.is_xlsx(path):  # no format holds ten cells in a byte
-                    _refuse_stray_cells(path, name, sheet.height, sheet.width, 10 * path.stat().st_size)
+                if not xlsx.is_xlsx(path):  # a filled cell takes a byte at least
+                    _refuse_stray_cells(path, name, sheet.height, sheet.width, path.stat().st_size)
                 if not reading.names or row_naming(_shown(_cells(sheet, TITLE_ROWS)), reading.names) is not None:
                     return sheet, names
                 first_filled = first_filled or sheet
@@ -88,7 +89,7 @@ def _choose_sheet(path: Path, reading: Reading, has_merges: bool) -> tuple[Calam
 
 
 def _refuse_stray_cells(path: Path, sheet: str, rows: int, columns: int, filled: int) -> None:
-    if rows * columns - filled > MAX_EMPTY_CELLS:
+    if rows * columns - filled > EMPTY_CELLS + EMPTY_PER_FILLED * filled:
         raise ValueError(
             f"{path}: the sheet {sheet!r} reaches row {rows:,} and column {columns:,}, but is nearly all empty. Delete "
             "the stray cells far below or beside the table, or save the table as CSV"

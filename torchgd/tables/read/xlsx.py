@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
 
 BUILT_IN_PERCENTAGES = ("9", "10")  # the standard's numbers for the formats 0% and 0.00%
-# The column and the row of a cell that has content, and so does not end in "/>".
-FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]+)(\d+)"[^>/]*>')
+# The column and the row of a cell that has content, and not only a style.
+FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]+)(\d+)"[^>/]*>\s*<[^/]')
 BLOCK_BYTES = 2**22
 
 
@@ -27,7 +27,7 @@ def extent(path: Path, sheet: str) -> tuple[int, int, int]:
     with _opened(path) as archive, archive.open(_member(archive, sheet)) as file:
         rest = b""
         while block := file.read(BLOCK_BYTES):
-            tags, end, rest = (rest + block).rpartition(b">")
+            tags, end, rest = (rest + block).rpartition(b"row>")
             if cells := FILLED_CELL.findall(tags + end):
                 columns, rows = map(set, zip(*cells, strict=True))
                 last_row = max(last_row, *map(int, rows))

@@ -26,7 +26,7 @@ def require_numbers(tables: Iterable[Table], names: Sequence[str]) -> None:
     """
     strays = dict.fromkeys(names, 0)  # in the columns that have shown no number so far
     first_stray: dict[str, str] = {}
-    for table in tables if names else ():
+    for table in tables:
         for name in list(strays):
             role = table.schema.roles[name]
             values, rows = table.dates(name) if role.kind == "date" else table.numbers(name)
@@ -37,7 +37,7 @@ def require_numbers(tables: Iterable[Table], names: Sequence[str]) -> None:
                 unit = f" in {role.unit}" if role.unit else ""
                 fault = f"{table.where(rows[0], name)}: {table.cell(rows[0], name)} is not a {role.kind}{unit}"
                 first_stray.setdefault(name, fault)
-        if not any(strays.values()):
+        if not strays:
             return
     for name, count in strays.items():
         if count > 1:
@@ -55,7 +55,7 @@ def require_labels(tables: Iterable[Table], target: Target) -> None:
     known, unknown, first_unknown = 0, 0, ""
     for table in tables:
         _, is_known, others = target.cells(table)
-        known += np.count_nonzero(is_known)
+        known += int(np.count_nonzero(is_known))
         unknown += len(others)
         if known >= max(unknown, 2 if table.schema.is_training else 1):
             return

@@ -10,6 +10,7 @@ import pyarrow as pa
 from torchgd.tables.features.text import length_in_words
 from torchgd.tables.messages import option
 from torchgd.tables.read.column import SAMPLE_ROWS, STRAY_SHARE, Column, Floats, Numbers
+from torchgd.tables.read.dates import may_be_date
 from torchgd.tables.read.numbers import MARKS, MULTIPLES
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.spelling import MISSING
@@ -129,13 +130,13 @@ def _is_whole(values: Floats) -> bool:
 def _holds_dates(column: Column) -> bool:
     """A few of its cells spare parsing all of most other columns."""
     values = column.levels.values
-    some = Column(pa.chunked_array([values[:: 1 + len(values) // SAMPLE_ROWS]]))
-    return not np.isnan(some.dates().values).all() and _fills(column, column.dates())
+    some = values[:: 1 + len(values) // SAMPLE_ROWS].to_pylist()
+    return (column.stores_dates or any(map(may_be_date, some))) and _fills(column, column.dates())
 
 
 def _fills(column: Column, numbers: Numbers) -> bool:
     """Whether the column is these numbers or dates, but for a few stray cells or the same few words, as "unknown"."""
-    found = len(numbers.values) - np.count_nonzero(np.isnan(numbers.values))
+    found = len(numbers.values) - int(np.count_nonzero(np.isnan(numbers.values)))
     if not found or not len(numbers.strays):
         return found > 0
     if _is_ruled_out(column, numbers):
@@ -216,7 +217,7 @@ def _why_not_numbers(sample: Sample, has_many_values: bool, is_varied: bool) -> 
     if column.is_zero_padded and not len(numbers.strays):
         return "codes with leading zeros"
     if len(numbers.strays):
-        row, fault = numbers.strays[0], "is not a number like most of the column"
+        row, fault = int(numbers.strays[0]), "is not a number like most of the column"
         are_codes = not is_varied and _is_ruled_out(column, numbers)
         if has_many_values and not are_codes and (role.unit or not _is_whole(numbers.values)):
             more = f" (and {len(numbers.strays) - 1:,} more)" if sample.share == 1 else ""
@@ -226,7 +227,7 @@ def _why_not_numbers(sample: Sample, has_many_values: bool, is_varied: bool) -> 
                 + (" or " + option("ignore"))
             )
     elif table.schema.is_typed and column.is_text:
-        row, fault = np.isnan(numbers.values).argmin(), "is stored as text"
+        row, fault = int(np.isnan(numbers.values).argmin()), "is stored as text"
         advice = "so the column holds codes; " + option("number") + " reads it as numbers"
         table.file_notes.add(table.where(row, name), f"{table.cell(row, name)} {fault}, " + advice)
     else:
@@ -241,5 +242,5 @@ def _counts_rows(values: Floats, sample: Sample) -> bool:
     span = np.fmax.reduce(values) - np.fmin.reduce(values) + 1
     if abs(span - sample.rows) > STRAY_SHARE * sample.rows:
         return False
-    filled = np.count_nonzero(~np.isnan(values))
+    filled = int(np.count_nonzero(~np.isnan(values)))
     return filled >= FEW / 2 and filled > sample.share * sample.rows / 2 and distinct(values) == filled

@@ -14,11 +14,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from torchgd.runtime.parallel import side_by_side
-from torchgd.tables.read.column import SAMPLE_ROWS, Column, Floats, Mask, as_mask, is_text, without_missing
+from torchgd.tables.read.column import SAMPLE_ROWS, Column, Floats, Mask, as_mask, filled_cells, is_text
 from torchgd.tables.read.table import Table
 
-COLUMN_BYTES = 2**20  # the most in a column's sample: some 65,000 numbers
-STREAMED_BYTES = 2**27  # the most in all of them, where the file is not in memory anyway
+COLUMN_BYTES = 2**19  # the most in a column's sample: some 30,000 numbers
+STREAMED_BYTES = 2**26  # the most in all of them, where the file is not in memory anyway
 CELL_BYTES = 8  # that a cell counts for beside its content, and that a typed cell's content does
 
 
@@ -82,7 +82,7 @@ def _keys(places: NDArray[np.int64]) -> Floats:
 def scrambled(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's mixing function, after which similar numbers are unrelated."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        numbers = numbers ^ (numbers >> shift)
+        numbers = numbers ^ (numbers >> np.uint64(shift))
         numbers *= factor
     return numbers
 
@@ -105,10 +105,9 @@ class _Reservoir:
 
     def _take(self, cells: pa.ChunkedArray, places: NDArray[np.int64], chosen: Mask) -> None:
         cells = cells.filter(chosen)
-        missing = without_missing(cells).is_null() if is_text(cells) else cells.is_null(nan_is_null=True)
-        filled = ~as_mask(missing)
+        filled = filled_cells(cells) if is_text(cells) else ~as_mask(cells.is_null(nan_is_null=True))
         cells = pa.chunked_array([self.cells, *cells.filter(filled).chunks])
-        places = np.concatenate([self.places, places[chosen][filled]])
+        places = np.concatenate([self.places, places[np.flatnonzero(chosen)[filled]]])
 
         sizes = np.full(len(cells), 2 * CELL_BYTES)
         if is_text(cells):  # however long they are, there is room for some

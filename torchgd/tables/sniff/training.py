@@ -80,7 +80,8 @@ def sniff_training(
     else:
         found = Target(target, classes, label_type=labels.label_type(classes))
     refusals.require_labels(read(tables, schema), found)
-    refusals.require_numbers(read(tables, schema), [name for name, kind in asked.items() if kind == "number"])
+    asked_numbers = [name for name, kind in asked.items() if kind == "number" and name in roles and name != target]
+    refusals.require_numbers(read(tables, schema), asked_numbers)
     refusals.refuse_telling_counts(first.with_schema(schema), found)
     inputs = {name: role for name, role in roles.items() if name != target} | left_out
     return Sniffed(schema, found, inputs, labels.sizes(classes) if classes else np.zeros(0, np.int64))
@@ -95,7 +96,7 @@ def target_column(table: Table, target: str | None) -> str:
 
 def _asked_kinds(table: Table, kinds: Mapping[str, str]) -> dict[str, str]:
     """By the file's names for the columns. A column of lists stands for all those that it has become."""
-    asked = {}
+    asked: dict[str, str] = {}
     for name, kind in kinds.items():
         length = table.schema.vectors.get(name)
         asked |= dict.fromkeys(components(name, length) if length else [table.find(name)], kind)
