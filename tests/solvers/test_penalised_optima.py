@@ -8,8 +8,8 @@ from scipy.optimize import minimize, nnls
 from scipy.special import expit
 from sklearn import linear_model
 
-from torchgd.estimators import LinearRegression, LinearRegressor, LogisticRegression
-from torchgd.formulas.losses import LOGISTIC
+from torchgd.estimators import LinearRegression, LinearRegressor, LogisticRegression, Ridge
+from torchgd.formulas.losses import LOGISTIC, SQUARED
 from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
 from torchgd.matrix.arrays import as_dense
@@ -138,3 +138,21 @@ def test_the_gap_covers_the_rounding_of_float32_products(monkeypatch, shape, noi
     model, exact = LinearRegressor(alpha).fit(X, y), linear_model.Ridge(alpha, solver="svd").fit(X.astype(float), y)
     found, least = (np.square(X @ m.coef_ + m.intercept_ - y).sum() + alpha * m.coef_ @ m.coef_ for m in (model, exact))
     assert 1 - least / found <= model.duality_gap_ + 1e-9 <= model.tol
+
+
+@pytest.mark.parametrize(("decay", "method"), [(0, "cg"), (1, "normal")])
+def test_ridge_iterates_only_while_that_is_quicker(decay, method):
+    random = np.random.default_rng(0)
+    rotation = np.linalg.qr(random.normal(size=(400, 400)))[0]
+    X = (random.normal(size=(4000, 400)) / np.arange(1, 401) ** decay) @ rotation
+    y = X @ random.normal(size=400) + random.normal(size=4000)
+    solution = solve(Objective(SQUARED, Penalty(1.0 if decay == 0 else 1e-3)), MemoryRows(X, y[:, None], 1))
+    exact = linear_model.Ridge(1.0 if decay == 0 else 1e-3).fit(X, y).coef_
+    assert solution.method == method and distance(solution.weights[0], exact) < 0.01
+
+
+@pytest.mark.parametrize("family", ["text", "one-hot"])
+def test_ridge_by_scikit_learns_name_is_no_further_off_than_scikit_learns(family):
+    X, y = drawn(family, 1)
+    optimum = linear_model.Ridge(solver="lsqr", tol=1e-13).fit(X, y).coef_
+    assert distance(Ridge().fit(X, y).coef_, optimum) <= distance(linear_model.Ridge().fit(X, y).coef_, optimum)

@@ -39,6 +39,11 @@ class PenalisedName(LeastSquaresName):
 
 
 class _RidgeName(PenalisedName):
+    @property
+    def _tol(self) -> float:
+        """scikit-learn's is for the gradient, and a gap goes with the square of that."""
+        return super()._tol if self.solver in GRADIENT_METHODS or self.positive else super()._tol ** 2
+
     def _keep_solution(self, solution: Solution) -> None:
         super()._keep_solution(solution)
         self.solver_ = solution.method

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from operator import iadd
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import DTypeLike
 
 from torchgd.matrix.arrays import Features, Floats, Vector, as_dense, is_rounding, require_finite, stored_values
@@ -18,12 +19,13 @@ THREADS_BYTES = 1 << 30
 FLOAT32_WORK = 1 << 31  # multiply-adds above which float32 data has float32 products, summed by blocks in float64
 SAMPLED_ROWS = 32  # for an origin
 FEW_VECTORS = 5  # a matrix product first copies its operands, which costs as much as so many products with a vector
+SPARSE_TERM = 80  # a term of SciPy's sparse product takes as long as so many of a dense one
 LOST_DIGITS = 1e-4  # a difference of sums that is a smaller share of them is added up afresh
 
 
-def thin_product(vectors: Floats, X: Floats) -> Floats:
+def thin_product(vectors: Floats, X: Features) -> Floats:
     """vectors·X, for vectors as rows that are usually few."""
-    if len(vectors) > FEW_VECTORS:
+    if len(vectors) > FEW_VECTORS or scipy.sparse.issparse(X):
         return vectors @ X
     return np.matmul(vectors[:, None], X)[:, 0]
 
@@ -118,15 +120,23 @@ class Augmented:
 
     def gram(self, dtype: DTypeLike) -> Vector:
         """AᵀA. Each block's products are in this precision, and their sum in float64."""
-        share = partial(self._products, dtype=dtype)
-        return reduce(iadd, over_blocks(share, len(self.Y), self.block_rows, _most_threads(self.width)))
+        X, count = self.X, len(self.Y)
+        if scipy.sparse.issparse(X) and SPARSE_TERM * X.nnz**2 < (count * X.shape[1]) ** 2 and not self.origin.any():
+            roots = np.ones(count) if self.weights is None else np.sqrt(self.weights)
+            rows = X.astype(float, copy=False) if self.weights is None else scipy.sparse.diags_array(roots) @ X
+            return self._products([(rows, roots * np.vstack([np.ones(count), (self.Y - self.target_origin).T]))])
+
+        def share(slices: Iterator[slice]) -> Vector:
+            return self._products(self.parts(slices, dtype))
+
+        return reduce(iadd, over_blocks(share, count, self.block_rows, _most_threads(self.width)))
 
     @np.errstate(over="ignore", invalid="ignore")  # the caller looks for both in the result
-    def _products(self, slices: Iterable[slice], dtype: DTypeLike) -> Vector:
+    def _products(self, parts: Iterable[tuple[Features, Floats]]) -> Vector:
         features, ends = len(self.origin), 1 + self.Y.shape[1]
         own, mixed, rest = np.zeros((features, features)), np.zeros((ends, features)), np.zeros((ends, ends))
-        for rows, others in self.parts(slices, dtype):
-            own += _column_products(rows)
+        for rows, others in parts:
+            own += (rows.T @ rows).toarray() if scipy.sparse.issparse(rows) else _column_products(rows)
             mixed += thin_product(others, rows)
             rest += thin_product(others, others.T)
         sums = np.empty((self.width, self.width))

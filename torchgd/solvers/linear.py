@@ -126,7 +126,7 @@ def _choose(objective: Objective, rows: Rows, settings: Settings) -> tuple[str, 
         return method, _descend
     if isinstance(rows, MemoryRows):
         if loss is SQUARED and method in ("auto" if settings.device == "cpu" else "", *least_squares.METHODS):
-            return least_squares.choose_method(objective, rows, method), least_squares.solve
+            return least_squares.first_method(objective, rows, method), least_squares.solve
         if takes_compiled_svm(objective, rows, settings):
             from torchgd.solvers.svm import linear
 

@@ -170,19 +170,14 @@ class WorkingSet:
         return (products + min(rows, features) ** 3 / 16) / (entries + SWEEP_OVERHEAD)
 
     def _use_gram(self) -> None:
-        X, h, centre = self._X, self._curvatures, self._columns.centre[self.features]
-        if self._is_sparse:
-            weighted = scipy.sparse.csc_array((X.data * h[X.indices], X.indices, X.indptr), X.shape)
-            gram = (weighted.T @ X).toarray()
-            self.mean, _ = centred_sums(X.T @ h, gram.diagonal(), h, self._intercept)
-            gram -= np.outer(h.sum() * self.mean, self.mean)
-        else:
-            dtype = X.dtype if X.size * X.shape[1] > FLOAT32_WORK else np.dtype(float)
-            rows = Augmented(X, np.empty((len(h), 0)), None if (h == 1).all() else h, centre, np.empty(0))
-            gram, mean = about_mean(rows.gram(dtype), self._intercept)
-            self.mean = centre + mean
-            if dtype == np.float32:
-                gram[np.diag_indices(len(gram))] *= 1 + FLOAT32_DAMPING
+        X, h = self._X, self._curvatures
+        origin = np.zeros(X.shape[1]) if self._is_sparse else self._columns.centre[self.features]
+        dtype = X.dtype if X.size * X.shape[1] > FLOAT32_WORK and not self._is_sparse else np.dtype(float)
+        rows = Augmented(X, np.empty((len(h), 0)), None if (h == 1).all() else h, origin, np.empty(0))
+        gram, mean = about_mean(rows.gram(dtype), self._intercept)
+        self.mean = origin + mean
+        if dtype == np.float32:
+            gram[np.diag_indices(len(gram))] *= 1 + FLOAT32_DAMPING
         self._active_set = ActiveSet(gram, self._room)
 
     @kept

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import numpy as np
+import scipy.sparse
 
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Vector, stored_values
@@ -16,7 +17,10 @@ METHODS = ("normal", "newton", "cg", "coordinate")
 LARGEST_MATRIX = 16384  # rows of the square matrix that a direct solver factorises: 2 GiB
 THREADED_SIDE = 1500  # a smaller matrix is factorised in less time than threads spin
 SMALL_WORK = 1 << 27  # multiply-adds that take less time than loading compiled code
-ITERATIONS_WORTH = 3000  # conjugate gradients take as long for each entry as this many of a matrix product's terms
+# An iteration takes as long for each entry as this many of a matrix product's terms.
+DENSE_ENTRY_WORK, SPARSE_ENTRY_WORK = 10, 60
+ITERATIONS_WORTH = 3000  # the same for all the iterations of a usual fit
+FEWEST_ITERATIONS = 16  # on independent columns, with those that the preparation costs
 SMALLEST = 1e-150
 
 
@@ -30,6 +34,27 @@ def choose_method(objective: Objective, rows: MemoryRows, method: str) -> str:
     # Without a penalty, iterating takes much longer.
     affordable = max(SMALL_WORK, ITERATIONS_WORTH * X.size * rows.outputs) * (1 if objective.penalty.l2 else 10)
     return "normal" if side <= LARGEST_MATRIX and side * X.shape[0] * X.shape[1] <= affordable else "cg"
+
+
+def _trial_iterations(objective: Objective, rows: MemoryRows) -> int:
+    """How many conjugate gradients may take before the direct solver does the work: half of what that costs, or none.
+
+    On nearly independent columns they are several times quicker. Only a penalty lets them prove that they are done.
+    """
+    X, side = rows.X, min(rows.X.shape)
+    products = side * X.shape[0] * X.shape[1]
+    if not objective.penalty.l2 or products <= 4 * SMALL_WORK or rows.outputs > 1:
+        return 0
+    iteration = X.size * (SPARSE_ENTRY_WORK if scipy.sparse.issparse(X) else DENSE_ENTRY_WORK)
+    iterations = int((products + side**3) / iteration / 2)
+    return iterations if iterations >= FEWEST_ITERATIONS else 0
+
+
+def first_method(objective: Objective, rows: MemoryRows, method: str) -> str:
+    """The method that a fit starts with."""
+    if method == "auto" and _trial_iterations(objective, rows):
+        return "cg"
+    return choose_method(objective, rows, method)
 
 
 def _require_squares(X: Features) -> None:
@@ -57,6 +82,11 @@ def solve(task: Task) -> Solution:
         from torchgd.solvers.least_squares.iterative import solve_iteratively
 
         return solve_iteratively(task, targets, method)
+    if task.settings.method == "auto" and (iterations := _trial_iterations(task.objective, rows)):
+        from torchgd.solvers.least_squares.iterative import try_iterating
+
+        if solution := try_iterating(task, targets, iterations):
+            return solution
     # BLAS's own threads spin long after a factorisation, and would hold up those that add up the next matrix.
     is_mostly_sums = rows.X.size > BLOCK_ELEMENTS and min(rows.X.shape) < THREADED_SIDE
     with one_blas_thread() if is_mostly_sums else nullcontext():

@@ -26,6 +26,7 @@ from torchgd.solvers.outputs import run_solvers, weights_of
 from torchgd.solvers.solution import PERFECT_FIT, Solution, Task, remaining_gain
 
 BLOCK_ENTRIES = 1 << 18
+RATE_WINDOW = 4  # iterations over which the rate of convergence is measured
 AT_REST = 1e-30  # a share of the gradient's first square, below which it is rounding
 # Dividing by the diagonal makes conjugate gradients stray into directions that have no effect, from which only the
 # penalty brings them back. So a column is rescaled only up to this multiple of alpha,
@@ -80,12 +81,18 @@ class NormalEquations:
     def preconditioner(self) -> tuple[Vector, float]:
         """Each column's divisor, and the range of that part of them which counts on the penalty."""
         sizes = self.diagonal + self.alpha
+        if self.design.matrix.dense and self.design.rows < self.design.features:  # most directions have no effect
+            return self._evened(sizes, sizes), 1.0
         if self.alpha > 0 and sizes.max() <= LARGEST_DIVISOR * self.alpha:
             return sizes, float(sizes.max() / sizes.min())
         capped = np.minimum(sizes / self.alpha, LARGEST_DIVISOR) if self.alpha > 0 else np.ones(len(sizes))
-        rest = sizes / capped
+        return self._evened(sizes, sizes / capped), float(capped.max() / capped.min())
+
+    @staticmethod
+    def _evened(sizes: Vector, rest: Vector) -> Vector:
+        """The sizes, less that part of the `rest` of them which lies within the even range."""
         ratios = rest / (np.median(rest[rest > 0]) if rest.any() else 1.0)
-        return np.where(sizes > 0, sizes / ratios.clip(*EVEN_RANGE), 1.0), float(capped.max() / capped.min())
+        return np.where(sizes > 0, sizes / ratios.clip(*EVEN_RANGE), 1.0)
 
     def times(self, directions: Vector) -> Vector:
         """The equations' matrix times each of at most `LANES` directions."""
@@ -118,6 +125,7 @@ class _Outputs:
 
     Attributes:
         gap: the largest share of an output's objective that may lie above its optimum.
+        excesses: after each iteration, the most times that a proved gap exceeds the one that vouches for the weights.
     """
 
     def __init__(self, equations: NormalEquations, Y: Vector, tol: float, max_iter: int) -> None:
@@ -133,6 +141,7 @@ class _Outputs:
         self._gains = np.zeros(len(errors))
         self._values: list[Vector] = []  # each output's, after each iteration
         self.trace: list[float] = []
+        self.excesses: list[float] = []
         self.gap = 1.0
         self.converged = self.finished = False
 
@@ -147,7 +156,10 @@ class _Outputs:
             self._values.append(values)
             self.trace.append(0.5 * float(values @ self._lengths**2))
             # The penalty's curvature turns such a gap into a proof that the weights are within √tol of the optimum's.
-            is_near = gaps <= self._tol * self._equations.alpha * np.vecdot(self._w, self._w)
+            enough = self._tol * self._equations.alpha * np.vecdot(self._w, self._w)
+            is_near = gaps <= enough
+            with np.errstate(all="ignore"):
+                self.excesses.append(float(np.where(gaps, gaps / enough, 0).max()))
             gaps = np.minimum(gaps, values)
             if has_shrunk.any() or len(self.trace) >= self._max_iter:
                 gaps = np.minimum(gaps, remaining_gain(self._values))
@@ -220,3 +232,25 @@ def solve_iteratively(task: Task, Y: Vector, method: str) -> Solution:
         solvers, history = run_solvers(make, len(groups), design, task.watcher)
     gap, converged = max(solver.gap for solver in solvers), all(solver.converged for solver in solvers)
     return Solution(*weights_of(solvers, design), gap, converged, method, history)
+
+
+@one_blas_thread()
+def try_iterating(task: Task, Y: Vector, most: int) -> Solution | None:
+    """Conjugate gradients on one output, given up once they seem unable to prove the weights in so many steps."""
+    (_, penalty, intercept), rows = task.objective, task.rows
+    assert isinstance(rows, MemoryRows)
+    design = rows.design(intercept)
+    solver = ConjugateGradients(NormalEquations(design, rows.weights, float(penalty.l2), 1), Y, task.tol, most)
+    excesses = solver.excesses
+    for done in range(1, min(most, task.limit) + 1):
+        solver.finished = False  # an estimate is not enough, where the exact answer is this near at hand
+        solver.run(done, threading.Event())
+        if excesses[-1] <= 1 and solver.converged:
+            found = weights_of([solver], design)
+            task.watcher.record(solver.trace, lambda: found)  # noqa: B023
+            return Solution(*found, solver.gap, True, "cg", solver.trace)
+        if done >= 2 * RATE_WINDOW:  # the first ones go to the few largest directions
+            rate = np.log(excesses[-1 - RATE_WINDOW] / excesses[-1]) / RATE_WINDOW
+            if not np.log(excesses[-1]) <= 2 * rate * (most - done):  # they tend to gather speed
+                return None
+    return None
