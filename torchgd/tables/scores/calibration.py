@@ -153,16 +153,19 @@ def with_class_shares(calibration: Calibration, seen: ScoredRows, sizes: Indices
         optimism: how much more `separation` it has on rows that it was trained on than on new ones. Of that, either
             a class's own rows or the others may have all, so the mean over `seen` may rightly be that far off.
     """
-    shares = sizes / sizes.sum()
     counts = np.bincount(seen.y, minlength=len(sizes))
+    is_sampled = counts > 0  # of very many classes, some may not be
+    shares = np.bincount(seen.y, seen.weights(sizes), len(sizes))
     means = seen.mean_probabilities(calibration, sizes)
-    wanted = means.clip(shares - (1 - shares) * optimism, shares + shares * optimism)
+    wanted = np.where(is_sampled, means.clip(shares - (1 - shares) * optimism, shares + shares * optimism), means)
+    wanted /= wanted.sum()
 
     def distance(means: Vector) -> float:
         """Pearson's χ² over its degrees of freedom: at 1, as far as chance moves the shares of so many rows."""
-        return float(counts @ np.square((means - wanted) / shares)) / (len(sizes) - 1)
+        errors = (means - wanted)[is_sampled] / shares[is_sampled]
+        return float(counts[is_sampled] @ np.square(errors)) / (len(sizes) - 1)
 
-    if distance(means) <= 1 and calibration.offsets is None:
+    if distance(means) <= 1:
         return calibration
     offsets = np.zeros(len(sizes)) if calibration.offsets is None else calibration.offsets
     tiny = np.finfo(float).eps
