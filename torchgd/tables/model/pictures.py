@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from PIL import Image
 
 from torchgd.data.pictures import Framing, prepare, read_picture
-from torchgd.matrix.arrays import Features, Vector
+from torchgd.matrix.arrays import Features, Vector, Weights
 from torchgd.tables.messages import option
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.read.frames import table_of
@@ -24,15 +24,40 @@ Picture: TypeAlias = str | os.PathLike[str] | Image.Image
 
 @dataclass(eq=False, repr=False)
 class PictureModel(TableModel):
-    """Its methods take a picture or a list of them: each a file's path, a folder of such files, or a Pillow image."""
+    """Its methods take a picture or a list of them: each a file's path, a folder of such files, or a Pillow image.
+
+    Attributes:
+        hidden: the weights and biases of an MLP's hidden layers, each with a ReLU. The estimator is its last layer.
+    """
 
     framing: Framing = field(kw_only=True)
+    hidden: Sequence[Weights] = field(kw_only=True, default=())
 
     def __repr__(self) -> str:
-        return f"PictureModel({self.fitted.name}, {self.framing.height} × {self.framing.width} pixels)"
+        name = "MLP" if self.hidden else self.fitted.name
+        return f"PictureModel({name}, {self.framing.height} × {self.framing.width} pixels)"
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"type": "pictures", "framing": self.framing._asdict()}
+        content = super().describe() | {"type": "pictures", "framing": self.framing._asdict()}
+        if self.hidden:  # under a type of its own, or an earlier release could predict without these layers
+            content["type"] = "mlp pictures"
+            content["hidden"] = [{"weight": weight, "bias": bias} for weight, bias in self.hidden]
+        return content
+
+    @classmethod
+    def from_description(cls, content: dict[str, Any]) -> Self:
+        """The reverse of `describe`."""
+        framing = Framing(**content["framing"])
+        hidden = [(layer["weight"], layer["bias"]) for layer in content.get("hidden", ())]
+        model = cls.build(content, framing=framing, hidden=hidden)
+        width = framing.height * framing.width
+        for weight, bias in hidden:
+            if weight.shape != (len(bias), width):
+                raise ValueError("its layers do not fit one another")
+            width = len(bias)
+        if width != model.fitted.attributes["n_features_in_"]:
+            raise ValueError("its features do not fit its weights")
+        return model
 
     def tables(self, paths: Iterable[Path]) -> list[Table]:
         """The files, some at a time, as tables whose one column names them."""
@@ -43,31 +68,35 @@ class PictureModel(TableModel):
         return iter(tables)
 
     def matrix(self, table: Table) -> Features:
-        return self._pixels(table.columns[FILE].to_pylist())
+        return self._estimator_input(table.columns[FILE].to_pylist())
 
-    def _pixels(self, pictures: Sequence[Picture]) -> Features:
+    def _estimator_input(self, pictures: Sequence[Picture]) -> Features:
+        """The pixels, or what the hidden layers make of them."""
         X = np.empty((len(pictures), self.framing.height * self.framing.width), np.float32)
         for row, picture in enumerate(pictures):
-            name, image = (
-                (f"picture {row}", picture) if isinstance(picture, Image.Image) else (picture, read_picture(picture))
-            )
+            if isinstance(picture, Image.Image):
+                name, image = f"picture {row}", picture
+            else:
+                name, image = str(picture), read_picture(picture)
             try:
                 X[row] = prepare(image, self.framing)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
+        for weight, bias in self.hidden:
+            X = np.maximum(X @ weight.T + bias, 0)
         return X
 
     def _scores_of(self, data: Picture | Iterable[Picture], reading: dict[str, Any]) -> Vector:
         pictures = [data] if isinstance(data, str | os.PathLike | Image.Image) else list(data)
         if reading or not all(isinstance(picture, str | os.PathLike | Image.Image) for picture in pictures):
             raise TypeError("this model takes only pictures: paths or Pillow images. PIL.Image.fromarray makes one")
-        X = self._pixels(list(_without_folders(pictures)))
+        X = self._estimator_input(list(_without_folders(pictures)))
         return self.scores(X) if len(X) else np.empty((0, len(self.classes_)))
 
     def require_calibration(self, asked: str) -> Calibration:
         if self.calibration is None:
-            needed = " needs a model that was trained with " + option("model", "logistic")
-            raise ValueError(asked + needed + ". This one has only scores")
+            models = option("model", "logistic") + " or " + option("model", "mlp")
+            raise ValueError(asked + " needs a model that was trained with " + models + ". This one has only scores")
         return self.calibration
 
 
