@@ -269,7 +269,7 @@ def stored_fit(**options):
     return model, fit(model, optimizer, X, y, 5, 4, average=2, **options)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_checkpoint_resumes(tmp_path, version):
     file = tmp_path / "copy"
     file.write_bytes((Path(__file__).parent / f"version-{version}/checkpoint.safetensors").read_bytes())

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import torchgd
+from torchgd.runtime import storage
 from torchgd.tables.train import fitting
 
 FITS = {
@@ -31,3 +32,18 @@ def test_a_fit_of_version_2_goes_on_from_its_weights(tmp_path, monkeypatch, name
         np.testing.assert_allclose(found, expected, rtol=0.01, atol=1e-3)
     with pytest.raises(ValueError, match="seed= is 1 here and 0 there"):
         torchgd.train(file, checkpoint=f"{name}.checkpoint", resume=True, cache="shards", seed=1, **options)
+
+
+def stored_fit(**options):
+    """The checkpoint in version-3 is of this fit, stopped after it had saved twice."""
+    file = Path(__file__).parents[1] / "model/version-2/indexed.txt"
+    return torchgd.train(file, model="logistic", holdout=0, stream=True, **options)
+
+
+def test_a_fit_of_version_3_goes_on_where_it_stopped(tmp_path):
+    copy = shutil.copy(Path(__file__).with_name("version-3") / "streamed.checkpoint", tmp_path)
+    before = storage.read(copy, "checkpoint")["watcher"]["history"]["seconds"]
+    resumed, unbroken = stored_fit(checkpoint=copy, resume=True, cache=tmp_path), stored_fit(cache=tmp_path)
+    after = storage.read(copy, "checkpoint")["watcher"]["history"]["seconds"]
+    assert (after[:2], len(after)) == (before, unbroken.report["passes"])
+    np.testing.assert_allclose(resumed.estimator.coef_, unbroken.estimator.coef_, atol=1e-6)
