@@ -10,8 +10,8 @@ has limit C and no softness, the squared hinge softness 1/(2C) and no limit, and
 
 from math import inf
 
-from torchgd.formulas.losses import HINGE, SQUARED_HINGE, Loss
-from torchgd.formulas.operations import Number, row_sum, where
+from torchgd.formulas.losses import HINGE, LOGISTIC, SOFTMAX, SQUARED_HINGE, Loss
+from torchgd.formulas.operations import Number, maximum, positive_part, row_sum, where
 
 
 def over_outputs(loss: Loss, values: Number) -> Number:
@@ -19,10 +19,24 @@ def over_outputs(loss: Loss, values: Number) -> Number:
     return row_sum(values) if loss.tied else values
 
 
+def least_divergence(p: Number, q: Number) -> Number:
+    """At most p·ln(p/q) − p + q, whose second derivative by p is 1/p."""
+    return 0.5 * (p - q) * (p - q) / (maximum(p, q) + 1e-300)
+
+
 def row_gap(loss: Loss, a: Number, z: Number, y: Number, price: Number) -> Number:
-    """One row's share of the gap, which is zero where a = −price·slope (Fenchel and Young)."""
+    """One row's share of the gap, which is zero where a = −price·slope (Fenchel and Young).
+
+    Under the logistic loss and softmax it is a divergence between two sets of probabilities. For speed, a lower bound
+    that needs no logarithm stands for that, and near the optimum they agree.
+    """
     assert loss.conjugate
     u = a * (-1 / price)
+    if loss == SOFTMAX:
+        return price * row_sum(least_divergence(u + positive_part(y), loss.slope(z, y) + positive_part(y)))
+    if loss == LOGISTIC:
+        p, q = -y * u, -y * loss.slope(z, y)
+        return price * (least_divergence(p, q) + least_divergence(1 - p, 1 - q))
     return price * over_outputs(loss, loss.value(z, y) + loss.conjugate(u, y) - u * z)
 
 

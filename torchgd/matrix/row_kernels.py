@@ -41,6 +41,12 @@ def read(array: Pointer, lanes: int) -> Value:
     return (array.load(lanes) if lanes > 1 else array[0]).to(np.float64)
 
 
+def _registers(width: int, dtype: np.dtype) -> list[range]:
+    """A line's lanes, a register at a time. LLVM would carry a vector of any other length round a loop in scalars."""
+    lanes = lanes_of(dtype)
+    return [range(start, min(start + lanes, width)) for start in range(0, width, lanes)]
+
+
 class _Piece(NamedTuple):
     """One entry, or several neighbours in a dense row."""
 
@@ -80,12 +86,21 @@ class Row:
             for piece in self.pieces():
                 total.add(piece, piece.value * piece.of(lines))
             return total.total()
-        sums = [Variable(self.length.zeros(lines.dtype, width)) for _ in range(2 if width <= 2 * WIDE else 1)]
+        parts = _registers(width, lines.dtype)
+        chains = 2 if len(parts) <= 4 else 1
+        sums = [[Variable(self.length.zeros(lines.dtype, len(part))) for part in parts] for _ in range(chains)]
         for at, step in strides(0, self.length, 2):
             for chain in range(step):
                 piece = self.piece(at + chain)
-                sums[chain % len(sums)].add((lines + piece.column.to(np.int64) * width).load(width) * piece.value)
-        return sum((own.value for own in sums[1:]), sums[0].value).to(np.float64)
+                line = lines + piece.column.to(np.int64) * width
+                for part, part_sum in zip(parts, sums[chain % chains], strict=True):
+                    part_sum.add((line + part.start).load(len(part)) * piece.value)
+        result = self.length.zeros(lines.dtype, width)
+        for part, first, *others in zip(parts, *sums, strict=True):
+            whole = sum((other.value for other in others), first.value)
+            repeated = whole.shuffled(whole, [(lane - part.start) % len(part) for lane in range(width)])
+            result = result.shuffled(repeated, [width + lane if lane in part else lane for lane in range(width)])
+        return result.to(np.float64)
 
     def add_to(self, lines: Pointer, factors: Value) -> None:
         """lines += rowᵀ·factors, for a scalar or for a vector as wide as a line."""
@@ -93,10 +108,12 @@ class Row:
             for piece in self.pieces():
                 piece.add_to(lines, piece.value * factors)
             return
-        factors = factors.to(lines.dtype)
+        parts = {part: factors.shuffled(factors, part).to(lines.dtype) for part in _registers(factors.lanes, lines.dtype)}
         for at in loop(0, self.length):
             piece = self.piece(at)
-            (lines + piece.column.to(np.int64) * factors.lanes).add(factors * piece.value)
+            line = lines + piece.column.to(np.int64) * factors.lanes
+            for part, own in parts.items():
+                (line + part.start).add(own * piece.value)
 
     def prefetch(self) -> None:
         length = self.length.at_most(PREFETCHED)

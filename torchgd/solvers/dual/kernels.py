@@ -4,6 +4,7 @@ A *line* holds one row's or one feature's numbers for all the outputs that the l
 that ties none, and otherwise one vector, padded with outputs that have no probability.
 """
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -89,10 +90,6 @@ def _balancing_factor(form: Form, state: StateRecord, row: Value) -> Value:
     return state.factors[group.to(np.int64)]
 
 
-def _any(condition: Value) -> Value:
-    return condition.any() if condition.lanes else condition
-
-
 def measure(form: Form, address: Value, operation: Value, C_bits: Value) -> Value:
     """One pass over the rows, in their own order.
 
@@ -121,7 +118,7 @@ def measure(form: Form, address: Value, operation: Value, C_bits: Value) -> Valu
                 else:
                     a = _line(form, state.coefficients, row) * _balancing_factor(form, state, row)
                     total.add(-C * weight * over_outputs(loss, loss.conjugate(a * (-1 / (C * weight)), y)))
-                    with when(_any(a != 0)):
+                    with when(a != 0) if loss.margin else nullcontext():
                         entries.add_to(state.combined, a)
     return total.value
 
@@ -145,8 +142,6 @@ def sweep(form: Form, state_address: Value, address: Value, C_bits: Value) -> No
     rho, centre_norm, clearance = (fields[name][0] for name in ("rho", "centre_norm", "clearance"))
     count = fields["count"][0].to(np.int64)
 
-    bias = Variable(_line(form, state.bias))
-    moved = Variable(_line(form, arrays.moved))
     kept, visited = (Variable(count.like(0)) for _ in range(2))
     gap, steps, squared_moves = (Variable(rho.like(0)) for _ in range(3))
     for place in loop(0, count):
@@ -158,20 +153,22 @@ def sweep(form: Form, state_address: Value, address: Value, C_bits: Value) -> No
         # Rounding must not make the centred length zero or less.
         curvature = (length - 2 * along_centre + centre_norm + rho).maximum(1e-12 * length + 1e-100)
         price = C * state.weights[row]
+        z = entries.dot(state.w, form.width) + (_line(form, state.bias) - _line(form, arrays.moved) * along_centre)
         y = _targets(form, state, row)
         a = _line(form, state.coefficients, row)
-        z = entries.dot(state.w, form.width) + (bias.value - moved.value * along_centre)
         better = ascent_step(loss, a, z, y, price, curvature)
         change = better - a
         visited.add(entries.length)
+        own_gap = row_gap(loss, a, z, y, price)
         if not loss.margin:
-            arrays.gaps[place] = row_gap(loss, a, z, y, price)
-        with when(_any(change != 0)):
+            arrays.gaps[place] = own_gap
+        with when(change != 0) if loss.margin else nullcontext():
             state.coefficients[row * form.width] = better
+            state.bias.add(change * (centre_norm - along_centre + rho))
+            arrays.moved.add(change)
+            state.imbalance.add(change)
+            gap.add(own_gap)
             entries.add_to(state.w, change)
-            bias.add(change * (centre_norm - along_centre + rho))
-            moved.add(change)
-            gap.add(row_gap(loss, a, z, y, price))
             visited.add(entries.length)
             if loss.margin:
                 steps.add(1)
@@ -180,9 +177,6 @@ def sweep(form: Form, state_address: Value, address: Value, C_bits: Value) -> No
             arrays.order[kept.value] = row
             kept.add(((change != 0) | (abs(loss.margin - y * z) <= clearance)).to(np.int64))
 
-    state.imbalance.add(moved.value - _line(form, arrays.moved))
-    state.bias[0] = bias.value
-    arrays.moved[0] = moved.value
     fields["gap"][0] = gap.value
     fields["entries"][0] = visited.value
     if loss.margin:
