@@ -15,7 +15,7 @@ from torchgd.estimators.svm import SVM_LOSSES, KernelSVMClassifier, LinearSVMBas
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Vector
 from torchgd.solvers.linear import SVM_METHODS
-from torchgd.solvers.solution import GRADIENT_METHODS
+from torchgd.solvers.solution import GRADIENT_METHODS, default_tol
 
 
 @dataclass(repr=False, eq=False)
@@ -45,7 +45,7 @@ class LinearSVC(ScikitLearnName, LinearSVMBase, _PenaltyFirst):
     intercept_scaling: float = 1
     l1_ratio: ClassVar[float] = 0.0  # type: ignore[misc]  # `penalty` takes its place
 
-    _loosest_tol = LinearSVMBase.tol
+    _loosest_tol = default_tol(LinearSVMBase._spec.objective(classes=2))
     _parameter_constraints = their_constraints(
         [*SVM_METHODS, *GRADIENT_METHODS],
         SVM_LOSSES,

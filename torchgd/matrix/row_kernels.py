@@ -108,7 +108,9 @@ class Row:
             for piece in self.pieces():
                 piece.add_to(lines, piece.value * factors)
             return
-        parts = {part: factors.shuffled(factors, part).to(lines.dtype) for part in _registers(factors.lanes, lines.dtype)}
+        parts = {
+            part: factors.shuffled(factors, part).to(lines.dtype) for part in _registers(factors.lanes, lines.dtype)
+        }
         for at in loop(0, self.length):
             piece = self.piece(at)
             line = lines + piece.column.to(np.int64) * factors.lanes

@@ -71,8 +71,9 @@ def _repays_loading(objective: Objective, rows: MemoryRows, settings: Settings) 
     """L-BFGS takes some dozens of passes, and on wide rows about ten for each unit in the root of their stiffness."""
     if settings.expects_more_fits:
         return True
+    plan = plan_for(objective, rows)
     passes = 30.0
-    if (plan := plan_for(objective, rows)).exact:
+    if plan.exact:
         passes = NEWTON_STEPS * (1 + plan.cost)
     elif len(rows.y) <= rows.features:
         passes += 10 * stiffness(objective, rows) ** 0.5

@@ -85,9 +85,11 @@ class Checkpoint(Protocol):
         """Keep a nest of numbers and arrays."""
 
 
-def default_tol(objective: Objective) -> float:
-    """An SVM's classes settle long before its objective does. Probabilities need more, and predicted numbers most."""
-    return 1e-2 if objective.loss.margin else 1e-3 if objective.loss.takes_classes else 1e-4
+def default_tol(objective: Objective, method: str = "auto") -> float:
+    """Its root is about the weights' relative error: 3% for a classifier, and 1% for predicted numbers."""
+    if objective.loss.margin and method in GRADIENT_METHODS:
+        return 1e-2  # their steps creep along a hinge's kink, long after the classes have settled
+    return 1e-3 if objective.loss.takes_classes else 1e-4
 
 
 class Task(NamedTuple):
@@ -102,7 +104,7 @@ class Task(NamedTuple):
 
     @property
     def tol(self) -> float:
-        return default_tol(self.objective) if self.settings.tol is None else self.settings.tol
+        return default_tol(self.objective, self.settings.method) if self.settings.tol is None else self.settings.tol
 
     @property
     def limit(self) -> int:

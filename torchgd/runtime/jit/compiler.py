@@ -21,6 +21,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from torchgd.formulas.fingerprints import loss_fingerprints
 from torchgd.runtime.jit.cache import cached, digest
+from torchgd.runtime.jit.notice import Notice
 from torchgd.runtime.jit.simd import I64, Pointer, Value
 
 config: Any = numba.config  # which makes its attributes at run time
@@ -29,6 +30,7 @@ intrinsic: Any = extending.intrinsic  # its stubs describe the typing function, 
 ARGUMENTS = 6
 _SIGNATURE = types.float64(*[types.int64] * ARGUMENTS)
 _FUNCTION_TYPE = ir.FunctionType(ir.DoubleType(), [I64] * ARGUMENTS)
+_notice = Notice()
 
 
 @contextmanager
@@ -43,11 +45,17 @@ def _compiler_enabled() -> Iterator[None]:
             config.DISABLE_JIT = before
 
 
+def _announce(compiled: Any) -> None:
+    """Numba calls its `_compiler` only for code that is not in the cache."""
+    compiled._compiler.compile = _notice.compiling()(compiled._compiler.compile)
+
+
 def njit(function: Callable, /, **options: Any) -> Any:
     """`numba.njit`, whatever NUMBA_DISABLE_JIT says."""
     with _compiler_enabled():
         dispatcher: Any = numba.njit(function, **options)
     dispatcher.compile = _compiler_enabled()(dispatcher.compile)
+    _announce(dispatcher)
     return dispatcher
 
 
@@ -58,6 +66,7 @@ class NativeFunction:
         signature = _SIGNATURE.args, _SIGNATURE.return_type
         compiler = partial(CFunc, sig=signature, locals={}, options={"error_model": "numpy"})
         self._code = cached(compiler, _entry, key, _body=body)
+        _announce(self._code)
         with _compiler_enabled():
             self._code.compile()
         self.address = int(self._code.address or 0)

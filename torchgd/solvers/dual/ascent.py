@@ -15,14 +15,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.formulas.duality import relative_gap
 from torchgd.matrix.arrays import Indices, Vector, Weights
 from torchgd.matrix.design import Design
-from torchgd.runtime.jit.compiler import call, traced_kernel
+from torchgd.runtime.jit.compiler import call
 from torchgd.runtime.jit.loops import address, bits, entry, inner
 from torchgd.runtime.jit.records import words
 from torchgd.solvers.dual.kernels import SWEEP, Form, SweepRecord, sweep
-from torchgd.solvers.dual.state import State, bound_above, bound_below, is_near, set_scores, set_to_slopes
+from torchgd.solvers.dual.state import (
+    Fields,
+    State,
+    bound_above,
+    bound_below,
+    kernel_address,
+    set_scores,
+    set_to_slopes,
+)
 from torchgd.solvers.yardstick import Yardstick
 
 RHO = 0.05  # of the rows' mean squared length, so that it shortens the steps by about that share
@@ -31,6 +38,8 @@ ROUND_PASSES = 4  # the work after which a round ends. The bounds at its end cos
 NEAR_MARGIN = 0.1  # rows within this of the margin, on top of the last clearance, are taken up again by a new round
 REVISITED = 0.3  # the share of the rows' mean gap above which a row is visited again
 CHEAP_ASCENT = 1 << 20  # entries visited, about a millisecond, during which a fit aims for the optimum itself
+# About what Newton's method or L-BFGS needs: for a smooth loss on more rows than features, and on any other problem.
+TALL_PASSES, OTHER_PASSES = 80, 200
 CALL_WORK = 1 << 28  # entries visited, after which a compiled call returns, so that Ctrl-C is seen
 
 
@@ -41,7 +50,7 @@ class Sweeps(NamedTuple):
     gaps: Vector  # of the rows in the order, as the last pass found them. A loss with a margin has none
     moved: Vector
     centre: Vector
-    numbers: np.record  # a `kernels.SWEEP`
+    numbers: Fields  # a `kernels.SWEEP`
     kernel: int  # the address of `kernels.sweep`
     record: Indices  # a `kernels.SweepRecord`
 
@@ -51,7 +60,7 @@ def pass_work(design: Design) -> float:
 
 
 @inner
-def _shuffle(rows: Indices, numbers: np.record) -> None:
+def _shuffle(rows: Indices, numbers: Fields) -> None:
     """Fisher and Yates's, with Knuth's 64-bit linear congruential generator."""
     seed = numbers.seed
     for k in range(len(rows) - 1, 0, -1):
@@ -135,8 +144,9 @@ class Ascent:
     def __init__(self, form: Form, design: Design, state: State, seed: int) -> None:
         self._state = state
         self._design = design
+        self._is_smooth = form.loss.curvature is not None
         self._pass_work = pass_work(design)
-        self._gaps: list[tuple[float, float]] = []  # the work and the relative gap after each round
+        self._gaps: list[tuple[float, float]] = []  # the work and the gap after each round
         numbers = np.zeros(1, SWEEP)
         numbers["rho"] = RHO * (design.spread.sum() or 1.0) if design.intercept else 0.0
         numbers["centre_norm"] = design.centre @ design.centre
@@ -145,7 +155,7 @@ class Ascent:
         gaps = np.empty(0 if state.has_margin else design.rows)
         moved = np.zeros(form.width)
         record = np.array(words(SweepRecord(order, design.lengths, design.along_centre, gaps, moved, numbers)))
-        self._sweeps = Sweeps(order, gaps, moved, design.centre, numbers[0], traced_kernel(sweep, form).address, record)
+        self._sweeps = Sweeps(order, gaps, moved, design.centre, numbers[0], kernel_address(sweep, form), record)
 
     def start_from(self, start: Weights) -> None:
         """Take a model's bounds, and the coefficients that it implies, as far as those give its weights back."""
@@ -182,19 +192,23 @@ class Ascent:
         bound_above(state)
         bound_below(state)
         progress["work"] += self._pass_work
-        self._gaps.append((progress["work"], relative_gap(progress["primal"], progress["dual"])))
+        self._gaps.append((progress["work"], progress["primal"] - progress["dual"]))
 
-    def passes_to_go(self, yardstick: Yardstick) -> float:
+    def is_slow(self, yardstick: Yardstick) -> bool:
+        """Whether a method that uses the curvature would probably finish sooner."""
+        is_tall = self._design.rows > self._design.features
+        return self._passes_to_go(yardstick) > (TALL_PASSES if is_tall and self._is_smooth else OTHER_PASSES)
+
+    def _passes_to_go(self, yardstick: Yardstick) -> float:
         """At the pace of the later half of the rounds; 0 while there are too few of them to tell."""
         if len(self._gaps) < 3:
             return 0.0
         work, gap = self._gaps[-1]
         earlier_work, earlier_gap = self._gaps[(len(self._gaps) - 1) // 2]
-        if is_near(self._state.progress["primal"], self._state.progress["dual"], yardstick):
+        # The primal value of the early rounds is erratic, and the dual one is the better guide to the optimum.
+        wanted = yardstick.allowed_gap(float(self._state.progress["dual"]))
+        if gap <= wanted:
             return 0.0
-        if not 0 < gap < earlier_gap:
+        if not (wanted > 0 and gap < earlier_gap < inf):
             return inf
-        # The primal value of ascent's early rounds is erratic, and the dual one is the better guide to the optimum.
-        dual = self._state.progress["dual"]
-        wanted = yardstick.allowed_gap(dual) / dual
         return (work - earlier_work) / self._pass_work * log(gap / wanted) / log(earlier_gap / gap)

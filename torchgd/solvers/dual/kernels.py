@@ -21,18 +21,15 @@ ROWS_AHEAD = 3  # a row's entries are asked for this many visits early, and wher
 
 # What a sweep reads and what it leaves, besides arrays.
 SWEEP = np.dtype(
-    (
-        np.record,
-        [
-            ("rho", float),  # the weight of the penalty on Σa
-            ("centre_norm", float),
-            ("clearance", float),  # a row at a bound is dropped from the order if it is this far from the margin
-            ("count", float),  # of the rows in the order
-            ("gap", float),  # the sum of the rows' shares, each as it was visited
-            ("entries", float),  # read, and then read again to be added
-            ("seed", np.uint64),
-        ],
-    )
+    [
+        ("rho", float),  # the weight of the penalty on Σa
+        ("centre_norm", float),
+        ("clearance", float),  # a row at a bound is dropped from the order if it is this far from the margin
+        ("count", float),  # of the rows in the order
+        ("gap", float),  # the sum of the rows' shares, each as it was visited
+        ("entries", float),  # read, and then read again to be added
+        ("seed", np.uint64),
+    ],
 )
 
 

@@ -13,7 +13,6 @@ from torchgd.solvers.dual.state import form_of, is_near, new_state, set_C
 from torchgd.solvers.solution import Solution, Task
 from torchgd.solvers.yardstick import Yardstick, best_constant, yardstick_for
 
-SLOW_PASSES = 150
 SINGLE_PRECISION_TOL = 1e-4  # down to which several outputs' weights are float32, as reading them is most of the work
 
 
@@ -54,7 +53,7 @@ def solve_dual(task: Task, otherwise: Callable[[Task], Solution]) -> Solution:
         if stopped or len(history) >= task.limit or is_near(primal, dual, present_aim()):
             converged = is_near(primal, dual, yardstick)
             return Solution(*best_model(), relative_gap(primal, dual), converged, "dual", history)
-        if ascent.passes_to_go(yardstick) > SLOW_PASSES:
+        if ascent.is_slow(yardstick):
             break
 
     settings = replace(task.settings, max_iter=task.limit - len(history), passes=None)

@@ -3,14 +3,16 @@
 Values here are ½‖w‖² + C Σ weight·loss. Arrays that have a line for each row or feature (see `kernels`) are flat.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cache
+from math import inf
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from torchgd.formulas.duality import hard_objective, soft_objective
 from torchgd.formulas.losses import Loss
-from torchgd.formulas.objective import allowed_gap
 from torchgd.matrix.arrays import Floats, Indices, Vector
 from torchgd.matrix.compiled import assign, inner_product
 from torchgd.matrix.design import Design
@@ -18,24 +20,23 @@ from torchgd.matrix.row_kernels import LANES
 from torchgd.runtime.jit.compiler import call, traced_kernel
 from torchgd.runtime.jit.loops import address, bits, entry, inner
 from torchgd.runtime.jit.records import words
-from torchgd.runtime.jit.simd import LINE_BYTES
+from torchgd.runtime.jit.simd import LINE_BYTES, Value
 from torchgd.solvers.dual.kernels import COMBINE, SCORE, SET_TO_SLOPES, TOTAL_LOSS, Form, StateRecord, measure
 from torchgd.solvers.yardstick import Yardstick
+
+Fields: TypeAlias = Any  # a structured scalar: Python indexes it by name, and compiled code reads its attributes
 
 NO_CHANCE = -1e30  # the bias of the outputs that pad a line
 
 # Compiled code changes these in place.
 PROGRESS = np.dtype(
-    (
-        np.record,
-        [
-            ("C", float),
-            ("primal", float),  # the lowest so far
-            ("dual", float),  # the highest so far
-            ("hull_distance", float),  # between the classes, in standard deviations: no hard margin can be wider
-            ("work", float),  # entries visited
-        ],
-    )
+    [
+        ("C", float),
+        ("primal", float),  # the lowest so far
+        ("dual", float),  # the highest so far
+        ("hull_distance", float),  # between the classes, in standard deviations: no hard margin can be wider
+        ("work", float),  # entries visited
+    ],
 )
 
 
@@ -58,7 +59,7 @@ class State(NamedTuple):
     spread: Vector  # of each feature
     intercept: bool
     has_margin: bool
-    progress: np.record  # a `PROGRESS`
+    progress: Fields  # a `PROGRESS`
     kernel: int  # the address of `kernels.measure`
     record: Indices  # a `kernels.StateRecord`
 
@@ -68,8 +69,17 @@ def form_of(loss: Loss, design: Design, outputs: int, precision: DTypeLike = np.
     return Form(loss, width, np.dtype(precision), np.dtype(f"f{design.matrix.itemsize}"), design.matrix.dense)
 
 
-def _aligned_zeros(size: int, dtype: np.dtype) -> Floats:
-    """They begin where a line of the cache does, so that a feature's weights lie in as few of those as can be."""
+@cache
+def kernel_address(function: Callable[..., Value | None], form: Form) -> int:
+    """Each output's solver asks, and `traced_kernel` takes as long to find it as a small step does."""
+    return traced_kernel(function, form).address
+
+
+def _zero_lines(count: int, width: int, dtype: np.dtype) -> Floats:
+    """Vectors begin where a line of the cache does, so that each lies in as few of those as can be."""
+    size = count * width
+    if width == 1:
+        return np.zeros(size, dtype)
     zeros = np.zeros(size + LINE_BYTES, dtype)
     start = -zeros.ctypes.data % LINE_BYTES // dtype.itemsize
     return zeros[start : start + size]
@@ -85,8 +95,8 @@ def new_state(form: Form, design: Design, targets: Vector, weights: Vector, bias
         "weights": np.require(weights, float, "CW"),
         "scores": np.zeros(design.rows * form.width),
         "coefficients": np.zeros(design.rows * form.width),
-        "w": _aligned_zeros(design.features * form.width, form.precision),
-        "combined": _aligned_zeros(design.features * form.width, np.dtype(float)),
+        "w": _zero_lines(design.features, form.width, form.precision),
+        "combined": _zero_lines(design.features, form.width, np.dtype(float)),
         "bias": padded_bias,
         "imbalance": np.zeros(form.width),
         "factors": np.ones(classes),
@@ -102,7 +112,7 @@ def new_state(form: Form, design: Design, targets: Vector, weights: Vector, bias
         intercept=bool(design.intercept),
         has_margin=has_margin,
         progress=np.zeros(1, PROGRESS)[0],
-        kernel=traced_kernel(measure, form).address,
+        kernel=kernel_address(measure, form),
         record=np.array(words(StateRecord(design.matrix.addresses, design.rows, **arrays))),
     )
 
@@ -222,4 +232,4 @@ def bound_below(state: State) -> None:
 
 def is_near(primal: float, dual: float, yardstick: Yardstick) -> bool:
     """Whether the bounds meet the yardstick, which must be in their units."""
-    return primal < np.inf and primal - dual <= allowed_gap(primal, yardstick.tol, yardstick.constant, yardstick.floor)
+    return primal < inf and primal - dual <= yardstick.allowed_gap(primal)

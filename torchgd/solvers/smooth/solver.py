@@ -395,5 +395,4 @@ def _refuse(rows: Rows) -> None:
 
 
 def solve_smooth(task: Task) -> Solution:
-    """Unless it is given, the tolerance is at most 0.1%: an estimate has less to spare than a duality gap has."""
-    return SmoothSolver(task).run(min(task.tol, 1e-3) if task.settings.tol is None else task.tol)
+    return SmoothSolver(task).run(task.tol)

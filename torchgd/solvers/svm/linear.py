@@ -15,6 +15,7 @@ from torchgd.matrix.design import Design
 from torchgd.matrix.rows import MemoryRows
 from torchgd.runtime.parallel import side_by_side
 from torchgd.solvers.dual.ascent import CALL_WORK, CHEAP_ASCENT, Ascent, pass_work
+from torchgd.solvers.dual.choice import STIFF
 from torchgd.solvers.dual.state import form_of, is_near, new_state, set_C
 from torchgd.solvers.outputs import run_solvers, weights_of
 from torchgd.solvers.solution import Settings, Solution, Task, default_tol
@@ -25,8 +26,6 @@ from torchgd.solvers.yardstick import ConstantModel, Yardstick, best_constant
 CHEAP_WORK = (
     1 << 25
 )  # entries visited in a fit, some hundredths of a second: until then Newton aims for the optimum itself
-SLOW_PASSES = 150  # if ascent looks like needing this many more, Newton takes over
-STIFF = 100  # C times a row's squared length; the passes that ascent needs grow with it
 
 
 def _C(objective: Objective) -> float:
@@ -37,14 +36,19 @@ def _row_weights(rows: MemoryRows) -> Vector:
     return np.ones(len(rows.y)) if rows.weights is None else rows.weights
 
 
+def _squared_length(objective: Objective, rows: MemoryRows) -> float:
+    """Of the centred rows, on average, times their weight."""
+    weight = 1.0 if rows.weights is None else rows.weights.mean()
+    return float(weight * rows.design(objective.intercept).spread.sum())
+
+
 def first_method(objective: Objective, rows: MemoryRows, settings: Settings) -> str:
     """Newton's, if its step costs next to nothing, or only a few passes where ascent would need many."""
     if settings.method != "auto":
         return settings.method
     design = rows.design(objective.intercept)
     step = factoring_work(design.entries**2 / design.rows, design.features, design.matrix.dense)
-    weight = 1.0 if rows.weights is None else rows.weights.mean()
-    is_stiff = objective.loss.curvature or _C(objective) * weight * design.spread.sum() > STIFF
+    is_stiff = objective.loss.curvature or _C(objective) * _squared_length(objective, rows) > STIFF
     return "newton" if step <= CHEAP_WORK / 100 or (is_stiff and step <= 30 * design.entries) else "dual"
 
 
@@ -71,6 +75,7 @@ class LinearSolver:
         signs = signs_of(rows.y, output, rows.outputs)
         self.state = new_state(self._form, self._design, signs, _row_weights(rows), constant.bias[output, None])
         self.state.scores[:] = constant.bias[output]
+        self._squared_length = _squared_length(objective, rows)
         self._ascent: Ascent | None = None
         self._newton: Newton | None = None
         self._support: tuple[NDArray[np.intp], Vector] = np.empty(0, np.intp), np.empty(0)
@@ -105,7 +110,7 @@ class LinearSolver:
     def _start_newton(self) -> None:
         self._ascent = None
         self._newton = self._newton or new_newton(self._design)
-        begin_stages(self.state, self._newton, self._softness, self._limit)
+        begin_stages(self.state, self._newton, self._softness, self._limit, self._squared_length)
 
     def _cheap_work_left(self) -> float:
         return (CHEAP_WORK if self._newton else CHEAP_ASCENT) / self._outputs - float(self.state.progress["work"])
@@ -162,7 +167,7 @@ class LinearSolver:
                 require_separable(progress["hull_distance"], exhausted)
             self.finished = exhausted or is_near(*self.bounds, self._present_aim())
             may_hand_over = not self.finished and self._settings.method == "auto"
-            if may_hand_over and self._ascent and self._ascent.passes_to_go(self.yardstick) > SLOW_PASSES:
+            if may_hand_over and self._ascent and self._ascent.is_slow(self.yardstick):
                 self._start_newton()
 
 

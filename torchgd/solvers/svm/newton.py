@@ -18,9 +18,9 @@ from torchgd.matrix.arrays import Indices, Vector
 from torchgd.matrix.compiled import Matrix, add_outer_products, add_row, assign, inner_product, length, score_rows
 from torchgd.matrix.design import Design
 from torchgd.runtime.jit.loops import entry, inner
-from torchgd.solvers.dual.state import State, bound_above, bound_below
+from torchgd.solvers.dual.state import Fields, State, bound_above, bound_below
 from torchgd.solvers.svm.margins import TOUCHING
-from torchgd.solvers.svm.quadratic import System, conjugate_gradients, describe, new_system, solve_directly
+from torchgd.solvers.svm.quadratic import System, describe, new_system, solve_directly, solve_iteratively
 from torchgd.solvers.yardstick import Yardstick
 
 WELL_CONDITIONED = 100  # a row's squared length over the smoothing, or over the softness, up to which few steps will do
@@ -29,30 +29,26 @@ STAGE_STEPS = 50  # the most
 IDLE_STAGES = 12  # without a better bound, after which only rounding is left
 MOST_DIRECT_FEATURES = 4096  # for which the Hessian is kept and factorised
 MOST_ITERATIONS = 500  # of conjugate gradients in one step
-FORCING = 1e-3  # the share of the squared residual that conjugate gradients may leave
 
 # Compiled code changes these in place.
 STAGE = np.dtype(
-    (
-        np.record,
-        [
-            ("softness", float),  # with the limit, for a row of weight 1: see `formulas.duality`
-            ("limit", float),
-            ("smoothing", float),
-            ("steps", np.int64),  # taken in this stage
-            ("last_violation", float),  # of the margins, at the end of the last stage
-            ("last_gap", float),
-            ("idle_stages", np.int64),
-            ("is_direct", bool),  # whether conjugate gradients have lost to a factorisation
-        ],
-    )
+    [
+        ("softness", float),  # with the limit, for a row of weight 1: see `formulas.duality`
+        ("limit", float),
+        ("smoothing", float),
+        ("steps", np.int64),  # taken in this stage
+        ("last_violation", float),  # of the margins, at the end of the last stage
+        ("last_gap", float),
+        ("idle_stages", np.int64),
+        ("is_direct", bool),  # whether conjugate gradients have lost to a factorisation
+    ],
 )
 
 
 class Newton(NamedTuple):
     """Newton's own memory. The matrices are empty where there are too many features for them."""
 
-    stage: np.record  # a `STAGE`
+    stage: Fields  # a `STAGE`
     anchors: Vector
     changes: Vector  # of the scores along the step
     listed: Indices  # rows: the free ones, or those that enter or leave `gram`
@@ -78,9 +74,13 @@ def new_newton(design: Design) -> Newton:
     )
 
 
-def begin_stages(state: State, newton: Newton, softness: float, limit: float) -> None:
-    """Start as smooth as a well-conditioned problem is, and leave a huge C or huge features to the stages."""
-    smoothing = max(state.spread.sum() * state.weights.mean() / WELL_CONDITIONED, 1 / state.progress["C"]) or 1.0
+def begin_stages(state: State, newton: Newton, softness: float, limit: float, squared_length: float) -> None:
+    """Start as smooth as a well-conditioned problem is, and leave a huge C or huge features to the stages.
+
+    Args:
+        squared_length: the rows' mean, times their weight.
+    """
+    smoothing = max(squared_length / WELL_CONDITIONED, 1 / state.progress["C"]) or 1.0
     np.abs(state.coefficients, out=newton.anchors)
     stage = newton.stage
     stage["softness"] = softness
@@ -179,20 +179,17 @@ def _find_direction(X: Matrix, state: State, newton: Newton) -> float:
     total = describe(X, free_rows, state.weights, state.intercept, system)
 
     # Conjugate gradients get as much work as a factorisation would take, and once that is not enough, no more turns.
+    # Where that is a great deal, a rough step that they break off is the better buy.
     can_factorise = len(newton.gram) > 0
     direct_work = factoring_work(min(updating, rebuilding), features, X.dense) if can_factorise else np.inf
     iteration_work = 2 * entries + 4 * features
     most = int(min(direct_work / iteration_work, MOST_ITERATIONS))
     solved = False
-    if not can_factorise or (most >= 8 and not stage.is_direct):
+    if most == MOST_ITERATIONS or (most >= 8 and not stage.is_direct):
         _set_residual(state, newton, ridge)
-        norm = 0.0
-        for j in range(features):
-            system.diagonal[j] += ridge
-            norm += system.residual[j] ** 2 / system.diagonal[j]
-        taken = conjugate_gradients(X, free_rows, state.weights, ridge, system, FORCING * norm, most)
+        taken = solve_iteratively(X, free_rows, state.weights, ridge, system, most)
         state.progress.work += taken * iteration_work
-        solved = taken < most or not can_factorise
+        solved = taken < most or most == MOST_ITERATIONS
     if not solved:
         _set_residual(state, newton, ridge)
         # Starting afresh also clears the rounding that taking rows out leaves behind, and is worth more work.

@@ -7,8 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.matrix.compiled import Indices, Matrix, Vector, add_moments, add_row, dot, inner_product, prefetch_row
-from torchgd.runtime.jit.loops import entry, inner
+from torchgd.matrix.arrays import Indices, Vector
+from torchgd.matrix.compiled import Matrix, add_moments, add_row, assign, dot, inner_product, prefetch_row
+from torchgd.runtime.jit.loops import inner
+from torchgd.solvers.conjugate_gradients import Search, advance, begin
+
+FORCING = 1e-3  # the share of the squared residual that conjugate gradients may leave
 
 
 class System(NamedTuple):
@@ -26,63 +30,53 @@ def new_system(features: int) -> System:
     return System(*np.zeros((len(System._fields), features)))
 
 
-@entry
+@inner
 def describe(X: Matrix, rows: Indices, weights: Vector, intercept: bool, system: System) -> float:
     """Set the system's mean, and its diagonal without the ridge. Returns the rows' total weight."""
-    mean, diagonal, total = system.mean, system.diagonal, 0.0
-    mean[:], diagonal[:] = 0.0, 0.0
+    mean, diagonal = system.mean, system.diagonal
+    mean[:] = 0.0
+    diagonal[:] = 0.0
+    total = 0.0
     for row in rows:
         total += weights[row]
         add_moments(X, row, weights[row], mean, diagonal)
     for j in range(len(mean)):
         mean[j] = mean[j] / total if intercept and total > 0 else 0.0
-        diagonal[j] = max(diagonal[j] - total * mean[j] * mean[j], 1e-12 * diagonal[j])
-    return total
-
-
-@entry
-def add_normal_product(
-    X: Matrix, rows: Indices, weights: Vector, p: Vector, along_mean: float, result: Vector
-) -> float:
-    """result += Σ cᵢ(xᵢ·p − μ·p)xᵢ. Returns the sum of those factors."""
-    total = 0.0
-    for k in range(len(rows)):
-        if rows[min(k + 2, len(rows) - 1)] > rows[k] + 2:  # the processor follows neighbours by itself
-            prefetch_row(X, rows[min(k + 2, len(rows) - 1)])
-        factor = weights[rows[k]] * (dot(X, rows[k], p) - along_mean)
-        add_row(X, rows[k], factor, result)
-        total += factor
+        diagonal[j] = max(diagonal[j] - total * mean[j] * mean[j], 1e-12 * diagonal[j])  # what rounding may hide
     return total
 
 
 @inner
-def conjugate_gradients(
-    X: Matrix, rows: Indices, weights: Vector, ridge: float, system: System, target: float, most: int
-) -> int:
-    """Improve the solution until the residual's squared norm is at most `target`, dividing by the system's diagonal.
+def _multiply(X: Matrix, rows: Indices, weights: Vector, ridge: float, system: System) -> None:
+    """Set the product to the system's matrix times its direction."""
+    direction, product = system.direction, system.product
+    assign(product, direction, ridge)
+    along_mean = inner_product(system.mean, direction)
+    total = 0.0
+    for k in range(len(rows)):
+        coming = rows[min(k + 2, len(rows) - 1)]
+        if coming > rows[k] + 2:  # the processor follows neighbours by itself
+            prefetch_row(X, coming)
+        factor = weights[rows[k]] * (dot(X, rows[k], direction) - along_mean)
+        add_row(X, rows[k], factor, product)
+        total += factor
+    for j in range(len(product)):
+        product[j] -= total * system.mean[j]
 
-    Returns:
-        The number of iterations.
-    """
-    mean, diagonal, residual, solution, direction, product = system
-    norm = np.inf
+
+@inner
+def solve_iteratively(X: Matrix, rows: Indices, weights: Vector, ridge: float, system: System, most: int) -> int:
+    """By conjugate gradients, to within `FORCING`. Returns the number of iterations, which is `most` if it gave up."""
+    for j in range(len(system.diagonal)):
+        system.diagonal[j] += ridge
+    search = Search(system.solution, system.residual, system.direction, system.diagonal)
+    norm = begin(search)
+    target = FORCING * norm
     for iteration in range(most):
-        previous, norm = norm, 0.0
-        for j in range(len(mean)):
-            norm += residual[j] * residual[j] / diagonal[j]
         if norm <= target:
             return iteration
-        for j in range(len(mean)):
-            direction[j] = residual[j] / diagonal[j] + norm / previous * direction[j]
-            product[j] = ridge * direction[j]
-        along_mean = inner_product(mean, direction)
-        total = add_normal_product(X, rows, weights, direction, along_mean, product)
-        curvature = inner_product(direction, product) - total * along_mean
-        if not curvature > 0:
-            return iteration  # only rounding is left
-        for j in range(len(mean)):
-            solution[j] += norm / curvature * direction[j]
-            residual[j] -= norm / curvature * (product[j] - total * mean[j])
+        _multiply(X, rows, weights, ridge, system)
+        norm, _ = advance(search, system.product, norm)
     return most
 
 
