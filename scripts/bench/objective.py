@@ -15,7 +15,7 @@ from timing import OURS, Result, Row
 GOAL = 0.01
 FLOOR = 1e-4  # how closely the optimum is known
 LENGTHS: dict[str, list[dict[str, Any]]] = {
-    OURS: [{"tol": tol} for tol in (0.5, 0.1, 0.03, 0.01, 0.002)],
+    OURS: [{"tol": tol} for tol in (5, 1, 0.3, 0.1, 0.02)],
     "LinearSVC": [{"max_iter": passes} for passes in (3, 10, 30, 100, 300)],
     "SGDClassifier": [{"max_iter": epochs, "tol": None} for epochs in (1, 5, 25)],
 }

@@ -1,5 +1,7 @@
 """Dual ascent and the SVM's solvers, against SciPy's and scikit-learn's optima."""
 
+import warnings
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -7,6 +9,7 @@ from numpy.testing import assert_allclose
 from pytest import approx
 from scipy.optimize import minimize
 from sklearn import linear_model
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import normalize
 from sklearn.svm import SVC
 
@@ -68,8 +71,8 @@ def test_default_weights_and_probabilities_are_near_the_optimums(classes, signal
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_the_gap_is_a_true_bound_after_every_round(classes):
+    warnings.simplefilter("ignore", ConvergenceWarning)
     X, y = texts(2, classes=classes)
     optimum = logistic_objective(logistic_optimum(X, y, 30), X, y)
     for rounds in (1, 2, 3):

@@ -22,7 +22,7 @@ from torchgd.estimators.least_squares import REGRESSION_LOSSES, RegressorBase
 from torchgd.estimators.linear import LinearClassifier, LinearEstimator
 from torchgd.estimators.logistic import LogisticBase, logistic_constraints
 from torchgd.estimators.scorers import Scoring, scorer_for
-from torchgd.estimators.svm import OPTIONAL_TOL, SVM_LOSSES, LinearSVMBase
+from torchgd.estimators.svm import SVM_LOSSES, LinearSVMBase
 from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
 from torchgd.matrix.arrays import Vector
@@ -167,7 +167,7 @@ class LinearSVMClassifierCV(_ClassifierCV, LinearSVMBase):
         1.0
     """
 
-    _parameter_constraints = constraints(SVM_METHODS, SVM_LOSSES) | OPTIONAL_TOL
+    _parameter_constraints = constraints(SVM_METHODS, SVM_LOSSES)
 
 
 @dataclass(repr=False, eq=False)

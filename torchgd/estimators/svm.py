@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     import torch
 
 SVM_LOSSES = ("hinge", "squared_hinge")
-OPTIONAL_TOL = {"tol": [*constraints()["tol"], None]}
 FILTER_HARDNESS = 1e4  # a hard margin's outliers are found with C this many times 1/(the rows' mean squared length)
 SCORE_ERROR = 1e-4  # the rounding error past which a kernel's scores take float64. Unusual rows see several times it
 
@@ -80,13 +79,16 @@ class SupportVectorClassifier(Classifier):
 class LinearSVMBase(LinearClassifier, SupportVectorClassifier):
     loss: str = "squared_hinge"
     l1_ratio: float = 0.0
-    tol: float | None = None
+    tol: float = 1e-2
 
     _spec = LINEAR_MODELS["svm"]
 
     @property
     def _tol(self) -> float:
-        return default_tol(self._spec.objective(classes=2), self.solver) if self.tol is None else self.tol
+        """A gap of 1% can leave the weights 10% off. A tenth of it costs little more, except by gradient descent."""
+        if self.solver in GRADIENT_METHODS:
+            return self.tol
+        return max(self.tol / 10, min(self.tol, default_tol(self._spec.objective(classes=2))))
 
     @property
     def margin_width_(self) -> Vector:
@@ -130,7 +132,7 @@ class LinearSVMClassifier(LinearSVMBase):
         l1_ratio: with the squared hinge, the share of the penalty that is ‖w‖₁. Some weights are then exactly zero.
         class_weight: "balanced", or a dict of factors on the rows of each class.
         solver: "auto", "dual", "newton", "sgd", "sgdm" or "adagrad".
-        tol: the relative duality gap to reach: by default 0.001, or 0.01 for a gradient solver.
+        tol: the largest relative duality gap. All but the gradient solvers go on to a tenth of it, or to 0.001.
         outlier_fraction: the most rows that may be dropped for lying on the wrong side.
         device: where the passes over the rows run, for the squared hinge and for the gradient solvers.
         verbose, logdir, callbacks: a progress bar, a folder for TensorBoard, and `torchgd.Callback` objects.
@@ -145,7 +147,7 @@ class LinearSVMClassifier(LinearSVMBase):
     _: KW_ONLY
     outlier_fraction: float = 0.0
 
-    _parameter_constraints = constraints([*SVM_METHODS, *GRADIENT_METHODS], SVM_LOSSES) | OPTIONAL_TOL
+    _parameter_constraints = constraints([*SVM_METHODS, *GRADIENT_METHODS], SVM_LOSSES)
 
     def _rows(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None) -> MemoryRows:
         return self._without_outliers(super()._rows(X, y, sample_weight))

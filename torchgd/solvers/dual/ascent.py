@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchgd.formulas.losses import LOGISTIC, SOFTMAX
 from torchgd.matrix.arrays import Indices, Vector, Weights
 from torchgd.matrix.design import Design
 from torchgd.runtime.jit.compiler import call
@@ -37,6 +38,7 @@ ROW_COST = 20  # visiting a row takes as long as this many entries
 ROUND_PASSES = 4  # the work after which a round ends. The bounds at its end cost about one more
 NEAR_MARGIN = 0.1  # rows within this of the margin, on top of the last clearance, are taken up again by a new round
 REVISITED = 0.3  # the share of the rows' mean gap above which a row is visited again
+ROW_GAP = 3e-3  # by Pinsker's inequality, 0.04 between two probabilities. A fit ends within half of that
 CHEAP_ASCENT = 1 << 20  # entries visited, about a millisecond, during which a fit aims for the optimum itself
 # About what Newton's method or L-BFGS needs: for a smooth loss on more rows than features, and on any other problem.
 TALL_PASSES, OTHER_PASSES = 80, 200
@@ -120,7 +122,7 @@ def _revisit(state: State, sweeps: Sweeps) -> None:
 
 
 @entry
-def _ascend(state: State, sweeps: Sweeps, limit: float, target: float, budget: float) -> None:
+def _ascend(state: State, sweeps: Sweeps, limit: float, target: float, row_target: float, budget: float) -> None:
     """Pass over the listed rows until their shares of the gap add up to `target`, or the work reaches `budget`."""
     numbers, progress, width = sweeps.numbers, state.progress, len(state.bias)
     _list_rows(state, sweeps, limit)
@@ -129,7 +131,7 @@ def _ascend(state: State, sweeps: Sweeps, limit: float, target: float, budget: f
         for output in range(width):
             state.bias[output] += numbers.rho * state.imbalance[output]
         _sweep(state, sweeps)
-        if numbers.gap <= target or progress.work >= budget:
+        if (numbers.gap <= target and numbers.largest_gap <= row_target) or progress.work >= budget:
             break
         if not state.has_margin:
             _revisit(state, sweeps)
@@ -144,6 +146,7 @@ class Ascent:
     def __init__(self, form: Form, design: Design, state: State, seed: int) -> None:
         self._state = state
         self._design = design
+        self._gives_probabilities = form.loss in (LOGISTIC, SOFTMAX)
         self._is_smooth = form.loss.curvature is not None
         self._pass_work = pass_work(design)
         self._gaps: list[tuple[float, float]] = []  # the work and the gap after each round
@@ -187,12 +190,19 @@ class Ascent:
         # Rows that were dropped may have come back to the margin, so it is no use going far beyond the last bounds.
         target = max(0.005 * (primal - dual), 0.5 * yardstick.allowed_gap(primal)) if primal < inf else 0.0
         budget = min(ROUND_PASSES * self._pass_work, CALL_WORK / len(state.bias))
-        _ascend(state, self._sweeps, limit, target, work + budget)
+        _ascend(state, self._sweeps, limit, target, self._row_target(yardstick), work + budget)
         set_scores(state)
         bound_above(state)
         bound_below(state)
         progress["work"] += self._pass_work
         self._gaps.append((progress["work"], progress["primal"] - progress["dual"]))
+
+    def _row_target(self, yardstick: Yardstick) -> float:
+        return max(yardstick.tol, ROW_GAP) if self._gives_probabilities else inf
+
+    def has_stragglers(self, yardstick: Yardstick) -> bool:
+        """Whether the last pass found a row whose probabilities are still moving, which a small total gap can hide."""
+        return bool(self._sweeps.numbers["largest_gap"] > self._row_target(yardstick))
 
     def is_slow(self, yardstick: Yardstick) -> bool:
         """Whether a method that uses the curvature would probably finish sooner."""

@@ -27,6 +27,7 @@ SWEEP = np.dtype(
         ("clearance", float),  # a row at a bound is dropped from the order if it is this far from the margin
         ("count", float),  # of the rows in the order
         ("gap", float),  # the sum of the rows' shares, each as it was visited
+        ("largest_gap", float),  # of one row, over its price
         ("entries", float),  # read, and then read again to be added
         ("seed", np.uint64),
     ],
@@ -140,7 +141,7 @@ def sweep(form: Form, state_address: Value, address: Value, C_bits: Value) -> No
     count = fields["count"][0].to(np.int64)
 
     kept, visited = (Variable(count.like(0)) for _ in range(2))
-    gap, steps, squared_moves = (Variable(rho.like(0)) for _ in range(3))
+    gap, largest_gap, steps, squared_moves = (Variable(rho.like(0)) for _ in range(4))
     for place in loop(0, count):
         near, far = (arrays.order[(place + ahead).at_most(count - 1)] for ahead in (ROWS_AHEAD, 2 * ROWS_AHEAD))
         _prefetch(form, state, arrays, X, near, far)
@@ -159,6 +160,7 @@ def sweep(form: Form, state_address: Value, address: Value, C_bits: Value) -> No
         own_gap = row_gap(loss, a, z, y, price)
         if not loss.margin:
             arrays.gaps[place] = own_gap
+            largest_gap.set(largest_gap.value.maximum(own_gap / price))
         with when(change != 0) if loss.margin else nullcontext():
             state.coefficients[row * form.width] = better
             state.bias.add(change * (centre_norm - along_centre + rho))
@@ -175,6 +177,7 @@ def sweep(form: Form, state_address: Value, address: Value, C_bits: Value) -> No
             kept.add(((change != 0) | (abs(loss.margin - y * z) <= clearance)).to(np.int64))
 
     fields["gap"][0] = gap.value
+    fields["largest_gap"][0] = largest_gap.value
     fields["entries"][0] = visited.value
     if loss.margin:
         fields["count"][0] = kept.value

@@ -50,7 +50,8 @@ def solve_dual(task: Task, otherwise: Callable[[Task], Solution]) -> Solution:
         primal, dual = float(state.progress["primal"]), float(state.progress["dual"])
         history.append(primal / C * objective.scale)
         stopped = task.watcher.record(history[-1:], best_model)
-        if stopped or len(history) >= task.limit or is_near(primal, dual, present_aim()):
+        is_done = is_near(primal, dual, present_aim()) and not ascent.has_stragglers(yardstick)
+        if is_done or stopped or len(history) >= task.limit:
             converged = is_near(primal, dual, yardstick)
             return Solution(*best_model(), relative_gap(primal, dual), converged, "dual", history)
         if ascent.is_slow(yardstick):

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from torchgd.formulas.duality import balancing, dual_objective
+from torchgd.formulas.duality import balancing, dual_objective, soft_objective
 from torchgd.formulas.objective import EXACT
 from torchgd.matrix.rows import MemoryRows
 from torchgd.matrix.scores import linear_scores
@@ -18,18 +18,23 @@ from torchgd.solvers.svm.margins import gap_of
 
 
 def _certified(task: Task, rows: MemoryRows, solution: Solution) -> Solution:
-    objective, block = task.objective, rows.whole()
-    signs, C = block.targets(), objective.scale
-    slopes = C * objective.loss.slope(
-        linear_scores(block.X, solution.weights, solution.bias + solution.weights @ rows.offset), signs
-    )
-    if objective.intercept:
-        up, down = (block.weighted(np.abs(slopes) * (signs == sign)).sum(0) for sign in (1, -1))
-        slopes *= np.where(signs > 0, balancing(up, down), balancing(down, up))
+    """Both bounds are taken in float64, whatever the solver worked in."""
+    loss, C = task.objective.loss, task.objective.scale
+    block = rows.whole()
+    signs = block.targets()
+    scores = linear_scores(block.X, solution.weights, solution.bias + solution.weights @ rows.offset)
+    primal = soft_objective(np.square(solution.weights).sum(), block.weighted(loss.value(scores, signs)).sum(), C)
+
+    slopes = C * loss.slope(scores, signs)
+    if task.objective.intercept:
+        positive, negative = (block.weighted(np.abs(slopes) * (signs == sign)).sum(0) for sign in (1, -1))
+        slopes *= np.where(signs > 0, balancing(positive, negative), balancing(negative, positive))
     coefficients = -block.weighted(slopes)
-    norm, squares = np.square(block.column_sums(coefficients)).sum(), -np.vdot(coefficients, slopes)
-    gap = gap_of(solution.history[-1], max(0, dual_objective(np.abs(coefficients).sum(), norm, squares, 0.5 / C)))
-    support = [(own, column[own]) for column in coefficients.T for own in [np.flatnonzero(column)]]
+    norm = np.square(block.column_sums(coefficients)).sum()
+    dual = dual_objective(np.abs(coefficients).sum(), norm, -np.vdot(coefficients, slopes), 0.5 / C)
+
+    gap = gap_of(primal, max(0, dual))
+    support = [(np.flatnonzero(column), column[column != 0]) for column in coefficients.T]
     return replace(solution, gap=gap, converged=gap <= max(task.tol, 10 * EXACT), support=support)
 
 
