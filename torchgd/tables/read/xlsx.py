@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
 
+from torchgd.tables.read.files import BLOCK_BYTES
+
 BUILT_IN_PERCENTAGES = ("9", "10")  # the standard's numbers for the formats 0% and 0.00%
 # The column and the row of a cell that has content, and not only a style.
 FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]+)(\d+)"[^>/]*>\s*<[^/]')
-BLOCK_BYTES = 2**22
 
 
 def is_xlsx(path: Path) -> bool:
