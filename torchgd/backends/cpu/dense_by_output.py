@@ -17,6 +17,7 @@ from torchgd.runtime.jit.simd import (
     REGISTERS,
     Pointer,
     Value,
+    Variable,
     loop,
     register_lanes,
     strides,
@@ -25,6 +26,7 @@ from torchgd.runtime.jit.simd import (
 
 TILE_VECTORS = 3 if REGISTERS > 16 else 2
 TALLEST = 8  # of a tile. Each row needs a register for its address
+LONG_ROW, LONG_AHEAD, SHORT_AHEAD = 128, 8, 32  # rows are prefetched so far on, and short ones pass sooner
 SCORE_SPAN, GRADIENT_SPAN = 256, 96  # features that are worked on together, to stay in cache
 FAR_APART = 1024  # bytes between a panel's rows, from which it lies on more pages than the processor keeps at hand
 
@@ -78,42 +80,48 @@ def _add_tile(tile: Tile, corner: Pointer, stride: Value, afresh: Value) -> None
             (corner + r * stride + v * total.lanes).add(total, afresh)
 
 
-def _scores_tile(
-    layer: Layer, rows: list[Pointer], coming: list[Pointer], fetches: Value, length: Value, weights: _Panel, wide: int
-) -> Tile:
-    """The rows' products with a panel of weights. If `fetches` holds, the coming rows are prefetched meanwhile."""
-    line = LINE_BYTES // layer.dtype.itemsize
-    tile = Tile(length.zeros(layer.dtype, register_lanes(layer.dtype)), len(rows), wide)
-    with when(fetches):
-        for row in coming:
-            for feature in (length & -line, length - 1):  # what whole lines leave over
-                (row + feature).prefetch()
-    for first, step in strides(0, length, line):
-        if step == line:
-            with when(fetches):
-                for row in coming:
-                    (row + first).prefetch()
-        for feature in loop(first, first + step):
-            tile.add((row[feature] for row in rows), weights.vectors(feature))
-    return tile
+class _ComingRows:
+    """Prefetches a range of features of the next tile's rows, if the condition `wanted` holds."""
+
+    def __init__(
+        self, layer: Layer, block: Block, first: Value, count: int, last_feature: Value, wanted: Value
+    ) -> None:
+        self._dtype, self._wanted = layer.dtype, wanted
+        self._addresses = [Variable(first.like(0)) for _ in range(count)]
+        with when(wanted):
+            numbers = [block.upcoming(first + r) for r in range(count)]
+            prefetch_labels(layer, *numbers)
+            for address, row in zip(self._addresses, map(layer.dense_row, numbers), strict=True):
+                address.set(row.address)
+                for feature in (last_feature & -(LINE_BYTES // layer.dtype.itemsize), last_feature):
+                    (row + feature).prefetch()  # what whole lines leave over
+
+    def fetch_line(self, feature: Value) -> None:
+        with when(self._wanted):
+            for address in self._addresses:
+                (address.value.pointer(self._dtype) + feature).prefetch()
 
 
 def score(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
     """scores = rows · weights"""
-    layer = layer_at.read(Layer, dtype=dtype)
+    layer, lanes, line = layer_at.read(Layer, dtype=dtype), register_lanes(dtype), LINE_BYTES // dtype.itemsize
     block = layer.own_block(block_at.read(Block))
+    ahead = (layer.features < LONG_ROW).choose(block.size.like(SHORT_AHEAD), LONG_AHEAD)
     for start in loop(0, layer.features, SCORE_SPAN):
-        length = (layer.features - start).at_most(SCORE_SPAN)
+        stop = (start + SCORE_SPAN).at_most(layer.features)
         for output, wide in _columns(layer):
             corner = layer.weight + start * layer.weight_stride + output
-            weights = _Panel(layer, corner, layer.weight_stride, length, wide)
+            weights = _Panel(layer, corner, layer.weight_stride, stop - start, wide)
+            fetches = (output == 0) & layer.reads_data
             for i, tall in _column_tiles(start.like(0), block.size, wide):
-                rows = [layer.dense_row(block.rows[i + r]) + start for r in range(tall)]
-                later = [block.upcoming(i + r + tall) for r in range(tall)]
-                with when((output == 0) & (start == 0)):
-                    prefetch_labels(layer, *later)
-                coming = [layer.dense_row(row) + start for row in later]
-                tile = _scores_tile(layer, rows, coming, output == 0, length, weights, wide)
+                rows = [layer.dense_row(block.rows[i + r]) for r in range(tall)]
+                coming = _ComingRows(layer, block, i + ahead, tall, stop - 1, fetches)
+                tile = Tile(i.zeros(dtype, lanes), tall, wide)
+                for first, length in strides(start, stop, line):
+                    if length == line:
+                        coming.fetch_line(first)
+                    for feature in loop(first, first + length):
+                        tile.add((row[feature] for row in rows), weights.vectors(feature - start))
                 _add_tile(tile, layer.scores_of(i) + output, layer.pitch, afresh=start == 0)
 
 

@@ -14,12 +14,12 @@ from torchgd.backends.precision import numpy_dtype
 from torchgd.formulas.rules import Update
 from torchgd.matrix.packing import PackedRows, pack_rows
 from torchgd.runtime.jit.compiler import NativeFunction, traced_kernel
-from torchgd.runtime.jit.simd import LINE_BYTES, register_lanes
+from torchgd.runtime.jit.simd import HAS_AVX512, LINE_BYTES, register_lanes
 
 CACHE_BYTES = 384 << 10  # what a core can count on keeping in its second-level cache
 BLOCK_SIZE = 64  # rows: enough to repay a pass over the weights and their gradient
 ROUND_WEIGHT_LINES = 16  # for `pitch_of`. Padding is updated too, which costs shorter rows more than it saves
-FETCH_LINE = 7  # measured cycles to fetch 64 bytes of a row from memory
+FETCH_LINE = 7 if HAS_AVX512 else 14  # cycles to fetch 64 bytes of a row from memory, as measured on each kind
 
 
 class RowArrays(NamedTuple):
@@ -143,7 +143,7 @@ class ByOutputLayout(Layout):
         padded = pitch_of(self.width, self.dtype, ROUND_WEIGHT_LINES)
         self.size = self.features * padded
         self.strides = 1, padded
-        self.product_cycles = self.features * (0.3 + 1.1 * self.width / self.lanes)
+        self.product_cycles = self.features * (0.4 + 1.1 * self.width / self.lanes)
 
     @classmethod
     def cached_outputs(cls, problem: TrainingProblem, batch_size: int) -> tuple[int, int]:
@@ -152,7 +152,8 @@ class ByOutputLayout(Layout):
 
     @property
     def fetch_cycles(self) -> float:
-        return max(0, super().fetch_cycles - self.product_cycles / 4)  # rows arrive while those before are scored
+        scoring = self.product_cycles / 2 if self.width > self.lanes else 0  # one vector's tiles keep the loads busy
+        return max(0, super().fetch_cycles - scoring)  # rows arrive while those before them are scored
 
     def score(self) -> NativeFunction:
         return traced_kernel(dense_by_output.score, self.dtype)
@@ -182,7 +183,7 @@ class PackedLayout(Layout):
         self.width = tiles * tile
         self.size = self.features * self.width
         self.strides = 1, self.width
-        self.product_cycles = 40 + entries * (2.5 + 1.5 * ceil(self.width / lanes))
+        self.product_cycles = 40 + entries * (1 + 3 * ceil(self.width / lanes))
         small = np.dtype(np.uint16 if X.shape[1] <= 1 << 16 else np.uint32)
         column_dtype = numpy_dtype(X.col_indices().dtype) if X.is_sparse_csr else small
         rows_share_features = density * packed.BLOCK_SIZE >= 1

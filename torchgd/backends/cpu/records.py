@@ -113,6 +113,11 @@ class Layer(NamedTuple):
     def dtype(self) -> np.dtype:
         return self.scores.dtype
 
+    @property
+    def reads_data(self) -> Value:
+        """Whether this is the first layer."""
+        return self.own_rows.address == 0
+
     def dense_row(self, row: Value) -> Pointer:
         return self.X + row * self.row_stride
 
@@ -122,9 +127,8 @@ class Layer(NamedTuple):
 
     def own_block(self, block: Block) -> Block:
         """The block, with its rows numbered as they are in this layer's X."""
-        reads_data = self.own_rows.address == 0
-        rows = reads_data.choose(block.rows.address, self.own_rows.address).pointer(np.int64)
-        return block._replace(rows=rows, visible=reads_data.choose(block.visible, block.size))
+        rows = self.reads_data.choose(block.rows.address, self.own_rows.address).pointer(np.int64)
+        return block._replace(rows=rows, visible=self.reads_data.choose(block.visible, block.size))
 
 
 class UpdateCall(NamedTuple):
