@@ -266,7 +266,7 @@ class SmoothSolver:
     # The curvature
 
     def _is_measurement_due(self, problems: list[Problem], ending: list[Problem]) -> bool:
-        """When the curvature has drifted, or the fit is slow; but not before the passes have cost as much as it."""
+        """When the curvature has drifted or misled a step, once the passes have cost as much; or if the fit is slow."""
         assert self._state.measurement
         if self._plan.exact and not self._has_probabilities:  # one row that crosses a margin can change everything
             return self._objective.loss is not SQUARED
@@ -274,7 +274,7 @@ class SmoothSolver:
         since = passes - self._state.measurement.passes
         if any(problem.has_drifted for problem in ending):
             return True
-        if any(problem.has_drifted for problem in problems):
+        if any(problem.has_drifted or problem.iteration.length != 1 for problem in problems):
             return self._plan.exact or since >= self._plan.cost + passes / 4
         if all(problem.distance.is_falling_quickly for problem in problems):
             return False
