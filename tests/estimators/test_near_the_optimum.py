@@ -156,3 +156,11 @@ def test_partial_fit_goes_on_after_a_read_only_load(tmp_path, form):
     joblib.dump(model, tmp_path / "model")
     loaded = joblib.load(tmp_path / "model", mmap_mode="r")
     np.testing.assert_array_equal(loaded.partial_fit(X, y).coef_, model.partial_fit(X, y).coef_)
+
+
+def test_a_few_of_many_classes_do_not_hold_back_the_steps_of_all():
+    random = np.random.default_rng(0)
+    y = np.arange(3000) % 150
+    mixing = random.normal(size=(64, 64)) / np.sqrt(np.arange(1, 65))[:, None]
+    X = (random.normal(size=(150, 64))[y] + random.normal(size=(3000, 64))) @ mixing
+    assert LogisticRegression().fit(X.astype(np.float32), y).n_iter_ < 35

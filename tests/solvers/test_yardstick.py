@@ -27,6 +27,11 @@ def test_no_constant_does_better_than_the_best(loss, intercept):
     assert best.values.sum() == pytest.approx(lowest, rel=1e-5)
 
 
+def test_a_squared_loss_on_classes_has_the_constant_of_their_signs():
+    rows = MemoryRows(np.zeros((4, 1)), np.array([0, 0, 1, 2]), 3)
+    assert best_constant(Objective(losses.SQUARED, Penalty(0.0)), rows).bias == pytest.approx([0, -0.5, -0.5])
+
+
 def test_the_gap_is_held_against_the_gain_and_the_objective_down_to_rounding():
     yardstick = Yardstick(tol=0.01, constant=100.0, floor=1e-6)
     allowed = yardstick.allowed_gap(np.array([99.0, 10.0, 0.0]))

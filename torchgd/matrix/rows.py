@@ -177,6 +177,12 @@ class Rows:
         """The sums of what the task makes of each shard's targets and weights."""
         return self._over_ranks(_add_up(task(*self.read(index)[1:]) for index in range(self.shards)))
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether the targets are class indices, which a squared loss takes too, and not numbers."""
+        own = [self.read(0)[1].dtype.kind != "f"] if self.shards else []
+        return any(self._over_ranks([own])[0])
+
     def first_targets(self) -> tuple[Targets, Vector | None]:
         """The targets and weights of every process's first shard."""
         parts = self._over_ranks([[self.read(0)[1:]] if self.shards else []])[0]

@@ -71,7 +71,7 @@ def yardstick_for(task: Task, constant: ConstantModel | None = None) -> Yardstic
 def best_constant(objective: Objective, rows: Rows) -> ConstantModel:
     """It reads the rows' targets and weights, and none of their features."""
     with np.errstate(all="ignore"):  # a class may have no rows; a solver refuses targets that overflow
-        return _of_classes(objective, rows) if objective.loss.takes_classes else _of_numbers(objective, rows)
+        return _of_classes(objective, rows) if rows.has_classes else _of_numbers(objective, rows)
 
 
 def _of_classes(objective: Objective, rows: Rows) -> ConstantModel:

@@ -5,7 +5,7 @@
 | Module | Job |
 |---|---|
 | `passes` | the objective and its gradient at a point |
-| `lbfgs` | the iteration: which point to try next |
+| `lbfgs`, `trust_region` | the iteration: which point to try next |
 | `plan`, `measurement`, `preconditioner` | how much of the Hessian to take, taking it, and inverting it |
 | `distance` | how far the objective is above the optimum |
 | `precision` | whether float32 will do |

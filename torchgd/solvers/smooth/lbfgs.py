@@ -78,10 +78,12 @@ class Move(NamedTuple):
     Attributes:
         gain: by how much the objective fell.
         size: half the step's squared length in the Hessian's norm, which is what it gains if it ends at the optimum.
+        slope_share: how much of the first slope was left at its end.
     """
 
     gain: float
     size: float
+    slope_share: float
 
 
 @dataclass
@@ -138,15 +140,25 @@ class Iteration:
         gain = -trial.rise
         if gain <= self.noise:  # by the trapezoid rule
             gain = max(0.0, -0.5 * (start.slope + trial.slope) * trial.length)
-        return Move(gain, 0.5 * (trial.slope - start.slope) * trial.length)
+        size = 0.5 * (trial.slope - start.slope) * trial.length
+        return Move(gain, size, slope_share=trial.slope / start.slope if start.slope else 0.0)
 
-    def turn(self, precondition: Precondition) -> Floats:
-        """After a move: the step to where the optimum seems to be. Unless a search is under way, it is the next."""
+    def turn(self, precondition: Precondition, limit: Callable[[Floats], Floats] | None = None) -> float:
+        """After a move: head for where the optimum seems to be, unless a search is under way.
+
+        Args:
+            limit: may shorten parts of that step.
+
+        Returns:
+            Newton's decrement, which is twice what the whole step would gain on a quadratic.
+        """
         direction = -self.memory.solve(self.gradient, precondition)
         if self.refused.length == np.inf:
             self.direction = direction
             self.length = 1.0
-        return direction
+            if limit and self.gradient @ (limited := limit(direction)) < 0:
+                self.direction = limited
+        return abs(float(self.gradient @ direction))
 
     def saved(self) -> dict[str, Any]:
         return vars(self) | {"memory": vars(self.memory), "refused": tuple(self.refused)}

@@ -70,13 +70,17 @@ def plan_for(objective: Objective, rows: Rows, passes: int = 0) -> Plan:
     budget = FREE_WORK + one_pass * max(FIRST_WORTH, passes / NEWTON_STEPS)
     work = _whole_work(rows, hessians)
     if work <= budget and hessians * rows.features**2 <= MOST_ENTRIES:
-        return Plan(np.arange(rows.features), hessians, inf, work / one_pass, exact=not objective.loss.tied)
+        return Plan(np.arange(rows.features), hessians, inf, _in_passes(work, rows), exact=not objective.loss.tied)
     plan = _plan_by_rows(objective, rows) or _plan_sample(rows, hessians, budget)
     if rows.outline.dense and rows.device == "cpu" and passes < NEWTON_STEPS / 2:
         # Some of the rows give the columns' sizes nearly as well as all. Rare values get their turn if the fit goes on.
         enough = max(plan.sampled * hessians, FEWEST_ROWS_PER_COLUMN * rows.features)
         return plan._replace(stride=max(1, int(rows.outline.rows / (2 * enough))))
     return plan
+
+
+def _in_passes(work: float, rows: Rows) -> float:
+    return work / (pass_work(rows.outline, rows.outputs) + FREE_WORK)
 
 
 def _whole_work(rows: Rows, hessians: int) -> float:
@@ -122,4 +126,4 @@ def _plan_sample(rows: Rows, hessians: int, budget: float) -> Plan:
     if sampled < 2 * width:  # such a sample is inverted through its rows
         sampled = min(sampled, width)
     columns = np.sort(np.argpartition(-outline.filled, width - 1)[:width])
-    return Plan(columns, hessians, sampled, work(width, sampled) / pass_work(outline, rows.outputs))
+    return Plan(columns, hessians, sampled, _in_passes(work(width, sampled), rows))

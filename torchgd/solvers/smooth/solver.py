@@ -23,9 +23,10 @@ from torchgd.solvers.smooth.distance import CAUTION, PATIENCE, Distance
 from torchgd.solvers.smooth.lbfgs import Iteration
 from torchgd.solvers.smooth.measurement import measure
 from torchgd.solvers.smooth.passes import Evaluation, evaluate
-from torchgd.solvers.smooth.plan import FREE_WORK, NEWTON_STEPS, is_cheap, pass_work, plan_for
+from torchgd.solvers.smooth.plan import FREE_WORK, is_cheap, pass_work, plan_for
 from torchgd.solvers.smooth.precision import first_precision
 from torchgd.solvers.smooth.preconditioner import Preconditioner
+from torchgd.solvers.smooth.trust_region import TrustRegion
 from torchgd.solvers.solution import Settings, Solution, Task
 from torchgd.solvers.yardstick import Yardstick, best_constant, yardstick_for
 
@@ -99,6 +100,7 @@ class State:
     problems: list[Problem] = field(default_factory=list)
     totals: Vector | None = None
     measurement: Measurement | None = None
+    region: TrustRegion = field(default_factory=TrustRegion)
 
 
 class SmoothSolver:
@@ -231,6 +233,7 @@ class SmoothSolver:
             return None
         change = None if found.slope_changes is None else float(found.slope_changes[own].max())
         problem.distance.add_move(move, iteration.noise, change)
+        self._state.region.after_move(move.slope_share)
         earlier_total = problem.total
         problem.total = float(found.totals[own].sum())
         assert self._state.totals is not None
@@ -247,8 +250,11 @@ class SmoothSolver:
             steps = self._preconditioner.solve(vectors.reshape(len(vectors), -1, width), problem.outputs)
             return self._without_shift(steps).reshape(vectors.shape)
 
+        def limit(step: Floats) -> Floats:
+            return self._without_shift(self._state.region.limited(step.reshape(-1, width), self._rows)).ravel()
+
         gradient = iteration.gradient
-        decrement = abs(float(gradient @ iteration.turn(precondition)))  # Newton's: twice what a quadratic has left
+        decrement = iteration.turn(precondition, limit if self._objective.loss.tied else None)
         hidden = self._preconditioner.hidden_gain(gradient.reshape(-1, width), problem.outputs)
         # The penalty curves the objective by l2 along every weight. The decrement stands for the bias.
         bound = float(gradient @ gradient) / (2 * l2) + decrement if l2 else inf
@@ -278,7 +284,7 @@ class SmoothSolver:
             return self._plan.exact or since >= self._plan.cost + passes / 4
         if all(problem.distance.is_falling_quickly for problem in problems):
             return False
-        return self._plan.exact or since >= max(NEWTON_STEPS, passes / 2)
+        return self._plan.exact or since >= max(4 * self._plan.cost, passes / 4)
 
     def _evaluate(self, model: Floats, measurement: Measurement | None, last_step: Floats | None = None) -> Evaluation:
         if measurement is None:
@@ -358,12 +364,13 @@ class SmoothSolver:
         task.watcher.record(state.history[-1:], self._weights)
         if task.checkpoint:
             problems = [problem.saved() for problem in state.problems]
-            task.checkpoint.save(vars(state) | {"problems": problems, "measurement": vars(state.measurement)})
+            parts = {"problems": problems, "measurement": vars(state.measurement), "region": vars(state.region)}
+            task.checkpoint.save(vars(state) | parts)
 
     def _restore(self, saved: dict[str, Any]) -> None:
         measurement = Measurement(**saved["measurement"])
         problems = [Problem.restored(own) for own in saved["problems"]]
-        self._state = State(saved["history"], problems, saved["totals"], measurement)
+        self._state = State(saved["history"], problems, saved["totals"], measurement, TrustRegion(**saved["region"]))
         self._rows = self._rows.prepared(self._rows.offset, measurement.model.dtype, self._rows.device)
         with one_blas_thread():
             self._invert(measurement, self._evaluate(measurement.model, measurement))
