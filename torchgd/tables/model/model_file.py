@@ -66,8 +66,12 @@ def _build(content: dict[str, Any]) -> Any:
         return module
     if content["type"] == "estimator":
         return build_estimator(content)
-    if content["type"] in ("table", "pictures"):
+    if content["type"] == "table":
         return _build_table_model(content)
+    if content["type"] in ("pictures", "mlp pictures"):
+        from torchgd.tables.model.pictures import PictureModel
+
+        return PictureModel.from_description(content)
     raise ValueError(f"this torchgd knows no model of the kind {content.get('class', content['type'])!r}")
 
 
@@ -87,16 +91,8 @@ def _arguments(module: Any) -> dict[str, Any]:
 
 
 def _build_table_model(content: dict[str, Any]) -> "torchgd.TableModel":
-    if content["type"] == "pictures":
-        from torchgd.data.pictures import Framing
-        from torchgd.tables.model.pictures import PictureModel
-
-        framing = Framing(**content["framing"])
-        model: torchgd.TableModel = PictureModel.build(content, framing=framing)
-        inputs = framing.height * framing.width
-    else:
-        model = torchgd.TableModel.build(content)
-        inputs = sum(feature.width for feature in model.features)
+    model = torchgd.TableModel.build(content)
+    inputs = sum(feature.width for feature in model.features)
     if inputs != content["estimator"]["attributes"]["n_features_in_"]:
         raise ValueError("its features do not fit its weights")
     return model
