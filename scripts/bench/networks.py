@@ -24,13 +24,13 @@ EMBEDDINGS, WIDE, NARROW = "Banking77 embeddings", MadeUp(30_000, 784, 10), Made
 CASES: list[tuple[str | MadeUp, tuple[int, ...], int, int]] = [
     *[
         (data, hidden, batch_size, epochs)
-        for data, epochs in (("MNIST", 2), (WIDE, 2), (EMBEDDINGS, 5))
+        for data, epochs in (("MNIST", 3), (WIDE, 3), (EMBEDDINGS, 5))
         for hidden in ((32,), (64,), (128,), (256, 128))
         for batch_size in (16, 64, 256)
     ],
     *[(NARROW, hidden, batch_size, 3) for hidden in ((64, 64), (256, 256)) for batch_size in (16, 64, 256)],
-    *[(data, (1024,), batch_size, 1) for data in ("MNIST", EMBEDDINGS) for batch_size in (64, 256)],
-    *[(EMBEDDINGS, (1024, 1024), batch_size, 1) for batch_size in (64, 1024)],
+    *[(data, (1024,), batch_size, 2) for data in ("MNIST", EMBEDDINGS) for batch_size in (64, 256)],
+    *[(EMBEDDINGS, (1024, 1024), batch_size, 2) for batch_size in (64, 1024)],
 ]
 
 
@@ -115,5 +115,5 @@ def same_steps(data: str | MadeUp, hidden: tuple[int, ...], batch_size: int, epo
 def rows() -> Iterator[Row]:
     for data, hidden, batch_size, epochs in CASES:
         network = f"a network of {' and '.join(f'{width:,}' for width in hidden)} hidden units"
-        work = f"{epochs} epoch{'s' if epochs > 1 else ''} of {network}, Adam, batch {batch_size:,}: {data}"
+        work = f"{epochs} epochs of {network}, Adam, batch {batch_size:,}: {data}"
         yield Row("fit", work, partial(same_steps, data, hidden, batch_size, epochs))

@@ -14,5 +14,6 @@
 After the batch, `gradients` clips them and applies the rule. Parts pass numbers to each other through `exchange`.
 `one_output` and `one_row` join a linear model's stages where calling them in turn would take most of the time.
 
-A kernel is compiled once for a dtype and a formula. Sizes and addresses reach it at run time, in `records`.
+A kernel is compiled once for a dtype and a formula. Sizes and addresses reach it at run time, in the `records`
+that `job_memory` fills in.
 """

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgd.backends.cpu.gradients import Updates
+from torchgd.backends.cpu.job_memory import JobMemory
 from torchgd.backends.cpu.plans import choose_plan
 from torchgd.backends.cpu.programs import Programs
 from torchgd.backends.cpu.records import Job
@@ -20,7 +21,7 @@ from torchgd.runtime.jit.threads import available_threads, run_parts, start_thre
 
 
 def suits(problem: TrainingProblem, batch_size: int) -> bool:
-    """Whether these loops can be expected to beat torch's matrix products, which they do at every shape."""
+    """Whether these loops can be expected to keep up with torch's matrix products, which they do at every shape."""
     return True
 
 
@@ -49,7 +50,8 @@ class Epoch(EpochKernel):
             return
         means = [Update(RUNNING_MEAN) if own else None for own in averaged]
         by_layer = list(map(Updates, updates[::2], means[::2], updates[1::2], means[1::2]))
-        self._programs = Programs(self._plan, self._rows, spaces, by_layer)
+        self._memory = JobMemory(self._plan, self._rows, spaces)
+        self._programs = Programs(self._plan, self._memory, by_layer)
         self._loop = self._programs.loop
         if len(self._programs.parts) > 1:
             start_threads()
@@ -70,13 +72,13 @@ class Epoch(EpochKernel):
         """Copy the parameters in, describe their updates, and run the job."""
         updates, averaged = [own.update for own in parameters], [own.average is not None for own in parameters]
         self.prepare(updates, averaged)
-        for number, (space, trained) in enumerate(zip(self._programs.spaces, parameters, strict=True)):
+        for number, (space, trained) in enumerate(zip(self._memory.spaces, parameters, strict=True)):
             space.load(trained.tensors)
             layer, first = number // 2, 2 * (number % 2)  # the weight's two calls come first, and then the bias's
-            for piece, records in enumerate(self._programs.update_calls[layer]):
+            for piece, records in enumerate(self._memory.update_calls[layer]):
                 records[first : first + 2] = [words(call) for call in space.calls(piece, trained)]
         if not self.lazy_decay(updates[0], averaged[0]):
-            self._programs.spaces[0].apply_scale()
+            self._memory.spaces[0].apply_scale()
         return self._run_job(batches)
 
     def _run_job(self, batches: Batches) -> Tensor:
