@@ -14,9 +14,11 @@ from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
 from torchgd.matrix.arrays import as_dense
 from torchgd.matrix.rows import MemoryRows
+from torchgd.progress import Watcher
 from torchgd.solvers.l1 import working_set
 from torchgd.solvers.least_squares import direct
-from torchgd.solvers.linear import solve
+from torchgd.solvers.linear import prepare, solve
+from torchgd.solvers.solution import Settings
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 FAMILIES = ("table", "embeddings", "wide", "text", "one-hot")
@@ -140,15 +142,17 @@ def test_the_gap_covers_the_rounding_of_float32_products(monkeypatch, shape, noi
     assert 1 - least / found <= model.duality_gap_ + 1e-9 <= model.tol
 
 
-@pytest.mark.parametrize(("decay", "method"), [(0, "cg"), (1, "normal")])
-def test_ridge_iterates_only_while_that_is_quicker(decay, method):
+@pytest.mark.parametrize(
+    ("decay", "alpha", "tried", "method"), [(0, 1, "cg", "cg"), (0, 1e-12, "cg", "normal"), (1, 1, "normal", "normal")]
+)
+def test_ridge_iterates_only_while_that_is_quicker(decay, alpha, tried, method):
     random = np.random.default_rng(0)
     rotation = np.linalg.qr(random.normal(size=(400, 400)))[0]
     X = (random.normal(size=(4000, 400)) / np.arange(1, 401) ** decay) @ rotation
     y = X @ random.normal(size=400) + random.normal(size=4000)
-    solution = solve(Objective(SQUARED, Penalty(1.0 if decay == 0 else 1e-3)), MemoryRows(X, y[:, None], 1))
-    exact = linear_model.Ridge(1.0 if decay == 0 else 1e-3).fit(X, y).coef_
-    assert solution.method == method and distance(solution.weights[0], exact) < 0.01
+    prepared = prepare(Objective(SQUARED, Penalty(alpha)), MemoryRows(X, y[:, None], 1), Settings())
+    solution, exact = prepared.run(Watcher()), linear_model.Ridge(alpha).fit(X, y).coef_
+    assert (prepared.method, solution.method) == (tried, method) and distance(solution.weights[0], exact) < 0.01
 
 
 @pytest.mark.parametrize("family", ["text", "one-hot"])
@@ -156,3 +160,14 @@ def test_ridge_by_scikit_learns_name_is_no_further_off_than_scikit_learns(family
     X, y = drawn(family, 1)
     optimum = linear_model.Ridge(solver="lsqr", tol=1e-13).fit(X, y).coef_
     assert distance(Ridge().fit(X, y).coef_, optimum) <= distance(linear_model.Ridge().fit(X, y).coef_, optimum)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("shape", [(300, 20), (100, 900)])
+def test_the_lasso_on_columns_of_any_size_and_far_from_zero(form, shape):
+    random = np.random.default_rng(0)
+    X = random.normal(size=shape) * 10 ** random.uniform(-1, 2, shape[1])
+    y = X[:, :5] @ (1 / X[:, :5].std(0)) + random.normal(size=len(X))
+    exact = linear_model.Lasso(1.0, tol=1e-10, max_iter=10**5).fit(X, y)
+    model = LinearRegressor(1e6 * len(y), l1_ratio=1).fit(form(X + 1e7), 1e6 * y + 1e9)
+    assert distance(model.coef_ / 1e6, exact.coef_) < 1e-3

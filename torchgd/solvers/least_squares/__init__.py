@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from torchgd.formulas.objective import Objective
-from torchgd.matrix.arrays import Features, Vector, stored_values
+from torchgd.matrix.arrays import Features, Vector, as_dense, evenly_spaced, stored_values
 from torchgd.matrix.gram import BLOCK_ELEMENTS, Augmented
 from torchgd.matrix.rows import MemoryRows
 from torchgd.runtime.parallel import one_blas_thread
@@ -21,6 +21,7 @@ SMALL_WORK = 1 << 27  # multiply-adds that take less time than loading compiled 
 DENSE_ENTRY_WORK, SPARSE_ENTRY_WORK = 10, 60
 ITERATIONS_WORTH = 3000  # the same for all the iterations of a usual fit
 FEWEST_ITERATIONS = 16  # on independent columns, with those that the preparation costs
+SAMPLED_ROWS, EVEN_SPECTRUM = 64, 8  # by chance, independent columns give a ratio of up to 5 (Marchenko and Pastur)
 SMALLEST = 1e-150
 
 
@@ -36,6 +37,17 @@ def choose_method(objective: Objective, rows: MemoryRows, method: str) -> str:
     return "normal" if side <= LARGEST_MATRIX and side * X.shape[0] * X.shape[1] <= affordable else "cg"
 
 
+def _has_even_spectrum(X: Features) -> bool:
+    """Whether a few rows vary about as much in all their directions but the largest. Pixels, for one, do not."""
+    sample = as_dense(X[evenly_spaced(X.shape[0], SAMPLED_ROWS)]).astype(float)
+    with np.errstate(over="ignore", invalid="ignore"):
+        products = sample @ sample.T
+    if not np.isfinite(products).all():
+        return False
+    sizes = np.linalg.eigvalsh(products)
+    return bool(sizes[-len(sizes) // 8] < EVEN_SPECTRUM * sizes[1])
+
+
 def _trial_iterations(objective: Objective, rows: MemoryRows) -> int:
     """How many conjugate gradients may take before the direct solver does the work: half of what that costs, or none.
 
@@ -47,7 +59,7 @@ def _trial_iterations(objective: Objective, rows: MemoryRows) -> int:
         return 0
     iteration = X.size * (SPARSE_ENTRY_WORK if scipy.sparse.issparse(X) else DENSE_ENTRY_WORK)
     iterations = int((products + side**3) / iteration / 2)
-    return iterations if iterations >= FEWEST_ITERATIONS else 0
+    return iterations if iterations >= FEWEST_ITERATIONS and _has_even_spectrum(X) else 0
 
 
 def first_method(objective: Objective, rows: MemoryRows, method: str) -> str:
