@@ -18,7 +18,7 @@ from sklearn.model_selection import KFold
 from timing import OURS, SMOKE, Result, Row, print_header, print_row, race
 
 from torchgd.estimators import LassoCV
-from torchgd.matrix.arrays import Indices, Vector
+from torchgd.matrix.arrays import Features, Indices, Vector
 from torchgd.runtime.parallel import one_blas_thread, thread_count
 
 SHAPES = ((100, 8000), (400, 3000), (20_000, 200))
@@ -43,7 +43,7 @@ def by_adelie(X: Vector, y: Vector, alphas: Vector) -> float:
     """Its own `cv_grpnet` fits each fold twice and one after another. This runs them side by side, once."""
     import adelie
 
-    def path(train: Indices, values: Vector) -> tuple[Vector, Vector]:
+    def path(train: Indices, values: Vector) -> tuple[Features, Vector]:
         targets = adelie.glm.gaussian(y[train])
         options = {"lmda_path": values, "early_exit": False, "progress_bar": False}
         state = adelie.grpnet(np.asfortranarray(X[train]), targets, **options)

@@ -72,7 +72,8 @@ def test_the_lasso_and_the_elastic_net(seed):
     ours, theirs = (getattr(side, name)(**options, **EXACTLY).fit(X, y, weights) for side in (estimators, linear_model))
     assert_same(ours, theirs, ["alphas_", "alpha_", "mse_path_", "coef_", "intercept_"], rtol=1e-5, atol=1e-6)
     assert getattr(ours, "l1_ratio_", None) == getattr(theirs, "l1_ratio_", None)
-    assert_array_equal(*(SelectFromModel(model, prefit=True).get_support() for model in (ours, theirs)))
+    if seed % 4 != 1 or VERSION >= (1, 7):  # before that, SelectFromModel fails on a list of l1_ratio
+        assert_array_equal(*(SelectFromModel(model, prefit=True).get_support() for model in (ours, theirs)))
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -47,7 +47,7 @@ def at_strength(objective: Objective, strength: float) -> Objective:
 def checked_ratios(ratios: ArrayLike, name: str) -> list[float]:
     checked = checked_values(ratios, name, zero=True)
     if checked.max() > 1:
-        raise ValueError(f"{name} must hold values from 0 to 1, but is {ratios}.")
+        raise ValueError(f"{name} must hold values from 0 to 1, but is {ratios!r}.")
     return checked.tolist()
 
 

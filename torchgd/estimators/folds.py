@@ -90,7 +90,7 @@ class Folds:
 
     def _class_count(self, taken: Indices) -> int:
         weights = self._rows.weights
-        return np.count_nonzero(np.bincount(self._rows.y[taken], None if weights is None else weights[taken]))
+        return int(np.count_nonzero(np.bincount(self._rows.y[taken], None if weights is None else weights[taken])))
 
     def _with_two_classes(self, splits: list[tuple[Indices, Indices]]) -> list[tuple[Indices, Indices]]:
         """A fold that trains on one class gives the same model at every penalty."""
@@ -109,7 +109,8 @@ class Folds:
         if self._classes is None and self._scoring in ("r2", SQUARED_ERROR):
             return _regression_scores(models, rows, self._scoring)
         model = copy(self._estimator)
-        vars(model).pop("feature_names_in_", None)
+        if hasattr(model, "feature_names_in_"):  # the rows are an array by now
+            del model.feature_names_in_
         scores = np.empty(len(models.gaps))
         for number in range(len(scores)):
             model._set_weights(*models.weights_of(number))

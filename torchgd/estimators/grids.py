@@ -18,7 +18,7 @@ def checked_values(values: ArrayLike, name: str, zero: bool = False) -> Vector:
     """The user's values as a vector, in their order."""
     checked = np.asarray(values, float).ravel()
     if not (len(checked) and np.isfinite(checked).all() and (checked.min() > 0 or (zero and checked.min() == 0))):
-        raise ValueError(f"{name} must hold finite values {'from' if zero else 'above'} zero, but is {values}.")
+        raise ValueError(f"{name} must hold finite values {'from' if zero else 'above'} zero, but is {values!r}.")
     return checked
 
 

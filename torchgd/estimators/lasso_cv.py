@@ -38,7 +38,7 @@ class _PathCV(CrossValidated, SparseName):
     precompute: bool | str | ArrayLike = "auto"
     n_jobs: int | None = None
 
-    _parameter_constraints: ClassVar[dict[str, list[object]]] = their_constraints(
+    _parameter_constraints = their_constraints(
         eps=[Interval(Real, 0, None, closed="neither")],
         alphas=[_COUNT, "array-like", StrOptions({"warn"}), None],
         n_alphas=[_COUNT, StrOptions({"deprecated"})],
@@ -67,10 +67,10 @@ class _PathCV(CrossValidated, SparseName):
     def _grids(self, rows: MemoryRows, ratios: Sequence[float]) -> list[Vector]:
         """Falling values of alpha, for each l1_ratio."""
         if self._has_own_alphas:
-            return [np.sort(checked_values(self.alphas, "alphas", zero=True))[::-1].copy()] * len(ratios)
+            return [np.sort(checked_values(np.asarray(self.alphas), "alphas", zero=True))[::-1].copy()] * len(ratios)
         if 0 in ratios:
             raise ValueError("With l1_ratio=0 no alpha leaves every weight at zero, so give the values of alphas.")
-        count = next(own for own in (self.n_alphas, self.alphas, 100) if isinstance(own, Integral))
+        count = next(int(own) for own in (self.n_alphas, self.alphas, 100) if isinstance(own, Integral))
         entry = entry_penalties(self._objective_at(0.0, 1.0), rows).max() / total_weight(rows)
         if entry <= _LEAST_ALPHA:
             return [np.full(count, _LEAST_ALPHA)] * len(ratios)

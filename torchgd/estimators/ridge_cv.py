@@ -62,7 +62,7 @@ class RidgeCV(CrossValidated, PenalisedName, Regressor):
     tol: float = 1e-8  # for large sparse data, which is solved by iterating
 
     positive: ClassVar[bool] = False  # type: ignore[misc]
-    _parameter_constraints: ClassVar[dict[str, list[object]]] = their_constraints(
+    _parameter_constraints = their_constraints(
         alphas=[Real, "array-like"],
         gcv_mode=[StrOptions({"auto", "svd", "eigen"}), None],
         store_cv_results=["boolean", None],
@@ -85,10 +85,10 @@ class RidgeCV(CrossValidated, PenalisedName, Regressor):
             scores = found.scores.mean(0)[None, np.argsort(order)]
         chosen = alphas[[best_of(own) for own in scores]]
         if len(scores) == 1:
-            self.alpha_, self.best_score_ = float(chosen[0]), float(scores.max())
-            self._solve(self._objective(self.alpha_), rows, validation)
+            self.alpha_, self.best_score_ = chosen.item(), scores.max().item()
+            self._solve(self._objective(chosen.item()), rows, validation)
             return
-        self.alpha_, self.best_score_ = chosen, scores.max(1)
+        vars(self).update(alpha_=chosen, best_score_=scores.max(1))
         coefficients, intercepts = np.empty((rows.outputs, rows.features)), np.empty(rows.outputs)
         for alpha in set(chosen.tolist()):
             solution, own = self._solve(self._objective(alpha), rows, validation), chosen == alpha
@@ -107,7 +107,9 @@ class RidgeCV(CrossValidated, PenalisedName, Regressor):
             results = rows.y[:, :, None] - residuals
             scorer = get_scorer(self.scoring)
             options = {} if rows.weights is None else {"sample_weight": rows.weights}
-            targets = list(range(rows.outputs)) if per_target or rows.outputs == 1 else [slice(None)]
+            targets: list[int | slice] = [slice(None)]
+            if per_target or rows.outputs == 1:
+                targets = list(range(rows.outputs))
             scores = np.empty((len(targets), len(alphas)))
             for own, target in zip(scores, targets, strict=True):
                 own[:] = [scorer(_Echo(), results[:, target, k], rows.y[:, target], **options) for k in range(len(own))]

@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import iadd
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from torchgd.matrix.arrays import Features, Floats, Vector, as_dense, is_rounding, require_finite, stored_values
 from torchgd.runtime.parallel import over_blocks
+
+Float = TypeVar("Float", bound=np.floating)
 
 BLOCK_ELEMENTS = 1 << 18  # so that a block stays in cache
 NARROW = 256  # columns, up to which it does not pay to look for those that are zero throughout a block
@@ -23,7 +25,7 @@ SPARSE_TERM = 80  # a term of SciPy's sparse product takes as long as so many of
 LOST_DIGITS = 1e-4  # a difference of sums that is a smaller share of them is added up afresh
 
 
-def thin_product(vectors: Floats, X: Features) -> Floats:
+def thin_product(vectors: NDArray[Float], X: Features) -> NDArray[Float]:
     """vectors·X, for vectors as rows that are usually few."""
     if len(vectors) > FEW_VECTORS or scipy.sparse.issparse(X):
         return vectors @ X

@@ -136,7 +136,7 @@ def _method(
     first = objectives[0]
     tol = default_tol(first) if settings.tol is None else settings.tol
     settings = replace(settings, tol=FOLD_SLACK * tol)
-    scales = np.array([np.sum(fold.weights) if per_row else 1.0 for fold in folds])
+    scales = np.array([fold.weights.sum() if per_row and fold.weights is not None else 1.0 for fold in folds])
     if first.loss is SQUARED:
         if first.penalty.is_smooth and least_squares.choose_method(first, rows, settings.method) == "normal":
             return _ridges(rows, folds, first.intercept, scales), len(objectives)

@@ -24,16 +24,22 @@ MOST_WORK = 1e10  # multiply-adds in it
 STEP, LOWEST, HIGHEST = 10**0.5, -18, 14  # the values tried are powers of the step
 ROWS_PER_FEATURE = 4  # with as many, copied rows are unlikely to make a perfect fit possible
 NEAR = 0.05  # of the usual squared distance between rows: a nearer one with the same target is a copy
-DOUBT = 12  # where rows are too few to decide, a prior keeps alpha near 1. This much evidence overrules it
+PRIOR_LIMIT = 12  # where rows are too few to decide, a prior keeps alpha near 1. This much evidence overrules it
+
+
+def _origin(rows: Rows) -> Vector:
+    """A point from which sums keep their digits, and which leaves sparse columns sparse."""
+    return np.where(rows.outline.filled > 0.5, rows.outline.mean, 0.0)
 
 
 def _by_columns(rows: Rows) -> tuple[Vector, Vector, Vector, float]:
     """XᵀX, XᵀY, each target's sum of squares, all about their means; and the number of rows."""
     outline, features = rows.outline, rows.features
-    near = outline.mean * (outline.filled > 0.5)  # measured from here, sums keep their digits
+    origin = _origin(rows)
 
     def of_block(block: Block) -> Sums:
-        X, Y = moved(block.X.astype(float, copy=False), near), block.targets() - outline.target_mean
+        X = moved(block.X.astype(float, copy=False), origin)
+        Y = block.targets() - outline.target_mean
         ends = np.column_stack([Y, np.ones(len(block))])
         return [as_dense(X.T @ X), X.T @ ends, ends.sum(0), np.square(Y).sum(0)]
 
@@ -54,7 +60,7 @@ def _sample(rows: Rows) -> tuple[Features, Vector]:
     Xs, Ys = rows.sum(of_block)
     X, Y = np.vstack(Xs) if outline.dense else scipy.sparse.vstack(Xs, "csr"), np.vstack(Ys)
     taken = evenly_spaced(len(Y), LARGEST)
-    return moved(X[taken], outline.mean * (outline.filled > 0.5)), Y[taken]
+    return moved(X[taken], _origin(rows)), Y[taken]
 
 
 def _by_rows(rows: Rows) -> tuple[Vector, Vector]:
@@ -74,37 +80,45 @@ def _by_rows(rows: Rows) -> tuple[Vector, Vector]:
     return centred_row_products(products, np.full(len(Y), 1 / len(Y))), Y - Y.mean(0)
 
 
-def _surprise(rows: Rows) -> Callable[[float], float]:
+def _negative_log_evidence(rows: Rows) -> Callable[[float], float]:
     """−2·log of the evidence, but for a constant, as a function of alpha."""
     outline = rows.outline
     tall = rows.features <= LARGEST and outline.rows >= min(ROWS_PER_FEATURE * rows.features, 2 * LARGEST)
     if tall and (rows.features <= LARGEST // 10 or outline.rows * outline.entries**2 <= MOST_WORK):
         matrix, right, squares, count = _by_columns(rows)
     else:
-        (matrix, right), squares = _by_rows(rows), None
+        matrix, right = _by_rows(rows)
+        squares = None
         count = len(matrix)
     require_finite(matrix.trace(), stored_values(rows.read(0)[0]))
 
-    def surprise(alpha: float) -> float:
+    def at(alpha: float) -> float:
         factor, failed = lapack.dpotrf((matrix / alpha + np.eye(len(matrix))).T, lower=True, overwrite_a=True)
         if failed:
             return np.inf
         explained = np.square(lapack.dtrtrs(factor, right, lower=True)[0]).sum()
         left = explained if squares is None else max(squares.sum() - explained / alpha, 1e-15 * squares.sum())
         fit = (count - 1) * np.log(left + np.finfo(float).tiny) + 2 * np.log(factor.diagonal()).sum()
-        return float(fit + min(DOUBT, 2 * np.log(alpha + 1 / alpha)))
+        return float(fit + min(PRIOR_LIMIT, 2 * np.log(alpha + 1 / alpha)))
 
-    return surprise
+    return at
 
 
 def choose_ridge(rows: Rows) -> float:
     """The nearest local optimum to alpha = 1, which suits features of about unit size."""
-    surprise, power = cache(_surprise(rows)), 0
+    negative_log_evidence = _negative_log_evidence(rows)
+
+    @cache
+    def cost(power: int) -> float:
+        return negative_log_evidence(STEP**power)
+
+    power = 0
     for direction in (1, -1):
-        while LOWEST <= power + direction <= HIGHEST and surprise(STEP ** (power + direction)) < surprise(STEP**power):
+        while LOWEST <= power + direction <= HIGHEST and cost(power + direction) < cost(power):
             power += direction
     # Too little penalty costs more than too much, so one that is within a standard error of the best is preferred.
-    power += surprise(STEP ** (power + 1)) < surprise(STEP**power) + 1
-    if surprise(STEP**LOWEST) < surprise(STEP**power):  # the targets have no noise
+    if cost(power + 1) < cost(power) + 1:
+        power += 1
+    if cost(LOWEST) < cost(power):  # the targets have no noise
         power = LOWEST
     return float(f"{STEP**power:.2g}")

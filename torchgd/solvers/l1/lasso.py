@@ -50,7 +50,8 @@ class Fits(NamedTuple):
     converged: list[bool]
 
     def first(self, count: int) -> "Fits":
-        return Fits(self.used, *(own[:count] for own in self[1:]))
+        used, weights, biases, values, gaps, converged = self
+        return Fits(used, weights[:count], biases[:count], values[:count], gaps[:count], converged[:count])
 
 
 class Lasso:
@@ -96,7 +97,7 @@ class Lasso:
         count = len(converged)
         self._w, self._gradient, self._loss = (own[count - 1] for own in found)
         self._batch = min(2 * count, self._longest_batch) if is_done else count
-        (used,) = weights[:count].any(0).nonzero()
+        used = np.flatnonzero(weights[:count].any(0))
         return Fits(used, weights[:count, used], biases[:count], values[:count], gaps[:count], converged), is_done
 
     def _is_done(self, value: float, gap: float) -> bool:
@@ -217,13 +218,17 @@ def fits_along(
 ) -> tuple[Fits, list[int]]:
     """The fits at these strengths of the penalty, and the iterations that each took. `rough` ones are quicker."""
     unit = terms_of(penalty._replace(strength=1.0))
-    parts, iterations, spent = [], [], 0
+    parts: list[Fits] = []
+    iterations: list[int] = []
+    spent = 0  # on the first penalty that is left
     while len(iterations) < len(strengths):
         fits, is_done = solver.advance(unit, strengths[len(iterations) :], rough)
         counts = [spent + 1] + [1] * (len(fits.values) - 1)
-        spent = 0 if is_done or counts[-1] >= max_iter else counts.pop()
-        if not spent:
+        if is_done or counts[-1] >= max_iter:
             solver.move_on()
+            spent = 0
+        else:
+            spent = counts.pop()
         parts.append(fits.first(len(counts)))
         iterations += counts
     used, weights = _on_common_features(parts)

@@ -36,10 +36,10 @@ def choose_features(w: Vector, gradient: Vector, penalty: Terms, least: float, r
     or more where the rows are so many that the weights are likely to be needed and easy to find.
     """
     chosen = w != 0
-    support = np.count_nonzero(chosen)
+    support = int(np.count_nonzero(chosen))
     magnitudes = -gradient if penalty.positive else np.abs(gradient)
     magnitudes[chosen] = 0
-    violators = np.count_nonzero(magnitudes > penalty.l1)
+    violators = int(np.count_nonzero(magnitudes > penalty.l1))
     most = max(support, rows // ROWS_PER_FEATURE) if support else 0
     room = max(FIRST_FEATURES, support // 2, min(violators, most))
     candidates = np.flatnonzero(magnitudes > least)
@@ -200,7 +200,7 @@ class WorkingSet:
 
     def minimise(self, w: Vector, gradient: Vector, loss: float, goal: Goal) -> Iterates:
         """As `ActiveSet.minimise`."""
-        parts = []
+        parts: list[Iterates] = []
         while self._active_set is None and len(parts) < len(goal.strengths):
             strength, tolerance = goal.strengths[len(parts)], goal.tolerances[len(parts)]
             penalty = goal.penalty._replace(l1=strength * goal.penalty.l1, l2=strength * goal.penalty.l2)

@@ -10,6 +10,7 @@ from operator import iadd
 
 import numpy as np
 import scipy.linalg
+from numpy.typing import NDArray
 
 from torchgd.formulas.objective import allowed_gap
 from torchgd.matrix.arrays import Indices, Vector
@@ -145,7 +146,7 @@ class _Outputs:
         self.gap = 1.0
         self.converged = self.finished = False
 
-    def _iterate(self) -> tuple[Vector, Vector]:
+    def _iterate(self) -> tuple[Vector, NDArray[np.bool_]]:
         """Add to `_gains`. Returns each output's proved gap, and whether its gradient has shrunk by `tol`."""
         raise NotImplementedError
 
@@ -190,7 +191,7 @@ class ConjugateGradients(_Outputs):
         self._shrunk_norms = self._norms * tol**2 / divisors_range
         self._resting_norms = self._norms * AT_REST
 
-    def _iterate(self) -> tuple[Vector, Vector]:
+    def _iterate(self) -> tuple[Vector, NDArray[np.bool_]]:
         products, alpha = self._equations.times(self._directions), self._equations.alpha
         gaps = np.zeros(len(products))
         for output, search in enumerate(self._searches):
@@ -209,7 +210,7 @@ class ConjugateGradients(_Outputs):
 class CoordinateDescent(_Outputs):
     """For one output."""
 
-    def _iterate(self) -> tuple[Vector, Vector]:
+    def _iterate(self) -> tuple[Vector, NDArray[np.bool_]]:
         equations, (w,), (errors,) = self._equations, self._w, self._errors
         model = Quadratic(equations.by_column, equations.weights, equations.mean, equations.diagonal, np.zeros(len(w)))
         gain = 2 * sweep(model, Terms(0.0, equations.alpha, False), w, errors, True)
