@@ -23,18 +23,18 @@ from torchgd.solvers.solution import Solution, Task
 from torchgd.solvers.yardstick import Yardstick, best_constant, yardstick_for
 
 FLATNESS = 0.25  # of the line search. Below 1/e, it lengthens the steps that creep along the logistic loss's tail
-STEADY = 1e-3  # while no row's curvature changes by more than this share, the objective is taken for a quadratic
+STEADY = 0.01  # while no row's curvature changes by more than this share, the objective is taken for a quadratic
 PATIENCE = 4  # steps without progress, after which only rounding is left
 
 
 def is_small(objective: Objective, rows: Rows) -> bool:
-    """Whether a step takes at most about a millisecond."""
+    """Whether a step takes less time than the Python round a pass, of which several outputs have more."""
     if not isinstance(rows, MemoryRows) or (objective.loss.tied and objective.loss is not SOFTMAX):
         return False
     count, outputs = len(rows.y), rows.outputs
     problems, size = (1, (outputs - 1) * (rows.features + 1)) if objective.loss.tied else (outputs, rows.features + 1)
     each = count * size * (size / 2 + 50) + size**3 / 6 + plan.CALL_WORK / 2
-    return problems * each + 1000 * count * outputs <= 3 * plan.FREE_WORK
+    return problems * each + 1000 * count * outputs <= min(outputs, 3) * plan.FREE_WORK
 
 
 class _Problem:
@@ -128,7 +128,7 @@ class _Problem:
         return hessian
 
     def _direction(self, factor: Vector) -> tuple[Vector, float, float]:
-        """Newton's step, his decrement, and the bound on the gap that the penalty's own curvature gives."""
+        """Newton's step and decrement, and the bound on the gap that the penalty's own curvature gives."""
         gradient = (self._columns @ self._weighted(self._slopes)).T + self._ridge * self.model
         direction = np.zeros(gradient.shape)
         direction.flat[: len(factor)] = -lapack.dpotrs(factor, gradient.ravel()[: len(factor)], lower=True)[0]
