@@ -10,7 +10,7 @@ from math import inf
 from torchgd.solvers.smooth.lbfgs import Move
 from torchgd.solvers.yardstick import Yardstick
 
-CAUTION = 10  # a factor on the estimate. Drawn problems have been up to 3 times as far off as it says
+CAUTION = 10  # a factor on the estimate, which is no proof. It leaves the weights off by about a third of √tol
 SLOWEST = 0.9  # the most that is assumed of the ratio between one span's gain and the last span's
 QUICK = 10  # the factor by which a pass cuts the estimate, if the preconditioner is good
 PATIENCE = 12  # passes without progress, after which only rounding is left
