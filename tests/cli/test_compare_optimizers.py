@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from torchgd.cli.mnist_options import Data
-from torchgd.experiments import comparison
+from torchgd.experiments import comparison, optimizers
 from torchgd.experiments import mnist as experiment
 
 COMPARE = "compare-optimizers --epochs 1 --batch-size 256 --device cpu"
@@ -33,7 +33,7 @@ def test_each_optimizer_matches_its_twin_on_both_engines(cli):
 
 
 def test_a_twin_that_differs_is_shown_to_differ(cli, monkeypatch):
-    monkeypatch.setitem(experiment.TWINS, "sgdm", lambda groups, lr, **_: torch.optim.SGD(groups, lr))
+    monkeypatch.setitem(optimizers.TWINS, "sgdm", lambda groups, lr, **_: torch.optim.SGD(groups, lr))
     records = cli(COMPARE, "--model", "adaline", "--optimizer", "sgdm", "--json").json()
     assert [record["max_weight_difference"] > 1e-3 for record in records] == [False, True, True]
 

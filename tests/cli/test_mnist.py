@@ -13,7 +13,7 @@ from torchgd.data import load_mnist
 from torchgd.data.mnist import EDITIONS, FILES
 from torchgd.estimators import KernelSVMClassifier
 from torchgd.experiments import mnist as experiment
-from torchgd.experiments import sweep
+from torchgd.experiments import optimizers, sweep
 from torchgd.nn import LinearSVM
 from torchgd.report import ProgressBar
 
@@ -140,8 +140,8 @@ def test_a_wrong_gradient_fails_both_commands_that_check_it(cli, monkeypatch):
 
 
 def test_the_choices_offered_are_those_that_exist():
-    assert list(options.LinearName) == list(experiment.MODELS)
-    assert list(options.OptimizerName) == list(experiment.OPTIMIZERS) == list(experiment.TWINS)
+    assert list(options.ModuleName) == list(experiment.MODELS)
+    assert list(options.OPTIMIZER_NAMES) == list(optimizers.OPTIMIZERS) == list(optimizers.TWINS)
     assert list(options.DatasetName) == list(EDITIONS)
 
 

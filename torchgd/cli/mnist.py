@@ -8,9 +8,10 @@ from typer import Exit, Option
 
 from torchgd.cli import options
 from torchgd.cli.file_options import grouped
-from torchgd.cli.mnist_options import Cs, Data, Dtype, DtypeName, Grid, LinearModels, Losses, Models, epochs_option
+from torchgd.cli.mnist_options import Cs, Data, Dtype, DtypeName, Grid, Hidden, Losses, Models, Modules, epochs_option
 
-EPOCHS, COMPARISON_EPOCHS = 10, 3
+EPOCHS = 10
+COMPARISON_EPOCHS = 3
 FULL_SHAPE = (60_000, 784)  # of the training images, where they may have to be fetched first
 TABLE_WIDTH = 200  # in a file, so that a row stays on one line
 ROUNDING = 1e-5  # a difference in weights that float32's rounding alone can explain
@@ -37,9 +38,10 @@ def mnist(
     resume: options.Resume = False,
     as_json: options.Json = False,
 ) -> None:
-    """Check the gradients, then train ADALINE and a linear SVM on MNIST with each optimizer.
+    """Check the gradients, then train each model on MNIST with each optimizer.
 
-    Repeat an option to try several values: every combination runs.
+    The default is ADALINE and a linear SVM; --model mlp has hidden layers. Repeat an option to try several values:
+    every combination runs.
     """
     read = source.start_reading()
     from torchgd.experiments import sweep
@@ -63,7 +65,7 @@ def mnist(
         kept = sweep.best(results, data) if out else None
     diverged = [result for result in results if result.model is None]
 
-    if not ranks.rank:
+    if ranks.rank == 0:
         if out and kept:
             from torchgd.experiments.keeping import picture_model
 
@@ -87,7 +89,7 @@ def mnist(
 def compare_optimizers(
     grid: Grid,
     source: Data,
-    models: LinearModels = None,
+    models: Modules = None,
     epochs: Annotated[list[int] | None, epochs_option(COMPARISON_EPOCHS)] = None,
     dtype: Dtype = DtypeName.float32,
     logdir: options.Logdir = options.DEFAULT_LOGDIR,
@@ -103,21 +105,22 @@ def compare_optimizers(
     contests = comparison.compare(recipes, open_data(read, options.chosen_device(source.device)), logdir)
     records = [result.record for contest in contests for result in contest]
     show(records, comparison.tables(contests, sweep.varied(recipes)), as_json, TABLE_WIDTH)
-    if any(record["model"] == "svm" and (record["max_weight_difference"] or 0) > ROUNDING for record in records):
-        note("\nRounding can put a row on the other side of the hinge's kink, and two SVM runs then drift apart.")
+    drifted = {record["model"] for record in records if (record["max_weight_difference"] or 0) > ROUNDING}
+    if drifted & {"svm", "mlp"}:
+        note("\nRounding can put a row on the other side of a hinge's or a ReLU's kink, and two runs then drift apart.")
     _say_how_to_view(logdir)
     if any("diverged" in record for record in records):
         raise RuntimeError("some runs diverged. Try a lower --lr")
 
 
 @grouped(source=Data)
-def gradcheck(source: Data, models: LinearModels = None, losses: Losses = None) -> None:
+def gradcheck(source: Data, models: Modules = None, losses: Losses = None, hidden: Hidden = None) -> None:
     """Check each model's gradient against autograd and finite differences on MNIST, and print the report."""
     read = source.start_reading()
     from torchgd.experiments.mnist import open_data
     from torchgd.experiments.sweep import gradient_reports
 
-    recipes = Grid(losses).recipes(models, [1])
+    recipes = Grid(loss=losses, hidden=hidden).recipes(models, [1])
     reports = gradient_reports(recipes, open_data(read, options.chosen_device(source.device))).values()
     print(*reports, sep="\n\n")
     if not all(report.ok for report in reports):

@@ -1,6 +1,7 @@
 """The options of the commands that train on MNIST."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,16 +20,17 @@ if TYPE_CHECKING:
     from torchgd.data.mnist import ImageSet
     from torchgd.experiments.mnist import Recipe
 
-LinearName = StrEnum("LinearName", ["adaline", "svm", "logistic"])
-ModelName = StrEnum("ModelName", [*map(str, LinearName), "kernel-svm"])  # type: ignore[misc]
+ModuleName = StrEnum("ModuleName", ["adaline", "svm", "logistic", "mlp"])
+ModelName = StrEnum("ModelName", [*map(str, ModuleName), "kernel-svm"])  # type: ignore[misc]
 LossName = StrEnum("LossName", ["hinge", "squared-hinge", "multiclass-hinge"])
-OptimizerName = StrEnum("OptimizerName", ["sgd", "sgdm", "adagrad", "adam", "adamw"])
 DatasetName = StrEnum("DatasetName", ["mnist", "fashion-mnist"])
 DtypeName = StrEnum("DtypeName", ["float32", "float64"])
+OPTIMIZER_NAMES = ("sgd", "sgdm", "adagrad", "adam", "adamw", "rmsprop", "adadelta", "nadam", "radam", "adamax")
 
 DEFAULTS: dict[str, list[object]] = {
     "model": ["adaline", "svm"],
     "loss": ["hinge"],
+    "hidden": [(256,)],
     "C": [10.0],
     "optimizer": ["sgd", "sgdm", "adagrad"],
     "batch_size": [64],
@@ -37,7 +39,12 @@ DEFAULTS: dict[str, list[object]] = {
     "weight_decay": [1e-4],
     "seed": [0],
 }
-APPLIES_TO = {"--loss": "--model svm", "--momentum": "--optimizer sgdm, adam or adamw", "-C": "--model kernel-svm"}
+APPLIES_TO = {
+    "--loss": "--model svm",
+    "--hidden": "--model mlp",
+    "--momentum": "--optimizer sgdm, adam, adamw, nadam, radam or adamax",
+    "-C": "--model kernel-svm",
+}
 
 
 def _each(allowed: Callable[[float], bool], wording: str) -> Callable[[list[float] | None], list[float] | None]:
@@ -55,6 +62,28 @@ _not_negative = _each(lambda value: 0 <= value < math.inf, "a finite number of 0
 _share = _each(lambda value: 0 <= value < 1, "at least 0 and below 1")
 
 
+def _optimizer_names(values: list[str] | None) -> list[str]:
+    """Our own names in lower case, and each `package.module:Class` as it is."""
+    names = []
+    for value in values or ():
+        module, _, class_name = value.partition(":")
+        if value.lower() in OPTIMIZER_NAMES:
+            names.append(value.lower())
+        elif module.endswith(".py"):
+            raise BadParameter(f"{value!r} names a file. Name its module, without .py, as in my_rules:Lion.")
+        elif all(word.isidentifier() for word in (*module.split("."), class_name)):
+            names.append(value)
+        else:
+            raise BadParameter(f"{value!r} is none of {', '.join(OPTIMIZER_NAMES)}, and no package.module:Class.")
+    return names
+
+
+def _widths(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r" *[1-9][0-9]{0,8} *(, *[1-9][0-9]{0,8} *)*", text):
+        raise BadParameter(f"{text!r} is not a list of widths above 0, such as 256,128.", param_hint="'--hidden'")
+    return tuple(int(width) for width in text.split(","))
+
+
 def _repeated(flag: str, text: str, default: object = None, **more: Any) -> Any:
     """An option that may be given several times. Its value is None unless it is given at least once."""
     shown = default or ", ".join(map(str, DEFAULTS[flag.lstrip("-").replace("-", "_")]))
@@ -66,8 +95,24 @@ def epochs_option(default: int) -> Any:
 
 
 Models = Annotated[list[ModelName] | None, _repeated("--model", "The model.")]
-LinearModels = Annotated[list[LinearName] | None, _repeated("--model", "The model.")]
+Modules = Annotated[list[ModuleName] | None, _repeated("--model", "The model.")]
 Losses = Annotated[list[LossName] | None, _repeated("--loss", "The linear SVM's loss.")]
+Hidden = Annotated[
+    list[str] | None, _repeated("--hidden", "The MLP's hidden layers, as 256,128.", 256, metavar="WIDTHS")
+]
+Optimizers = Annotated[
+    list[str] | None,
+    _repeated(
+        "--optimizer",
+        f"{', '.join(OPTIMIZER_NAMES)}, or your own as package.module:Class.",
+        metavar="NAME",
+        callback=_optimizer_names,
+    ),
+]
+Seeds = Annotated[
+    list[int] | None,
+    _repeated("--seed", "Decides the order of the rows, and the MLP's first weights.", min=0, max=2**32 - 1),
+]
 Cs = Annotated[list[float] | None, _repeated("-C", "The kernel SVM's C.", callback=_positive)]
 Dtype = Annotated[DtypeName, Option(case_sensitive=False, help="The precision of the data and the weights.")]
 
@@ -77,7 +122,7 @@ class Grid:
     """The settings to combine. The fields are options."""
 
     loss: Losses = None
-    optimizer: Annotated[list[OptimizerName] | None, _repeated("--optimizer", "The optimizer.")] = None
+    optimizer: Optimizers = None
     batch_size: Annotated[
         list[int] | None,
         _repeated("--batch-size", "Rows per step: 1 is stochastic descent, all rows is batch descent.", min=1),
@@ -93,16 +138,17 @@ class Grid:
         list[float] | None,
         _repeated("--weight-decay", "L2 penalty on the weights, never on the bias.", callback=_not_negative),
     ] = None
-    seed: Annotated[list[int] | None, _repeated("--seed", "Decides the order of the rows.", min=0, max=2**32 - 1)] = (
-        None
-    )
+    seed: Seeds = None
+    hidden: Hidden = None
 
     def recipes(
         self, models: Sequence[str] | None, epochs: Sequence[int], C: Sequence[float] | None = None
     ) -> list["Recipe"]:
+        from torchgd.experiments.optimizers import check_usable
         from torchgd.experiments.sweep import grid
 
         settings = vars(self) | {"model": models, "epochs": epochs, "C": C}
+        settings["hidden"] = [_widths(text) for text in self.hidden or ()]
         # A choice becomes a plain string, which a checkpoint or a model file can hold.
         given = {name: [getattr(one, "value", one) for one in values] for name, values in settings.items() if values}
         recipes = grid(DEFAULTS | given)
@@ -110,6 +156,12 @@ class Grid:
             name = option.lstrip("-")
             if name in given and all(getattr(recipe, name) is None for recipe in recipes):
                 raise BadParameter(f"{option} applies only to {owner}.")
+        for optimizer, decay in dict.fromkeys((recipe.optimizer, recipe.weight_decay) for recipe in recipes):
+            if optimizer not in OPTIMIZER_NAMES and decay is not None:
+                try:
+                    check_usable(optimizer, decay)
+                except ValueError as error:
+                    raise BadParameter(str(error), param_hint="'--optimizer'") from error
         return recipes
 
 

@@ -10,16 +10,18 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from torchgd import DivergenceError
-from torchgd.experiments.mnist import Images, Recipe, Record, Result, run
+from torchgd.experiments.mnist import Images, Module, Recipe, Record, Result, run, weights_and_biases
+from torchgd.experiments.optimizers import TWINS
 from torchgd.experiments.sweep import WORDS, mean_and_spread, names, run_all, setting_cells, with_rates
-from torchgd.nn import LinearModel
 from torchgd.report.terminal import Section, note
 from torchgd.training.rates import PER_DECADE
 
 # Whose optimizer, and on which engine. The first is the reference for the others.
 CONTENDERS = (("torch.optim", "autograd"), ("torchgd", "autograd"), ("torchgd", "auto"))
+WITHOUT_TWIN = (("user", "autograd"), ("user", "auto"))  # for an optimizer that the user names by its class
 BUDGETS = (1, 2, 3, 4, 6, 8, 10, 15, 20, 30)  # of epochs
-GOAL_EPOCHS, GOAL_SLACK = 10, 0.02  # the goal is this share above the least objective of any optimizer in that many
+GOAL_EPOCHS = 10
+GOAL_SLACK = 0.02  # the goal is this share above the least objective of any optimizer in GOAL_EPOCHS
 SEEDS = 3  # in a row, when only one is given
 
 
@@ -29,13 +31,14 @@ def compare(recipes: Sequence[Recipe], data: Images, logdir: Path) -> list[list[
     The last one's record gains "to_objective", unless an earlier recipe differs only in its epochs, rate or seed.
     """
     rated = with_rates(recipes, data)
-    contests = [_beside_twin(recipe, name, data, logdir) for recipe, name in zip(rated, names(recipes), strict=True)]
+    contests = [_contest(recipe, name, data, logdir) for recipe, name in zip(rated, names(recipes), strict=True)]
 
     seeds = list(dict.fromkeys(recipe.seed for recipe in recipes))
-    seeds = seeds if len(seeds) > 1 else [seeds[0] + i for i in range(SEEDS)]
+    if len(seeds) == 1:
+        seeds = [seeds[0] + i for i in range(SEEDS)]
     rivals: dict[Recipe, Record] = {}
     for *_, ours in contests:
-        rivals.setdefault(replace(ours.recipe, epochs=None, lr=None, seed=seeds[0]), ours.record)
+        rivals.setdefault(replace(ours.recipe, epochs=GOAL_EPOCHS, lr=None, seed=seeds[0]), ours.record)
     note("Finding each optimizer's best rate, and the epochs that it needs to reach a common objective")
     found = _to_common_objective(with_rates(list(rivals), data), seeds, data)
     for record, needs in zip(rivals.values(), found, strict=True):
@@ -43,10 +46,10 @@ def compare(recipes: Sequence[Recipe], data: Images, logdir: Path) -> list[list[
     return contests
 
 
-def _beside_twin(recipe: Recipe, name: str, data: Images, logdir: Path) -> list[Result]:
+def _contest(recipe: Recipe, name: str, data: Images, logdir: Path) -> list[Result]:
     """Run every contender, and add to each one's record how it stands against the reference."""
     results = []
-    for library, engine in CONTENDERS:
+    for library, engine in CONTENDERS if recipe.optimizer in TWINS else WITHOUT_TWIN:
         twin = library == "torch.optim"
         # An untimed start, so that no contender is charged for loading or compiling code. A few batches do for
         # autograd, but the compiled code depends on the number of rows.
@@ -57,7 +60,7 @@ def _beside_twin(recipe: Recipe, name: str, data: Images, logdir: Path) -> list[
         results.append(run(recipe, f"{name} {library:<11} {start.engine:<8}", data, logdir, twin=twin, engine=engine))
         reference, own = results[0], results[-1]
         own.record.update(library=library, engine=start.engine, max_weight_difference=None, speedup=None)
-        if isinstance(reference.model, LinearModel) and isinstance(own.model, LinearModel):
+        if isinstance(reference.model, Module) and isinstance(own.model, Module):
             gaps = parameters_to_vector(own.model.parameters()) - parameters_to_vector(reference.model.parameters())
             own.record["max_weight_difference"] = gaps.abs().max().item()
             own.record["speedup"] = reference.record["train_seconds"] / own.record["train_seconds"]
@@ -68,7 +71,8 @@ class _Tuner:
     """One optimizer's fits to a model, at any budget of epochs and rate. The rate falls to zero over the budget."""
 
     def __init__(self, recipe: Recipe, data: Images) -> None:
-        self._recipe, self._data = recipe, data
+        self._recipe = recipe
+        self._data = data
         self._objectives: dict[Recipe, float] = {}
         self._best_steps: dict[int, int] = {}  # by budget: the k of the best rate 10^(k/PER_DECADE)
         self._latest_step = round(PER_DECADE * log10(recipe.lr or 1))
@@ -79,8 +83,10 @@ class _Tuner:
         if recipe not in self._objectives:
             try:
                 model, _ = recipe.fit(self._data)
-                assert isinstance(model, LinearModel) and recipe.weight_decay is not None
-                value = float(model.loss(*self._data.train) + recipe.weight_decay / 2 * model.weight.square().sum())
+                assert isinstance(model, Module) and recipe.weight_decay is not None
+                weights, _ = weights_and_biases(model)
+                penalty = recipe.weight_decay / 2 * sum(weight.square().sum() for weight in weights)
+                value = float(model.loss(*self._data.train) + penalty)
             except DivergenceError:
                 value = inf
             self._objectives[recipe] = value
@@ -105,8 +111,15 @@ class _Tuner:
 
     def shortest(self, goal: float, seeds: Sequence[int]) -> list[Recipe | None]:
         """For each seed, the tuned recipe with the fewest epochs that ends at the goal or below."""
-        fits = ((replace(self.tuned(epochs), seed=seed) for epochs in BUDGETS) for seed in seeds)
-        return [next((recipe for recipe in own if self.objective(recipe) <= goal), None) for own in fits]
+
+        def first_to_arrive(seed: int) -> Recipe | None:
+            for epochs in BUDGETS:
+                recipe = replace(self.tuned(epochs), seed=seed)
+                if self.objective(recipe) <= goal:
+                    return recipe
+            return None
+
+        return [first_to_arrive(seed) for seed in seeds]
 
 
 def _to_common_objective(recipes: Sequence[Recipe], seeds: Sequence[int], data: Images) -> list[Record]:
@@ -119,9 +132,11 @@ def _to_common_objective(recipes: Sequence[Recipe], seeds: Sequence[int], data: 
         For each recipe the "goal" and the "seeds", and for each seed the "epochs", "lr" and "seconds", or None.
     """
     tuners = [_Tuner(recipe, data) for recipe in recipes]
-    problems = [(recipe.model, recipe.loss, recipe.weight_decay) for recipe in recipes]
-    least = list(zip(problems, run_all([tuner.least for tuner in tuners], recipes, data), strict=True))
-    goals = [(1 + GOAL_SLACK) * min(value for other, value in least if other == problem) for problem in problems]
+    problems = [(recipe.model, recipe.loss, recipe.hidden, recipe.weight_decay) for recipe in recipes]
+    least = dict.fromkeys(problems, inf)
+    for problem, objective in zip(problems, run_all([tuner.least for tuner in tuners], recipes, data), strict=True):
+        least[problem] = min(least[problem], objective)
+    goals = [(1 + GOAL_SLACK) * least[problem] for problem in problems]
     jobs = [partial(tuner.shortest, goal, seeds) for tuner, goal in zip(tuners, goals, strict=True)]
     return [
         {
@@ -136,16 +151,32 @@ def _to_common_objective(recipes: Sequence[Recipe], seeds: Sequence[int], data: 
 
 
 def tables(contests: Sequence[Sequence[Result]], varied: Sequence[str]) -> Iterator[Section]:
-    """Each of our two contenders against the twin, and then the optimizers against one another."""
-    titles = (
-        "The optimizers alone: ours and torch.optim's, both on the autograd engine",
-        f"The engine's gain: ours on the {contests[0][-1].record['engine']} engine, torch.optim's on autograd",
-    )
-    for place, title in enumerate(titles, 1):
+    """Each contender against its reference, and then the optimizers against one another."""
+
+    def beside_reference(title: str, pairs: Sequence[Sequence[Result]], headings: tuple[str, str]) -> Section:
         rows = [
-            setting_cells(own[0].recipe, varied) | _twin_cells(own[0].record, own[place].record) for own in contests
+            setting_cells(reference.recipe, varied) | _pair_cells(reference.record, other.record, headings)
+            for reference, other in pairs
         ]
-        yield Section(title, rows, WORDS)
+        engines = " or ".join(sorted({other.record["engine"] for _, other in pairs}))
+        return Section(title.format(engines), rows, WORDS)
+
+    with_twin = [contest for contest in contests if len(contest) == len(CONTENDERS)]
+    yield beside_reference(
+        "The optimizers alone: ours and torch.optim's, both on the {} engine",
+        [(twin, on_autograd) for twin, on_autograd, _ in with_twin],
+        ("torch", "ours"),
+    )
+    yield beside_reference(
+        "The engine's gain: ours on the {} engine, torch.optim's on autograd",
+        [(twin, quickest) for twin, _, quickest in with_twin],
+        ("torch", "ours"),
+    )
+    yield beside_reference(
+        "Your optimizers: on autograd, and on the engine that fit picks ({})",
+        [contest for contest in contests if len(contest) == len(WITHOUT_TWIN)],
+        ("autograd", "picked"),
+    )
 
     shown = [name for name in varied if name not in ("epochs", "lr", "seed")]
     found = {ours.recipe: ours.record["to_objective"] for *_, ours in contests if "to_objective" in ours.record}
@@ -155,16 +186,17 @@ def tables(contests: Sequence[Sequence[Result]], varied: Sequence[str]) -> Itera
     yield Section(f"To a common objective, {goal}, over {seeds} seeds", rows, WORDS)
 
 
-def _twin_cells(twin: Record, ours: Record) -> dict[str, str]:
-    if ours["speedup"] is None:
+def _pair_cells(reference: Record, other: Record, headings: tuple[str, str]) -> dict[str, str]:
+    if other["speedup"] is None:
         return {"largest\nweight\ndiff.": "diverged"}
+    first, second = headings
     return {
-        "largest\nweight\ndiff.": f"{ours['max_weight_difference']:.1e}",
-        "test acc.\ntorch": f"{twin['test_accuracy']:.2%}",
-        "test acc.\nours": f"{ours['test_accuracy']:.2%}",
-        "time\ntorch": f"{twin['train_seconds']:.2f}s",
-        "time\nours": f"{ours['train_seconds']:.2f}s",
-        "gain": f"{ours['speedup']:.1f}x",
+        "largest\nweight\ndiff.": f"{other['max_weight_difference']:.1e}",
+        f"test acc.\n{first}": f"{reference['test_accuracy']:.2%}",
+        f"test acc.\n{second}": f"{other['test_accuracy']:.2%}",
+        f"time\n{first}": f"{reference['train_seconds']:.2f}s",
+        f"time\n{second}": f"{other['train_seconds']:.2f}s",
+        "gain": f"{other['speedup']:.1f}x",
     }
 
 

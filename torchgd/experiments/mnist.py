@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from math import ceil
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -13,10 +14,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LinearLR
 
 import torchgd
-from torchgd import optim
 from torchgd.data.mnist import ImageSet
+from torchgd.experiments.optimizers import TWINS, momentum_setting, optimizer_class
 from torchgd.history import History
-from torchgd.nn import Adaline, LinearModel, LinearSVM, SoftmaxRegression
+from torchgd.nn import MLP, Adaline, LinearModel, LinearSVM, SoftmaxRegression
 from torchgd.report import ProgressBar, TensorBoard
 from torchgd.report.progress import Bars
 from torchgd.report.terminal import note
@@ -27,24 +28,15 @@ if TYPE_CHECKING:
     from torchgd.estimators import KernelSVMClassifier
 
 Record: TypeAlias = dict[str, Any]  # one run, as --json prints it
-Trained: TypeAlias = "LinearModel | KernelSVMClassifier"
+Module: TypeAlias = LinearModel | MLP
+Trained: TypeAlias = "Module | KernelSVMClassifier"
 
-MODELS: dict[str, Callable[..., LinearModel]] = {"adaline": Adaline, "svm": LinearSVM, "logistic": SoftmaxRegression}
-OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
-    "sgd": optim.SGD,
-    "sgdm": optim.SGDM,
-    "adagrad": optim.Adagrad,
-    "adam": optim.Adam,
-    "adamw": optim.AdamW,
+LINEAR_MODULES: dict[str, Callable[..., LinearModel]] = {
+    "adaline": Adaline,
+    "svm": LinearSVM,
+    "logistic": SoftmaxRegression,
 }
-TWINS: dict[str, Callable[..., Optimizer]] = {
-    "sgd": torch.optim.SGD,
-    "sgdm": torch.optim.SGD,
-    "adagrad": torch.optim.Adagrad,
-    "adam": torch.optim.Adam,
-    "adamw": torch.optim.AdamW,
-}
-ADAM_BETA_2 = 0.999  # torch's default
+MODELS = (*LINEAR_MODULES, "mlp")  # those that an optimizer trains
 
 
 @dataclass(frozen=True)
@@ -59,7 +51,8 @@ class Images(ImageSet[torch.Tensor]):
         return Prepared(*self.train)
 
     def mean_over_ranks(self, value: float, rows: int) -> float:
-        return fmean(*zip(*self.ranks.gather((value, rows)), strict=True))
+        values, weights = zip(*self.ranks.gather((value, rows)), strict=True)
+        return fmean(values, weights)
 
     @cached_property
     def train_rows(self) -> int:
@@ -94,12 +87,14 @@ def open_data(
 class Recipe:
     """How to train one model. A setting that does not apply to it is None.
 
-    A linear model starts from zero weights, with a rate that falls linearly, and no decay on the bias. The kernel SVM
-    is RBF, and takes only C and the seed.
+    A linear model starts from zero weights, and the MLP from random ones that the seed decides. The rate falls
+    linearly, and no bias decays. The kernel SVM is RBF, and takes only C and the seed.
 
     Attributes:
+        optimizer: a name, or `package.module:Class`.
         lr: the first epoch's; None also until `suggested_lr` has found one.
-        momentum: SGDM's, or Adam's β₁.
+        momentum: SGDM's, or the β₁ of Adam and its relatives.
+        hidden: the widths of the MLP's hidden layers.
     """
 
     model: str
@@ -112,30 +107,36 @@ class Recipe:
     weight_decay: float | None = None
     seed: int = 0
     C: float | None = None
+    hidden: tuple[int, ...] | None = None
 
     @property
-    def is_linear(self) -> bool:
+    def has_optimizer(self) -> bool:
+        """All but the kernel SVM do."""
         return self.model in MODELS
 
-    def new_model(self, data: Images) -> LinearModel:
-        X, options = data.train[0], {"loss": self.loss.replace("-", "_")} if self.loss else {}
-        return MODELS[self.model](X.shape[1], len(data.classes), device=X.device, dtype=X.dtype, **options)
+    def new_model(self, data: Images) -> Module:
+        X = data.train[0]
+        pixels, classes = X.shape[1], len(data.classes)
+        if self.hidden:
+            return _seeded_mlp(pixels, self.hidden, classes, self.seed).to(X.device, X.dtype)
+        options = {"loss": self.loss.replace("-", "_")} if self.loss else {}
+        return LINEAR_MODULES[self.model](pixels, classes, device=X.device, dtype=X.dtype, **options)
 
-    def new_optimizer(self, model: LinearModel, twin: bool = False) -> Optimizer:
-        """Ours, or its twin from torch.optim."""
-        groups = [{"params": [model.weight], "weight_decay": self.weight_decay}, {"params": [model.bias]}]
-        options: dict[str, object] = {"lr": self.lr, "weight_decay": 0.0}
-        if self.optimizer == "sgdm":
-            options["momentum"] = self.momentum
-        elif self.momentum is not None:
-            options["betas"] = (self.momentum, ADAM_BETA_2)
-        return (TWINS if twin else OPTIMIZERS)[self.optimizer](groups, **options)
+    def new_optimizer(self, model: Module, twin: bool = False) -> Optimizer:
+        """The one that the recipe names, or its twin from torch.optim."""
+        weights, biases = weights_and_biases(model)
+        groups = [{"params": weights, "weight_decay": self.weight_decay}, {"params": biases, "weight_decay": 0.0}]
+        kind = TWINS[self.optimizer] if twin else optimizer_class(self.optimizer)
+        return kind(groups, lr=self.lr, **momentum_setting(self.optimizer, self.momentum))
 
     def suggested_lr(self, data: Images) -> float:
-        """The rate that trials on the training set suggest."""
+        """The rate that trials on the training set suggest for a fit of this length."""
+        assert self.epochs and self.batch_size
         model = self.new_model(data)
         optimizer = replace(self, lr=1.0).new_optimizer(model)  # the trials replace the rate
-        return min(data.ranks.gather(torchgd.suggest_lr(model, optimizer, data.prepared, batch_size=self.batch_size)))
+        steps = self.epochs * ceil(len(data.train[1]) / self.batch_size)
+        rate = torchgd.suggest_lr(model, optimizer, data.prepared, batch_size=self.batch_size, steps=steps)
+        return min(data.ranks.gather(rate))
 
     def fit(self, data: Images, *, twin: bool = False, **options: Any) -> tuple[Trained, History]:
         """`options` go to `torchgd.fit`, or to the kernel SVM's constructor."""
@@ -161,6 +162,28 @@ class Recipe:
         return model, history
 
 
+def weights_and_biases(model: Module) -> tuple[list[torch.nn.Parameter], list[torch.nn.Parameter]]:
+    """Of each layer, from the first on."""
+    parameters = list(model.parameters())
+    return parameters[0::2], parameters[1::2]
+
+
+def _seeded_mlp(pixels: int, hidden: tuple[int, ...], classes: int, seed: int) -> MLP:
+    """With `torch.nn.Linear`'s distribution, from a generator of its own: runs side by side share the global one."""
+    model = MLP(pixels, hidden, classes)
+    generator = torch.Generator().manual_seed(seed)
+    for weight, bias in zip(*weights_and_biases(model), strict=True):
+        bound = weight.shape[1] ** -0.5
+        torch.nn.init.uniform_(weight, -bound, bound, generator)
+        torch.nn.init.uniform_(bias, -bound, bound, generator)
+    return model
+
+
+def setting_text(value: object) -> str:
+    """A setting as its option is written."""
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
 class Result(NamedTuple):
     """One run. If it diverged there is no model, and the record says why under "diverged"."""
 
@@ -171,22 +194,26 @@ class Result(NamedTuple):
 
 
 def accuracy(model: Trained, X: torch.Tensor, y: torch.Tensor) -> float:
-    return model.accuracy(X, y) if isinstance(model, LinearModel) else float(model.score(X, y.cpu()))
+    return model.accuracy(X, y) if isinstance(model, Module) else float(model.score(X, y.cpu()))
 
 
 def run(recipe: Recipe, label: str, data: Images, logdir: Path, bars: Bars | None = None, **options: Any) -> Result:
     """Fit and score one model, with a progress bar and a TensorBoard run. `options` go to `Recipe.fit`."""
     X, y = data.train
-    hparams = {"loss": recipe.loss or "", "momentum": recipe.momentum or 0.0}
+    hparams = {
+        "loss": recipe.loss or "",
+        "hidden": setting_text(recipe.hidden or ()),
+        "momentum": recipe.momentum or 0.0,
+    }
     board = TensorBoard(
         logdir,
         "-".join([data.name, *label.split()]),
         test=data.test,
-        image_shape=data.image_shape if recipe.is_linear else None,
+        image_shape=data.image_shape if recipe.has_optimizer else None,
         classes=data.classes,
         dataset=data.name,
         seed=recipe.seed,
-        hparams=hparams if recipe.is_linear else {"loss": "hinge", "C": recipe.C},
+        hparams=hparams if recipe.has_optimizer else {"loss": "hinge", "C": recipe.C},
     )
     record: Record = {"dataset": data.name, **asdict(recipe), "device": X.device.type}
     record |= {"train_rows": data.train_rows, "test_rows": len(data.test[1])}
@@ -202,7 +229,7 @@ def run(recipe: Recipe, label: str, data: Images, logdir: Path, bars: Bars | Non
         record["train_accuracy"] = data.mean_over_ranks(accuracy(model, X, y), len(y))
         record["test_accuracy"] = accuracy(model, *data.test)
         record["train_seconds"] = history.seconds[-1]
-        if isinstance(model, LinearModel):
+        if isinstance(model, Module):
             record["engine"] = history.engine
         else:
             record["train_loss"] /= model.C * len(y)  # the history holds the objective, C·Σ loss + ½‖w‖²

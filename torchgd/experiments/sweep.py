@@ -12,17 +12,17 @@ import torch
 
 import torchgd
 from torchgd.backends.cuda.streams import on_own_stream
-from torchgd.experiments.mnist import MODELS, Images, Recipe, Result, accuracy, run
+from torchgd.experiments.mnist import LINEAR_MODULES, MODELS, Images, Recipe, Result, accuracy, run, setting_text
+from torchgd.experiments.optimizers import WITH_MOMENTUM
 from torchgd.report.progress import Bars
 from torchgd.report.terminal import Section, note
 from torchgd.runtime import devices
 from torchgd.runtime.parallel import thread_count
 from torchgd.training.sweeps import side_by_side
 
-SETTINGS = ("loss", "C", "epochs", "batch_size", "lr", "momentum", "weight_decay", "seed")
+SETTINGS = ("loss", "hidden", "C", "epochs", "batch_size", "lr", "momentum", "weight_decay", "seed")
 HEADINGS = {"batch_size": "batch", "weight_decay": "decay", "lr": "rate"}  # in tables, for those with a shorter name
 WORDS = ("model", "optimizer", "loss")  # the columns that hold no numbers
-WITH_MOMENTUM = ("sgdm", "adam", "adamw")
 HELD_OUT = 1 / 6  # of the training rows: for MNIST the customary 10,000
 MOST_RUNS = 10_000
 ROWS_PER_THREAD = 32  # a step gains from another thread only if each gets about this many rows of the batch
@@ -32,7 +32,13 @@ T = TypeVar("T")
 def _applies(setting: str, model: str, optimizer: str) -> bool:
     if model not in MODELS:
         return setting in ("C", "seed")
-    return {"C": False, "loss": model == "svm", "momentum": optimizer in WITH_MOMENTUM}.get(setting, True)
+    if setting == "loss":
+        return model == "svm"
+    if setting == "hidden":
+        return model == "mlp"
+    if setting == "momentum":
+        return optimizer in WITH_MOMENTUM
+    return setting != "C"
 
 
 def grid(values: Mapping[str, Sequence[Any]]) -> list[Recipe]:
@@ -60,44 +66,64 @@ def varied(recipes: Sequence[Recipe]) -> list[str]:
 
 def names(recipes: Sequence[Recipe]) -> list[str]:
     """Each run's model and optimizer, and the settings in which the runs differ, aligned in columns."""
-    settings, rows = varied(recipes), []
+    settings = varied(recipes)
+    rows = []
     for recipe in recipes:
-        own = [f"{name}={value}" if (value := getattr(recipe, name)) is not None else "" for name in settings]
-        rows.append([recipe.model, recipe.optimizer if recipe.is_linear else "", *own])
+        row = [recipe.model, recipe.optimizer if recipe.has_optimizer else ""]
+        for name in settings:
+            value = getattr(recipe, name)
+            row.append("" if value is None else f"{name}={setting_text(value)}")
+        rows.append(row)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [" ".join(map(str.ljust, row, widths)) for row in rows]
 
 
 def gradient_reports(recipes: Iterable[Recipe], data: Images) -> dict[str, torchgd.GradientReport]:
-    """The gradient check of each linear model and loss, by name."""
-    kinds = {own.model if own.loss in (None, "hinge") else f"{own.model}, {own.loss}": own for own in recipes}
-    return {name: torchgd.gradcheck(own.new_model(data), *data.train) for name, own in kinds.items() if own.is_linear}
+    """The gradient check of each model that an optimizer trains, once for each loss or shape, by name."""
+    reports = {}
+    for recipe in recipes:
+        name = recipe.model
+        if recipe.hidden:
+            name += f", hidden {setting_text(recipe.hidden)}"
+        elif recipe.loss not in (None, "hinge"):
+            name += f", {recipe.loss}"
+        if recipe.has_optimizer and name not in reports:
+            reports[name] = torchgd.gradcheck(recipe.new_model(data), *data.train)
+    return reports
 
 
 def saving_on_cuda(recipes: Sequence[Recipe], shape: Sequence[int], classes: int = 10) -> float:
-    """The seconds that CUDA is expected to save on images of this shape, beside runs that share the CPU's threads."""
+    """The seconds that CUDA is expected to save on images of this shape, beside runs that share the CPU's threads.
+
+    Only the kernel SVM, and linear models in batches of several rows, are known to gain.
+    """
     rows, pixels = shape
-    epochs = [own.epochs * (own.batch_size != 1) for own in recipes if own.epochs]  # single rows gain none
-    at_once = min(len(epochs), thread_count(), 3)  # more gain little, since their reports share one interpreter
-    linear = devices.EPOCHS.saving(sum(epochs) * rows * pixels * classes / at_once) if epochs else 0
-    return linear + (len(recipes) - len(epochs)) * devices.KERNEL_SOLVER.saving(rows * rows * pixels)
+    kernel_runs = sum(not recipe.has_optimizer for recipe in recipes)
+    saving = kernel_runs * devices.KERNEL_SOLVER.saving(rows * rows * pixels)
+    linear = [recipe for recipe in recipes if recipe.model in LINEAR_MODULES]
+    if linear:
+        epochs = sum(recipe.epochs or 0 for recipe in linear if recipe.batch_size != 1)
+        at_once = min(len(linear), thread_count(), 3)  # more gain little, since their reports share one interpreter
+        saving += devices.EPOCHS.saving(epochs * rows * pixels * classes / at_once)
+    return saving
 
 
 def run_all(jobs: Sequence[Callable[[], T]], recipes: Sequence[Recipe], data: Images) -> list[T]:
-    """Each recipe's job. Linear ones go side by side, a thread each, unless one at a time keeps more threads busy."""
-    linear = [place for place, recipe in enumerate(recipes) if recipe.is_linear]
+    """Each recipe's job. Descents go side by side, a thread each, unless one at a time keeps more threads busy."""
+    descents = [place for place, recipe in enumerate(recipes) if recipe.has_optimizer]
     useful_threads = max((recipe.batch_size or 0 for recipe in recipes), default=0) // ROWS_PER_THREAD
     results: dict[int, T] = {}
-    device = data.train[0].device
-    if data.ranks.size == 1 and len(linear) >= max(2, min(thread_count(), useful_threads)):
-        results = dict(zip(linear, side_by_side([on_own_stream(jobs[place], device) for place in linear]), strict=True))
+    if data.ranks.size == 1 and len(descents) >= max(2, min(thread_count(), useful_threads)):
+        device = data.train[0].device
+        together = side_by_side([on_own_stream(jobs[place], device) for place in descents])
+        results = dict(zip(descents, together, strict=True))
     return [results[place] if place in results else job() for place, job in enumerate(jobs)]
 
 
 def with_rates(recipes: Sequence[Recipe], data: Images) -> list[Recipe]:
-    """The recipes, each linear one with a rate. Those that differ only in their seed or epochs share one search."""
-    keys = [replace(recipe, seed=0, epochs=None) for recipe in recipes]
-    searches = [key for key in dict.fromkeys(keys) if key.is_linear and key.lr is None]
+    """The recipes, with a rate for each optimizer. Those that differ only in their seed share one search."""
+    keys = [replace(recipe, seed=0) for recipe in recipes]
+    searches = [key for key in dict.fromkeys(keys) if key.has_optimizer and key.lr is None]
     found = run_all([partial(search.suggested_lr, data) for search in searches], searches, data)
     rates = dict(zip(searches, found, strict=True))
     return [replace(recipe, lr=rates.get(key, recipe.lr)) for recipe, key in zip(recipes, keys, strict=True)]
@@ -113,11 +139,13 @@ def sweep(
         note(f"{name}: the gradient check passed")
 
     def job(recipe: Recipe, label: str) -> Result:
-        file = checkpoints and checkpoints / f"{'-'.join(label.split())}.safetensors"
-        options = {"checkpoint": file, "resume": resume} if file else {}
-        return run(recipe, label, data, logdir, bars, **options)
+        if checkpoints is None:
+            return run(recipe, label, data, logdir, bars)
+        stem = "-".join(label.split()).replace(":", ".")  # Windows allows no colon
+        return run(recipe, label, data, logdir, bars, checkpoint=checkpoints / f"{stem}.safetensors", resume=resume)
 
-    labels, recipes = names(recipes), with_rates(recipes, data)
+    labels = names(recipes)
+    recipes = with_rates(recipes, data)
     with Bars(disable=data.ranks.rank > 0) as bars:
         return run_all([partial(job, *pair) for pair in zip(recipes, labels, strict=True)], recipes, data)
 
@@ -152,10 +180,11 @@ def best(results: Sequence[Result], data: Images) -> Result | None:
 
     def score(result: Result) -> None:
         try:
-            own = data.mean_over_ranks(accuracy(result.recipe.fit(rest)[0], X[held], y[held]), count)
+            model, _ = result.recipe.fit(rest)
         except torchgd.DivergenceError:
-            own = 0.0
-        result.record["held_out_accuracy"] = own
+            result.record["held_out_accuracy"] = 0.0
+        else:
+            result.record["held_out_accuracy"] = data.mean_over_ranks(accuracy(model, X[held], y[held]), count)
 
     rivals = list(itertools.chain(*groups))
     note(f"Choosing the model to save, on {count * data.ranks.size:,} rows held out of the training set")
@@ -178,17 +207,21 @@ def setting_cells(recipe: Recipe, shown: Iterable[str]) -> dict[str, str]:
     cells = {}
     for name in ("model", "optimizer", *shown):
         value = getattr(recipe, name)
-        cells[HEADINGS.get(name, name)] = (
-            "" if value is None else format(value, "g" if isinstance(value, float) else "")
-        )
+        heading = HEADINGS.get(name, name)
+        if value is None:
+            cells[heading] = ""
+        else:
+            cells[heading] = f"{value:g}" if isinstance(value, float) else setting_text(value)
     return cells
 
 
 def table(results: Sequence[Result], varied: Sequence[str]) -> Section:
     """A row for each setting, with the means over its seeds. With every spread, it would not fit a terminal."""
-    rows, groups = [], _by_settings(results)
+    groups = _by_settings(results)
+    shown = [name for name in varied if name not in ("lr", "seed")] + ["lr"]
+    rows = []
     for group in groups:
-        row = setting_cells(group[0].recipe, [*(name for name in varied if name not in ("lr", "seed")), "lr"])
+        row = setting_cells(group[0].recipe, shown)
         if diverged := sum(result.model is None for result in group):
             row["train loss"] = "diverged" if diverged == len(group) else f"{diverged} of {len(group)} diverged"
         else:
@@ -201,9 +234,9 @@ def table(results: Sequence[Result], varied: Sequence[str]) -> Section:
         rows.append(row)
 
     title = results[0].record["dataset"]
-    if linear := next((result.record for result in results if result.recipe.is_linear), None):
+    if descent := next((result.record for result in results if result.recipe.has_optimizer), None):
         fixed = [name for name in ("epochs", "batch_size") if name not in varied]
-        title += "".join(f", {name.replace('_', ' ')}: {linear[name]}" for name in fixed)
+        title += "".join(f", {name.replace('_', ' ')}: {descent[name]}" for name in fixed)
     if "seed" in varied:
         title += f"; mean ± standard deviation over {len(groups[0])} seeds"
     return Section(title, rows, WORDS)

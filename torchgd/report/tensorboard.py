@@ -22,6 +22,7 @@ SAMPLE_ROWS = 2048  # a pass over all rows would cost as much as a fused epoch
 SNAPSHOTS = 10  # of the weights in a run, as many as TensorBoard keeps of an image by default
 STEP_POINTS = 200  # on the curve of the loss by step
 LONGEST_NAME = 50  # of a class in a picture
+MOST_UNITS = 50  # of a hidden layer, in the picture of its weights
 MOST_CLASSES = 1000  # in a confusion matrix
 
 
@@ -39,7 +40,8 @@ class TensorBoard(Callback):
         logdir: the folder to give to `tensorboard --logdir`.
         name: how the run's folder begins; by default the model's and the optimizer's class.
         test: (X, y) to chart as the fit runs. Unlike `fit`'s validation data, no stopping rule can see it.
-        image_shape: the height and width that a row of X unfolds to, to draw each class's weights.
+        image_shape: the height and width that a row of X unfolds to, to draw each class's weights, or those of an
+            MLP's first hidden units.
         classes: the name of each class, for the pictures.
         dataset, seed: for the table of hyperparameters, whose other columns are read from the fit. So is the seed,
             unless it is given.
@@ -61,8 +63,13 @@ class TensorBoard(Callback):
         seed: int | None = None,
         hparams: Mapping[str, object] | None = None,
     ) -> None:
-        self.logdir, self.name, self.test = Path(logdir).expanduser(), name, test
-        self.image_shape, self.classes, self.dataset, self.seed = image_shape, classes, dataset, seed
+        self.logdir = Path(logdir).expanduser()
+        self.name = name
+        self.test = test
+        self.image_shape = image_shape
+        self.classes = classes
+        self.dataset = dataset
+        self.seed = seed
         self.hparams = dict(hparams or {})
         self.folder: Path | None = None
 
@@ -70,7 +77,9 @@ class TensorBoard(Callback):
         self._open(run, None)
 
     def state(self) -> Any:
-        return self.folder and {"folder": self.folder.name, "sizes": file_sizes(self.folder)}
+        if self.folder is None:
+            return None
+        return {"folder": self.folder.name, "sizes": file_sizes(self.folder)}
 
     def on_resume(self, run: Run, state: Any) -> None:
         """Go on in the same folder, without what was logged after the checkpoint: it is about to be logged again."""
@@ -81,7 +90,8 @@ class TensorBoard(Callback):
         self._open(run, folder)
 
     def _open(self, run: Run, resumed: Path | None) -> None:
-        self._measures, self.folder = run.measures, None
+        self._measures = run.measures
+        self.folder = None
         self._names, key = self._checked_names(self._measures.shape)
         if run.rank:
             return
@@ -166,8 +176,13 @@ class TensorBoard(Callback):
         if self.image_shape is not None:
             from torchgd.report.images import weights_image
 
-            weights = arrays["weight"].reshape(-1, *self.image_shape)
-            names = self._names[-len(weights) :]  # one output speaks for the second class
+            if "weight" in arrays:
+                weights = arrays["weight"]
+                names = self._names[-len(weights) :]  # one output speaks for the second class
+            else:
+                weights = next(iter(arrays.values()))[:MOST_UNITS]  # an MLP's first layer
+                names = [f"unit {number}" for number in range(len(weights))]
+            weights = weights.reshape(-1, *self.image_shape)
             self._log.image("images/weights", weights_image(weights, names), run.history.epochs)
 
     def _log_confusion(self, run: Run) -> None:
@@ -184,7 +199,9 @@ class TensorBoard(Callback):
     def _checked_names(self, shape: tuple[int, int] | None) -> tuple[list[str], str]:
         """The class names to draw, and a key to them. Settings that do not fit the model fail here, not later."""
         if self.image_shape and not (shape and shape[1] == prod(self.image_shape)):
-            raise ValueError(f"image_shape={self.image_shape} needs a linear model with one input for each pixel")
+            raise ValueError(
+                f"image_shape={self.image_shape} needs a linear model or an MLP, with one input for each pixel"
+            )
         if shape is None:
             return [], ""
         plain = ("-1", "+1") if shape[0] == 1 else range(shape[0])
@@ -199,9 +216,11 @@ class TensorBoard(Callback):
 
     def _hyperparameters(self, run: Run) -> dict[str, str | float]:
         """The same keys, of the same types, for every run: TensorBoard makes one table of all runs."""
-        group, optimizer = {}, run.history.engine  # all that is known of a solver without an optimizer
+        group = {}
+        optimizer = run.history.engine  # all that is known of a solver without an optimizer
         if run.optimizer is not None:
-            group, kind = run.optimizer.param_groups[0], type(run.optimizer)
+            group = run.optimizer.param_groups[0]
+            kind = type(run.optimizer)
             optimizer = ("torch." if kind.__module__.startswith("torch.") else "") + kind.__name__
         own = {str(key): value if isinstance(value, int | float) else str(value) for key, value in self.hparams.items()}
         seed = run.seed if self.seed is None else self.seed
@@ -233,7 +252,8 @@ class TensorBoard(Callback):
         if hasattr(self, "_log") and self._log.failed:
             return
         log = EventLog(self.logdir, self.name or "summary", self.folder, SUMMARY)
-        self.folder, text = log.folder, io.StringIO()
+        self.folder = log.folder
+        text = io.StringIO()
         print_tables(sections, Console(file=text, width=120, color_system=None, force_jupyter=False))
         log.scalars({f"{name}/held_out": value for name, value in scores.items()}, 0)
         # Indented, it is a block of code, in which Markdown and HTML stay text.

@@ -3,6 +3,7 @@
 import warnings
 from copy import deepcopy
 from math import ceil, floor, inf, isfinite, log10
+from operator import index
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ def suggest_lr(
     reduction: str = "mean",
     sample_weight: Data = None,
     seed: int = 0,
+    steps: int | None = None,
 ) -> float:
     """The rate at which a short trial on a sample of the rows ends with the lowest training loss.
 
@@ -55,6 +57,8 @@ def suggest_lr(
         model, optimizer, X, y, batch_size, loss, reduction, sample_weight: as they will be for `fit`. Of chunks or
             shards the trials see only the first.
         seed: of the sample.
+        steps: how many the fit will take in all. No trial is then longer. Give it for a short fit, which has no time to
+            recover from first steps that overshoot.
 
     Example:
         >>> from torchgd.nn import Adaline
@@ -63,8 +67,10 @@ def suggest_lr(
         >>> suggest_lr(model, SGD(model.parameters()), [[100.0], [300.0]], [1.0, 3.0]) < 2 / 50000
         True
     """
+    if steps is not None and index(steps) < 1:
+        raise ValueError(f"steps must be at least 1, or None, not {steps}.")
     task = sample_task(Criterion(model, loss, reduction), optimizer, X, y, batch_size, sample_weight)
-    rate, trials = search_rate(task, seed)
+    rate, trials = search_rate(task, seed, steps=steps)
     if is_plain_hinge(model) and rate in trials.collapsed:
         warnings.warn(
             "No rate was found that keeps the weights from collapsing: under the hinge loss, with each class against "
@@ -100,16 +106,20 @@ class Trials:
 
     Args:
         stretch: a factor on the number of their steps, and on the most rows that they take.
+        fit_steps: the length of the fit that they stand for, if it is known. They are never longer.
 
     Attributes:
+        steps: in each trial.
         collapsed: the rates whose trials ended with a model that rejects every class.
     """
 
-    def __init__(self, task: Task, seed: int, stretch: int) -> None:
+    def __init__(self, task: Task, seed: int, stretch: int, fit_steps: int | None) -> None:
         compiled = task.rows.X.is_cpu and may_fuse(task)
         weights = sum(p.numel() for p in task.model.parameters())
         most_steps = max(MOST_STEPS, FUSED_UPDATES // weights) if compiled else MOST_STEPS
         self.steps = stretch * min(max(TRIAL_ROWS // task.batch_size, FEWEST_STEPS), most_steps)
+        if fit_steps:
+            self.steps = min(self.steps, fit_steps)
         # A smaller batch stands in for a huge one. Under "sum" that would change the gradient's scale.
         batch_size = min(task.batch_size, TRIAL_ROWS) if task.criterion.mean else task.batch_size
         batches = max(1, min(self.steps, stretch * TRIAL_ROWS // batch_size))
@@ -119,7 +129,10 @@ class Trials:
         model, optimizer = _copies(task.model, task.optimizer)
         criterion = Criterion(model, task.criterion.function, task.criterion.reduction)
         self._engine = Engine(Task(criterion, optimizer, rows, batch_size, 10 * epochs, task.engine, task.clip_norm))
-        self._batches, self._start = cut(len(rows), batch_size, epochs), Snapshot(model, optimizer)
+        self._batches = cut(len(rows), batch_size, epochs)
+        if fit_steps:
+            self._batches = self._batches.part(0, fit_steps)
+        self._start = Snapshot(model, optimizer)
         rates = [float(group["lr"]) for group in optimizer.param_groups]
         self._ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
         self._losses: dict[float, float] = {}
@@ -147,21 +160,23 @@ class Trials:
             last = criterion.loss_on(rows, batch_size) if finite else inf
         # The last weights alone could be a lucky point of a wide orbit, so the last quarter's batches count as much.
         scale = 1 if criterion.mean else len(rows) / batch_size
-        loss = (last + scale * sum(running[-self.steps // 4 :].tolist()) / (self.steps // 4)) / 2
+        quarter = ceil(self.steps / 4)
+        loss = (last + scale * sum(running[-quarter:].tolist()) / quarter) / 2
         sign = -1 if optimizer.param_groups[0].get("maximize") else 1
         return sign * loss if isfinite(loss) else inf
 
 
-def search_rate(task: Task, seed: int = 0, below: float = inf) -> tuple[float, Trials]:
-    """The best rate under half of `below`, and the trials that chose it."""
+def search_rate(task: Task, seed: int = 0, below: float = inf, steps: int | None = None) -> tuple[float, Trials]:
+    """The best rate under half of `below` for a fit of so many steps, and the trials that chose it."""
     if "lr" not in task.optimizer.param_groups[0]:
         raise ValueError(f"{type(task.optimizer).__name__} has no learning rate.")
-    own, trials = float(task.optimizer.param_groups[0]["lr"]), Trials(task, seed, stretch=1)
+    own = float(task.optimizer.param_groups[0]["lr"])
+    trials = Trials(task, seed, stretch=1, fit_steps=steps)
     rate = _best_rate(trials, own, below)
-    if rate in trials.collapsed:
+    if rate in trials.collapsed and trials.steps != steps:
         longest = ceil(LONGEST_EPOCHS * len(task.rows) / (trials.steps * task.batch_size))
         for stretch in sorted({min(stretch, longest) for stretch in STRETCHES} - {1}):
-            longer = Trials(task, seed, stretch)
+            longer = Trials(task, seed, stretch, fit_steps=steps)
             better = _best_rate(longer, own, below)
             # Where no rate gets further than to reject every class, longer trials only favour ever lower ones.
             if better >= rate and better not in longer.collapsed:
