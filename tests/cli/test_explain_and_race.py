@@ -64,7 +64,7 @@ def test_numbers_get_labelled_pictures_and_no_svm(cli, shop, monkeypatch):
 def test_the_race_on_the_worked_example(cli):
     result = cli("race --tol 1e-4 --seconds 60 --json").json()
     methods = {record["method"]: record for record in result["methods"]}
-    assert len(methods) == 12
+    assert len(methods) == 13 and "Adam" in methods
     assert methods.pop("grid search")["loss"] == approx(0.3456478371758288, abs=1e-15)
     for name in ("normal equations", "Newton's method"):
         assert (methods[name]["loss"], methods[name]["evaluations"]) == (approx(0.3445945946, abs=1e-10), 1)

@@ -80,6 +80,11 @@ def test_the_json_is_that_of_the_documented_recipe(cli):
     assert "accuracy/validation" not in events.Tags()["scalars"]
 
 
+def test_three_steps_get_a_rate_that_lowers_the_loss(cli):
+    (record,) = cli("mnist --model svm --optimizer sgd --batch-size 10000 --epochs 3 --json").json()
+    assert record["train_loss"] < 3  # from 10
+
+
 def test_a_seed_repeats_a_run_in_a_new_folder(cli):
     first, again, other = (cli(ONE_RUN, "--json", "--seed", seed).json()[0] for seed in (1, 1, 2))
     assert first["train_loss"] == again["train_loss"] != other["train_loss"]

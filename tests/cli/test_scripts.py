@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from torchgd.cli import COMMANDS
+
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 NAMES = ["train_mnist.py", "compare_optimizers.py", "check_gradients.py"]
 
@@ -56,3 +58,10 @@ sys.argv[1:] = ["--help"]
 main()
 """
     assert python("-c", program).stdout.endswith("found pandas\n")
+
+
+def test_the_help_lists_each_command_under_its_reader(cli):
+    sections = [part for part in cli("--help").out.split("\n\n") if part.startswith("If you")]
+    listed = [re.findall(r"^  (\S+)", section, re.MULTILINE) for section in sections]
+    assert [names[0] for names in listed] == ["mnist", "explain", "train"]
+    assert [name for names in listed for name in names] == list(COMMANDS)

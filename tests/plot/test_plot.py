@@ -10,8 +10,14 @@ from PIL import Image
 from pytest import approx
 
 from torchgd import History, fit, plot
-from torchgd.estimators import AdalineClassifier, KernelSVMClassifier, LinearRegressor, LinearSVMClassifier
-from torchgd.nn import Adaline, LinearSVM
+from torchgd.estimators import (
+    AdalineClassifier,
+    KernelSVMClassifier,
+    LinearRegressor,
+    LinearSVMClassifier,
+    LogisticRegression,
+)
+from torchgd.nn import Adaline, LinearSVM, SoftmaxRegression
 from torchgd.optim import SGD
 from torchgd.plot.fonts import choose_fonts
 
@@ -55,6 +61,32 @@ def test_the_errors_reach_from_each_row_to_the_line():
     assert ends[:, 0] == approx(Y)
     assert np.square(np.diff(ends)).sum() / 2 == approx(0.3445945946)
     assert len(drawn(panel, "class +1: yes").get_offsets()) == 3
+
+
+def with_line(module):
+    module.load_state_dict({"weight": torch.tensor([[0.25]]), "bias": torch.tensor([-1.0])})
+    return module
+
+
+def error_lengths(model):
+    (panel,) = plot.activation(model, X, Y).axes
+    return np.abs(np.diff(np.array(drawn(panel, "errors").get_segments())[:, :, 1])).ravel()
+
+
+def test_the_errors_are_those_of_the_models_own_loss():
+    for model in (with_line(SoftmaxRegression(1)), LogisticRegression().fit(X, Y)):
+        of_the_wrong_class = np.asarray(model.predict_proba(X))[np.arange(5), (Y < 0).astype(int)]
+        assert error_lengths(model) == approx(2 * of_the_wrong_class, abs=1e-6)
+    assert error_lengths(with_line(LinearSVM(1))) == approx([0.25, 0.5, 0.5, 0, 0])
+    machine = LinearSVMClassifier().fit(X, Y)
+    assert error_lengths(machine) == approx(np.maximum(0, 1 - Y * machine.decision_function(X)))
+
+
+def test_of_more_than_two_paths_each_has_a_panel_and_a_colour_of_its_own(descent):
+    model, X, y, trace = descent
+    panels = plot.loss_contours(model, X, y, dict.fromkeys("abc", trace)).axes[:3]
+    assert [panel.get_legend_handles_labels()[1] for panel in panels] == [[name, "start", "minimum"] for name in "abc"]
+    assert len({panel.lines[0].get_color() for panel in panels}) == 3
 
 
 def test_regression_has_no_threshold():

@@ -109,3 +109,16 @@ def test_a_wrong_backward_pass_fails(blobs, monkeypatch):
 def test_a_network_without_a_closed_form_is_refused_with_the_reason(blobs):
     with pytest.raises(ValueError, match="Dropout"):
         gradcheck(network(nn.Dropout), *blobs, loss=F.cross_entropy)
+
+
+def test_the_report_leads_with_one_weight_and_with_a_wrong_one_if_there_is_one():
+    class WrongBias(SoftmaxRegression):
+        def gradient(self, X, y):
+            weight, bias = super().gradient(X, y)
+            return weight, bias + torch.tensor([0, 0, 0.5])
+
+    X, y = torch.randn(20, 2), torch.arange(20) % 3
+    right, wrong = (gradcheck(kind(2, 3), X, y) for kind in (SoftmaxRegression, WrongBias))
+    assert right.example.by_formula == pytest.approx(right.example.by_differences, rel=1e-6)
+    assert wrong.example.by_formula - wrong.example.by_differences == pytest.approx(0.5)
+    assert re.match(r".*FAILED\n.*bias\[2\].*\n +by the formula .*\n +by differences ", str(wrong))

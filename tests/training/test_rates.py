@@ -1,4 +1,5 @@
 import os
+import warnings
 from copy import deepcopy
 
 import pytest
@@ -74,6 +75,24 @@ def test_one_long_row_does_not_make_the_suggestion_diverge():
 def test_batch_descent_stays_below_two_over_l(example):
     model, X, y = example
     assert 0.002 < suggest_lr(model, SGD(model.parameters()), X, y, None, reduction="sum") < 0.0095886
+
+
+@pytest.mark.parametrize("steps", [1, 3, 6])
+def test_a_short_fit_gets_a_rate_for_its_length(steps):
+    X, y = map(torch.tensor, datasets.load_digits(return_X_y=True))
+    X = X.float() / 16
+
+    def final_loss(lr):
+        model = LinearSVM(64, 10)
+        fit(model, SGD(model.parameters(), lr), X, y, steps, None)
+        return model.loss(X, y).item()
+
+    model = LinearSVM(64, 10)
+    with warnings.catch_warnings(action="ignore", category=CollapsedWeightsWarning):
+        short, long = (suggest_lr(model, SGD(model.parameters()), X, y, None, steps=n) for n in (steps, None))
+        assert final_loss(short) < min(final_loss(long), final_loss(short * 10), final_loss(short / 10))
+    with pytest.raises(ValueError, match="steps must be at least 1"):
+        suggest_lr(model, SGD(model.parameters()), X, y, steps=0)
 
 
 def test_nothing_changes(blobs, network):

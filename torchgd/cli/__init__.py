@@ -6,27 +6,50 @@ import io
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
+from typing import TYPE_CHECKING
 
 import typer
+from typer.core import TyperGroup
 
 from torchgd.cli import explain_and_race, export, mnist, train, use_model
 from torchgd.tables.messages import OptionError
 from torchgd.tables.train.limits import spare_address_space
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "train": train.train,
-    "predict": use_model.predict,
-    "evaluate": use_model.evaluate,
-    "inspect": use_model.inspect,
-    "export": export.export,
-    "compare": train.compare,
-    "mnist": mnist.mnist,
-    "compare-optimizers": mnist.compare_optimizers,
-    "gradcheck": mnist.gradcheck,
-    "explain": explain_and_race.explain,
-    "race": explain_and_race.race,
+if TYPE_CHECKING:
+    from typer._click import Context, HelpFormatter
+
+BY_READER: dict[str, dict[str, Callable[..., None]]] = {  # as --help lists the commands
+    "If you train in PyTorch": {
+        "mnist": mnist.mnist,
+        "compare-optimizers": mnist.compare_optimizers,
+        "gradcheck": mnist.gradcheck,
+    },
+    "If you are learning how descent works": {
+        "explain": explain_and_race.explain,
+        "race": explain_and_race.race,
+    },
+    "If you have a file": {
+        "train": train.train,
+        "compare": train.compare,
+        "predict": use_model.predict,
+        "evaluate": use_model.evaluate,
+        "inspect": use_model.inspect,
+        "export": export.export,
+    },
 }
+COMMANDS = {name: command for commands in BY_READER.values() for name, command in commands.items()}
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
+
+
+class _GroupedByReader(TyperGroup):
+    """Typer groups commands only in its Rich help, which is slow to import."""
+
+    def format_commands(self, ctx: "Context", formatter: "HelpFormatter") -> None:
+        width = max(map(len, COMMANDS))
+        for reader, names in BY_READER.items():
+            rows = [(name.ljust(width), self.commands[name].get_short_help_str(limit=sys.maxsize)) for name in names]
+            with formatter.section(reader):
+                formatter.write_dl(rows)
 
 
 class _WithoutPandas:
@@ -60,6 +83,8 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
             sys.stdout.reconfigure(errors="backslashreplace")
     app = typer.Typer(
         help="Gradient descent on PyTorch, written from the formulas and compiled.",
+        epilog="If you use scikit-learn, you need no command: import from torchgd.estimators.",
+        cls=_GroupedByReader,
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,

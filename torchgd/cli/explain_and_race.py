@@ -101,7 +101,8 @@ def explain(
     with Notes().on_warnings():
         for file in explain(lessons, folder):
             print(printable(str(file)), flush=True)
-    note(f"Open {file} in a browser." + f" TensorBoard's log is in {folder.log.folder}" * bool(folder.log.folder))
+    log = f" TensorBoard's log is in {folder.log.folder}" if folder.log.folder else ""
+    note(f"Open {file} in a browser.{log}")
 
 
 @file_options.grouped(source=Source, columns=file_options.columns, reading=file_options.reading)
@@ -125,7 +126,8 @@ def race(
     from torchgd.report.terminal import note, show
 
     problem = source.problems(reading, columns)[0]
-    race, records = Race(problem, tol, seconds, seed), []
+    race = Race(problem, tol, seconds, seed)
+    records = []
     for record in race.results():
         records.append(record)
         if "left_out" in record:

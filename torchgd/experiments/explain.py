@@ -16,14 +16,17 @@ from torch.optim import Optimizer
 from torchgd import DivergenceError, History, estimators, fit, plot
 from torchgd.experiments.problem import START, Problem
 from torchgd.nn import Adaline
-from torchgd.optim import SGD, SGDM, Adagrad
+from torchgd.optim import SGD, SGDM, Adagrad, Adam
 from torchgd.plot.files import PictureFolder, data_url
 from torchgd.plot.style import batches
 from torchgd.training.surface import point_of
 
-PATH_POINTS, MOST_POINTS = 1000, 100_000  # on a path, by default and at most
-CURVE_EPOCHS, SLICE_EPOCHS = 60, 12
+PATH_POINTS = 1000  # on a path, by default
+MOST_POINTS = 100_000
+CURVE_EPOCHS = 60
+SLICE_EPOCHS = 12
 ADAGRAD_LR = 0.5  # the length of its first step, whatever the curvature
+ADAM_LR = 0.1  # likewise; lower, since its later steps do not shrink as Adagrad's do
 SHARES = 0.01, 0.1, 0.5, 1.1  # of the rate 2/L at which descent begins to diverge
 SVM_C = 10
 KERNELS = ("linear", "rbf", "poly", "sigmoid")
@@ -36,6 +39,11 @@ PAGE_HEAD = """<!doctype html>
 body { font: 18px/1.5 sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em } img { max-width: 100% }
 </style>
 <h1>Gradient descent in pictures</h1>"""
+
+
+def _rounded(rate: float) -> float:
+    """To two digits, as the pictures state it."""
+    return float(f"{rate:.2g}")
 
 
 class Picture(NamedTuple):
@@ -62,8 +70,11 @@ class Lesson:
         by_step: bool | None = None,
         seed: int = 0,
     ) -> None:
-        self._problem, self._data = problem, (problem.X, problem.y)
-        self._given_lr, self._momentum, self._seed = lr, momentum, seed
+        self._problem = problem
+        self._data = (problem.X, problem.y)
+        self._given_lr = lr
+        self._momentum = momentum
+        self._seed = seed
         self._classifies = bool((np.abs(problem.y) == 1).all())
         self.title = problem.name if problem.features else f"The worked example with {problem.name.replace('-', ' ')}"
         rows = len(problem.y)
@@ -77,12 +88,13 @@ class Lesson:
 
         # A batch's curvature is at most that of all the rows, and at most the sum of its rows' squared lengths.
         lengths = np.sort(np.square(problem.design).sum(1))[::-1]
-        self._edge = 2 / min(problem.curvatures[0][-1], lengths[: self._batch_size].sum())
-        self._batch_lr = lr or problem.lr or float(f"{0.2 / problem.curvatures[0][-1]:.2g}")
+        self._highest_stable_lr = 2 / min(problem.curvatures.values[-1], lengths[: self._batch_size].sum())
+        self._batch_lr = lr or problem.lr or _rounded(0.2 / problem.curvatures.values[-1])
         self._lr = self._sgdm_lr = self._batch_lr
         if self._stochastic and not lr:
             # The noise shows at a high rate. Momentum multiplies a rate's effect by 1/(1 − momentum).
-            self._lr, self._sgdm_lr = (float(f"{self._edge / 2 * share:.2g}") for share in (1, 1 - momentum))
+            self._lr = _rounded(self._highest_stable_lr / 2)
+            self._sgdm_lr = _rounded(self._highest_stable_lr / 2 * (1 - momentum))
         solved = estimators.LinearRegressor().fit(*self._data)
         self._best = problem.model(np.r_[solved.intercept_, solved.coef_])
         features = [f"{name[:25]}, standardised" for name in problem.features]
@@ -112,6 +124,7 @@ class Lesson:
             "SGD": partial(SGD, lr=self._lr),
             "SGDM": partial(SGDM, lr=self._sgdm_lr, momentum=self._momentum),
             "Adagrad": partial(Adagrad, lr=ADAGRAD_LR),
+            "Adam": partial(Adam, lr=ADAM_LR),
         }
         traces = {name: plot.Trace(steps=self._by_step) for name in optimizers}
         for name, kind in optimizers.items():
@@ -129,30 +142,28 @@ class Lesson:
 
     def _landscapes(self, traces: Mapping[str, plot.Trace]) -> Iterator[Picture]:
         scene = (self._best, *self._data, traces)
-        held = " The bias is held at its best value, so the paths are seen in projection."
-        yield Picture(
-            "surface.png",
-            plot.loss_surface(*scene),
-            "The loss is a landscape",
+        text = (
             "Each point of the floor is one choice of weights, and the height above it is the loss. The star is the "
-            "minimum. The logarithmic scale shows the bottom of the valley, which looks flat on the linear one."
-            + held
-            * (self._best.in_features > 1),
+            "minimum. The logarithmic scale, below, shows the bottom of the valley, which looks flat on the linear one."
         )
-        noise = (
-            " Each step sees only some rows, whose slope is not quite that of all the rows. So the paths zigzag, and "
-            "keep moving around the minimum. A lower rate or a larger batch makes that noise smaller."
-        )
-        lost = [name for name, trace in traces.items() if trace.diverged]
-        ruin = f" At this rate {' and '.join(lost)} diverged, and only the first steps are drawn."
-        yield Picture(
-            "contours.png",
-            plot.loss_contours(*scene),
-            "The same landscape from above",
+        if self._best.in_features > 1:
+            text += " The bias is held at its best value, so the paths are seen in projection."
+        yield Picture("surface.png", plot.loss_surface(*scene), "The loss is a landscape", text)
+
+        text = (
             "SGD steps straight downhill, and slows down as the ground flattens. SGDM adds a share of its last step, "
             "the momentum, so it can overshoot, but it gathers speed along a flat valley. Adagrad divides each "
-            f"weight's step by the size of that weight's past slopes.{noise * self._stochastic}{ruin * bool(lost)}",
+            "weight's step by the size of that weight's past slopes. Adam does both: it has momentum, and divides by "
+            "the size of the recent slopes."
         )
+        if self._stochastic:
+            text += (
+                " Each step sees only some rows, whose slope is not quite that of all the rows. So the paths zigzag, "
+                "and keep moving around the minimum. A lower rate or a larger batch makes that noise smaller."
+            )
+        if diverged := [name for name, trace in traces.items() if trace.diverged]:
+            text += f" At this rate {' and '.join(diverged)} diverged, and only the first steps are drawn."
+        yield Picture("contours.png", plot.loss_contours(*scene), "The same landscape from above", text)
         yield Picture(
             "path.gif",
             plot.path_animation(*scene),
@@ -160,13 +171,15 @@ class Lesson:
             "The first frames are one step or epoch apart. Later ones skip ever more, since a descent slows down.",
         )
         # The bias stays at 1, and the first weight starts on the side that leaves it a way to go.
-        width, trace = self._best.in_features, plot.Trace()
-        one = self._problem.model(np.r_[1, START if point_of(self._best)[1] > 0.5 else -START, np.zeros(width - 1)])
-        one.weight.register_hook(lambda gradient: gradient * gradient.new_tensor([1, 0][:width]))
-        self._fit(one, SGD([one.weight], self._batch_lr), SLICE_EPOCHS, len(self._problem.y), trace)
+        width = self._best.in_features
+        first_weight = START if point_of(self._best)[1] > 0.5 else -START
+        model = self._problem.model(np.r_[1, first_weight, np.zeros(width - 1)])
+        model.weight.register_hook(lambda gradient: gradient * gradient.new_tensor([1, 0][:width]))  # only it moves
+        trace = plot.Trace()
+        self._fit(model, SGD([model.weight], self._batch_lr), SLICE_EPOCHS, len(self._problem.y), trace)
         yield Picture(
             "slice.png",
-            plot.weight_slice(one, *self._data, trace),
+            plot.weight_slice(model, *self._data, trace),
             "One weight",
             "With the other weights held still, the loss is a parabola and its derivative is a straight line. The step "
             "is the derivative times −lr, so it is zero at the minimum. Here every step uses all the rows.",
@@ -174,7 +187,7 @@ class Lesson:
 
     def _lines(self, trace: plot.Trace) -> Iterator[Picture]:
         shape = "line" if self._best.in_features == 1 else "plane"
-        classes = " A row is put in class +1 where z ≥ 0." * self._classifies
+        classes = " A row is put in class +1 where z ≥ 0." if self._classifies else ""
         yield Picture(
             "activation.png",
             plot.activation(self._best, *self._data, names=self._names),
@@ -190,9 +203,11 @@ class Lesson:
         )
 
     def _rates(self) -> Iterator[Picture]:
-        rates = {float(f"{share * self._edge:.2g}") for share in SHARES} | {self._given_lr} - {None}
+        rates = {_rounded(share * self._highest_stable_lr) for share in SHARES}
+        if self._given_lr:
+            rates.add(self._given_lr)
         histories = {}
-        for lr in sorted(filter(None, rates)):
+        for lr in sorted(rates):
             model = self._problem.model()
             histories[f"lr = {lr:g}"] = self._fit(model, SGD(model.parameters(), lr), CURVE_EPOCHS, self._batch_size)
         limit = "No step overshoots by more than it gains" if self._stochastic else "SGD converges only"
@@ -200,8 +215,8 @@ class Lesson:
             "rates.png",
             plot.loss_curves(histories),
             "The learning rate",
-            f"A low rate is slow, and a high one overshoots. {limit} while lr is below 2/L = {self._edge:.3g}, where L "
-            "is the greatest curvature of the loss that a step can meet.",
+            f"A low rate is slow, and a high one overshoots. {limit} while lr is below 2/L = "
+            f"{self._highest_stable_lr:.3g}, where L is the greatest curvature of the loss that a step can meet.",
         )
         model = self._problem.model()
         options: dict[str, Any] = {"reduction": "sum", "seed": self._seed, "epochs": CURVE_EPOCHS}
@@ -245,7 +260,8 @@ def explain(lessons: Mapping[str, Lesson], folder: PictureFolder) -> Iterator[Pa
     for part, lesson in lessons.items():
         page += [f"<h2>{escape(lesson.title)}</h2>", f"<p>{escape(lesson.introduction())}</p>"]
         for name, drawing, title, text in lesson.pictures():
-            yield (file := folder.add(drawing, Path(part, name), tag=f"{part or 'explain'}/{Path(name).stem}"))
+            file = folder.add(drawing, Path(part, name), tag=f"{part or 'explain'}/{Path(name).stem}")
+            yield file
             page += [f"<h3>{escape(title)}</h3>", f"<p>{escape(text)}</p>"]
             page.append(f'<img src="{data_url(file)}" alt="{escape(title)}">')  # inside, so the page can travel alone
     index = folder.path / "index.html"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,13 @@ from torchgd.tables.train.splits import Splitter
 START = -0.9  # of every weight, as in the worked examples
 MAX_FEATURES = 2_000  # the curvature is a square matrix of them
 MAX_CELLS = 50_000_000
+
+
+class Curvatures(NamedTuple):
+    """The Hessian's eigenvalues from the least to L, and its eigenvectors, without those along which J is flat."""
+
+    values: NDArray[np.float64]
+    directions: NDArray[np.float64]
 
 
 @dataclass
@@ -53,7 +60,9 @@ class Problem:
 
     def model(self, point: Any = None) -> Adaline:
         """A new model at the point (b, w₁, w₂, …), or at the start."""
-        model, point = Adaline(self.X.shape[1], dtype=torch.float64), self.start if point is None else point
+        if point is None:
+            point = self.start
+        model = Adaline(self.X.shape[1], dtype=torch.float64)
         model.load_state_dict({"bias": torch.tensor(point[:1]), "weight": torch.tensor(point[None, 1:])})
         return model
 
@@ -63,11 +72,10 @@ class Problem:
         return np.c_[np.ones(len(self.X)), self.X]
 
     @cached_property
-    def curvatures(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The Hessian's eigenvalues from the least to L, and its eigenvectors, without those along which J is flat."""
+    def curvatures(self) -> Curvatures:
         values, vectors = np.linalg.eigh(self.design.T @ self.design)
         curved = values > values[-1] * len(values) * 1e-15
-        return values[curved], vectors[:, curved]
+        return Curvatures(values[curved], vectors[:, curved])
 
 
 def worked_example(example: str) -> Problem:
@@ -119,7 +127,9 @@ def read_problem(
     if table.matrix is not None:  # a LIBSVM file's features come as they are
         X = np.column_stack([_standardised(column) for column in X.T])
 
-    y, target, classes = examples.y[rows], examples.target.column or "y", examples.target.classes
+    y = examples.y[rows]
+    target = examples.target.column or "y"
+    classes = examples.target.classes
     if classes:
         y, classes = _signs(y, classes, positive)
     else:
@@ -146,7 +156,8 @@ def _keep_features(examples: Examples, wanted: Sequence[str] | None) -> None:
 
 
 def _rows_to_draw(examples: Examples, most: int) -> Rows:
-    table, used = examples.table, {name: role for name, role in examples.roles.items() if role.kind != "ignore"}
+    table = examples.table
+    used = {name: role for name, role in examples.roles.items() if role.kind != "ignore"}
     numeric = [name for name, role in used.items() if role.kind in ("number", "date")]
     if len(used) > 2 or len(numeric) < len(used):
         choice = f"Choose with --feature among {listed(numeric)}" if numeric else "--number takes a column for numbers"

@@ -27,7 +27,8 @@ from torchgd.training.surface import point_of
 
 Record: TypeAlias = dict[str, Any]  # one method's result, as --json prints it
 
-GRADIENT, COORDINATE = "gradient descent (SGD)", "coordinate descent"
+GRADIENT = "gradient descent (SGD)"
+COORDINATE = "coordinate descent"
 MOST_ITERATIONS = 10**7
 DIRECTIONS = 4  # of a stochastic estimate
 GRID_PACE = 5e7  # rows scored in a second, to refuse a grid that would take too long
@@ -58,7 +59,9 @@ class Race:
     """
 
     def __init__(self, problem: Problem, tol: float, seconds: float, seed: int) -> None:
-        self._problem, self._seconds, self._seed = problem, seconds, seed
+        self._problem = problem
+        self._seconds = seconds
+        self._seed = seed
         self._surface = LossSurface(problem.model(), problem.X, problem.y, "sum")
         self._optimum = self._solve("normal").point
         self._solve("newton")  # so that loading its code is not timed
@@ -85,7 +88,7 @@ class Race:
                 yield {"method": name, "left_out": str(error)}
                 continue
             # Where features depend on each other there are many optima, and this is the distance to the nearest.
-            distance = float(np.linalg.norm((point - self._optimum) @ self._problem.curvatures[1]))
+            distance = float(np.linalg.norm((point - self._optimum) @ self._problem.curvatures.directions))
             record = {"loss": self._loss(point), "distance": distance, "evaluations": evaluations, "seconds": seconds}
             yield {"method": name, **record, "arrived": record["loss"] <= self.goal}
 
@@ -126,13 +129,17 @@ class Race:
 
     def _optimizers(self) -> dict[str, tuple[Callable[..., Optimizer], float | None]]:
         """With the rates that theory gives for this curvature; None leaves the choice to `suggest_lr`."""
-        values, seed = self._problem.curvatures[0], self._seed
-        least, largest, total, size = values[0], values[-1], values.sum(), len(self._optimum)
+        curvatures = self._problem.curvatures.values
+        least, largest = curvatures[0], curvatures[-1]
+        total = curvatures.sum()
+        size = len(self._optimum)
+        seed = self._seed
         estimated = partial(optim.EstimatedGradientDescent, directions=DIRECTIONS, seed=seed)
         return {
             GRADIENT: (optim.SGD, min(2 / (largest + least), 1.9 / largest)),
             "momentum (SGDM)": (optim.SGDM, 1 / largest),
             "Adagrad": (optim.Adagrad, None),
+            "Adam": (optim.Adam, None),
             "constant-step descent": (optim.ConstantStepDescent, 0.1),
             # These two rates give the largest fall that can be expected of a step on the steepest slope.
             "stochastic estimate": (estimated, 1 / (largest + total / DIRECTIONS)),
@@ -152,7 +159,8 @@ class Race:
             loss = self._loss(point_of(run.model)) if run.optimizer else run.history.loss[-1]
             return loss <= self.goal or run.history.seconds[-1] > self._seconds
 
-        return method(method(MOST_ITERATIONS, [CustomRule(done)]).iterations, [])
+        rehearsal = method(MOST_ITERATIONS, [CustomRule(done)])
+        return method(rehearsal.iterations, [])
 
     def _solve(self, solver: str) -> Finish:
         started = perf_counter()
@@ -161,23 +169,28 @@ class Race:
 
     def _sweep(self, sweeps: int, rules: list[CustomRule]) -> Finish:
         """The estimator starts from zero and eliminates its bias. Fitting the start's errors undoes both advantages."""
-        design, start, started = self._problem.design, self._problem.start, perf_counter()
+        design = self._problem.design
+        start = self._problem.start
+        started = perf_counter()
         solver = LinearRegressor(solver="coordinate", fit_intercept=False, tol=1e-12, max_iter=sweeps, callbacks=rules)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             solver.fit(design, self._problem.y - design @ start)
         return Finish(start + solver.coef_, solver.n_iter_, perf_counter() - started, solver.n_iter_)
 
     def _descent(self, kind: Callable[..., Optimizer], lr: float | None) -> Finish:
-        X, y, model = self._problem.X, self._problem.y, self._problem.model()
+        X, y = self._problem.X, self._problem.y
+        model = self._problem.model()
         lr = float(lr or suggest_lr(model, kind(model.parameters()), X, y, None, reduction="sum"))
         if kind is optim.ConstantStepDescent:  # a round tries about ten moves along every axis
             started = perf_counter()
             model.loss(X, y)
-            if (seconds := 10 * len(self._optimum) * (perf_counter() - started)) > 2 * self._seconds:
+            seconds = 10 * len(self._optimum) * (perf_counter() - started)
+            if seconds > 2 * self._seconds:
                 raise OutOfTime(f"One round of the axes would take about {seconds:.2g} s. See --seconds.")
 
         def descend(epochs: int, rules: list[CustomRule]) -> Finish:
-            started, model = perf_counter(), self._problem.model()
+            started = perf_counter()
+            model = self._problem.model()
             optimizer = kind(model.parameters(), lr=lr)
             epochs = fit(model, optimizer, X, y, epochs, None, reduction="sum", stop=rules).epochs
             evaluations = getattr(optimizer, "evaluations", epochs)
@@ -186,7 +199,8 @@ class Race:
         return self._rehearsed(descend)
 
     def _grid(self, points: int, zooms: int) -> Finish:
-        affordable, started = max(1, int(self._seconds * GRID_PACE / len(self._problem.y))), perf_counter()
+        affordable = max(1, int(self._seconds * GRID_PACE / len(self._problem.y)))
+        started = perf_counter()
         found = grid_search(self._surface, self._problem.box, points, zooms, max_evaluations=affordable)
         return Finish(found.point.numpy(), found.evaluations, perf_counter() - started)
 
@@ -203,5 +217,10 @@ def verdict(records: Sequence[Record]) -> str:
     else:
         lead = theirs["loss"] - ours["loss"]
         facts = f"a loss of {ours['loss']:.10g} against {theirs['loss']:.10g} in the time allowed"
-    outcome = "beats" if lead > 0 else "loses to" if lead < 0 else "ties with"
+    if lead == 0:
+        outcome = "ties with"
+    elif lead > 0:
+        outcome = "beats"
+    else:
+        outcome = "loses to"
     return f"Exact coordinate descent {outcome} gradient descent here: {facts}."

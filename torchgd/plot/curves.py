@@ -40,7 +40,7 @@ def loss_curves(histories: History | Mapping[str, History]) -> Figure:
         raise ValueError("There is no history with a finished epoch to draw.")
     figure, (panel,) = new_figure(None)
     for (name, history), style in zip(histories.items(), line_styles(), strict=False):
-        label = literal(name) + " (diverged)" * (history.stop_reason == "diverged")
+        label = f"{literal(name)} (diverged)" if history.stop_reason == "diverged" else literal(name)
         marker = "o" if history.epochs == 1 else ""
         panel.plot(range(1, history.epochs + 1), history.loss, **style, marker=marker, label=label)
     _scale_losses(panel, np.concatenate(losses), max(loss[0] for loss in losses))
@@ -73,19 +73,20 @@ def rate_curve(
     chosen, trials = search_rate(task, seed)
 
     def last_loss(rate: float) -> float:
-        copied, own = deepcopy((model, optimizer))
-        for group in reversed(own.param_groups):  # the first is last, since the others keep their ratio to it
-            group["lr"] = rate * float(group["lr"] / own.param_groups[0]["lr"] if own.param_groups[0]["lr"] else 1)
+        model_copy, optimizer_copy = deepcopy((model, optimizer))
+        first_rate = optimizer.param_groups[0]["lr"]
+        for group in optimizer_copy.param_groups:
+            group["lr"] = rate * float(group["lr"] / first_rate) if first_rate else rate
         try:
-            return fit(copied, own, X, y, epochs or 0, batch_size, **options).loss[-1]
+            return fit(model_copy, optimizer_copy, X, y, epochs or 0, batch_size, **options).loss[-1]
         except DivergenceError:
             return np.nan
 
     rates = np.r_[0, chosen * 10 ** (np.arange(-5 * PER_DECADE, 2 * PER_DECADE + 1) / PER_DECADE)]
     losses = np.array([trials.loss_at(float(rate)) for rate in rates])
 
-    lost = losses > losses[0] + (HEADROOM - 1) * abs(losses[0])
-    losses[lost] = np.nan
+    diverged = losses > losses[0] + (HEADROOM - 1) * abs(losses[0])
+    losses[diverged] = np.nan
 
     figure, (panel,) = new_figure(None)
     panel.plot(rates[1:], losses[1:], "o-", color=BLUE, markersize=4, label="trials")
@@ -94,9 +95,9 @@ def rate_curve(
         panel.plot(rates[1:], ends, "s--", color=GREEN, markersize=3, label=f"fits of {counted(epochs, 'epoch')}")
     panel.axhline(losses[0], color=GREY, linestyle=":", label="untrained")
     panel.axvline(chosen, color="black", linestyle="--", label=f"suggested: {chosen:g}")
-    if lost.any():
+    if diverged.any():
         along_top = {"transform": panel.get_xaxis_transform(), "color": VERMILION}
-        panel.plot(rates[lost], [0.96] * lost.sum(), "x", **along_top, label="diverged")
+        panel.plot(rates[diverged], [0.96] * diverged.sum(), "x", **along_top, label="diverged")
     _scale_losses(panel, np.r_[losses, 2 * losses[0]], losses[0])
     panel.set(xscale="log", xlabel="learning rate", ylabel="loss at the end", title="Finding a rate")
     length = f"Each trial takes {counted(trials.steps, 'step')}"

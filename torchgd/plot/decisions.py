@@ -11,13 +11,33 @@ from mpl_toolkits.mplot3d.art3d import Line3DCollection
 
 from torchgd.nn import LinearModel
 from torchgd.plot import style
-from torchgd.plot.scene import ACTIVATION, BOUNDARY, Scene, linear_scorer
+from torchgd.plot.scene import BOUNDARY, Scene, linear_scorer
 from torchgd.plot.style import GREEN, GREY, UNNAMED, Names, counted, finish, literal, new_figure, weight_name
 from torchgd.plot.trace import Trace
 
 
+def _draw_plane(space: Any, scene: Scene) -> None:
+    """The activation over two features, with the rows and their errors."""
+    *places, scores = scene.grid(41 if scene.is_logistic else 9)
+    heights = scene.activation(scores)
+    look = {"color": GREY, "alpha": 0.15, "edgecolor": GREY, "linewidth": 0.3, "shade": False}
+    space.plot_surface(*places, heights, **look, label=scene.activation_label)
+    if scene.classifies:
+        space.contour(*places, heights, [0], colors="black")
+    ends = np.stack([np.c_[scene.X, end] for end in scene.errors()], 1)
+    space.add_collection(Line3DCollection(ends, colors=GREEN, linewidths=scene.marker_area / 30, label="errors"))
+    scene.draw_rows(space, scene.targets)
+    space.view_init(elev=14, azim=-62)
+    for axis in (space.xaxis, space.yaxis, space.zaxis):  # in 3-D, long labels run into each other
+        axis.set_label_text(textwrap.fill(axis.get_label_text(), 20), size=9)
+        axis.labelpad += 6 * axis.get_label_text().count("\n")
+    space.set_title("The activation surface" if scene.is_logistic else "The activation plane")
+
+
 def activation(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
     """The activation line with each row's error; for two features the plane in 3-D and the boundary in 2-D.
+
+    A logistic model's activation is its probability, and an SVM has errors only inside its margin.
 
     Args:
         model: a linear module with one output, or a fitted linear estimator of two classes or one number.
@@ -25,23 +45,10 @@ def activation(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
     scene = Scene(model, X, y, names)
     if scene.features == 1:
         figure, (panel,) = new_figure(None)
-        panel.set_title("The activation line")
+        panel.set_title("The activation curve" if scene.is_logistic else "The activation line")
     else:
         figure, (space, panel) = new_figure("3d", None)
-        *places, plane = scene.grid(9)
-        space.plot_surface(
-            *places, plane, color=GREY, alpha=0.15, edgecolor=GREY, linewidth=0.3, shade=False, label=ACTIVATION
-        )
-        if scene.classifies:
-            space.contour(*places, plane, [0], colors="black")
-        ends = np.stack([np.c_[scene.X, scene.targets], np.c_[scene.X, scene.scores(scene.X)]], 1)
-        space.add_collection(Line3DCollection(ends, colors=GREEN, linewidths=scene.marker_area / 30, label="errors"))
-        scene.draw_rows(space, scene.targets)
-        space.view_init(elev=14, azim=-62)
-        for axis in (space.xaxis, space.yaxis, space.zaxis):  # in 3-D, long labels run into each other
-            axis.set_label_text(textwrap.fill(axis.get_label_text(), 20), size=9)
-            axis.labelpad += 6 * axis.get_label_text().count("\n")
-        space.set_title("The activation plane")
+        _draw_plane(space, scene)
         panel.set_title("From above")
     scene.draw_frame(panel)
     scene.draw_model(panel)
@@ -55,7 +62,8 @@ def line_animation(
     model: LinearModel, X: Any, y: Any, trace: Trace, *, names: Names = UNNAMED, frames: int = style.FRAMES
 ) -> FuncAnimation:
     """The activation line settling among the rows; for two features, the boundary."""
-    scene, (figure, (panel,)) = Scene(model, X, y, names), new_figure(None)
+    scene = Scene(model, X, y, names)
+    figure, (panel,) = new_figure(None)
     points = trace.path(1 + scene.features)
     scene.draw_frame(panel)
     if scene.features == 1:

@@ -44,7 +44,8 @@ def save(picture: Figure | Animation, path: str | Path) -> None:
     if isinstance(picture, Animation):
         picture.save(path, writer=_GifWriter(FRAMES_PER_SECOND))
     else:
-        picture.savefig(plain := io.BytesIO(), format="png", pil_kwargs={"compress_level": 0})
+        plain = io.BytesIO()
+        picture.savefig(plain, format="png", pil_kwargs={"compress_level": 0})
         _with_palette(Image.open(plain)).save(path)
 
 
@@ -58,12 +59,14 @@ class PictureFolder:
 
     def __init__(self, logdir: Path, name: str, out: Path | None) -> None:
         self.log = EventLog(logdir, name)
-        if not (path := out or self.log.folder):
+        path = out or self.log.folder
+        if path is None:
             raise OSError("there is no folder for the pictures. Name one with --out or --logdir")
         self.path = path
 
     def add(self, picture: Figure | Animation, name: Path, tag: str) -> Path:
-        (file := self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        file = self.path / name
+        file.parent.mkdir(parents=True, exist_ok=True)
         save(picture, file)
         with Image.open(file) as image:
             self.log.image(tag, image, 0, file.read_bytes())
@@ -80,7 +83,8 @@ class ShownFigure(Figure):
     """A figure that a notebook shows without `%matplotlib` or pyplot."""
 
     def _repr_png_(self) -> bytes:
-        self.savefig(png := io.BytesIO(), format="png")
+        png = io.BytesIO()
+        self.savefig(png, format="png")
         return png.getvalue()
 
 
@@ -89,5 +93,6 @@ class ShownAnimation(FuncAnimation):
 
     def _repr_html_(self) -> str:
         with TemporaryDirectory() as folder:
-            save(self, path := Path(folder, "animation.gif"))
+            path = Path(folder, "animation.gif")
+            save(self, path)
             return f'<img src="{data_url(path)}" alt="An animation of the descent" style="max-width: 100%">'

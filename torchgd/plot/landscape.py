@@ -8,7 +8,9 @@ import torch
 from matplotlib import colormaps
 from matplotlib.animation import FuncAnimation
 from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.contour import ContourSet
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import LogLocator, MaxNLocator
 from scipy.optimize import minimize
 
@@ -19,14 +21,15 @@ from torchgd.plot.trace import Trace
 from torchgd.training.surface import LossSurface, point_of
 
 RESOLUTION = 121
-SHADES = ListedColormap(colormaps["Greys"](np.linspace(0.03, 0.6, 64)))  # leaves colour to the paths
+SHADES = ListedColormap(colormaps["Greys"](np.linspace(0.0, 0.45, 64)))  # leaves colour to the paths
 FARTHEST_MINIMUM = 10  # in widths of what else is drawn. The logistic loss may have its minimum at infinity
-STAR: dict[str, Any] = {"marker": "*", "markersize": 14, "color": "gold", "mec": "black", "ls": "", "label": "minimum"}
+STAR: dict[str, Any] = {"marker": "*", "markersize": 12, "color": "gold", "mec": "black", "ls": "", "label": "minimum"}
+PATHS_IN_A_PANEL = 2  # descents share much of their way, so more than this would hide one another
 DECADES = 6  # that a logarithmic scale spans at most, since a loss can be zero
 
 
 def _span(values: Array, least: float) -> Array:
-    margin = 0.3 * (max(np.ptp(values), least) or 3.0)
+    margin = 0.15 * (max(np.ptp(values), least) or 3.0)
     return np.linspace(values.min() - margin, values.max() + margin, RESOLUTION)
 
 
@@ -41,6 +44,12 @@ def _path_settings(traces: Mapping[str, Trace]) -> list[str]:
     return ["; ".join(named), ", ".join(shared)]
 
 
+def _add_colour_bar(filled: ContourSet, panels: Sequence[Any], log: bool) -> None:
+    ticks = LogLocator(subs=(1, 3)) if log else MaxNLocator(6)
+    bar = panels[0].figure.colorbar(filled, ax=panels, label="loss", ticks=ticks, format="%g", aspect=30)
+    bar.minorticks_off()
+
+
 class Slice:
     """The loss as some entries of (b, w₁, w₂, …) vary, and the others stay at the model's values.
 
@@ -48,7 +57,9 @@ class Slice:
     """
 
     def __init__(self, model: LinearModel, X: Any, y: Any, reduction: str, axes: Sequence[int]) -> None:
-        self.surface, self.centre, self.axes = LossSurface(model, X, y, reduction), point_of(model).numpy(), list(axes)
+        self.surface = LossSurface(model, X, y, reduction)
+        self.centre = point_of(model).numpy()
+        self.axes = list(axes)
 
     def points(self, places: Array) -> Array:
         points = np.tile(self.centre, (len(places), 1))
@@ -64,11 +75,14 @@ class Slice:
         def loss(place: Array) -> float:
             return self.losses(place[None])[0]
 
-        start, width = min(seen[[0, -1]], key=loss), np.ptp(seen, axis=0).max() or 3.0
+        start = min(seen[[0, -1]], key=loss)
+        width = np.ptp(seen, axis=0).max() or 3.0
         simplex = start + width / 10 * np.eye(1 + len(start), len(start), -1)
         options = {"initial_simplex": simplex, "xatol": width * 1e-6, "fatol": np.inf}
         found = minimize(loss, start, method="Nelder-Mead", options=options)  # it needs no slope, so kinks do no harm
-        return found.x[None][: int(found.success and np.abs(found.x - start).max() < FARTHEST_MINIMUM * width)]
+        if found.success and np.abs(found.x - start).max() < FARTHEST_MINIMUM * width:
+            return found.x[None]
+        return np.empty((0, len(start)))
 
     def held(self) -> str:
         """The entries that do not vary, in words."""
@@ -103,7 +117,8 @@ class Landscape(Slice):
             raise ValueError(f"axes must be two different numbers from 0 (the bias) to {size - 1}, not {axes}.")
         self.paths: dict[str, Array] = {}
         for name, trace in traces.items():
-            self.paths[literal(name) + " (diverged)" * trace.diverged] = trace.path(size)[:, self.axes]
+            label = f"{literal(name)} (diverged)" if trace.diverged else literal(name)
+            self.paths[label] = trace.path(size)[:, self.axes]
         seen = np.vstack([self.centre[self.axes], *self.paths.values()])
         self.minimum = self.lowest(seen)
         seen = np.vstack([seen, self.minimum])
@@ -117,40 +132,79 @@ class Landscape(Slice):
         total = "summed" if reduction == "sum" else "averaged"
         loss = f"The {model.objective.name.replace('_', ' ')} loss, {total} over the rows"
         if size > 2:
-            loss += f", in the slice at {self.held()}" + ", with the paths projected on it" * bool(traces)
+            loss += f", in the slice at {self.held()}"
+            if traces:
+                loss += ", with the paths projected on it"
         self.settings = [loss, *_path_settings(traces)]
 
-    def logarithm(self, losses: Array) -> Array:
-        return np.log10(losses.clip(self._floor))
+    @property
+    def is_crowded(self) -> bool:
+        """Whether each path needs a panel of its own."""
+        return len(self.paths) > PATHS_IN_A_PANEL
 
-    def label(self, panel: Any, title: str) -> None:
+    def _label(self, panel: Any, title: str) -> None:
         across, up = (weight_name(axis, len(self.centre)) for axis in self.axes)
         panel.set(xlabel=across, ylabel=up, title=title)
 
-    def contours(self, panel: Any, log: bool) -> list[Any]:
-        """Draw the contours and the paths. Returns the paths' lines."""
+    def draw_surface(self, panel: Any, log: bool, names: Sequence[str], title: str) -> None:
+        """Draw the loss in 3-D, and on it the paths of these names."""
+
+        def scaled(losses: Array) -> Array:
+            return np.log10(losses.clip(self._floor)) if log else losses
+
+        def lifted(places: Array) -> Array:
+            return np.c_[places, scaled(self.losses(places))]
+
+        mesh = {"rcount": 60, "ccount": 15, "edgecolor": "#BBBBBB", "linewidth": 0.15}
+        panel.plot_surface(*self.grid, scaled(self.heights), cmap=SHADES, alpha=0.8, **mesh)
+        self._draw_paths(panel, {name: lifted(self.paths[name]) for name in names}, lifted(self.minimum))
+        self._label(panel, title)
+        panel.set_zlabel("log₁₀ loss" if log else "loss", rotation=90)
+        panel.zaxis.set_rotate_label(False)
+        panel.view_init(elev=42, azim=-20)
+        panel.grid(visible=False)
+        panel.locator_params(nbins=3)
+
+    def _fill_levels(self, panel: Any, log: bool) -> ContourSet:
         levels = (np.geomspace if log else np.linspace)(self._floor, self._top, 15)
         heights = self.heights.clip(levels[0], levels[-1])
-        filled = panel.contourf(*self.grid, heights, levels, cmap=SHADES, norm=LogNorm() if log else None)
+        panel.locator_params(nbins=5)
+        return panel.contourf(*self.grid, heights, levels, cmap=SHADES, norm=LogNorm() if log else None)
+
+    def draw_contours(self, panel: Any, log: bool, title: str) -> dict[str, Any]:
+        """Draw the contours and all the paths. Returns the paths' lines."""
+        filled = self._fill_levels(panel, log)
         panel.contour(filled, colors=GREY, linewidths=0.3)
-        ticks = LogLocator(subs=(1, 3)) if log else MaxNLocator(6)
-        panel.figure.colorbar(filled, ax=panel, label="loss", ticks=ticks, format="%g").minorticks_off()
-        self.label(panel, "Logarithmic levels" if log else "Linear levels")
-        return _draw_paths(panel, self.paths, self.minimum)
+        _add_colour_bar(filled, [panel], log)
+        self._label(panel, title)
+        return self._draw_paths(panel, self.paths, self.minimum)
 
+    def separate_contours(self) -> tuple[Figure, dict[str, Any]]:
+        """A figure with a panel for each path, at logarithmic levels, and the paths' lines."""
+        figure, panels = new_figure(*[None] * len(self.paths), columns=2)
+        figure.set_figheight(0.85 * figure.get_figheight())
+        lines = {}
+        for panel, (name, path) in zip(panels, self.paths.items(), strict=True):
+            filled = self._fill_levels(panel, log=True)
+            self._label(panel, name)
+            lines |= self._draw_paths(panel, {name: path}, self.minimum)
+        _add_colour_bar(filled, panels, log=True)
+        return figure, lines
 
-def _draw_paths(panel: Any, paths: Mapping[str, Array], minimum: Array) -> list[Any]:
-    lines: list[Any] = []
-    for (name, path), line in zip(paths.items(), style.line_styles(), strict=False):
-        # Paths share their first steps, so each later one is thinner and lies over the last.
-        size = max(1.0, 2.6 / (1 + len(lines)) ** 0.7)
-        line |= {"linewidth": size, "marker": "o", "markevery": [-1], "markersize": 2 + 2.5 * size}
-        lines += panel.plot(*path.T, **line, label=name, zorder=3)
-    for path in paths.values():
-        panel.plot(*path[:1].T, "ks", markersize=5, label="start", zorder=4)
-    if len(minimum):
-        panel.plot(*minimum.T, **STAR, zorder=5)
-    return lines
+    def _draw_paths(self, panel: Any, paths: Mapping[str, Array], minimum: Array) -> dict[str, Any]:
+        """Each path has one colour in all the panels, and a dot at its end. A second one is dashed, over the first."""
+        colours = {name: line["color"] for name, line in zip(self.paths, style.line_styles(), strict=False)}
+        lines = {}
+        for (name, path), dashes, width in zip(paths.items(), ("-", "--"), (2.0, 1.4), strict=False):
+            look = {"color": colours[name], "linestyle": dashes, "linewidth": width}
+            end = {"marker": "o", "markevery": [-1], "markersize": 5}
+            outline = withStroke(linewidth=width + 1.2, foreground="white")
+            (lines[name],) = panel.plot(*path.T, **look, **end, path_effects=[outline], label=name, zorder=3)
+        for path in paths.values():
+            panel.plot(*path[:1].T, "ks", markersize=5, label="start", zorder=4)
+        if len(minimum):
+            panel.plot(*minimum.T, **STAR, zorder=5)
+        return lines
 
 
 def loss_surface(
@@ -166,21 +220,24 @@ def loss_surface(
 
     Args:
         model: a linear model with one output. The weights that are not drawn stay at its values.
-        traces: descents to draw, by name.
+        traces: descents to draw, by name. If there are more than two, each gets panels of its own.
         axes: the two entries of (b, w₁, w₂, …) to vary. By default b and w for one feature, otherwise w₁ and w₂.
         reduction: by default the first trace's, or "mean".
     """
-    land, (figure, panels) = Landscape(model, X, y, traces or {}, axes, reduction), new_figure("3d", "3d")
-    scales: list[Any] = [("Linear scale", "loss", np.asarray), ("Logarithmic scale", "log₁₀ loss", land.logarithm)]
-    for panel, (title, height, scale) in zip(panels, scales, strict=True):
-        mesh = {"rcount": 60, "ccount": 30, "edgecolor": GREY, "linewidth": 0.15}
-        panel.plot_surface(*land.grid, scale(land.heights), cmap=SHADES, alpha=0.8, **mesh)
-        lifted = [np.c_[path, scale(land.losses(path))] for path in (*land.paths.values(), land.minimum)]
-        _draw_paths(panel, dict(zip(land.paths, lifted, strict=False)), lifted[-1])
-        land.label(panel, title)
-        panel.set_zlabel(height, labelpad=10, rotation=90)
-        panel.zaxis.set_rotate_label(False)
-        panel.view_init(elev=32, azim=-20)
+    land = Landscape(model, X, y, traces or {}, axes, reduction)
+    names = list(land.paths)
+    if land.is_crowded:
+        figure, panels = new_figure(*["3d"] * (2 * len(names)), columns=len(names))
+        figure.set_size_inches(3.2 * len(names), 6.8)
+        for name, upper, lower in zip(names, panels[: len(names)], panels[len(names) :], strict=True):
+            land.draw_surface(upper, False, [name], title=name)
+            land.draw_surface(lower, True, [name], title="")
+        for panel in panels:
+            panel.set_box_aspect(None, zoom=0.8)  # these panels are narrow, and their labels are not
+    else:
+        figure, (left, right) = new_figure("3d", "3d")
+        land.draw_surface(left, False, names, title="Linear scale")
+        land.draw_surface(right, True, names, title="Logarithmic scale")
     return finish(figure, *land.settings)
 
 
@@ -193,10 +250,17 @@ def loss_contours(
     axes: tuple[int, int] | None = None,
     reduction: str | None = None,
 ) -> Figure:
-    """The loss over two weights as contours, at linear and at logarithmic levels. Arguments as for `loss_surface`."""
-    land, (figure, panels) = Landscape(model, X, y, traces or {}, axes, reduction), new_figure(None, None)
-    for panel, log in zip(panels, (False, True), strict=True):
-        land.contours(panel, log)
+    """The loss over two weights as contours, at linear and at logarithmic levels. Arguments as for `loss_surface`.
+
+    More than two paths get a panel each, at logarithmic levels.
+    """
+    land = Landscape(model, X, y, traces or {}, axes, reduction)
+    if land.is_crowded:
+        figure, _ = land.separate_contours()
+    else:
+        figure, (left, right) = new_figure(None, None)
+        land.draw_contours(left, log=False, title="Linear levels")
+        land.draw_contours(right, log=True, title="Logarithmic levels")
     return finish(figure, *land.settings)
 
 
@@ -213,12 +277,16 @@ def path_animation(
     """The paths growing over the loss's contours. Arguments as for `loss_surface`."""
     if not traces:
         raise ValueError("There are no traces to animate.")
-    land, (figure, (panel,)) = Landscape(model, X, y, traces, axes, reduction), new_figure(None)
-    lines = land.contours(panel, log=True)
+    land = Landscape(model, X, y, traces, axes, reduction)
+    if land.is_crowded:
+        figure, lines = land.separate_contours()
+    else:
+        figure, (panel,) = new_figure(None)
+        lines = land.draw_contours(panel, log=True, title="")
 
     def draw(epoch: int) -> None:
-        for line, path in zip(lines, land.paths.values(), strict=True):
-            line.set_data(*path[: epoch + 1].T)
+        for name, path in land.paths.items():
+            lines[name].set_data(*path[: epoch + 1].T)
 
     units = " or ".join(sorted({trace.unit for trace in traces.values()}))
     return style.animate(finish(figure, *land.settings), draw, max(map(len, land.paths.values())) - 1, units, frames)
@@ -235,7 +303,8 @@ def weight_slice(model: LinearModel, X: Any, y: Any, trace: Trace, *, axis: int 
     size = len(point_of(model))
     if axis not in range(size):
         raise ValueError(f"axis must be from 0 (the bias) to {size - 1}, not {axis}.")
-    path, line = trace.path(size), Slice(model, X, y, trace.reduction, [axis])
+    path = trace.path(size)
+    line = Slice(model, X, y, trace.reduction, [axis])
     visited = path[:, axis]
     minimum = line.lowest(visited[:, None])
     # The side of the minimum that the descent never saw belongs in the picture too.
@@ -243,7 +312,8 @@ def weight_slice(model: LinearModel, X: Any, y: Any, trace: Trace, *, axis: int 
 
     @torch.enable_grad()
     def losses_and_slopes(points: Array) -> tuple[Array, Array]:
-        losses = line.surface(leaf := torch.tensor(points, requires_grad=True))
+        leaf = torch.tensor(points, requires_grad=True)
+        losses = line.surface(leaf)
         return losses.detach().numpy(), torch.autograd.grad(losses.sum(), leaf)[0][:, axis].numpy()
 
     losses, slopes = losses_and_slopes(line.points(values[:, None]))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchgd.formulas.losses import HINGE, LOGISTIC, SQUARED, Loss
 from torchgd.nn import LinearModel
 from torchgd.nn.inputs import as_tensor
 from torchgd.plot.style import BLUE, GREEN, GREY, VERMILION, Array, Names, literal
@@ -15,7 +16,7 @@ from torchgd.training.surface import point_of
 
 Scorer: TypeAlias = Callable[[Array], Array]
 RESOLUTION = 150
-ACTIVATION, BOUNDARY = "activation z = w·x + b", "boundary z = 0"
+BOUNDARY = "boundary z = 0"
 CLASS_STYLES = {-1: {"color": BLUE, "marker": "o"}, 1: {"color": VERMILION, "marker": "^"}}
 
 
@@ -31,6 +32,15 @@ def _array(data: Any, name: str) -> Array:
     return tensor.to_dense().cpu().double().numpy()
 
 
+def _loss_of(model: Any) -> Loss:
+    """A module's loss, or for an estimator one of the same kind: they differ in what counts as an error."""
+    if isinstance(model, LinearModel):
+        return model.objective
+    if hasattr(model, "support_") or "hinge" in str(getattr(model, "loss", "")):
+        return HINGE
+    return LOGISTIC if hasattr(model, "predict_proba") else SQUARED
+
+
 class Scene:
     """A fitted model with one output, a module or an estimator, and the rows to show it on.
 
@@ -38,6 +48,7 @@ class Scene:
         X, targets: the rows; classes are ±1.
         classifies: whether the targets are classes.
         scores: the model's z for any rows. An animation replaces it for each frame.
+        is_logistic: whether the model turns z into a probability.
     """
 
     scores: Scorer
@@ -45,6 +56,8 @@ class Scene:
     def __init__(self, model: Any, X: Any, y: Any, names: Names) -> None:
         self.X = _array(X, "X")
         self.features = self.X.shape[1]
+        self._loss = _loss_of(model)
+        self.is_logistic = self._loss == LOGISTIC
         if isinstance(model, LinearModel):
             self.scores = linear_scorer(point_of(model).numpy())
             self.targets = _array(model.labels(checked_rows(model, X, y).y, len(self.X)), "y").ravel()
@@ -52,7 +65,8 @@ class Scene:
             names = self._read_estimator(model, np.ravel(y.cpu() if isinstance(y, torch.Tensor) else y), names)
         if len(names.features) not in (0, self.features) or len(names.classes) not in (0, 2):
             raise ValueError(f"names must have {self.features} feature(s) and 2 classes, or none.")
-        self.names, self.classifies = names, bool((np.abs(self.targets) == 1).all())
+        self.names = names
+        self.classifies = bool((np.abs(self.targets) == 1).all())
         margins = 0.1 * np.where(np.ptp(self.X, axis=0) > 0, np.ptp(self.X, axis=0), 10)
         self.limits = np.stack([self.X.min(0) - margins, self.X.max(0) + margins], 1)
         self.marker_area = float(np.clip(2000 / len(self.X), 10, 45))
@@ -73,6 +87,22 @@ class Scene:
         self.targets = np.where(y == classes[1], 1.0, -1.0)
         return names if names.classes or list(classes) == [-1, 1] else names._replace(classes=list(classes))
 
+    @property
+    def activation_label(self) -> str:
+        return "activation 2·P(+1) − 1" if self.is_logistic else "activation z = w·x + b"
+
+    def activation(self, scores: Array) -> Array:
+        """What the model compares with the targets. A probability is stretched to run from −1 to +1, as they do."""
+        return np.tanh(scores / 2) if self.is_logistic else scores
+
+    def errors(self) -> tuple[Array, Array]:
+        """For each row, what the loss asks for, and what the model gives. Beyond a margin it asks for no more."""
+        given = self.activation(self.scores(self.X))
+        if self.is_logistic or not (self._loss.takes_classes or self._loss.margin is not None):
+            return self.targets, given
+        margin = 1.0 if self._loss.margin is None else self._loss.margin
+        return np.where(self.targets * given < margin, self.targets * margin, given), given
+
     def grid(self, count: int = RESOLUTION) -> tuple[Array, ...]:
         """Points that cover the rows: a coordinate for each feature, and then z."""
         places = np.meshgrid(*(np.linspace(low, high, count) for low, high in self.limits))
@@ -81,13 +111,17 @@ class Scene:
     def draw_rows(self, panel: Any, *heights: Array) -> None:
         """Mark each row at its features, and then its height if one is given, and label the axes."""
         places = np.column_stack([self.X, *heights])
-        common = {"s": self.marker_area, "zorder": 3, "linewidths": 0} | ({"alpha": 1} if places.shape[1] > 2 else {})
-        if not self.classifies:
+        common = {"s": self.marker_area, "zorder": 3, "linewidths": 0}
+        if places.shape[1] > 2:
+            common["alpha"] = 1  # or distant rows fade
+        if self.classifies:
+            for sign, style in CLASS_STYLES.items():
+                panel.scatter(*places[self.targets == sign].T, label=self.names.level(sign), **style, **common)
+        else:
             panel.scatter(*places.T, color=BLUE, label="rows", **common)
-        for sign, style in CLASS_STYLES.items() if self.classifies else ():
-            panel.scatter(*places[self.targets == sign].T, label=self.names.level(sign), **style, **common)
         labels = [self.names.feature(number, self.features) for number in range(self.features)]
-        labels += [f"{literal(self.names.target)} and score z"] * len(heights)
+        if heights:
+            labels.append(f"{literal(self.names.target)} and {'activation' if self.is_logistic else 'score z'}")
         panel.set(**dict(zip(("xlabel", "ylabel", "zlabel"), labels, strict=False)))
         panel.set(**dict(zip(("xlim", "ylim"), self.limits, strict=False)))
 
@@ -109,9 +143,9 @@ class Scene:
         Returns what it drew.
         """
         if self.features == 1:
-            ends = self.targets, self.scores(self.X)
-            errors = panel.vlines(self.X[:, 0], *ends, GREEN, linewidth=self.marker_area / 30, label="errors")
-            return [errors, *panel.plot(*self.grid(2), color="black", label=ACTIVATION)]
+            errors = panel.vlines(self.X[:, 0], *self.errors(), GREEN, linewidth=self.marker_area / 30, label="errors")
+            places, scores = self.grid()
+            return [errors, *panel.plot(places, self.activation(scores), color="black", label=self.activation_label)]
         grid = self.grid(resolution)
         if not self.classifies:
             lines = panel.contour(*grid, colors="black", linewidths=0.8)

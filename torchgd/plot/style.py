@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
+from math import ceil
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,7 +22,7 @@ GREY = "#666666"
 PANEL_INCHES = 4.6, 3.9
 LONGEST_NAME = 40
 FRAMES = 24
-ANIMATION_DPI = 180  # about 1,100 × 860 pixels, to fill a projector's picture
+ANIMATION_PIXELS = 1080  # across, to fill a projector's picture
 
 
 class Names(NamedTuple):
@@ -52,7 +53,7 @@ def weight_name(axis: int, dimensions: int) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def batches(batch_size: int | None, rows: int | None) -> str:
@@ -77,7 +78,7 @@ def line_styles() -> Iterator[dict[str, Any]]:
 def new_figure(*projections: str | None, columns: int | None = None) -> tuple[Figure, list[Any]]:
     """A figure with a panel for each projection: None, or "3d"."""
     columns = columns or len(projections)
-    rows = -(-len(projections) // columns)
+    rows = ceil(len(projections) / columns)
     width = PANEL_INCHES[0] * max(columns, 1.3)
     figure = ShownFigure((width, PANEL_INCHES[1] * rows + 0.9), dpi=100, layout="constrained")
     panels: list[Any] = []
@@ -99,7 +100,9 @@ def finish(figure: Figure, *settings: str) -> Figure:
     entries: dict[str, Any] = {}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
-        entries |= dict(zip(labels, handles, strict=True))
+        for label, handle in zip(labels, handles, strict=True):
+            entries.pop(label, None)  # what several panels share comes after what each has of its own
+            entries[label] = handle
     if entries:
         longest = max(map(len, entries))
         columns = max(1, int(figure.get_figwidth() / (0.7 + 0.07 * longest)))
@@ -116,14 +119,17 @@ def animate(figure: Figure, draw: Callable[[int], None], epochs: int, unit: str,
         raise ValueError(f"An animation needs at least 2 frames, not {frames}.")
     count = min(frames, epochs + 1)
     shown = np.maximum(np.geomspace(1, epochs + 1, count).round().astype(int) - 1, np.arange(count))
+    titles = {panel: panel.get_title() for panel in figure.axes if panel.get_title()} or {figure.axes[0]: ""}
 
     def show(epoch: int) -> list[Any]:
         draw(epoch)
-        figure.axes[0].set_title(f"After {unit} {epoch:,}" if epoch else "At the start", y=1)
+        moment = f"after {unit} {epoch:,}" if epoch else "at the start"
+        for panel, title in titles.items():
+            panel.set_title(f"{title}, {moment}" if title else moment.capitalize(), y=1)
         return []
 
     # Laying out once is quicker, and keeps the panel from trembling.
-    figure.set_dpi(ANIMATION_DPI)
+    figure.set_dpi(round(ANIMATION_PIXELS / figure.get_figwidth()))
     show(epochs)
     figure.draw_without_rendering()
     figure.set_layout_engine(None)

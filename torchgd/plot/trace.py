@@ -35,11 +35,14 @@ class Trace(Callback):
         self._hook: RemovableHandle | None = None
 
     def on_start(self, run: Run) -> None:
-        self._points, self.history, self.reduction = [], run.history, run.reduction
+        self._points = []
+        self.history = run.history
+        self.reduction = run.reduction
         group = run.optimizer.param_groups[0] if run.optimizer else {}
         settings = "".join(f", {name} = {float(group[name]):g}" for name in ("lr", "momentum") if group.get(name))
         self._optimizer = type(run.optimizer).__name__ + settings if run.optimizer else run.history.engine
-        self.lr, self._batches = float(group.get("lr", 0)), batches(run.batch_size, run.rows)
+        self.lr = float(group.get("lr", 0))
+        self._batches = batches(run.batch_size, run.rows)
         self._keep(run)
         if self.unit == "step" and run.optimizer:
             self._hook = run.optimizer.register_step_post_hook(lambda *_: self._keep(run))
@@ -74,9 +77,11 @@ class Trace(Callback):
 
     def path(self, dimensions: int) -> NDArray[np.float64]:
         """The `points` to draw, which must be those of a model with this many weights and bias together."""
-        if (points := self.points).shape[1] != dimensions:
+        points = self.points
+        if points.shape[1] != dimensions:
             raise ValueError(f"The Trace is of a model with {points.shape[1] - 1} feature(s), not {dimensions - 1}.")
         if not self.diverged or len(points) < 2:
             return points
         distances = np.abs(points - points[0]).max(1)
-        return points[np.logical_and.accumulate(distances <= DIVERGING_REACH * distances[1:3].max()) | (distances == 0)]
+        has_stayed_near = np.logical_and.accumulate(distances <= DIVERGING_REACH * distances[1:3].max())
+        return points[has_stayed_near | (distances == 0)]

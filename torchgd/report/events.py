@@ -59,7 +59,8 @@ def rewound(folder: Path, earlier: Mapping[str, int], name: str) -> Path | None:
     """
     sizes = file_sizes(folder)
     if any(size > HEADER_BYTES and file not in earlier and not file.endswith(SUMMARY) for file, size in sizes.items()):
-        original, folder = folder, new_run_folder(folder.parent, name)
+        original = folder
+        folder = new_run_folder(folder.parent, name)
         for file in sizes.keys() & earlier:
             shutil.copy(original / file, folder)
     for file in sizes.keys() & earlier:
@@ -94,7 +95,9 @@ class EventLog:
     """
 
     def __init__(self, logdir: Path, name: str, folder: Path | None = None, suffix: str = "") -> None:
-        self.folder, self._logdir, self.failed = folder, logdir, False
+        self.folder = folder
+        self.failed = False
+        self._logdir = logdir
         self._name = f"events.out.tfevents.{time.time():010.0f}.{os.getpid()}.{next(_serial):06}{suffix}"
         self._pending = io.BytesIO()
         with self._never_fatal():
@@ -133,10 +136,15 @@ class EventLog:
     def hyperparameters(self, values: Mapping[str, str | float]) -> None:
         data = HParamsPluginData()
         session = data.session_start_info
-        session.group_name, session.start_time_secs = self.folder.name if self.folder else "", time.time()
+        session.group_name = self.folder.name if self.folder else ""
+        session.start_time_secs = time.time()
         for key, value in values.items():
-            kind = "string" if isinstance(value, str) else "bool" if isinstance(value, bool) else "number"
-            setattr(session.hparams[key], f"{kind}_value", printable(value) if isinstance(value, str) else value)
+            if isinstance(value, str):
+                session.hparams[key].string_value = printable(value)
+            elif isinstance(value, bool):
+                session.hparams[key].bool_value = value
+            else:
+                session.hparams[key].number_value = value
         empty = TensorProto(dtype="DT_FLOAT", tensor_shape={"dim": [{"size": 0}]})
         metadata = _for_plugin("hparams", data.SerializeToString())
         self._add(0, Summary.Value(tag="_hparams_/session_start_info", tensor=empty, metadata=metadata))
@@ -152,7 +160,8 @@ class EventLog:
     def image(self, tag: str, image: Image, step: int, encoded: bytes | None = None) -> None:
         """`encoded` is the image's PNG or GIF file, if it has one already. TensorBoard plays a GIF."""
         if encoded is None:
-            image.save(png := io.BytesIO(), "PNG", compress_level=1)
+            png = io.BytesIO()
+            image.save(png, "PNG", compress_level=1)
             encoded = png.getvalue()
         picture = Summary.Image(height=image.height, width=image.width, encoded_image_string=encoded)
         self._add(step, Summary.Value(tag=tag, image=picture))
@@ -165,8 +174,11 @@ class EventLog:
         hits, false_alarms = (
             np.bincount(bins[rows], minlength=THRESHOLDS)[::-1].cumsum()[::-1] for rows in (positive, ~positive)
         )
-        precision, recall = hits / np.maximum(hits + false_alarms, 1), hits / max(hits[0], 1)
-        table = np.array([hits, false_alarms, false_alarms[0] - false_alarms, hits[0] - hits, precision, recall])
+        precision = hits / np.maximum(hits + false_alarms, 1)
+        recall = hits / max(hits[0], 1)
+        true_negatives = false_alarms[0] - false_alarms
+        misses = hits[0] - hits
+        table = np.array([hits, false_alarms, true_negatives, misses, precision, recall])
         shape = {"dim": [{"size": size} for size in table.shape]}
         tensor = TensorProto(dtype="DT_FLOAT", float_val=table.ravel(), tensor_shape=shape)
         metadata = pr_curve.create_summary_metadata(tag, "", THRESHOLDS)

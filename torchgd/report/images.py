@@ -22,14 +22,15 @@ MAX_MATRIX = 25 * CELL
 
 
 def weights_image(weights: NDArray[np.floating], names: Sequence[str]) -> Image.Image:
-    """Draw (classes, height, width) weights as named tiles: red speaks for the class, blue against it."""
+    """Draw (tiles, height, width) weights with their names: red speaks for the class or unit, blue against it."""
     count, height, width = weights.shape
     zoom = max(1, TILE // max(height, width))
     size = (width * zoom, height * zoom)
     columns = min(count, math.ceil(math.sqrt(2 * count)))
     step_x, step_y = size[0] + LINE // 2, size[1] + LINE * 3 // 2
     image = Image.new("L", (columns * step_x, math.ceil(count / columns) * step_y), 255)
-    draw, font = ImageDraw.Draw(image), ImageFont.load_default(FONT_SIZE)
+    draw = ImageDraw.Draw(image)
+    font = ImageFont.load_default(FONT_SIZE)
     for index, (tile, name) in enumerate(zip(weights, names, strict=True)):
         row, column = divmod(index, columns)
         x, y = column * step_x + LINE // 4, row * step_y + LINE

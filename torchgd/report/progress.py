@@ -43,7 +43,8 @@ class ProgressBar(Callback):
     """
 
     def __init__(self, label: str = "training", bars: Bars | None = None) -> None:
-        self.label, self._shared = label, bars
+        self.label = label
+        self._shared = bars
 
     def on_start(self, run: Run) -> None:
         self._bars = self._shared or Bars(disable=run.rank > 0)

@@ -44,7 +44,8 @@ def ranking_section(title: str, scores: Sequence[Record], **more: str) -> Sectio
     Args:
         more: further columns, which the baseline leaves blank: for each heading, a format string to fill from a score.
     """
-    first, baseline = scores[0], scores[0]["baseline"]
+    first = scores[0]
+    baseline = first["baseline"]
     names = [name for name in MEASURES if first.get(name) is not None]
     if len(first.get("classes", ())) < MANY_CLASSES and "top_3_accuracy" in names:
         names.remove("top_3_accuracy")
@@ -77,7 +78,8 @@ def score_sections(title: str, record: Record) -> Iterator[Section]:
             for row in thresholds
         ]
         yield Section(f"Finding the rare class {record['positive_class']}, by threshold", rows)
-    title, classes = "By class", [row for row in record.get("classes", ()) if row["rows"]]
+    title = "By class"
+    classes = [row for row in record.get("classes", ()) if row["rows"]]
     if len(classes) > SHOWN:
         title = f"The weakest of {len(classes):,} classes (--json has all)"
         classes = sorted(classes, key=lambda row: row["f1"])[:10]
@@ -99,7 +101,8 @@ def influence_section(features: Sequence[Record]) -> Section:
         for label, group in groupby(features, key=lambda row: row["class"])
     ]
     if len(rows) > SHOWN:
-        title, rows = f"{title}, for the first 10 classes", rows[:10]
+        title += ", for the first 10 classes"
+        rows = rows[:10]
     return Section(title, rows, left=("class", "what speaks for it"))
 
 

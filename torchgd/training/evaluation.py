@@ -28,7 +28,9 @@ class ModuleMeasures:
         self.has_validation = validation is not None
         self.model_name = type(model).__name__
         self.device = data[0].device.type
-        self.shape = (model.out_features, model.in_features) if isinstance(model, LinearModel | nn.Linear) else None
+        self.shape: tuple[int, int] | None = None
+        if isinstance(model, LinearModel | MLP | nn.Linear):
+            self.shape = (model.out_features, model.in_features)
 
     @classmethod
     def of_arrays(cls, model: nn.Module, data: tuple[Data, Data], validation: tuple[Data, Data] | None) -> Self:
@@ -65,7 +67,7 @@ class ModuleMeasures:
 
     def classified(self, part: Part) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
         X, y = part
-        if not isinstance(self.model, LinearModel) or y.is_floating_point():
+        if not isinstance(self.model, LinearModel | MLP) or y.is_floating_point():
             return None
         # One output has the classes −1 and +1.
         true, predicted = (labels.flatten().long().clamp(min=0) for labels in (y, self.model.predict(X)))

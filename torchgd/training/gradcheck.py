@@ -48,6 +48,23 @@ class Comparison:
         return self.error <= TOLERANCES[self.reference]
 
 
+@dataclass(frozen=True)
+class Example:
+    """One weight's slope in both ways, which shows what the check does. `step` is the h of the differences."""
+
+    weight: str
+    by_formula: float
+    by_differences: float
+    step: float
+
+    def lines(self) -> list[str]:
+        return [
+            f"The slope of the loss L along one weight, w = {self.weight}, at random weights:",
+            f"  by the formula  {self.by_formula: .8g}",
+            f"  by differences  {self.by_differences: .8g}  = (L(w + h) - L(w - h)) / 2h, with h = {self.step:.1e}",
+        ]
+
+
 @dataclass(frozen=True, repr=False)
 class GradientReport:
     """The result of `gradcheck`. Print it to read it."""
@@ -55,6 +72,7 @@ class GradientReport:
     model: str
     comparisons: tuple[Comparison, ...]
     notes: tuple[str, ...]
+    example: Example | None = None
 
     @property
     def ok(self) -> bool:
@@ -71,6 +89,9 @@ class GradientReport:
 
     def __str__(self) -> str:
         lines = [f"Gradient check of {self.model}, in float64: {'passed' if self.ok else 'FAILED'}"]
+        if self.example:
+            lines += [f"  {line}" for line in self.example.lines()]
+        lines.append("  Over all the weights, the largest error as a share of the gradient's size:")
         lines.append(f"  {'weights':<9}{'gradient':<15}{'against':<13}{'error':<9}limit")
         lines += [
             f"  {c.weights:<9}{c.gradient:<15}{c.reference:<13}{c.error:<9.1e}{TOLERANCES[c.reference]:<7.0e}"
@@ -116,6 +137,7 @@ def gradcheck(model: nn.Module, X: Data, y: Data, *, loss: LossFunction | None =
     singles = [_autograd(randomised, rows[i : i + 1]) for i in range(min(len(rows), 8))]
     singles = [gradient for gradient in singles if isfinite(_largest(gradient))]  # not a class of weight 0
     comparisons, notes = [], []
+    example = None
     for weights, criterion in (("own", own), ("random", randomised)):
         expected = _autograd(criterion, rows)
         scales = [_largest(gradients) for gradients in zip(expected, *singles, strict=True)]
@@ -126,9 +148,12 @@ def gradcheck(model: nn.Module, X: Data, y: Data, *, loss: LossFunction | None =
         if note:
             notes.append(f"At {weights} weights, {note}.")
         if len(smooth):
-            for name, errors in _difference_errors(criterion, smooth, generator).items():
+            gradients = _gradients(criterion, smooth)
+            for name, errors in _difference_errors(criterion, smooth, gradients, generator).items():
                 comparisons.append(Comparison(weights, name, "differences", _relative(errors, scales)))
-    return GradientReport(type(model).__name__, tuple(comparisons), tuple(notes))
+            if criterion is randomised and "closed form" in gradients:
+                example = _example(criterion, smooth, gradients["closed form"], scales)
+    return GradientReport(type(model).__name__, tuple(comparisons), tuple(notes), example)
 
 
 def _in_float64(loss: LossFunction, device: torch.device) -> LossFunction:
@@ -320,21 +345,47 @@ def _step_sizes(criterion: Criterion, rows: TensorRows) -> dict[Tensor, float]:
 
 
 @torch.no_grad()
-def _difference_errors(criterion: Criterion, rows: TensorRows, generator: torch.Generator) -> dict[str, list[float]]:
-    """For each gradient and parameter, the most that a slope differs from (f(p + hξ) − f(p − hξ))/2h."""
-    gradients, steps = _gradients(criterion, rows), _step_sizes(criterion, rows)
+def _central_difference(criterion: Criterion, rows: TensorRows, p: Tensor, probe: Tensor, step: float) -> Tensor:
+    """(L(p + hξ) − L(p − hξ))/2h, for the probe ξ and the step h."""
+    start = p.clone()
+    p.copy_(start + step * probe)
+    above = criterion(rows)
+    p.copy_(start - step * probe)
+    below = criterion(rows)
+    p.copy_(start)
+    return (above - below) / (2 * step)
+
+
+def _difference_errors(
+    criterion: Criterion, rows: TensorRows, gradients: dict[str, Sequence[Tensor]], generator: torch.Generator
+) -> dict[str, list[float]]:
+    """For each gradient and parameter, the most that a slope along a probe differs from the central difference."""
+    steps = _step_sizes(criterion, rows)
     errors: dict[str, list[float]] = {name: [] for name in gradients}
     for i, p in enumerate(criterion.model.parameters()):
-        start, step = p.clone(), steps[p]
         misses = defaultdict(list)
         for probe in _probes(p, generator):
-            values = []
-            for sign in (1, -1):
-                p.copy_(start + sign * step * probe)
-                values.append(criterion(rows))
+            difference = _central_difference(criterion, rows, p, probe, steps[p])
             for name, gradient in gradients.items():
-                misses[name].append((gradient[i] * probe).sum() - (values[0] - values[1]) / (2 * step))
-        p.copy_(start)
+                misses[name].append((gradient[i] * probe).sum() - difference)
         for name in gradients:
             errors[name].append(_largest(misses[name]))
     return errors
+
+
+def _example(criterion: Criterion, rows: TensorRows, formula: Sequence[Tensor], scales: Sequence[float]) -> Example:
+    """A weight on which the formula is wrong, if there is one, and otherwise the first parameter's steepest."""
+    expected = _autograd(criterion, rows)
+    number, sizes = 0, expected[0].abs()
+    for candidate, scale in enumerate(scales):
+        errors = (formula[candidate] - expected[candidate]).abs()
+        if not _relative([_largest([errors])], [scale]) <= TOLERANCES["differences"]:
+            number, sizes = candidate, errors
+            break
+    name, p = list(criterion.model.named_parameters())[number]
+    position = tuple(map(int, np.unravel_index(int(sizes.argmax()), p.shape)))
+    axis = torch.zeros_like(p)
+    axis[position] = 1
+    step = _step_sizes(criterion, rows)[p]
+    by_differences = _central_difference(criterion, rows, p, axis, step)
+    return Example(f"{name}{list(position)}", formula[number][position].item(), by_differences.item(), step)

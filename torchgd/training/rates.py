@@ -22,7 +22,8 @@ from torchgd.training.snapshots import Snapshot
 from torchgd.training.task import Task, sample_task
 
 TRIAL_ROWS = 16384
-FEWEST_STEPS, MOST_STEPS = 32, 256  # a trial passes over those rows once, within these limits
+FEWEST_STEPS = 32  # a trial passes over those rows once, within these two limits
+MOST_STEPS = 256
 FUSED_UPDATES = 1 << 26  # compiled steps are cheap: there may be more, up to this many updates of a weight
 STRETCHES = (4, 16)  # trials that were too short to tell the rates apart are made this many times as long,
 LONGEST_EPOCHS = 10  # but hardly longer than a default `fit`
