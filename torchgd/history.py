@@ -88,7 +88,7 @@ class Measures(Protocol):
 
     model_name: str
     device: str
-    shape: tuple[int, int] | None  # a linear model's outputs and features
+    shape: tuple[int, int] | None  # the outputs and features of a linear model or an MLP
     validation: Part | None
 
     def checked(self, X: Any, y: Any) -> Part:
@@ -104,7 +104,7 @@ class Measures(Protocol):
         """The length of the mean loss's gradient."""
 
     def classified(self, part: Part) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
-        """Each row's true and predicted class index, if this is a linear classifier."""
+        """Each row's true and predicted class index, if this is a linear classifier or an MLP."""
 
     def parameters(self) -> dict[str, NDArray[np.float64]]: ...
 

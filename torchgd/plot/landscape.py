@@ -117,8 +117,9 @@ class Landscape(Slice):
             raise ValueError(f"axes must be two different numbers from 0 (the bias) to {size - 1}, not {axes}.")
         self.paths: dict[str, Array] = {}
         for name, trace in traces.items():
+            path = trace.path(size)
             label = f"{literal(name)} (diverged)" if trace.diverged else literal(name)
-            self.paths[label] = trace.path(size)[:, self.axes]
+            self.paths[label] = path[:, self.axes]
         seen = np.vstack([self.centre[self.axes], *self.paths.values()])
         self.minimum = self.lowest(seen)
         seen = np.vstack([seen, self.minimum])
