@@ -36,6 +36,7 @@ from torchgd.solvers.yardstick import Yardstick
 RHO = 0.05  # of the rows' mean squared length, so that it shortens the steps by about that share
 ROW_COST = 20  # visiting a row takes as long as this many entries
 ROUND_PASSES = 4  # the work after which a round ends. The bounds at its end cost about one more
+ROUND_GAIN = 0.005  # the share of the gap at which it ends too, as rows that it dropped may be back at the margin
 NEAR_MARGIN = 0.1  # rows within this of the margin, on top of the last clearance, are taken up again by a new round
 REVISITED = 0.3  # the share of the rows' mean gap above which a row is visited again
 ROW_GAP = 3e-3  # by Pinsker's inequality, 0.04 between two probabilities. A fit ends within half of that
@@ -123,14 +124,21 @@ def _revisit(state: State, sweeps: Sweeps) -> None:
 
 @entry
 def _ascend(state: State, sweeps: Sweeps, limit: float, target: float, row_target: float, budget: float) -> None:
-    """Pass over the listed rows until their shares of the gap add up to `target`, or the work reaches `budget`."""
+    """Pass over the rows, and then take new bounds.
+
+    The passes end once the rows' gaps are down to `target` in all and `row_target` each, or the work reaches `budget`.
+    """
     numbers, progress, width = sweeps.numbers, state.progress, len(state.bias)
     _list_rows(state, sweeps, limit)
     sweeps.moved[:] = 0.0
+    known_gap = progress.primal - progress.dual
     while True:
         for output in range(width):
             state.bias[output] += numbers.rho * state.imbalance[output]
         _sweep(state, sweeps)
+        if state.has_margin:
+            known_gap = known_gap if known_gap < inf else numbers.gap
+            target = max(target, ROUND_GAIN * known_gap)
         if (numbers.gap <= target and numbers.largest_gap <= row_target) or progress.work >= budget:
             break
         if not state.has_margin:
@@ -138,6 +146,17 @@ def _ascend(state: State, sweeps: Sweeps, limit: float, target: float, row_targe
     for feature in range(len(sweeps.centre)):
         for output in range(width):
             state.w[feature * width + output] -= sweeps.moved[output] * sweeps.centre[feature]
+    set_scores(state)
+    bound_above(state)
+    bound_below(state)
+
+
+@entry
+def _judge_start(state: State) -> None:
+    set_scores(state)
+    bound_above(state)
+    set_to_slopes(state)
+    bound_below(state)
 
 
 class Ascent:
@@ -167,10 +186,7 @@ class Ascent:
         lines = state.w.reshape(-1, len(state.bias))
         lines[:, : len(bias)] = weights.T
         state.bias[: len(bias)] = bias
-        set_scores(state)
-        bound_above(state)
-        set_to_slopes(state)
-        bound_below(state)
+        _judge_start(state)
 
         norm = state.combined @ state.combined
         share = np.clip(state.combined @ state.w / norm, 0, 1) if norm > 0 else 0.0
@@ -184,16 +200,12 @@ class Ascent:
     def take_round(self, yardstick: Yardstick, limit: float = inf) -> None:
         """The limit is an SVM's, on the α of a row of weight 1."""
         state, progress = self._state, self._state.progress
-        primal, dual, work = progress["primal"], progress["dual"], progress["work"]
+        primal, work = float(progress["primal"]), float(progress["work"])
         if not work:
             self._gaps.clear()
-        # Rows that were dropped may have come back to the margin, so it is no use going far beyond the last bounds.
-        target = max(0.005 * (primal - dual), 0.5 * yardstick.allowed_gap(primal)) if primal < inf else 0.0
+        target = 0.5 * yardstick.allowed_gap(primal) if primal < inf else 0.0
         budget = min(ROUND_PASSES * self._pass_work, CALL_WORK / len(state.bias))
         _ascend(state, self._sweeps, limit, target, self._row_target(yardstick), work + budget)
-        set_scores(state)
-        bound_above(state)
-        bound_below(state)
         progress["work"] += self._pass_work
         self._gaps.append((progress["work"], progress["primal"] - progress["dual"]))
 

@@ -18,7 +18,7 @@ from torchgd.matrix.compiled import assign, inner_product
 from torchgd.matrix.design import Design
 from torchgd.matrix.row_kernels import LANES
 from torchgd.runtime.jit.compiler import call, traced_kernel
-from torchgd.runtime.jit.loops import address, bits, entry, inner
+from torchgd.runtime.jit.loops import address, bits, inner
 from torchgd.runtime.jit.records import words
 from torchgd.runtime.jit.simd import LINE_BYTES, Value
 from torchgd.solvers.dual.kernels import COMBINE, SCORE, SET_TO_SLOPES, TOTAL_LOSS, Form, StateRecord, measure
@@ -132,18 +132,18 @@ def _measure(state: State, operation: int) -> float:
     return call(state.kernel, (address(state.record), operation, bits(state.progress.C)))
 
 
-@entry
+@inner
 def set_scores(state: State) -> None:
     _measure(state, SCORE)
 
 
-@entry
+@inner
 def set_to_slopes(state: State) -> None:
     """Take the coefficients that the scores imply."""
     _measure(state, SET_TO_SLOPES)
 
 
-@entry
+@inner
 def bound_above(state: State) -> None:
     """Keep w and b, or the multiple of them that has no loss, if by the scores that is the best model so far."""
     norm = 0.0
@@ -208,7 +208,7 @@ def _balance(state: State) -> None:
         factors[own] /= largest
 
 
-@entry
+@inner
 def bound_below(state: State) -> None:
     """Make the coefficients feasible, in a copy, and keep their dual value if it is the best so far."""
     progress, combined = state.progress, state.combined
