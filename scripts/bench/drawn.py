@@ -41,6 +41,7 @@ LARGEST_RATIO = 30  # a peer is stopped once it has taken this many times as lon
 LARGEST_MATRIX = 4000  # the side of a Hessian or Gram matrix that a peer may try to build
 REPEAT_SECONDS, MOST_REPEATS = 0.2, 15  # a quick fit is repeated, and the median is taken
 STARTING_SECONDS = 0.05  # that a new process may need on top of a fit's own
+SETTLING_SECONDS = 0.2  # for the threads that made the problem to stop spinning
 PUBLISHED_SEED, PROBLEMS = 9000, 18
 
 
@@ -164,6 +165,7 @@ class Referee:
     def ours(self) -> Fit:
         model = self._contest.ours
         self._seconds(model)  # which may compile
+        time.sleep(SETTLING_SECONDS)
         return self._judged(OURS, model, self._median_seconds(model, self._seconds(model)))
 
     def _climb(self, name: str, ours: Fit, limit: float, results: Connection) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from math import inf
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import NDArray
 
 from torchgd.formulas.duality import softness_and_limit
@@ -48,8 +49,15 @@ def first_method(objective: Objective, rows: MemoryRows, settings: Settings) -> 
         return settings.method
     design = rows.design(objective.intercept)
     step = factoring_work(design.entries**2 / design.rows, design.features, design.matrix.dense)
-    is_stiff = objective.loss.curvature or _C(objective) * _squared_length(objective, rows) > STIFF
-    return "newton" if step <= CHEAP_WORK / 100 or (is_stiff and step <= 30 * design.entries) else "dual"
+    if step <= CHEAP_WORK / 100:
+        return "newton"
+    stiffness = _C(objective) * _squared_length(objective, rows)
+    is_smooth = objective.loss.curvature is not None
+    if (is_smooth or stiffness > STIFF) and step <= 30 * design.entries:
+        return "newton"
+    # On many sparse rows for each feature, conjugate gradients need few passes, and take the rows in their order.
+    is_tall = scipy.sparse.issparse(design.X) and design.rows > 10 * design.features
+    return "newton" if is_smooth and is_tall and stiffness > 1 else "dual"
 
 
 class LinearSolver:
