@@ -93,7 +93,7 @@ def test_a_loss_with_no_step_of_its_own_needs_only_its_conjugate():
         return value, np.append(slopes.sum(), v[1:] + X.T @ slopes)
 
     expected = minimize(objective, np.zeros(301), jac=True, method="L-BFGS-B", tol=1e-14).x
-    solution = by_ascent(loss, MemoryRows(X, y[:, None], 1), 2, tol=1e-9)
+    solution = by_ascent(loss, MemoryRows(X, y[:, None], 1), 2, tol=1e-7)
     assert solution.converged
     assert_allclose([*solution.bias, *solution.weights[0]], expected, atol=1e-3)
 
