@@ -69,11 +69,11 @@ class _PathCV(CrossValidated, SparseName):
             return [np.sort(checked_values(np.asarray(self.alphas), "alphas", zero=True))[::-1].copy()] * len(ratios)
         if 0 in ratios:
             raise ValueError("With l1_ratio=0 no alpha leaves every weight at zero, so give the values of alphas.")
-        count = next(int(own) for own in (self.n_alphas, self.alphas, 100) if isinstance(own, Integral))
+        count = next(own for own in (self.n_alphas, self.alphas, 100) if isinstance(own, int | np.integer))
         entry = entry_penalties(self._objective_at(0.0, 1.0), rows).max() / total_weight(rows)
         if entry <= _LEAST_ALPHA:
-            return [np.full(count, _LEAST_ALPHA)] * len(ratios)
-        return [np.geomspace(entry / ratio, self.eps * entry / ratio, count) for ratio in ratios]
+            return [np.full(int(count), _LEAST_ALPHA)] * len(ratios)
+        return [np.geomspace(entry / ratio, self.eps * entry / ratio, int(count)) for ratio in ratios]
 
     def _choose_and_fit(
         self, rows: MemoryRows, weights: Vector | None, groups: ArrayLike | None, validation: Validation

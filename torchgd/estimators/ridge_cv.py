@@ -85,10 +85,11 @@ class RidgeCV(CrossValidated, PenalisedName, Regressor):
             scores = found.scores.mean(0)[None, np.argsort(order)]
         chosen = alphas[[best_of(own) for own in scores]]
         if len(scores) == 1:
-            self.alpha_, self.best_score_ = chosen.item(), scores.max().item()
+            self.alpha_: float | Vector = chosen.item()
+            self.best_score_: float | Vector = scores.max().item()
             self._solve(self._objective(chosen.item()), rows, validation)
             return
-        vars(self).update(alpha_=chosen, best_score_=scores.max(1))
+        self.alpha_, self.best_score_ = chosen, scores.max(1)
         coefficients, intercepts = np.empty((rows.outputs, rows.features)), np.empty(rows.outputs)
         for alpha in set(chosen.tolist()):
             solution, own = self._solve(self._objective(alpha), rows, validation), chosen == alpha
