@@ -37,11 +37,12 @@ def choose_method(objective: Objective, rows: MemoryRows, method: str) -> str:
     return "normal" if side <= LARGEST_MATRIX and side * X.shape[0] * X.shape[1] <= affordable else "cg"
 
 
+@one_blas_thread()
 def _has_even_spectrum(X: Features) -> bool:
     """Whether a few rows vary about as much in all their directions but the largest. Pixels, for one, do not."""
-    sample = as_dense(X[evenly_spaced(X.shape[0], SAMPLED_ROWS)]).astype(float)
+    sample = X[evenly_spaced(X.shape[0], SAMPLED_ROWS)].astype(float)
     with np.errstate(over="ignore", invalid="ignore"):
-        products = sample @ sample.T
+        products = as_dense(sample @ sample.T)
     if not np.isfinite(products).all():
         return False
     sizes = np.linalg.eigvalsh(products)
@@ -64,9 +65,8 @@ def _trial_iterations(objective: Objective, rows: MemoryRows) -> int:
 
 def first_method(objective: Objective, rows: MemoryRows, method: str) -> str:
     """The method that a fit starts with."""
-    if method == "auto" and _trial_iterations(objective, rows):
-        return "cg"
-    return choose_method(objective, rows, method)
+    chosen = choose_method(objective, rows, method)
+    return "cg" if method == "auto" and chosen == "normal" and _trial_iterations(objective, rows) else chosen
 
 
 def _require_squares(X: Features) -> None:
