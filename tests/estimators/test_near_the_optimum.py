@@ -164,3 +164,13 @@ def test_a_few_of_many_classes_do_not_hold_back_the_steps_of_all():
     mixing = random.normal(size=(64, 64)) / np.sqrt(np.arange(1, 65))[:, None]
     X = (random.normal(size=(150, 64))[y] + random.normal(size=(3000, 64))) @ mixing
     assert LogisticRegression().fit(X.astype(np.float32), y).n_iter_ < 35
+
+
+def test_the_few_rows_of_a_rare_feature_get_their_probabilities():
+    """They hardly show in the objective, and are the last to settle."""
+    random = np.random.default_rng(0)
+    X = np.column_stack([random.normal(size=(100_000, 3)), np.zeros(100_000)])
+    y = 1 * (random.logistic(size=len(X)) < X.sum(1))
+    X[1:3], y[1:3] = [0, 0, 0, 3], 1
+    model = LogisticRegression(C=100).fit(X, y)
+    assert model.predict_proba(X[1:2])[0, 1] == pytest.approx(0.997, abs=0.02)  # where 6·(1 − p)·C is the weight

@@ -165,4 +165,5 @@ class Iteration:
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> Self:
-        return cls(**saved | {"memory": Memory(**saved["memory"]), "refused": Trial(*saved["refused"])})
+        parts: dict[str, Any] = {"memory": Memory(**saved["memory"]), "refused": Trial(*saved["refused"])}
+        return cls(**saved | parts)

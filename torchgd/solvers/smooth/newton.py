@@ -11,7 +11,16 @@ from scipy.linalg import lapack
 from torchgd.formulas.line_search import Trial
 from torchgd.formulas.losses import SOFTMAX
 from torchgd.formulas.objective import EXACT, Objective
-from torchgd.matrix.arrays import Vector, Weights, as_dense, is_rounding, offset_for, require_finite, rounding_of
+from torchgd.matrix.arrays import (
+    Floats,
+    Vector,
+    Weights,
+    as_dense,
+    is_rounding,
+    offset_for,
+    require_finite,
+    rounding_of,
+)
 from torchgd.matrix.block import Block
 from torchgd.matrix.rows import MemoryRows, Rows
 from torchgd.runtime.parallel import one_blas_thread
@@ -99,7 +108,7 @@ class _Problem:
             return self._slopes + (self._targets > 0)
         return bounded_curvature(self._loss, self._scores, self._targets, self._slopes)
 
-    def _factor(self, curvature: Vector) -> Vector:
+    def _factor(self, curvature: Vector) -> Floats:
         if self._loss.tied:
             return cholesky(self._softmax_hessian(curvature))
         scaled = self._columns * np.sqrt(self._weighted(curvature).T)
@@ -127,7 +136,7 @@ class _Problem:
         np.einsum("kiki->ki", blocks)[:] += self._ridge
         return hessian
 
-    def _direction(self, factor: Vector) -> tuple[Vector, float, float]:
+    def _direction(self, factor: Floats) -> tuple[Vector, float, float]:
         """Newton's step and decrement, and the bound on the gap that the penalty's own curvature gives."""
         gradient = (self._columns @ self._weighted(self._slopes)).T + self._ridge * self.model
         direction = np.zeros(gradient.shape)
@@ -163,7 +172,7 @@ class _Problem:
             self.value = self._losses + 0.5 * float(np.vdot(self.model, self._ridge * self.model))
 
 
-def _columns_and_offset(X: Vector, intercept: bool) -> tuple[Vector, Vector]:
+def _columns_and_offset(X: Floats, intercept: bool) -> tuple[Vector, Vector]:
     """X's transpose less an offset, over a row that is the bias's feature."""
     columns = np.empty((X.shape[1] + 1, len(X)))
     columns[-1] = intercept

@@ -118,7 +118,7 @@ def _plan_sample(rows: Rows, hessians: int, budget: float) -> Plan:
         return hessians * (sampled * width * (side / 2 + GATHER_WORK) + side**3 / 2 + CALL_WORK)
 
     width = min(rows.features, max(SPARSE_COLUMNS, int(2 * outline.entries)))
-    fewest_columns = max(1, np.count_nonzero(outline.filled > 0.5))
+    fewest_columns = max(1, int(np.count_nonzero(outline.filled > 0.5)))
     sampled = min(outline.rows, MOST_ROWS_PER_COLUMN * width, MOST_ENTRIES / (hessians * width))
     while sampled > 8 and work(width, sampled) > budget:
         sampled *= 0.75

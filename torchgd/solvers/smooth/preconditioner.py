@@ -161,7 +161,7 @@ class Preconditioner:
             taken = by_output[output]
             if not len(taken) or not spreads[output].any():
                 return
-            rows = drawn.rows[taken].astype(dtype, copy=False)
+            rows: Floats = drawn.rows[taken].astype(dtype, copy=False)
             factors = np.maximum(drawn.factors[taken], thresholds[output], dtype=dtype)
             if self._from_few_rows:
                 factor = self._of_few_rows(output, rows, drawn.curvatures[taken], factors, spreads[output])

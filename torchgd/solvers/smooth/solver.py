@@ -165,7 +165,7 @@ class SmoothSolver:
     def _begin(self, start: Weights | None) -> None:
         """The first pass, at these weights or else at the best constant model."""
         rows, state = self._rows, self._state
-        model = np.zeros((rows.outputs, rows.features + 1), rows.dtype)
+        model: Floats = np.zeros((rows.outputs, rows.features + 1), rows.dtype)
         model[:, -1] = self._constant.bias
         if start:
             model[:, :-1] = start[0]
