@@ -48,8 +48,8 @@ class State(NamedTuple):
     scores: Vector
     coefficients: Vector
     best_coefficients: Vector  # those that gave the dual bound. Only a loss with a margin keeps them
-    w: Floats
-    best_w: Floats
+    w: Vector  # with `best_w`, in the form's precision
+    best_w: Vector
     combined: Vector  # Σ a·x, of the balanced coefficients
     bias: Vector
     best_bias: Vector
@@ -92,7 +92,7 @@ def new_state(form: Form, design: Design, targets: Vector, weights: Vector, bias
     padded_bias[: len(bias)] = bias
     arrays = {
         "targets": np.ascontiguousarray(targets, float),
-        "weights": np.require(weights, float, "CW"),
+        "weights": np.require(weights, float, ["C", "W"]),
         "scores": np.zeros(design.rows * form.width),
         "coefficients": np.zeros(design.rows * form.width),
         "w": _zero_lines(design.features, form.width, form.precision),
