@@ -15,6 +15,7 @@ SLOWEST = 0.9  # the most that is assumed of the ratio between one span's gain a
 QUICK = 10  # the factor by which a pass cuts the estimate, if the preconditioner is good
 PATIENCE = 12  # passes without progress, after which only rounding is left
 FURTHEST = 1000  # how far below the yardstick to go for the weights, which a slight penalty hardly settles
+LEAST_SHRINKING = 0.25  # the next change in a probability is taken to be at least this share of the last
 # A change Δp in a row's probability costs at least 2·Δp² of log loss (Pinsker's inequality).
 MOST_SENSITIVITY = 0.5
 
@@ -99,5 +100,12 @@ class Distance:
         wanted = float(yardstick.wanted_gap(value))
         aim = min(wanted, max(CAUTION * yardstick.tol * flat_scale, wanted / FURTHEST))
         if probabilities and self.sensitivity:
-            return min(aim, CAUTION * yardstick.tol / 4 / self.sensitivity)
+            return min(aim, CAUTION * yardstick.tol / 4 / self._coming_sensitivity())
         return aim
+
+    def _coming_sensitivity(self) -> float:
+        """When the other rows settle at once, what is left may all be in the rows whose probabilities moved most."""
+        if not (self.gains and self.promised):
+            return self.sensitivity
+        concentrated = self.sensitivity * self.gains[-1] / self.promised * LEAST_SHRINKING**2
+        return max(self.sensitivity, min(concentrated, MOST_SENSITIVITY))
