@@ -91,10 +91,11 @@ class Calibrator:
         rows = np.arange(len(held.y))
         self._fitted, loss = self._newton(rows, np.ones(1))
         with_offsets, lower = self._newton(rows, np.append(self._fitted, 0))
-        # Offsets let the likeliest class differ from the prediction, so they must gain more than chance would, by the
-        # Bayesian information criterion. The sample stands for as many rows as its best sampled class implies.
-        count = 1 / self._weights.min()
-        if loss - lower > np.log(count) / (2 * count):
+        count = 1 / self._weights.min()  # the sample stands for as many rows as its best sampled class implies
+        # Offsets let the likeliest class differ from the prediction, so they must gain more than chance would. For two
+        # classes they set the shares exactly, and Akaike's criterion is enough. For more it is the Bayesian one.
+        by_chance = 1.0 if len(sizes) == 2 else np.log(count) / 2
+        if count * (loss - lower) > by_chance:
             self._fitted = with_offsets
 
     def fitted(self, rows: Indices | None = None) -> Calibration:
