@@ -23,7 +23,7 @@ FOR_THE_TESTS = ["pandas"]  # in a version that suits the oldest NumPy
 # Each test, file or folder, and the dependencies that it is here for.
 TESTS = {
     "tests/data": "platformdirs",
-    "tests/tables": "pyarrow python-calamine openpyxl webencodings regex safetensors lazy-loader",
+    "tests/tables": "pyarrow python-calamine webencodings regex safetensors lazy-loader",
     "tests/runtime/test_storage.py": "safetensors",
     "tests/training/test_checkpoints.py::test_a_stored_checkpoint_resumes": "safetensors",
     "tests/report": "tensorboard google-crc32c pillow rich",
@@ -33,6 +33,8 @@ TESTS = {
     "tests/cli/test_pictures.py": "pillow",
     "tests/cli/test_stream.py": "filelock pyarrow",
     "tests/estimators/test_interface.py": "scikit-learn scipy numpy threadpoolctl numba",
+    "tests/estimators/test_scikit_learn_names.py": "scikit-learn",
+    "tests/estimators/test_scikit_learn_paths.py": "scikit-learn",
     "tests/runtime/test_jit.py": "numba",
     "tests/test_dependencies.py": "tensorboard typer",
 }
