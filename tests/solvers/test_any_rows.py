@@ -21,6 +21,7 @@ from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
 from torchgd.matrix import rows as rows_module
 from torchgd.matrix.rows import MemoryRows, Rows
+from torchgd.runtime import parallel
 from torchgd.runtime.ranks import ALONE
 from torchgd.solvers.linear import solve
 from torchgd.solvers.ridge import choose_ridge
@@ -218,7 +219,9 @@ def test_a_torch_device_runs_the_same_passes(device, name, form):
     assert there.converged and there.history[-1] == pytest.approx(here.history[-1], rel=1e-8)
 
 
-@pytest.mark.parametrize(("outputs", "form"), [(3, np.asarray), (35, scipy.sparse.csr_array)])
+@pytest.mark.parametrize(
+    ("outputs", "form"), [(1, scipy.sparse.csr_array), (3, np.asarray), (35, scipy.sparse.csr_array)]
+)
 def test_compiled_products_are_numpys(monkeypatch, outputs, form):
     monkeypatch.setattr(rows_module, "COMPILED_WORK", 0)
     rng = np.random.default_rng(0)
@@ -227,7 +230,7 @@ def test_compiled_products_are_numpys(monkeypatch, outputs, form):
 
     def products(block):
         assert type(block).__name__ == "SparseBlock"
-        return [block.scores(weights, 1.0), block.column_sums(factors), block.column_sums(factors, squared=True)]
+        return [block.scores(weights, 1.0), *block.column_moments(factors)]
 
     found = MemoryRows(form(X), np.arange(70) % outputs, outputs).sum(products)
     for ours, expected in zip(found, [X @ weights + 1, X.T @ factors, (X**2).T @ factors], strict=True):
@@ -347,7 +350,7 @@ def test_shards_are_shared_between_threads_and_add_up_to_the_same_bits(monkeypat
 
     sums = []
     for threads in (1, 2):
-        monkeypatch.setattr(rows_module, "thread_count", lambda threads=threads: threads)
+        monkeypatch.setattr(parallel, "thread_count", lambda threads=threads: threads)
         sums.append(in_shards(X, y, outputs, 8).sum(task)[0])
     assert_array_equal(*sums)
     assert_allclose(sums[0], X.sum(0))

@@ -43,9 +43,14 @@ def row_view(X: Features, start: int, stop: int) -> Features:
     """X[start:stop], without a copy."""
     if not scipy.sparse.issparse(X):
         return X[start:stop]
-    bounds = X.indptr[start : stop + 1]
-    entries, shape = slice(bounds[0], bounds[-1]), (len(bounds) - 1, X.shape[1])
-    return sparse_view(scipy.sparse.csr_array, shape, X.data[entries], X.indices[entries], bounds - bounds[0])
+    return sparse_rows(X.data, X.indices, X.indptr[start : stop + 1], X.shape[1])
+
+
+def sparse_rows(values: Floats, indices: Any, bounds: Any, features: int) -> Features:
+    """Some of a CSR matrix's rows without a copy, from its arrays and a run of its `indptr`."""
+    entries = slice(bounds[0], bounds[-1])
+    shape = (len(bounds) - 1, features)
+    return sparse_view(scipy.sparse.csr_array, shape, values[entries], indices[entries], bounds - bounds[0])
 
 
 def evenly_spaced(length: int, most: int) -> Indices:

@@ -66,6 +66,10 @@ class Block:
             products = X @ weights
         return np.add(products, bias, order=self._order, dtype=self.dtype)
 
+    def constant_scores(self, bias: Floats) -> Number:
+        """The scores for weights of zero, which need no product."""
+        return self.send(np.full((len(self), self.outputs), bias, self.dtype, order=self._order))
+
     def column_sums(self, factors: Number, squared: bool = False) -> Floats:
         """Xᵀ·factors, for factors (rows, outputs); or the same with the squares of X's entries."""
         X = self._X
@@ -77,6 +81,10 @@ class Block:
             return (factors.T @ X).T
         values = np.square(X.data) if squared else X.data
         return sparse_view(scipy.sparse.csc_array, X.shape[::-1], values, X.indices, X.indptr) @ factors
+
+    def column_moments(self, factors: Number) -> tuple[Floats, Floats]:
+        """`column_sums`, plain and squared."""
+        return self.column_sums(factors), self.column_sums(factors, squared=True)
 
     @staticmethod
     def _by_vectors(X: Features, outputs: int) -> bool:

@@ -4,14 +4,12 @@ A solver sees them through `Rows.sum` alone, which adds something up over all th
 such passes gives the same answer for each source.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from functools import cache, partial
-from itertools import chain, islice
+from itertools import chain
 from math import ceil, inf
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -21,7 +19,7 @@ from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights, evenly_spaced, moved, row_view, stored_values
 from torchgd.matrix.block import BLOCK_ENTRIES, BLOCK_SCORES, FEW_OUTPUTS, Block
 from torchgd.matrix.outline import Outline, glance, sample_size
-from torchgd.runtime.parallel import kept, one_blas_thread, thread_count
+from torchgd.runtime.parallel import kept, map_on_threads, one_blas_thread
 from torchgd.runtime.ranks import ALONE, Ranks
 
 if TYPE_CHECKING:
@@ -29,7 +27,6 @@ if TYPE_CHECKING:
 
 Shard: TypeAlias = tuple[Features, Targets, Vector | None]  # X, y and the rows' weights
 Sums: TypeAlias = Sequence[Any]  # arrays, or whatever else has +=
-Item = TypeVar("Item")
 
 DEVICE_FACTOR = 256  # a device's blocks are this much larger
 COMPILED_WORK = 1 << 24  # entries times outputs
@@ -47,27 +44,10 @@ def _add_up(parts: Iterable[Sums]) -> Sums:
     return totals
 
 
-def _in_order(task: Callable[[Item], Sums], items: Iterator[Item], threads: int) -> Iterator[Sums]:
-    """`map` on several threads, which takes no more of the items than it is about to use."""
-    first = list(islice(items, 2))
-    items = chain(iter(first), items)
-    is_single = len(first) < 2
-    del first  # which would keep those shards in memory
-    if threads < 2 or is_single:
-        yield from map(task, items)
-        return
-    with one_blas_thread(), ThreadPoolExecutor(threads) as pool:
-        running: deque[Future[Sums]] = deque()
-        for item in items:
-            running.append(pool.submit(task, item))
-            if len(running) > threads + 1:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-
-
 def _between(shard: Shard, start: int, stop: int) -> Shard:
     X, y, weights = shard
+    if stop - start == len(y):
+        return shard
     return row_view(X, start, stop), y[start:stop], None if weights is None else weights[start:stop]
 
 
@@ -155,9 +135,9 @@ class Rows:
             return task(make())
 
         makers = chain.from_iterable(map(self._block_makers, range(self.shards)))
-        threads = min(thread_count(), MOST_THREADS if self.shards > 1 else inf) if self.device == "cpu" else 1
-        with np.errstate(over="ignore", invalid="ignore"):
-            return self._over_ranks(_add_up(_in_order(of_block, makers, int(threads))))
+        threads = MOST_THREADS if self.shards > 1 else inf
+        with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
+            return self._over_ranks(_add_up(map_on_threads(of_block, makers, threads if self.device == "cpu" else 1)))
 
     def thinned(self, factor: int) -> "Rows":
         """One row in `factor`. Shards are random samples, so these are the first rows of the first few."""

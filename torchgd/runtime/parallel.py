@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, cached_property
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -16,6 +17,7 @@ from threadpoolctl import ThreadpoolController
 from torchgd.runtime.cgroups import cpu_quota
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 PARALLEL_WORK = 1 << 19  # entries to visit, below which starting threads costs more than it saves
 
@@ -67,6 +69,30 @@ def side_by_side(task: Callable[[Item, threading.Event], object], items: Sequenc
                 helper.result()
         finally:
             cancelled.set()
+
+
+def map_on_threads(task: Callable[[Item], Result], items: Iterable[Item], most_threads: float) -> Iterator[Result]:
+    """The same as `map`. It holds an item or a result for each thread, and one more."""
+    threads = int(min(thread_count(), most_threads))
+    items = iter(items)
+    first = list(islice(items, 2))
+    items = chain(iter(first), items)
+    is_single = len(first) < 2
+    del first  # which would keep those items in memory
+    if threads < 2 or is_single:
+        yield from map(task, items)
+        return
+    pool = ThreadPoolExecutor(threads)
+    running: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            running.append(pool.submit(task, item))
+            if len(running) > threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(wait=not running, cancel_futures=True)  # the garbage collector must not wait for a thread
 
 
 # An abandoned `read_ahead` may be closed by the garbage collector. An executor that is collected along with it has

@@ -8,9 +8,10 @@ rows, or from a sample that is drawn in proportion to h.
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from torchgd.formulas.operations import Number
-from torchgd.matrix.arrays import Floats, Indices, Vector, as_dense
+from torchgd.matrix.arrays import Features, Floats, Indices, Vector, as_dense, sparse_view
 from torchgd.matrix.block import Block
 from torchgd.matrix.rows import Rows, Sums
 from torchgd.solvers.smooth.plan import Plan
@@ -55,7 +56,7 @@ def measure(block: Block, curvature: Number, plan: Plan, rows: Rows, totals: Vec
         if totals is None:
             totals = own_totals * (rows.outline.rows / (len(block) * plan.stride))
         kept = _draw(block, on_host, plan.columns, totals[: plan.hessians] / plan.sampled)
-    return [own_totals, [kept], block.column_sums(curvature), block.column_sums(curvature, squared=True)]
+    return [own_totals, [kept], *block.column_moments(curvature)]
 
 
 def _products(block: Block, curvatures: Floats, origin: Vector) -> Vector:
@@ -88,5 +89,16 @@ def _gathered(block: Block, taken: Indices, columns: Indices) -> Floats:
     if len(columns) == X.shape[1]:
         return as_dense(X[taken].astype(block.dtype, copy=False))
     if len(taken) > len(block):  # as with many outputs
-        return as_dense(X[:, columns].astype(block.dtype, copy=False))[taken]
-    return as_dense(X[taken][:, columns].astype(block.dtype, copy=False))
+        return _dense_columns(X, columns, block.dtype)[taken]
+    return _dense_columns(X[taken], columns, block.dtype)
+
+
+def _dense_columns(X: Features, columns: Indices, dtype: np.dtype) -> Floats:
+    """X[:, columns]. SciPy's own indexing takes time for each of the columns that are left out."""
+    if isinstance(X, np.ndarray):
+        return X[:, columns].astype(dtype, copy=False)
+    places = np.zeros(X.shape[1], X.indices.dtype)  # all the others go to a first column, which is dropped
+    places[columns] = np.arange(1, len(columns) + 1)
+    shape = (X.shape[0], len(columns) + 1)
+    narrow = sparse_view(csr_array, shape, X.data.astype(dtype, copy=False), places[X.indices], X.indptr)
+    return narrow.toarray()[:, 1:]

@@ -44,8 +44,10 @@ def evaluate(
     weights, bias = _weights_and_bias(model)
     step = None if last_step is None else _weights_and_bias(last_step)
 
+    is_constant = not weights.any()
+
     def of_block(block: Block) -> Sums:
-        z = block.scores(weights, bias)
+        z = block.constant_scores(bias) if is_constant else block.scores(weights, bias)
         y = block.targets()
         slopes = loss.slope(z, y)
         curvature = bounded_curvature(loss, z, y, slopes)

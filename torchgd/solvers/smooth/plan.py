@@ -126,4 +126,7 @@ def _plan_sample(rows: Rows, hessians: int, budget: float) -> Plan:
     if sampled < 2 * width:  # such a sample is inverted through its rows
         sampled = min(sampled, width)
     columns = np.sort(np.argpartition(-outline.filled, width - 1)[:width])
-    return Plan(columns, hessians, sampled, _in_passes(work(width, sampled), rows))
+    cost = _in_passes(work(width, sampled), rows)
+    if not outline.dense:  # Σhx and Σhx² are two products, as a pass is. Of dense rows, a few give them
+        cost += _in_passes(pass_work(outline, hessians), rows)
+    return Plan(columns, hessians, sampled, cost)

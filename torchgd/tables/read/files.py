@@ -58,7 +58,8 @@ def text_parts(path: Path, encoding: str, whole: bool = False) -> Iterator[Part]
             for block in blocks:
                 added = newlines.decode(block).encode()
                 open_line = len(text) - (text.rfind(b"\n") + 1)
-                if open_line + len(added.partition(b"\n")[0]) > MAX_ROW_BYTES:
+                line_end = added.find(b"\n")
+                if open_line + (len(added) if line_end < 0 else line_end) > MAX_ROW_BYTES:
                     line = lines_before + text.count(b"\n") + 1
                     raise ValueError(too_long(f"{path}, line {line},"))
                 text += added
@@ -88,12 +89,11 @@ def text_parts(path: Path, encoding: str, whole: bool = False) -> Iterator[Part]
 def joined_parts(parts: Iterable[Part], count: int | None = None) -> Iterator[Part]:
     """The same text, in parts that are `count` times as long, or else in one."""
     parts = iter(parts)
-    for text, before, ends_file in parts:
-        text = text.copy()
-        for part in islice(parts, count and count - 1):
-            text += part.text
-            ends_file = part.ends_file
-        yield Part(text, before, ends_file)
+    for first in parts:
+        joined = [first, *islice(parts, count and count - 1)]
+        part = Part(bytearray().join(own.text for own in joined), first.before, joined[-1].ends_file)
+        del first, joined  # so that their memory is free meanwhile
+        yield part
 
 
 def with_short_start(parts: Iterable[Part]) -> Iterator[Part]:
@@ -116,7 +116,9 @@ def too_long(source: str) -> str:
 
 def count_of(char: str, text: bytearray) -> int:
     """As `text.count`, but several times as fast."""
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(char)))
+    codes = np.frombuffer(text, np.uint8)
+    blocks = (codes[start : start + BLOCK_BYTES] for start in range(0, len(codes), BLOCK_BYTES))  # which stay in cache
+    return sum(int(np.count_nonzero(block == ord(char))) for block in blocks)
 
 
 def first_lines(text: bytearray) -> list[str]:

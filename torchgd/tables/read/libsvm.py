@@ -10,13 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from torchgd.runtime.parallel import read_ahead
+from torchgd.runtime.parallel import map_on_threads, read_ahead
 from torchgd.tables.read.file_notes import FileNotes
 from torchgd.tables.read.files import Part, count_of, first_lines, joined_parts
 from torchgd.tables.read.schema import LABEL, Schema
 from torchgd.tables.read.table import Batches, Table
 
 JOINED_PARTS = 4  # make a batch: numbers need less memory than words, and fewer batches mean fewer thread switches
+MOST_PARSED = 4  # batches at once, each of which takes memory
 MAX_INDEX = 100_000_000
 LARGEST = float(np.finfo(np.float32).max)
 WHOLE_IN_FLOAT32, SAMPLE_VALUES = 2**24, 2**20
@@ -54,15 +55,20 @@ def _longer(parts: Iterable[Part]) -> Iterator[Part]:
 
 
 def _tables(parts: Iterable[Part], schema: Schema, file_notes: FileNotes) -> Iterator[Table]:
+    parts = iter(parts)
+    first = _parse(next(parts), schema, file_notes)
     float32 = schema.reading.float32
-    for part in parts:
-        table = _parse(part, schema, file_notes)
-        if float32 is None:
-            float32 = len(table.columns[LABEL].unique()) <= 2
+    if float32 is None:
+        float32 = len(first.columns[LABEL].unique()) <= 2
+
+    def narrowed(table: Table) -> Table:
         if float32:
             matrix = cast(sparse.csr_matrix, table.matrix)
             matrix.data = matrix.data.astype(np.float32)
-        yield table
+        return table
+
+    yield narrowed(first)
+    yield from map_on_threads(lambda part: narrowed(_parse(part, schema, file_notes)), parts, MOST_PARSED)
 
 
 def read_whole_libsvm(parts: Iterable[Part], schema: Schema) -> Table:
@@ -70,7 +76,7 @@ def read_whole_libsvm(parts: Iterable[Part], schema: Schema) -> Table:
     labels, places, lengths = [], [], [[0]]
     values, indices = bytearray(), bytearray()
     width = 0
-    for table in read_ahead(_tables(read_ahead(_longer(parts)), schema, FileNotes())):
+    for table in read_ahead(_tables(_longer(parts), schema, FileNotes())):
         matrix = cast(sparse.csr_matrix, table.matrix)
         labels += table.columns[LABEL].chunks
         places.append(table.places)

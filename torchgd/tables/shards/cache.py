@@ -20,10 +20,11 @@ from torchgd.tables.messages import option
 from torchgd.tables.notes import Notes
 from torchgd.tables.shards.conversion import Tick, convert, files_of
 from torchgd.tables.shards.disk_shuffle import SUFFIX
-from torchgd.tables.shards.shard_file import READ_BYTES, digest, is_intact, is_shard_file, read_index
+from torchgd.tables.shards.shard_file import digest, is_intact, is_shard_file, read_index
 from torchgd.tables.train.examples import Recipe
 
 DRAFT = "draft"
+END_BYTES = 2**20
 POLL_SECONDS = 0.2  # the longest that a wait goes without a sign of life
 ANOTHER_FOLDER = option("cache") + " names another folder"
 Opened: TypeAlias = tuple[IO[bytes], dict[str, Any]]  # a shard file and its index
@@ -43,8 +44,8 @@ def _identity(path: Path) -> str:
         return digest(*(os.fsencode(file) + _identity(file).encode() for file in files_of(path)))
     with path.open("rb") as file:
         facts = os.fstat(file.fileno())
-        head = file.read(READ_BYTES)
-        file.seek(max(0, facts.st_size - READ_BYTES))
+        head = file.read(END_BYTES)
+        file.seek(max(0, facts.st_size - END_BYTES))
         return digest(
             head, file.read(), f"{facts.st_size} {facts.st_ino} {facts.st_mtime_ns} {facts.st_ctime_ns}".encode()
         )

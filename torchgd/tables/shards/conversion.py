@@ -4,9 +4,7 @@ The file is read once, and dealt into random piles. They are sniffed as a table 
 learns the features, and another encodes them.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from math import ceil
 from pathlib import Path
@@ -15,7 +13,7 @@ from typing import IO, TypeAlias
 import numpy as np
 
 from torchgd.matrix.arrays import Features, Targets
-from torchgd.runtime.parallel import read_ahead, thread_count
+from torchgd.runtime.parallel import map_on_threads, read_ahead
 from torchgd.tables.features.encoders import term_counts
 from torchgd.tables.features.learning import analyzers_for, learn_features
 from torchgd.tables.model.table_model import TableModel
@@ -53,7 +51,7 @@ def convert(path: Path, recipe: Recipe, scratch: Path, file: IO[bytes], key: obj
             yield table
 
     def sniffed_piles() -> Iterator[Table]:
-        for table in piles.tables():
+        for table in piles.tables(with_matrices=False):
             tick("finding what the columns hold")
             yield table
 
@@ -115,26 +113,21 @@ class _Passes:
                 yield X[order], part.y[order], len(trained)
 
     def _parts(self, status: str, last_use: bool = False) -> Iterator[Examples]:
-        tables, done = self._piles.tables(self._pieces, last_use), 0
-        for table in _on_threads(self._with_terms_counted, tables) if self._terms else read_ahead(tables):
+        done = 0
+        for table in map_on_threads(self._parsed, self._piles.tables(self._pieces, last_use), MOST_PREPARED):
             self._tick(f"{status}: {done / self._rows:.0%}")
             done += len(table)
             yield self._sample.with_part(table)
 
-    def _with_terms_counted(self, table: Table) -> Table:
+    def _parsed(self, table: Table) -> Table:
+        """Do the work that needs no other part, of which the table keeps the results."""
+        table = table.with_schema(self._sample.table.schema)
+        roles = self._sample.roles
+        table.parse_numbers(name for name, role in roles.items() if role.kind == "number")
+        for name, role in roles.items():
+            if role.kind == "category":
+                table.levels(name)
         for name, analyzer in self._terms:
-            # The table keeps them.
             term_counts(table, name, analyzer, hashed=True, folds_punctuation=self._recipe.folds_punctuation)
+        self.splitter.prepare(table)
         return table
-
-
-def _on_threads(prepare: Callable[[Table], Table], tables: Iterator[Table]) -> Iterator[Table]:
-    """The same as `map`, with several being prepared while an earlier one is used."""
-    threads, waiting = min(thread_count(), MOST_PREPARED), deque[Future[Table]]()
-    with ThreadPoolExecutor(threads) as pool:
-        for table in tables:
-            waiting.append(pool.submit(prepare, table))
-            if len(waiting) > threads:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()

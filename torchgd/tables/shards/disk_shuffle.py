@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from math import ceil
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
+from torchgd.runtime.parallel import PARALLEL_WORK, read_ahead, side_by_side
 from torchgd.tables.read import files
 from torchgd.tables.read.column import is_text
 from torchgd.tables.read.table import Table
@@ -43,17 +44,19 @@ class Piles:
         count = min(ceil(size / PILE_BYTES) or 1, most)
         paths, writers = {}, {}
         rows = np.zeros(count, np.int64)
+
+        def write(share: tuple[int, pa.RecordBatch], _: object) -> None:
+            owner, batch = share
+            writers[owner].write_batch(batch)
+
         with ExitStack() as stack:
-            for batch in batches:
-                owners = self._random.integers(count, size=len(batch), dtype=np.uint8)
-                batch = batch.take(np.argsort(owners, kind="stable"))
-                sizes = np.bincount(owners, minlength=count)
-                rows += sizes
-                for owner, end in zip(np.flatnonzero(sizes), np.cumsum(sizes[sizes > 0]), strict=True):
+            for shares in stack.enter_context(closing(read_ahead(self._shares(batch, count) for batch in batches))):
+                for owner, batch in shares:
+                    rows[owner] += len(batch)
                     if owner not in writers:
                         paths[owner] = next(self._names)
                         writers[owner] = stack.enter_context(pa.ipc.new_stream(str(paths[owner]), batch.schema))
-                    writers[owner].write_batch(batch[end - sizes[owner] : end])
+                side_by_side(write, shares, PARALLEL_WORK)
         piles = []
         for owner, path in paths.items():
             own = path.stat().st_size
@@ -64,11 +67,27 @@ class Piles:
                 piles.append(path)
         return piles
 
-    def tables(self, pieces: int = 1, last_use: bool = False) -> Iterator[Table]:
-        """Each pile, as the same random `pieces` at every call."""
+    def _shares(self, batch: pa.RecordBatch, count: int) -> list[tuple[int, pa.RecordBatch]]:
+        """The number of each pile that gets some of these rows, and its rows."""
+        owners = self._random.integers(count, size=len(batch), dtype=np.uint8)
+        batch = batch.take(np.argsort(owners, kind="stable"))
+        sizes = np.bincount(owners, minlength=count)
+        starts = sizes.cumsum() - sizes
+        return [(owner, batch.slice(starts[owner], sizes[owner])) for owner in np.flatnonzero(sizes).tolist()]
+
+    def tables(self, pieces: int = 1, last_use: bool = False, with_matrices: bool = True) -> Iterator[Table]:
+        """Each pile, as the same random `pieces` at every call.
+
+        Args:
+            with_matrices: if not, a LIBSVM file's piles after the first have only their labels, which is far quicker.
+        """
         for number, path in enumerate(self._paths):
             with pa.memory_map(str(path)) as file:
-                pile = pa.concat_batches(list(pa.ipc.open_stream(file)))
+                batches = list(pa.ipc.open_stream(file))
+            if number and not with_matrices:
+                batches = [batch.select(range(1 + len(self._like.columns))) for batch in batches]
+            pile = pa.concat_batches(batches)
+            del batches  # which keep the file mapped
             if last_use:
                 path.unlink()
             order = np.random.default_rng([self._seed, number]).permutation(len(pile)) if pieces > 1 else None
@@ -78,7 +97,7 @@ class Piles:
 
     def _unpacked(self, batch: pa.RecordBatch) -> Table:
         like, matrix = self._like, None
-        if like.matrix is not None:
+        if like.matrix is not None and batch.num_columns > 1 + len(like.columns):
             (_, ends, indices), (*_, values) = (column.buffers() for column in batch.columns[-2:])
             ends = np.frombuffer(ends, np.int64, len(batch) + 1) // 4
             indices = np.frombuffer(indices, np.int32, ends[-1])

@@ -1,19 +1,23 @@
 """A file of shards, written one at a time and read through memory maps.
 
-It holds MAGIC, the arrays' bytes, an index in JSON, the index's length in 8 bytes, and a CRC-32 of all that in 4.
+It holds MAGIC, the arrays' bytes, an index in JSON, the index's length in 8 bytes, and then checksums of 4 bytes:
+the CRC-32 of all that up to the end of each piece of it, so that several threads can check it at once.
 """
 
 import hashlib
 import json
+import mmap
 import os
 import zlib
+from math import ceil, prod
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from torchgd.matrix.arrays import Features, Indices, Targets, Vector, as_dense, row_view, sparse_view
+from torchgd.matrix.arrays import Features, Indices, Targets, Vector, as_dense, sparse_rows
+from torchgd.runtime.parallel import map_on_threads
 from torchgd.runtime.ranks import ALONE, Ranks
 from torchgd.tables.features.encoders import width_of
 from torchgd.tables.messages import to_json
@@ -24,7 +28,8 @@ from torchgd.tables.train.sources import EncodedRows, TableSource
 
 MAGIC = b"torchgd shards\n"
 ALIGNMENT = 64
-READ_BYTES = 2**20
+PIECE_BYTES = 2**23
+MOST_CHECKED = 8  # pieces at once
 Place = dict[str, Any]  # of an array in the file
 
 
@@ -42,6 +47,7 @@ class ShardWriter:
         self._file = file
         self._model = model
         self._checksum = 0
+        self._checksums: dict[int, int] = {}  # by piece
         self._shards: list[dict[str, Any]] = []
         self._dense = False
         self._sizes = np.zeros((2, len(model.target.classes) if model.target.classes else 1), np.int64)
@@ -49,8 +55,12 @@ class ShardWriter:
         self._write(MAGIC)
 
     def _write(self, content: bytes | memoryview) -> None:
-        self._file.write(content)
-        self._checksum = zlib.crc32(content, self._checksum)
+        while len(content):
+            piece, filled = divmod(self._file.tell(), PIECE_BYTES)
+            own, content = content[: PIECE_BYTES - filled], content[PIECE_BYTES - filled :]
+            self._file.write(own)
+            self._checksum = zlib.crc32(own, self._checksum)
+            self._checksums[piece] = self._checksum
 
     def _put(self, array: NDArray[Any]) -> Place:
         self._write(bytes(-self._file.tell() % ALIGNMENT))
@@ -81,7 +91,7 @@ class ShardWriter:
         index["fingerprint"] = digest(f"{self._checksum} {names}".encode())
         text = json.dumps(index, default=lambda array: {"$array": self._put(array)}).encode()
         self._write(text + len(text).to_bytes(8, "little"))
-        self._file.write(self._checksum.to_bytes(4, "little"))
+        self._file.write(np.array(list(self._checksums.values()), "<u4").tobytes())
 
 
 def is_shard_file(file: IO[bytes]) -> bool:
@@ -90,26 +100,47 @@ def is_shard_file(file: IO[bytes]) -> bool:
     return MAGIC.startswith(file.read(len(MAGIC)).rstrip(b"\0"))
 
 
+def _checksums_start(file: IO[bytes]) -> int:
+    size = file.seek(0, os.SEEK_END)
+    return size - 4 * ceil(size / (PIECE_BYTES + 4))
+
+
 def is_intact(file: IO[bytes]) -> bool:
-    """Whether the checksum at its end is that of all the rest."""
-    end, checksum = file.seek(0, os.SEEK_END) - 4, 0
-    file.seek(0)
-    for start in range(0, end, READ_BYTES):
-        checksum = zlib.crc32(file.read(min(READ_BYTES, end - start)), checksum)
-    return end > len(MAGIC) and file.read() == checksum.to_bytes(4, "little")
+    """Whether the checksums at its end are those of all the rest."""
+    end = _checksums_start(file)
+    if end <= len(MAGIC):
+        return False
+    file.seek(end)
+    checksums = [0, *np.frombuffer(file.read(), "<u4").tolist()]
+    if len(checksums) - 1 != ceil(end / PIECE_BYTES):
+        return False
+
+    def is_right(piece: int) -> bool:
+        content = _mapped_bytes(file, piece * PIECE_BYTES, min(end, (piece + 1) * PIECE_BYTES))
+        return zlib.crc32(content, checksums[piece]) == checksums[piece + 1]
+
+    return all(map_on_threads(is_right, range(len(checksums) - 1), MOST_CHECKED))
 
 
 def read_index(file: IO[bytes]) -> dict[str, Any]:
     """That of an intact file."""
-    end = file.seek(-12, os.SEEK_END)
+    end = file.seek(_checksums_start(file) - 8)
     size = int.from_bytes(file.read(8), "little")
     file.seek(end - size)
     return json.loads(file.read(size), object_hook=lambda own: _mapped(file, own["$array"]) if "$array" in own else own)
 
 
+def _mapped_bytes(file: IO[bytes], start: int, stop: int) -> memoryview:
+    """With a map of their own, so that their pages stop counting as this process's when they are let go."""
+    if start == stop:
+        return memoryview(bytearray())
+    first = start - start % mmap.ALLOCATIONGRANULARITY
+    return memoryview(mmap.mmap(file.fileno(), stop - first, access=mmap.ACCESS_COPY, offset=first))[start - first :]
+
+
 def _mapped(file: IO[bytes], place: Place) -> NDArray[Any]:
-    """An array with a map of its own, so that its pages stop counting as this process's when it is let go."""
-    return np.asarray(np.memmap(file, place["dtype"], "c", place["start"], tuple(place["shape"])))
+    dtype, shape, start = np.dtype(place["dtype"]), place["shape"], place["start"]
+    return np.frombuffer(_mapped_bytes(file, start, start + dtype.itemsize * prod(shape)), dtype).reshape(shape)
 
 
 class RowRange(NamedTuple):
@@ -181,5 +212,8 @@ class ShardSource(TableSource):
         """X and y, as views of the file."""
         shard = self._shards[rows.shard]
         y, *arrays = (_mapped(self._file, place) for place in (shard["y"], *shard["X"]))
-        X = arrays[0] if len(arrays) == 1 else sparse_view(sparse.csr_array, (len(y), self.width), *arrays)
-        return row_view(X, rows.start, rows.stop), y[rows.start : rows.stop]
+        y = y[rows.start : rows.stop]
+        if len(arrays) == 1:
+            return arrays[0][rows.start : rows.stop], y
+        values, indices, bounds = arrays
+        return sparse_rows(values, indices, bounds[rows.start : rows.stop + 1], self.width), y

@@ -61,11 +61,17 @@ def _sample(model: TableModel, rows: EncodedRows, count: int, classes: np.ndarra
     even = np.maximum(1, count // len(classes)) / np.maximum(rows.sizes, 1)
     rates = np.where(classes, np.maximum(count / len(rows), even), 0)
     random = np.random.default_rng(rows.ranks.rank)
+    # Shards are random samples, so the first few have enough rows unless a class is rare.
+    share = min(1, max(rates.max(), 1 / max(1, rows.shards)))
+    rows_left = share * len(rows) / rows.ranks.size if share < 1 else np.inf
     parts = []
     for X, y in rows:
-        chosen = np.flatnonzero(random.random(len(y)) < rates[y])
+        chosen = np.flatnonzero(random.random(len(y)) < rates[y] / share)
         if len(chosen):
             parts.append((model.scores(take(X, chosen)), y[chosen], chosen))
+        rows_left -= len(y)
+        if rows_left <= 0:
+            break
     parts = [part for own in rows.ranks.gather(parts) for part in own]
     scores, y, places = map(np.concatenate, zip(*parts, strict=True))
     return ScoredRows(scores, y), places

@@ -16,6 +16,7 @@ from torchgd.tables.features.learning import unscaled
 from torchgd.tables.messages import option
 from torchgd.tables.read.column import Mask
 from torchgd.tables.read.schema import Role
+from torchgd.tables.read.table import Table
 from torchgd.tables.scores.calibration import CALIBRATION_ROWS
 from torchgd.tables.sniff.samples import scrambled
 from torchgd.tables.train import units
@@ -38,6 +39,7 @@ class Splitter:
 
     def __init__(self, split: Splitting, sample: Examples, rows: int, calibration_only: bool = False) -> None:
         self._seed = split.seed
+        self._roles = sample.roles
         self._share = split.holdout
         if calibration_only:
             self._share = min(split.holdout, CALIBRATION_ROWS / rows) if sample.target.classes else 0
@@ -56,6 +58,11 @@ class Splitter:
         if self._column:
             return _Groups(sample, share, self._seed, self._column)
         return _RowsAndCopies(sample, share, self._seed, rows)
+
+    def prepare(self, table: Table) -> None:
+        """Hash a part's rows beforehand. Several threads may do this at once."""
+        if self._share and isinstance(self._rule, _RowsAndCopies) and self._rule.may_have_copies:
+            units.row_keys(table, self._roles)
 
     def survey(self, part: Examples) -> None:
         if self._share:
@@ -188,7 +195,7 @@ class _RowsAndCopies:
         self._seen = np.zeros(sample.class_count, np.intp)  # of each class's single rows, in the parts so far
         kinds = {role.kind for role in sample.roles.values()}
         # Rows of categories alone repeat by chance, and their target may well follow from them.
-        self._may_have_copies = sample.table.matrix is not None or not kinds <= {"category", "ignore"}
+        self.may_have_copies = sample.table.matrix is not None or not kinds <= {"category", "ignore"}
 
     def _entries(self, part: Examples) -> Hashes:
         """A whole table's are worked out once."""
@@ -199,7 +206,7 @@ class _RowsAndCopies:
         return self._entries_of_whole
 
     def survey(self, part: Examples) -> None:
-        if self._may_have_copies:
+        if self.may_have_copies:
             self._tally.add(self._entries(part))
 
     @cached_property

@@ -37,6 +37,7 @@ from torchgd.tables.train.tuning import cross_validated, with_penalty
 if TYPE_CHECKING:
     from torchgd.report.tensorboard import TensorBoard
 
+CALIBRATION_TOL = 0.01  # for a streamed fit that is neither scored nor saved. The fit on all the rows goes on from it
 IN_SAMPLE_CALIBRATION = (
     "The held-out rows have too few classes to calibrate on. So the probabilities are fitted to rows that the model "
     "has seen, and may be too confident"
@@ -206,7 +207,10 @@ class Training:
         if self.notes.show:
             callbacks.append(report.ProgressBar("on all rows" if is_refit else str(learner.model)))
         checkpoint = self._checkpoint(learner, source, is_refit)
-        fit = fitting.fit(learner, rows, fitting.settings_of(learner, seed, epochs), callbacks, start, checkpoint)
+        settings = fitting.settings_of(learner, seed, epochs)
+        if rows.streamed and self.recipe.calibration_only and len(rows) < source.rows:
+            settings = replace(settings, tol=CALIBRATION_TOL)
+        fit = fitting.fit(learner, rows, settings, callbacks, start, checkpoint)
         if fit.solution and (epochs or not fit.solution.converged):
             ending = "converged" if fit.solution.converged else "ended" if epochs else "stopped"
             which = "fit on all rows" if is_refit else "fit"

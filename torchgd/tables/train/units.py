@@ -5,7 +5,7 @@ rows of each entry.
 """
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -17,6 +17,8 @@ from scipy import sparse
 
 from torchgd.matrix.arrays import Indices, Vector
 from torchgd.tables.read.column import Mask
+from torchgd.tables.read.schema import Role
+from torchgd.tables.read.table import Table
 from torchgd.tables.sniff.roles import FEW
 from torchgd.tables.sniff.samples import scrambled
 from torchgd.tables.train.examples import Examples, row_blocks
@@ -48,17 +50,28 @@ def row_entries(examples: Examples, seed: int, is_whole: bool) -> Hashes:
     Args:
         is_whole: these are all the rows. Once some columns have told them all apart, the others need not be read.
     """
-    keys = np.zeros(len(examples.table), np.uint64)
-    next_check = 2
-    for count, hashes in enumerate(_input_hashes(examples), 1):
-        keys = scrambled(keys + hashes)
-        if is_whole and count == next_check:
-            if np.diff(np.sort(keys)).all():
-                break
-            next_check *= 2
+    table, roles = examples.table, examples.roles
+    keys = _hashed_rows(table, roles, until_distinct=True) if is_whole else row_keys(table, roles)
     y = examples.y[examples.rows]
     targets = y.astype(np.uint64) if examples.target.classes else scrambled(_bits(y)) >> np.uint64(64 - TARGET_BITS)
     return _entries(keys[examples.rows], targets, seed)
+
+
+def row_keys(table: Table, roles: Mapping[str, Role]) -> Hashes:
+    """A hash of each row's inputs, which the table keeps."""
+    return table.cached((row_keys, *roles.items()), lambda: _hashed_rows(table, roles, until_distinct=False))
+
+
+def _hashed_rows(table: Table, roles: Mapping[str, Role], until_distinct: bool) -> Hashes:
+    keys = np.zeros(len(table), np.uint64)
+    next_check = 2
+    for count, hashes in enumerate(_input_hashes(table, roles), 1):
+        keys = scrambled(keys + hashes)
+        if until_distinct and count == next_check:
+            if np.diff(np.sort(keys)).all():
+                break
+            next_check *= 2
+    return keys
 
 
 def _entries(keys: Hashes, targets: Hashes, seed: int) -> Hashes:
@@ -66,12 +79,11 @@ def _entries(keys: Hashes, targets: Hashes, seed: int) -> Hashes:
     return (keys_of(keys) << np.uint64(TARGET_BITS)) | targets
 
 
-def _input_hashes(examples: Examples) -> Iterator[Hashes]:
+def _input_hashes(table: Table, roles: Mapping[str, Role]) -> Iterator[Hashes]:
     """For each input column, a number for each cell that is equal where the cells are, in any part of the file."""
-    table = examples.table
     if table.matrix is not None:
         yield _matrix_hashes(table.matrix)
-    for name, role in examples.roles.items():
+    for name, role in roles.items():
         if role.kind == "number":
             yield _bits(table.numbers(name).values)
         elif role.kind == "date":
