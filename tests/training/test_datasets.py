@@ -94,3 +94,16 @@ def test_an_index_is_not_taken_for_a_weight(model, blobs, container):
     assert_close(
         trained(model, container(*blobs, torch.ones(150)), shuffle=False)[0], trained(model, *blobs, shuffle=False)[0]
     )
+
+
+def test_a_tensor_dataset_that_overrides_its_length_trains_on_those_rows_alone(blobs):
+    class FirstRows(TensorDataset):
+        def __len__(self):
+            return 20
+
+    model = nn.Linear(6, 3, dtype=torch.float64)
+    expected = deepcopy(model)
+    X, y = blobs
+    fit(model, optim.SGD(model.parameters(), 0.1, fused=False), FirstRows(X, y), loss=F.cross_entropy)
+    fit(expected, optim.SGD(expected.parameters(), 0.1, fused=False), X[:20], y[:20], loss=F.cross_entropy)
+    assert_close(model.state_dict(), expected.state_dict())

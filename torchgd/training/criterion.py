@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from copy import copy
 from functools import cached_property, partial
 from math import isfinite, nan
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from torchgd.nn import LinearModel
 from torchgd.nn.base import ScoringModel, check_reduction, total
+from torchgd.training.accuracy import IGNORE_INDEX, Classified, ClassLossCalls, classified_by
 from torchgd.training.modes import evaluation_mode
 from torchgd.training.rows import TensorRows
 
@@ -32,7 +34,6 @@ _ELEMENTWISE: dict[type, LossFunction] = {
     nn.HingeEmbeddingLoss: F.hinge_embedding_loss,
 }
 _FUNCTION_OF = _OF_CLASSES | _ELEMENTWISE
-_IGNORE_INDEX = -100  # torch's default
 
 # `evaluate` takes rows in pieces whose activations fit in memory: a batch, or else so many rows of a network, or so
 # many scores of a linear model.
@@ -147,22 +148,29 @@ class Criterion:
             return (y.reshape(-1, *outputs) if one_for_each_row else y).to(dtype)
         return y.long() if self._of_classes and not y.is_floating_point() else y
 
-    def _counted(self, y: Tensor) -> Tensor:
-        """Which class indices the loss does not ignore."""
-        return y.long() != cast(int, self._option("ignore_index", _IGNORE_INDEX))
+    @property
+    def _ignore_index(self) -> int:
+        return cast(int, self._option("ignore_index", IGNORE_INDEX))
 
     def _divisor(self, y: Tensor) -> Tensor | None:
         """With class indices, torch's mean is over the weights of those that it does not ignore."""
         if not (self._of_classes and self.mean) or y.is_floating_point():
             return None
-        counted, class_weights = self._counted(y), self._option("weight", None)
+        counted = y.long() != self._ignore_index
+        class_weights = self._option("weight", None)
         if isinstance(class_weights, Tensor):
             return (class_weights[y.long() * counted] * counted).sum()
         return counted.sum()
 
     def _inputs(self, batch: TensorRows) -> Tensor:
         """What the loss compares with y."""
-        return self.model(batch.X) if self._takes_scores else batch.X
+        if not self._takes_scores:
+            return batch.X
+        output = self.model(batch.X)
+        is_torchs = self._of_classes or self._elementwise
+        if is_torchs and len(batch) == 1 and output.shape[:1] != (1,):
+            return output[None]  # the model's `squeeze()` has taken the dimension of the rows too
+        return output
 
     def __call__(self, batch: TensorRows) -> Tensor:
         return self._loss_from(self._inputs(batch), batch)
@@ -196,30 +204,16 @@ class Criterion:
             return not self._elementwise and not y.is_floating_point()
         return hasattr(self.model, "accuracy") and (not y.is_floating_point() or bool((y.abs() == 1).all()))
 
-    def _class_dimension(self, scores: Tensor, y: Tensor) -> int | None:
-        """The dimension of the scores that runs over the classes, where that is certain.
-
-        torch's losses take it to be the second. Any other loss may take any that y lacks, as a language model's takes
-        the last. A lone output could be a logit, a probability or a count.
-        """
-        candidates = [1] if self._of_classes else range(1, scores.dim())
-        fitting = [dim for dim in candidates if scores.shape[:dim] + scores.shape[dim + 1 :] == y.shape]
-        return fitting[0] if len(fitting) == 1 and scores.shape[fitting[0]] > 1 else None
-
-    def _right_and_counted(self, inputs: Tensor, y: Tensor) -> tuple[float, int] | None:
+    def _right_and_counted(self, inputs: Tensor, y: Tensor, calls: list[Classified]) -> tuple[float, int] | None:
         """None if the model's output turns out not to be scores of these classes."""
         if not self.function:
             accuracy = getattr(self.model, "accuracy_of" if self._takes_scores else "accuracy")
             return float(accuracy(inputs, y)) * len(y), len(y)
-        if not isinstance(inputs, Tensor):
-            return None
         if self._elementwise:
             threshold = 0.5 if self._bare is F.binary_cross_entropy else 0
             return int(((inputs.flatten() >= threshold) == (y.flatten() > 0)).sum()), len(y)
-        dim, counted = self._class_dimension(inputs, y), self._counted(y)
-        if dim is None or (counted & ((y.long() < 0) | (y.long() >= inputs.shape[dim]))).any():
-            return None
-        return int(((inputs.argmax(dim) == y) & counted).sum()), int(counted.sum())
+        classified = classified_by(calls, inputs, y, self._ignore_index)
+        return classified.right_and_counted() if classified else None
 
     @torch.no_grad()
     def evaluate(self, rows: TensorRows, batch_size: int, accuracy: bool = True) -> tuple[float, float | None]:
@@ -235,12 +229,15 @@ class Criterion:
                 piece = rows[start : start + size]
                 inputs, divisor = self._inputs(piece), self._divisor(piece.y)
                 share = (len(piece) if divisor is None else float(divisor)) / len(rows)
-                loss += float(self._loss_from(inputs, piece)) * (share if self.mean else 1)
+                calls = ClassLossCalls()
+                with calls if accuracy and self.function else nullcontext():
+                    piece_loss = self._loss_from(inputs, piece)
+                loss += float(piece_loss) * (share if self.mean else 1)
                 shares += share
                 if not accuracy:
                     continue
                 # Scores that overflow have no accuracy, and that error would take the place of the fit's own.
-                own = self._right_and_counted(inputs, piece.y) if isfinite(loss) else (nan, 1)
+                own = self._right_and_counted(inputs, piece.y, calls.seen) if isfinite(loss) else (nan, 1)
                 if own is None:
                     accuracy = False
                 else:

@@ -24,7 +24,7 @@ from torchgd.training.divergence import DivergenceError, has_collapsed, is_plain
 from torchgd.training.engine import Engine
 from torchgd.training.evaluation import ModuleMeasures
 from torchgd.training.forks import safe_after_fork
-from torchgd.training.modes import training_mode
+from torchgd.training.modes import TrainingModes, training_mode
 from torchgd.training.rates import search_rate
 from torchgd.training.settings import fit_settings, require_agreement
 from torchgd.training.snapshots import Average, held_parameters, trained_parameters
@@ -167,8 +167,8 @@ def fit(
             p.grad = None
         first_lr = current_lr(optimizer)
         callback_states = file.callback_states if file else ()
-        with training_mode(model, optimizer), run.watched(callback_states), chosen.uninterrupted.installed():
-            history.stop_reason = _run_epochs(trainer, None if per_step else scheduler, int(average), file)
+        with training_mode(model, optimizer) as modes, run.watched(callback_states), chosen.uninterrupted.installed():
+            history.stop_reason = _run_epochs(trainer, modes, None if per_step else scheduler, int(average), file)
     if history.stop_reason == "diverged":
         raise _divergence_error(trainer, first_lr)
     if is_plain_hinge(model) and history.loss and has_collapsed(task, history.loss[-1], source.size or len(task.rows)):
@@ -197,7 +197,9 @@ def _check_options(
         raise ValueError(f"sync_every must be at least 1, not {sync_every}.")
 
 
-def _run_epochs(trainer: Trainer, scheduler: LRScheduler | None, average_from: int, file: Checkpoint | None) -> str:
+def _run_epochs(
+    trainer: Trainer, modes: TrainingModes, scheduler: LRScheduler | None, average_from: int, file: Checkpoint | None
+) -> str:
     """Train from the epochs that the history holds on. Returns the reason for ending.
 
     Args:
@@ -209,6 +211,8 @@ def _run_epochs(trainer: Trainer, scheduler: LRScheduler | None, average_from: i
     may_change_the_fit = any(not isinstance(callback, StoppingRule) for callback in run.callbacks)
     reason = file.begin() if file else None
     while not reason and history.epochs < run.epochs:
+        if run.callbacks:
+            modes.resume()
         if may_change_the_fit:
             engine.keep_faithful()
         if history.epochs + 1 == average_from:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from torchgd.nn.inputs import Data
+from torchgd.training.criterion import overridden
 from torchgd.training.rows import checked_rows, joined
 from torchgd.training.sources.base import require_floating_weights
 
@@ -50,7 +51,7 @@ def tensors_in(data: object) -> tuple[Tensor, ...] | None:
     """X, y and any weights of a TensorDataset, or of a part of one such as `random_split` makes."""
     if type(data) is Subset and (tensors := tensors_in(data.dataset)):
         return tuple(tensor[torch.as_tensor(data.indices, dtype=torch.int64)] for tensor in tensors)
-    if not isinstance(data, TensorDataset) or type(data).__getitem__ is not TensorDataset.__getitem__:
+    if not isinstance(data, TensorDataset) or overridden(data, TensorDataset, ("__getitem__", "__len__")):
         return None
     if len(data.tensors) not in (2, 3):
         raise ValueError(
