@@ -142,13 +142,14 @@ def test_real_digits_reach_the_same_objective_and_accuracy(loss):
     assert results[0][1] > 0.8
 
 
-def test_a_hook_that_a_callback_adds_takes_effect(blobs):
+@pytest.mark.parametrize("given_as", ["callbacks", "stop"])
+def test_a_hook_that_a_callback_adds_takes_effect(blobs, given_as):
     def clip(run):
         run.model.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
 
     models = [Adaline(6, 3, dtype=torch.float64) for _ in range(2)]
     for model, engine in zip(models, ("auto", "autograd"), strict=True):
-        history = fit(model, optim.SGDM(model.parameters()), *blobs, 3, average=True, callbacks=clip, engine=engine)
+        history = fit(model, optim.SGDM(model.parameters()), *blobs, 3, average=True, engine=engine, **{given_as: clip})
         assert history.engine == "autograd"
     assert_close(*(model.state_dict() for model in models))
 

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from torchgd import DivergenceError, Shards, fit, suggest_lr
-from torchgd.nn import Adaline, LinearSVM
+from torchgd.backends.cpu import layouts
+from torchgd.nn import MLP, Adaline, LinearSVM
 from torchgd.optim import SGD, SGDM
 from torchgd.training import trainer
 from torchgd.training.sources import iterated, mapped
@@ -308,3 +309,19 @@ def test_unsaved_edits_to_a_map_survive(blobs, tmp_path, mode):
     X *= 2
     trained(X, blobs[1])
     assert (2 * blobs[0].numpy() == X).all()
+
+
+def test_a_mapped_file_is_never_packed_into_memory_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped, "BLOCK_BYTES", 1 << 18)
+    X = np.memmap(tmp_path / "X", np.float64, "w+", shape=(2000, 600))
+    X[:, :10] = np.random.default_rng(0).random((2000, 10))
+    y = X[:, :3].argmax(1)
+    packed = []
+    pack_rows = layouts.pack_rows
+    monkeypatch.setattr(layouts, "pack_rows", lambda X, *rest: packed.append(len(X)) or pack_rows(X, *rest))
+    model = MLP(600, [64], 3, dtype=torch.float64)
+
+    assert fit(model, SGD(model.parameters()), X, y, 2).engine == "fused"
+    assert len(X) not in packed
+    fit(model, SGD(model.parameters()), np.array(X), y, 1)
+    assert len(X) in packed

@@ -28,8 +28,9 @@ from torchgd.training.modes import TrainingModes, training_mode
 from torchgd.training.rates import search_rate
 from torchgd.training.settings import fit_settings, require_agreement
 from torchgd.training.snapshots import Average, held_parameters, trained_parameters
-from torchgd.training.sources import InMemory, Iterated, ReadOptions, open_source
+from torchgd.training.sources import Iterated, ReadOptions, open_source
 from torchgd.training.sources.datasets import default_batch_size, validation_rows
+from torchgd.training.stopping import Patient
 from torchgd.training.task import Task, check_optimizer
 from torchgd.training.trainer import Trainer, current_lr
 
@@ -121,7 +122,7 @@ def fit(
 
     with closing(source):
         source.scale_weights(criterion.mean, ranks)
-        passes = epochs if isinstance(source, InMemory) else 1
+        passes = source.passes(epochs)
         exchanges_each_step = ranks.size > 1 and fixed_interval(model, sync_every) == 1
         single_steps = exchanges_each_step or (isinstance(source, Iterated) and batch_size is None)
         task = Task(criterion, optimizer, source.sample, source.batch_size, passes, engine, clip_norm, single_steps)
@@ -208,7 +209,7 @@ def _run_epochs(
     """
     run, history, engine = trainer.run, trainer.run.history, trainer.engine
     work_between_epochs = run.callbacks or run.validation or scheduler or engine.scheduler or average_from or file
-    may_change_the_fit = any(not isinstance(callback, StoppingRule) for callback in run.callbacks)
+    may_change_the_fit = any(not isinstance(callback, Patient) for callback in run.callbacks)
     reason = file.begin() if file else None
     while not reason and history.epochs < run.epochs:
         if run.callbacks:

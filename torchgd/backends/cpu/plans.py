@@ -223,7 +223,8 @@ def candidates(problem: TrainingProblem, batch_size: int, passes: float) -> list
         plans = list(_packed_plans(problem, batch_size, splits, entries / X.numel(), passes))
     else:
         plans = list(_dense_plans(problem, batch_size, splits))
-        may_pay = entries >= PARALLEL_WORK and (passes > 1 or problem.hidden)
+        # Rows that get less than one pass may be a whole file, which must not be copied into memory.
+        may_pay = entries >= PARALLEL_WORK and (passes >= 1 if problem.hidden else passes > 1)
         if may_pay and (density := sampled_density(X.numpy())) <= MAX_DENSITY:
             plans += _packed_plans(problem, batch_size, splits, density, passes)
     return sorted(plans, key=Plan.step_cycles)

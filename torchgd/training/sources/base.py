@@ -81,6 +81,10 @@ class Source:
         """
         raise NotImplementedError
 
+    def passes(self, epochs: int) -> float:
+        """About how often a chunk's rows are passed over while they are in memory."""
+        return 1
+
     def fingerprint(self) -> Mapping[str, object]:
         """What tells this data from any other, under names that an error can use."""
         raise NotImplementedError

@@ -54,13 +54,14 @@ class MemoryMapped(Source):
         self.rows = labelled(options.model, features, y, sample_weight)
         row_bytes = max(first.nbytes, _row_bytes(X)) + 16  # with the row's place in the order
         self._block = max(1, BLOCK_BYTES // row_bytes)  # rows
+        self._window_count = ceil(len(X) / (self._block * BLOCKS))
         self._unchecked = True  # the first epoch looks for NaN
         starts = self._windows(torch.Generator().manual_seed(0))[0]
         self.sample = self._copied(self._indices(starts, max(1, self._block // SAMPLE_SHARE)))
 
     def _windows(self, generator: torch.Generator | None) -> list[NDArray[np.int64]]:
         """The first row of each block of each window."""
-        count = ceil(len(self._X) / (self._block * BLOCKS))
+        count = self._window_count
         if generator:
             blocks = torch.rand(BLOCKS, count, generator=generator, device="cpu").argsort(dim=1, stable=True).numpy()
             blocks = (blocks + count * np.arange(BLOCKS)[:, None]).T
@@ -126,6 +127,10 @@ class MemoryMapped(Source):
     def chunks(self, epochs: range, generator: torch.Generator | None) -> Chunks:
         yield from self.ahead(self._chunks(generator))
         self._release()
+
+    def passes(self, epochs: int) -> float:
+        """A chunk that lies in the map has all the file's rows, and takes steps on one window of them."""
+        return 1 / self._window_count if self._in_place else 1
 
     def fingerprint(self) -> Mapping[str, object]:
         return checksums(self._copied(self._indices(starts, self._block)) for starts in self._windows(None))

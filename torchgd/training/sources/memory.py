@@ -34,6 +34,9 @@ class InMemory(Source):
         order = (self._ahead or draw_orders)(size, len(epochs), generator) if generator else None
         yield Chunk(self.sample, cut(size, self.batch_size, len(epochs), order))
 
+    def passes(self, epochs: int) -> float:
+        return epochs
+
     def fingerprint(self) -> Mapping[str, object]:
         return checksums([self.sample])
 
