@@ -21,7 +21,7 @@ BLUE, VERMILION, GREEN, PURPLE, ORANGE = "#0072B2", "#D55E00", "#009E73", "#CC79
 GREY = "#666666"
 PANEL_INCHES = 4.6, 3.9
 LONGEST_NAME = 40
-FRAMES = 24
+FRAMES = 20
 ANIMATION_PIXELS = 1080  # across, to fill a projector's picture
 
 
@@ -119,13 +119,13 @@ def animate(figure: Figure, draw: Callable[[int], None], epochs: int, unit: str,
         raise ValueError(f"An animation needs at least 2 frames, not {frames}.")
     count = min(frames, epochs + 1)
     shown = np.maximum(np.geomspace(1, epochs + 1, count).round().astype(int) - 1, np.arange(count))
-    titles = {panel: panel.get_title() for panel in figure.axes if panel.get_title()} or {figure.axes[0]: ""}
+    first = figure.axes[0]
+    # The count of epochs is the panel's title, or goes in a corner if the panels have titles already.
+    counter = figure.text(0.01, 0.99, "", size="large", va="top") if first.get_title() else first.set_title("", y=1)
 
     def show(epoch: int) -> list[Any]:
         draw(epoch)
-        moment = f"after {unit} {epoch:,}" if epoch else "at the start"
-        for panel, title in titles.items():
-            panel.set_title(f"{title}, {moment}" if title else moment.capitalize(), y=1)
+        counter.set_text(f"After {unit} {epoch:,}" if epoch else "At the start")
         return []
 
     # Laying out once is quicker, and keeps the panel from trembling.

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
+from math import ceil
 from operator import index
 from typing import Literal
 
@@ -266,9 +267,11 @@ def _divergence_error(trainer: Trainer, first_lr: float) -> DivergenceError:
     history, task = trainer.run.history, trainer.engine.task
     lr = max(first_lr, *history.lr, current_lr(task.optimizer))
     assert trainer.initial
+    run = trainer.run
+    steps = run.epochs * ceil(run.rows / run.batch_size) if run.rows else None  # a stream's length is not known
     rate = None
     with trainer.initial.restored(), suppress(ValueError):
-        rate, _ = search_rate(task, below=lr)
+        rate, _ = search_rate(task, below=lr, steps=steps)
     advice = f"Try lr={rate:g} from the starting weights" if rate else "No rate that was tried lowers the loss"
     return DivergenceError(
         f"The loss diverged at lr={lr:g}; the model keeps its last finite weights, from after {history.epochs} "
