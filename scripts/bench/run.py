@@ -95,7 +95,12 @@ def run_suite(suite: str, options: argparse.Namespace) -> bool:
 def publish(folder: Path) -> None:
     kept = read(folder)
     rows = [
-        (record["interface"], work, {name: Result(*fields) for name, fields in record["results"].items()})
+        table.TimedRow(
+            record["interface"],
+            work,
+            {name: Result(*fields) for name, fields in record["results"].items()},
+            is_earlier=record["at"] < kept["started"],
+        )
         for records in kept["rows"].values()
         for work, record in records.items()
     ]
@@ -105,7 +110,7 @@ def publish(folder: Path) -> None:
         before, after = table.TABLE.split((DOCS / name).read_text(encoding="utf-8"))
         (folder / name).write_text(before + tables + after, encoding="utf-8")
     table.draw_ratios(rows, folder / RATIOS)
-    if charted := {work: results for _, work, results in rows if any(result.curve for result in results.values())}:
+    if charted := {work: results for _, work, results, _ in rows if any(result.curve for result in results.values())}:
         table.draw(charted, folder / CHART)
     print(f"\n{text}\nWritten to {folder / PAGE}")
 

@@ -4,14 +4,22 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import headlines
 from timing import OURS, Result
 
 Results: TypeAlias = Mapping[str, Result]
-TimedRow: TypeAlias = tuple[str, str, Results]  # the interface, the work and its results
 
+
+class TimedRow(NamedTuple):
+    interface: str
+    work: str
+    results: Results
+    is_earlier: bool  # than the latest whole run, which has not reached it
+
+
+EARLIER = " †"
 COLUMNS = ("Ratio", "Through", "Work", "torchgd", "Fastest peer", "Its time")
 TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
 
@@ -34,9 +42,11 @@ def _described(result: Result) -> str:
     return "; ".join(filter(None, [f"{float(f'{result.seconds * scale:.3g}'):g} {unit}", result.note, memory]))
 
 
-def cells(interface: str, work: str, results: Results) -> list[str]:
+def cells(interface: str, work: str, results: Results, is_earlier: bool = False) -> list[str]:
     times, peer = ratio(results), fastest_peer(results)
     shown = "" if times == inf else f"**{times:.2f}×**" if round(times, 2) < 1 else f"{times:.2f}×"
+    if is_earlier:
+        shown += EARLIER
     return [shown, interface, work, _described(results[OURS]), peer, _described(results[peer])]
 
 
@@ -46,7 +56,7 @@ def _lines(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
 
 
 def _matching(rows: Iterable[TimedRow], pattern: str) -> list[TimedRow]:
-    return [row for row in rows if re.search(pattern, row[1])]
+    return [row for row in rows if re.search(pattern, row.work)]
 
 
 def by_job(rows: Sequence[TimedRow]) -> str:
@@ -61,8 +71,8 @@ def by_job(rows: Sequence[TimedRow]) -> str:
 def the_rest(rows: Sequence[TimedRow]) -> str:
     """The rows that `by_job` leaves out, the worst ratio first."""
     shown = "|".join(pattern for patterns in headlines.JOBS.values() for pattern in patterns)
-    rest = sorted((row for row in rows if not re.search(shown, row[1])), key=lambda row: ratio(row[2]))
-    losses = sum(round(ratio(results), 2) < 1 for _, _, results in rows)
+    rest = sorted((row for row in rows if not re.search(shown, row.work)), key=lambda row: ratio(row.results))
+    losses = sum(round(ratio(row.results), 2) < 1 for row in rows)
     summary = f"Counting both pages, torchgd is behind in {losses} of {len(rows)} rows."
     return "\n".join([summary, "", *_lines(COLUMNS, (cells(*row) for row in rest))])
 
@@ -71,9 +81,13 @@ def draw_ratios(rows: Sequence[TimedRow], path: Path) -> None:
     """A bar for each of the README's rows."""
     from torchgd.plot import files, style
 
-    chosen = {label: row[2] for label, pattern in headlines.CHART.items() for row in _matching(rows, pattern)}
+    chosen = {
+        label + EARLIER if row.is_earlier else label: row.results
+        for label, pattern in headlines.CHART.items()
+        for row in _matching(rows, pattern)
+    }
     figure, (panel,) = style.new_figure(None)
-    figure.set_size_inches(8, 3.4)
+    figure.set_size_inches(8, 1 + 0.3 * len(chosen))
     bars = panel.barh(list(chosen), [ratio(results) for results in chosen.values()], 0.6, color=style.BLUE)
     labels = [f"{ratio(own):.1f}×  {fastest_peer(own).partition(',')[0]}" for own in chosen.values()]
     panel.bar_label(bars, labels, padding=4, fontsize=9)
