@@ -184,7 +184,7 @@ class Landscape(Slice):
         """A figure with a panel for each path, at logarithmic levels, and the paths' lines."""
         figure, panels = new_figure(*[None] * len(self.paths), columns=2)
         figure.set_figheight(0.85 * figure.get_figheight())
-        lines = {}
+        lines: dict[str, Any] = {}
         for panel, (name, path) in zip(panels, self.paths.items(), strict=True):
             filled = self._fill_levels(panel, log=True)
             self._label(panel, name)
