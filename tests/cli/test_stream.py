@@ -18,12 +18,12 @@ from sklearn.datasets import dump_svmlight_file
 
 import torchgd
 from torchgd.data import Reading
-from torchgd.runtime import storage
+from torchgd.runtime import limits, storage
 from torchgd.tables.notes import Notes
 from torchgd.tables.read import files
 from torchgd.tables.shards import cache, conversion, shard_file
 from torchgd.tables.shards import disk_shuffle as piles
-from torchgd.tables.train import limits, streaming
+from torchgd.tables.train import streaming
 from torchgd.tables.train.examples import Recipe
 from torchgd.tables.train.options import Splitting
 

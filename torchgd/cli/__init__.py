@@ -12,8 +12,8 @@ import typer
 from typer.core import TyperGroup
 
 from torchgd.cli import explain_and_race, export, mnist, train, use_model
+from torchgd.runtime.limits import spare_address_space
 from torchgd.tables.messages import OptionError
-from torchgd.tables.train.limits import spare_address_space
 
 if TYPE_CHECKING:
     from typer._click import Context, HelpFormatter

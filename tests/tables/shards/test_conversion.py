@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from torchgd.runtime import parallel
+from torchgd.runtime import limits, parallel
 from torchgd.tables.notes import Notes
 from torchgd.tables.read import files
 from torchgd.tables.read.schema import Reading
@@ -58,3 +58,9 @@ def test_a_changed_byte_in_any_piece_or_checksum_is_found_and_so_is_a_lost_end(c
         (tmp_path / "damaged").write_bytes(content)
         with (tmp_path / "damaged").open("rb") as file:
             assert not shard_file.is_intact(file)
+
+
+@pytest.mark.parametrize(("left", "parts"), [(-1, 1), (2**29, 1), (2**30, 2), (2**40, 4), (float("inf"), 4)])
+def test_fewer_parts_are_worked_on_at_once_where_memory_is_short(monkeypatch, left, parts):
+    monkeypatch.setattr(limits, "memory_left", lambda: left)
+    assert limits.parts_at_once() == parts

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
+from torchgd.runtime.limits import parts_at_once
 from torchgd.runtime.parallel import map_on_threads, read_ahead
 from torchgd.tables.read.file_notes import FileNotes
 from torchgd.tables.read.files import Part, count_of, first_lines, joined_parts
@@ -17,7 +18,6 @@ from torchgd.tables.read.schema import LABEL, Schema
 from torchgd.tables.read.table import Batches, Table
 
 JOINED_PARTS = 4  # make a batch: numbers need less memory than words, and fewer batches mean fewer thread switches
-MOST_PARSED = 4  # batches at once, each of which takes memory
 MAX_INDEX = 100_000_000
 LARGEST = float(np.finfo(np.float32).max)
 WHOLE_IN_FLOAT32, SAMPLE_VALUES = 2**24, 2**20
@@ -68,7 +68,7 @@ def _tables(parts: Iterable[Part], schema: Schema, file_notes: FileNotes) -> Ite
         return table
 
     yield narrowed(first)
-    yield from map_on_threads(lambda part: narrowed(_parse(part, schema, file_notes)), parts, MOST_PARSED)
+    yield from map_on_threads(lambda part: narrowed(_parse(part, schema, file_notes)), parts, parts_at_once())
 
 
 def read_whole_libsvm(parts: Iterable[Part], schema: Schema) -> Table:

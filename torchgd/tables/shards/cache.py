@@ -12,13 +12,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-import pyarrow as pa
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from torchgd.tables.messages import option
 from torchgd.tables.notes import Notes
-from torchgd.tables.shards.conversion import Tick, convert, files_of
+from torchgd.tables.shards.conversion import Tick, convert, files_of, release_memory
 from torchgd.tables.shards.disk_shuffle import SUFFIX
 from torchgd.tables.shards.shard_file import digest, is_intact, is_shard_file, read_index
 from torchgd.tables.train.examples import Recipe
@@ -121,7 +120,7 @@ def _write(path: Path, recipe: Recipe, cache: Path, key: list[str], tick: Tick, 
             raise ValueError(f"{path} changed while it was being read. Try again once it is complete")
         (scratch / DRAFT).replace(cache)
     finally:
-        pa.default_memory_pool().release_unused()  # for the training, which has no use for Arrow
+        release_memory()
         _sweep(scratch)
         with suppress(OSError):  # someone has put something else in it
             scratch.rmdir()

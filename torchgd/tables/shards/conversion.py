@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import IO, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from torchgd.matrix.arrays import Features, Targets
+from torchgd.runtime.limits import parts_at_once, return_freed_memory
 from torchgd.runtime.parallel import map_on_threads, read_ahead
 from torchgd.tables.features.encoders import term_counts
 from torchgd.tables.features.learning import analyzers_for, learn_features
@@ -30,13 +32,18 @@ from torchgd.tables.train.splits import Splitter
 
 COMPRESSION_RATIO = 4  # as is usual
 TEXT_BYTES = 2**21  # in a shard, whose terms take twenty times as much
-MOST_PREPARED = 4  # parts at once, each of which takes memory
 Tick: TypeAlias = Callable[[str], None]  # is often told the status. An exception from it ends the conversion
 
 
 def files_of(path: Path) -> list[Path]:
     """The file itself, or those of a Parquet folder."""
     return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+
+
+def release_memory() -> None:
+    """Between two stages. The next has other threads and other sizes, and would not use what the last has freed."""
+    pa.default_memory_pool().release_unused()
+    return_freed_memory()
 
 
 def convert(path: Path, recipe: Recipe, scratch: Path, file: IO[bytes], key: object, tick: Tick, notes: Notes) -> None:
@@ -62,6 +69,7 @@ def convert(path: Path, recipe: Recipe, scratch: Path, file: IO[bytes], key: obj
     with notes.on(next(iter(opened))) as first:
         target_column(first, recipe.target)  # a wrong name must not cost a reading of the file
         piles = Piles(counted(read_ahead(opened)), size / files.PART_BYTES, scratch, recipe.split.seed)
+        release_memory()
         sample = recipe.examples(Batches(sniffed_piles))
         if sample.lacks_digits:
             convert(path, replace(recipe, float64=True), scratch, file, key, tick, notes)
@@ -113,8 +121,10 @@ class _Passes:
                 yield X[order], part.y[order], len(trained)
 
     def _parts(self, status: str, last_use: bool = False) -> Iterator[Examples]:
+        release_memory()
         done = 0
-        for table in map_on_threads(self._parsed, self._piles.tables(self._pieces, last_use), MOST_PREPARED):
+        tables = read_ahead(self._piles.tables(self._pieces, last_use))
+        for table in map_on_threads(self._parsed, tables, parts_at_once()):
             self._tick(f"{status}: {done / self._rows:.0%}")
             done += len(table)
             yield self._sample.with_part(table)

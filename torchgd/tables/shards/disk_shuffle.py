@@ -42,7 +42,8 @@ class Piles:
     def _deal(self, batches: Iterator[pa.RecordBatch], size: float) -> list[Path]:
         most = max(4, min(MOST_OPEN, MOST_WRITES // (len(self._like.columns) or 1)))
         count = min(ceil(size / PILE_BYTES) or 1, most)
-        paths, writers = {}, {}
+        paths: dict[int, Path] = {}
+        writers: dict[int, pa.RecordBatchStreamWriter] = {}
         rows = np.zeros(count, np.int64)
 
         def write(share: tuple[int, pa.RecordBatch], _: object) -> None:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from torchgd.runtime.limits import memory_left
 from torchgd.solvers.linear import require_streamable
 from torchgd.solvers.linear_spec import LINEAR_MODELS
 from torchgd.tables.features.encoding import encode
@@ -25,7 +26,6 @@ from torchgd.tables.sniff.samples import draw_samples
 from torchgd.tables.sniff.training import target_column
 from torchgd.tables.train.examples import Recipe
 from torchgd.tables.train.fitting import settings_of
-from torchgd.tables.train.limits import memory_left
 from torchgd.tables.train.options import LINEAR, Learner, Streaming
 
 RESERVE = 2**28  # bytes for the libraries that a large fit has yet to load

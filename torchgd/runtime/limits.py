@@ -11,6 +11,7 @@ from torchgd.runtime.cgroups import memory_limit
 
 PROC = Path("/proc/self")
 AMPLE = 2**29  # bytes for each core
+MOST_PARTS = 4
 M_ARENA_MAX, M_MMAP_THRESHOLD = -8, -3  # glibc's parameters of mallopt
 
 
@@ -38,6 +39,20 @@ def memory_left() -> float:
         return math.inf  # a MemoryError is then the sign
     resident = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), memory_limit()) - _used("VmRSS")
     return min([resident, *(most - _used(size) for size, most in _address_limits().items())])
+
+
+def parts_at_once() -> int:
+    """How many threads may each work on a part of a file. A tight limit on memory comes before their speed."""
+    return max(1, int(min(MOST_PARTS, memory_left() / AMPLE)))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what each thread has freed for that thread, even once it has ended."""
+    if sys.platform == "linux":
+        import ctypes
+
+        with suppress(AttributeError):  # another C library
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def spare_address_space() -> None:
