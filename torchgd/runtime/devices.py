@@ -91,6 +91,6 @@ def choose_device(name: "str | torch.device", saving: float = 0.0) -> str:
 
     device = torch.device(name)
     require_float64(device, "The solver")
-    if device.type == "cuda" and (reason := _against_card(str(device))):
-        raise ValueError(f"CUDA was asked for, but {reason}. Use the device 'cpu' or 'auto'.")
+    if device.type == "cuda" and (fault := _against_card(str(device))):
+        raise ValueError(f"CUDA was asked for, but {fault}. Use the device 'cpu' or 'auto'.")
     return str(device)
