@@ -13,6 +13,8 @@ from torchgd.formulas.losses import Loss
 from torchgd.training.chains import Chain
 from torchgd.training.criterion import LossFunction, bare_function, has_hooks, overridden
 
+MOST_TARGETS = 1 << 26  # to make from class indices, with one for every row and class: 256 MiB in float32
+
 
 class Labelled(NamedTuple):
     """A loss of torch's on some rows, in the terms of `formulas`.
@@ -77,6 +79,8 @@ def _cross_entropy(
         return Labelled(loss, y, factors=counts, counts=counts)
     if not weights.all():  # a batch could then have a loss, and no weight to divide it by
         return "the loss smooths labels onto a class of weight 0"
+    if len(y) * classes > MOST_TARGETS:
+        return "class weights with label smoothing would take too much memory for so many rows and classes"
     one_hot = weights.new_zeros(len(y), classes).scatter_(1, y[:, None], 1)
     return Labelled(loss_options.CROSS_ENTROPY, soft_targets(one_hot), counted.to(weights.dtype), counts)
 
