@@ -21,27 +21,28 @@ EXCHANGE_COST, EXCHANGED_NUMBER_COST = 1_000_000, 8
 DENSE_PRODUCT_COST, SPARSE_PRODUCT_COST = 0.05, 0.25
 WORK_PER_EXCHANGE = 40  # how many times its own cost is spent training between two exchanges
 
-PROBED_ROWS, PARTS = 4096, 8
+PROBED_ROWS, PARTS = 4096, 8  # each rank's gradient is estimated on so many rows, in so many random parts
 UNLIKE = 12  # times the variance that chance gives the ranks' gradients, beyond which their shards are unlike
 UNLIKE_EXCHANGES = 256  # in an epoch, at least, for such shards
 
 
-def _are_alike(model: LinearModel, task: Task, ranks: Ranks) -> bool:
-    """Whether the ranks' gradients differ about as little as those of random parts of one rank's rows predict."""
+def _shards_are_alike(model: LinearModel, task: Task, ranks: Ranks) -> bool:
+    """An analysis of variance: whether gradients differ between ranks about as little as they do within each."""
+    rows = task.rows
+    part_size = ceil(min(PROBED_ROWS, len(rows)) / PARTS)
     generator = torch.Generator().manual_seed(0)
-    chosen = torch.randint(
-        len(task.rows), (PARTS, ceil(min(PROBED_ROWS, len(task.rows)) / PARTS)), generator=generator, device="cpu"
-    )
-    own = model.weight.new_zeros((), dtype=torch.float64)  # the mean of the parts' gradients
-    squares = 0.0  # and of their squared lengths
-    for part in (task.rows[rows] for rows in chosen.to(task.rows.X.device)):
-        gradient = torch.cat([g.flatten() for g in model.gradient(part.X, part.y)]).double()
-        own = own + gradient / PARTS
-        squares += float(gradient.square().sum()) / PARTS
-    mean = own / ranks.size
-    ranks.add_up(mean)
-    between = sum(ranks.gather(float((own - mean).square().sum())))
-    within = sum(ranks.gather((squares - float(own.square().sum())) / (PARTS - 1)))
+    parts = torch.randint(len(rows), (PARTS, part_size), generator=generator, device="cpu")
+    rank_mean = model.weight.new_zeros((), dtype=torch.float64)  # of the parts' gradients
+    mean_square = 0.0  # of their lengths
+    for indices in parts.to(rows.X.device):
+        gradient = torch.cat([g.flatten() for g in model.gradient(*rows[indices].pair)]).double()
+        rank_mean = rank_mean + gradient / PARTS
+        mean_square += float(gradient.square().sum()) / PARTS
+    overall_mean = rank_mean / ranks.size
+    ranks.add_up(overall_mean)
+    variance_of_mean = (mean_square - float(rank_mean.square().sum())) / (PARTS - 1)
+    between = sum(ranks.gather(float((rank_mean - overall_mean).square().sum())))
+    within = sum(ranks.gather(variance_of_mean))
     return between <= UNLIKE * within * (1 - 1 / ranks.size)
 
 
@@ -54,13 +55,15 @@ def default_interval(task: Task, size: int | None, ranks: Ranks) -> int:
     """Steps between exchanges: rarely enough to cost little, unless the ranks' weights would drift apart."""
     model, rows = task.model, task.rows
     assert isinstance(model, LinearModel)
-    sparse = rows.X.is_sparse_csr
-    products = task.batch_size * (rows.entries / len(rows) + 8) * max(model.out_features, 8 if sparse else 4)
-    step = products * (SPARSE_PRODUCT_COST if sparse else DENSE_PRODUCT_COST)
-    interval = WORK_PER_EXCHANGE * (EXCHANGE_COST + EXCHANGED_NUMBER_COST * model.weight.numel()) / step
+    # A row costs as much as 8 more entries would, and a few outputs as much as a vector of them.
+    product_cost, fewest_outputs = (SPARSE_PRODUCT_COST, 8) if rows.X.is_sparse_csr else (DENSE_PRODUCT_COST, 4)
+    products = task.batch_size * (rows.entries / len(rows) + 8) * max(model.out_features, fewest_outputs)
+    step_cost = products * product_cost
+    exchange_cost = EXCHANGE_COST + EXCHANGED_NUMBER_COST * model.weight.numel()
+    interval = WORK_PER_EXCHANGE * exchange_cost / step_cost
     steps = (size or len(rows)) / task.batch_size
     intervals, counts = zip(*ranks.gather((interval, steps)), strict=True)
-    if _are_alike(model, task, ranks):
+    if _shards_are_alike(model, task, ranks):
         return ceil(min(intervals))
     return ceil(min(min(intervals) / WORK_PER_EXCHANGE, max(counts) / UNLIKE_EXCHANGES))
 
@@ -98,10 +101,11 @@ class RankAveraging:
     def begin(self, steps: int) -> None:
         """Start an epoch that should take about this many steps here; 0 if there is no telling."""
         counts = self._agree(steps)
-        self._rounds_per_step = (
-            Fraction(max(counts), steps * self.interval) if all(counts) else Fraction(1, self.interval)
-        )
-        self._steps = self._rounds = 0
+        self._rounds_per_step = Fraction(1, self.interval)
+        if all(counts):  # a rank with fewer steps holds as many rounds as the one with the most
+            self._rounds_per_step *= Fraction(max(counts), steps)
+        self._steps = 0
+        self._rounds = 0
 
     def pieces(self, steps: Batches) -> Iterator[Batches]:
         """The steps, with the rounds that fall due held between the pieces."""
@@ -109,7 +113,8 @@ class RankAveraging:
         while done < len(steps.sizes):
             while self._rounds + 1 <= self._steps * self._rounds_per_step:
                 self._round(more=True)
-            count = min(ceil((self._rounds + 1) / self._rounds_per_step) - self._steps, len(steps.sizes) - done)
+            next_round_at = ceil((self._rounds + 1) / self._rounds_per_step)
+            count = min(next_round_at - self._steps, len(steps.sizes) - done)
             yield steps.part(done, done + count).trimmed()
             done += count
             self._steps += count
@@ -120,6 +125,7 @@ class RankAveraging:
             pass
 
     def _state(self) -> dict[tuple[int, str], Tensor]:
+        """The optimizer's state that has a number for each weight, by the keys of `shared`."""
         optimizer = self._task.optimizer
         return {
             (number, name): value
@@ -129,7 +135,10 @@ class RankAveraging:
         }
 
     def _tensors(self) -> list[Tensor]:
-        model, state, average = self._task.model, self._state(), self._engine.average
+        """All that a round averages, in the same order on every rank."""
+        model = self._task.model
+        average = self._engine.average
+        state = self._state()
         if not (self._rounds or self.shared):  # a first step has made the state, if there is any
             self._agree()
         return [
@@ -150,7 +159,8 @@ class RankAveraging:
                 kinds[working_dtype(tensor.dtype), tensor.device].append(tensor)
         self._rounds += 1
         for (dtype, _), tensors in kinds.items():
-            flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_full((1,), more, dtype=dtype)])
+            flag = tensors[0].new_full((1,), more, dtype=dtype)
+            flat = torch.cat([*(tensor.flatten() for tensor in tensors), flag])
             self._ranks.add_up(flat.mul_(self._weight))
             *means, flag = flat.div_(self._total_weight).split([*(tensor.numel() for tensor in tensors), 1])
             with self._engine.uninterrupted:

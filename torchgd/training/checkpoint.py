@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,17 @@ def _with_counters(saved: Any, own: Any) -> Any:
     return saved
 
 
+def _numbered_names(callbacks: Iterable[object]) -> list[str]:
+    """Each one's class, and how many of that class come before it."""
+    seen: Counter[str] = Counter()
+    names = []
+    for callback in callbacks:
+        kind = type(callback).__name__
+        names.append(f"{kind} {seen[kind]}")
+        seen[kind] += 1
+    return names
+
+
 class Checkpoint:
     """A fit's file. With `resume`, making this puts the fit back as the file has it. Rank 0 alone touches the file.
 
@@ -59,8 +70,7 @@ class Checkpoint:
         self._run = run
         self._optimizer = trainer.engine.task.optimizer
         self._scheduler = scheduler
-        kinds = [type(callback).__name__ for callback in run.callbacks]
-        self._callback_names = [f"{kind} {kinds[:place].count(kind)}" for place, kind in enumerate(kinds)]
+        self._callback_names = _numbered_names(run.callbacks)
         self._reason: str | None = None  # the stopping rule's that ended the saved fit
         self.callback_states: list[Any] = []
         self._random = None
@@ -73,7 +83,11 @@ class Checkpoint:
         self._settings = self._settings_now()
         if saved := ranks.first(saved):
             with ranks.together():
-                self._resume(saved)
+                self._require_same_fit(saved)
+                with storage.blaming(self._path):
+                    self._restore_weights(saved)
+                    self._restore_optimizer(saved)
+                    self._restore_progress(saved)
 
     def _read(self, resume: bool) -> Any:
         if self._path.is_dir():
@@ -112,19 +126,27 @@ class Checkpoint:
         self.save(reason)  # what cannot be saved is refused now, and not after an epoch's work
         return reason
 
-    def save(self, reason: str | None) -> None:
-        run, trainer, held = self._run, self._trainer, held_parameters(self._optimizer)
-        optimizer, average = self._optimizer.state_dict(), trainer.engine.average
-        if run.ranks.rank and trainer.exchange:  # what is averaged is the same as rank 0's
-            shared = set(trainer.exchange.shared)
+    def _own_optimizer_state(self) -> dict[str, Any]:
+        """Other ranks leave out what is averaged, since that is the same as rank 0's."""
+        optimizer = self._optimizer.state_dict()
+        exchange = self._trainer.exchange
+        if self._run.rank > 0 and exchange:
+            shared = set(exchange.shared)
             optimizer["state"] = {
                 number: {name: value for name, value in own.items() if (number, name) not in shared}
                 for number, own in optimizer["state"].items()
             }
+        return optimizer
+
+    def save(self, reason: str | None) -> None:
+        """Write what the ranks have in common, and under "ranks" what each has of its own."""
+        run, trainer = self._run, self._trainer
+        held = held_parameters(self._optimizer)
+        average = trainer.engine.average
         own = {
             "settings": [self._settings, self._settings_now()],
             "history": asdict(run.history),
-            "optimizer": optimizer,
+            "optimizer": self._own_optimizer_state(),
             "scheduler": self._scheduler and self._scheduler.state_dict(),
             "averaged": average.count if average else None,
             "counters": self._counters(),
@@ -147,10 +169,13 @@ class Checkpoint:
             if run.ranks.rank == 0:
                 storage.write(self._path, KIND, content)
 
-    def _resume(self, saved: Any) -> None:
-        run, trainer, held = self._run, self._trainer, held_parameters(self._optimizer)
+    def _own_part(self, saved: Any) -> Any:
+        """A file from fewer ranks still gives one, so that its settings can show the difference."""
+        return saved["ranks"][min(self._run.rank, len(saved["ranks"]) - 1)]
+
+    def _require_same_fit(self, saved: Any) -> None:
         with storage.blaming(self._path):
-            own = saved["ranks"][min(run.ranks.rank, len(saved["ranks"]) - 1)]
+            own = self._own_part(saved)
             # The objects of a fit that was interrupted in this process have moved on with it, and may be used again.
             differing = differences(self._settings, *own["settings"])
             done = len(own["history"]["loss"])
@@ -158,32 +183,46 @@ class Checkpoint:
             raise ValueError(f"{self._path} is the checkpoint of another fit: {differing}. To start afresh, delete it")
         if len(own["optimizer"]["param_groups"]) != len(self._optimizer.param_groups):
             raise ValueError(f"The fit in {self._path} gained a parameter group as it ran. Add it before resuming")
-        if done > run.epochs:
-            raise ValueError(f"{self._path} has {done} epochs behind it, more than the {run.epochs} asked for")
-        with storage.blaming(self._path):
-            run.model.load_state_dict(saved["model"])
-            assign(self._outside_the_model(), saved["other_parameters"])
-            assign(self._counters(), own["counters"])
-            for p, trained in zip(held, saved["trained"], strict=True):
-                p.requires_grad_(trained)  # a callback may have changed it
-            first, state = saved["ranks"][0]["optimizer"]["state"], own["optimizer"]["state"]
-            state = {number: first.get(number, {}) | entries for number, entries in state.items()}
-            self._optimizer.load_state_dict(own["optimizer"] | {"state": state})
-            if self._scheduler:
-                self._scheduler.load_state_dict(_with_counters(own["scheduler"], self._scheduler.state_dict()))
-            if saved["average"] is not None:
-                means = {p: mean for p, mean in zip(held, saved["average"], strict=True) if mean is not None}
-                average = trainer.engine.average = Average(list(means))
-                average.count = own["averaged"]
-                assign(list(average.means.values()), list(means.values()))
-            for generator, position in zip(self._generators(), own["generators"], strict=False):
-                generator.set_state(position)
-            if trainer.exchange:
-                trainer.exchange.interval = saved["interval"]
-            self._settings = own["settings"][0]
-            self._random = own["random"]
-            run.step_losses = own["step_losses"]
-            vars(run.history).update(own["history"], engine=trainer.engine.name, engine_reason=trainer.engine.reason)
-            trainer.divergence.reference = saved["reference"]
-            self._reason = saved["reason"]
-            self.callback_states = list(map(own["callbacks"].get, self._callback_names))
+        if done > self._run.epochs:
+            raise ValueError(f"{self._path} has {done} epochs behind it, more than the {self._run.epochs} asked for")
+
+    def _restore_weights(self, saved: Any) -> None:
+        """And which of them are trained, and their running mean."""
+        own = self._own_part(saved)
+        held = held_parameters(self._optimizer)
+        self._run.model.load_state_dict(saved["model"])
+        assign(self._outside_the_model(), saved["other_parameters"])
+        assign(self._counters(), own["counters"])
+        for p, trained in zip(held, saved["trained"], strict=True):
+            p.requires_grad_(trained)  # a callback may have changed it
+        if saved["average"] is not None:
+            means = {p: mean for p, mean in zip(held, saved["average"], strict=True) if mean is not None}
+            average = Average(list(means))
+            average.count = own["averaged"]
+            assign(list(average.means.values()), list(means.values()))
+            self._trainer.engine.average = average
+
+    def _restore_optimizer(self, saved: Any) -> None:
+        """And its scheduler. Rank 0's state fills in what the others left out."""
+        own = self._own_part(saved)
+        first_ranks = saved["ranks"][0]["optimizer"]["state"]
+        state = {number: first_ranks.get(number, {}) | entries for number, entries in own["optimizer"]["state"].items()}
+        self._optimizer.load_state_dict(own["optimizer"] | {"state": state})
+        if self._scheduler:
+            self._scheduler.load_state_dict(_with_counters(own["scheduler"], self._scheduler.state_dict()))
+
+    def _restore_progress(self, saved: Any) -> None:
+        """The history, the generators and the callbacks' states."""
+        run, trainer = self._run, self._trainer
+        own = self._own_part(saved)
+        for generator, position in zip(self._generators(), own["generators"], strict=False):
+            generator.set_state(position)
+        if trainer.exchange:
+            trainer.exchange.interval = saved["interval"]
+        trainer.divergence.reference = saved["reference"]
+        run.step_losses = own["step_losses"]
+        vars(run.history).update(own["history"], engine=trainer.engine.name, engine_reason=trainer.engine.reason)
+        self._settings = own["settings"][0]  # as the first fit began
+        self._random = own["random"]
+        self._reason = saved["reason"]
+        self.callback_states = [own["callbacks"].get(name) for name in self._callback_names]

@@ -52,7 +52,8 @@ class OrdersAhead:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._state = device, torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._device = device
+        self._state = torch.empty(0, dtype=torch.uint8, device="cpu")  # the generator's, after the last order taken
         self._coming: Generator[tuple[Tensor, Tensor], None, None] | None = None
 
     def __call__(self, rows: int, epochs: int, generator: torch.Generator) -> Tensor:

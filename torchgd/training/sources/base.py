@@ -92,16 +92,16 @@ class Source:
     def scale_weights(self, mean: bool, ranks: Ranks) -> None:
         """Dividing by the whole set's mean weight, not each batch's, lets a weight count even in a batch of one."""
         rows = self.rows
-        own = float(total(rows.weights)) if rows and rows.weights is not None else self.size
-        weights, sizes = zip(*ranks.gather((own, self.size)), strict=True)
-        if None in weights:
+        own_total = float(total(rows.weights)) if rows and rows.weights is not None else self.size
+        totals, sizes = zip(*ranks.gather((own_total, self.size)), strict=True)
+        if None in totals:  # some rank has a stream, whose total is not known
             return
-        if not sum(weights):
+        if sum(totals) == 0:
             raise ValueError("sample_weight must not be negative, and not all zero.")
         if mean and rows and rows.weights is not None and self.sample.weights is not None:
-            divisor = sum(weights) / sum(sizes)
-            self.rows = replace(rows, weights=rows.weights / divisor)
-            self.sample = replace(self.sample, weights=self.sample.weights / divisor)
+            mean_weight = sum(totals) / sum(sizes)
+            self.rows = replace(rows, weights=rows.weights / mean_weight)
+            self.sample = replace(self.sample, weights=self.sample.weights / mean_weight)
 
     def generators(self) -> list[torch.Generator]:
         """Those of its own that it shuffles by."""
@@ -111,6 +111,7 @@ class Source:
         """Stop any reading."""
 
     def ahead(self, chunks: Generator[T, None, None], by_default: bool = True) -> Generator[T, None, None]:
+        """The same chunks, read in another thread if `prefetch` says so, or is None and `by_default` does."""
         wanted = by_default if self.options.prefetch is None else self.options.prefetch
         return read_ahead(chunks, next(self.options.model.parameters()).device) if wanted else chunks
 

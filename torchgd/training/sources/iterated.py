@@ -6,6 +6,7 @@ from contextlib import closing
 from itertools import pairwise
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchgd.nn import LinearModel
@@ -18,17 +19,24 @@ JOINED_NUMBERS, JOINED_ROWS = 1 << 20, 1 << 14
 
 
 def _form(rows: TensorRows) -> list[object]:
+    """What chunks must have in common to be joined."""
     return [(tensor.layout, tensor.dtype, tensor.shape[1:]) for tensor in rows.tensors]
 
 
+def _bytes_between(tensor: Tensor, bounds: Tensor) -> list[memoryview]:
+    """The tensor's memory, cut before each of these elements."""
+    data = bytes_of(tensor)
+    return [data[start:stop] for start, stop in pairwise((bounds * tensor.element_size()).tolist())]
+
+
 def _row_checksums(rows: TensorRows) -> Iterator[int]:
-    fields = []
+    fields = []  # each has some bytes for every row
     for tensor in rows.tensors:
-        parts = [tensor.col_indices().long(), tensor.values()] if tensor.is_sparse_csr else [tensor]
-        for part in parts:
-            bounds = tensor.crow_indices() if tensor.is_sparse_csr else torch.arange(len(rows) + 1) * part[0].numel()
-            data = bytes_of(part)
-            fields.append([data[start:stop] for start, stop in pairwise((bounds * part.element_size()).tolist())])
+        if tensor.is_sparse_csr:
+            fields.append(_bytes_between(tensor.col_indices().long(), tensor.crow_indices()))
+            fields.append(_bytes_between(tensor.values(), tensor.crow_indices()))
+        else:
+            fields.append(_bytes_between(tensor, torch.arange(len(rows) + 1) * tensor[0].numel()))
     return (zlib.crc32(b"".join(row)) for row in zip(*fields, strict=True))
 
 
@@ -43,10 +51,12 @@ class Iterated(Source):
             )
         self.options = options
         self._data = data
+        # The sample is the first chunk of the first epoch, which then goes on from there.
         self._unread: Generator[TensorRows, None, None] | None = self._opened(0)
         self.sample = next(self._unread)
 
     def _owners(self) -> list[object]:
+        """The objects that may shuffle the rows."""
         return [self._data, *(getattr(self._data, name, None) for name in ("sampler", "dataset"))]
 
     def generators(self) -> list[torch.Generator]:
@@ -54,6 +64,7 @@ class Iterated(Source):
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
     def _received(self, epoch: int) -> Iterator[TensorRows]:
+        """The user's chunks, checked."""
         for owner in self._owners():
             set_epoch(owner, epoch)
         empty = True
@@ -81,7 +92,8 @@ class Iterated(Source):
             count += len(rows)
             numbers += rows.entries
             if count >= batch_size and (numbers >= JOINED_NUMBERS or count >= JOINED_ROWS):
-                ready, left_over = joined(waiting), count % batch_size
+                ready = joined(waiting)
+                left_over = count % batch_size
                 waiting = [ready[count - left_over :]] if left_over else []
                 yield ready[: count - left_over]
                 count, numbers = left_over, 0

@@ -70,8 +70,10 @@ class MemoryMapped(Source):
         return [starts[starts < len(self._X)] for starts in blocks * self._block]
 
     def _indices(self, starts: NDArray[np.int64], length: int) -> NDArray[np.int64]:
+        """So many rows from each start on. Only the last block can reach past the end of the file."""
         rows = (starts[:, None] + np.arange(length)).ravel()
-        return rows[: len(rows) - max(0, rows[-1] + 1 - len(self._X))]
+        past_the_end = max(0, rows[-1] + 1 - len(self._X))
+        return rows[: len(rows) - past_the_end]
 
     def _release(self, start: int = 0, stop: int | None = None) -> None:
         """Give rows' pages back to the system's cache. A copy-on-write map would lose its edits."""
@@ -82,8 +84,10 @@ class MemoryMapped(Source):
             whole.base.madvise(mmap.MADV_DONTNEED)
             return
         offset = self._X.ctypes.data - whole.ctypes.data + whole.offset % mmap.ALLOCATIONGRANULARITY
-        first, last = (offset + row * self._X.strides[0] for row in (start, stop))
-        whole.base.madvise(mmap.MADV_DONTNEED, first - first % mmap.PAGESIZE, last - first + first % mmap.PAGESIZE)
+        first_byte = offset + start * self._X.strides[0]
+        last_byte = offset + stop * self._X.strides[0]
+        page_start = first_byte - first_byte % mmap.PAGESIZE
+        whole.base.madvise(mmap.MADV_DONTNEED, page_start, last_byte - page_start)
 
     def _copied(self, indices: NDArray[np.int64]) -> TensorRows:
         X = checked_features(self.options.model, self._X[indices])
@@ -98,7 +102,7 @@ class MemoryMapped(Source):
         if self._unchecked:
             require_finite(self.rows.X[start : start + len(block)], "X", range(start, start + len(block)))
         else:
-            block.reshape(-1)[:: mmap.PAGESIZE // block.itemsize].max()
+            block.reshape(-1)[:: mmap.PAGESIZE // block.itemsize].max()  # reads one number of each page
 
     def _chunks(self, generator: torch.Generator | None) -> Chunks:
         batch_size = self.options.batch_size or 1

@@ -31,7 +31,8 @@ class InMemory(Source):
 
     def chunks(self, epochs: range, generator: torch.Generator | None) -> Chunks:
         size = len(self.sample)
-        order = (self._ahead or draw_orders)(size, len(epochs), generator) if generator else None
+        draw = self._ahead or draw_orders
+        order = draw(size, len(epochs), generator) if generator else None
         yield Chunk(self.sample, cut(size, self.batch_size, len(epochs), order))
 
     def passes(self, epochs: int) -> float:

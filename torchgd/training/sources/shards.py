@@ -30,9 +30,12 @@ class Shards(ABC):
 
 
 class Sharded(Source):
+    """Each shard is one chunk."""
+
     def __init__(self, options: ReadOptions, shards: Shards) -> None:
-        self.options, self._shards = options, shards
-        self._kept: dict[int, TensorRows] = {}
+        self.options = options
+        self._shards = shards
+        self._kept: dict[int, TensorRows] = {}  # the first shard that has rows, which is also the sample
         for index in range(len(shards)):
             if rows := self._read(index):
                 self.sample = self._kept[index] = rows
@@ -44,7 +47,8 @@ class Sharded(Source):
 
     def _chunks(self, generator: torch.Generator | None) -> Chunks:
         count = len(self._shards)
-        for index in torch.randperm(count, generator=generator, device="cpu").tolist() if generator else range(count):
+        indices = torch.randperm(count, generator=generator, device="cpu").tolist() if generator else range(count)
+        for index in indices:
             if rows := self._read(index):
                 # Equal batches: a row left over in each shard would take a whole batch's step, many times an epoch.
                 steps = ceil(len(rows) / self.options.batch_of(rows))
