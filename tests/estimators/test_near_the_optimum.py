@@ -7,8 +7,9 @@ import joblib
 import numpy as np
 import pytest
 import scipy.sparse
-from scipy.optimize import minimize
+from scipy.optimize import lsq_linear, minimize
 from scipy.special import huber, log_softmax, softmax
+from sklearn import linear_model
 from sklearn.datasets import load_svmlight_file
 
 from torchgd.estimators import LinearRegressor, LogisticRegression
@@ -174,3 +175,25 @@ def test_the_few_rows_of_a_rare_feature_get_their_probabilities():
     X[1:3], y[1:3] = [0, 0, 0, 3], 1
     model = LogisticRegression(C=100).fit(X, y)
     assert model.predict_proba(X[1:2])[0, 1] == pytest.approx(0.997, abs=0.02)  # where 6·(1 − p)·C is the weight
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nearly_collinear_columns_get_their_weights(seed):
+    """The directions between them hardly show in the objective."""
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(1500, 1)) + 3e-4 * random.normal(size=(1500, 150))
+    y = (X[:, :1] * [1, -1, 1, -1] + random.gumbel(size=(1500, 4))).argmax(1)
+    best = linear_model.LogisticRegression(solver="newton-cg", tol=1e-11).fit(X, y)
+    model = LogisticRegression().fit(X, y)
+    assert_near((model.coef_, model.intercept_), (best.coef_, best.intercept_), X, probabilities=True)
+
+
+def test_huber_converges_on_wide_unscaled_rows():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(140, 900))
+    y = X.sum(1) / 30 + random.standard_t(2, len(X))
+    X *= 10 ** random.uniform(-3, 3, 900)
+    model = LinearRegressor(1.0, loss="huber", fit_intercept=False).fit(X, y)
+    factor = np.linalg.cholesky(X @ X.T + np.eye(len(X)))  # the dual is least squares within a box
+    slopes = lsq_linear(factor.T, np.linalg.solve(factor, y), (-model.delta_, model.delta_), method="bvls").x
+    assert_near((model.coef_, 0), (slopes @ X, 0), X, probabilities=False)

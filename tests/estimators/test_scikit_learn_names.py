@@ -157,6 +157,28 @@ def test_svc_is_its_twin(options, seed, classes):
     assert_allclose(ours.decision_function(X), expected.decision_function(X), atol=2e-3, strict=True)
 
 
+@pytest.mark.parametrize("name", ["RidgeClassifier", "SVC"])
+def test_balanced_classes_go_with_sample_weights_as_in_the_twin(name):
+    X, y = made_up(classes=2, features=3)
+    options = {"class_weight": "balanced", "tol": 1e-9} | ({"gamma": 0.1} if name == "SVC" else {})
+    ours, expected = fitted_pair(name, options, X, y, weights=1.0 + 4 * y)
+    assert_allclose(ours.decision_function(X), expected.decision_function(X), atol=2e-3)
+
+
+def test_a_lasso_counts_iterations_for_each_target():
+    X, y = made_up()
+    ours, expected = fitted_pair("Lasso", {}, X, np.c_[y, -y])
+    assert np.shape(ours.n_iter_) == np.shape(expected.n_iter_) == (2,)
+
+
+def test_weights_that_were_set_by_hand_predict():
+    model = estimators.LogisticRegression()
+    model.coef_, model.intercept_, model.classes_ = np.array([[1.0, -1]]), np.zeros(1), np.array(["no", "yes"])
+    assert model.predict(np.eye(2)).tolist() == ["yes", "no"]
+    with pytest.raises(ValueError):
+        model.predict(np.eye(3))
+
+
 @pytest.mark.parametrize("break_ties", BOTH)
 def test_tied_votes_go_as_in_svc(break_ties):
     X, y = made_up(1, classes=5, features=2)
@@ -217,6 +239,7 @@ def test_a_warm_start_goes_on_from_the_last_fit(name, monkeypatch):
     [
         ("LinearSVC", {"multi_class": "crammer_singer"}),
         ("LogisticRegression", {"multi_class": "ovr"}),
+        ("LogisticRegression", {"penalty": "elasticnet", "l1_ratio": None}),
         ("Ridge", {"alpha": np.array([1.0, 2.0])}),
         ("SVC", {"kernel": "precomputed"}),
         ("SVC", {"probability": True}),

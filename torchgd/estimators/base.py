@@ -200,6 +200,8 @@ class Classifier(ClassifierMixin, Estimator):
 
     class_weight: dict[Any, float] | str | None = None
 
+    _balances_weights = True  # whether "balanced" evens out the classes' sample weights, or their numbers of rows
+
     @property
     def _outputs(self) -> int:
         return 1 if len(self.classes_) == 2 else len(self.classes_)
@@ -220,7 +222,8 @@ class Classifier(ClassifierMixin, Estimator):
     def _with_class_weights(self, labels: NDArray[np.intp], weights: Vector | None) -> Vector | None:
         if self.class_weight is None:
             return weights
-        factors = self._class_factors(np.bincount(labels, weights, len(self.classes_)))[labels]
+        totals = np.bincount(labels, weights if self._balances_weights else None, len(self.classes_))
+        factors = self._class_factors(totals)[labels]
         return factors if weights is None else factors * weights
 
     def _rows(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None) -> MemoryRows:

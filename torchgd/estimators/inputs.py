@@ -33,7 +33,8 @@ def checked_features(estimator: BaseEstimator, X: Any, reset: bool, training: bo
     """A float32 or float64 array, or such a CSR matrix in canonical form. Types that float32 holds become float32."""
     X = from_torch(X)
     plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf"
-    if plain and not hasattr(estimator, "feature_names_in_") and (reset or X.shape[1] == estimator.n_features_in_):
+    fitted_width = getattr(estimator, "n_features_in_", None)  # a model whose weights were set by hand has none
+    if plain and not hasattr(estimator, "feature_names_in_") and (reset or X.shape[1] == fitted_width):
         estimator.n_features_in_ = X.shape[1]
     else:
         X = validate_data(estimator, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)

@@ -29,11 +29,13 @@ class SparseName(PenalisedName, Regressor):
         return scipy.sparse.csr_matrix(self.coef_)
 
     def _keep_solution(self, solution: Solution) -> None:
-        """`dual_gap_` is in the units of the mean loss. With several targets, each gets the gap of them all."""
+        """`dual_gap_` is in the units of the mean loss. With several targets, each gets the figures of them all."""
         super()._keep_solution(solution)
         gap = float(solution.gap * solution.history[-1] / self.n_samples_seen_) if solution.history else 0.0
         outputs = len(solution.bias)
         self.dual_gap_ = gap if outputs == 1 else np.full(outputs, gap)
+        if outputs > 1:
+            self.n_iter_ = [self.n_iter_] * outputs  # type: ignore[assignment]
 
 
 @dataclass(repr=False, eq=False)

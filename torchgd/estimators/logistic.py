@@ -64,6 +64,8 @@ class LogisticBase(LinearClassifier):
                 f"multi_class={self.multi_class!r} is not supported for {len(self.classes_)} classes. Leave it out; "
                 "for a model of each class against the rest, use sklearn.multiclass.OneVsRestClassifier."
             )
+        if self.penalty == "elasticnet" and self.l1_ratio is None:
+            raise ValueError("penalty='elasticnet' needs an l1_ratio from 0 to 1.")
         objective = super()._objective(strength)
         penalty = objective.penalty._replace(l1_ratio=objective.penalty.l1_ratio or 0.0)
         return objective._replace(penalty=named_penalty(self.penalty, penalty))

@@ -96,4 +96,6 @@ class RidgeClassifier(_RidgeName, AdalineClassifier):
     _: KW_ONLY
     max_iter: int | None = None  # type: ignore[assignment]
 
+    _balances_weights = False
+
     partial_fit = available_if(lambda self: False)(LinearClassifier.partial_fit)

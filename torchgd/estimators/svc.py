@@ -88,6 +88,7 @@ class SVC(ScikitLearnName, KernelSVMClassifier):
     decision_function_shape: str = "ovr"
     break_ties: bool = False
 
+    _balances_weights = False
     _loosest_tol = KernelSVMClassifier.tol
     _parameter_constraints = their_constraints(probability=["boolean", StrOptions(set(UNSET))])
 

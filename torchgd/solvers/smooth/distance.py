@@ -14,7 +14,7 @@ CAUTION = 10  # a factor on the estimate, which is no proof. It leaves the weigh
 SLOWEST = 0.9  # the most that is assumed of the ratio between one span's gain and the last span's
 QUICK = 10  # the factor by which a pass cuts the estimate, if the preconditioner is good
 PATIENCE = 12  # passes without progress, after which only rounding is left
-FURTHEST = 1000  # how far below the yardstick to go for the weights, which a slight penalty hardly settles
+FURTHEST = 1e6  # how far below the yardstick to go for the weights, which a slight penalty hardly settles
 LEAST_SHRINKING = 0.25  # the next change in a probability is taken to be at least this share of the last
 # A change Δp in a row's probability costs at least 2·Δp² of log loss (Pinsker's inequality).
 MOST_SENSITIVITY = 0.5

@@ -71,7 +71,7 @@ def plan_for(objective: Objective, rows: Rows, passes: int = 0) -> Plan:
     work = _whole_work(rows, hessians)
     if work <= budget and hessians * rows.features**2 <= MOST_ENTRIES:
         return Plan(np.arange(rows.features), hessians, inf, _in_passes(work, rows), exact=not objective.loss.tied)
-    plan = _plan_by_rows(objective, rows) or _plan_sample(rows, hessians, budget)
+    plan = _plan_by_rows(objective, rows, budget) or _plan_sample(rows, hessians, budget)
     if rows.outline.dense and rows.device == "cpu" and passes < NEWTON_STEPS / 2:
         # Some of the rows give the columns' sizes nearly as well as all. Rare values get their turn if the fit goes on.
         enough = max(plan.sampled * hessians, FEWEST_ROWS_PER_COLUMN * rows.features)
@@ -89,22 +89,25 @@ def _whole_work(rows: Rows, hessians: int) -> float:
     return hessians * each
 
 
-def _plan_by_rows(objective: Objective, rows: Rows) -> Plan | None:
-    """Newton's method for a loss with a margin, on fewer rows than features, if that is the quicker way.
+def _plan_by_rows(objective: Objective, rows: Rows, budget: float) -> Plan | None:
+    """Newton's method on fewer rows than features, for a loss whose curvature jumps, if that is the quicker way.
 
-    Nearly all such rows end at their margin, where the curvature jumps from the penalty's to a row's squared length.
-    L-BFGS then takes about as many passes as Newton's method takes steps, for each unit in the root of that ratio.
+    Where the loss has a margin, nearly all such rows end there, and the curvature jumps from the penalty's to a row's
+    squared length. L-BFGS then takes about as many passes as Newton's method takes steps, for each unit in the root of
+    that ratio. Under Huber's loss it is often quick, so Newton's method waits for the budget.
     """
-    outline, l2 = rows.outline, objective.penalty.l2
+    outline, loss, l2 = rows.outline, objective.loss, objective.penalty.l2
+    jumps = loss.margin or not (loss.takes_classes or loss is SQUARED)
     count = outline.rows
     copied = count * outline.entries * (rows.ranks.size - 1)  # the rows stay where they lie, but ranks exchange them
     fits = rows.outputs * count**2 <= 2 * MOST_ENTRIES and copied <= 16 * MOST_ENTRIES
-    if not (objective.loss.margin and l2 and count <= rows.features and fits):
+    if not (jumps and l2 and count <= rows.features and fits):
         return None
     work = count**2 * rows.features / 2 + rows.outputs * (count**3 / 6 + 32 * count * rows.features + CALL_WORK)
     cost = work / pass_work(outline, rows.outputs)
     ratio = (outline.variance + outline.mean**2).sum() / l2
-    if 1 + cost > min(ratio**0.5, MOST_WORTH) or ratio * count > WOODBURY_RANGE:
+    pays = 1 + cost <= min(ratio**0.5, MOST_WORTH) if loss.margin else work <= budget
+    if not pays or ratio * count > WOODBURY_RANGE:
         return None
     return Plan(np.arange(rows.features), rows.outputs, inf, cost, exact=True, by_rows=True)
 
