@@ -53,6 +53,27 @@ def test_a_ticket_number_stops_only_if_the_file_is_sorted_by_class(write, first)
         torchgd.train(write(ticket=tickets, x=noise(400), y=y), "y")
 
 
+@pytest.mark.parametrize("order", ["rising", "falling", "two exports", "copied rows"])
+def test_a_ticket_number_with_gaps_stops_too(write, order):
+    random = np.random.default_rng(0)
+    tickets, y = random.integers(1, 50, 400).cumsum(), random.choice(["a", "b"], 400)
+    rows = np.arange(400)
+    orders = {"falling": rows[::-1], "two exports": np.roll(rows, 150), "copied rows": np.r_[rows, rows[::4]]}
+    rows = orders.get(order, rows)
+    columns = {"ticket": tickets[rows], "x": noise(400)[rows]}
+    assert kinds(torchgd.train(write(**columns, y=y[rows]), "y"))["ticket"] == "number"
+    y[:300].sort()
+    with pytest.raises(ValueError, match=r"'ticket' follows the order of the rows.*number=.*ignore="):
+        torchgd.train(write(**columns, y=y[rows]), "y")
+    assert kinds(torchgd.train(write(timestamp=tickets, x=noise(400), y=y), "y"))["timestamp"] == "number"
+
+
+def test_a_ticket_number_stops_if_a_very_rare_class_comes_last():
+    rows = np.arange(60_000)
+    with pytest.raises(ValueError, match="'ticket' follows the order"):
+        torchgd.train({"ticket": 3 * rows, "x": noise(len(rows)), "y": rows >= 59_980}, "y")
+
+
 @pytest.mark.parametrize("strays", [["."] * 20, ["Would you come again (0-1)?"]], ids=["dots", "second header"])
 @pytest.mark.parametrize(("values", "classes"), [([0, 1], ["0", "1"]), ([1, 2, 3, 4, 5], None)])
 def test_a_stray_among_a_targets_numbers_is_missing(write, strays, values, classes):

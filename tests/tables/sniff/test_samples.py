@@ -66,6 +66,22 @@ def test_streamed_features_are_those_in_memory(tmp_path, seed, name):
     assert kinds.items() >= expected.items()
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_unit_that_one_cell_has_is_read_as_in_a_small_file(tmp_path, monkeypatch, stream):
+    rare = {"plain": "2k", "price": "$1.5M", "share": "12%", "grams": "2kg", "y": "3k"}
+    frame = pd.DataFrame(np.random.default_rng(0).integers(900, size=(ROWS, len(rare))).astype(str), columns=[*rare])
+    frame["price"] = "$" + frame["price"]
+    frame.iloc[1234] = list(rare.values())
+    frame.to_csv(path := tmp_path / "rows.csv", index=False)
+    assert 1236 not in samples.draw_samples([read_table(path)], ["y"])["y"].table.places
+    sampled = torchgd.train(path, "y", alpha=1, **({"stream": True, "epochs": 1, "cache": tmp_path} if stream else {}))
+    monkeypatch.setattr(samples, "COLUMN_BYTES", 2**20)
+    whole = torchgd.train(path, "y", alpha=1)
+    assert [feature.flags_missing for feature in sampled.features] == [False, False, False, True]
+    assert (sampled.report["columns"], sampled.report["train_rows"]) == (whole.report["columns"], ROWS)
+    assert [own.mean for own in sampled.features] == pytest.approx([own.mean for own in whole.features])
+
+
 def test_products_that_only_the_latest_rows_have_are_learned(tmp_path):
     frame = drawn(0)[["date", "product"]]
     frame["y"] = frame["product"].map(dict(zip("abcde", [90, 100, 110, 300, 20], strict=True)))

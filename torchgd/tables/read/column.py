@@ -179,6 +179,14 @@ class Column:
         return Counter(units.filter(np.isfinite(np.fmin(*by_mark.values()))).cast(pa.string()).to_pylist())
 
     @property
+    def may_have_units(self) -> bool:
+        """False for digits and punctuation alone, which is far quicker to find than `units`."""
+        if not self.is_text:
+            return self._is_mixed
+        has_letters = any(text[ends[0] : ends[-1]].max(initial=0) > ord("9") for ends, text in _buffers(self.cells))
+        return has_letters or has_character(self.cells, "%")
+
+    @property
     def usual_unit(self) -> str:
         """The unit that most numbers have, of those that have one."""
         return max(self.units.keys() - {""}, key=lambda unit: (self.units[unit], unit), default="")

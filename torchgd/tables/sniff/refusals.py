@@ -12,7 +12,7 @@ from torchgd.tables.features.target import Target
 from torchgd.tables.messages import option
 from torchgd.tables.read.column import Floats, Rows
 from torchgd.tables.read.table import Table, listed
-from torchgd.tables.sniff.roles import COUNT, IDENTIFIER_NAME, PLACEHOLDERS, number_role, whole_numbers
+from torchgd.tables.sniff.roles import COUNT, IDENTIFIER_NAME, IN_ORDER, PLACEHOLDERS, number_role, whole_numbers
 
 CHI_SQUARED = 21.1  # with three degrees of freedom, chance exceeds it once in 10,000 times
 EXPLAINED = 0.01  # the share of the target's variance below which a column is of no account
@@ -89,7 +89,7 @@ def require_same_base(tables: Iterable[Table], feature: Indexed) -> None:
 
 
 def refuse_telling_counts(table: Table, target: Target) -> None:
-    """Stop at a column that numbers the rows and yet predicts the target, unless its name says what it is.
+    """Stop at a column that numbers the rows, with gaps or not, and yet predicts the target, unless its name settles it.
 
     A dose from 1 to 100 must be kept, and a ticket number in a file sorted by class must not. Nothing tells them apart.
 
@@ -97,7 +97,7 @@ def refuse_telling_counts(table: Table, target: Target) -> None:
         table: all the rows, or a random sample of them.
     """
     for name, role in table.schema.roles.items():
-        if role != COUNT or IDENTIFIER_NAME.search(name):
+        if role.reason not in (COUNT.reason, IN_ORDER.reason) or IDENTIFIER_NAME.search(name):
             continue
         y, is_known, _ = target.cells(table)
         counts = whole_numbers(table.column(name), number_role(table.column(name)))
@@ -107,8 +107,9 @@ def refuse_telling_counts(table: Table, target: Target) -> None:
         if len(rows) > TESTED_ROWS:
             rows = np.random.default_rng(0).choice(rows, TESTED_ROWS, replace=False)
         if len(rows) > 4 and _predicts(counts[rows], y[rows], target):
+            finding = "numbers the rows" if role == COUNT else "follows the order of the rows"
             raise ValueError(
-                f"{table.source}: column {name!r} numbers the rows, and yet predicts {target.column!r}. If it is a "
+                f"{table.source}: column {name!r} {finding}, and yet predicts {target.column!r}. If it is a "
                 "quantity, keep it with "
                 + (option("number") + ". If it only reflects the order of the file, leave it out with ")
                 + option("ignore")
@@ -124,5 +125,8 @@ def _predicts(x: Floats, y: np.ndarray, target: Target) -> bool:
     outcomes -= outcomes.mean(axis=0)
     basis, _ = np.linalg.qr(np.vander((x - x.mean()) / np.ptp(x), 4))
     variation = np.square(outcomes).sum(axis=0)
-    explained = (np.square(basis.T @ outcomes).sum(axis=0)[variation > 0] / variation[variation > 0]).max(initial=0)
-    return bool(explained > max(EXPLAINED, 1 - np.exp(-CHI_SQUARED / (len(x) - 3))))
+    explained = np.square(basis.T @ outcomes).sum(axis=0)
+    # However well a rare class is found, little of its variance is explained. An even one's variance is 1/4.
+    of_no_account = EXPLAINED * (4 * variation / len(x) if target.classes else 1)
+    by_chance = 1 - np.exp(-CHI_SQUARED / (len(x) - 3))
+    return bool((explained > variation * np.maximum(of_no_account, by_chance)).any())

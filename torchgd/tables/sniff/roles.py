@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from statistics import fmean
 
 import numpy as np
@@ -21,11 +22,12 @@ PLACEHOLDERS = 3  # different words, such as "unknown", may stand for a column's
 SHORT_TEXT = 300  # characters on average, below which words alone are too few and runs of characters help
 IDENTIFIER_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$|^id[\W_]|^(index|row[\W_]?(number|no)?)$)|[a-z](Id|ID)$")
 TIME_NAME = re.compile(
-    r"(?i)^t$|(^|[\W_])(time|step|period|second|minute|hour|day|week|month|quarter|year|age)s?(?![a-z])"
+    r"(?i)^t$|(^|[\W_])((date)?time(stamp)?|date|step|period|second|minute|hour|day|week|month|quarter|year|age)s?(?![a-z])"
 )
 LIST_OF_NUMBERS = re.compile(r"\[(?=.*\.)\s*[-+\d.eE]+([\s,]+[-+\d.eE]+)+\s*\]", re.DOTALL)
 EMPTY = Role("ignore", "empty")
 COUNT = Role("ignore", "an identifier: it numbers the rows")
+IN_ORDER = Role("number", "it follows the order of the rows")
 
 
 def find_role(sample: Sample, alone: bool = False, is_time: bool = False) -> Role:
@@ -43,10 +45,11 @@ def find_role(sample: Sample, alone: bool = False, is_time: bool = False) -> Rol
         whole = whole_numbers(sample.column, number)
         if whole is None:
             return number
-        if may_identify and not TIME_NAME.search(sample.name) and _counts_rows(whole, sample):
+        may_count = may_identify and not TIME_NAME.search(sample.name)
+        if may_count and _counts_rows(whole, sample):
             return COUNT
         if not named_as_id:
-            return number
+            return IN_ORDER if may_count and not number.unit and _follows_rows(whole) else number
     elif not named_as_id and _holds_dates(sample.column):
         return Role("date")
     return _role_of_words(sample, alone, named_as_id)
@@ -61,9 +64,14 @@ def asked_role(sample: Sample, kind: str) -> Role:
     return role._replace(reason="as asked")
 
 
-def number_role(column: Column) -> Role:
-    """The role that the column has if it holds numbers, with the unit that most of them have."""
-    units, unit = column.units, column.usual_unit
+def number_role(column: Column, rare_units: Collection[str] = ()) -> Role:
+    """The role that the column has if it holds numbers, with the unit that most of them have.
+
+    Args:
+        rare_units: those that the file has, but not this sample of it.
+    """
+    units = column.units + Counter(rare_units) if rare_units else column.units
+    unit = column.usual_unit or max(rare_units, default="")
     if not unit:
         return Role("number")
     currency = re.sub(r"(k|K|M|B|bn)$", "", unit)
@@ -73,7 +81,7 @@ def number_role(column: Column) -> Role:
         currency = currency.removesuffix("%")
         return Role("number", f"in {currency}" if currency else "", currency, unit_rule="multiplied")
     # A unit of letters that few numbers have makes those strays: "3rd" among counts, or "2kg" among grams.
-    if unit.isalpha() and units[unit] < units[""]:
+    if unit.isalpha() and (unit in rare_units or units[unit] < units[""]):
         return Role("number")
     return Role("number", f"in {unit}", unit, "required" if unit in MULTIPLES else "optional")
 
@@ -244,3 +252,13 @@ def _counts_rows(values: Floats, sample: Sample) -> bool:
         return False
     filled = int(np.count_nonzero(~np.isnan(values)))
     return filled >= FEW / 2 and filled > sample.share * sample.rows / 2 and distinct(values) == filled
+
+
+def _follows_rows(values: Floats) -> bool:
+    """Whether most rows bring a new value, and those rise or fall down the file, as ticket numbers with gaps do."""
+    values = values[~np.isnan(values)]
+    _, first_rows = np.unique(values, return_index=True)
+    if len(first_rows) < max(FEW, len(values)) / 2:
+        return False
+    rising = np.mean(np.diff(first_rows) > 0)
+    return bool(min(rising, 1 - rising) <= STRAY_SHARE)

@@ -72,6 +72,7 @@ def sniff_training(
         left_out[time] = roles[time]
         roles[time] = find_role(samples[time], is_time=True)
     roles[target] = number_role(samples[target].column) if regression else Role("category")
+    roles |= _with_rare_units(tables, samples, roles, asked)
     roles = settle_conventions(tables, roles, is_training=True)
     schema = replace(first.schema, roles=roles, is_training=True)
 
@@ -101,6 +102,26 @@ def _asked_kinds(table: Table, kinds: Mapping[str, str]) -> dict[str, str]:
         length = table.schema.vectors.get(name)
         asked |= dict.fromkeys(components(name, length) if length else [table.find(name)], kind)
     return asked
+
+
+def _with_rare_units(
+    tables: Iterable[Table], samples: Mapping[str, Sample], roles: Mapping[str, Role], asked: Mapping[str, str]
+) -> dict[str, Role]:
+    """New roles for the columns of numbers that have a unit which their sample lacks, as one 2k among a million."""
+    numbers = [name for name, role in roles.items() if role.kind == "number" and samples[name].share < 1]
+    units: dict[str, set[str]] = {name: set() for name in numbers}
+    for table in tables if numbers else ():
+        doubtful = [name for name in numbers if table.column(name).may_have_units]
+        table.parse_numbers(doubtful)
+        for name in doubtful:
+            units[name].update(table.column(name).units)
+    changed = {}
+    for name in numbers:
+        column = samples[name].column
+        role = number_role(column, units[name] - {"", *column.units})
+        if role != number_role(column):
+            changed[name] = role._replace(reason=roles[name].reason) if name in asked else role
+    return changed
 
 
 def _input_roles(
