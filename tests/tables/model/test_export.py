@@ -72,6 +72,17 @@ def shops():
     return frame, (signal + random.normal(size=400)).to_numpy()
 
 
+@pytest.mark.parametrize("from_file", [False, True])
+def test_a_category_is_known_as_python_writes_it(tmp_path, from_file):
+    frame = pd.DataFrame({"member": [True, False] * 15, "plan": [1, 2, np.nan] * 10, "y": np.arange(30.0) % 6})
+    frame.to_csv(path := tmp_path / "rows.csv", index=False)
+    model = torchgd.train(path if from_file else frame, "y", category="plan")
+    torchgd.export(model, tmp_path / "model.onnx")
+    records = [{"member": True, "plan": 1}, {"member": False, "plan": 2.0}, {"member": True, "plan": np.nan}]
+    written = pd.DataFrame([{name: str(cell) for name, cell in record.items()} for record in records])
+    assert_allclose(served(tmp_path / "model.onnx", written)["prediction"], model.predict(records), rtol=1e-8)
+
+
 TARGETS = {
     "number": lambda signal: 1000 * signal,
     "text": lambda signal: np.array(["low", "middle", "high"])[np.digitize(signal, [3, 5])],

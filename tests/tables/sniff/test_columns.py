@@ -44,6 +44,12 @@ def test_a_count_that_predicts_a_number_stops(write, shape):
     assert kinds(torchgd.train(path, "y", time="dose"))["dose"] == "number"
 
 
+def test_a_dozen_rows_can_show_that_a_count_predicts(write):
+    dose = np.arange(1, 13)
+    with pytest.raises(ValueError, match="'dose' numbers the rows"):
+        torchgd.train(write(dose=dose, x=noise(12), y=dose + 2.5 * noise(12, 1)), "y")
+
+
 @pytest.mark.parametrize("first", [1, 50_001])
 def test_a_ticket_number_stops_only_if_the_file_is_sorted_by_class(write, first):
     tickets, y = first + np.arange(400), np.random.default_rng(0).choice(["a", "b"], 400)

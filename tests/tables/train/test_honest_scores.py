@@ -112,3 +112,31 @@ def test_the_score_and_the_probabilities_hold_on_new_rows(many_parts, tmp_path, 
     auc_error, probability_error, population = errors(seed, tmp_path)
     assert abs(auc_error) < 3, population
     assert abs(probability_error) < 3, population
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_oversampled_table_of_categories_alone_gets_no_credit_for_noise(tmp_path, stream):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.choice(list("abcdefghijklmnopqrstuvwxyz"), (1500, 12))).add_prefix("c")
+    frame["y"] = np.arange(1500) < 100
+    pd.concat([frame, *[frame[:100]] * 12]).to_csv(path := tmp_path / "rows.csv", index=False)
+    report = torchgd.train(path, "y", **({"stream": True, "cache": tmp_path} if stream else {})).report
+    assert report["roc_auc"] < 0.75  # three standard errors above a half, for 20 different rows of the class
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_copies_are_found_though_each_has_a_ticket_number_of_its_own(tmp_path, stream):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(500, 3)), columns=["a", "b", "c"])
+    frame["y"] = np.arange(500) < 50
+    frame = pd.concat([frame, *[frame[:50]] * 10]).sample(frac=1, random_state=0).assign(ticket=3 * np.arange(1000))
+    frame.to_csv(path := tmp_path / "rows.csv", index=False)
+    report = torchgd.train(path, "y", **({"stream": True, "cache": tmp_path} if stream else {})).report
+    assert report["split"].startswith("50% of the rows are copies")
+
+
+def test_copies_do_not_make_a_column_look_like_a_leak():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(500, 2)), columns=["a", "b"])
+    frame["y"] = np.arange(500) < 20
+    frame["leak"] = frame["a"] + 100 * frame["y"]
+    notes = torchgd.train(pd.concat([frame, *[frame[:20]] * 60]), "y").report["notes"]
+    assert [note.split("'")[1] for note in notes if "leak" in note] == ["leak"]

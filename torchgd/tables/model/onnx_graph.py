@@ -19,6 +19,7 @@ from torchgd.matrix.arrays import Vector, Weights
 from torchgd.tables.features.encoders import Category, Date, Indexed, Number
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.read.dates import REAL_DAYS
+from torchgd.tables.read.spelling import MISSING, is_whole_number
 
 # These are of 2022, so that older runtimes load the file too. "ai.onnx.ml" has the lookup of strings.
 OPERATOR_SETS = {"": 17, "ai.onnx.ml": 3}
@@ -122,17 +123,29 @@ def _scores_of_numbers(graph: Graph, numbers: Sequence[tuple[Number, Vector]]) -
     return graph.apply("MatMul", features, graph.constant(of_values + of_missing))
 
 
+def _places_by_spelling(feature: Category) -> dict[str, int]:
+    """The stored spellings, and what other programs make of the same cells: True for true, 2.0 for 2, nan for a gap."""
+    places = {value: place for place, value in enumerate(feature.values)}
+    words = [cased(word) for word in ("true", "false", *MISSING) for cased in (str.lower, str.upper, str.capitalize)]
+    whole_numbers = [value.removesuffix(".0") for value in feature.values if is_whole_number(value)]
+    for spelling in sorted({"NaN", *words, *whole_numbers, *(f"{number}.0" for number in whole_numbers)}):
+        place, is_known = feature.encode_cell(spelling, notes=[]) or (0, False)
+        if is_known:
+            places[spelling] = place
+    return places
+
+
 def _scores_of_category(graph: Graph, feature: Category, weights: Vector) -> str:
     """A value that the model does not know takes a last row of weights, which are zeros."""
     cells = graph.input(feature.column, TensorProto.STRING, 'a category; "" if missing')
-    known = len(feature.values)
+    by_spelling = _places_by_spelling(feature)
     places = graph.apply(
         "LabelEncoder",
         cells,
         domain="ai.onnx.ml",
-        keys_strings=feature.values,
-        values_int64s=list(range(known)),
-        default_int64=known,
+        keys_strings=list(by_spelling),
+        values_int64s=list(by_spelling.values()),
+        default_int64=feature.width,
     )
     return graph.apply("Gather", graph.constant(np.vstack([weights, np.zeros_like(weights[0])])), places)
 

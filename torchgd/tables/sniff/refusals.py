@@ -14,7 +14,6 @@ from torchgd.tables.read.column import Floats, Rows
 from torchgd.tables.read.table import Table, listed
 from torchgd.tables.sniff.roles import COUNT, IDENTIFIER_NAME, IN_ORDER, PLACEHOLDERS, number_role, whole_numbers
 
-CHI_SQUARED = 21.1  # with three degrees of freedom, chance exceeds it once in 10,000 times
 EXPLAINED = 0.01  # the share of the target's variance below which a column is of no account
 TESTED_ROWS, TESTED_CLASSES = 2**16, 10
 
@@ -89,7 +88,7 @@ def require_same_base(tables: Iterable[Table], feature: Indexed) -> None:
 
 
 def refuse_telling_counts(table: Table, target: Target) -> None:
-    """Stop at a column that numbers the rows, with gaps or not, and yet predicts the target, unless its name settles it.
+    """Stop at a column that numbers the rows, with gaps or not, and yet predicts the target. A name may settle it.
 
     A dose from 1 to 100 must be kept, and a ticket number in a file sorted by class must not. Nothing tells them apart.
 
@@ -128,5 +127,5 @@ def _predicts(x: Floats, y: np.ndarray, target: Target) -> bool:
     explained = np.square(basis.T @ outcomes).sum(axis=0)
     # However well a rare class is found, little of its variance is explained. An even one's variance is 1/4.
     of_no_account = EXPLAINED * (4 * variation / len(x) if target.classes else 1)
-    by_chance = 1 - np.exp(-CHI_SQUARED / (len(x) - 3))
+    by_chance = 1 - np.exp(-3 * np.log(len(x)) / (len(x) - 3))  # the Bayesian information criterion, for three terms
     return bool((explained > variation * np.maximum(of_no_account, by_chance)).any())

@@ -53,7 +53,8 @@ def _leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str
         return
     count = min(len(y), SAMPLE_ROWS, max(FEWEST_ROWS, SAMPLE_CELLS // len(model.inputs)))
     rows = np.random.default_rng(0).choice(len(y), count, replace=False)  # in a random order, which settles ties
-    X, y = X[rows], y[rows]
+    X, y = _without_copies(X[rows], y[rows])
+    count = len(y)
     X = X if isinstance(X, np.ndarray) else X.tocsc()
     if model.target.classes:
         by_chance = 1 - np.square(np.bincount(y) / count).sum()
@@ -76,6 +77,15 @@ def _leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str
                 f"The column {feature.column!r} alone predicts {model.target.column!r} almost perfectly. If it is "
                 "a leak, which will not be known when you predict, leave it out with " + option("ignore")
             )
+
+
+def _without_copies(X: Features, y: Targets) -> tuple[Features, Targets]:
+    """A row's copies are its neighbours in every column, and agree with it. A few different rows are no copies."""
+    direction = np.random.default_rng(0).random(X.shape[1] + 1)
+    # BLAS may round equal rows differently.
+    products = np.einsum("ij,j->i", X, direction[1:]) if isinstance(X, np.ndarray) else X @ direction[1:]
+    rows = np.sort(np.unique(products + direction[0] * y, return_index=True)[1])
+    return (X[rows], y[rows]) if FEWEST_ROWS <= len(rows) < len(y) else (X, y)
 
 
 def _between_repeated_values(keys: Vector) -> np.ndarray:

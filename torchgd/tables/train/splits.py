@@ -15,6 +15,7 @@ from torchgd.tables.features.encoders import Date, Number
 from torchgd.tables.features.learning import unscaled
 from torchgd.tables.messages import option
 from torchgd.tables.read.column import Mask
+from torchgd.tables.read.dates import DAY
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import Table
 from torchgd.tables.scores.calibration import CALIBRATION_ROWS
@@ -61,7 +62,7 @@ class Splitter:
 
     def prepare(self, table: Table) -> None:
         """Hash a part's rows beforehand. Several threads may do this at once."""
-        if self._share and isinstance(self._rule, _RowsAndCopies) and self._rule.may_have_copies:
+        if self._share and isinstance(self._rule, _RowsAndCopies):
             units.row_keys(table, self._roles)
 
     def survey(self, part: Examples) -> None:
@@ -193,9 +194,8 @@ class _RowsAndCopies:
         self._entries_of_whole: Hashes | None = None
         self._tally = units.Tally(sample.class_count)
         self._seen = np.zeros(sample.class_count, np.intp)  # of each class's single rows, in the parts so far
-        kinds = {role.kind for role in sample.roles.values()}
-        # Rows of categories alone repeat by chance, and their target may well follow from them.
-        self.may_have_copies = sample.table.matrix is not None or not kinds <= {"category", "ignore"}
+        kinds = {role.kind for role in units.compared_roles(sample.roles).values()}
+        self._only_categories = sample.table.matrix is None and kinds <= {"category"}
 
     def _entries(self, part: Examples) -> Hashes:
         """A whole table's are worked out once."""
@@ -206,12 +206,11 @@ class _RowsAndCopies:
         return self._entries_of_whole
 
     def survey(self, part: Examples) -> None:
-        if self.may_have_copies:
-            self._tally.add(self._entries(part))
+        self._tally.add(self._entries(part))
 
     @cached_property
     def _copies(self) -> units.Copies:
-        return units.find_copies(self._tally)
+        return units.find_copies(self._tally, self._only_categories)
 
     @cached_property
     def _dealt(self) -> _Dealt:
@@ -287,7 +286,7 @@ class _Latest:
     def describe(self) -> str:
         cut = f"{self._cut:.15g}"
         if isinstance(self._time, Date):
-            cut = str(np.datetime64(round(self._cut * 86400), "s")).removesuffix("T00:00:00")
+            cut = str(np.datetime64(round(self._cut * DAY), "s")).removesuffix("T00:00:00")
         return f"The rows with {self._time.column!r} from {cut} on are held out"
 
 

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from torchgd.matrix.arrays import Indices, Vector
-from torchgd.tables.read.column import Mask
+from torchgd.tables.read.column import STRAY_SHARE, Mask
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import Table
-from torchgd.tables.sniff.roles import FEW
+from torchgd.tables.sniff.roles import FEW, IN_ORDER
 from torchgd.tables.sniff.samples import scrambled
 from torchgd.tables.train.examples import Examples, row_blocks
 
@@ -79,16 +79,21 @@ def _entries(keys: Hashes, targets: Hashes, seed: int) -> Hashes:
     return (keys_of(keys) << np.uint64(TARGET_BITS)) | targets
 
 
+def compared_roles(roles: Mapping[str, Role]) -> dict[str, Role]:
+    """The columns in which copies are equal. They may have been given ticket numbers of their own."""
+    return {name: role for name, role in roles.items() if role.kind != "ignore" and role.reason != IN_ORDER.reason}
+
+
 def _input_hashes(table: Table, roles: Mapping[str, Role]) -> Iterator[Hashes]:
     """For each input column, a number for each cell that is equal where the cells are, in any part of the file."""
     if table.matrix is not None:
         yield _matrix_hashes(table.matrix)
-    for name, role in roles.items():
+    for name, role in compared_roles(roles).items():
         if role.kind == "number":
             yield _bits(table.numbers(name).values)
         elif role.kind == "date":
             yield _bits(table.dates(name).values)
-        elif role.kind != "ignore":
+        else:
             texts, codes = table.levels(name)
             yield _text_hashes(texts)[codes]
 
@@ -208,18 +213,23 @@ class Copies(NamedTuple):
     classes: Mask
 
 
-def find_copies(tally: Tally) -> Copies:
+def find_copies(tally: Tally, only_categories: bool = False) -> Copies:
     """Tell copies, as from oversampling, from rows that are equal by chance, as new rows will be too.
 
     Splitting copies flatters a model, and holding natural repeats out together wrongs it as much. Natural repeats are
     a very common row, such as that of every idle account; or equal rows that often differ in their target.
+
+    Args:
+        only_categories: such rows repeat by chance, and their target may well follow from them. So they are copies
+            only if the most varied class shows that chance seldom repeats a row.
     """
     counts = tally.counts
     no_copies = np.zeros(len(counts), bool)
     if counts.max(initial=1) == 1:
         return Copies(no_copies, np.ones(len(tally.limits), bool))
     keys, classes = key_indices(tally.entries), tally.classes_of(tally.entries)
-    if keys[-1] < FEW:  # so few different rows are categories
+    has_few_rows = keys[-1] < FEW  # so few different rows are categories
+    if has_few_rows or (only_categories and _repeats_in_most_varied_class(tally) > STRAY_SHARE):
         return Copies(no_copies, np.zeros(len(tally.limits), bool))
 
     def by_class(values: Vector) -> Vector:
@@ -240,3 +250,11 @@ def find_copies(tally: Tally) -> Copies:
     by_chance = by_class(compared * chance * (equal_rows - 1) / equal_rows)
     has_copies = CHANCE_RATIO * disagreement <= by_chance
     return Copies((counts > 1) & has_copies[classes] & ~is_common, has_copies)
+
+
+def _repeats_in_most_varied_class(tally: Tally) -> float:
+    """The share of that class's rows that repeat another. An entry stands for more where the tally is a sample."""
+    is_sampled = tally.is_sampled(tally.entries)
+    classes, counts = tally.classes_of(tally.entries[is_sampled]), tally.counts[is_sampled]
+    most_varied = (np.bincount(classes, minlength=len(tally.limits)) / tally.limits).argmax()
+    return float(1 - 1 / counts[classes == most_varied].mean())
