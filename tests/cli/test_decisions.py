@@ -317,7 +317,7 @@ def test_a_group_stays_whole_however_it_is_spelled(cli, spellings):
 
 @pytest.mark.parametrize("holdout", [0, 0.3])
 def test_a_libsvm_file_is_split_in_place_and_a_callers_table_is_left_alone(cli, monkeypatch, holdout):
-    monkeypatch.setattr(sources, "MOVED_ROWS", 7)
+    monkeypatch.setattr(sources, "BLOCK_ROWS", 7)
     lines = (
         f"{row % 3 if row % 11 else ''} " + " ".join(f"{1 + row + 100 * place}:{row + 0.5}" for place in range(row % 4))
         for row in range(1, 90)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from torchgd.tables.messages import option
-from torchgd.tables.read.column import Mask, Rows, has_character
+from torchgd.tables.read.column import STRAY_SHARE, Mask, Rows, has_character
 from torchgd.tables.read.dialect import Dialect, sniff_dialect, split_lines, standard_parts
 from torchgd.tables.read.file_notes import FileNotes
 from torchgd.tables.read.files import MAX_ROW_BYTES, Part, end_of_lines, too_long
@@ -17,8 +17,6 @@ from torchgd.tables.read.heading import index_columns, is_filled
 from torchgd.tables.read.schema import Reading, Schema
 from torchgd.tables.read.table import Batches, Table
 from torchgd.tables.read.tidying import tidy
-
-BROKEN_SHARE = 0.05  # past it, the file as a whole has been misread
 
 
 def open_delimited(source: str, parts: Iterable[Part], reading: Reading) -> Batches[Table]:
@@ -39,7 +37,7 @@ def _tables(parts: Iterable[Part], dialect: Dialect, schema: Schema, file_notes:
         rows_broken += len(table.broken)
         first_broken = first_broken or fault
         # If most rows so far are broken, the rest need not be read.
-        if rows_broken > max(1, (BROKEN_SHARE if part.ends_file else 0.5) * rows_read):
+        if rows_broken > max(1, (STRAY_SHARE if part.ends_file else 0.5) * rows_read):
             raise ValueError(
                 f"{first_broken}, and {rows_broken:,} of {rows_read:,} rows are uneven. Put cells that hold "
                 f"{dialect.separator!r} in quotation marks, or name another separator with " + option("separator")

@@ -24,14 +24,17 @@ from torchgd.tables.read.spelling import (
     value_key,
 )
 from torchgd.tables.read.table import Table
-from torchgd.tables.sniff.roles import FEW, as_number, as_numbers, distinct
+from torchgd.tables.sniff.roles import FEW, MANY, as_number, as_numbers, distinct
 from torchgd.tables.sniff.samples import Sample
 
 MAX_CLASSES = 10_000
 MAX_SPELLINGS = 4 * MAX_CLASSES
-LIBSVM_CLASSES = 100  # the most whole-numbered labels that are taken for classes in a LIBSVM file
 MANY_CODES, LONE_SHARE = 1000, 0.05  # numbers as classes are suspect beyond so many, or if this share occur once
-PLAIN_NUMBER = re.compile(r"[+-]?(0|[1-9]\d*)(\.\d*)?([eE][+-]?\d+)?", re.ASCII)  # with no padding of zeros
+
+
+def _are_numbers(classes: list[str]) -> bool:
+    """Whether all are numbers, and none is a code such as 007."""
+    return all(NUMBER.fullmatch(name) and not re.match(ZERO_PADDED, name) for name in classes)
 
 
 class Labels:
@@ -68,7 +71,7 @@ class Labels:
             return True
         labels = [label for label in self._counts if is_number(label)]
         values = len(set(map(value_key, labels)))
-        return values > 2 and not (is_libsvm and values <= LIBSVM_CLASSES and all(map(is_whole_number, labels)))
+        return values > 2 and not (is_libsvm and values <= MANY and all(map(is_whole_number, labels)))
 
     def classes(self, spelling: str, are_asked_for: bool) -> list[str]:
         """One spelling for each class.
@@ -116,7 +119,7 @@ class Labels:
             return "text"
         if keys == {"true", "false"}:
             return "boolean"
-        if not all(map(NUMBER.fullmatch, classes)) or any(re.match(ZERO_PADDED, name) for name in classes):
+        if not _are_numbers(classes):
             return "text"
         is_whole = not pa.types.is_floating(column.cells.type) and all(name.lstrip("+-").isdigit() for name in classes)
         return "integer" if is_whole else "float"
@@ -145,7 +148,7 @@ class Labels:
 
     def _refuse_continuous(self, classes: list[str]) -> None:
         """Codes are few, or are numbered in a run, or each have several rows. Measurements are none of those."""
-        if len(classes) <= FEW or not all(map(PLAIN_NUMBER.fullmatch, classes)):
+        if len(classes) <= FEW or not _are_numbers(classes):
             return
         if len(classes) <= MANY_CODES and np.count_nonzero(self.sizes(classes) == 1) <= LONE_SHARE * len(classes):
             return

@@ -10,11 +10,10 @@ from torchgd.tables.messages import option
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import listed
-from torchgd.tables.sniff.roles import IDENTIFIER_NAME
+from torchgd.tables.sniff.roles import FEW, IDENTIFIER_NAME
 from torchgd.tables.train.sources import EncodedRows
 
 SAMPLE_ROWS, SAMPLE_CELLS = 20_000, 2_000_000
-FEWEST_ROWS = 20
 LEAK = 0.05  # of the disagreement between random rows, left between a column's neighbouring rows
 EXTREME = 0.01  # the share of the rows that count as a few
 ROUNDING = 1e-12  # of the target's variance: errors as small are those of a perfect fit
@@ -49,9 +48,9 @@ def _leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str
     The rows are sorted by the column. If it settles the target, then neighbours agree on that, whatever the shape of
     the relation. Unlike a fit to the same rows, this is not fooled by a column with many rare values.
     """
-    if len(model.inputs) < 2 or len(y) < FEWEST_ROWS:
+    if len(model.inputs) < 2 or len(y) < FEW:
         return
-    count = min(len(y), SAMPLE_ROWS, max(FEWEST_ROWS, SAMPLE_CELLS // len(model.inputs)))
+    count = min(len(y), SAMPLE_ROWS, max(FEW, SAMPLE_CELLS // len(model.inputs)))
     rows = np.random.default_rng(0).choice(len(y), count, replace=False)  # in a random order, which settles ties
     X, y = _without_copies(X[rows], y[rows])
     count = len(y)
@@ -85,7 +84,7 @@ def _without_copies(X: Features, y: Targets) -> tuple[Features, Targets]:
     # BLAS may round equal rows differently.
     products = np.einsum("ij,j->i", X, direction[1:]) if isinstance(X, np.ndarray) else X @ direction[1:]
     rows = np.sort(np.unique(products + direction[0] * y, return_index=True)[1])
-    return (X[rows], y[rows]) if FEWEST_ROWS <= len(rows) < len(y) else (X, y)
+    return (X[rows], y[rows]) if FEW <= len(rows) < len(y) else (X, y)
 
 
 def _between_repeated_values(keys: Vector) -> np.ndarray:
@@ -117,7 +116,7 @@ def _extreme_targets(model: TableModel, rows: EncodedRows) -> Iterator[str]:
         farthest = max(farthest, distances.min(), distances.max(), key=abs)
     counts, extremes, totals = zip(*rows.ranks.gather((extreme_rows, farthest, squares)), strict=True)
     theirs, total = np.sum(totals, 0).T
-    if len(rows) >= FEWEST_ROWS and (theirs > total / 2).all() and total[1] > ROUNDING * total[0]:
+    if len(rows) >= FEW and (theirs > total / 2).all() and total[1] > ROUNDING * total[0]:
         way_out = "" if model.training.get("loss") == "huber" else ", or fit with " + option("loss", "huber")
         yield (
             f"A few extreme targets dominate: {sum(counts):,} of the {len(rows):,} rows have "

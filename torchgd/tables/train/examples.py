@@ -22,7 +22,7 @@ from torchgd.tables.sniff.training import sniff_training
 from torchgd.tables.train.options import Splitting
 
 MAX_WEIGHTS = 500_000_000  # features times classes
-SUMMED_ROWS = 2**14
+BLOCK_ROWS = 2**14  # summed or moved at a time
 
 
 @dataclass
@@ -145,7 +145,7 @@ def take(matrix: Features, rows: Rows) -> Features:
 
 def row_blocks(X: Features) -> Iterator[Features]:
     """Views of some rows at a time, for work that would otherwise make a float64 copy of the whole matrix."""
-    return (row_view(X, start, start + SUMMED_ROWS) for start in range(0, X.shape[0], SUMMED_ROWS))
+    return (row_view(X, start, start + BLOCK_ROWS) for start in range(0, X.shape[0], BLOCK_ROWS))
 
 
 def column_sums(X: Features) -> Vector:

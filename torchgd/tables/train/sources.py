@@ -20,10 +20,8 @@ from torchgd.tables.read.reading import read_table
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import Table
 from torchgd.tables.sniff.roles import FEW
-from torchgd.tables.train.examples import Examples, Recipe, column_sums, take
+from torchgd.tables.train.examples import BLOCK_ROWS, Examples, Recipe, column_sums, take
 from torchgd.tables.train.splits import Folds, Splitter
-
-MOVED_ROWS = 2**14  # at a time
 
 
 @dataclass
@@ -155,7 +153,7 @@ class MemorySource(TableSource):
         examples.table = replace(examples.table, matrix=None)  # whose values X shares
         examples.rows = np.concatenate([self._trained, self._held])
         ends = np.append(0, np.diff(X.indptr)[examples.rows].cumsum()).astype(X.indptr.dtype)
-        blocks = (X[self._trained[start : start + MOVED_ROWS]] for start in range(0, count, MOVED_ROWS))
+        blocks = (X[self._trained[start : start + BLOCK_ROWS]] for start in range(0, count, BLOCK_ROWS))
         filled = 0
         for block in chain(blocks, [X[self._held]]):  # only the held-out rows are copied before anything moves
             X.data[filled : filled + block.nnz] = block.data
