@@ -134,6 +134,7 @@ def test_copies_are_found_though_each_has_a_ticket_number_of_its_own(tmp_path, s
     assert report["split"].startswith("50% of the rows are copies")
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_copies_do_not_make_a_column_look_like_a_leak():
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(500, 2)), columns=["a", "b"])
     frame["y"] = np.arange(500) < 20
