@@ -279,7 +279,8 @@ def test_an_edited_formula_is_never_served_stale(tmp_path, monkeypatch, capsys):
         "p.grad, optimizer = torch.ones(1), SGD([p], lr=0.25)\n"
         "optimizer.rule = lambda group: rule\n"
         "optimizer.step()\n"
-        "print(p.item(), traced_kernel(_step, Update(rule), p.numpy().dtype)._code.cache_hits)\n"
+        "update = Update(rule, fingerprint=rule.fingerprint())\n"
+        "print(p.item(), traced_kernel(_step, update, p.numpy().dtype)._code.cache_hits)\n"
     )
     monkeypatch.setattr(numba.config, "CACHE_DIR", cache := str(tmp_path / "cache"))
     for helper in ("lambda x: 3 * x", "lambda x: 2 * x"):
