@@ -16,7 +16,7 @@ from torchgd.formulas.losses import SQUARED
 from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
 from torchgd.matrix.arrays import Floats, Vector, Weights, offset_for, require_finite, stored_values
-from torchgd.matrix.rows import MemoryRows, Rows
+from torchgd.matrix.rows import Rows
 from torchgd.progress import Watcher
 from torchgd.runtime.parallel import one_blas_thread
 from torchgd.solvers.smooth.distance import CAUTION, PATIENCE, Distance
@@ -34,7 +34,6 @@ AnyRows = TypeVar("AnyRows", bound=Rows)
 
 THINNING = 7  # a sample of one row in so many gives the start. It is prime, as the rows' order may have a period
 WORTHWHILE = 3  # times what a sample gains by chance alone
-LONG_PASS = 1e9  # work, of about 30 ms
 CHEAP_PASSES = 50  # for which a cheap problem aims at the optimum itself
 FIRST_PASSES = 10  # to which a smaller budget stretches, until each output has taken a step
 STEADY = 0.2  # the share by which the whole curvature may have changed, for the estimate of the distance to count
@@ -328,11 +327,8 @@ class SmoothSolver:
         return going, ending
 
     def _flat_scale(self, problem: Problem) -> float:
-        """An error that changes no score is not worth more passes over a large stream."""
-        rows = self._rows
-        if not isinstance(rows, MemoryRows) and pass_work(rows.outline, rows.outputs) > LONG_PASS:
-            return inf
-        return self._preconditioner.flat_scale(problem.iteration.point.reshape(-1, rows.features + 1), problem.outputs)
+        model = problem.iteration.point.reshape(-1, self._rows.features + 1)
+        return self._preconditioner.flat_scale(model, problem.outputs)
 
     def _has_converged(self, tol: float) -> bool:
         pairs = zip(self._state.problems, self._yardsticks(tol), strict=True)
