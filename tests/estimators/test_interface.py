@@ -145,7 +145,7 @@ def test_bad_input_is_named(model, three_classes):
         (lambda: model.fit(scipy.sparse.csr_array(spoiled), y), "X contains NaN"),
         (lambda: model.fit(spoiled, y), "X contains NaN"),
         (lambda: model.fit(X * 1e200, y), "too large"),
-        (lambda: clone(model).set_params(solver="lbfgs").fit(X, y), "'solver' parameter"),
+        (lambda: clone(model).set_params(solver="simplex").fit(X, y), "'solver' parameter"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
