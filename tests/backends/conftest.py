@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+collect_ignore = ["compile_exchanges.py"]  # a script, which imports its neighbours
+
 
 @pytest.fixture(autouse=True)
 def _quicker_interpreter(request, monkeypatch):

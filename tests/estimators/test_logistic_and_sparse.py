@@ -56,7 +56,9 @@ def test_a9a_and_embeddings_have_the_published_optima(public_data):
         (torch.from_numpy(minilm["X_train"]), minilm["y_train"], 30, 58_406.25),  # in half precision
     ]:
         model = LogisticRegression(C).fit(X, y)
-        assert -1e-6 < 1 - optimum / logistic_objective(model, X, y) <= model.duality_gap_ <= 1e-3
+        objective = logistic_objective(model, X, y)
+        assert 1 - optimum / objective > -1e-6
+        assert 1 - (optimum + 0.005) / objective <= model.duality_gap_ <= 1e-3  # the optimum is known to two decimals
 
 
 def test_without_a_penalty_separable_classes_still_end():

@@ -183,7 +183,7 @@ def test_weights_that_were_set_by_hand_predict():
 def test_tied_votes_go_as_in_svc(break_ties):
     X, y = made_up(1, classes=5, features=2)
     new = 3 * np.random.default_rng(0).normal(size=(3000, 2))
-    ours, expected = fitted_pair("SVC", {"kernel": "linear", "tol": 1e-9, "break_ties": break_ties}, X, y)
+    ours, expected = fitted_pair("SVC", {"tol": 1e-9, "break_ties": break_ties}, X, y)
     assert_array_equal(ours.predict(new), expected.predict(new))
     assert (ours.predict(new) != ours.set_params(break_ties=not break_ties).predict(new)).any()
 
