@@ -132,3 +132,22 @@ def test_the_row_with_the_targets_name_is_the_header_though_it_has_numbers(write
     assert len(model.predict(path)) == 12
     model = torchgd.train(path := write(**years), "2020")
     assert (model.inputs, len(model.predict(path))) == (["2017", "2018", "2019"], 12)
+
+
+@pytest.mark.parametrize("strong", ["number", "category"])
+def test_a_count_stops_though_a_stronger_column_hides_its_effect(write, strong):
+    dose, x = np.random.default_rng(0).permutation(300) + 1, noise(300).round()
+    cells = x if strong == "number" else [f"shop{value:+}" for value in x + 0]
+    y = 1000 * x + noise(300, 1)
+    with pytest.raises(ValueError, match=r"'dose' numbers the rows, and yet predicts 'y'"):
+        torchgd.train(write(dose=dose, x=cells, y=y + dose / 20), "y")
+    for unrelated in (y, 1000 * x):
+        assert kinds(torchgd.train(write(dose=dose, x=cells, y=unrelated), "y"))["dose"] == "ignore"
+
+
+@pytest.mark.parametrize("strays", [["refused", "absent"], ["refused"] * 2])
+@pytest.mark.parametrize(("values", "classes"), [([0, 1, 0, 1, 1], ["0", "1"]), ([1, 2, 3, 4, 5], None)])
+def test_two_strays_in_a_short_target_are_missing(write, strays, values, classes):
+    path = write(x=noise(27), y=strays + values * 5)
+    model = torchgd.train(path, "y", test=path)
+    assert (model.target.classes, model.report["train_rows"]) == (classes, 25)

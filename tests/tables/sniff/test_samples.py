@@ -100,3 +100,16 @@ def test_a_sample_is_fair_and_does_not_depend_on_the_batches(tmp_path):
     places = whole["ticket"].table.places
     assert (len(places) / ROWS, places.mean()) == pytest.approx((whole["ticket"].share, ROWS / 2), rel=0.15)
     assert (len(whole["seldom word"].table), whole["seldom word"].share) == (3, 1)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_leading_zero_that_one_cell_has_is_read_as_in_a_small_file(tmp_path, monkeypatch, stream):
+    codes = np.random.default_rng(0).integers(10_000, 10_030, (ROWS, 3)).astype(str)
+    frame = pd.DataFrame(codes, columns=["postcode", "amount", "y"])
+    frame.iloc[1234, :2] = ["01234", "07"]
+    frame.to_csv(path := tmp_path / "rows.csv", index=False)
+    assert 1236 not in samples.draw_samples([read_table(path)], ["postcode"])["postcode"].table.places
+    sampled = torchgd.train(path, "y", alpha=1, **({"stream": True, "epochs": 1, "cache": tmp_path} if stream else {}))
+    monkeypatch.setattr(samples, "COLUMN_BYTES", 2**20)
+    assert sampled.report["columns"] == torchgd.train(path, "y", alpha=1).report["columns"]
+    assert [column["kind"] for column in sampled.report["columns"]] == ["category", "number"]

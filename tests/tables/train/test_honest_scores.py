@@ -141,3 +141,32 @@ def test_copies_do_not_make_a_column_look_like_a_leak():
     frame["leak"] = frame["a"] + 100 * frame["y"]
     notes = torchgd.train(pd.concat([frame, *[frame[:20]] * 60]), "y").report["notes"]
     assert [note.split("'")[1] for note in notes if "leak" in note] == ["leak"]
+
+
+def reported_and_true(tmp_path, stream, frame, new):
+    frame.to_csv(path := tmp_path / "rows.csv", index=False)
+    with warnings.catch_warnings(action="ignore"):
+        model = torchgd.train(path, "y", **({"stream": True, "cache": tmp_path} if stream else {}))
+        return model.report["roc_auc"], roc_auc_score(new.y, model.predict_proba(new)[:, 1])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_natural_repeats_are_split_though_the_target_follows_from_them(many_parts, tmp_path, stream):
+    random = np.random.default_rng(0)
+    product, size = random.integers(150, size=8000), random.integers(2, size=8000)
+    frame = pd.DataFrame({"product": np.char.add("p", product.astype(str)), "size": size, "y": product % 2})
+    reported, true = reported_and_true(tmp_path, stream, frame[:6000], frame[6000:])
+    assert reported == pytest.approx(true, abs=0.01)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("copied", ["all", "positives"])
+def test_copies_are_found_among_categories_that_also_repeat_by_chance(tmp_path, stream, copied):
+    random = np.random.default_rng(0)
+    codes = random.integers([600, 4, 4], size=(6000, 3))
+    frame = pd.DataFrame(np.char.add("c", codes.astype(str)), columns=["street", "a", "b"])
+    frame["y"] = 1 * (random.random(6000) < 0.1 + 0.05 * codes[:, 1])
+    frame, new = frame[:2000], frame[2000:]
+    copies = [frame] if copied == "all" else [frame[frame.y == 1]] * 4
+    reported, true = reported_and_true(tmp_path, stream, pd.concat([frame, *copies]), new)
+    assert reported == pytest.approx(true, abs=0.1)  # under three standard errors

@@ -211,14 +211,27 @@ class Column:
     @kept
     def is_zero_padded(self) -> bool:
         """Whether it has cells like 007, as only codes do. A rare one is a slip, unless it is as long as most."""
+        rows, lengths = self.zero_padded()
+        if not len(rows):
+            return False
+        filled = np.count_nonzero(filled_cells(self.text))
+        return bool(len(rows) > STRAY_SHARE * filled or (lengths == self.usual_length).any())
+
+    def zero_padded(self) -> tuple[Rows, NDArray[np.integer]]:
+        """The rows with cells like 007, and the lengths of those."""
         if not self.is_text or not _may_begin_with_zeros(self.cells):
-            return False
-        cells = _without_missing(self.text).drop_null()
-        zeros = cells.filter(pc.starts_with(cells, "0"))
-        if not len(padded := zeros.filter(pc.match_substring_regex(zeros, ZERO_PADDED))):
-            return False
-        as_long = pc.sum(pc.equal(pc.binary_length(cells), len(padded[0].as_py()))).as_py()
-        return bool(len(padded) > STRAY_SHARE * len(cells) or 2 * as_long > len(cells))
+            return np.empty(0, np.intp), np.empty(0, np.intp)
+        cells = pc.utf8_trim_whitespace(self.text)
+        rows = np.flatnonzero(as_mask(pc.starts_with(cells, "0")))
+        rows = rows[as_mask(pc.match_substring_regex(cells.take(rows), ZERO_PADDED))]
+        return rows, pc.binary_length(cells.take(rows)).to_numpy()
+
+    @kept
+    def usual_length(self) -> int:
+        """That of over half of the filled cells, or 0 if there is none."""
+        lengths = pc.binary_length(_without_missing(self.text).drop_null()).to_numpy()
+        counts = np.bincount(lengths, minlength=1)
+        return int(counts.argmax()) if 2 * counts.max() > len(lengths) else 0
 
     def dates(self, order: str | None = None, with_time: bool = True) -> Numbers:
         """The cells as days since 1970. Without an `order`, each cell is read in whichever fits it."""

@@ -6,6 +6,7 @@ from typing import cast
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.linalg import lsqr
 
 from torchgd.tables.features.encoders import Indexed
 from torchgd.tables.features.target import Target
@@ -16,6 +17,7 @@ from torchgd.tables.sniff.roles import COUNT, IDENTIFIER_NAME, IN_ORDER, PLACEHO
 
 EXPLAINED = 0.01  # the share of the target's variance below which a column is of no account
 TESTED_ROWS, TESTED_CLASSES = 2**16, 10
+FITTED_ROWS, FITTING_STEPS = 2**12, 50  # in so many rows, chance explains less than `EXPLAINED`
 
 
 def require_numbers(tables: Iterable[Table], names: Sequence[str]) -> None:
@@ -103,9 +105,14 @@ def refuse_telling_counts(table: Table, target: Target) -> None:
         if counts is None:
             continue
         rows = np.flatnonzero(is_known & ~np.isnan(counts))
-        if len(rows) > TESTED_ROWS:
-            rows = np.random.default_rng(0).choice(rows, TESTED_ROWS, replace=False)
-        if len(rows) > 4 and _predicts(counts[rows], y[rows], target):
+        if len(rows) <= 4:
+            continue
+        rows = some_rows(rows, TESTED_ROWS)
+        predicts = _predicts(counts[rows], _outcomes(y[rows], target), target)
+        if not predicts and role == COUNT:  # before it is left out: a stronger column may hide its effect
+            rows = some_rows(rows, FITTED_ROWS)
+            predicts = _predicts(counts[rows], _unexplained(table, rows, y[rows], target), target)
+        if predicts:
             finding = "numbers the rows" if role == COUNT else "follows the order of the rows"
             raise ValueError(
                 f"{table.source}: column {name!r} {finding}, and yet predicts {target.column!r}. If it is a "
@@ -115,13 +122,62 @@ def refuse_telling_counts(table: Table, target: Target) -> None:
             )
 
 
-def _predicts(x: Floats, y: np.ndarray, target: Target) -> bool:
-    """A likelihood-ratio test of a cubic in x: against the target's ranks, or against each of the commonest classes."""
+def some_rows(rows: Rows, most: int) -> Rows:
+    """All of them, or so many at random."""
+    return rows if len(rows) <= most else np.random.default_rng(0).choice(rows, most, replace=False)
+
+
+def _outcomes(y: np.ndarray, target: Target) -> Floats:
+    """Centred columns: the target's ranks, or one for each of the commonest classes."""
     if target.classes is None:
         outcomes = np.searchsorted(np.sort(y), y)[:, None].astype(float)
     else:
         outcomes = (y[:, None] == np.argsort(-np.bincount(y))[:TESTED_CLASSES]).astype(float)
-    outcomes -= outcomes.mean(axis=0)
+    return outcomes - outcomes.mean(axis=0)
+
+
+def _unexplained(table: Table, rows: Rows, y: np.ndarray, target: Target) -> Floats:
+    """The outcomes that are left by a least-squares fit on the numbers, dates and categories; none if it is exact."""
+    roles = table.schema.roles
+    names = [name for name in roles if name != target.column and roles[name].kind in ("number", "date", "category")]
+    nothing = np.empty((len(rows), 0))
+    if not 0 < len(names) < len(rows):
+        return nothing
+    X = _unit_columns(table, rows, names)
+
+    def residuals(values: Floats) -> Floats:
+        return values - X @ lsqr(X, values, atol=0, btol=0, iter_lim=FITTING_STEPS)[0]
+
+    if target.classes is None:
+        y = y - y.mean()
+        left = residuals(y)
+        if np.square(left).sum() <= np.finfo(float).eps * np.square(y).sum():
+            return nothing
+        y = left
+    outcomes = _outcomes(y, target)
+    left = np.column_stack([residuals(outcome) for outcome in outcomes.T])
+    return left[:, np.square(left).sum(axis=0) > np.finfo(float).eps * np.square(outcomes).sum(axis=0)]
+
+
+def _unit_columns(table: Table, rows: Rows, names: Sequence[str]) -> sparse.csc_matrix:
+    """Centred numbers and one-hot categories, in columns of length 1."""
+    numbers, blocks = [np.ones(len(rows))], []
+    for name in names:
+        kind = table.schema.roles[name].kind
+        if kind == "category":
+            _, codes, sizes = np.unique(table.levels(name).codes[rows], return_inverse=True, return_counts=True)
+            blocks.append(sparse.csc_matrix((sizes[codes] ** -0.5, (np.arange(len(rows)), codes))))
+            continue
+        values = (table.dates(name) if kind == "date" else table.numbers(name)).values[rows]
+        if np.fmax.reduce(values) > np.fmin.reduce(values):
+            values = values / np.nanmax(np.abs(values))  # so that no square overflows
+            numbers.append(np.nan_to_num(values - np.nanmean(values)))
+    dense = np.column_stack(numbers)
+    return sparse.hstack([sparse.csc_matrix(dense / np.linalg.norm(dense, axis=0)), *blocks], format="csc")
+
+
+def _predicts(x: Floats, outcomes: Floats, target: Target) -> bool:
+    """A likelihood-ratio test of a cubic in x, against each of the outcomes."""
     basis, _ = np.linalg.qr(np.vander((x - x.mean()) / np.ptp(x), 4))
     variation = np.square(outcomes).sum(axis=0)
     explained = np.square(basis.T @ outcomes).sum(axis=0)

@@ -154,6 +154,9 @@ def _fills(column: Column, numbers: Numbers) -> bool:
         words = Counter({word: count for word, count in words.items() if word.strip(".-–—")})
     if found > words.total() and words.total() <= max(1, STRAY_SHARE * (found + words.total())):
         return True
+    # In a short column even two cells are over that share. But "3+" is a value like the rest.
+    if values > 1 and found > FEW / 2 and words.total() <= PLACEHOLDERS and not re.search(r"\d", "".join(words)):
+        return True
     return values > FEW / 2 and len(words) <= PLACEHOLDERS
 
 

@@ -40,6 +40,15 @@ class Sample(NamedTuple):
     def column(self) -> Column:
         return self.table.column(self.name)
 
+    def with_cell(self, place: int, text: str) -> "Sample":
+        """With one more of the file's cells, in its place."""
+        cells, places = self.column.cells, self.table.places
+        at = int(np.searchsorted(places, place))
+        cells = pa.chunked_array([*cells[:at].chunks, pa.array([text], cells.type), *cells[at:].chunks])
+        places = np.insert(places, at, place)
+        table = Table(self.table.schema, {self.name: cells}, places, file_notes=self.table.file_notes)
+        return self._replace(table=table)
+
 
 def draw_samples(tables: Iterable[Table], names: Sequence[str]) -> dict[str, Sample]:
     first, *others = islice(tables, 2)

@@ -14,7 +14,7 @@ from torchgd.tables.read.schema import CONVENTIONS, LABEL, TEXT, Role, Schema
 from torchgd.tables.read.table import Table, listed, read
 from torchgd.tables.sniff import refusals
 from torchgd.tables.sniff.conventions import settle_conventions
-from torchgd.tables.sniff.roles import asked_role, find_role, number_role, text_role
+from torchgd.tables.sniff.roles import as_number, asked_role, find_role, number_role, text_role, whole_numbers
 from torchgd.tables.sniff.samples import Sample, draw_samples
 from torchgd.tables.sniff.task import Labels
 
@@ -61,6 +61,7 @@ def sniff_training(
         raise ValueError(f"{target!r} is the target, so it cannot be given to " + option(asked[target]))
     samples = draw_samples(tables, [name for name in first.columns if asked.get(name) != "ignore" or name == time])
     first.parse_numbers(name for name, sample in samples.items() if sample.table is first and name not in asked)
+    samples |= _with_rare_codes(tables, [sample for name, sample in samples.items() if name not in asked])
 
     labels = Labels(tables, samples[target])
     if regression is None:
@@ -102,6 +103,29 @@ def _asked_kinds(table: Table, kinds: Mapping[str, str]) -> dict[str, str]:
         length = table.schema.vectors.get(name)
         asked |= dict.fromkeys(components(name, length) if length else [table.find(name)], kind)
     return asked
+
+
+def _with_rare_codes(tables: Iterable[Table], samples: Iterable[Sample]) -> dict[str, Sample]:
+    """New samples for the whole numbers that a cell outside their sample shows to be codes, as one 01234 does."""
+    doubtful = [sample for sample in samples if sample.share < 1 and _may_be_codes(sample)]
+    found: dict[str, list[tuple[int, str]]] = {sample.name: [] for sample in doubtful}
+    for table in tables if doubtful else ():
+        for sample in doubtful:
+            column = table.column(sample.name)
+            rows, lengths = column.zero_padded()
+            rows = rows[lengths == sample.column.usual_length]
+            if len(rows):
+                row = rows[table.places[rows].argmin()]
+                found[sample.name].append((table.places[row], column.text[row].as_py()))
+    return {sample.name: sample.with_cell(*min(found[sample.name])) for sample in doubtful if found[sample.name]}
+
+
+def _may_be_codes(sample: Sample) -> bool:
+    column = sample.column
+    if not column.is_text or column.has_plain_decimals or column.usual_length < 2:
+        return False
+    role = as_number(sample)
+    return role is not None and whole_numbers(column, role) is not None
 
 
 def _with_rare_units(

@@ -194,8 +194,10 @@ class _RowsAndCopies:
         self._entries_of_whole: Hashes | None = None
         self._tally = units.Tally(sample.class_count)
         self._seen = np.zeros(sample.class_count, np.intp)  # of each class's single rows, in the parts so far
-        kinds = {role.kind for role in units.compared_roles(sample.roles).values()}
-        self._only_categories = sample.table.matrix is None and kinds <= {"category"}
+        # A whole table is measured only if it proves to have equal rows. A file's part is not kept until then.
+        self._repeats: Examples | units.Repeats = sample
+        if share and 0 < len(sample.rows) < rows:
+            self._repeats = units.measure_repeats(sample)
 
     def _entries(self, part: Examples) -> Hashes:
         """A whole table's are worked out once."""
@@ -210,7 +212,12 @@ class _RowsAndCopies:
 
     @cached_property
     def _copies(self) -> units.Copies:
-        return units.find_copies(self._tally, self._only_categories)
+        return units.find_copies(self._tally, self._repeat_by_chance)
+
+    def _repeat_by_chance(self, is_multiplied: bool) -> Mask:
+        if isinstance(self._repeats, Examples):
+            self._repeats = units.measure_repeats(self._repeats)
+        return self._repeats.are_by_chance(is_multiplied)
 
     @cached_property
     def _dealt(self) -> _Dealt:

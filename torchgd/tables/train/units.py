@@ -5,7 +5,7 @@ rows of each entry.
 """
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from torchgd.matrix.arrays import Indices, Vector
-from torchgd.tables.read.column import STRAY_SHARE, Mask
+from torchgd.tables.read.column import Mask
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import Table
+from torchgd.tables.sniff.refusals import TESTED_ROWS, some_rows
 from torchgd.tables.sniff.roles import FEW, IN_ORDER
 from torchgd.tables.sniff.samples import scrambled
 from torchgd.tables.train.examples import Examples, row_blocks
@@ -213,23 +214,22 @@ class Copies(NamedTuple):
     classes: Mask
 
 
-def find_copies(tally: Tally, only_categories: bool = False) -> Copies:
+def find_copies(tally: Tally, repeat_by_chance: Callable[[bool], Mask]) -> Copies:
     """Tell copies, as from oversampling, from rows that are equal by chance, as new rows will be too.
 
     Splitting copies flatters a model, and holding natural repeats out together wrongs it as much. Natural repeats are
-    a very common row, such as that of every idle account; or equal rows that often differ in their target.
+    a very common row, such as that of every idle account; equal rows that often differ in their target; or those that
+    the columns' few values would give anyway.
 
     Args:
-        only_categories: such rows repeat by chance, and their target may well follow from them. So they are copies
-            only if the most varied class shows that chance seldom repeats a row.
+        repeat_by_chance: says for which classes the last is so, given whether the whole file is written several times.
     """
     counts = tally.counts
     no_copies = np.zeros(len(counts), bool)
     if counts.max(initial=1) == 1:
         return Copies(no_copies, np.ones(len(tally.limits), bool))
     keys, classes = key_indices(tally.entries), tally.classes_of(tally.entries)
-    has_few_rows = keys[-1] < FEW  # so few different rows are categories
-    if has_few_rows or (only_categories and _repeats_in_most_varied_class(tally) > STRAY_SHARE):
+    if keys[-1] < FEW:  # so few different rows are categories
         return Copies(no_copies, np.zeros(len(tally.limits), bool))
 
     def by_class(values: Vector) -> Vector:
@@ -248,13 +248,60 @@ def find_copies(tally: Tally, only_categories: bool = False) -> Copies:
     chance = 1 - np.bincount(targets, compared)[targets] / max(1, compared.sum())
     disagreement = by_class(compared * (equal_rows - counts) / equal_rows)
     by_chance = by_class(compared * chance * (equal_rows - 1) / equal_rows)
-    has_copies = CHANCE_RATIO * disagreement <= by_chance
+    is_multiplied = bool(np.gcd.reduce(counts) > 1)
+    has_copies = is_multiplied | (CHANCE_RATIO * disagreement <= by_chance)
+    if has_copies.any():
+        has_copies &= ~repeat_by_chance(is_multiplied)
     return Copies((counts > 1) & has_copies[classes] & ~is_common, has_copies)
 
 
-def _repeats_in_most_varied_class(tally: Tally) -> float:
-    """The share of that class's rows that repeat another. An entry stands for more where the tally is a sample."""
-    is_sampled = tally.is_sampled(tally.entries)
-    classes, counts = tally.classes_of(tally.entries[is_sampled]), tally.counts[is_sampled]
-    most_varied = (np.bincount(classes, minlength=len(tally.limits)) / tally.limits).argmax()
-    return float(1 - 1 / counts[classes == most_varied].mean())
+class Repeats(NamedTuple):
+    """For each class, how often a held-out row would equal a training row, and how often a new row would.
+
+    Attributes:
+        found: the share of its rows that equal another, which a split at random would let the model see.
+        expected: the chance that a new row equals one of the file's, if its cells are drawn column by column.
+        only_categories: the table has no other inputs.
+    """
+
+    found: Vector
+    expected: Vector
+    only_categories: bool
+
+    def are_by_chance(self, is_multiplied: bool) -> Mask:
+        """Whether a split at random is nearer the truth than holding equal rows together, which shows the model none.
+
+        Categories often depend on each other, and so repeat more than expected. Their most varied class shows by how
+        much, unless the whole file is written several times.
+        """
+        expected = self.expected
+        if self.only_categories and not is_multiplied:
+            expected = np.maximum(expected, self.found.min())
+        return expected > self.found / 2
+
+
+def measure_repeats(sample: Examples) -> Repeats:
+    """From all the rows, or a random sample of them."""
+    table, roles = sample.table, sample.roles
+    only_categories = table.matrix is None and all(role.kind == "category" for role in compared_roles(roles).values())
+    chosen = some_rows(np.arange(len(sample.rows)), TESTED_ROWS)
+    rows, classes = sample.rows[chosen], sample.row_classes[chosen]
+    _, firsts, keys, counts = np.unique(
+        row_keys(table, roles)[rows], return_index=True, return_inverse=True, return_counts=True
+    )
+    sizes = np.bincount(classes, minlength=sample.class_count)
+    repeated = np.bincount(classes, counts[keys] > 1, len(sizes))
+    found = (repeated + 1) / (sizes + 1)  # a class that the sample hardly has may be all copies
+
+    chances = np.ones(len(counts))  # of drawing each different row
+    for hashes in _input_hashes(table, roles):
+        _, values = np.unique(hashes[rows[firsts]], return_inverse=True)
+        rows_with_value = np.bincount(values, counts)[values]
+        chances *= rows_with_value / len(rows)
+        if not only_categories:  # a measurement or a text that no other row has will not come again
+            chances[rows_with_value == counts] = 0
+        if not chances.any():
+            break
+    # Where the target follows from the inputs, a class has rows of its own, which may be likelier than the others.
+    within_class = np.bincount(classes, (chances / counts)[keys], len(sizes)) * len(rows) / np.maximum(sizes, 1)
+    return Repeats(found, np.maximum(chances.sum(), within_class), only_categories)
