@@ -161,9 +161,10 @@ def test_natural_repeats_are_split_though_the_target_follows_from_them(many_part
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("copied", ["all", "positives"])
-def test_copies_are_found_among_categories_that_also_repeat_by_chance(tmp_path, stream, copied):
+@pytest.mark.parametrize("levels", [4, 2])
+def test_copies_are_found_among_categories_that_also_repeat_by_chance(tmp_path, stream, copied, levels):
     random = np.random.default_rng(0)
-    codes = random.integers([600, 4, 4], size=(6000, 3))
+    codes = random.integers([600, levels, levels], size=(6000, 3))
     frame = pd.DataFrame(np.char.add("c", codes.astype(str)), columns=["street", "a", "b"])
     frame["y"] = 1 * (random.random(6000) < 0.1 + 0.05 * codes[:, 1])
     frame, new = frame[:2000], frame[2000:]

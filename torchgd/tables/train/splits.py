@@ -181,6 +181,32 @@ class _Groups:
         return ""
 
 
+class _Originals:
+    """Deals out rows that repeat by nature, in classes that were also written several times: so many make a unit."""
+
+    def __init__(self, tally: units.Tally, times: Indices, share: float, random: np.random.Generator) -> None:
+        classes = tally.classes_of(tally.entries)
+        chosen = times[classes] > 1
+        self.entries = tally.entries[chosen]
+        originals = tally.counts[chosen] // times[classes[chosen]]
+        self._first_units = originals.cumsum() - originals
+        order = random.permutation(originals.sum())
+        unit_classes = np.repeat(classes[chosen], originals)[order]
+        self._held = np.empty(len(order), bool)
+        self._held[order] = deal(np.arange(len(order)), unit_classes, times[unit_classes], share)
+        self._seen = np.zeros(len(self.entries), np.intp)
+        self._originals = originals
+
+    def held_out(self, entries: Hashes) -> tuple[Mask, Mask]:
+        """Which of a part's rows are such rows, and which of those are held out."""
+        is_known, places = units.look_up(entries, self.entries)
+        sizes = np.bincount(places, minlength=len(self.entries))
+        earlier = np.empty(len(places), np.intp)  # equal rows before each
+        earlier[np.argsort(places)] = np.arange(len(places)) + np.repeat(self._seen + sizes - sizes.cumsum(), sizes)
+        self._seen += sizes
+        return is_known, self._held[self._first_units[places] + earlier % self._originals[places]]
+
+
 class _RowsAndCopies:
     """A unit is a row, with its copies if it has any."""
 
@@ -232,12 +258,23 @@ class _RowsAndCopies:
         counts = self._tally.counts[self._copies.entries]
         return np.bincount(classes, counts * (self._share - self._dealt.held), len(self._seen)).astype(float)
 
+    @cached_property
+    def _originals(self) -> _Originals | None:
+        if self._copies.classes.all():
+            return None
+        times = np.where(self._copies.classes, 1, units.times_written(self._tally))
+        return _Originals(self._tally, times, self._share, self._random) if times.max() > 1 else None
+
     def held_out(self, part: Examples) -> Mask:
         classes = part.row_classes
-        if not self._copies.entries.any() and self._tally.limits.min() == 1:
+        if not (self._copies.entries.any() or self._originals) and self._tally.limits.min() == 1:
             return self._deal_single_rows(classes)
         entries = self._entries(part)
         has_copies, held = self._dealt.look_up(entries)
+        if self._originals:
+            is_written_again, held_originals = self._originals.held_out(entries)
+            held[is_written_again] = held_originals
+            has_copies |= is_written_again
         # A large file has rows that the tally knows nothing of. If their class has copies, they may too.
         may_have_copies = self._copies.classes[classes] & ~self._tally.is_sampled(entries)
         may_have_copies[may_have_copies] = ~units.look_up(entries[may_have_copies], self._tally.entries)[0]

@@ -255,6 +255,20 @@ def find_copies(tally: Tally, repeat_by_chance: Callable[[bool], Mask]) -> Copie
     return Copies((counts > 1) & has_copies[classes] & ~is_common, has_copies)
 
 
+def times_written(tally: Tally) -> Indices:
+    """For each class, how many times all its rows were written: the factor that their various counts share.
+
+    Where they all have one count, as in a balanced experiment, or are few, that shows nothing.
+    """
+    times = np.ones(len(tally.limits), np.intp)
+    classes = tally.classes_of(tally.entries)
+    sizes = np.bincount(classes, minlength=len(times))
+    for own, counts in enumerate(np.split(tally.counts[np.argsort(classes, kind="stable")], sizes.cumsum()[:-1])):
+        if len(counts) > FEW and counts.min() < counts.max():
+            times[own] = np.gcd.reduce(counts)
+    return times
+
+
 class Repeats(NamedTuple):
     """For each class, how often a held-out row would equal a training row, and how often a new row would.
 
