@@ -136,7 +136,7 @@ def test_the_row_with_the_targets_name_is_the_header_though_it_has_numbers(write
 
 @pytest.mark.parametrize("strong", ["number", "category"])
 def test_a_count_stops_though_a_stronger_column_hides_its_effect(write, strong):
-    dose, x = np.random.default_rng(0).permutation(300) + 1, noise(300).round()
+    dose, x = np.random.default_rng(0).permutation(300) + 1, noise(300).round(1)
     cells = x if strong == "number" else [f"shop{value:+}" for value in x + 0]
     y = 1000 * x + noise(300, 1)
     with pytest.raises(ValueError, match=r"'dose' numbers the rows, and yet predicts 'y'"):

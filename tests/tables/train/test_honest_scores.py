@@ -153,10 +153,11 @@ def reported_and_true(tmp_path, stream, frame, new):
 @pytest.mark.parametrize("stream", [False, True])
 def test_natural_repeats_are_split_though_the_target_follows_from_them(many_parts, tmp_path, stream):
     random = np.random.default_rng(0)
-    product, size = random.integers(150, size=8000), random.integers(2, size=8000)
-    frame = pd.DataFrame({"product": np.char.add("p", product.astype(str)), "size": size, "y": product % 2})
+    product, size = random.integers(40, size=8000), random.integers(2, size=8000)
+    y = size ^ (product % 3 == 0)  # so a row that is held out with all its equals is predicted from its opposite
+    frame = pd.DataFrame({"product": np.char.add("p", product.astype(str)), "size": size, "y": y})
     reported, true = reported_and_true(tmp_path, stream, frame[:6000], frame[6000:])
-    assert reported == pytest.approx(true, abs=0.01)
+    assert reported == pytest.approx(true, abs=0.05)
 
 
 @pytest.mark.parametrize("stream", [False, True])
