@@ -92,7 +92,7 @@ def draw_ratios(rows: Sequence[TimedRow], path: Path) -> None:
     labels = [f"{ratio(own):.1f}×  {fastest_peer(own).partition(',')[0]}" for own in chosen.values()]
     panel.bar_label(bars, labels, padding=4, fontsize=9)
     panel.axvline(1, color=style.GREY, linewidth=1, linestyle="--")
-    panel.set(xlabel="times as fast as the fastest peer, on two CPU cores", xmargin=0.25)
+    panel.set(xlabel="times as fast as the fastest peer, on two CPU cores", xmargin=0.35)
     panel.invert_yaxis()
     panel.spines[["top", "right"]].set_visible(False)
     files.save(style.finish(figure), path)
