@@ -9,8 +9,13 @@ from torchgd.formulas.operations import Number
 from torchgd.matrix.arrays import Features, Floats, Targets, Vector, signs_of, sparse_view
 from torchgd.runtime.parallel import kept
 
-BLOCK_ENTRIES, BLOCK_SCORES = 1 << 20, 1 << 18  # so that a block and its scores stay in cache
-FEW_OUTPUTS = 32  # up to here each output's scores lie together, as NumPy is slow to sum along a short axis
+# In float32 a block's entries take 4 MiB, about a core's share of the last cache, and so do its scores together with
+# the three arrays that a pass makes of them.
+BLOCK_ENTRIES = 1 << 20
+BLOCK_SCORES = BLOCK_ENTRIES // 4
+# Up to here each output's scores lie together. NumPy starts a loop for each row of an array, which takes about as long
+# as adding this many numbers.
+FEW_OUTPUTS = 32
 
 
 class Block:
@@ -24,16 +29,22 @@ class Block:
     """
 
     def __init__(self, X: Features, y: Targets, weights: Vector | None, outputs: int, dtype: np.dtype) -> None:
-        self.X, self.y, self.weights, self.outputs, self.dtype = X, y, weights, outputs, dtype
+        self.X = X
+        self.y = y
+        self.weights = weights
+        self.outputs = outputs
+        self.dtype = dtype
         self._order: Literal["C", "F"] = "F" if outputs <= FEW_OUTPUTS else "C"
 
     def __len__(self) -> int:
         return len(self.y)
 
     def send(self, array: Floats) -> Number:
+        """To where the block is."""
         return array
 
     def fetch(self, array: Number) -> Floats:
+        """Back to NumPy."""
         return array
 
     def targets(self) -> Number:
@@ -55,13 +66,16 @@ class Block:
 
     def weighted(self, values: Number) -> Number:
         """Each row of `values` times that row's weight."""
-        return values if self.weights is None else values * self.send(self.weights.astype(self.dtype))[:, None]
+        if self.weights is None:
+            return values
+        return values * self.send(self.weights.astype(self.dtype))[:, None]
 
     def scores(self, weights: Floats, bias: Floats) -> Number:
         """X·weights + bias, for weights (features, outputs)."""
         X = self._X
         if self._by_vectors(X, weights.shape[1]):
-            products = (X @ np.ascontiguousarray(weights.T)[:, :, None])[:, :, 0].T
+            vectors = np.ascontiguousarray(weights.T)[:, :, None]  # a stack, for which NumPy takes a product each
+            products = (X @ vectors)[:, :, 0].T
         else:
             products = X @ weights
         return np.add(products, bias, order=self._order, dtype=self.dtype)
@@ -73,14 +87,16 @@ class Block:
     def column_sums(self, factors: Number, squared: bool = False) -> Floats:
         """Xᵀ·factors, for factors (rows, outputs); or the same with the squares of X's entries."""
         X = self._X
-        if not scipy.sparse.issparse(X):
-            if squared:
-                X = np.square(X)
-            if self._by_vectors(X, factors.shape[1]):
-                return (factors.T[:, None] @ X)[:, 0].T
-            return (factors.T @ X).T
-        values = np.square(X.data) if squared else X.data
-        return sparse_view(scipy.sparse.csc_array, X.shape[::-1], values, X.indices, X.indptr) @ factors
+        if scipy.sparse.issparse(X):
+            values = np.square(X.data) if squared else X.data
+            transposed = sparse_view(scipy.sparse.csc_array, X.shape[::-1], values, X.indices, X.indptr)
+            return transposed @ factors
+        if squared:
+            X = np.square(X)
+        if self._by_vectors(X, factors.shape[1]):
+            vectors = factors.T[:, None]
+            return (vectors @ X)[:, 0].T
+        return (factors.T @ X).T
 
     def column_moments(self, factors: Number) -> tuple[Floats, Floats]:
         """`column_sums`, plain and squared."""
@@ -101,11 +117,11 @@ class Block:
 
     @property
     def _X(self) -> Features:
-        """A wider copy is made for each product. A narrower one is kept, if there are several outputs to repay it."""
+        """X for a product. A float64 copy is made each time; a float32 one is kept, if several outputs repay it."""
         if self.X.dtype.itemsize <= self.dtype.itemsize:
             return self.X.astype(self.dtype, copy=False)
-        return self._narrowed if self.outputs > 1 else self.X
+        return self._in_float32 if self.outputs > 1 else self.X
 
     @kept
-    def _narrowed(self) -> Features:
+    def _in_float32(self) -> Features:
         return self.X.astype(self.dtype)

@@ -1,13 +1,17 @@
-"""One way for compiled loops to read a row, whether the data is dense or sparse, float32 or float64."""
+"""One way for compiled loops to read a row, whether the data is dense or sparse, float32 or float64.
+
+Each operation calls `row_kernels.operate` at the address that the `Matrix` holds, which says what its arguments mean.
+"""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from torchgd.matrix.arrays import Features, Indices, Vector
+from torchgd.matrix.arrays import Features, Floats, Indices, Vector
+from torchgd.matrix.block import BLOCK_ENTRIES
 from torchgd.matrix.packing import pack_rows
 from torchgd.matrix.row_kernels import (
     ADD,
@@ -18,12 +22,12 @@ from torchgd.matrix.row_kernels import (
     DOT,
     DOT_EACH,
     DOT_LINES,
+    PREFETCHED,
     operate,
 )
 from torchgd.runtime.jit.compiler import call, traced_kernel
 from torchgd.runtime.jit.loops import address, bits, entry, inner, prefetch
-
-PACKED_ENTRIES = 1 << 20
+from torchgd.runtime.jit.simd import LINE_BYTES
 
 
 class Matrix(NamedTuple):
@@ -33,7 +37,7 @@ class Matrix(NamedTuple):
     columns: NDArray[np.int32]
     starts: Indices
     stops: Indices
-    addresses: Indices  # `rows.Addresses`
+    addresses: Indices  # a `row_kernels.Addresses`, whose first word is the kernel's own
     itemsize: int
     dense: bool  # then a row is `features` entries, and the columns and bounds are empty
     features: int
@@ -44,28 +48,34 @@ def _kernel(itemsize: int, dense: bool) -> int:
     return traced_kernel(operate, np.dtype(f"f{itemsize}"), dense).address
 
 
-def matrix_of(values: Any, features: int, columns: Any = (), starts: Any = (), stops: Any = ()) -> Matrix:
-    """From float32 or float64 values, and for sparse rows, arrays of any integer types."""
-    arrays: list[Any] = [
-        np.ascontiguousarray(values).reshape(-1).view(np.uint8),
-        np.ascontiguousarray(columns, np.int32).view(),
-    ]
-    arrays += [np.ascontiguousarray(bounds, np.int64).view() for bounds in (starts, stops)]
-    for array in arrays:
-        array.flags.writeable = False  # Numba compiles apart for arrays that can be written
-    dense = not len(starts)
+def _read_only(array: ArrayLike, dtype: DTypeLike = None) -> np.ndarray:
+    """A flat view. Numba would compile everything a second time for arrays that can be written."""
+    view = np.ascontiguousarray(array, dtype).reshape(-1)
+    view.flags.writeable = False
+    return view
+
+
+def _matrix_of(values: Floats, features: int, columns: ArrayLike, starts: ArrayLike, stops: ArrayLike) -> Matrix:
+    """From float32 or float64 values, and arrays of any integer types, which are empty for dense rows."""
+    arrays = (
+        _read_only(values).view(np.uint8),
+        _read_only(columns, np.int32),
+        _read_only(starts, np.int64),
+        _read_only(stops, np.int64),
+    )
+    dense = np.size(starts) == 0
     addresses = np.array([_kernel(values.itemsize, dense), *(array.ctypes.data for array in arrays), features])
-    return Matrix._make([*arrays, addresses, values.itemsize, dense, features])
+    return Matrix(*arrays, addresses=addresses, itemsize=values.itemsize, dense=dense, features=features)
 
 
 def as_matrix(X: Features, packed: bool = False) -> Matrix:
-    """With `packed`, a large dense array that is mostly zeros is copied as a sparse one."""
+    """With `packed`, a dense array that is mostly zeros and too large for the cache is copied as a sparse one."""
+    features = X.shape[1]
     if scipy.sparse.issparse(X):
-        return matrix_of(X.data, X.shape[1], X.indices, X.indptr[:-1], X.indptr[1:])
-    if packed and X.size >= PACKED_ENTRIES and (arrays := pack_rows(X, np.int32)):
-        values, *places = arrays
-        return matrix_of(values, X.shape[1], *places)
-    return matrix_of(X, X.shape[1])
+        return _matrix_of(X.data, features, X.indices, X.indptr[:-1], X.indptr[1:])
+    if packed and X.size >= BLOCK_ENTRIES and (rows := pack_rows(X, np.int32)):
+        return _matrix_of(rows.values, features, rows.columns, rows.starts, rows.stops)
+    return _matrix_of(X, features, columns=(), starts=(), stops=())
 
 
 @inner
@@ -104,24 +114,26 @@ def add_outer_products(X: Matrix, count: int, rows: Indices, factors: Vector, gr
 
 @inner
 def dot_lines(X: Matrix, row: int, lines: Vector, scores: Vector) -> None:
-    """scores = row · lines, for lines (features, outputs) with `rows.LANES` outputs or a multiple of `rows.WIDE`."""
+    """scores = row · lines, for lines (features, outputs) with `LANES` outputs or a multiple of `WIDE`."""
     call(X.addresses[0], (address(X.addresses), DOT_LINES, row, address(lines), address(scores), lines.shape[1]))
 
 
 @inner
 def add_lines(X: Matrix, row: int, factors: Vector, lines: Vector) -> None:
-    """lines += rowᵀ · factors, for `rows.LANES` outputs."""
+    """lines += rowᵀ · factors, for `row_kernels.LANES` outputs."""
     call(X.addresses[0], (address(X.addresses), ADD_LINES, row, address(lines), address(factors)))
 
 
 @inner
 def prefetch_row(X: Matrix, row: int) -> None:
     start = row * X.features if X.dense else X.starts[row]
-    stop = start + min(length(X, row), 256)  # the processor follows a longer row by itself
-    for at in range(start * X.itemsize, stop * X.itemsize + 63, 64):
+    stop = start + min(length(X, row), PREFETCHED)
+    for at in range(start * X.itemsize, stop * X.itemsize + LINE_BYTES - 1, LINE_BYTES):
         prefetch(X.values, at)
-    for at in range(start, start if X.dense else stop + 15, 16):
-        prefetch(X.columns, at)
+    if not X.dense:
+        per_line = LINE_BYTES // X.columns.itemsize
+        for at in range(start, stop + per_line - 1, per_line):
+            prefetch(X.columns, at)
 
 
 @inner
@@ -134,6 +146,7 @@ def inner_product(a: Vector, b: Vector) -> float:
 
 @inner
 def assign(target: Vector, source: Vector, factor: float) -> None:
+    """target = factor · source"""
     for j in range(len(target)):
         target[j] = factor * source[j]
 
@@ -160,14 +173,22 @@ def score_rows(X: Matrix, w: Vector, bias: float, scores: Vector, first: int) ->
 def score_lines(
     X: Matrix, first: int, lines: Vector, biases: Vector, line: Vector, scores: Vector, best: Indices
 ) -> float:
-    """Fill in the scores, or the best outputs; the other array has no rows. Returns the scores' sum."""
+    """Score the rows from `first` on, for several outputs. Returns the scores' sum.
+
+    Args:
+        lines: the weights, as for `dot_lines`.
+        line: room for one row's products.
+        scores, best: one of them gets the scores, or each row's best output. The other has no rows.
+    """
     total = 0.0
     for row in range(len(scores) + len(best)):
         dot_lines(X, first + row, lines, line)
-        highest, winner = -np.inf, 0
+        highest = -np.inf
+        winner = 0
         for output in range(len(biases)):
             score = line[output] + biases[output]
-            winner, highest = output if score > highest else winner, score if score > highest else highest
+            winner = output if score > highest else winner  # a branch would often be mispredicted
+            highest = score if score > highest else highest
             total += score
             if len(scores):
                 scores[row, output] = score

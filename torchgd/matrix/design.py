@@ -1,13 +1,13 @@
-"""The features, prepared once for the compiled solvers, which visit single rows."""
+"""The design matrix: the features, prepared once for the compiled solvers, which visit single rows."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from torchgd.matrix.arrays import (
     Features,
+    Indices,
     Vector,
     Weights,
     is_rounding,
@@ -32,32 +32,52 @@ class Design:
         X, matrix: the prepared features, for SciPy and for compiled loops.
         mean, variance: of each column that is left.
         lengths: each row's squared length.
+        entries: the number that a pass visits.
     """
 
     def __init__(self, X: Features, intercept: bool) -> None:
-        self.intercept, (self.rows, self._all_features) = intercept, X.shape
-        self._kept: Any = slice(None)
-        sparse = scipy.sparse.issparse(X)
-        if sparse:
-            counts = np.bincount(X.indices, minlength=X.shape[1])
-            if 0 < 2 * np.count_nonzero(counts) < X.shape[1]:
-                self._kept = np.flatnonzero(counts)
-                columns = (np.cumsum(counts > 0, dtype=np.int32) - 1)[X.indices]
-                X = scipy.sparse.csr_array((X.data, columns, X.indptr), (self.rows, len(self._kept)))
-        self._measure(X if sparse else np.ascontiguousarray(X))
+        self.intercept = intercept
+        self.rows, self._all_features = X.shape
+        self._kept: Indices | slice = slice(None)
+        if scipy.sparse.issparse(X):
+            self._measure(self._without_empty_columns(X))
+        else:
+            self._measure(np.ascontiguousarray(X))
 
         self._offset = offset_for(self.mean, self.variance, X.dtype, intercept)
-        far = self._offset != 0
-        if far.any():
+        if self._offset.any():
             self._measure(moved(self.X, self._offset))
-        constant = far & (self.variance > 0) & is_rounding(self.variance, self._offset, X.dtype)
-        if constant.any():
-            stored_values(self.X)[constant[self.X.indices] if sparse else np.s_[:, constant]] = 0
-            self._measure(self.X)
+            self._clear_constant_columns()
+
+    def _without_empty_columns(self, X: Features) -> Features:
+        """Only if they are most of the columns, as the others must be numbered afresh."""
+        is_used = np.bincount(X.indices, minlength=X.shape[1]) > 0
+        if not 0 < np.count_nonzero(is_used) < X.shape[1] / 2:
+            return X
+        self._kept = np.flatnonzero(is_used)
+        new_numbers = np.cumsum(is_used, dtype=np.int32) - 1
+        return scipy.sparse.csr_array((X.data, new_numbers[X.indices], X.indptr), (self.rows, len(self._kept)))
+
+    def _clear_constant_columns(self) -> None:
+        """Of a moved column whose values differed by rounding alone, only that noise is left."""
+        X = self.X
+        is_noise = (self._offset != 0) & (self.variance > 0) & is_rounding(self.variance, self._offset, X.dtype)
+        if not is_noise.any():
+            return
+        if scipy.sparse.issparse(X):
+            X.data[is_noise[X.indices]] = 0
+        else:
+            X[:, is_noise] = 0
+        self._measure(X)
 
     def _measure(self, X: Features) -> None:
-        self.X, self.matrix, self.features = X, as_matrix(X, packed=True), X.shape[1]
-        sums, squares, self.lengths = np.zeros(self.features), np.zeros(self.features), np.empty(self.rows)
+        """Take X for the prepared features, and set every attribute that follows from it."""
+        self.X = X
+        self.matrix = as_matrix(X, packed=True)
+        self.features = X.shape[1]
+        self.lengths = np.empty(self.rows)
+        sums = np.zeros(self.features)
+        squares = np.zeros(self.features)
         column_sums(self.matrix, sums, squares, self.lengths)
         require_finite(squares, stored_values(X))
         self.mean = sums / self.rows
@@ -67,7 +87,7 @@ class Design:
     @property
     def centre(self) -> Vector:
         """The point that the bias lets a solver take for the origin."""
-        return self.mean * self.intercept
+        return self.mean if self.intercept else np.zeros(self.features)
 
     @cached_property
     def spread(self) -> Vector:

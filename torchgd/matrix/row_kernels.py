@@ -1,6 +1,10 @@
 """What is done to a row of the data, as explicit vector code. Sums are in float64.
 
 The solvers call it by address, so they are compiled once, and only this is compiled for each dtype and layout.
+
+The code is traced (`runtime.jit.simd`): `loop`, `strides` and `when` run in the compiled code, and a plain `for` or
+`if` while it is written. A *line* is one feature's weights for all the outputs. A *chain* is one of several partial
+sums, to which neighbouring entries are added in turn, so that no addition waits for the one before.
 """
 
 from collections.abc import Iterator
@@ -12,10 +16,10 @@ import numpy as np
 from torchgd.runtime.jit.simd import LINE_BYTES, Pointer, Value, Variable, lanes_of, loop, strides, when
 
 DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS, ADD_OUTER, DOT_EACH, DOT_LINES, ADD_LINES = range(8)
-GROUP = 8  # rows whose outer products are added at once
-PREFETCHED = 256  # entries. The processor follows a longer row by itself
+GROUP = 8  # rows whose outer products are added at once. Their factors take half of AVX2's sixteen registers
+PREFETCHED = 256  # entries, or 16 to 32 lines of the cache: about as many misses as a core can wait for at once
 LANES = lanes_of(np.float64)
-WIDE = 3 * LANES  # a line holds a feature's weights for LANES outputs, or for a multiple of this many
+WIDE = 3 * LANES  # outputs whose scores are summed at once. Two chains of them fill most of the registers
 
 
 class Addresses(NamedTuple):
@@ -52,9 +56,10 @@ class _Piece(NamedTuple):
 
     value: Value
     column: Value
-    chain: int  # pieces that follow each other add to different sums, as one would wait on itself
+    chain: int
 
     def of(self, vector: Pointer) -> Value:
+        """The vector's elements at the same columns."""
         return read(vector + self.column, self.value.lanes)
 
     def add_to(self, vector: Pointer, amount: Value) -> None:
@@ -65,16 +70,25 @@ class Row:
     """One row's entries."""
 
     def __init__(self, dtype: np.dtype, dense: bool, X: Addresses, row: Value) -> None:
-        start = row * X.features if dense else X.starts.pointer(np.int64)[row]
-        self.length = X.features if dense else X.stops.pointer(np.int64)[row] - start
+        self._columns: Pointer | None = None
+        if dense:
+            start = row * X.features
+            self.length = X.features
+        else:
+            start = X.starts.pointer(np.int64)[row]
+            self.length = X.stops.pointer(np.int64)[row] - start
+            self._columns = X.columns.pointer(np.int32) + start
         self.values = X.values.pointer(dtype) + start
-        self._columns = None if dense else X.columns.pointer(np.int32) + start
 
     def piece(self, at: Value, lanes: int = 1, chain: int = 0) -> _Piece:
-        return _Piece(read(self.values + at, lanes), self._columns[at] if self._columns else at, chain)
+        value = read(self.values + at, lanes)
+        column = self._columns[at] if self._columns else at
+        return _Piece(value, column, chain)
 
     def pieces(self) -> Iterator[_Piece]:
-        for at, step in strides(0, self.length, *((4,) if self._columns else (4 * LANES, LANES))):
+        """The whole row, in four chains: sparse entries one at a time, and dense ones a vector at a time."""
+        steps = (4,) if self._columns else (4 * LANES, LANES)
+        for at, step in strides(0, self.length, *steps):
             lanes = 1 if self._columns else min(step, LANES)
             for chain in range(step // lanes):
                 yield self.piece(at + chain * lanes, lanes, chain)
@@ -86,8 +100,11 @@ class Row:
             for piece in self.pieces():
                 total.add(piece, piece.value * piece.of(lines))
             return total.total()
+        return self._dot_with_lines(lines, width)
+
+    def _dot_with_lines(self, lines: Pointer, width: int) -> Value:
         parts = _registers(width, lines.dtype)
-        chains = 2 if len(parts) <= 4 else 1
+        chains = 2 if len(parts) <= 4 else 1  # as many as the registers hold
         sums = [[Variable(self.length.zeros(lines.dtype, len(part))) for part in parts] for _ in range(chains)]
         for at, step in strides(0, self.length, 2):
             for chain in range(step):
@@ -95,6 +112,8 @@ class Row:
                 line = lines + piece.column.to(np.int64) * width
                 for part, part_sum in zip(parts, sums[chain % chains], strict=True):
                     part_sum.add((line + part.start).load(len(part)) * piece.value)
+
+        # Join the registers into one vector. A shuffle takes two of one length, so each is first repeated to that.
         result = self.length.zeros(lines.dtype, width)
         for part, first, *others in zip(parts, *sums, strict=True):
             whole = sum((other.value for other in others), first.value)
@@ -114,76 +133,125 @@ class Row:
         for at in loop(0, self.length):
             piece = self.piece(at)
             line = lines + piece.column.to(np.int64) * factors.lanes
-            for part, own in parts.items():
-                (line + part.start).add(own * piece.value)
+            for part, part_factors in parts.items():
+                (line + part.start).add(part_factors * piece.value)
 
     def prefetch(self) -> None:
         length = self.length.at_most(PREFETCHED)
-        for array in (self.values, self._columns) if self._columns else (self.values,):
+        arrays = [self.values, self._columns] if self._columns else [self.values]
+        for array in arrays:
             per_line = LINE_BYTES // array.dtype.itemsize
             for at in loop(0, length + per_line - 1, per_line):
                 (array + at).prefetch()
 
 
 class _Sum:
+    """A sum over a row's pieces, in their four chains.
+
+    Args:
+        anchor: any value of the function that is being traced.
+    """
+
     def __init__(self, anchor: Value, dense: bool) -> None:
-        kinds = [(0, 0), *((LANES * dense, chain) for chain in range(4))]
-        self._parts = {kind: Variable(anchor.zeros(np.float64, kind[0])) for kind in kinds}
+        self._dense = dense
+        self._chains = [Variable(anchor.zeros(np.float64, LANES if dense else 0)) for _ in range(4)]
+        self._remainder = Variable(anchor.zeros(np.float64))  # of a dense row's entries after its last whole vector
 
     def add(self, piece: _Piece, amount: Value) -> None:
-        self._parts[amount.lanes, piece.chain].add(amount)
+        if self._dense and not amount.lanes:
+            self._remainder.add(amount)
+        else:
+            self._chains[piece.chain].add(amount)
 
     def total(self) -> Value:
-        *rest, a, b, c, d = (part.value for part in self._parts.values())
+        a, b, c, d = (chain.value for chain in self._chains)
         total = (a + b) + (c + d)
-        return total.sum() + rest[0] if rest else total
+        return total.sum() + self._remainder.value if self._dense else total
 
 
-def _add_outer_products(rows: list[Row], factors: list[Value], gram: Pointer, features: Value) -> None:
-    """Of dense rows. A line is taken to the end of the vector that holds its diagonal."""
+def _add_dense_outer_products(rows: list[Row], factors: list[Value], gram: Pointer, features: Value) -> None:
+    """Each row of `gram` is taken to the end of the vector that holds its diagonal."""
     for i in loop(0, features):
-        own = [row.piece(i).value * factor for row, factor in zip(rows, factors, strict=True)]
-        for j, lanes in strides(0, ((i + LANES) & -LANES).at_most(features), LANES):
-            first, *rest = (row.piece(j, lanes).value * factor for row, factor in zip(rows, own, strict=True))
+        scaled = [row.piece(i).value * factor for row, factor in zip(rows, factors, strict=True)]
+        stop = ((i + LANES) & -LANES).at_most(features)  # i + 1, rounded up to whole vectors
+        for j, lanes in strides(0, stop, LANES):
+            first, *rest = (row.piece(j, lanes).value * factor for row, factor in zip(rows, scaled, strict=True))
             rows[0].piece(j, lanes).add_to(gram + i * features, sum(rest, first))
 
 
 def _add_sparse_outer_product(row: Row, factor: Value, gram: Pointer, features: Value) -> None:
     for i in loop(0, row.length):
-        own = row.piece(i)
+        left = row.piece(i)
         for j in loop(0, i + 1):
-            (piece := row.piece(j)).add_to(gram + features * own.column, piece.value * (own.value * factor))
+            right = row.piece(j)
+            right.add_to(gram + features * left.column, right.value * (left.value * factor))
 
 
-def _dot_lines(row: Row, lines: Pointer, width: Value, out: Pointer, outputs: int) -> None:
+def _add_outer_products(
+    dtype: np.dtype, dense: bool, X: Addresses, count: Value, listed: Pointer, factors: Pointer, gram: Pointer
+) -> None:
+    if not dense:
+        for k in loop(0, count):
+            _add_sparse_outer_product(Row(dtype, dense, X, listed[k]), factors[k], gram, X.features)
+        return
+    for k in loop(0, count, GROUP):
+        # A group that is not full repeats its last row, with a factor of 0.
+        places = [(k + offset).at_most(count - 1) for offset in range(GROUP)]
+        group_factors = [(k + offset < count).choose(factors[at], 0.0) for offset, at in enumerate(places)]
+        group = [Row(dtype, dense, X, listed[at]) for at in places]
+        _add_dense_outer_products(group, group_factors, gram, X.features)
+
+
+def _dot_lines(row: Row, lines: Pointer, width: Value, scores: Pointer, outputs: int) -> None:
     """Of the first `outputs` in each line."""
-    sums = [{k: Variable(width.zeros(np.float64, LANES)) for k in range(0, outputs, LANES)} for _ in range(2)]
+    firsts = range(0, outputs, LANES)
+    chains = [{first: Variable(width.zeros(np.float64, LANES)) for first in firsts} for _ in range(2)]
     for at, step in strides(0, row.length, 2):
         for chain in range(step):
             piece = row.piece(at + chain)
-            for k, total in sums[chain].items():
-                total.add((lines + width * piece.column + k).load(LANES) * piece.value)
-    for k in sums[0]:
-        out[k] = sums[0][k].value + sums[1][k].value
+            for first, total in chains[chain].items():
+                total.add((lines + width * piece.column + first).load(LANES) * piece.value)
+    for first in firsts:
+        scores[first] = chains[0][first].value + chains[1][first].value
 
 
 def operate(
     dtype: np.dtype, dense: bool, address: Value, operation: Value, number: Value, a: Value, b: Value, c: Value
 ) -> Value:
-    """See `matrix` for each operation. `a` and `b` are arrays of float64, and a factor comes as its bits in `c`."""
-    X, total = address.read(Addresses), _Sum(address, dense)
-    first, second, factor = a.pointer(np.float64), b.pointer(np.float64), c.view(np.float64)
+    """Do one operation with the matrix whose `Addresses` lie at `address`. `matrix.compiled` says what each one does.
+
+    The arguments are 64-bit words. `a` and `b` are the addresses of float64 arrays, and a factor comes as its bits.
+
+    | operation | number | a | b | c |
+    |---|---|---|---|---|
+    | DOT | row | w | | |
+    | ADD | row | w | | factor |
+    | ADD_WEIGHTED | row | w | weights | factor |
+    | ADD_MOMENTS | row | sums | squares | factor |
+    | DOT_EACH | first row | w | scores | number of rows |
+    | DOT_LINES | row | lines | scores | a line's width |
+    | ADD_LINES | row | lines | factors | |
+    | ADD_OUTER | number of rows | gram | factors | the address of their list |
+    """
+    X = address.read(Addresses)
+    first = a.pointer(np.float64)
+    second = b.pointer(np.float64)
+    factor = c.view(np.float64)
     row_at = partial(Row, dtype, dense, X)
+    total = _Sum(address, dense)
+
     for case in cases(operation, (DOT, ADD, ADD_WEIGHTED, ADD_MOMENTS)):
         for piece in row_at(number).pieces():
             if case == DOT:
                 total.add(piece, piece.value * piece.of(first))
-            elif case == ADD_MOMENTS:
+            elif case == ADD:
+                piece.add_to(first, piece.value * factor)
+            elif case == ADD_WEIGHTED:
+                piece.add_to(first, piece.value * (piece.of(second) * factor))
+            else:
                 piece.add_to(first, piece.value * factor)
                 piece.add_to(second, piece.value * factor * piece.value)
                 total.add(piece, piece.value * piece.value)
-            else:
-                piece.add_to(first, piece.value * (factor if case == ADD else piece.of(second) * factor))
 
     with when(operation == DOT_EACH):
         for k in loop(0, c):
@@ -192,19 +260,12 @@ def operate(
     with when(operation == DOT_LINES):
         with when(c == LANES):
             _dot_lines(row_at(number), first, c.like(LANES), second, LANES)
-        for k in loop(0, c - LANES, WIDE):
+        for k in loop(0, c - LANES, WIDE):  # any other width is a multiple of WIDE
             _dot_lines(row_at(number), first + k, c, second + k, WIDE)
 
     with when(operation == ADD_LINES):
         row_at(number).add_to(first, second.load(LANES))
 
     with when(operation == ADD_OUTER):
-        listed = c.pointer(np.int64)
-        for k in loop(0, number, GROUP if dense else 1):
-            if dense:  # a group that is not full repeats its last row, with a factor of 0
-                places = [(k + offset).at_most(number - 1) for offset in range(GROUP)]
-                shares = [(k + offset < number).choose(second[at], 0.0) for offset, at in enumerate(places)]
-                _add_outer_products([row_at(listed[at]) for at in places], shares, first, X.features)
-            else:
-                _add_sparse_outer_product(row_at(listed[k]), second[k], first, X.features)
+        _add_outer_products(dtype, dense, X, number, listed=c.pointer(np.int64), factors=second, gram=first)
     return total.total()
