@@ -7,8 +7,10 @@
 | `passes` | the objective and its gradient at a point |
 | `lbfgs`, `trust_region` | the iteration: which point to try next |
 | `plan`, `measurement`, `preconditioner` | how much of the Hessian to take, taking it, and inverting it |
+| `hessian` | when to take it again |
 | `distance` | how far the objective is above the optimum |
 | `precision` | whether float32 will do |
+| `state` | what a checkpoint keeps |
 
 In all of them a *model* is an array (outputs, features + 1), with each output's bias last.
 """

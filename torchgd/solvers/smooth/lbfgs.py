@@ -15,6 +15,7 @@ from torchgd.matrix.arrays import Floats, Vector, rounding_of
 
 # Applies a first guess at the inverse Hessian to each row of its argument.
 Precondition: TypeAlias = Callable[[Floats], Floats]
+Saved: TypeAlias = dict[str, Any]  # a nest of numbers and arrays, as a checkpoint holds
 
 # Both as in Nocedal and Wright (2006), sections 7.2 and 3.1.
 PAIRS = 6
@@ -160,10 +161,10 @@ class Iteration:
                 self.direction = limited
         return abs(float(self.gradient @ direction))
 
-    def saved(self) -> dict[str, Any]:
+    def saved(self) -> Saved:
         return vars(self) | {"memory": vars(self.memory), "refused": tuple(self.refused)}
 
     @classmethod
-    def restored(cls, saved: dict[str, Any]) -> Self:
-        parts: dict[str, Any] = {"memory": Memory(**saved["memory"]), "refused": Trial(*saved["refused"])}
+    def restored(cls, saved: Saved) -> Self:
+        parts: Saved = {"memory": Memory(**saved["memory"]), "refused": Trial(*saved["refused"])}
         return cls(**saved | parts)

@@ -5,28 +5,25 @@ gives the objective and its gradient at one trial point, so nothing is kept for 
 Outputs that the loss does not tie are separate problems, which share the passes.
 """
 
-from dataclasses import dataclass, field
-from functools import cache, partial
 from math import inf
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from torchgd.formulas.losses import SQUARED
 from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
-from torchgd.matrix.arrays import Floats, Vector, Weights, offset_for, require_finite, stored_values
+from torchgd.matrix.arrays import Floats, Weights, offset_for, require_finite, stored_values
 from torchgd.matrix.rows import Rows
 from torchgd.progress import Watcher
 from torchgd.runtime.parallel import one_blas_thread
 from torchgd.solvers.smooth.distance import CAUTION, PATIENCE, Distance
+from torchgd.solvers.smooth.hessian import Hessian, gives_probabilities
 from torchgd.solvers.smooth.lbfgs import Iteration
-from torchgd.solvers.smooth.measurement import measure
 from torchgd.solvers.smooth.passes import Evaluation, evaluate
 from torchgd.solvers.smooth.plan import FREE_WORK, is_cheap, pass_work, plan_for
 from torchgd.solvers.smooth.precision import first_precision
-from torchgd.solvers.smooth.preconditioner import Preconditioner
-from torchgd.solvers.smooth.trust_region import TrustRegion
+from torchgd.solvers.smooth.state import Measurement, Problem, State
 from torchgd.solvers.solution import Settings, Solution, Task
 from torchgd.solvers.yardstick import Yardstick, best_constant, yardstick_for
 
@@ -36,7 +33,6 @@ THINNING = 7  # a sample of one row in so many gives the start. It is prime, as 
 WORTHWHILE = 3  # times what a sample gains by chance alone
 CHEAP_PASSES = 50  # for which a cheap problem aims at the optimum itself
 FIRST_PASSES = 10  # to which a smaller budget stretches, until each output has taken a step
-STEADY = 0.2  # the share by which the whole curvature may have changed, for the estimate of the distance to count
 
 
 def centred(objective: Objective, rows: AnyRows, dtype: np.dtype, device: str) -> AnyRows:
@@ -44,62 +40,6 @@ def centred(objective: Objective, rows: AnyRows, dtype: np.dtype, device: str) -
     outline = rows.outline
     stored = np.float32 if outline.single_precision else float
     return rows.prepared(offset_for(outline.mean, outline.variance, stored, objective.intercept), dtype, device)
-
-
-@dataclass
-class Problem:
-    """Some outputs that are minimised together.
-
-    Attributes:
-        total, measured_total: the sum of their rows' curvatures at the iteration's point, and as last measured.
-    """
-
-    outputs: slice
-    iteration: Iteration
-    distance: Distance
-    total: float
-    measured_total: float
-
-    def has_curvature_near(self, total: float) -> bool:
-        return abs(self.total - total) <= STEADY * self.total
-
-    @property
-    def has_drifted(self) -> bool:
-        return not self.has_curvature_near(self.measured_total)
-
-    def saved(self) -> dict[str, Any]:
-        outputs = self.outputs.start, self.outputs.stop
-        return vars(self) | {"outputs": outputs, "iteration": self.iteration.saved(), "distance": vars(self.distance)}
-
-    @classmethod
-    def restored(cls, saved: dict[str, Any]) -> "Problem":
-        parts = slice(*saved["outputs"]), Iteration.restored(saved["iteration"]), Distance(**saved["distance"])
-        return cls(*parts, saved["total"], saved["measured_total"])
-
-
-@dataclass
-class Measurement:
-    """Where the curvature was measured, after how many passes, and by what totals the rows were drawn."""
-
-    model: Floats
-    passes: int
-    totals: Vector | None
-
-
-@dataclass
-class State:
-    """All that changes from one pass to the next. A resumed fit repeats the last measurement.
-
-    Attributes:
-        history: the objective after each pass.
-        totals: each output's sum of curvatures, at the last point that was accepted.
-    """
-
-    history: list[float] = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
-    totals: Vector | None = None
-    measurement: Measurement | None = None
-    region: TrustRegion = field(default_factory=TrustRegion)
 
 
 class SmoothSolver:
@@ -110,15 +50,18 @@ class SmoothSolver:
         objective = task.objective
         self._task = task
         self._objective = objective
-        self._plan = plan_for(objective, task.rows)
-        self._rows = centred(objective, task.rows, first_precision(task, self._plan), task.settings.device)
-        self._plan_after = cache(partial(plan_for, objective, self._rows))
+        precision = first_precision(task, plan_for(objective, task.rows))
+        self._use(centred(objective, task.rows, precision, task.settings.device))
         self._constant = best_constant(objective, task.rows)
         self._groups = yardstick_for(task, self._constant).by_problem(objective.loss.tied)
-        self._has_probabilities = objective.loss.takes_classes and objective.loss.margin is None
+        self._has_probabilities = gives_probabilities(objective)
         self._state = State()
         if task.checkpoint and task.checkpoint.state:
-            self._restore(task.checkpoint.state)
+            self._restore(State.restored(task.checkpoint.state))
+
+    def _use(self, rows: Rows) -> None:
+        self._rows = rows
+        self._hessian = Hessian(self._objective, rows)
 
     @one_blas_thread()
     @np.errstate(over="ignore", invalid="ignore")  # a step may go too far, and is then cut back
@@ -137,7 +80,7 @@ class SmoothSolver:
             else:
                 break
             self._report()
-        method = "newton" if self._plan.exact else "lbfgs"
+        method = "newton" if self._hessian.plan.exact else "lbfgs"
         return Solution(*self._weights(), self._relative_gap(), self._has_converged(tol), method, list(state.history))
 
     # Starting
@@ -195,7 +138,7 @@ class SmoothSolver:
 
     def _widen(self, start: Weights | None) -> None:
         """Go on in float64."""
-        self._rows = self._rows.prepared(self._rows.offset, np.dtype(float), self._rows.device)
+        self._use(self._rows.prepared(self._rows.offset, np.dtype(float), self._rows.device))
         self._begin(start)
 
     # One pass
@@ -209,7 +152,7 @@ class SmoothSolver:
             steps[problem.outputs] = problem.iteration.step().reshape(-1, model.shape[1])
         model += steps
         measurement = None
-        if self._is_measurement_due(problems, ending):
+        if self._hessian.is_due(len(state.history), problems, ending):
             measurement = Measurement(model, len(state.history), state.totals)
         found = self._evaluate(model, measurement, steps if ending and self._has_probabilities else None)
 
@@ -243,10 +186,11 @@ class SmoothSolver:
     def _turn(self, problem: Problem, steady: bool) -> None:
         """At a new point: choose the next step, and judge the distance."""
         iteration, distance, l2 = problem.iteration, problem.distance, self._objective.penalty.l2
+        preconditioner = self._hessian.preconditioner
         width = self._rows.features + 1
 
         def precondition(vectors: Floats) -> Floats:
-            steps = self._preconditioner.solve(vectors.reshape(len(vectors), -1, width), problem.outputs)
+            steps = preconditioner.solve(vectors.reshape(len(vectors), -1, width), problem.outputs)
             return self._without_shift(steps).reshape(vectors.shape)
 
         def limit(step: Floats) -> Floats:
@@ -254,7 +198,7 @@ class SmoothSolver:
 
         gradient = iteration.gradient
         decrement = iteration.turn(precondition, limit if self._objective.loss.tied else None)
-        hidden = self._preconditioner.hidden_gain(gradient.reshape(-1, width), problem.outputs)
+        hidden = preconditioner.hidden_gain(gradient.reshape(-1, width), problem.outputs)
         # The penalty curves the objective by l2 along every weight. The decrement stands for the bias.
         bound = float(gradient @ gradient) / (2 * l2) + decrement if l2 else inf
         # At the optimum, rounding may refuse every whole step. float32 has a second chance in float64.
@@ -270,39 +214,17 @@ class SmoothSolver:
 
     # The curvature
 
-    def _is_measurement_due(self, problems: list[Problem], ending: list[Problem]) -> bool:
-        """When the curvature has drifted or misled a step, once the passes have cost as much; or if the fit is slow."""
-        assert self._state.measurement
-        if self._plan.exact and not self._has_probabilities:  # one row that crosses a margin can change everything
-            return self._objective.loss is not SQUARED
-        passes = len(self._state.history)
-        since = passes - self._state.measurement.passes
-        if any(problem.has_drifted for problem in ending):
-            return True
-        if any(problem.has_drifted or problem.iteration.length != 1 for problem in problems):
-            return self._plan.exact or since >= self._plan.cost + passes / 4
-        if all(problem.distance.is_falling_quickly for problem in problems):
-            return False
-        return self._plan.exact or since >= max(4 * self._plan.cost, passes / 4)
-
     def _evaluate(self, model: Floats, measurement: Measurement | None, last_step: Floats | None = None) -> Evaluation:
-        if measurement is None:
-            return evaluate(self._objective, self._rows, model, None, last_step)
-        plan = self._plan_after(measurement.passes)
-        own = partial(measure, plan=plan, rows=self._rows, totals=measurement.totals)
-        return evaluate(self._objective, self._rows, model, own, last_step)
+        measure = self._hessian.measuring(measurement) if measurement else None
+        return evaluate(self._objective, self._rows, model, measure, last_step)
 
     def _adopt(self, measurement: Measurement, found: Evaluation) -> None:
         self._state.measurement = measurement
-        self._invert(measurement, found)
+        self._hessian.invert(measurement, found.measured)
         for problem in self._state.problems:
             problem.measured_total = float(found.totals[problem.outputs].sum())
-            if self._plan.exact:  # earlier steps can add nothing to the Hessian itself
+            if self._hessian.plan.exact:  # earlier steps can add nothing to the Hessian itself
                 problem.iteration.memory.count = 0
-
-    def _invert(self, measurement: Measurement, found: Evaluation) -> None:
-        self._plan = self._plan_after(measurement.passes)
-        self._preconditioner = Preconditioner(self._objective, self._rows, self._plan, found.measured)
 
     # Ending
 
@@ -328,7 +250,7 @@ class SmoothSolver:
 
     def _flat_scale(self, problem: Problem) -> float:
         model = problem.iteration.point.reshape(-1, self._rows.features + 1)
-        return self._preconditioner.flat_scale(model, problem.outputs)
+        return self._hessian.preconditioner.flat_scale(model, problem.outputs)
 
     def _has_converged(self, tol: float) -> bool:
         pairs = zip(self._state.problems, self._yardsticks(tol), strict=True)
@@ -359,17 +281,15 @@ class SmoothSolver:
         state.history.append(self._objective.scale * sum(problem.iteration.value for problem in state.problems))
         task.watcher.record(state.history[-1:], self._weights)
         if task.checkpoint:
-            problems = [problem.saved() for problem in state.problems]
-            parts = {"problems": problems, "measurement": vars(state.measurement), "region": vars(state.region)}
-            task.checkpoint.save(vars(state) | parts)
+            task.checkpoint.save(state.saved())
 
-    def _restore(self, saved: dict[str, Any]) -> None:
-        measurement = Measurement(**saved["measurement"])
-        problems = [Problem.restored(own) for own in saved["problems"]]
-        self._state = State(saved["history"], problems, saved["totals"], measurement, TrustRegion(**saved["region"]))
-        self._rows = self._rows.prepared(self._rows.offset, measurement.model.dtype, self._rows.device)
+    def _restore(self, state: State) -> None:
+        self._state = state
+        measurement = state.measurement
+        assert measurement
+        self._use(self._rows.prepared(self._rows.offset, measurement.model.dtype, self._rows.device))
         with one_blas_thread():
-            self._invert(measurement, self._evaluate(measurement.model, measurement))
+            self._hessian.invert(measurement, self._evaluate(measurement.model, measurement).measured)
 
 
 def _optimum_of_sample(task: Task) -> Weights | None:
