@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numba.core.caching import FunctionCache
@@ -27,6 +27,7 @@ def _source_digest(module: str) -> str:
 
 
 def _names(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that this code reads, and the functions defined inside it."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -80,7 +81,7 @@ class _TolerantCache(FunctionCache):
             super().save_overload(sig, data)
 
 
-def cached(compiler: Callable[[FunctionType], Compiled], function: Any, key: str, **names: object) -> Compiled:
+def cached(compiler: Callable[[FunctionType], Compiled], function: Callable, key: str, **names: object) -> Compiled:
     """Give a lazy Numba compiler a copy of the function that also sees these names, with a cache file for the key."""
     copy = FunctionType(function.__code__, {**function.__globals__, **names}, argdefs=function.__defaults__)
     copy.__qualname__ = f"{function.__name__}_{key}"

@@ -2,22 +2,25 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
+from llvmlite import ir
 from numba import extending, types
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 
 from torchgd.formulas import duality, line_search, losses, objective, operations, penalties
 from torchgd.runtime.jit.cache import cached, source_key
-from torchgd.runtime.jit.compiler import intrinsic, njit
+from torchgd.runtime.jit.compiler import Intrinsic, intrinsic, njit
 from torchgd.runtime.jit.simd import I64, Value
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
 # Reference counts would have the threads fight over the data's, so these loops allocate nothing and count none.
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "fastmath": {"reassoc", "contract"}}
+_OPTIONS: dict[str, object] = {"error_model": "numpy", "_nrt": False, "fastmath": {"reassoc", "contract"}}
 
 _OPERATIONS_ON_SCALARS: dict[Callable[..., object], Callable[..., object]] = {
     operations.where: lambda condition, if_true, if_false: if_true if condition else if_false,
@@ -53,27 +56,28 @@ def entry(function: Function, **options: object) -> Function:
 
 
 @intrinsic
-def address(context: Any, array: Any) -> Any:
+def address(context: Context, array: types.Array) -> Intrinsic | None:
     """In compiled code: where a contiguous array begins."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]) -> ir.Value:
         return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, I64)
 
     return (types.int64(array), emit) if array.is_c_contig else None
 
 
 @intrinsic
-def bits(context: Any, number: Any) -> Any:
+def bits(context: Context, number: types.Float) -> Intrinsic:
     """In compiled code: a float's bits as an integer."""
     return types.int64(types.float64), lambda context, builder, signature, values: builder.bitcast(values[0], I64)
 
 
 @intrinsic
-def prefetch(context: Any, array: Any, index: Any) -> Any:
+def prefetch(context: Context, array: types.Array, index: types.Integer) -> Intrinsic:
     """In compiled code: ask for an element's cache line."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]) -> None:
         data = context.make_array(array)(context, builder, values[0]).data
-        Value(builder, builder.ptrtoint(builder.gep(data, [values[1]]), values[1].type)).pointer(np.uint8).prefetch()
+        element = builder.ptrtoint(builder.gep(data, [values[1]]), values[1].type)
+        Value(builder, element).pointer(np.uint8).prefetch()
 
     return types.none(array, types.int64), emit

@@ -41,7 +41,9 @@ class SharedCounter(Pointer):
         builder.branch(check)
         builder.position_at_end(check)
         waiting = self.peek() < least
-        builder.cbranch((waiting if patience is None else waiting & (spins.value < patience)).ir, pause, done)
+        if patience is not None:
+            waiting = waiting & (spins.value < patience)
+        builder.cbranch(waiting.ir, pause, done)
         builder.position_at_end(pause)
         spins.add(1)
         if IS_X86:  # leaves the core to its other hardware thread
@@ -55,6 +57,9 @@ def subnormals_flushed(anchor: Value) -> Iterator[None]:
     """Have x86 round results too small for a normal float to 0. It takes many times longer over such numbers.
 
     Training needs this because momentum decays into them wherever the gradient stays 0.
+
+    Args:
+        anchor: any value of the kernel that is being traced.
     """
     if not IS_X86:
         yield

@@ -3,11 +3,13 @@
 A *traced* function runs once, at compile time, on the objects below, and each operation on them appends an LLVM
 instruction. That is how an unchanged formula becomes vector code. Python's own loops and conditions in such a
 function unroll and specialise; `loop` and `when` emit the ones that happen at run time.
+
+A `Value` is a number or a vector, a `Pointer` an array, and a `Variable` a value that changes inside a loop.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from llvmlite import ir
@@ -22,11 +24,13 @@ LINE_BYTES = 64
 CPU_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")  # type: ignore[attr-defined]
 # Loops that keep tiles of sums in registers gain from AVX-512, which has twice as many of them and twice as wide.
 HAS_AVX512 = "+avx512vl" in CPU_FEATURES
-REGISTER_BYTES, REGISTERS = (64, 32) if HAS_AVX512 else (VECTOR_BYTES, 16)
+REGISTER_BYTES = 64 if HAS_AVX512 else VECTOR_BYTES
+REGISTERS = 32 if HAS_AVX512 else 16
 I32, I64 = ir.IntType(32), ir.IntType(64)
 FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}  # by size
 
 Operand: TypeAlias = "Value | float"
+SameOperand = TypeVar("SameOperand", bound=Operand)
 
 
 def lanes_of(dtype: DTypeLike) -> int:
@@ -45,6 +49,7 @@ def _element(dtype: DTypeLike) -> ir.Type:
 
 
 def _suffix(kind: ir.Type) -> str:
+    """The type as LLVM spells it in the name of an intrinsic, such as "v8f32"."""
     return f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
 
 
@@ -64,8 +69,10 @@ def _arithmetic(on_floats: str, on_integers: str, reflected: bool = False) -> Ca
 def _bitwise(name: str) -> Callable[["Value", Operand], "Value"]:
     def operator(self: "Value", other: Operand) -> "Value":
         a, b = self.alike(other)
-        widest = other if isinstance(other, Value) and other.lanes > self.lanes else self
-        return Value(a.builder, getattr(a.builder, name)(a.ir, b.ir), widest.compared)
+        compared = self.compared
+        if isinstance(other, Value) and other.lanes > self.lanes:  # a vector's type comes before a scalar's
+            compared = other.compared
+        return Value(a.builder, getattr(a.builder, name)(a.ir, b.ir), compared)
 
     return operator
 
@@ -73,15 +80,22 @@ def _bitwise(name: str) -> Callable[["Value", Operand], "Value"]:
 def _comparison(symbol: str) -> Callable[["Value", Any], Any]:
     def operator(self: "Value", other: Operand) -> "Value":
         a, b = _number(self).alike(_number(other))
-        on_floats = a.builder.fcmp_unordered if symbol == "!=" else a.builder.fcmp_ordered
-        return Value(a.builder, (on_floats if a.is_float else a.builder.icmp_signed)(symbol, a.ir, b.ir), a.element)
+        if not a.is_float:
+            compare = a.builder.icmp_signed
+        elif symbol == "!=":
+            compare = a.builder.fcmp_unordered  # true for NaN, as in Python
+        else:
+            compare = a.builder.fcmp_ordered
+        return Value(a.builder, compare(symbol, a.ir, b.ir), a.element)
 
     return operator
 
 
-def _number(x: Any) -> Any:
+def _number(x: SameOperand) -> SameOperand:
     """In arithmetic a condition counts as 0 or 1, in the type that was compared."""
-    return x._converted(x.compared) if isinstance(x, Value) and x.compared else x
+    if isinstance(x, Value) and x.compared:
+        return cast(SameOperand, x._converted(x.compared))
+    return x
 
 
 def _on_numbers(function: Callable[["Value"], "Value"]) -> Callable[["Value"], "Value"]:
@@ -92,6 +106,8 @@ class Value:
     """A scalar or a vector. A scalar that meets a vector takes the vector's type, as in torch.
 
     Attributes:
+        lanes: a vector's length, and 0 for a scalar.
+        element: the LLVM type of one lane.
         compared: for the result of a comparison, the type of its operands.
     """
 
@@ -126,6 +142,7 @@ class Value:
         return next(np.dtype(f"f{size}") for size, element in FLOATS.items() if element == self.element)
 
     def wrap(self, value: ir.Value) -> "Value":
+        """An LLVM value as a `Value` of the same kernel."""
         return Value(self.builder, value)
 
     def intrinsic(self, name: str, returns: ir.Type, *args: ir.Value, **options: object) -> "Value":
@@ -254,9 +271,11 @@ class Value:
 
     def max(self) -> "Value":
         """The largest lane, of a power of two of them."""
-        while self.lanes > 1:
-            self = Value.at_least(*self.halves())
-        return self.lane(0)
+        largest = self
+        while largest.lanes > 1:
+            low, high = largest.halves()
+            largest = low.at_least(high)
+        return largest.lane(0)
 
     def true_lanes(self) -> "Value":
         """These conditions as an integer, with a bit for each lane."""
@@ -279,6 +298,7 @@ class Value:
     row_sum = sum
 
     def zeros(self, dtype: DTypeLike, lanes: int = 0) -> "Value":
+        """A zero, or a vector of them, in the same kernel."""
         return self.wrap((ir.VectorType(_element(dtype), lanes) if lanes else _element(dtype))(None))
 
     def pointer(self, dtype: DTypeLike) -> "Pointer":
@@ -291,8 +311,10 @@ class Value:
         fields = []
         for i, kind in enumerate(record.__annotations__.values()):
             word = words.constant(i)
-            elements = getattr(kind, "__metadata__", None)
-            fields.append(word.pointer(elements[0] or dtype) if elements else word)
+            if hasattr(kind, "__metadata__"):  # an array's field is `Annotated` with its dtype
+                fields.append(word.pointer(kind.__metadata__[0] or dtype))
+            else:
+                fields.append(word)
         return record._make(fields)
 
 
@@ -341,7 +363,9 @@ class Pointer:
     def add(self, value: Value, afresh: Value | None = None) -> None:
         """Add to what is here, or if the condition `afresh` holds, to zero."""
         before = self.load(value.lanes) if value.lanes else self[0]
-        self.store(value + (before if afresh is None else afresh.choose(0.0, before)))
+        if afresh is not None:
+            before = afresh.choose(0.0, before)
+        self.store(value + before)
 
     def prefetch(self, level: int = 1, count: int = 1, write: bool = False) -> None:
         """Ask for so many elements' lines in the first or second level of cache. Any address is safe."""
@@ -396,7 +420,8 @@ def when(condition: Value) -> AbstractContextManager[object]:
 def strides(start: Value | int, stop: Value, *steps: int) -> Iterator[tuple[Value, int]]:
     """Cover a range in steps of these powers of two in turn, and the rest one at a time. Yields position and step."""
     for step in (*steps, 1):
-        whole = stop - ((stop - start) & (step - 1))
-        for index in loop(start, whole, step):
+        left_over = (stop - start) & (step - 1)
+        end = stop - left_over
+        for index in loop(start, end, step):
             yield index, step
-        start = whole
+        start = end

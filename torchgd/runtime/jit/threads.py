@@ -7,8 +7,8 @@ the interpreter, take longer to wake than an optimizer's whole step.
 import os
 import sys
 import threading
+from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
 import numba
 import numpy as np
@@ -44,16 +44,16 @@ def _spread(kernel: int, job: bytes, parts: int) -> None:
 
 
 @cache
-def _compiled_spread() -> Any:
+def _compiled_spread() -> Callable[[int, bytes, int], None]:
     torch = sys.modules.get("torch")
-    threads = torch and torch.get_num_threads()
+    torch_threads = torch.get_num_threads() if torch else None
     priority = config.THREADING_LAYER_PRIORITY
     if "NUMBA_THREADING_LAYER_PRIORITY" not in os.environ:
         config.THREADING_LAYER_PRIORITY = threading_layers(sys.platform)
     numba.get_num_threads()  # starts Numba's pool, which resets the OpenMP thread count that it shares with torch
     config.THREADING_LAYER_PRIORITY = priority
     if torch:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(torch_threads)
     spread = cached(partial(njit, parallel=True, nogil=True), _spread, source_key(_spread))
     return spread.compile((numba.int64, numba.typeof(b""), numba.int64))
 
@@ -73,7 +73,8 @@ def run_parts(kernel: NativeFunction, job: bytes, parts: int) -> None:
             kernel.run(job, part)
         return
     try:
-        spread, before = _compiled_spread(), numba.get_num_threads()
+        spread = _compiled_spread()
+        before = numba.get_num_threads()
         if before != threads:
             numba.set_num_threads(threads)
         spread(kernel.address, job, parts)
