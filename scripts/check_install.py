@@ -61,7 +61,8 @@ def confirm(holds: bool, claim: str) -> None:
 
 
 def use(programs: Path, package: Path, home: Path) -> None:
-    python, torchgd = programs / "python", programs / "torchgd"
+    python = programs / "python"
+    torchgd = programs / "torchgd"
     where = "import os, torchgd; print(*torchgd.__path__, os.access(*torchgd.__path__, os.W_OK))"
     confirm(as_a_user(home, python, "-c", where) == f"{package} False\n", "the installed package loads, read-only")
 

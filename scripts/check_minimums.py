@@ -42,10 +42,14 @@ TESTS = {
 
 def minimums() -> list[str]:
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
-    wanted = [own for own in map(Requirement, declared) if own.name not in AS_INSTALLED]
-    if untested := {own.name for own in wanted} - set(" ".join(TESTS.values()).split()):
+    wanted = [each for each in map(Requirement, declared) if each.name not in AS_INSTALLED]
+    if untested := {each.name for each in wanted} - set(" ".join(TESTS.values()).split()):
         sys.exit(f"Name a test in {Path(__file__).name} for {', '.join(sorted(untested))}.")
-    return [f"{own.name}=={next(bound.version for bound in own.specifier if bound.operator == '>=')}" for own in wanted]
+    return [f"{requirement.name}=={lowest_version(requirement)}" for requirement in wanted]
+
+
+def lowest_version(requirement: Requirement) -> str:
+    return next(bound.version for bound in requirement.specifier if bound.operator == ">=")
 
 
 def installed(pins: list[str]) -> Path:
@@ -64,7 +68,8 @@ def main() -> None:
     if sys.version_info[:2] != (3, 11):
         sys.exit("The minimums are those of the oldest supported Python. Run this with Python 3.11.")
     pins = minimums()
-    folder, python = installed(pins + FOR_THE_TESTS), SYSTEM_PYTHON if SYSTEM_PYTHON.exists() else Path(sys.executable)
+    folder = installed(pins + FOR_THE_TESTS)
+    python = SYSTEM_PYTHON if SYSTEM_PYTHON.exists() else Path(sys.executable)
     path = os.pathsep.join(map(str, [ROOT, folder, sysconfig.get_path("purelib")]))
     variables = os.environ | {"PYTHONPATH": path, "NUMBA_CACHE_DIR": str(folder / "compiled")}
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the newer packages behind the minimums offer plugins too

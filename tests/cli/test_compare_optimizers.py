@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from torchgd.cli.mnist_options import Data
+from torchgd.cli.mnist_options import ImageSource
 from torchgd.experiments import comparison, optimizers
 from torchgd.experiments import mnist as experiment
 
@@ -52,8 +52,8 @@ def test_each_optimizer_gets_the_epochs_that_it_needs_to_a_common_objective(cli)
     sgd, adamw = (record["to_objective"] for record in records)
     assert sgd["goal"] == adamw["goal"] and sgd["seeds"] == [4, 7]
 
-    data = experiment.open_data(Data().start_reading(), "cpu")
+    data = experiment.open_data(ImageSource().start_reading(), "cpu")
     for seed, epochs, lr, seconds in zip(*(sgd[key] for key in ("seeds", "epochs", "lr", "seconds")), strict=True):
-        model, _ = experiment.Recipe("logistic", None, "sgd", epochs, 256, lr, None, 0.001, seed).fit(data)
+        model, _ = experiment.MnistRecipe("logistic", None, "sgd", epochs, 256, lr, None, 0.001, seed).fit(data)
         assert model.loss(*data.train) + 0.0005 * model.weight.square().sum() <= sgd["goal"] + 1e-5
         assert epochs > 1 and seconds > 0

@@ -174,9 +174,9 @@ def test_repeated_options_run_the_grid_and_each_run_is_what_it_would_be_alone(cl
 
 
 def test_a_setting_multiplies_only_the_runs_that_it_applies_to():
-    grid = options.Grid(["hinge", "multiclass-hinge"], ["sgd", "adam"], momentum=[0.5, 0.9], seed=[3, 3])
+    grid = options.GridOptions(["hinge", "multiclass-hinge"], ["sgd", "adam"], momentum=[0.5, 0.9], seed=[3, 3])
     recipes = grid.recipes(["adaline", "svm", "kernel-svm"], [1])
-    assert [" ".join(name.split()) for name in sweep.names(recipes)] == [
+    assert [" ".join(name.split()) for name in sweep.run_names(recipes)] == [
         *("adaline sgd", "adaline adam momentum=0.5", "adaline adam momentum=0.9"),
         *("svm sgd loss=hinge", "svm sgd loss=multiclass-hinge"),
         *(f"svm adam loss={loss} momentum={momentum}" for loss in grid.loss for momentum in (0.5, 0.9)),

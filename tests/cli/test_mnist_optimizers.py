@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from torchgd.experiments import comparison, optimizers
-from torchgd.experiments.mnist import Recipe
+from torchgd.experiments.mnist import MnistRecipe
 from torchgd.nn import Adaline
 
 RULES = """
@@ -40,7 +40,7 @@ def own_rules(cli):
 @pytest.mark.parametrize("name", optimizers.OPTIMIZERS)
 def test_each_name_makes_an_optimizer_with_its_twins_settings(name):
     momentum = 0.5 if name in optimizers.WITH_MOMENTUM else None
-    recipe = Recipe("adaline", optimizer=name, lr=0.1, momentum=momentum, weight_decay=0.01)
+    recipe = MnistRecipe("adaline", optimizer=name, lr=0.1, momentum=momentum, weight_decay=0.01)
     ours, twin = (recipe.new_optimizer(Adaline(2), twin) for twin in (False, True))
     assert type(ours).__name__.lower() == name and name.startswith(type(twin).__name__.lower())
     assert [group["weight_decay"] for group in ours.param_groups] == [0.01, 0]

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 from torchgd import DivergenceError, estimators, fit, nn, optim
 from torchgd.cli import main
 from torchgd.experiments import sweep
-from torchgd.experiments.mnist import Recipe
+from torchgd.experiments.mnist import MnistRecipe
 from torchgd.nn.inputs import targets_of
 from torchgd.runtime import devices, parallel
 from torchgd.runtime.ranks import Ranks
@@ -76,10 +76,10 @@ def test_mnist_takes_the_cpu_for_the_default_runs_and_cuda_for_long_ones_and_the
         return devices.choose_device("auto", sweep.saving_on_cuda(recipes, (60_000, 784)))
 
     def runs(count, epochs):
-        return [Recipe("svm", epochs=epochs, batch_size=64)] * count
+        return [MnistRecipe("svm", epochs=epochs, batch_size=64)] * count
 
     assert [device(own) for own in (runs(6, 10), runs(1, 10), runs(1, 300))] == ["cpu", "cpu", "cuda"]
-    assert device([Recipe("kernel-svm", C=10)]) == "cuda"
+    assert device([MnistRecipe("kernel-svm", C=10)]) == "cuda"
 
 
 def test_small_work_is_settled_without_loading_torch():

@@ -65,6 +65,12 @@ class _WithoutPandas:
     exec_module = create_module
 
 
+def _cause(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}"
+    return str(error) or type(error).__name__
+
+
 def main(args: Sequence[str] | None = None, *, command: str | None = None) -> None:
     """Run the command line, and exit with its status.
 
@@ -99,6 +105,5 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
     except (ValueError, TypeError, OSError, RuntimeError, MemoryError, ImportError) as error:
         from torchgd.report.terminal import note
 
-        cause = f"out of memory. {error}" if isinstance(error, MemoryError) else str(error) or type(error).__name__
-        note(f"Error: {cause}", "red", every_rank=True)
+        note(f"Error: {_cause(error)}", "red", every_rank=True)
         raise SystemExit(2 if isinstance(error, OptionError) else 1) from error

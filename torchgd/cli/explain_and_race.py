@@ -11,7 +11,7 @@ from typer import Argument, BadParameter, Option
 from torchgd.cli import file_options, options
 
 if TYPE_CHECKING:
-    from torchgd.experiments.problem import Problem
+    from torchgd.experiments.problem import LeastSquaresProblem
     from torchgd.tables.read.schema import Reading
 
 MOST_ROWS = 500  # in a picture; more would hide each other
@@ -41,8 +41,8 @@ Example = StrEnum("Example", ["one-feature", "two-features"])
 
 
 @dataclass(frozen=True)
-class Source:
-    """The fields are options of both commands."""
+class ProblemSource:
+    """A user's file or a worked example. The fields are options of both commands."""
 
     file: Annotated[
         Path | None, Argument(metavar="[FILE]", help="Your own data, in any form that train reads.", show_default=False)
@@ -62,7 +62,9 @@ class Source:
         if not self.file and (self.target or self.feature or self.positive):
             raise BadParameter("--target, --feature and --positive describe a FILE, and none is given.")
 
-    def problems(self, reading: "Reading", columns: dict[str, Any], most_drawn: int | None = None) -> list["Problem"]:
+    def problems(
+        self, reading: "Reading", columns: dict[str, Any], most_drawn: int | None = None
+    ) -> list["LeastSquaresProblem"]:
         """The file's, or the example, or else both examples."""
         from torchgd.experiments.problem import read_problem, worked_example
 
@@ -71,9 +73,9 @@ class Source:
         return [worked_example(name) for name in ([self.example] if self.example else Example)]
 
 
-@file_options.grouped(source=Source, columns=file_options.columns, reading=file_options.reading)
+@file_options.grouped(source=ProblemSource, columns=file_options.columns, reading=file_options.reading)
 def explain(
-    source: Source,
+    source: ProblemSource,
     columns: dict[str, Any],
     reading: "Reading",
     lr: Annotated[float | None, Option(help="The rate of SGD and SGDM.", show_default="a safe one")] = None,
@@ -86,7 +88,8 @@ def explain(
     logdir: options.Logdir = options.DEFAULT_LOGDIR,
 ) -> None:
     """Draw and explain gradient descent on both worked examples, or on one or two features of your own file."""
-    if not ((lr is None or 0 < lr < math.inf) and 0 < momentum < 1):
+    lr_is_valid = lr is None or 0 < lr < math.inf
+    if not (lr_is_valid and 0 < momentum < 1):
         raise BadParameter("--lr must be a finite number above 0, and --momentum above 0 and below 1.")
 
     from torchgd.experiments.explain import Lesson, explain
@@ -95,8 +98,10 @@ def explain(
     from torchgd.tables.notes import Notes
 
     problems = source.problems(reading, columns, MOST_ROWS)
-    settings = lr, momentum, batch_size, epochs, by_step, seed
-    lessons = {"" if source.file else problem.name: Lesson(problem, *settings) for problem in problems}
+    lessons = {}
+    for problem in problems:
+        subfolder = "" if source.file else problem.name
+        lessons[subfolder] = Lesson(problem, lr, momentum, batch_size, epochs, by_step, seed)
     folder = PictureFolder(logdir, f"explain-{problems[0].name}" if source.file else "explain", out)
     with Notes().on_warnings():
         for file in explain(lessons, folder):
@@ -105,9 +110,9 @@ def explain(
     note(f"Open {file} in a browser.{log}")
 
 
-@file_options.grouped(source=Source, columns=file_options.columns, reading=file_options.reading)
+@file_options.grouped(source=ProblemSource, columns=file_options.columns, reading=file_options.reading)
 def race(
-    source: Source,
+    source: ProblemSource,
     columns: dict[str, Any],
     reading: "Reading",
     tol: Annotated[float, Option(help="The finish line: the loss above the optimum's, for each row.")] = 1e-6,

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -21,7 +21,7 @@ File = Annotated[
 Target = Annotated[str | None, Option(metavar="COLUMN", help="The column to predict. Without a header: 1, 2, ...")]
 
 
-def grouped(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def grouped(**groups: Callable[..., object]) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command the options of each group's function, and pass it what that function makes of them.
 
     Typer reads options from a signature, so without this each command would have to repeat them.
@@ -33,8 +33,11 @@ def grouped(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Cal
         parameters += [parameter for group in members.values() for parameter in group.values()]
 
         @functools.wraps(command, assigned=("__name__", "__doc__"))
-        def run(**values: Any) -> None:
-            made = {name: groups[name](**{key: values.pop(key) for key in keys}) for name, keys in members.items()}
+        def run(**values: object) -> None:
+            made = {}
+            for name, group in groups.items():
+                arguments = {option: values.pop(option) for option in members[name]}
+                made[name] = group(**arguments)
             command(**values, **made)
 
         vars(run)["__signature__"] = inspect.Signature([value.replace(kind=value.KEYWORD_ONLY) for value in parameters])

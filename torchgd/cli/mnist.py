@@ -8,7 +8,18 @@ from typer import Exit, Option
 
 from torchgd.cli import options
 from torchgd.cli.file_options import grouped
-from torchgd.cli.mnist_options import Cs, Data, Dtype, DtypeName, Grid, Hidden, Losses, Models, Modules, epochs_option
+from torchgd.cli.mnist_options import (
+    Cs,
+    Dtype,
+    DtypeName,
+    GridOptions,
+    Hidden,
+    ImageSource,
+    Losses,
+    Models,
+    Modules,
+    epochs_option,
+)
 
 EPOCHS = 10
 COMPARISON_EPOCHS = 3
@@ -25,10 +36,10 @@ Checkpoints = Annotated[
 ]
 
 
-@grouped(grid=Grid, source=Data)
+@grouped(grid=GridOptions, source=ImageSource)
 def mnist(
-    grid: Grid,
-    source: Data,
+    grid: GridOptions,
+    source: ImageSource,
     models: Models = None,
     epochs: Annotated[list[int] | None, epochs_option(EPOCHS)] = None,
     C: Cs = None,
@@ -62,19 +73,19 @@ def mnist(
             raise ValueError("the kernel SVM trains in one process and keeps no checkpoint")
         data = open_data(read, str(ranks.device), ranks, in_turns=source.download)
         results = sweep.sweep(recipes, data, logdir, checkpoints, resume)
-        kept = sweep.best(results, data) if out else None
+        best = sweep.best(results, data) if out else None
     diverged = [result for result in results if result.model is None]
 
     if ranks.rank == 0:
-        if out and kept:
-            from torchgd.experiments.keeping import picture_model
+        if out and best:
+            from torchgd.experiments.picture_model import picture_model
 
-            save_trained(picture_model(kept, data), out)
-            kept.record["out"] = str(out)
+            save_trained(picture_model(best, data), out)
+            best.record["out"] = str(out)
         table = sweep.table(results, sweep.varied(recipes))
         show([result.record for result in results], [table], as_json, TABLE_WIDTH)
-        if kept:
-            note(f"\nSaved {kept.name} as {out}. To use it, run: torchgd predict {shlex.quote(str(out))} PICTURE")
+        if best:
+            note(f"\nSaved {best.name} as {out}. To use it, run: torchgd predict {shlex.quote(str(out))} PICTURE")
         elif out:
             note(f"\nNothing was saved as {out}, because every setting diverged.", "red")
         if any(result.record["run_dir"] for result in results):
@@ -85,10 +96,10 @@ def mnist(
         raise Exit(1)
 
 
-@grouped(grid=Grid, source=Data)
+@grouped(grid=GridOptions, source=ImageSource)
 def compare_optimizers(
-    grid: Grid,
-    source: Data,
+    grid: GridOptions,
+    source: ImageSource,
     models: Modules = None,
     epochs: Annotated[list[int] | None, epochs_option(COMPARISON_EPOCHS)] = None,
     dtype: Dtype = DtypeName.float32,
@@ -113,14 +124,14 @@ def compare_optimizers(
         raise RuntimeError("some runs diverged. Try a lower --lr")
 
 
-@grouped(source=Data)
-def gradcheck(source: Data, models: Modules = None, losses: Losses = None, hidden: Hidden = None) -> None:
+@grouped(source=ImageSource)
+def gradcheck(source: ImageSource, models: Modules = None, losses: Losses = None, hidden: Hidden = None) -> None:
     """Check each model's gradient against autograd and finite differences on MNIST, and print the report."""
     read = source.start_reading()
     from torchgd.experiments.mnist import open_data
     from torchgd.experiments.sweep import gradient_reports
 
-    recipes = Grid(loss=losses, hidden=hidden).recipes(models, [1])
+    recipes = GridOptions(loss=losses, hidden=hidden).recipes(models, [1])
     reports = gradient_reports(recipes, open_data(read, options.chosen_device(source.device))).values()
     print(*reports, sep="\n\n")
     if not all(report.ok for report in reports):

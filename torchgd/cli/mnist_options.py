@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
+from typer.models import OptionInfo
 
 from torchgd.cli import options
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from torchgd.data.mnist import ImageSet
-    from torchgd.experiments.mnist import Recipe
+    from torchgd.experiments.mnist import MnistRecipe
 
 ModuleName = StrEnum("ModuleName", ["adaline", "svm", "logistic", "mlp"])
 ModelName = StrEnum("ModelName", [*map(str, ModuleName), "kernel-svm"])  # type: ignore[misc]
@@ -47,7 +48,7 @@ APPLIES_TO = {
 }
 
 
-def _each(allowed: Callable[[float], bool], wording: str) -> Callable[[list[float] | None], list[float] | None]:
+def _check_each(allowed: Callable[[float], bool], wording: str) -> Callable[[list[float] | None], list[float] | None]:
     def check(values: list[float] | None) -> list[float] | None:
         for value in values or ():
             if not allowed(value):
@@ -57,9 +58,9 @@ def _each(allowed: Callable[[float], bool], wording: str) -> Callable[[list[floa
     return check
 
 
-_positive = _each(lambda value: 0 < value < math.inf, "a finite number above 0")
-_not_negative = _each(lambda value: 0 <= value < math.inf, "a finite number of 0 or more")
-_share = _each(lambda value: 0 <= value < 1, "at least 0 and below 1")
+_positive = _check_each(lambda value: 0 < value < math.inf, "a finite number above 0")
+_not_negative = _check_each(lambda value: 0 <= value < math.inf, "a finite number of 0 or more")
+_below_one = _check_each(lambda value: 0 <= value < 1, "at least 0 and below 1")
 
 
 def _optimizer_names(values: list[str] | None) -> list[str]:
@@ -84,13 +85,13 @@ def _widths(text: str) -> tuple[int, ...]:
     return tuple(int(width) for width in text.split(","))
 
 
-def _repeated(flag: str, text: str, default: object = None, **more: Any) -> Any:
+def _repeated(flag: str, text: str, default: object = None, **more: Any) -> OptionInfo:
     """An option that may be given several times. Its value is None unless it is given at least once."""
     shown = default or ", ".join(map(str, DEFAULTS[flag.lstrip("-").replace("-", "_")]))
     return Option(flag, show_default=str(shown), help=f"{text} Repeatable.", case_sensitive=False, **more)
 
 
-def epochs_option(default: int) -> Any:
+def epochs_option(default: int) -> OptionInfo:
     return _repeated("--epochs", "Passes over the training set.", default, min=1)
 
 
@@ -118,7 +119,7 @@ Dtype = Annotated[DtypeName, Option(case_sensitive=False, help="The precision of
 
 
 @dataclass(frozen=True)
-class Grid:
+class GridOptions:
     """The settings to combine. The fields are options."""
 
     loss: Losses = None
@@ -132,7 +133,7 @@ class Grid:
         _repeated("--lr", "The first epoch's rate; it falls linearly.", "found by short trials", callback=_positive),
     ] = None
     momentum: Annotated[
-        list[float] | None, _repeated("--momentum", "SGDM's momentum, and Adam's beta 1.", callback=_share)
+        list[float] | None, _repeated("--momentum", "SGDM's momentum, and Adam's beta 1.", callback=_below_one)
     ] = None
     weight_decay: Annotated[
         list[float] | None,
@@ -143,7 +144,7 @@ class Grid:
 
     def recipes(
         self, models: Sequence[str] | None, epochs: Sequence[int], C: Sequence[float] | None = None
-    ) -> list["Recipe"]:
+    ) -> list["MnistRecipe"]:
         from torchgd.experiments.optimizers import check_usable
         from torchgd.experiments.sweep import grid
 
@@ -166,7 +167,7 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Data:
+class ImageSource:
     """Which images, and where to put them. The fields are options."""
 
     device: options.Device = options.DeviceName.AUTO

@@ -22,7 +22,7 @@ class DeviceName(StrEnum):
     CUDA = "cuda"
 
 
-class _Notes(logging.Handler):
+class _DeviceChoiceHandler(logging.Handler):
     """Shows why a device was chosen, once for all the fits that make the same choice."""
 
     last = ""
@@ -36,7 +36,8 @@ class _Notes(logging.Handler):
 
 
 def explain_device_choices() -> None:
-    devices.LOG.handlers, devices.LOG.propagate = [_Notes()], False
+    devices.LOG.handlers = [_DeviceChoiceHandler()]
+    devices.LOG.propagate = False
     devices.LOG.setLevel(logging.INFO)
 
 

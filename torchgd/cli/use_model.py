@@ -54,13 +54,13 @@ def predict(
     with SpooledTemporaryFile(HELD_BYTES) as output:
         with Notes().on(next(iter(opened))), closing(read_ahead(model.read_parts(opened))) as tables:
             for lines in predictions_csv(model, tables, wanted):
-                output.write(_harmless(lines) if sys.stdout.isatty() else lines)
+                output.write(_without_control_characters(lines) if sys.stdout.isatty() else lines)
         output.seek(0)
         shutil.copyfileobj(output, sys.stdout.buffer)
     sys.stdout.flush()
 
 
-def _harmless(lines: memoryview) -> bytes:
+def _without_control_characters(lines: memoryview) -> bytes:
     """For a terminal, which would obey control characters."""
     from torchgd.report.terminal import printable
 
@@ -76,7 +76,8 @@ def evaluate(model_file: ModelFile, file: file_options.File, reading: "Reading",
     from torchgd.tables.notes import Notes
     from torchgd.tables.train import evaluation
 
-    model, notes = open_model(model_file), Notes()
+    model = open_model(model_file)
+    notes = Notes()
     rows = evaluation.LabelledFile(model, file, reading, notes)
     score = evaluation.score(model, rows)
     record = {"model": model_file.name, "rows_read": rows.rows_read, "rows": score.rows}

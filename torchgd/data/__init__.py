@@ -1,4 +1,4 @@
-"""Data sets, users' files and their preprocessing."""
+"""MNIST, users' pictures, and the public address of `read_table`."""
 
 import lazy_loader
 

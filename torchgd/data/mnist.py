@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 SAMPLE = Path(__file__).with_name("mnist-sample.npz")
 FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 
-Split = tuple[NDArray[np.uint8], NDArray[np.uint8]]
+ImagesAndLabels = tuple[NDArray[np.uint8], NDArray[np.uint8]]
 Array = TypeVar("Array")
 
 
@@ -76,8 +76,9 @@ class ImageSet(Generic[Array]):
         import torch
 
         X, y = self.train
-        if shard[1] > 1:
-            own = np.sort(np.random.default_rng(0).permutation(len(y))[shard[0] :: shard[1]])
+        rank, ranks = shard
+        if ranks > 1:
+            own = np.sort(np.random.default_rng(0).permutation(len(y))[rank::ranks])
             X, y = X[own], y[own]
         train, test = (
             (torch.from_numpy(X).to(device, dtype), torch.from_numpy(y).to(device)) for X, y in ((X, y), self.test)
@@ -125,19 +126,19 @@ def read_mnist(dataset: str, data_dir: str | Path | None, *, download: bool, dty
     if dataset not in EDITIONS:
         raise ValueError(f"dataset must be one of {', '.join(EDITIONS)}, not {dataset!r}")
     edition = EDITIONS[dataset]
-    usual = [place for place in (os.environ.get("TORCHGD_DATA"), user_cache_path("torchgd")) if place]
-    roots = [Path(place).expanduser() for place in (usual if data_dir is None else [data_dir])]
-
+    roots = _folders_to_search(data_dir)
     files = _find(dataset, roots)
     if not files and download:
         _download(edition.torchvision_name, roots[-1] / dataset)
         files = _find(dataset, roots)
 
     if files:
-        name, source = dataset, files[0].parent
+        name = dataset
+        source = files[0].parent
         train, test = _read(dataset, files)
     elif dataset == "mnist" and data_dir is None:
-        name, source = "mnist-sample", SAMPLE
+        name = "mnist-sample"
+        source = SAMPLE
         with np.load(SAMPLE) as sample:
             train, test = ((sample[f"{part}_images"], sample[f"{part}_labels"]) for part in ("train", "test"))
     else:
@@ -153,6 +154,14 @@ def read_mnist(dataset: str, data_dir: str | Path | None, *, download: bool, dty
         for images, labels in (train, test)
     )
     return ImageSet(name, source, train_rows, test_rows, (height, width), edition.classes)
+
+
+def _folders_to_search(data_dir: str | Path | None) -> list[Path]:
+    """In order. A download goes into the last."""
+    if data_dir is not None:
+        return [Path(data_dir).expanduser()]
+    places = (os.environ.get("TORCHGD_DATA"), user_cache_path("torchgd"))
+    return [Path(place).expanduser() for place in places if place]
 
 
 def _download(torchvision_name: str, folder: Path) -> None:
@@ -182,10 +191,11 @@ def _find(dataset: str, roots: list[Path]) -> list[Path]:
     layouts = (dataset, f"{torchvision_name}/raw", torchvision_name, "raw", "")
     for folder in (root / layout for root in roots for layout in layouts):
         found = {name: file for name in FILES if (file := _find_file(folder, name))}
-        if missing := [name for name in FILES if found and name not in found]:
+        if not found:
+            continue
+        if missing := [name for name in FILES if name not in found]:
             raise FileNotFoundError(f"{folder} holds only part of {dataset}: it lacks {', '.join(missing)}")
-        if found:
-            return list(found.values())
+        return list(found.values())
     return []
 
 
@@ -195,9 +205,10 @@ def _find_file(folder: Path, name: str) -> Path | None:
     return next((file for file in spellings if file.is_file()), None)
 
 
-def _read(dataset: str, files: list[Path]) -> tuple[Split, Split]:
+def _read(dataset: str, files: list[Path]) -> tuple[ImagesAndLabels, ImagesAndLabels]:
     classes = len(EDITIONS[dataset].classes)
-    train, test = _read_split(files[0], files[1], classes), _read_split(files[2], files[3], classes)
+    train = _read_split(files[0], files[1], classes)
+    test = _read_split(files[2], files[3], classes)
     if train[0].shape[1:] != test[0].shape[1:]:
         raise ValueError(
             f"{files[0]} holds images of shape {train[0].shape[1:]}, but {files[2]} of shape {test[0].shape[1:]}"
@@ -213,7 +224,7 @@ def _read(dataset: str, files: list[Path]) -> tuple[Split, Split]:
     return train, test
 
 
-def _read_split(images_file: Path, labels_file: Path, classes: int) -> Split:
+def _read_split(images_file: Path, labels_file: Path, classes: int) -> ImagesAndLabels:
     images, labels = read_idx(images_file), read_idx(labels_file)
     for file, array, kind, dimensions in ((images_file, images, "images", 3), (labels_file, labels, "labels", 1)):
         if array.ndim != dimensions:

@@ -48,17 +48,17 @@ def read_picture(path: str | os.PathLike[str]) -> Image.Image:
 
 
 def _greys(picture: Image.Image) -> Pixels:
-    """From 0 to 1. What is transparent gets the shade that differs most from the rest."""
+    """From 0 to 1. What is transparent gets the shade of the paper: white or black."""
     if picture.mode.startswith(("I", "F")):  # more than 8 bits, of no fixed range
         greys = np.nan_to_num(np.asarray(picture, np.float32))
         return greys / (np.abs(greys).max() or 1)
-    both = np.asarray(picture.convert("RGBA").convert("LA") if picture.has_transparency_data else picture.convert("L"))
-    if both.ndim == 2:
-        return both / np.float32(255)
-    greys, opacity = np.moveaxis(both / np.float32(255), -1, 0)
-    is_light = (greys * opacity).sum() > opacity.sum() / 2
-    backdrop = is_light if opacity.mean() > 0.75 else not is_light  # mostly opaque: that is paper, and not ink
-    return greys * opacity + backdrop * (1 - opacity)
+    if not picture.has_transparency_data:
+        return np.asarray(picture.convert("L")) / np.float32(255)
+    greys, opacity = np.moveaxis(np.asarray(picture.convert("RGBA").convert("LA")) / np.float32(255), -1, 0)
+    opaque_part_is_light = (greys * opacity).sum() > opacity.sum() / 2
+    opaque_part_is_paper = opacity.mean() > 0.75  # and otherwise it is the ink
+    paper = 1 if opaque_part_is_light == opaque_part_is_paper else 0
+    return greys * opacity + paper * (1 - opacity)
 
 
 def _resized(pixels: Pixels, longer_side: int) -> Pixels:
@@ -69,13 +69,15 @@ def _resized(pixels: Pixels, longer_side: int) -> Pixels:
 def _backdrop(greys: Pixels) -> Pixels:
     """The plane that fits the shades along the picture's edge, which allows for uneven light."""
     rows, columns = map(np.asarray, np.indices(greys.shape, np.float32))
-    edge = np.pad(np.zeros(np.maximum(np.subtract(greys.shape, 2), 0), bool), 1, constant_values=True)
-    edge = edge[: greys.shape[0], : greys.shape[1]]
-    terms, shades = np.c_[np.ones(edge.sum()), rows[edge], columns[edge]], greys[edge]
+    edge = np.ones(greys.shape, bool)
+    edge[1:-1, 1:-1] = False
+    terms = np.c_[np.ones(edge.sum()), rows[edge], columns[edge]]
+    shades = greys[edge]
     plane = np.array([np.median(shades), 0, 0])
     for _ in range(3):  # on the half that fits best, since the subject may touch the edge
         errors = np.abs(terms @ plane - shades)
-        plane = np.linalg.lstsq(terms[errors <= np.median(errors)], shades[errors <= np.median(errors)])[0]
+        best_half = errors <= np.median(errors)
+        plane = np.linalg.lstsq(terms[best_half], shades[best_half])[0]
     return (plane[0] + plane[1] * rows + plane[2] * columns).astype(np.float32)
 
 
@@ -85,7 +87,7 @@ def _ink(greys: Pixels, strokes: bool) -> Pixels:
     if not strokes:
         return np.abs(contrast)
     # The paper is what remains when every mark narrower than the window is removed, so it follows shadows too.
-    window = max(greys.shape) // 2 | 1
+    window = max(greys.shape) // 2 | 1  # odd
     light, dark = (ndimage.white_tophat(sign * contrast, window) for sign in (1, -1))
     # The wrong one finds only the paper that the strokes enclose, which has no contrast.
     ink = light if (light**2 * contrast).sum() > -(dark**2 * contrast).sum() else dark
@@ -104,8 +106,9 @@ def _subject(ink: Pixels) -> Pixels:
 
 def _thickened(ink: Pixels) -> Pixels:
     """A pen's line on a large sheet would fade to nothing in 20 pixels, so it gets the width of MNIST's strokes."""
-    outline = np.hypot(*np.gradient(np.pad(ink, 2))).sum()
-    missing = STROKE * max(ink.shape) - 2 * ink.sum() / outline
+    perimeter = np.hypot(*np.gradient(np.pad(ink, 2))).sum()
+    stroke_width = 2 * ink.sum() / perimeter
+    missing = STROKE * max(ink.shape) - stroke_width
     if missing < 2:
         return ink
     radius = missing / (1 - STROKE) / 2  # the digit grows with its strokes
@@ -122,15 +125,20 @@ def prepare(picture: Image.Image, framing: Framing) -> Pixels:
         ValueError: the picture is blank.
     """
     greys = _greys(picture)
-    ink = _ink(_resized(greys, WORKING_SIDE) if max(greys.shape) > WORKING_SIDE else greys, framing.strokes)
+    if max(greys.shape) > WORKING_SIDE:
+        greys = _resized(greys, WORKING_SIDE)
+    ink = _ink(greys, framing.strokes)
     if ink.max() < LEAST_CONTRAST:
         raise ValueError("it is blank, or too faint to read")
     subject = _subject(ink)
-    small = _resized(_thickened(subject) if framing.strokes else subject, framing.box).clip(0, 1)
+    if framing.strokes:
+        subject = _thickened(subject)
+    small = _resized(subject, framing.box).clip(0, 1)
     small /= small.max() or 1
 
     centre = ndimage.center_of_mass(small) if framing.strokes else np.divide(small.shape, 2)
-    top, left = (round(side / 2 - middle) for side, middle in zip(framing[:2], centre, strict=True))
+    top = round(framing.height / 2 - centre[0])
+    left = round(framing.width / 2 - centre[1])
     frame = Image.new("F", (framing.width, framing.height))
     frame.paste(Image.fromarray(small), (left, top))
     return np.asarray(frame).ravel()

@@ -10,9 +10,9 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from torchgd import DivergenceError
-from torchgd.experiments.mnist import Images, Module, Recipe, Record, Result, run, weights_and_biases
+from torchgd.experiments.mnist import Images, MnistRecipe, Module, Record, Result, run, weights_and_biases
 from torchgd.experiments.optimizers import TWINS
-from torchgd.experiments.sweep import WORDS, mean_and_spread, names, run_all, setting_cells, with_rates
+from torchgd.experiments.sweep import TEXT_COLUMNS, mean_and_spread, run_all, run_names, setting_cells, with_rates
 from torchgd.report.terminal import Section, note
 from torchgd.training.rates import PER_DECADE
 
@@ -25,31 +25,32 @@ GOAL_SLACK = 0.02  # the goal is this share above the least objective of any opt
 SEEDS = 3  # in a row, when only one is given
 
 
-def compare(recipes: Sequence[Recipe], data: Images, logdir: Path) -> list[list[Result]]:
+def compare(recipes: Sequence[MnistRecipe], data: Images, logdir: Path) -> list[list[Result]]:
     """The results of each recipe's contenders.
 
     The last one's record gains "to_objective", unless an earlier recipe differs only in its epochs, rate or seed.
     """
     rated = with_rates(recipes, data)
-    contests = [_contest(recipe, name, data, logdir) for recipe, name in zip(rated, names(recipes), strict=True)]
+    contests = [_contest(recipe, name, data, logdir) for recipe, name in zip(rated, run_names(recipes), strict=True)]
 
     seeds = list(dict.fromkeys(recipe.seed for recipe in recipes))
     if len(seeds) == 1:
         seeds = [seeds[0] + i for i in range(SEEDS)]
-    rivals: dict[Recipe, Record] = {}
+    record_by_recipe: dict[MnistRecipe, Record] = {}
     for *_, ours in contests:
-        rivals.setdefault(replace(ours.recipe, epochs=GOAL_EPOCHS, lr=None, seed=seeds[0]), ours.record)
+        record_by_recipe.setdefault(replace(ours.recipe, epochs=GOAL_EPOCHS, lr=None, seed=seeds[0]), ours.record)
     note("Finding each optimizer's best rate, and the epochs that it needs to reach a common objective")
-    found = _to_common_objective(with_rates(list(rivals), data), seeds, data)
-    for record, needs in zip(rivals.values(), found, strict=True):
-        record["to_objective"] = needs
+    found = _to_common_objective(with_rates(list(record_by_recipe), data), seeds, data)
+    for record, to_objective in zip(record_by_recipe.values(), found, strict=True):
+        record["to_objective"] = to_objective
     return contests
 
 
-def _contest(recipe: Recipe, name: str, data: Images, logdir: Path) -> list[Result]:
+def _contest(recipe: MnistRecipe, name: str, data: Images, logdir: Path) -> list[Result]:
     """Run every contender, and add to each one's record how it stands against the reference."""
     results = []
-    for library, engine in CONTENDERS if recipe.optimizer in TWINS else WITHOUT_TWIN:
+    contenders = CONTENDERS if recipe.optimizer in TWINS else WITHOUT_TWIN
+    for library, engine in contenders:
         twin = library == "torch.optim"
         # An untimed start, so that no contender is charged for loading or compiling code. A few batches do for
         # autograd, but the compiled code depends on the number of rows.
@@ -58,7 +59,8 @@ def _contest(recipe: Recipe, name: str, data: Images, logdir: Path) -> list[Resu
         _, start = replace(recipe, lr=0.0, epochs=1).fit(rows, twin=twin, engine=engine)
 
         results.append(run(recipe, f"{name} {library:<11} {start.engine:<8}", data, logdir, twin=twin, engine=engine))
-        reference, own = results[0], results[-1]
+        reference = results[0]
+        own = results[-1]
         own.record.update(library=library, engine=start.engine, max_weight_difference=None, speedup=None)
         if isinstance(reference.model, Module) and isinstance(own.model, Module):
             gaps = parameters_to_vector(own.model.parameters()) - parameters_to_vector(reference.model.parameters())
@@ -67,18 +69,18 @@ def _contest(recipe: Recipe, name: str, data: Images, logdir: Path) -> list[Resu
     return results
 
 
-class _Tuner:
+class _RateTuner:
     """One optimizer's fits to a model, at any budget of epochs and rate. The rate falls to zero over the budget."""
 
-    def __init__(self, recipe: Recipe, data: Images) -> None:
+    def __init__(self, recipe: MnistRecipe, data: Images) -> None:
         self._recipe = recipe
         self._data = data
-        self._objectives: dict[Recipe, float] = {}
-        self._best_steps: dict[int, int] = {}  # by budget: the k of the best rate 10^(k/PER_DECADE)
-        self._latest_step = round(PER_DECADE * log10(recipe.lr or 1))
+        self._objectives: dict[MnistRecipe, float] = {}
+        self._best_exponents: dict[int, int] = {}  # by budget: the k of the best rate 10^(k/PER_DECADE)
+        self._latest_exponent = round(PER_DECADE * log10(recipe.lr or 1))
 
     @torch.no_grad()
-    def objective(self, recipe: Recipe) -> float:
+    def objective(self, recipe: MnistRecipe) -> float:
         """The mean loss on the training set plus weight_decay/2·‖w‖², at the end of a fit."""
         if recipe not in self._objectives:
             try:
@@ -92,27 +94,28 @@ class _Tuner:
             self._objectives[recipe] = value
         return self._objectives[recipe]
 
-    def tuned(self, epochs: int) -> Recipe:
+    def tuned(self, epochs: int) -> MnistRecipe:
         """The recipe for this budget at its best rate, found by walking downhill from the last budget's."""
 
-        def at(step: int) -> Recipe:
-            return replace(self._recipe, epochs=epochs, lr=float(f"{10 ** (step / PER_DECADE):.2g}"))
+        def at(exponent: int) -> MnistRecipe:
+            return replace(self._recipe, epochs=epochs, lr=float(f"{10 ** (exponent / PER_DECADE):.2g}"))
 
-        if epochs not in self._best_steps:
-            step = self._latest_step
+        if epochs not in self._best_exponents:
+            exponent = self._latest_exponent
             for direction in (-1, 1):
-                while self.objective(at(step + direction)) < self.objective(at(step)):
-                    step += direction
-            self._best_steps[epochs] = self._latest_step = step
-        return at(self._best_steps[epochs])
+                while self.objective(at(exponent + direction)) < self.objective(at(exponent)):
+                    exponent += direction
+            self._best_exponents[epochs] = exponent
+            self._latest_exponent = exponent
+        return at(self._best_exponents[epochs])
 
-    def least(self) -> float:
+    def least_objective(self) -> float:
         return self.objective(self.tuned(GOAL_EPOCHS))
 
-    def shortest(self, goal: float, seeds: Sequence[int]) -> list[Recipe | None]:
+    def shortest(self, goal: float, seeds: Sequence[int]) -> list[MnistRecipe | None]:
         """For each seed, the tuned recipe with the fewest epochs that ends at the goal or below."""
 
-        def first_to_arrive(seed: int) -> Recipe | None:
+        def first_to_arrive(seed: int) -> MnistRecipe | None:
             for epochs in BUDGETS:
                 recipe = replace(self.tuned(epochs), seed=seed)
                 if self.objective(recipe) <= goal:
@@ -122,7 +125,7 @@ class _Tuner:
         return [first_to_arrive(seed) for seed in seeds]
 
 
-def _to_common_objective(recipes: Sequence[Recipe], seeds: Sequence[int], data: Images) -> list[Record]:
+def _to_common_objective(recipes: Sequence[MnistRecipe], seeds: Sequence[int], data: Images) -> list[Record]:
     """What each recipe's optimizer needs to reach a goal that it shares with the others for the same objective.
 
     Args:
@@ -131,10 +134,11 @@ def _to_common_objective(recipes: Sequence[Recipe], seeds: Sequence[int], data: 
     Returns:
         For each recipe the "goal" and the "seeds", and for each seed the "epochs", "lr" and "seconds", or None.
     """
-    tuners = [_Tuner(recipe, data) for recipe in recipes]
+    tuners = [_RateTuner(recipe, data) for recipe in recipes]
     problems = [(recipe.model, recipe.loss, recipe.hidden, recipe.weight_decay) for recipe in recipes]
     least = dict.fromkeys(problems, inf)
-    for problem, objective in zip(problems, run_all([tuner.least for tuner in tuners], recipes, data), strict=True):
+    objectives = run_all([tuner.least_objective for tuner in tuners], recipes, data)
+    for problem, objective in zip(problems, objectives, strict=True):
         least[problem] = min(least[problem], objective)
     goals = [(1 + GOAL_SLACK) * least[problem] for problem in problems]
     jobs = [partial(tuner.shortest, goal, seeds) for tuner, goal in zip(tuners, goals, strict=True)]
@@ -142,12 +146,18 @@ def _to_common_objective(recipes: Sequence[Recipe], seeds: Sequence[int], data: 
         {
             "goal": goal,
             "seeds": list(seeds),
-            "epochs": [fit and fit.epochs for fit in fits],
-            "lr": [fit and fit.lr for fit in fits],
-            "seconds": [fit and fit.fit(data)[1].seconds[-1] for fit in fits],  # timed afresh, one at a time
+            "epochs": [recipe.epochs if recipe else None for recipe in shortest],
+            "lr": [recipe.lr if recipe else None for recipe in shortest],
+            "seconds": [_seconds(recipe, data) if recipe else None for recipe in shortest],
         }
-        for goal, fits in zip(goals, run_all(jobs, recipes, data), strict=True)
+        for goal, shortest in zip(goals, run_all(jobs, recipes, data), strict=True)
     ]
+
+
+def _seconds(recipe: MnistRecipe, data: Images) -> float:
+    """Timed afresh and alone, since the search ran its fits side by side."""
+    _, history = recipe.fit(data)
+    return history.seconds[-1]
 
 
 def tables(contests: Sequence[Sequence[Result]], varied: Sequence[str]) -> Iterator[Section]:
@@ -159,7 +169,7 @@ def tables(contests: Sequence[Sequence[Result]], varied: Sequence[str]) -> Itera
             for reference, other in pairs
         ]
         engines = " or ".join(sorted({other.record["engine"] for _, other in pairs}))
-        return Section(title.format(engines), rows, WORDS)
+        return Section(title.format(engines), rows, TEXT_COLUMNS)
 
     with_twin = [contest for contest in contests if len(contest) == len(CONTENDERS)]
     yield beside_reference(
@@ -180,10 +190,10 @@ def tables(contests: Sequence[Sequence[Result]], varied: Sequence[str]) -> Itera
 
     shown = [name for name in varied if name not in ("epochs", "lr", "seed")]
     found = {ours.recipe: ours.record["to_objective"] for *_, ours in contests if "to_objective" in ours.record}
-    rows = [setting_cells(recipe, shown) | _objective_cells(needs) for recipe, needs in found.items()]
+    rows = [setting_cells(recipe, shown) | _objective_cells(to_objective) for recipe, to_objective in found.items()]
     seeds = len(found[contests[0][-1].recipe]["seeds"])
     goal = f"within {GOAL_SLACK:.0%} of the best in {GOAL_EPOCHS} epochs"
-    yield Section(f"To a common objective, {goal}, over {seeds} seeds", rows, WORDS)
+    yield Section(f"To a common objective, {goal}, over {seeds} seeds", rows, TEXT_COLUMNS)
 
 
 def _pair_cells(reference: Record, other: Record, headings: tuple[str, str]) -> dict[str, str]:
@@ -200,13 +210,13 @@ def _pair_cells(reference: Record, other: Record, headings: tuple[str, str]) -> 
     }
 
 
-def _objective_cells(needs: Record) -> dict[str, str]:
-    cells = {"objective": f"{needs['goal']:.4f}"}
-    if missed := needs["epochs"].count(None):
-        some = "" if missed == len(needs["seeds"]) else f" ({missed} of {len(needs['seeds'])} seeds)"
+def _objective_cells(to_objective: Record) -> dict[str, str]:
+    cells = {"objective": f"{to_objective['goal']:.4f}"}
+    if missed := to_objective["epochs"].count(None):
+        some = "" if missed == len(to_objective["seeds"]) else f" ({missed} of {len(to_objective['seeds'])} seeds)"
         return cells | {"best rate": "", "epochs": f"over {BUDGETS[-1]}{some}"}
     return cells | {
-        "best rate": f"{needs['lr'][0]:g}",
-        "epochs": mean_and_spread(needs["epochs"], ".1f"),
-        "seconds": mean_and_spread(needs["seconds"], ".3f"),
+        "best rate": f"{to_objective['lr'][0]:g}",
+        "epochs": mean_and_spread(to_objective["epochs"], ".1f"),
+        "seconds": mean_and_spread(to_objective["seconds"], ".3f"),
     }

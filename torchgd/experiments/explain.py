@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch.optim import Optimizer
 
 from torchgd import DivergenceError, History, estimators, fit, plot
-from torchgd.experiments.problem import START, Problem
+from torchgd.experiments.problem import START, LeastSquaresProblem
 from torchgd.nn import Adaline
 from torchgd.optim import SGD, SGDM, Adagrad, Adam
 from torchgd.plot.files import PictureFolder, data_url
@@ -27,7 +27,7 @@ CURVE_EPOCHS = 60
 SLICE_EPOCHS = 12
 ADAGRAD_LR = 0.5  # the length of its first step, whatever the curvature
 ADAM_LR = 0.1  # likewise; lower, since its later steps do not shrink as Adagrad's do
-SHARES = 0.01, 0.1, 0.5, 1.1  # of the rate 2/L at which descent begins to diverge
+RATE_SHARES = 0.01, 0.1, 0.5, 1.1  # of the rate 2/L at which descent begins to diverge
 SVM_C = 10
 KERNELS = ("linear", "rbf", "poly", "sigmoid")
 PAGE_HEAD = """<!doctype html>
@@ -62,7 +62,7 @@ class Lesson:
 
     def __init__(
         self,
-        problem: Problem,
+        problem: LeastSquaresProblem,
         lr: float | None = None,
         momentum: float = 0.9,
         batch_size: int | None = None,
@@ -90,7 +90,8 @@ class Lesson:
         lengths = np.sort(np.square(problem.design).sum(1))[::-1]
         self._highest_stable_lr = 2 / min(problem.curvatures.values[-1], lengths[: self._batch_size].sum())
         self._batch_lr = lr or problem.lr or _rounded(0.2 / problem.curvatures.values[-1])
-        self._lr = self._sgdm_lr = self._batch_lr
+        self._lr = self._batch_lr
+        self._sgdm_lr = self._batch_lr
         if self._stochastic and not lr:
             # The noise shows at a high rate. Momentum multiplies a rate's effect by 1/(1 − momentum).
             self._lr = _rounded(self._highest_stable_lr / 2)
@@ -102,7 +103,8 @@ class Lesson:
 
     def introduction(self) -> str:
         rows, width = self._problem.X.shape
-        features = " and ".join(self._problem.features) or ("x" if width == 1 else "x₁ and x₂")
+        unnamed = "x" if width == 1 else "x₁ and x₂"
+        features = " and ".join(self._problem.features) or unnamed
         return (
             f"The model gives each of {rows:,} rows a score z = w·x + b from {features}, and tries to make it match "
             f"{self._problem.target}. Its loss is half the sum of the squared errors, J = ½ Σ (z − y)². Gradient "
@@ -174,7 +176,8 @@ class Lesson:
         width = self._best.in_features
         first_weight = START if point_of(self._best)[1] > 0.5 else -START
         model = self._problem.model(np.r_[1, first_weight, np.zeros(width - 1)])
-        model.weight.register_hook(lambda gradient: gradient * gradient.new_tensor([1, 0][:width]))  # only it moves
+        only_the_first = model.weight.new_tensor([1, 0][:width])
+        model.weight.register_hook(lambda gradient: gradient * only_the_first)
         trace = plot.Trace()
         self._fit(model, SGD([model.weight], self._batch_lr), SLICE_EPOCHS, len(self._problem.y), trace)
         yield Picture(
@@ -203,7 +206,7 @@ class Lesson:
         )
 
     def _rates(self) -> Iterator[Picture]:
-        rates = {_rounded(share * self._highest_stable_lr) for share in SHARES}
+        rates = {_rounded(share * self._highest_stable_lr) for share in RATE_SHARES}
         if self._given_lr:
             rates.add(self._given_lr)
         histories = {}

@@ -67,7 +67,8 @@ def open_data(
     Args:
         in_turns: have the ranks read one after another, so that only one on each machine downloads.
     """
-    for turn in range(ranks.size) if in_turns else [ranks.rank]:
+    turns = range(ranks.size) if in_turns else [ranks.rank]
+    for turn in turns:
         with ranks.together():
             if turn == ranks.rank:
                 data = Images(**vars(read().as_tensors(device, (turn, ranks.size))), ranks=ranks)
@@ -84,7 +85,7 @@ def open_data(
 
 
 @dataclass(frozen=True)
-class Recipe:
+class MnistRecipe:
     """How to train one model. A setting that does not apply to it is None.
 
     A linear model starts from zero weights, and the MLP from random ones that the seed decides. The rate falls
@@ -116,7 +117,8 @@ class Recipe:
 
     def new_model(self, data: Images) -> Module:
         X = data.train[0]
-        pixels, classes = X.shape[1], len(data.classes)
+        pixels = X.shape[1]
+        classes = len(data.classes)
         if self.hidden:
             return _seeded_mlp(pixels, self.hidden, classes, self.seed).to(X.device, X.dtype)
         options = {"loss": self.loss.replace("-", "_")} if self.loss else {}
@@ -188,7 +190,7 @@ class Result(NamedTuple):
     """One run. If it diverged there is no model, and the record says why under "diverged"."""
 
     name: str
-    recipe: Recipe
+    recipe: MnistRecipe
     model: "Trained | None"
     record: Record
 
@@ -197,8 +199,10 @@ def accuracy(model: Trained, X: torch.Tensor, y: torch.Tensor) -> float:
     return model.accuracy(X, y) if isinstance(model, Module) else float(model.score(X, y.cpu()))
 
 
-def run(recipe: Recipe, label: str, data: Images, logdir: Path, bars: Bars | None = None, **options: Any) -> Result:
-    """Fit and score one model, with a progress bar and a TensorBoard run. `options` go to `Recipe.fit`."""
+def run(
+    recipe: MnistRecipe, label: str, data: Images, logdir: Path, bars: Bars | None = None, **options: Any
+) -> Result:
+    """Fit and score one model, with a progress bar and a TensorBoard run. `options` go to `MnistRecipe.fit`."""
     X, y = data.train
     hparams = {
         "loss": recipe.loss or "",
@@ -234,5 +238,5 @@ def run(recipe: Recipe, label: str, data: Images, logdir: Path, bars: Bars | Non
         else:
             record["train_loss"] /= model.C * len(y)  # the history holds the objective, C·Σ loss + ½‖w‖²
             record.update(epochs=history.epochs, duality_gap=model.duality_gap_, support_vectors=len(model.support_))
-    record["run_dir"] = board.folder and str(board.folder)
+    record["run_dir"] = str(board.folder) if board.folder else None
     return Result(" ".join(label.split()), recipe, model, record)

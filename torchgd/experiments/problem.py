@@ -36,7 +36,7 @@ class Curvatures(NamedTuple):
 
 
 @dataclass
-class Problem:
+class LeastSquaresProblem:
     """Rows in float64, and what to call them.
 
     Attributes:
@@ -58,7 +58,7 @@ class Problem:
     def start(self) -> NDArray[np.float64]:
         return np.full(1 + self.X.shape[1], START)
 
-    def model(self, point: Any = None) -> Adaline:
+    def model(self, point: NDArray[np.float64] | None = None) -> Adaline:
         """A new model at the point (b, w₁, w₂, …), or at the start."""
         if point is None:
             point = self.start
@@ -78,7 +78,7 @@ class Problem:
         return Curvatures(values[curved], vectors[:, curved])
 
 
-def worked_example(example: str) -> Problem:
+def worked_example(example: str) -> LeastSquaresProblem:
     """Both are from sadr0b0t's article on gradient descent and ADALINE (Habr, 2019)."""
     columns, y = {
         "one-feature": ([[1, 2, 6, 8, 10]], [-1, -1, 1, 1, 1]),
@@ -88,7 +88,7 @@ def worked_example(example: str) -> Problem:
         ),
     }[example]
     box = [(-10.0, 10.0)] + [(-1.0, 1.0)] * len(columns)
-    return Problem(str(example), np.column_stack(columns).astype(float), np.array(y, float), box, lr=0.001)
+    return LeastSquaresProblem(str(example), np.column_stack(columns).astype(float), np.array(y, float), box, lr=0.001)
 
 
 def read_problem(
@@ -99,7 +99,7 @@ def read_problem(
     wanted: Sequence[str] | None = None,
     positive: str | None = None,
     most_drawn: int | None = None,
-) -> Problem:
+) -> LeastSquaresProblem:
     """The user's file, with numbers standardised so that one start and one box suit any data.
 
     Args:
@@ -140,7 +140,7 @@ def read_problem(
     note(f"{file}: {len(rows):,} of {len(table):,} rows are used, to predict {target!r} as {task}")
     note("Numbers are standardised to a mean of 0 and a deviation of 1, and weights and losses are in those units")
     box = [(-2.0, 2.0)] * (1 + width)
-    return Problem(file.resolve().name, X, y, box, features, target, classes or ())
+    return LeastSquaresProblem(file.resolve().name, X, y, box, features, target, classes or ())
 
 
 def _keep_features(examples: Examples, wanted: Sequence[str] | None) -> None:
@@ -176,13 +176,13 @@ def _rows_to_draw(examples: Examples, most: int) -> Rows:
     return rows
 
 
-def _standardised(values: NDArray[Any]) -> NDArray[np.float64]:
+def _standardised(values: np.ndarray) -> NDArray[np.float64]:
     centred = values - values.mean()
     centred /= np.abs(centred).max() or 1  # so that squares neither overflow nor vanish
     return centred / (centred.std() or 1)
 
 
-def _signs(y: NDArray[Any], classes: list[str], positive: str | None) -> tuple[NDArray[np.float64], list[str]]:
+def _signs(y: np.ndarray, classes: list[str], positive: str | None) -> tuple[NDArray[np.float64], list[str]]:
     """±1 for each row, and the names of −1 and +1."""
     name = classes[-1] if positive is None else Names(classes).find(positive)
     if name is None:
@@ -190,4 +190,5 @@ def _signs(y: NDArray[Any], classes: list[str], positive: str | None) -> tuple[N
     others = [other for other in classes if other != name]
     if len(others) > 1:
         note(f"{name!r} is told from the other {len(others):,} classes. --positive chooses the class")
-    return np.where(y == classes.index(name), 1.0, -1.0), [others[0] if len(others) == 1 else "the rest", name]
+    negative = others[0] if len(others) == 1 else "the rest"
+    return np.where(y == classes.index(name), 1.0, -1.0), [negative, name]

@@ -14,11 +14,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor
 from torch.optim import Optimizer
 
 from torchgd import DivergenceError, LossSurface, Run, fit, grid_search, optim, suggest_lr
 from torchgd.estimators import LinearRegressor
-from torchgd.experiments.problem import START, Problem
+from torchgd.experiments.problem import START, LeastSquaresProblem
 from torchgd.history import CustomRule
 from torchgd.optim.grid import GridTooLarge
 from torchgd.plot.style import BLUE, VERMILION, finish, literal, new_figure
@@ -31,14 +32,14 @@ GRADIENT = "gradient descent (SGD)"
 COORDINATE = "coordinate descent"
 MOST_ITERATIONS = 10**7
 DIRECTIONS = 4  # of a stochastic estimate
-GRID_PACE = 5e7  # rows scored in a second, to refuse a grid that would take too long
+GRID_ROWS_PER_SECOND = 5e7  # to refuse a grid that would take too long
 BARS = {  # by whether the method arrived
     True: {"color": BLUE, "label": "reached the finish line"},
     False: {"color": "white", "edgecolor": VERMILION, "hatch": "///", "label": "stopped short of it"},
 }
 
 
-class Finish(NamedTuple):
+class Outcome(NamedTuple):
     """Where a method stopped, as (b, w₁, w₂, …), and what that took."""
 
     point: NDArray[np.float64]
@@ -58,7 +59,7 @@ class Race:
         seconds: how long an iterative method may go on.
     """
 
-    def __init__(self, problem: Problem, tol: float, seconds: float, seed: int) -> None:
+    def __init__(self, problem: LeastSquaresProblem, tol: float, seconds: float, seed: int) -> None:
         self._problem = problem
         self._seconds = seconds
         self._seed = seed
@@ -68,7 +69,7 @@ class Race:
         self.least = self._loss(self._optimum)
         self.goal = self.least + tol * len(problem.y)
 
-    def _loss(self, point: Any) -> float:
+    def _loss(self, point: NDArray[np.float64] | Tensor) -> float:
         return float(self._surface(point[None]))
 
     def results(self) -> Iterator[Record]:
@@ -76,7 +77,7 @@ class Race:
         methods = {
             "normal equations": partial(self._solve, "normal"),
             "Newton's method": partial(self._solve, "newton"),
-            COORDINATE: partial(self._rehearsed, self._sweep),
+            COORDINATE: partial(self._timed_to_goal, self._sweep),
             **{name: partial(self._descent, *settings) for name, settings in self._optimizers().items()},
             "grid search": partial(self._grid, points=200, zooms=0),
             "grid search, zooming": partial(self._grid, points=40, zooms=4),
@@ -150,7 +151,7 @@ class Race:
             "random search": (partial(optim.RandomSearch, seed=seed), 1.0),
         }
 
-    def _rehearsed(self, method: Callable[[int, list[CustomRule]], Finish]) -> Finish:
+    def _timed_to_goal(self, method: Callable[[int, list[CustomRule]], Outcome]) -> Outcome:
         """Count the iterations to the finish line first. Watching for it, and compiling, are then not timed."""
         method(1, [])
 
@@ -159,15 +160,15 @@ class Race:
             loss = self._loss(point_of(run.model)) if run.optimizer else run.history.loss[-1]
             return loss <= self.goal or run.history.seconds[-1] > self._seconds
 
-        rehearsal = method(MOST_ITERATIONS, [CustomRule(done)])
-        return method(rehearsal.iterations, [])
+        watched = method(MOST_ITERATIONS, [CustomRule(done)])
+        return method(watched.iterations, [])
 
-    def _solve(self, solver: str) -> Finish:
+    def _solve(self, solver: str) -> Outcome:
         started = perf_counter()
         solved = LinearRegressor(solver=solver).fit(self._problem.X, self._problem.y)
-        return Finish(np.r_[solved.intercept_, solved.coef_], solved.n_iter_, perf_counter() - started)
+        return Outcome(np.r_[solved.intercept_, solved.coef_], solved.n_iter_, perf_counter() - started)
 
-    def _sweep(self, sweeps: int, rules: list[CustomRule]) -> Finish:
+    def _sweep(self, sweeps: int, rules: list[CustomRule]) -> Outcome:
         """The estimator starts from zero and eliminates its bias. Fitting the start's errors undoes both advantages."""
         design = self._problem.design
         start = self._problem.start
@@ -175,9 +176,9 @@ class Race:
         solver = LinearRegressor(solver="coordinate", fit_intercept=False, tol=1e-12, max_iter=sweeps, callbacks=rules)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             solver.fit(design, self._problem.y - design @ start)
-        return Finish(start + solver.coef_, solver.n_iter_, perf_counter() - started, solver.n_iter_)
+        return Outcome(start + solver.coef_, solver.n_iter_, perf_counter() - started, solver.n_iter_)
 
-    def _descent(self, kind: Callable[..., Optimizer], lr: float | None) -> Finish:
+    def _descent(self, kind: Callable[..., Optimizer], lr: float | None) -> Outcome:
         X, y = self._problem.X, self._problem.y
         model = self._problem.model()
         lr = float(lr or suggest_lr(model, kind(model.parameters()), X, y, None, reduction="sum"))
@@ -188,35 +189,36 @@ class Race:
             if seconds > 2 * self._seconds:
                 raise OutOfTime(f"One round of the axes would take about {seconds:.2g} s. See --seconds.")
 
-        def descend(epochs: int, rules: list[CustomRule]) -> Finish:
+        def descend(epochs: int, rules: list[CustomRule]) -> Outcome:
             started = perf_counter()
             model = self._problem.model()
             optimizer = kind(model.parameters(), lr=lr)
             epochs = fit(model, optimizer, X, y, epochs, None, reduction="sum", stop=rules).epochs
             evaluations = getattr(optimizer, "evaluations", epochs)
-            return Finish(point_of(model).numpy(), evaluations, perf_counter() - started, epochs)
+            return Outcome(point_of(model).numpy(), evaluations, perf_counter() - started, epochs)
 
-        return self._rehearsed(descend)
+        return self._timed_to_goal(descend)
 
-    def _grid(self, points: int, zooms: int) -> Finish:
-        affordable = max(1, int(self._seconds * GRID_PACE / len(self._problem.y)))
+    def _grid(self, points: int, zooms: int) -> Outcome:
+        affordable = max(1, int(self._seconds * GRID_ROWS_PER_SECOND / len(self._problem.y)))
         started = perf_counter()
         found = grid_search(self._surface, self._problem.box, points, zooms, max_evaluations=affordable)
-        return Finish(found.point.numpy(), found.evaluations, perf_counter() - started)
+        return Outcome(found.point.numpy(), found.evaluations, perf_counter() - started)
 
 
 def verdict(records: Sequence[Record]) -> str:
     """Whether exact coordinate descent beat gradient descent."""
     by_name = {record["method"]: record for record in records}
-    ours, theirs = by_name[COORDINATE], by_name[GRADIENT]
-    if "left_out" in theirs:
+    coordinate = by_name[COORDINATE]
+    gradient = by_name[GRADIENT]
+    if "left_out" in gradient:
         return "Exact coordinate descent beats gradient descent here, which diverged."
-    if ours["arrived"] and theirs["arrived"]:
-        lead = theirs["evaluations"] - ours["evaluations"]
-        facts = f"{ours['evaluations']:,} against {theirs['evaluations']:,} evaluations"
+    if coordinate["arrived"] and gradient["arrived"]:
+        lead = gradient["evaluations"] - coordinate["evaluations"]
+        facts = f"{coordinate['evaluations']:,} against {gradient['evaluations']:,} evaluations"
     else:
-        lead = theirs["loss"] - ours["loss"]
-        facts = f"a loss of {ours['loss']:.10g} against {theirs['loss']:.10g} in the time allowed"
+        lead = gradient["loss"] - coordinate["loss"]
+        facts = f"a loss of {coordinate['loss']:.10g} against {gradient['loss']:.10g} in the time allowed"
     if lead == 0:
         outcome = "ties with"
     elif lead > 0:

@@ -12,7 +12,7 @@ import torch
 
 import torchgd
 from torchgd.backends.cuda.streams import on_own_stream
-from torchgd.experiments.mnist import LINEAR_MODULES, MODELS, Images, Recipe, Result, accuracy, run, setting_text
+from torchgd.experiments.mnist import LINEAR_MODULES, MODELS, Images, MnistRecipe, Result, accuracy, run, setting_text
 from torchgd.experiments.optimizers import WITH_MOMENTUM
 from torchgd.report.progress import Bars
 from torchgd.report.terminal import Section, note
@@ -22,7 +22,7 @@ from torchgd.training.sweeps import side_by_side
 
 SETTINGS = ("loss", "hidden", "C", "epochs", "batch_size", "lr", "momentum", "weight_decay", "seed")
 HEADINGS = {"batch_size": "batch", "weight_decay": "decay", "lr": "rate"}  # in tables, for those with a shorter name
-WORDS = ("model", "optimizer", "loss")  # the columns that hold no numbers
+TEXT_COLUMNS = ("model", "optimizer", "loss")  # the columns that hold no numbers
 HELD_OUT = 1 / 6  # of the training rows: for MNIST the customary 10,000
 MOST_RUNS = 10_000
 ROWS_PER_THREAD = 32  # a step gains from another thread only if each gets about this many rows of the batch
@@ -41,7 +41,7 @@ def _applies(setting: str, model: str, optimizer: str) -> bool:
     return setting != "C"
 
 
-def grid(values: Mapping[str, Sequence[Any]]) -> list[Recipe]:
+def grid(values: Mapping[str, Sequence[Any]]) -> list[MnistRecipe]:
     """Every combination, once. A setting multiplies only the runs that it applies to.
 
     Args:
@@ -49,7 +49,7 @@ def grid(values: Mapping[str, Sequence[Any]]) -> list[Recipe]:
     """
     recipes = []
     for model, optimizer in itertools.product(values["model"], values["optimizer"]):
-        plain = Recipe(model, optimizer=optimizer) if model in MODELS else Recipe(model)
+        plain = MnistRecipe(model, optimizer=optimizer) if model in MODELS else MnistRecipe(model)
         axes = {name: values[name] for name in SETTINGS if _applies(name, model, optimizer)}
         combinations = itertools.islice(itertools.product(*axes.values()), MOST_RUNS + 1)
         recipes += [replace(plain, **dict(zip(axes, chosen, strict=True))) for chosen in combinations]
@@ -59,12 +59,12 @@ def grid(values: Mapping[str, Sequence[Any]]) -> list[Recipe]:
     return recipes
 
 
-def varied(recipes: Sequence[Recipe]) -> list[str]:
+def varied(recipes: Sequence[MnistRecipe]) -> list[str]:
     """The settings that were given several values."""
     return [name for name in SETTINGS if len({getattr(recipe, name) for recipe in recipes} - {None}) > 1]
 
 
-def names(recipes: Sequence[Recipe]) -> list[str]:
+def run_names(recipes: Sequence[MnistRecipe]) -> list[str]:
     """Each run's model and optimizer, and the settings in which the runs differ, aligned in columns."""
     settings = varied(recipes)
     rows = []
@@ -78,7 +78,7 @@ def names(recipes: Sequence[Recipe]) -> list[str]:
     return [" ".join(map(str.ljust, row, widths)) for row in rows]
 
 
-def gradient_reports(recipes: Iterable[Recipe], data: Images) -> dict[str, torchgd.GradientReport]:
+def gradient_reports(recipes: Iterable[MnistRecipe], data: Images) -> dict[str, torchgd.GradientReport]:
     """The gradient check of each model that an optimizer trains, once for each loss or shape, by name."""
     reports = {}
     for recipe in recipes:
@@ -92,7 +92,7 @@ def gradient_reports(recipes: Iterable[Recipe], data: Images) -> dict[str, torch
     return reports
 
 
-def saving_on_cuda(recipes: Sequence[Recipe], shape: Sequence[int], classes: int = 10) -> float:
+def saving_on_cuda(recipes: Sequence[MnistRecipe], shape: Sequence[int], classes: int = 10) -> float:
     """The seconds that CUDA is expected to save on images of this shape, beside runs that share the CPU's threads.
 
     Only the kernel SVM, and linear models in batches of several rows, are known to gain.
@@ -108,19 +108,20 @@ def saving_on_cuda(recipes: Sequence[Recipe], shape: Sequence[int], classes: int
     return saving
 
 
-def run_all(jobs: Sequence[Callable[[], T]], recipes: Sequence[Recipe], data: Images) -> list[T]:
+def run_all(jobs: Sequence[Callable[[], T]], recipes: Sequence[MnistRecipe], data: Images) -> list[T]:
     """Each recipe's job. Descents go side by side, a thread each, unless one at a time keeps more threads busy."""
     descents = [place for place, recipe in enumerate(recipes) if recipe.has_optimizer]
     useful_threads = max((recipe.batch_size or 0 for recipe in recipes), default=0) // ROWS_PER_THREAD
     results: dict[int, T] = {}
-    if data.ranks.size == 1 and len(descents) >= max(2, min(thread_count(), useful_threads)):
+    threads_for_one = min(thread_count(), useful_threads)
+    if data.ranks.size == 1 and len(descents) >= max(2, threads_for_one):
         device = data.train[0].device
         together = side_by_side([on_own_stream(jobs[place], device) for place in descents])
         results = dict(zip(descents, together, strict=True))
     return [results[place] if place in results else job() for place, job in enumerate(jobs)]
 
 
-def with_rates(recipes: Sequence[Recipe], data: Images) -> list[Recipe]:
+def with_rates(recipes: Sequence[MnistRecipe], data: Images) -> list[MnistRecipe]:
     """The recipes, with a rate for each optimizer. Those that differ only in their seed share one search."""
     keys = [replace(recipe, seed=0) for recipe in recipes]
     searches = [key for key in dict.fromkeys(keys) if key.has_optimizer and key.lr is None]
@@ -130,7 +131,7 @@ def with_rates(recipes: Sequence[Recipe], data: Images) -> list[Recipe]:
 
 
 def sweep(
-    recipes: Sequence[Recipe], data: Images, logdir: Path, checkpoints: Path | None, resume: bool
+    recipes: Sequence[MnistRecipe], data: Images, logdir: Path, checkpoints: Path | None, resume: bool
 ) -> list[Result]:
     """Check the models' gradients, and train every recipe."""
     for name, report in gradient_reports(recipes, data).items():
@@ -138,13 +139,13 @@ def sweep(
             raise RuntimeError(f"the gradient check of {name} failed.\n{report}")
         note(f"{name}: the gradient check passed")
 
-    def job(recipe: Recipe, label: str) -> Result:
+    def job(recipe: MnistRecipe, label: str) -> Result:
         if checkpoints is None:
             return run(recipe, label, data, logdir, bars)
         stem = "-".join(label.split()).replace(":", ".")  # Windows allows no colon
         return run(recipe, label, data, logdir, bars, checkpoint=checkpoints / f"{stem}.safetensors", resume=resume)
 
-    labels = names(recipes)
+    labels = run_names(recipes)
     recipes = with_rates(recipes, data)
     with Bars(disable=data.ranks.rank > 0) as bars:
         return run_all([partial(job, *pair) for pair in zip(recipes, labels, strict=True)], recipes, data)
@@ -152,7 +153,7 @@ def sweep(
 
 def _by_settings(results: Iterable[Result]) -> list[list[Result]]:
     """The results in groups that differ only in their seed."""
-    groups: dict[Recipe, list[Result]] = {}
+    groups: dict[MnistRecipe, list[Result]] = {}
     for result in results:
         groups.setdefault(replace(result.recipe, seed=0), []).append(result)
     return list(groups.values())
@@ -169,12 +170,15 @@ def best(results: Sequence[Result], data: Images) -> Result | None:
     plays no part.
     """
     groups = [group for group in _by_settings(results) if all(result.model is not None for result in group)]
-    if len(groups) < 2:
-        return groups[0][0] if groups else None
+    if not groups:
+        return None
+    if len(groups) == 1:
+        return groups[0][0]
     X, y = data.train
     order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
     count = max(1, round(HELD_OUT * len(y)))
-    held, kept = order[:count].sort().values, order[count:].sort().values
+    held = order[:count].sort().values
+    kept = order[count:].sort().values
     rest = replace(data, train=(X[kept], y[kept]))
     rest.prepared  # noqa: B018 - once, before the threads
 
@@ -186,9 +190,9 @@ def best(results: Sequence[Result], data: Images) -> Result | None:
         else:
             result.record["held_out_accuracy"] = data.mean_over_ranks(accuracy(model, X[held], y[held]), count)
 
-    rivals = list(itertools.chain(*groups))
+    candidates = list(itertools.chain(*groups))
     note(f"Choosing the model to save, on {count * data.ranks.size:,} rows held out of the training set")
-    run_all([partial(score, result) for result in rivals], [result.recipe for result in rivals], data)
+    run_all([partial(score, result) for result in candidates], [result.recipe for result in candidates], data)
     return max(groups, key=lambda group: _mean(group, "held_out_accuracy"))[0]
 
 
@@ -198,11 +202,14 @@ def mean_and_spread(values: Sequence[float], style: str) -> str:
     >>> mean_and_spread([0.91, 0.93], ".1%"), mean_and_spread([2], ".1f")
     ('92.0% ± 1.4', '2.0')
     """
-    spread = f" ± {stdev(values):{style}}".removesuffix("%") if len(values) > 1 else ""
-    return f"{fmean(values):{style}}{spread}"
+    mean = format(fmean(values), style)
+    if len(values) == 1:
+        return mean
+    spread = format(stdev(values), style).removesuffix("%")
+    return f"{mean} ± {spread}"
 
 
-def setting_cells(recipe: Recipe, shown: Iterable[str]) -> dict[str, str]:
+def setting_cells(recipe: MnistRecipe, shown: Iterable[str]) -> dict[str, str]:
     """The cells that begin a run's row in a table."""
     cells = {}
     for name in ("model", "optimizer", *shown):
@@ -239,4 +246,4 @@ def table(results: Sequence[Result], varied: Sequence[str]) -> Section:
         title += "".join(f", {name.replace('_', ' ')}: {descent[name]}" for name in fixed)
     if "seed" in varied:
         title += f"; mean ± standard deviation over {len(groups[0])} seeds"
-    return Section(title, rows, WORDS)
+    return Section(title, rows, TEXT_COLUMNS)

@@ -37,7 +37,8 @@ class ForwardPass(NamedTuple):
 
 def forward_pass(parameters: Sequence[Tensor], activations: Sequence[Activation], X: Tensor) -> ForwardPass:
     """`parameters` are each layer's weight and then its bias. Every layer but the last has an activation."""
-    inputs, scores = [X], [F.linear(X, parameters[0], parameters[1])]
+    inputs = [X]
+    scores = [F.linear(X, parameters[0], parameters[1])]
     for activation, weight, bias in zip(activations, parameters[2::2], parameters[3::2], strict=True):
         activate, _ = _OPERATIONS[activation.name]
         inputs.append(activate(scores[-1], *activation.parameters))
@@ -65,7 +66,8 @@ def backward_pass(
             gradients[bias_at] = slopes.sum(0)
         if not any(wanted[:weight_at]):
             break
-        activation, z = activations[layer - 1], forward.scores[layer - 1]
+        activation = activations[layer - 1]
+        z = forward.scores[layer - 1]
         _, times_derivative = _OPERATIONS[activation.name]
         slopes = times_derivative(slopes.mm(parameters[weight_at]), z, forward.inputs[layer], *activation.parameters)
     return gradients

@@ -33,7 +33,9 @@ def softmax_loss(outputs: int) -> losses.Loss:
 def class_probabilities(scores: Tensor) -> Tensor:
     """Under `softmax_loss`, as (rows, classes)."""
     scores = _finite(scores)
-    return losses.probabilities(scores if scores.shape[1] > 1 else nn.functional.pad(scores, (1, 0)))
+    if scores.shape[1] == 1:
+        scores = nn.functional.pad(scores, (1, 0))  # the first class's score is 0
+    return losses.probabilities(scores)
 
 
 class ScoringModel(nn.Module):
@@ -100,4 +102,5 @@ class ScoringModel(nn.Module):
         values = evaluate(self.objective.value, scores, self._targets(y, len(scores)))
         if reduction == "none":
             return values.sum(1)
-        return (total(values) / (len(scores) if reduction == "mean" else 1)).to(scores.dtype)
+        divisor = len(scores) if reduction == "mean" else 1
+        return (total(values) / divisor).to(scores.dtype)

@@ -54,14 +54,20 @@ def as_tensor(data: Data, name: str) -> Tensor:
         array = np.asarray(data)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"{name} must hold real numbers, not {array.dtype}.")
-        dtype = np.int64 if array.dtype.kind == "u" and array.itemsize > 1 else array.dtype.newbyteorder("=")
-        array = array.astype(dtype, copy=any(stride < 0 or stride % array.itemsize for stride in array.strides))
-        tensor = torch.from_numpy(array)
+        tensor = _from_numpy(array)
     if tensor.layout in (torch.strided, torch.sparse_csr):
         return tensor
     if tensor.dim() != 2 or tensor.dense_dim():
         raise ValueError(f"A sparse {name} must be a matrix that is sparse in both dimensions.")
     return tensor.to_sparse_coo().coalesce().to_sparse_csr()
+
+
+def _from_numpy(array: np.ndarray) -> Tensor:
+    """It is copied only for what torch lacks: wide unsigned integers, another byte order, and unusual strides."""
+    is_wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1
+    dtype = np.int64 if is_wide_unsigned else array.dtype.newbyteorder("=")
+    has_unusual_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    return torch.from_numpy(array.astype(dtype, copy=has_unusual_strides))
 
 
 def _from_scipy(matrix: Any, name: str) -> Tensor:
@@ -79,7 +85,8 @@ def _from_scipy(matrix: Any, name: str) -> Tensor:
 def as_array(tensor: Tensor) -> Data:
     """The reverse of `as_tensor`: a NumPy array or a SciPy matrix. bfloat16, which NumPy lacks, becomes float32."""
     tensor = tensor.detach().cpu()
-    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.float()
     if not tensor.is_sparse_csr:
         return tensor.numpy(force=True)
     from scipy.sparse import csr_array
@@ -143,6 +150,7 @@ def as_labels(y: Data, rows: int, outputs: int, weight: Tensor, signs_only: bool
 
 
 def _signs(positive: Tensor, dtype: torch.dtype) -> Tensor:
+    """+1 where true, and −1 where false."""
     return positive.to(dtype) * 2 - 1
 
 

@@ -34,17 +34,21 @@ class KernelExpansion(LinearModel):
     """
 
     def __init__(self, X: Features, labels: Indices, kernel: Kernel, device: str) -> None:
-        self._pairs, centres = Pairs(np.bincount(labels)), as_tensor(X, "X")
+        self._pairs = Pairs(np.bincount(labels))
         classes = len(self._pairs.sizes)
         super().__init__(HINGE, len(labels), classes if classes > 2 else 1, device="cpu", dtype=torch.float64)
         self.weight = nn.Parameter(self.weight.new_zeros(classes - 1, len(labels)))
         self.bias = nn.Parameter(self.bias.new_zeros(len(self._pairs)))
-        self.centres, self.kernel, self._labels = centres, kernel, labels
-        self._space, self._by_class = KernelSpace(kernel, X, False, device), np.argsort(labels, kind="stable")
+        self.centres = as_tensor(X, "X")
+        self.kernel = kernel
+        self._labels = labels
+        self._space = KernelSpace(kernel, X, False, device)
+        self._by_class = np.argsort(labels, kind="stable")
 
     def _support(self) -> tuple[Pairs, tuple[KernelSpace, Points, Vector, Vector]]:
         """The pairs over the support vectors alone, and the arguments that their scores take."""
-        beta, bias = self.weight.numpy(force=True), self.bias.numpy(force=True)
+        beta = self.weight.numpy(force=True)
+        bias = self.bias.numpy(force=True)
         rows = self._by_class[beta[:, self._by_class].any(0)]
         pairs = Pairs(np.bincount(self._labels[rows], minlength=len(self._pairs.sizes)))
         return pairs, (self._space, self._space.points[rows], beta[:, rows], bias)
@@ -55,8 +59,10 @@ class KernelExpansion(LinearModel):
 
     def _scores_and_targets(self, X: Features, y: Data) -> tuple[Vector, Vector]:
         """As (pairs, rows). The target is 0 where the row's class is not in the pair."""
-        (pairs, model), rows = self._support(), X.shape[0]
-        labels, targets = self.labels(y, rows).flatten().long().clamp(min=0).numpy(), np.zeros((len(pairs), rows))
+        pairs, model = self._support()
+        rows = X.shape[0]
+        labels = self.labels(y, rows).flatten().long().clamp(min=0).numpy()  # of two classes, −1 becomes 0
+        targets = np.zeros((len(pairs), rows))
         targets[pairs.numbers[:, labels], np.arange(rows)] = pairs.signs[:, labels]
         return pairs.scores(*model, X), targets
 
@@ -64,16 +70,22 @@ class KernelExpansion(LinearModel):
         check_reduction(reduction, ("mean", "sum", "none"))
         scores, targets = self._scores_and_targets(_on_host(X, self.centres), y)
         losses = torch.from_numpy((self.objective.value(scores, targets) * np.abs(targets)).sum(0))
-        return losses if reduction == "none" else getattr(losses, reduction)()
+        if reduction == "none":
+            return losses
+        return losses.mean() if reduction == "mean" else losses.sum()
 
     def gradient(self, X: Data, y: Data, reduction: str = "mean") -> tuple[Tensor, Tensor]:
         check_reduction(reduction)
-        X, space, pairs = _on_host(X, self.centres), self._space, self._pairs
-        slopes = self.objective.slope(*self._scores_and_targets(X, y)) / (X.shape[0] if reduction == "mean" else 1)
-        points, weight = space.prepare(X), np.empty(self.weight.shape)
-        for numbers, rows in zip(pairs.numbers.T, pairs.rows_of, strict=True):
-            centres, short = self._by_class[rows], np.flatnonzero(slopes[numbers].any(0))
-            weight[:, centres] = space.sums(slopes[numbers][:, short], points[short], space.points[centres])[0]
+        X = _on_host(X, self.centres)
+        divisor = X.shape[0] if reduction == "mean" else 1
+        slopes = self.objective.slope(*self._scores_and_targets(X, y)) / divisor
+        space = self._space
+        points = space.prepare(X)
+        weight = np.empty(self.weight.shape)
+        for numbers, rows in zip(self._pairs.numbers.T, self._pairs.rows_of, strict=True):  # a class at a time
+            centres = self._by_class[rows]
+            in_margin = np.flatnonzero(slopes[numbers].any(0))
+            weight[:, centres] = space.sums(slopes[numbers][:, in_margin], points[in_margin], space.points[centres])[0]
         return torch.from_numpy(weight), torch.from_numpy(slopes.sum(1))
 
 
@@ -127,9 +139,8 @@ class KernelSVM(LinearModel):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        centres = (
-            as_tensor(centres, "centres").detach().to_dense().to(device, dtype or torch.get_default_dtype(), copy=True)
-        )
+        centres = as_tensor(centres, "centres").detach().to_dense()
+        centres = centres.to(device, dtype or torch.get_default_dtype(), copy=True)
         if centres.dim() != 2 or not centres.numel() or not centres.isfinite().all():
             raise ValueError(
                 f"centres must be a matrix of finite numbers, and not empty; its shape is {tuple(centres.shape)}."
@@ -143,7 +154,8 @@ class KernelSVM(LinearModel):
                 f"finite and above 0, but they are {kernel!r}, {gamma!r}, {degree} and {C}."
             )
         super().__init__(HINGE, len(centres), out_features, init, centres.device, centres.dtype)
-        self.kernel, self.C = Kernel(kernel, gamma_value(gamma, _on_host(centres, centres)), degree, coef0), C
+        self.kernel = Kernel(kernel, gamma_value(gamma, _on_host(centres, centres)), degree, coef0)
+        self.C = C
         self.register_buffer("centres", centres)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -165,9 +177,10 @@ class KernelSVM(LinearModel):
                 raise ValueError("The kernel's values overflow. Scale the features, or lower gamma or degree.")
             values, vectors = torch.linalg.eigh(gram)
             used = values > SMALLEST_EIGENVALUE * values.abs().max()
-            roots, vectors = values[used].sqrt(), vectors[:, used]
+            roots = values[used].sqrt()
+            vectors = vectors[:, used]
             root = (vectors * roots @ vectors.T).to(self.weight.dtype).to(centres.device)
-            self._kept = _Basis(key, centres, space, root, vectors / roots @ vectors.T)
+            self._kept = _Basis(key, centres, space, root, inverse_root=vectors / roots @ vectors.T)
         return self._kept
 
     @property
@@ -182,20 +195,25 @@ class KernelSVM(LinearModel):
                 "KernelSVM computes its kernel outside torch, so it cannot be exported or traced. Fit a "
                 "KernelSVMClassifier, and give its to_sklearn() to skl2onnx."
             )
-        X, centres, (_, _, space, root, inverse_root) = as_tensor(X, "X"), self.centres, self._basis()
+        X = as_tensor(X, "X")
+        centres = self.centres
+        basis = self._basis()
         if X.layout == torch.strided and X.device == centres.device and torch.equal(X, centres):
-            return root
-        values = torch.from_numpy(space.matrix(space.prepare(_on_host(X, centres)), space.points))
-        return (values.to(inverse_root.device) @ inverse_root).to(self.weight.dtype).to(centres.device)
+            return basis.root
+        points = basis.space.prepare(_on_host(X, centres))
+        values = torch.from_numpy(basis.space.matrix(points, basis.space.points)).to(basis.inverse_root.device)
+        return (values @ basis.inverse_root).to(self.weight.dtype).to(centres.device)
 
-    def _share(self, X: Data, reduction: str) -> float:
-        """Of the penalty."""
-        return (len(as_tensor(X, "X")) if reduction == "sum" else 1) / len(self.centres)
+    def _penalty_share(self, X: Data, reduction: str) -> float:
+        """How much of the penalty these rows bear."""
+        rows = len(as_tensor(X, "X")) if reduction == "sum" else 1
+        return rows / len(self.centres)
 
     def loss(self, X: Data, y: Data, reduction: str = "mean") -> Tensor:
-        return self._share(X, reduction) / 2 * self.weight.square().sum() + self.C * super().loss(X, y, reduction)
+        penalty = self._penalty_share(X, reduction) / 2 * self.weight.square().sum()
+        return penalty + self.C * super().loss(X, y, reduction)
 
     @torch.no_grad()
     def gradient(self, X: Data, y: Data, reduction: str = "mean") -> tuple[Tensor, Tensor]:
         weight, bias = super().gradient(X, y, reduction)
-        return self._share(X, reduction) * self.weight + self.C * weight, self.C * bias
+        return self._penalty_share(X, reduction) * self.weight + self.C * weight, self.C * bias

@@ -36,7 +36,8 @@ class LinearModel(ScoringModel):
         if objective.tied and out_features == 1:
             raise ValueError(f"The {objective.name} loss needs an output for each class, and so at least two.")
         self.objective = objective
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features = in_features
+        self.out_features = out_features
         self.weight = nn.Parameter(torch.zeros(out_features, in_features, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype))
         if init == "random":
@@ -62,7 +63,8 @@ class LinearModel(ScoringModel):
     def gradient(self, X: Data, y: Data, reduction: str = "mean") -> tuple[Tensor, Tensor]:
         """The gradient of `loss` in closed form: ∂L/∂W = slopesᵀ·X and ∂L/∂b = Σ slopes."""
         check_reduction(reduction)
-        scores, X = self(X), self.features(X)
+        scores = self(X)
+        X = self.features(X)
         share = 1 / len(X) if reduction == "mean" else 1.0
         slopes = evaluate(self.objective.slope, scores, self._targets(y, len(X))) * share
         return (slopes.T @ X).contiguous(), slopes.sum(0)

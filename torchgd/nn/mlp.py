@@ -64,7 +64,8 @@ class MLP(ScoringModel):
             raise ValueError(f"Every layer needs a width of at least 1, but the widths are {widths}.")
         if activation not in ACTIVATIONS:
             raise ValueError(f"activation must be one of {', '.join(map(repr, ACTIVATIONS))}, not {activation!r}.")
-        self.in_features, self.out_features = widths[0], widths[-1]
+        self.in_features = widths[0]
+        self.out_features = widths[-1]
         self.hidden = tuple(widths[1:-1])
         self.activation = activation
         self.objective = softmax_loss(out_features)

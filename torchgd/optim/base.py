@@ -17,9 +17,9 @@ from torchgd.backends.memory import is_freed
 from torchgd.backends.precision import working_dtype
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Rule, Update
-from torchgd.optim.plan import Plan, counter_device
+from torchgd.optim.plan import StepPlan, counter_device
 from torchgd.optim.settings import Group, declared_arguments, declared_defaults, names_read, require_non_negative
-from torchgd.optim.state import CARRY, COUNTER, Hidden, copy_for, hide_tensors, moved_to, state_names
+from torchgd.optim.state import CARRY, COUNTER, HiddenTensor, copy_for, hide_tensors, moved_to, state_names
 
 COMMON = {"weight_decay": 0, "maximize": False, "foreach": None, "differentiable": False, "fused": None}
 
@@ -93,20 +93,20 @@ class RuleOptimizer(Optimizer):
             raise RuntimeError("`fused` does not support `differentiable`")
         if defaults["fused"] and defaults["foreach"]:
             raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
-        self._plans: dict[int, Plan] = {}
+        self._plans: dict[int, StepPlan] = {}
         super().__init__(params, defaults)
         self._refuse_unknown_keywords()
 
     def _refuse_unknown_keywords(self) -> None:
         """A subclass that passes its `**options` on would otherwise take a misspelt setting, and ignore it."""
-        kind: type = type(self)
-        unknown = (self._keywords & self.defaults.keys()) - {*COMMON, "capturable", *declared_arguments(kind)}
+        cls: type = type(self)
+        unknown = (self._keywords & self.defaults.keys()) - {*COMMON, "capturable", *declared_arguments(cls)}
         for group in self.param_groups:
             if unknown:
                 unknown -= set(self.rule(group).settings)
                 unknown -= names_read(group, self.rule, self.settings, self.initial_state)
         if unknown:
-            raise TypeError(f"{kind.__name__}() got an unexpected keyword argument {min(unknown)!r}")
+            raise TypeError(f"{cls.__name__}() got an unexpected keyword argument {min(unknown)!r}")
 
     def rule(self, group: Group) -> Rule:
         """The rule that the group's settings select."""
@@ -121,7 +121,10 @@ class RuleOptimizer(Optimizer):
         return group
 
     def update(self, group: Group) -> tuple[Update, list[Number]]:
-        """The group's update and its settings as they stand. A product differs by parameter, so 1 holds its place."""
+        """The group's update, and the values of its weight decay and its rule's settings.
+
+        A running product, such as NAdam's of its momenta, is kept for each parameter. Here 1 holds its place.
+        """
         rule = self.rule(group)
         decay = group["weight_decay"]
         adds_decay = not rule.takes_decay and (isinstance(decay, Tensor) or decay != 0)
@@ -195,7 +198,9 @@ class RuleOptimizer(Optimizer):
 
     def _require_memory(self, params: list[Tensor], grads: list[Tensor | None]) -> None:
         for i, (p, g) in enumerate(zip(params, grads, strict=True)):
-            tensors = {} if g is None else {"data": p, "gradient": g, **self.state.get(p, {})}
+            if g is None:
+                continue
+            tensors = {"data": p, "gradient": g, **self.state.get(p, {})}
             for name, tensor in tensors.items():
                 if is_freed(tensor):
                     raise RuntimeError(
@@ -219,7 +224,7 @@ class RuleOptimizer(Optimizer):
                 self._require_memory(params, grads)
                 fresh = [g is not None and self.prepare_state(p, group) for p, g in zip(params, grads, strict=True)]
                 counts_steps = self.keeps_count(update.rule)
-                plan = Plan(update, group, grads, self.state, fresh, counts_steps, self.defaults["differentiable"])
+                plan = StepPlan(update, group, grads, self.state, fresh, counts_steps, self.defaults["differentiable"])
                 plan.run(group, grads, self.state, settings)
                 if not any(fresh):
                     self._plans[index] = plan
@@ -240,11 +245,15 @@ class RuleOptimizer(Optimizer):
             for name, value in defaults.items():
                 group.setdefault(name, value)
             for p in group["params"]:
-                own = self.state.get(p, {})
-                for name, value in own.items():
-                    if isinstance(value, Hidden):
-                        is_scalar = name in self._scalar_names(group)
-                        own[name] = value.tensor.clone() if is_scalar else copy_for(p, value.tensor)
+                self._copy_loaded_tensors(p, group)
+
+    def _copy_loaded_tensors(self, p: Tensor, group: Group) -> None:
+        """Replace each tensor that `load_state_dict` hid from torch with a copy that suits the parameter."""
+        state = self.state.get(p, {})
+        for name, value in state.items():
+            if isinstance(value, HiddenTensor):
+                is_scalar = name in self._scalar_names(group)
+                state[name] = value.tensor.clone() if is_scalar else copy_for(p, value.tensor)
 
     def share_memory(self) -> None:
         """Move the state into shared memory, for training from several processes at once."""

@@ -23,7 +23,8 @@ class _Walk:
         before = self._loss
         for _ in range(self._max_moves):
             offset = move if self.offset is None else self.offset + move
-            if not (loss := self._probe.at(offset)) < self._loss:
+            loss = self._probe.at(offset)
+            if loss >= self._loss:
                 break
             self.offset = offset
             self._loss = loss
@@ -104,5 +105,6 @@ class RandomSearch(ProbingOptimizer):
 
     def search(self, probe: Probe, settings: Group) -> Offset | None:
         walk = _Walk(probe, settings["max_moves"])
-        walk.repeat(settings["shortest"] ** probe.random.random() * probe.rates * probe.direction())
+        share = settings["shortest"] ** probe.random.random()  # of the longest step
+        walk.repeat(share * probe.rates * probe.direction())
         return walk.offset

@@ -17,7 +17,7 @@ HALVINGS = 20  # of a step that ends where the loss is not finite
 class _SlopeDescent(ProbingOptimizer):
     """w −= lr·slope. One more probe makes sure that the loss is finite there."""
 
-    accuracy: int  # the power of δ in the error of the difference quotient
+    error_order: int  # the power of δ in the error of the difference quotient
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         if defaults["delta"] is not None and not 0 < defaults["delta"] < inf:
@@ -30,7 +30,7 @@ class _SlopeDescent(ProbingOptimizer):
             return settings["delta"]
         rounding = max(torch.finfo(values.dtype).eps for values in probe.origin)
         largest = max(float(values.abs().max()) for values in probe.origin if values.numel())
-        return rounding ** (1 / (1 + self.accuracy)) * max(1.0, largest)
+        return rounding ** (1 / (1 + self.error_order)) * max(1.0, largest)
 
     def _slope(self, probe: Probe, settings: Group) -> Offset:
         raise NotImplementedError
@@ -46,7 +46,7 @@ class _SlopeDescent(ProbingOptimizer):
         return None
 
 
-def _usable(quotient: float) -> float:
+def _finite_or_zero(quotient: float) -> float:
     """A probe without a finite loss tells nothing of the slope."""
     return quotient if isfinite(quotient) else 0.0
 
@@ -69,7 +69,7 @@ class EstimatedGradientDescent(_SlopeDescent):
         [tensor([2.0000, 4.0000], dtype=torch.float64)]
     """
 
-    accuracy = 1
+    error_order = 1
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class EstimatedGradientDescent(_SlopeDescent):
         total = np.zeros(probe.size)
         for number in range(count):
             direction = probe.axis(number) if on_axes else probe.direction()
-            total += direction * _usable((probe.at(delta * direction) - probe.loss) / delta)
+            total += direction * _finite_or_zero((probe.at(delta * direction) - probe.loss) / delta)
         return total * (probe.size / count)
 
     def estimate(self, closure: Closure) -> list[Tensor]:
@@ -117,7 +117,7 @@ class GradientRandomSearch(_SlopeDescent):
         tensor([0.8000], dtype=torch.float64)
     """
 
-    accuracy = 2
+    error_order = 2
 
     def __init__(self, params: ParamsT, lr: float = 1e-3, delta: float | None = None, *, seed: int = 0) -> None:
         super().__init__(params, {"lr": lr, "delta": delta, "seed": seed})
@@ -125,4 +125,4 @@ class GradientRandomSearch(_SlopeDescent):
     def _slope(self, probe: Probe, settings: Group) -> Offset:
         delta = self._delta(probe, settings)
         direction = probe.direction()
-        return direction * _usable((probe.at(delta * direction) - probe.at(-delta * direction)) / (2 * delta))
+        return direction * _finite_or_zero((probe.at(delta * direction) - probe.at(-delta * direction)) / (2 * delta))

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from math import inf, log10
 from operator import index
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 MAX_EVALUATIONS = 10**9
@@ -26,7 +27,7 @@ class GridResult(NamedTuple):
 
 
 def grid_search(
-    function: Callable[[Tensor], Any],
+    function: Callable[[Tensor], Tensor | ArrayLike],
     bounds: Sequence[tuple[float, float]],
     points: int = 100,
     zooms: int = 0,
@@ -50,20 +51,15 @@ def grid_search(
         (0.123, 66)
     """
     box = np.array(bounds, dtype=float)
-    if box.ndim != 2 or box.shape[1] != 2 or not len(box) or not np.isfinite(box).all() or (np.diff(box) < 0).any():
+    holds_pairs = box.ndim == 2 and box.shape[1] == 2 and len(box) > 0
+    if not (holds_pairs and np.isfinite(box).all() and (np.diff(box) >= 0).all()):
         raise ValueError("bounds must hold a pair of finite numbers (lowest, highest) for each axis.")
     points, zooms = index(points), index(zooms)
     if zooms < 0 or points < (4 if zooms else 2):
         raise ValueError(f"A grid needs at least 2 points, 4 to zoom, and 0 zooms or more, not {points} and {zooms}.")
     if min(index(chunk), max_evaluations) < 1:
         raise ValueError(f"chunk and max_evaluations must be at least 1, not {chunk} and {max_evaluations}.")
-    digits = len(box) * log10(points) + log10(1 + zooms)
-    if digits > 18 or (evaluations := points ** len(box) * (1 + zooms)) > max_evaluations:
-        size = f"about 10^{digits:.0f}" if digits > 18 else f"{evaluations:,}"
-        raise GridTooLarge(
-            f"A grid of {points:,} points on each of {len(box):,} axes takes {size} evaluations, and the limit is "
-            f"{max_evaluations:,}."
-        )
+    evaluations = _count_evaluations(points, len(box), zooms, max_evaluations)
 
     low, high = box.T
     best = low
@@ -86,11 +82,26 @@ def grid_search(
     return GridResult(torch.from_numpy(best), lowest, evaluations)
 
 
+def _count_evaluations(points: int, axes: int, zooms: int, limit: int) -> int:
+    """Raises `GridTooLarge` if they are over the limit, or more than a 64-bit index can count."""
+    digits = axes * log10(points) + log10(1 + zooms)
+    if digits > 18:
+        size = f"about 10^{digits:.0f}"
+    else:
+        evaluations = points**axes * (1 + zooms)
+        if evaluations <= limit:
+            return evaluations
+        size = f"{evaluations:,}"
+    raise GridTooLarge(
+        f"A grid of {points:,} points on each of {axes:,} axes takes {size} evaluations, and the limit is {limit:,}."
+    )
+
+
 @torch.no_grad()
-def _values(function: Callable[[Tensor], Any], points: np.ndarray) -> Tensor:
+def _values(function: Callable[[Tensor], Tensor | ArrayLike], points: np.ndarray) -> Tensor:
     values = torch.as_tensor(function(torch.tensor(points)), dtype=torch.float64)
     if values.shape != (len(points),):
         raise ValueError(
             f"The function must return one value for each of {len(points):,} points, not shape {tuple(values.shape)}."
         )
-    return values.nan_to_num(inf, inf, inf)
+    return values.nan_to_num(nan=inf, posinf=inf, neginf=inf)

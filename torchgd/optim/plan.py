@@ -25,7 +25,9 @@ from torchgd.optim.state import COUNTER, State, state_names
 
 def counter_device(p: Tensor, group: Group) -> torch.device:
     """As in torch, a step count stays on the host unless a compiled kernel reads it, or a CUDA graph is to."""
-    if not p.is_cpu and (group.get("capturable") or (is_plain(p) and _step_back_end(p, group["fused"]))):
+    if p.is_cpu:
+        return torch.device("cpu")
+    if group.get("capturable") or (is_plain(p) and _step_back_end(p, group["fused"])):
         return p.device
     return torch.device("cpu")
 
@@ -36,13 +38,13 @@ def _step_back_end(p: Tensor, fused: bool | None) -> ModuleType | None:
     return module if module and module.supports(p.dtype) else None
 
 
-class _Kind(NamedTuple):
-    """What the parameters of one batch have in common.
+class _BucketKey(NamedTuple):
+    """What the parameters of one bucket have in common.
 
     Attributes:
         back_end: None for the eager one.
         t: 1 at a parameter's first step, and 2 after. A rule without a count of steps asks no more than that.
-        alone: the position of a parameter that must have a batch to itself.
+        alone: the position of a parameter that must have a bucket to itself.
     """
 
     back_end: ModuleType | None
@@ -52,34 +54,40 @@ class _Kind(NamedTuple):
     alone: int | None
 
 
-class _Batch:
+class _Bucket:
     """Parameters that one call updates.
 
     Their tensors go in one list, a kind at a time: parameters, each state, counters, products and gradients.
     """
 
     def __init__(
-        self, plan: "Plan", kind: _Kind, positions: list[int], params: list[Tensor], grads: list, state: State
+        self,
+        plan: "StepPlan",
+        key: _BucketKey,
+        positions: list[int],
+        params: list[Tensor],
+        grads: list[Any],
+        state: State,
     ) -> None:
         self._update = plan.update
         self._differentiable = plan.differentiable
-        self._t = kind.t
+        self._t = key.t
         self._positions = None if len(positions) == len(params) else positions
-        self._state_names = state_names(plan.update.rule, kind.dtype)
+        self._state_names = state_names(plan.update.rule, key.dtype)
         self._names = list(self._state_names)
         if plan.counts_steps:
             self._names.append(COUNTER)
         if plan.update.rule.product:
             self._names.append(plan.update.rule.product)
         self._count = len(positions)
-        self._written = self._count * (1 + len(self._names))
+        self._written_count = self._count * (1 + len(self._names))
 
         tensors = self.gather(params, grads, state)
         operands = self._operands(tensors)
-        self._step = kind.back_end.Step(plan.update, operands) if kind.back_end else None
-        self.counts_on_host = kind.device.type == "cuda" and plan.counts_steps and operands.counters[0].is_cpu
+        self._step = key.back_end.Step(plan.update, operands) if key.back_end else None
+        self.counts_on_host = key.device.type == "cuda" and plan.counts_steps and operands.counters[0].is_cpu
         # The eager back end takes any gradient, and tensors without an address.
-        written = tensors[: self._written]
+        written = tensors[: self._written_count]
         guarded = tensors if self._step else written
         # TensorGuards ends the process on a tensor without strides, so a plan for one serves a single step.
         strided = all(tensor.layout == torch.strided and not tensor.is_nested for tensor in guarded)
@@ -99,19 +107,23 @@ class _Batch:
         """The gradients' addresses, where the back end takes those; None if the tensors are not as planned."""
         if not self._guard:
             return None
-        written = tensors[: self._written]
-        grads = tensors[self._written :]
+        written = tensors[: self._written_count]
+        grads = tensors[self._written_count :]
         if self._step:
             fits = self._guard.check(*tensors)
         else:
             fits = all(g is not None for g in grads) and self._guard.check(*written) and not any(map(is_freed, tensors))
-        if not fits or (self._addresses and self._addresses != list(map(Tensor.data_ptr, written))):
+        if not fits:
+            return None
+        if self._addresses and self._addresses != list(map(Tensor.data_ptr, written)):
             return None
         addresses = self.gradient_addresses(tensors)
-        return None if addresses and any_emptied(grads, addresses) else addresses
+        if addresses and any_emptied(grads, addresses):
+            return None
+        return addresses
 
     def gradient_addresses(self, tensors: list[Tensor]) -> list[int]:
-        return list(map(Tensor.data_ptr, tensors[self._written :])) if self._step else []
+        return list(map(Tensor.data_ptr, tensors[self._written_count :])) if self._step else []
 
     def _operands(self, tensors: list[Tensor]) -> Operands:
         params, *rest, grads = (tensors[i : i + self._count] for i in range(0, len(tensors), self._count))
@@ -130,8 +142,8 @@ class _Batch:
                 eager.step(self._update, self._operands(tensors), settings)
 
 
-class Plan:
-    """One group's parameters, sorted into batches.
+class StepPlan:
+    """One group's parameters, sorted into buckets.
 
     Args:
         grads: one for each of the group's parameters; None leaves it out.
@@ -166,15 +178,21 @@ class Plan:
 
         # Autograd and make_fx record operators, and compiled code runs none.
         recorded = differentiable or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-        batches = defaultdict(list)
+        buckets = defaultdict(list)
         for i, tensors in written.items():
             p, g = params[i], grads[i]
-            simple = not recorded and i not in alone and is_plain(g) and same_dense_layout([*tensors, g])
-            matching = g.dtype == p.dtype and g.device == p.device
-            back_end = _step_back_end(p, self._fused) if simple and matching else None
-            batches[_Kind(back_end, 1 if fresh[i] else 2, p.device, p.dtype, i if i in alone else None)].append(i)
-        self._batches = [_Batch(self, kind, positions, params, grads, state) for kind, positions in batches.items()]
-        self._counts_on_host = any(batch.counts_on_host for batch in self._batches)
+            can_be_compiled = not recorded and i not in alone and is_plain(g) and same_dense_layout([*tensors, g])
+            gradient_matches = g.dtype == p.dtype and g.device == p.device
+            key = _BucketKey(
+                back_end=_step_back_end(p, self._fused) if can_be_compiled and gradient_matches else None,
+                t=1 if fresh[i] else 2,
+                device=p.device,
+                dtype=p.dtype,
+                alone=i if i in alone else None,
+            )
+            buckets[key].append(i)
+        self._buckets = [_Bucket(self, key, positions, params, grads, state) for key, positions in buckets.items()]
+        self._counts_on_host = any(bucket.counts_on_host for bucket in self._buckets)
 
     def step(self, update: Update, group: Group, grads: list[Any], state: State, settings: Sequence[Number]) -> bool:
         """Take the step if the plan still holds, and say whether it did."""
@@ -185,14 +203,14 @@ class Plan:
         if self._counts_on_host and torch.cuda.is_current_stream_capturing():
             return False
         gathered = []
-        for batch in self._batches:
-            tensors = batch.gather(group["params"], grads, state)
-            addresses = batch.confirm(tensors)
+        for bucket in self._buckets:
+            tensors = bucket.gather(group["params"], grads, state)
+            addresses = bucket.confirm(tensors)
             if addresses is None:
                 return False
-            gathered.append((batch, tensors, addresses))
-        for batch, tensors, addresses in gathered:
-            batch.run(tensors, addresses, settings)
+            gathered.append((bucket, tensors, addresses))
+        for bucket, tensors, addresses in gathered:
+            bucket.run(tensors, addresses, settings)
         return True
 
     def run(self, group: Group, grads: list[Any], state: State, settings: Sequence[Number]) -> None:
@@ -202,6 +220,6 @@ class Plan:
                 "Attempting CUDA graph capture of step(), but the count of steps is on the host, where a replay would "
                 "not advance it. Set capturable=True in the optimizer, or in its parameter groups."
             )
-        for batch in self._batches:
-            tensors = batch.gather(group["params"], grads, state)
-            batch.run(tensors, batch.gradient_addresses(tensors), settings)
+        for bucket in self._buckets:
+            tensors = bucket.gather(group["params"], grads, state)
+            bucket.run(tensors, bucket.gradient_addresses(tensors), settings)

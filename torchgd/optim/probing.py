@@ -14,7 +14,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from torchgd.optim.settings import Group, declared_defaults, require_non_negative
 
-Closure: TypeAlias = Callable[[], Any]
+Closure: TypeAlias = Callable[[], Tensor | float]
 Offset: TypeAlias = NDArray[np.float64]  # an entry for each real number in the parameters
 
 
@@ -56,7 +56,7 @@ class Probe:
         self.returned = self._evaluate()
         self.loss = _comparable(self.returned)
 
-    def _evaluate(self) -> Any:
+    def _evaluate(self) -> Tensor | float:
         torch.set_rng_state(self._host_state)
         for module, card, state in self._cards:
             module.set_rng_state(state, card)
@@ -97,10 +97,12 @@ class Probe:
         return normal / np.linalg.norm(normal)
 
 
-def _comparable(loss: Any) -> float:
-    if loss is None or (isinstance(loss, Tensor) and loss.numel() != 1):
-        found = "None" if loss is None else f"shape {tuple(loss.shape)}"
-        raise TypeError(f"The closure must return the loss as one number, not {found}.")
+def _comparable(loss: Tensor | float | None) -> float:
+    """The closure's result as a number, with infinity for NaN."""
+    if loss is None:
+        raise TypeError("The closure must return the loss as one number, not None.")
+    if isinstance(loss, Tensor) and loss.numel() != 1:
+        raise TypeError(f"The closure must return the loss as one number, not shape {tuple(loss.shape)}.")
     value = float(loss.item() if isinstance(loss, Tensor) else loss)
     return value if isfinite(value) else inf
 
@@ -158,7 +160,7 @@ class ProbingOptimizer(Optimizer):
             probe.restore()
         self._search_state.update(step=number + 1, evaluations=self.evaluations + probe.evaluations)
 
-    def step(self, closure: Closure) -> Any:  # type: ignore[override]
+    def step(self, closure: Closure) -> Tensor | float:  # type: ignore[override]
         """Probe, and move. The closure returns the loss; so does this, as it was before the move."""
         with self._probing(closure) as probe:
             offset = self.search(probe, self.param_groups[0])

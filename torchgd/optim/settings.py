@@ -37,18 +37,18 @@ def with_betas(group: Group) -> Group:
 
 
 @lru_cache
-def declared_arguments(kind: type) -> dict[str, inspect.Parameter]:
+def declared_arguments(cls: type) -> dict[str, inspect.Parameter]:
     """The arguments that the class's constructor names, and those of the constructors that it inherits."""
     arguments: dict[str, inspect.Parameter] = {}
-    for base in reversed(kind.__mro__[:-1]):
+    for base in reversed(cls.__mro__[:-1]):
         if "__init__" in vars(base):
             arguments |= inspect.signature(vars(base)["__init__"]).parameters
     return {name: each for name, each in arguments.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
 
 
-def declared_defaults(kind: type, settings: Group) -> Group:
+def declared_defaults(cls: type, settings: Group) -> Group:
     """The class's own defaults for these settings. A state that was saved before a setting existed ran with those."""
-    arguments = declared_arguments(kind)
+    arguments = declared_arguments(cls)
     return {
         name: each.default for name, each in arguments.items() if name in settings and each.default is not each.empty
     }

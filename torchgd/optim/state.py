@@ -22,7 +22,7 @@ def state_names(rule: Rule, dtype: torch.dtype) -> tuple[str, ...]:
 
 
 @dataclass
-class Hidden:
+class HiddenTensor:
     """Hides a tensor from torch's `load_state_dict`, which would share it, or round it to the parameter's dtype."""
 
     tensor: Tensor
@@ -33,7 +33,7 @@ def hide_tensors(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
     ids = {index for group in state_dict["param_groups"] for index in group["params"]}
     state = dict(state_dict["state"])
     for index in ids & state.keys():
-        state[index] = {k: Hidden(v) if isinstance(v, Tensor) else v for k, v in state[index].items()}
+        state[index] = {k: HiddenTensor(v) if isinstance(v, Tensor) else v for k, v in state[index].items()}
     return {**state_dict, "state": state}
 
 

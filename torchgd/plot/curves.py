@@ -5,12 +5,14 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import nn
 from torch.optim import Optimizer
 
 from torchgd.history import History
+from torchgd.nn.inputs import Data
 from torchgd.plot.style import BLUE, GREEN, GREY, VERMILION, batches, counted, finish, line_styles, literal, new_figure
 from torchgd.training.criterion import Criterion
 from torchgd.training.divergence import DivergenceError
@@ -21,7 +23,7 @@ from torchgd.training.task import sample_task
 HEADROOM = 30  # times the starting loss: a curve that diverges leaves the picture there, and does not flatten the rest
 
 
-def _scale_losses(panel: Any, losses: Any, start: float) -> None:
+def _scale_losses(panel: Axes, losses: np.ndarray, start: float) -> None:
     """Logarithmic, unless a loss is negative or all are zero."""
     losses = losses[np.isfinite(losses)]
     if start > 0 and losses.min() >= 0:
@@ -35,7 +37,8 @@ def loss_curves(histories: History | Mapping[str, History]) -> Figure:
 
     A fit that diverged has its history in `DivergenceError.history`.
     """
-    histories = {"training loss": histories} if isinstance(histories, History) else histories
+    if isinstance(histories, History):
+        histories = {"training loss": histories}
     if not (losses := [history.loss for history in histories.values() if history.loss]):
         raise ValueError("There is no history with a finished epoch to draw.")
     figure, (panel,) = new_figure(None)
@@ -54,12 +57,12 @@ def loss_curves(histories: History | Mapping[str, History]) -> Figure:
 def rate_curve(
     model: nn.Module,
     optimizer: Optimizer,
-    X: Any,
-    y: Any,
+    X: Data,
+    y: Data,
     batch_size: int | None = 64,
     *,
     reduction: str = "mean",
-    sample_weight: Any = None,
+    sample_weight: Data = None,
     seed: int = 0,
     epochs: int | None = None,
 ) -> Figure:

@@ -6,17 +6,22 @@ from typing import Any
 
 import numpy as np
 from matplotlib.animation import FuncAnimation
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from mpl_toolkits.mplot3d import Axes3D
 from mpl_toolkits.mplot3d.art3d import Line3DCollection
 
 from torchgd.nn import LinearModel
+from torchgd.nn.inputs import Data
 from torchgd.plot import style
-from torchgd.plot.scene import BOUNDARY, Scene, linear_scorer
+from torchgd.plot.scene import BOUNDARY, Drawable, Scene, linear_scorer
 from torchgd.plot.style import GREEN, GREY, UNNAMED, Names, counted, finish, literal, new_figure, weight_name
 from torchgd.plot.trace import Trace
 
+KERNEL_SETTINGS = {"rbf": ["gamma_"], "sigmoid": ["gamma_", "coef0"], "poly": ["gamma_", "coef0", "degree"]}
 
-def _draw_plane(space: Any, scene: Scene) -> None:
+
+def _draw_plane(space: Axes3D, scene: Scene) -> None:
     """The activation over two features, with the rows and their errors."""
     *places, scores = scene.grid(41 if scene.is_logistic else 9)
     heights = scene.activation(scores)
@@ -34,7 +39,7 @@ def _draw_plane(space: Any, scene: Scene) -> None:
     space.set_title("The activation surface" if scene.is_logistic else "The activation plane")
 
 
-def activation(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
+def activation(model: Drawable, X: Data, y: Data, *, names: Names = UNNAMED) -> Figure:
     """The activation line with each row's error; for two features the plane in 3-D and the boundary in 2-D.
 
     A logistic model's activation is its probability, and an SVM has errors only inside its margin.
@@ -52,6 +57,7 @@ def activation(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
         panel.set_title("From above")
     scene.draw_frame(panel)
     scene.draw_model(panel)
+    # The score at the origin is the bias, and a unit along each axis adds that axis's weight.
     bias, *at_ones = scene.scores(np.eye(1 + scene.features, scene.features, -1))
     weights = enumerate([bias, *(score - bias for score in at_ones)])
     values = ", ".join(f"{weight_name(axis, 1 + scene.features)} = {value:z.3g}" for axis, value in weights)
@@ -59,7 +65,7 @@ def activation(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
 
 
 def line_animation(
-    model: LinearModel, X: Any, y: Any, trace: Trace, *, names: Names = UNNAMED, frames: int = style.FRAMES
+    model: LinearModel, X: Data, y: Data, trace: Trace, *, names: Names = UNNAMED, frames: int = style.FRAMES
 ) -> FuncAnimation:
     """The activation line settling among the rows; for two features, the boundary."""
     scene = Scene(model, X, y, names)
@@ -80,7 +86,7 @@ def line_animation(
     return style.animate(finish(figure, ", ".join(trace.settings)), draw, len(points) - 1, trace.unit, frames)
 
 
-def _draw_margin(panel: Any, model: Any, scene: Scene) -> int:
+def _draw_margin(panel: Axes, model: Drawable, scene: Scene) -> int:
     """Returns the number of support vectors."""
     if not scene.classifies:
         raise ValueError("A margin lies between two classes, and y holds other numbers than −1 and +1.")
@@ -104,21 +110,22 @@ def _draw_margin(panel: Any, model: Any, scene: Scene) -> int:
         scene.draw_model(panel)
         panel.contour(*scene.grid(), [-1, 1], colors=GREY, linestyles="--", linewidths=1)
         panel.plot([], [], **edges)
-    rings = {"s": 4 * scene.marker_area, "facecolors": "none", "edgecolors": "black", "linewidths": 0.8}
-    panel.scatter(*places[support].T, **rings, label="support vectors")
+    across, up = places[support].T
+    ring_area = 4 * scene.marker_area
+    panel.scatter(across, up, ring_area, facecolors="none", edgecolors="black", linewidths=0.8, label="support vectors")
     return len(support)
 
 
-def _svm_settings(model: Any) -> str:
+def _svm_settings(model: Drawable) -> str:
     """Those that shape its boundary. A module has none: its optimizer's weight decay does that."""
     kernel = getattr(model, "kernel", "linear")
-    used = {"rbf": ["gamma_"], "sigmoid": ["gamma_", "coef0"], "poly": ["gamma_", "coef0", "degree"]}.get(kernel, [])
-    values = {name.rstrip("_"): getattr(model, name, None) for name in ("C_" if hasattr(model, "C_") else "C", *used)}
+    attributes = ["C_" if hasattr(model, "C_") else "C", *KERNEL_SETTINGS.get(kernel, [])]
+    values = {name.rstrip("_"): getattr(model, name, None) for name in attributes}
     settings = [f"{name} = {value:.3g}" for name, value in values.items() if value is not None]
     return ", ".join([f"{kernel} kernel" if hasattr(model, "kernel") else type(model).__name__, *settings])
 
 
-def margin(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
+def margin(model: Drawable, X: Data, y: Data, *, names: Names = UNNAMED) -> Figure:
     """An SVM's boundary, margin and support vectors.
 
     Args:
@@ -128,7 +135,7 @@ def margin(model: Any, X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
     return boundaries({"The margin": model}, X, y, names=names)
 
 
-def boundaries(models: Mapping[str, Any], X: Any, y: Any, *, names: Names = UNNAMED) -> Figure:
+def boundaries(models: Mapping[str, Drawable], X: Data, y: Data, *, names: Names = UNNAMED) -> Figure:
     """A panel like `margin`'s for each of several SVMs, by name: one for each kernel, or for each C."""
     if not models:
         raise ValueError("There are no models to draw.")

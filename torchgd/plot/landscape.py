@@ -7,14 +7,18 @@ import numpy as np
 import torch
 from matplotlib import colormaps
 from matplotlib.animation import FuncAnimation
+from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.contour import ContourSet
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 from matplotlib.ticker import LogLocator, MaxNLocator
+from mpl_toolkits.mplot3d import Axes3D
 from scipy.optimize import minimize
 
 from torchgd.nn import LinearModel
+from torchgd.nn.inputs import Data
 from torchgd.plot import style
 from torchgd.plot.style import GREY, Array, finish, literal, new_figure, weight_name
 from torchgd.plot.trace import Trace
@@ -29,6 +33,7 @@ DECADES = 6  # that a logarithmic scale spans at most, since a loss can be zero
 
 
 def _span(values: Array, least: float) -> Array:
+    """Even steps over the values, with a margin in proportion to their range, or to `least` if that is more."""
     margin = 0.15 * (max(np.ptp(values), least) or 3.0)
     return np.linspace(values.min() - margin, values.max() + margin, RESOLUTION)
 
@@ -44,19 +49,19 @@ def _path_settings(traces: Mapping[str, Trace]) -> list[str]:
     return ["; ".join(named), ", ".join(shared)]
 
 
-def _add_colour_bar(filled: ContourSet, panels: Sequence[Any], log: bool) -> None:
+def _add_colour_bar(filled: ContourSet, panels: Sequence[Axes], log: bool) -> None:
     ticks = LogLocator(subs=(1, 3)) if log else MaxNLocator(6)
     bar = panels[0].figure.colorbar(filled, ax=panels, label="loss", ticks=ticks, format="%g", aspect=30)
     bar.minorticks_off()
 
 
-class Slice:
+class LossSlice:
     """The loss as some entries of (b, w₁, w₂, …) vary, and the others stay at the model's values.
 
     A *place* holds the entries that vary.
     """
 
-    def __init__(self, model: LinearModel, X: Any, y: Any, reduction: str, axes: Sequence[int]) -> None:
+    def __init__(self, model: LinearModel, X: Data, y: Data, reduction: str, axes: Sequence[int]) -> None:
         self.surface = LossSurface(model, X, y, reduction)
         self.centre = point_of(model).numpy()
         self.axes = list(axes)
@@ -91,7 +96,7 @@ class Slice:
         return " and ".join(values) if len(held) <= 2 else "the model's other weights"
 
 
-class Landscape(Slice):
+class Landscape(LossSlice):
     """A slice along two weights, wide enough for all the paths.
 
     Attributes:
@@ -104,15 +109,16 @@ class Landscape(Slice):
     def __init__(
         self,
         model: LinearModel,
-        X: Any,
-        y: Any,
+        X: Data,
+        y: Data,
         traces: Mapping[str, Trace],
         axes: tuple[int, int] | None,
         reduction: str | None,
     ) -> None:
         size = len(point_of(model))
         reduction = reduction or next((trace.reduction for trace in traces.values() if len(trace.points)), "mean")
-        super().__init__(model, X, y, reduction, axes or ((0, 1) if size == 2 else (1, 2)))
+        default_axes = (0, 1) if size == 2 else (1, 2)
+        super().__init__(model, X, y, reduction, axes or default_axes)
         if len(self.axes) != 2 or len(set(self.axes) & set(range(size))) != 2:
             raise ValueError(f"axes must be two different numbers from 0 (the bias) to {size - 1}, not {axes}.")
         self.paths: dict[str, Array] = {}
@@ -143,11 +149,11 @@ class Landscape(Slice):
         """Whether each path needs a panel of its own."""
         return len(self.paths) > PATHS_IN_A_PANEL
 
-    def _label(self, panel: Any, title: str) -> None:
+    def _label(self, panel: Axes, title: str) -> None:
         across, up = (weight_name(axis, len(self.centre)) for axis in self.axes)
         panel.set(xlabel=across, ylabel=up, title=title)
 
-    def draw_surface(self, panel: Any, log: bool, names: Sequence[str], title: str) -> None:
+    def draw_surface(self, panel: Axes3D, log: bool, names: Sequence[str], title: str) -> None:
         """Draw the loss in 3-D, and on it the paths of these names."""
 
         def scaled(losses: Array) -> Array:
@@ -166,13 +172,14 @@ class Landscape(Slice):
         panel.grid(visible=False)
         panel.locator_params(nbins=3)
 
-    def _fill_levels(self, panel: Any, log: bool) -> ContourSet:
-        levels = (np.geomspace if log else np.linspace)(self._floor, self._top, 15)
+    def _fill_levels(self, panel: Axes, log: bool) -> ContourSet:
+        spacing = np.geomspace if log else np.linspace
+        levels = spacing(self._floor, self._top, 15)
         heights = self.heights.clip(levels[0], levels[-1])
         panel.locator_params(nbins=5)
         return panel.contourf(*self.grid, heights, levels, cmap=SHADES, norm=LogNorm() if log else None)
 
-    def draw_contours(self, panel: Any, log: bool, title: str) -> dict[str, Any]:
+    def draw_contours(self, panel: Axes, log: bool, title: str) -> dict[str, Line2D]:
         """Draw the contours and all the paths. Returns the paths' lines."""
         filled = self._fill_levels(panel, log)
         panel.contour(filled, colors=GREY, linewidths=0.3)
@@ -180,11 +187,11 @@ class Landscape(Slice):
         self._label(panel, title)
         return self._draw_paths(panel, self.paths, self.minimum)
 
-    def separate_contours(self) -> tuple[Figure, dict[str, Any]]:
+    def separate_contours(self) -> tuple[Figure, dict[str, Line2D]]:
         """A figure with a panel for each path, at logarithmic levels, and the paths' lines."""
         figure, panels = new_figure(*[None] * len(self.paths), columns=2)
         figure.set_figheight(0.85 * figure.get_figheight())
-        lines: dict[str, Any] = {}
+        lines: dict[str, Line2D] = {}
         for panel, (name, path) in zip(panels, self.paths.items(), strict=True):
             filled = self._fill_levels(panel, log=True)
             self._label(panel, name)
@@ -192,13 +199,13 @@ class Landscape(Slice):
         _add_colour_bar(filled, panels, log=True)
         return figure, lines
 
-    def _draw_paths(self, panel: Any, paths: Mapping[str, Array], minimum: Array) -> dict[str, Any]:
+    def _draw_paths(self, panel: Axes, paths: Mapping[str, Array], minimum: Array) -> dict[str, Line2D]:
         """Each path has one colour in all the panels, and a dot at its end. A second one is dashed, over the first."""
         colours = {name: line["color"] for name, line in zip(self.paths, style.line_styles(), strict=False)}
         lines = {}
         for (name, path), dashes, width in zip(paths.items(), ("-", "--"), (2.0, 1.4), strict=False):
-            look = {"color": colours[name], "linestyle": dashes, "linewidth": width}
-            end = {"marker": "o", "markevery": [-1], "markersize": 5}
+            look: dict[str, Any] = {"color": colours[name], "linestyle": dashes, "linewidth": width}
+            end: dict[str, Any] = {"marker": "o", "markevery": [-1], "markersize": 5}
             outline = withStroke(linewidth=width + 1.2, foreground="white")
             (lines[name],) = panel.plot(*path.T, **look, **end, path_effects=[outline], label=name, zorder=3)
         for path in paths.values():
@@ -210,8 +217,8 @@ class Landscape(Slice):
 
 def loss_surface(
     model: LinearModel,
-    X: Any,
-    y: Any,
+    X: Data,
+    y: Data,
     traces: Mapping[str, Trace] | None = None,
     *,
     axes: tuple[int, int] | None = None,
@@ -225,27 +232,27 @@ def loss_surface(
         axes: the two entries of (b, w₁, w₂, …) to vary. By default b and w for one feature, otherwise w₁ and w₂.
         reduction: by default the first trace's, or "mean".
     """
-    land = Landscape(model, X, y, traces or {}, axes, reduction)
-    names = list(land.paths)
-    if land.is_crowded:
+    landscape = Landscape(model, X, y, traces or {}, axes, reduction)
+    names = list(landscape.paths)
+    if landscape.is_crowded:
         figure, panels = new_figure(*["3d"] * (2 * len(names)), columns=len(names))
         figure.set_size_inches(3.2 * len(names), 6.8)
         for name, upper, lower in zip(names, panels[: len(names)], panels[len(names) :], strict=True):
-            land.draw_surface(upper, False, [name], title=name)
-            land.draw_surface(lower, True, [name], title="")
+            landscape.draw_surface(upper, False, [name], title=name)
+            landscape.draw_surface(lower, True, [name], title="")
         for panel in panels:
             panel.set_box_aspect(None, zoom=0.8)  # these panels are narrow, and their labels are not
     else:
         figure, (left, right) = new_figure("3d", "3d")
-        land.draw_surface(left, False, names, title="Linear scale")
-        land.draw_surface(right, True, names, title="Logarithmic scale")
-    return finish(figure, *land.settings)
+        landscape.draw_surface(left, False, names, title="Linear scale")
+        landscape.draw_surface(right, True, names, title="Logarithmic scale")
+    return finish(figure, *landscape.settings)
 
 
 def loss_contours(
     model: LinearModel,
-    X: Any,
-    y: Any,
+    X: Data,
+    y: Data,
     traces: Mapping[str, Trace] | None = None,
     *,
     axes: tuple[int, int] | None = None,
@@ -255,20 +262,20 @@ def loss_contours(
 
     More than two paths get a panel each, at logarithmic levels.
     """
-    land = Landscape(model, X, y, traces or {}, axes, reduction)
-    if land.is_crowded:
-        figure, _ = land.separate_contours()
+    landscape = Landscape(model, X, y, traces or {}, axes, reduction)
+    if landscape.is_crowded:
+        figure, _ = landscape.separate_contours()
     else:
         figure, (left, right) = new_figure(None, None)
-        land.draw_contours(left, log=False, title="Linear levels")
-        land.draw_contours(right, log=True, title="Logarithmic levels")
-    return finish(figure, *land.settings)
+        landscape.draw_contours(left, log=False, title="Linear levels")
+        landscape.draw_contours(right, log=True, title="Logarithmic levels")
+    return finish(figure, *landscape.settings)
 
 
 def path_animation(
     model: LinearModel,
-    X: Any,
-    y: Any,
+    X: Data,
+    y: Data,
     traces: Mapping[str, Trace],
     *,
     axes: tuple[int, int] | None = None,
@@ -278,22 +285,23 @@ def path_animation(
     """The paths growing over the loss's contours. Arguments as for `loss_surface`."""
     if not traces:
         raise ValueError("There are no traces to animate.")
-    land = Landscape(model, X, y, traces, axes, reduction)
-    if land.is_crowded:
-        figure, lines = land.separate_contours()
+    landscape = Landscape(model, X, y, traces, axes, reduction)
+    if landscape.is_crowded:
+        figure, lines = landscape.separate_contours()
     else:
         figure, (panel,) = new_figure(None)
-        lines = land.draw_contours(panel, log=True, title="")
+        lines = landscape.draw_contours(panel, log=True, title="")
 
     def draw(epoch: int) -> None:
-        for name, path in land.paths.items():
+        for name, path in landscape.paths.items():
             lines[name].set_data(*path[: epoch + 1].T)
 
     units = " or ".join(sorted({trace.unit for trace in traces.values()}))
-    return style.animate(finish(figure, *land.settings), draw, max(map(len, land.paths.values())) - 1, units, frames)
+    last_epoch = max(map(len, landscape.paths.values())) - 1
+    return style.animate(finish(figure, *landscape.settings), draw, last_epoch, units, frames)
 
 
-def weight_slice(model: LinearModel, X: Any, y: Any, trace: Trace, *, axis: int = 1) -> Figure:
+def weight_slice(model: LinearModel, X: Data, y: Data, trace: Trace, *, axis: int = 1) -> Figure:
     """The loss, the step of plain descent and the derivative along one weight, with the trace's epochs marked.
 
     The other weights stay at the model's values, so the marks lie on the curves when only this one was trained.
@@ -305,7 +313,7 @@ def weight_slice(model: LinearModel, X: Any, y: Any, trace: Trace, *, axis: int 
     if axis not in range(size):
         raise ValueError(f"axis must be from 0 (the bias) to {size - 1}, not {axis}.")
     path = trace.path(size)
-    line = Slice(model, X, y, trace.reduction, [axis])
+    line = LossSlice(model, X, y, trace.reduction, [axis])
     visited = path[:, axis]
     minimum = line.lowest(visited[:, None])
     # The side of the minimum that the descent never saw belongs in the picture too.

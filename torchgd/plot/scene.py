@@ -1,23 +1,28 @@
 """Rows with one or two features, and a model's line, errors and boundary among them."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 
 from torchgd.formulas.losses import HINGE, LOGISTIC, SQUARED, Loss
 from torchgd.nn import LinearModel
-from torchgd.nn.inputs import as_tensor
+from torchgd.nn.inputs import Data, as_tensor
 from torchgd.plot.style import BLUE, GREEN, GREY, VERMILION, Array, Names, literal
 from torchgd.training.rows import checked_rows
 from torchgd.training.surface import point_of
 
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
+
+Drawable: TypeAlias = "LinearModel | BaseEstimator"  # a module, or a fitted estimator
 Scorer: TypeAlias = Callable[[Array], Array]
 RESOLUTION = 150
 BOUNDARY = "boundary z = 0"
-CLASS_STYLES = {-1: {"color": BLUE, "marker": "o"}, 1: {"color": VERMILION, "marker": "^"}}
+CLASS_STYLES: dict[int, dict[str, Any]] = {-1: {"color": BLUE, "marker": "o"}, 1: {"color": VERMILION, "marker": "^"}}
 
 
 def linear_scorer(point: Array) -> Scorer:
@@ -25,14 +30,14 @@ def linear_scorer(point: Array) -> Scorer:
     return lambda X: X @ point[1:] + point[0]
 
 
-def _array(data: Any, name: str) -> Array:
+def _array(data: Data, name: str) -> Array:
     tensor = as_tensor(data, name).detach()
     if name == "X" and (tensor.dim() != 2 or tensor.shape[1] not in (1, 2)):
         raise ValueError(f"Only rows of one or two features can be drawn, and X has shape {tuple(tensor.shape)}.")
     return tensor.to_dense().cpu().double().numpy()
 
 
-def _loss_of(model: Any) -> Loss:
+def _loss_of(model: Drawable) -> Loss:
     """A module's loss, or for an estimator one of the same kind: they differ in what counts as an error."""
     if isinstance(model, LinearModel):
         return model.objective
@@ -53,7 +58,7 @@ class Scene:
 
     scores: Scorer
 
-    def __init__(self, model: Any, X: Any, y: Any, names: Names) -> None:
+    def __init__(self, model: Drawable, X: Data, y: Data, names: Names) -> None:
         self.X = _array(X, "X")
         self.features = self.X.shape[1]
         self._loss = _loss_of(model)
@@ -71,7 +76,7 @@ class Scene:
         self.limits = np.stack([self.X.min(0) - margins, self.X.max(0) + margins], 1)
         self.marker_area = float(np.clip(2000 / len(self.X), 10, 45))
 
-    def _read_estimator(self, model: Any, y: NDArray[Any], names: Names) -> Names:
+    def _read_estimator(self, model: "BaseEstimator", y: np.ndarray, names: Names) -> Names:
         if not hasattr(model, "n_features_in_"):
             raise TypeError(f"This needs a linear module or a fitted estimator, not this {type(model).__name__}.")
         if len(y) != len(self.X):
@@ -85,7 +90,9 @@ class Scene:
         if len(classes) != 2 or not np.isin(y, classes).all():
             raise ValueError(f"This needs a model of two classes, and y of those. The model has {len(classes)}.")
         self.targets = np.where(y == classes[1], 1.0, -1.0)
-        return names if names.classes or list(classes) == [-1, 1] else names._replace(classes=list(classes))
+        if names.classes or list(classes) == [-1, 1]:
+            return names
+        return names._replace(classes=list(classes))
 
     @property
     def activation_label(self) -> str:
@@ -108,15 +115,15 @@ class Scene:
         places = np.meshgrid(*(np.linspace(low, high, count) for low, high in self.limits))
         return *places, self.scores(np.stack(places, -1).reshape(-1, self.features)).reshape(places[0].shape)
 
-    def draw_rows(self, panel: Any, *heights: Array) -> None:
+    def draw_rows(self, panel: Axes, *heights: Array) -> None:
         """Mark each row at its features, and then its height if one is given, and label the axes."""
         places = np.column_stack([self.X, *heights])
-        common = {"s": self.marker_area, "zorder": 3, "linewidths": 0}
+        common: dict[str, Any] = {"s": self.marker_area, "zorder": 3, "linewidths": 0}
         if places.shape[1] > 2:
             common["alpha"] = 1  # or distant rows fade
         if self.classifies:
             for sign, style in CLASS_STYLES.items():
-                panel.scatter(*places[self.targets == sign].T, label=self.names.level(sign), **style, **common)
+                panel.scatter(*places[self.targets == sign].T, label=self.names.class_label(sign), **(style | common))
         else:
             panel.scatter(*places.T, color=BLUE, label="rows", **common)
         labels = [self.names.feature(number, self.features) for number in range(self.features)]
@@ -125,7 +132,7 @@ class Scene:
         panel.set(**dict(zip(("xlabel", "ylabel", "zlabel"), labels, strict=False)))
         panel.set(**dict(zip(("xlim", "ylim"), self.limits, strict=False)))
 
-    def draw_frame(self, panel: Any) -> None:
+    def draw_frame(self, panel: Axes) -> None:
         """What stays put while the model moves: the rows, and over one feature the threshold and the classes."""
         if self.features == 2:
             self.draw_rows(panel)
@@ -137,7 +144,7 @@ class Scene:
             for level in (-1, 1):
                 panel.axhline(level, color=GREY, linewidth=1, linestyle=":", label="class levels ±1")
 
-    def draw_model(self, panel: Any, resolution: int = RESOLUTION) -> list[Any]:
+    def draw_model(self, panel: Axes, resolution: int = RESOLUTION) -> list[Artist]:
         """Over one feature, the line and the errors. Over two, each class's side, or the levels of a number.
 
         Returns what it drew.

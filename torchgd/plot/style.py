@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from matplotlib.animation import FuncAnimation
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
@@ -35,9 +36,12 @@ class Names(NamedTuple):
     def feature(self, number: int, count: int) -> str:
         return literal(self.features[number]) if self.features else "x" + _subscript(number + 1, count)
 
-    def level(self, sign: int) -> str:
-        name = f": {literal(self.classes[sign > 0])}" if self.classes else ""
-        return f"class {'+1' if sign > 0 else '−1'}{name}"
+    def class_label(self, sign: int) -> str:
+        label = "class +1" if sign > 0 else "class −1"
+        if not self.classes:
+            return label
+        negative, positive = self.classes
+        return f"{label}: {literal(positive if sign > 0 else negative)}"
 
 
 UNNAMED = Names()
@@ -49,7 +53,9 @@ def _subscript(number: int, count: int) -> str:
 
 def weight_name(axis: int, dimensions: int) -> str:
     """Of one entry of (b, w₁, w₂, …)."""
-    return "weight w" + _subscript(axis, dimensions - 1) if axis else "bias b"
+    if axis == 0:
+        return "bias b"
+    return "weight w" + _subscript(axis, dimensions - 1)
 
 
 def counted(number: int, noun: str) -> str:
@@ -66,7 +72,9 @@ def batches(batch_size: int | None, rows: int | None) -> str:
 def literal(text: object) -> str:
     """Someone's text as a short label that matplotlib will not read as mathematics."""
     line = printable(" ".join(str(text).split()))
-    return (line if len(line) <= LONGEST_NAME else line[: LONGEST_NAME - 1] + "…").replace("$", r"\$")
+    if len(line) > LONGEST_NAME:
+        line = line[: LONGEST_NAME - 1] + "…"
+    return line.replace("$", r"\$")
 
 
 def line_styles() -> Iterator[dict[str, Any]]:
@@ -76,7 +84,7 @@ def line_styles() -> Iterator[dict[str, Any]]:
 
 
 def new_figure(*projections: str | None, columns: int | None = None) -> tuple[Figure, list[Any]]:
-    """A figure with a panel for each projection: None, or "3d"."""
+    """A figure with a panel for each projection: an `Axes` for None, and an `Axes3D` for "3d"."""
     columns = columns or len(projections)
     rows = ceil(len(projections) / columns)
     width = PANEL_INCHES[0] * max(columns, 1.3)
@@ -97,7 +105,7 @@ def finish(figure: Figure, *settings: str) -> Figure:
     lines = [textwrap.fill(line, int(14 * figure.get_figwidth())) for line in settings if line]
     if lines:
         figure.suptitle("\n".join(lines), size=9, color="#333333")
-    entries: dict[str, Any] = {}
+    entries: dict[str, Artist] = {}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
         for label, handle in zip(labels, handles, strict=True):
@@ -123,7 +131,7 @@ def animate(figure: Figure, draw: Callable[[int], None], epochs: int, unit: str,
     # The count of epochs is the panel's title, or goes in a corner if the panels have titles already.
     counter = figure.text(0.01, 0.99, "", size="large", va="top") if first.get_title() else first.set_title("", y=1)
 
-    def show(epoch: int) -> list[Any]:
+    def show(epoch: int) -> list[Artist]:
         draw(epoch)
         counter.set_text(f"After {unit} {epoch:,}" if epoch else "At the start")
         return []

@@ -121,7 +121,8 @@ class EventLog:
         self._write(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
 
     def flush(self) -> None:
-        pending, self._pending = self._pending, io.BytesIO()
+        pending = self._pending
+        self._pending = io.BytesIO()
         if self.folder and not self.failed:
             with self._never_fatal(), (self.folder / self._name).open("ab") as file:
                 file.write(pending.getvalue())
@@ -171,14 +172,14 @@ class EventLog:
         if scores.min() < 0 or scores.max() > 1:
             scores = np.searchsorted(np.sort(scores), scores) / len(scores)
         bins = (scores * (THRESHOLDS - 1)).astype(np.intp)
-        hits, false_alarms = (
+        true_positives, false_positives = (
             np.bincount(bins[rows], minlength=THRESHOLDS)[::-1].cumsum()[::-1] for rows in (positive, ~positive)
         )
-        precision = hits / np.maximum(hits + false_alarms, 1)
-        recall = hits / max(hits[0], 1)
-        true_negatives = false_alarms[0] - false_alarms
-        misses = hits[0] - hits
-        table = np.array([hits, false_alarms, true_negatives, misses, precision, recall])
+        precision = true_positives / np.maximum(true_positives + false_positives, 1)
+        recall = true_positives / max(true_positives[0], 1)
+        true_negatives = false_positives[0] - false_positives
+        false_negatives = true_positives[0] - true_positives
+        table = np.array([true_positives, false_positives, true_negatives, false_negatives, precision, recall])
         shape = {"dim": [{"size": size} for size in table.shape]}
         tensor = TensorProto(dtype="DT_FLOAT", float_val=table.ravel(), tensor_shape=shape)
         metadata = pr_curve.create_summary_metadata(tag, "", THRESHOLDS)

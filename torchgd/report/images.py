@@ -27,13 +27,15 @@ def weights_image(weights: NDArray[np.floating], names: Sequence[str]) -> Image.
     zoom = max(1, TILE // max(height, width))
     size = (width * zoom, height * zoom)
     columns = min(count, math.ceil(math.sqrt(2 * count)))
-    step_x, step_y = size[0] + LINE // 2, size[1] + LINE * 3 // 2
+    step_x = size[0] + LINE // 2
+    step_y = size[1] + LINE * 3 // 2
     image = Image.new("L", (columns * step_x, math.ceil(count / columns) * step_y), 255)
     draw = ImageDraw.Draw(image)
     font = ImageFont.load_default(FONT_SIZE)
     for index, (tile, name) in enumerate(zip(weights, names, strict=True)):
         row, column = divmod(index, columns)
-        x, y = column * step_x + LINE // 4, row * step_y + LINE
+        x = column * step_x + LINE // 4
+        y = row * step_y + LINE
         image.paste(_heat_map(tile / (np.abs(tile).max() or 1), size), (x, y))
         draw.text((x + size[0] / 2, y - LINE / 2), name, SHADES, font, anchor="mm")
     return _coloured(image)
@@ -68,9 +70,8 @@ def confusion_image(counts: NDArray[np.integer], names: Sequence[str]) -> Image.
 
     for row, column in np.argwhere(counts):
         centre = (margin + (column + 0.5) * CELL, (row + 0.5) * CELL)
-        draw.text(
-            centre, str(counts[row, column]), "white" if shares[row, column] > 0.4 else "black", font, anchor="mm"
-        )
+        colour = "white" if shares[row, column] > 0.4 else "black"
+        draw.text(centre, str(counts[row, column]), colour, font, anchor="mm")
     return image
 
 

@@ -48,7 +48,7 @@ class ProgressBar(Callback):
 
     def on_start(self, run: Run) -> None:
         self._bars = self._shared or Bars(disable=run.rank > 0)
-        self._epochs = self._bars.add_task(
+        self._bar = self._bars.add_task(
             printable(self.label), total=run.epochs, completed=run.history.epochs, status=""
         )
         self._bars.start()
@@ -58,11 +58,11 @@ class ProgressBar(Callback):
         status = f"loss {history.loss[-1]:<7.4g} {history.seconds[-1]:.2f} s" if history.epochs else ""
         if history.stop_reason not in (None, "epochs"):
             status += f" ({history.stop_reason})"
-        self._bars.update(self._epochs, completed=history.epochs, status=status)
+        self._bars.update(self._bar, completed=history.epochs, status=status)
 
     def on_end(self, run: Run) -> None:
         if run.history.stop_reason == "converged":  # a solver's limit is no measure of what was left to do
-            self._bars.update(self._epochs, total=run.history.epochs)
+            self._bars.update(self._bar, total=run.history.epochs)
         self.on_epoch(run)  # the reason for stopping is known only now
         if not self._shared:
             self._bars.stop()

@@ -29,7 +29,9 @@ def columns_section(columns: Sequence[Mapping[str, str]]) -> Section:
     groups: dict[str, list[str]] = {}
     for column in columns:
         kind = "left out" if column["kind"] == "ignore" else column["kind"]
-        groups.setdefault(f"{kind} ({column['reason']})" if column.get("reason") else kind, []).append(column["name"])
+        if column.get("reason"):
+            kind += f" ({column['reason']})"
+        groups.setdefault(kind, []).append(column["name"])
     rows = []
     for kind, names in groups.items():
         more = f" and {len(names) - SHOWN:,} more" if len(names) > SHOWN else ""
@@ -107,8 +109,12 @@ def influence_section(features: Sequence[Record]) -> Section:
 
 
 def training_sections(title: str, record: Record) -> list[Section]:
-    sections = [columns_section(record["columns"]), *(score_sections(title, record) if record["test_rows"] else ())]
-    return sections + ([influence_section(record["influential"])] if record["influential"] else [])
+    sections = [columns_section(record["columns"])]
+    if record["test_rows"]:
+        sections += score_sections(title, record)
+    if record["influential"]:
+        sections.append(influence_section(record["influential"]))
+    return sections
 
 
 def model_sections(record: Record) -> Iterator[Section]:
@@ -128,7 +134,8 @@ def model_sections(record: Record) -> Iterator[Section]:
     for average in record["average_row"]:
         of = f"the score of {average['class']}" if record["classes"] else record["target"]
         title = f"Effects on {of}, which is {average['score']:.6g} for the average row"
-        shown = weights = by_class[average["class"]]
+        weights = by_class[average["class"]]
+        shown = weights
         if record["settings"].get("l1_ratio"):
             shown = [row for row in weights if row["weight"]]
             title += f". The L1 penalty kept {len(shown):,} of {len(weights):,} weights"

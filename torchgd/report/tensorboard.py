@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from math import ceil, isfinite, prod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,9 @@ from rich.console import Console
 from torchgd.history import Callback, Run
 from torchgd.report.events import SUMMARY, EventLog, file_sizes, rewound
 from torchgd.report.terminal import Section, print_tables, printable
+
+if TYPE_CHECKING:
+    from torchgd.nn.inputs import Data
 
 SAMPLE_ROWS = 2048  # a pass over all rows would cost as much as a fused epoch
 SNAPSHOTS = 10  # of the weights in a run, as many as TensorBoard keeps of an image by default
@@ -56,7 +59,7 @@ class TensorBoard(Callback):
         logdir: str | Path = "runs",
         name: str | None = None,
         *,
-        test: tuple[Any, Any] | None = None,
+        test: tuple[Data, Data] | None = None,
         image_shape: tuple[int, int] | None = None,
         classes: Sequence[str] | None = None,
         dataset: str = "",
@@ -76,7 +79,7 @@ class TensorBoard(Callback):
     def on_start(self, run: Run) -> None:
         self._open(run, None)
 
-    def state(self) -> Any:
+    def state(self) -> dict[str, object] | None:
         if self.folder is None:
             return None
         return {"folder": self.folder.name, "sizes": file_sizes(self.folder)}
@@ -100,7 +103,7 @@ class TensorBoard(Callback):
         self._snapshot_epoch = run.history.epochs if resumed and _is_snapshot(run) else 0
         self._logged_steps = run.history.steps
         # A solver that resumes has no weights to show before its next iteration.
-        self._blank_epoch = run.history.epochs if run.optimizer is None else 0
+        self._last_epoch_without_weights = run.history.epochs if run.optimizer is None else 0
 
         hparams = self._hyperparameters(run)
         self._log = EventLog(self.logdir, self.name or f"{hparams['model']}-{hparams['optimizer']}", resumed)
@@ -124,7 +127,7 @@ class TensorBoard(Callback):
         history = run.history
         if self.folder and history.stop_reason == "diverged":
             self._log_divergence(run)
-        if self.folder and history.epochs > self._blank_epoch and history.stop_reason != "diverged":
+        elif self.folder and history.epochs > self._last_epoch_without_weights:
             if history.epochs != self._snapshot_epoch or history.best_epoch:
                 self._log_weights(run)
             self._log_confusion(run)
@@ -152,7 +155,8 @@ class TensorBoard(Callback):
             self._log.flush()
 
     def _scalars(self, run: Run) -> dict[str, float]:
-        history, measures = run.history, self._measures
+        history = run.history
+        measures = self._measures
         recorded = {
             "loss/train": history.loss,
             "loss/validation": history.validation_loss,
@@ -204,7 +208,8 @@ class TensorBoard(Callback):
             )
         if shape is None:
             return [], ""
-        plain = ("-1", "+1") if shape[0] == 1 else range(shape[0])
+        outputs, _ = shape
+        plain = ("-1", "+1") if outputs == 1 else range(outputs)
         names = [str(name) for name in (plain if self.classes is None else self.classes)]
         if len(names) != len(plain):
             raise ValueError(f"classes has {len(names)} names, but the model has {len(plain)} classes")
@@ -221,7 +226,7 @@ class TensorBoard(Callback):
         if run.optimizer is not None:
             group = run.optimizer.param_groups[0]
             kind = type(run.optimizer)
-            optimizer = ("torch." if kind.__module__.startswith("torch.") else "") + kind.__name__
+            optimizer = f"torch.{kind.__name__}" if kind.__module__.startswith("torch.") else kind.__name__
         own = {str(key): value if isinstance(value, int | float) else str(value) for key, value in self.hparams.items()}
         seed = run.seed if self.seed is None else self.seed
         return {

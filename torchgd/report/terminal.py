@@ -15,7 +15,7 @@ from rich.text import Text
 from torchgd.runtime.ranks import under_torchrun
 
 # Not printable to Python, but part of ordinary writing: joiners in Persian and Hindi, and other spaces.
-KEPT = "\n\u200b\u200c\u200d\u00a0\u202f\u3000"
+ORDINARY_CHARACTERS = "\n\u200b\u200c\u200d\u00a0\u202f\u3000"
 
 
 def printable(text: str) -> str:
@@ -24,7 +24,7 @@ def printable(text: str) -> str:
     >>> printable("\x1b[2Jnaïve")
     '\\x1b[2Jnaïve'
     """
-    return "".join(char if char.isprintable() or char in KEPT else repr(char)[1:-1] for char in text)
+    return "".join(char if char.isprintable() or char in ORDINARY_CHARACTERS else repr(char)[1:-1] for char in text)
 
 
 def speaks() -> bool:

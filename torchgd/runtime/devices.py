@@ -16,8 +16,8 @@ START_SECONDS = 0.5  # to start CUDA and its matrix library
 NO_CARD = "PyTorch finds no CUDA device"
 
 
-class Method(NamedTuple):
-    """What CUDA does for one way of training.
+class CudaGain(NamedTuple):
+    """The time that CUDA saves on one way of training.
 
     Attributes:
         rate: the seconds that it saves for each multiply-add of one pass over the data.
@@ -31,10 +31,10 @@ class Method(NamedTuple):
         return self.rate * multiply_adds - self.overhead
 
 
-EPOCHS = Method(3.5e-11, 1.0)  # of `fit`, counting them all; the overhead is loading Triton and its kernels
-LOGISTIC_SOLVER = Method(1e-9, 0.01)
-SVM_SOLVER = Method(9e-10, 0.3)
-KERNEL_SOLVER = Method(4.7e-12, 0.01)  # a pass is the kernel's value for every pair of rows
+EPOCHS = CudaGain(3.5e-11, 1.0)  # of `fit`, counting them all; the overhead is loading Triton and its kernels
+LOGISTIC_SOLVER = CudaGain(1e-9, 0.01)
+SVM_SOLVER = CudaGain(9e-10, 0.3)
+KERNEL_SOLVER = CudaGain(4.7e-12, 0.01)  # a pass is the kernel's value for every pair of rows
 
 
 def _start_seconds() -> float:
@@ -44,7 +44,7 @@ def _start_seconds() -> float:
     return 0 if torch.cuda.is_initialized() else START_SECONDS
 
 
-def _against_card(device: str = "cuda") -> str | None:
+def _why_card_is_unusable(device: str = "cuda") -> str | None:
     """Why PyTorch cannot compute on the card, if it cannot. It also lists cards that its build has no code for."""
     import torch
 
@@ -58,13 +58,13 @@ def _against_card(device: str = "cuda") -> str | None:
     return None
 
 
-def _quicker(saving: float) -> tuple[str, str]:
+def _quicker_device(saving: float) -> tuple[str, str]:
     """A device and the reason. Small work is settled without loading torch or starting CUDA."""
     if "torch" in sys.modules and not sys.modules["torch"].cuda.device_count():
         return "cpu", NO_CARD
     if saving <= _start_seconds():
         return "cpu", "the work is too small to repay starting a GPU"
-    if reason := _against_card():
+    if reason := _why_card_is_unusable():
         return "cpu", reason
     import torch
 
@@ -80,10 +80,10 @@ def choose_device(name: "str | torch.device", saving: float = 0.0) -> str:
     """The device of that name, checked; or for "auto" the quicker one, which is logged with the reason.
 
     Args:
-        saving: the seconds that CUDA is expected to save once it has started: see `Method`.
+        saving: the seconds that CUDA is expected to save once it has started: see `CudaGain`.
     """
     if name == "auto":
-        name, reason = _quicker(saving)
+        name, reason = _quicker_device(saving)
         LOG.info("Device: %s, because %s.", name, reason)
     if name == "cpu":
         return "cpu"
@@ -91,6 +91,6 @@ def choose_device(name: "str | torch.device", saving: float = 0.0) -> str:
 
     device = torch.device(name)
     require_float64(device, "The solver")
-    if device.type == "cuda" and (fault := _against_card(str(device))):
+    if device.type == "cuda" and (fault := _why_card_is_unusable(str(device))):
         raise ValueError(f"CUDA was asked for, but {fault}. Use the device 'cpu' or 'auto'.")
     return str(device)

@@ -10,12 +10,14 @@ from pathlib import Path
 from torchgd.runtime.cgroups import memory_limit
 
 PROC = Path("/proc/self")
-AMPLE = 2**29  # bytes for each core
+AMPLE_BYTES = 2**29  # for each core
 MOST_PARTS = 4
-M_ARENA_MAX, M_MMAP_THRESHOLD = -8, -3  # glibc's parameters of mallopt
+# glibc's parameters of mallopt
+M_ARENA_MAX = -8
+M_MMAP_THRESHOLD = -3
 
 
-def _used(name: str) -> int:
+def _used_bytes(name: str) -> int:
     """One of this process's sizes, such as VmRSS. Zero where the system does not say."""
     with suppress(OSError):
         if found := re.search(rf"{name}:\s*(\d+) kB", (PROC / "status").read_text()):
@@ -37,13 +39,14 @@ def memory_left() -> float:
     """Bytes, under the tightest of the machine's memory, a container's limit, `ulimit -v` and `ulimit -d`."""
     if sys.platform == "win32":
         return math.inf  # a MemoryError is then the sign
-    resident = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), memory_limit()) - _used("VmRSS")
-    return min([resident, *(most - _used(size) for size, most in _address_limits().items())])
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = {"VmRSS": min(physical, memory_limit()), **_address_limits()}
+    return min(most - _used_bytes(size) for size, most in limits.items())
 
 
 def parts_at_once() -> int:
     """How many threads may each work on a part of a file. A tight limit on memory comes before their speed."""
-    return max(1, int(min(MOST_PARTS, memory_left() / AMPLE)))
+    return max(1, int(min(MOST_PARTS, memory_left() / AMPLE_BYTES)))
 
 
 def return_freed_memory() -> None:
@@ -63,7 +66,7 @@ def spare_address_space() -> None:
     if limits := _address_limits():
         import ctypes
 
-        if min(limits.values()) < AMPLE * (os.cpu_count() or 1):
+        if min(limits.values()) < AMPLE_BYTES * (os.cpu_count() or 1):
             os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the solvers run their products on their own threads
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
         with suppress(AttributeError):  # another C library

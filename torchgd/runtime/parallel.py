@@ -41,16 +41,23 @@ def thread_count() -> int:
 
 
 def side_by_side(task: Callable[[Item, threading.Event], object], items: Sequence[Item], work: float) -> None:
-    """Run the task on each item, on `thread_count` threads. It must return soon after the event is set."""
-    threads, cancelled = min(thread_count(), len(items)), threading.Event()
+    """Run the task on each item, on `thread_count` threads. It must return soon after the event is set.
+
+    Args:
+        work: how many entries the tasks visit in all. Below `PARALLEL_WORK` they run on this thread.
+    """
+    threads = min(thread_count(), len(items))
+    cancelled = threading.Event()
     if threads < 2 or work < PARALLEL_WORK:
         for item in items:
             task(item, cancelled)
         return
-    waiting, share = iter(list(items)), thread_count() // threads
+    waiting = iter(list(items))
+    share = thread_count() // threads
 
     def take_turns() -> None:
-        before, _worker.threads = getattr(_worker, "threads", 0), share
+        before = getattr(_worker, "threads", 0)
+        _worker.threads = share
         try:
             for item in waiting:
                 if not cancelled.is_set():
@@ -110,7 +117,8 @@ def read_ahead(
         patience: the most seconds that Ctrl-C or an error waits for the item being made, which may have stalled.
         depth: how many items to be ahead.
     """
-    reader, iterator = ThreadPoolExecutor(1, "torchgd-reader", start), iter(items)
+    reader = ThreadPoolExecutor(1, "torchgd-reader", start)
+    iterator = iter(items)
     _readers.add(reader)
     coming: deque[Future[Item | None]] = deque()
     try:
@@ -121,8 +129,9 @@ def read_ahead(
     finally:
         for unwanted in coming:
             unwanted.cancel()
-        closed = wait([reader.submit(getattr(iterator, "close", lambda: None))], patience).done
-        reader.shutdown(wait=bool(closed))
+        closing = reader.submit(getattr(iterator, "close", lambda: None))
+        wait([closing], patience)
+        reader.shutdown(wait=closing.done())
         _readers.discard(reader)
 
 
@@ -145,8 +154,8 @@ def one_blas_thread() -> Iterator[None]:
 
 
 def over_blocks(
-    task: Callable[[Iterator[slice]], Any], length: int, size: int, most_threads: int = 256, fewest: int = 2
-) -> list[Any]:
+    task: Callable[[Iterator[slice]], Result], length: int, size: int, most_threads: int = 256, fewest: int = 2
+) -> list[Result]:
     """Give each thread its share of a range, in slices of this size. Returns what the task made of each share.
 
     Each thread's matrix products stay on that thread, so that copying and casting run in parallel too.
@@ -158,13 +167,13 @@ def over_blocks(
     shares = min(thread_count(), most_threads, len(slices) // fewest)
     if shares < 2:
         return [task(iter(slices))]
-    results: list[Any] = [None] * shares
+    results: dict[int, Result] = {}
 
     def run(share: int, cancelled: threading.Event) -> None:
         results[share] = task(piece for piece in slices[share::shares] if not cancelled.is_set())
 
     side_by_side(run, range(shares), PARALLEL_WORK)
-    return results
+    return [results[share] for share in range(shares)]
 
 
 class kept(cached_property[Item]):

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     import torch
+
+Shared = TypeVar("Shared")
 
 
 def under_torchrun() -> bool:
@@ -25,7 +27,7 @@ class Ranks:
     device: "torch.device | str" = "cpu"
 
     @contextmanager
-    def _talking(self) -> Iterator[ModuleType]:
+    def _communicating(self) -> Iterator[ModuleType]:
         from torch import distributed
 
         try:
@@ -33,25 +35,25 @@ class Ranks:
         except RuntimeError as error:
             raise RuntimeError(f"Rank {self.rank} lost touch with another rank, which may have died") from error
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Shared) -> list[Shared]:
         """Every rank's value."""
         values = [value] * self.size
         if self.size > 1:
-            with self._talking() as distributed:
+            with self._communicating() as distributed:
                 distributed.all_gather_object(values, value)
         return values
 
-    def first(self, value: Any) -> Any:
+    def first(self, value: Shared) -> Shared:
         """Rank 0's value."""
         values = [value]
         if self.size > 1:
-            with self._talking() as distributed:
+            with self._communicating() as distributed:
                 distributed.broadcast_object_list(values, 0)
         return values[0]
 
     def add_up(self, tensor: "torch.Tensor") -> None:
         """Replace the tensor with the sum of every rank's."""
-        with self._talking() as distributed:
+        with self._communicating() as distributed:
             distributed.all_reduce(tensor)
 
     @contextmanager
@@ -81,20 +83,20 @@ def joined() -> Ranks:
 
 
 @contextmanager
-def _patient_threads() -> Iterator[None]:
-    """Threads started here wait their turn on Linux.
+def _batch_scheduled_threads() -> Iterator[None]:
+    """On Linux, threads started here do not preempt others when they wake.
 
     With every core training, gloo's would push aside the thread that holds the lock they spin on, and an exchange
     would take four times as long.
     """
-    usual = sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
-    if usual:
+    has_default_policy = sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
+    if has_default_policy:
         with suppress(OSError):  # a sandbox may refuse
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         yield
     finally:
-        if usual and os.sched_getscheduler(0) == os.SCHED_BATCH:
+        if has_default_policy and os.sched_getscheduler(0) == os.SCHED_BATCH:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
@@ -114,7 +116,7 @@ def launched(device: "torch.device | str" = "cpu") -> Iterator[Ranks]:
         if device.index >= (count := torch.cuda.device_count()):
             raise ValueError(f"Each rank needs a GPU of its own, and this machine has {count}. Use --device cpu")
         torch.cuda.set_device(device)
-    with _patient_threads():
+    with _batch_scheduled_threads():
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield Ranks(distributed.get_rank(), distributed.get_world_size(), device)

@@ -29,7 +29,7 @@ VERSION = 3
 MODEL_VERSION = 2  # version 3 changed only checkpoints, so the last release still opens our models
 
 
-def write(path: str | os.PathLike[str], kind: str, content: Any) -> None:
+def write(path: str | os.PathLike[str], kind: str, content: object) -> None:
     """Replace the file at `path`, whole or not at all.
 
     Args:
@@ -100,9 +100,11 @@ def read(path: str | os.PathLike[str], kind: str) -> Any:
     """
     with _opened(path) as file:
         header = file.metadata()
-    with _opened(path, "pt" if '{"$tensor":' in header.get("content", "") else "np") as file:
+    has_tensors = '{"$tensor":' in header.get("content", "")
+    with _opened(path, "pt" if has_tensors else "np") as file:
         header = file.metadata()
-        if (version := int(header["version"])) <= VERSION and header["kind"] == kind:
+        version = int(header["version"])
+        if version <= VERSION and header["kind"] == kind:
             # Copied, since the library maps the file, and the file may change.
             tensors = {name: _copy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
             if _checksum(header, tensors) != header["crc32"]:
@@ -141,7 +143,7 @@ def _opened(path: str | os.PathLike[str], framework: str = "np") -> Iterator[Any
         yield file
 
 
-def _copy(entry: Any) -> np.ndarray | Tensor:
+def _copy(entry: np.ndarray | Tensor) -> np.ndarray | Tensor:
     """In C order, on the CPU."""
     if isinstance(entry, np.ndarray):
         return np.array(entry, entry.dtype.newbyteorder("="), order="C")
@@ -161,10 +163,10 @@ def _checksum(header: Mapping[str, str], tensors: Mapping[str, Any]) -> str:
     return f"{checksum:08x}"
 
 
-def _encode(value: Any, name: str, tensors: dict[str, np.ndarray | Tensor]) -> Any:
+def _encode(value: Any, name: str, tensors: dict[str, np.ndarray | Tensor]) -> object:
     """`value` as JSON, with its arrays moved to `tensors` under their paths in the nest."""
 
-    def inner(part: Any, key: object) -> Any:
+    def inner(part: object, key: object) -> object:
         if part is None or type(part) in (str, bool, int) or (type(part) is float and math.isfinite(part)):
             return part  # most are so, and need no name
         return _encode(part, f"{name}.{key}".lstrip("."), tensors)

@@ -55,7 +55,7 @@ def _give_notice_if_slow(compiled: Any) -> None:
     compiled._compiler.compile = _notice.compiling()(compiled._compiler.compile)
 
 
-def njit(function: Callable, /, **options: object) -> Any:
+def njit(function: Callable, /, **options: Any) -> Any:
     """`numba.njit`, whatever NUMBA_DISABLE_JIT says."""
     with _compiler_enabled():
         dispatcher: Any = numba.njit(function, **options)
@@ -78,7 +78,7 @@ class NativeFunction:
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(self.address)
 
 
-_body: Callable[..., float]  # each compiled copy of _entry sees its own
+_body: Any = None  # each compiled copy of _entry sees its own
 
 
 def _entry(a: int, b: int, c: int, d: int, e: int, f: int) -> float:

@@ -308,7 +308,7 @@ class Value:
     def read(self, record: Any, index: "Value | int" = 0, dtype: DTypeLike = np.float64) -> Any:
         """One of the array of records at this address: see `records`. The dtype is that of its `Reals`."""
         words = self.pointer(np.int64) + index * len(record._fields)
-        fields = []
+        fields: list[Value | Pointer] = []
         for i, kind in enumerate(record.__annotations__.values()):
             word = words.constant(i)
             if hasattr(kind, "__metadata__"):  # an array's field is `Annotated` with its dtype
