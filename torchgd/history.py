@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
-Part: TypeAlias = tuple[Any, Any]
+LabelledRows: TypeAlias = tuple[Any, Any]
 
 
 @dataclass
@@ -89,21 +89,21 @@ class Measures(Protocol):
     model_name: str
     device: str
     shape: tuple[int, int] | None  # the outputs and features of a linear model or an MLP
-    validation: Part | None
+    validation: LabelledRows | None
 
-    def checked(self, X: Any, y: Any) -> Part:
+    def checked(self, X: Any, y: Any) -> LabelledRows:
         """The user's rows as a part, or an error that says why they do not fit the model."""
 
-    def sample(self, rows: int) -> Part:
+    def sample(self, rows: int) -> LabelledRows:
         """At most this many of the training rows, the same ones each time."""
 
-    def evaluate(self, part: Part) -> tuple[float, float | None]:
+    def evaluate(self, part: LabelledRows) -> tuple[float, float | None]:
         """The loss, and the accuracy if the labels are classes."""
 
-    def gradient_norm(self, part: Part) -> float:
+    def gradient_norm(self, part: LabelledRows) -> float:
         """The length of the mean loss's gradient."""
 
-    def classified(self, part: Part) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
+    def classified(self, part: LabelledRows) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
         """Each row's true and predicted class index, if this is a linear classifier or an MLP."""
 
     def parameters(self) -> dict[str, NDArray[np.float64]]: ...

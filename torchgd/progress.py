@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from torchgd.training.evaluation import ModuleMeasures
 
-Data: TypeAlias = tuple[Features, Targets]
+LabelledRows: TypeAlias = tuple[Features, Targets]
 
 
 class Linear(NamedTuple):
@@ -41,7 +41,9 @@ class Linear(NamedTuple):
 class SolverSubject:
     """The `Subject` of a solver's run. It holds arrays, and makes the torch module and the tensors when asked."""
 
-    def __init__(self, source: Linear | Callable[[], nn.Module], data: Data, validation: Data | None) -> None:
+    def __init__(
+        self, source: Linear | Callable[[], nn.Module], data: LabelledRows, validation: LabelledRows | None
+    ) -> None:
         self._source = source
         self._data = data
         self._validation = validation
@@ -152,10 +154,10 @@ def watch(
     solver: str,
     callbacks: Callbacks,
     model: Linear | Callable[[], nn.Module],
-    data: Data,
+    data: LabelledRows,
     max_iter: int,
     *,
-    validation: Data | None = None,
+    validation: LabelledRows | None = None,
     rows: int | None = None,
     rank: int = 0,
     state: dict[str, Any] | None = None,
@@ -196,25 +198,27 @@ class LinearMeasures:
 
     model_name, device = "LinearModel", "cpu"
 
-    def __init__(self, model: Linear, weights: Callable[[], Weights], data: Data, validation: Data | None) -> None:
+    def __init__(
+        self, model: Linear, weights: Callable[[], Weights], data: LabelledRows, validation: LabelledRows | None
+    ) -> None:
         self._loss = model.loss
         self._weights = weights
         self._data = data
         self.validation = validation
         self.shape: tuple[int, int] | None = (model.outputs, data[0].shape[1])
 
-    def checked(self, X: Features, y: ArrayLike) -> Data:
+    def checked(self, X: Features, y: ArrayLike) -> LabelledRows:
         X, y = X if hasattr(X, "tocsr") else np.asarray(X), np.asarray(y)
         if X.shape != (expected := (len(y), self._data[0].shape[1])):
             raise ValueError(f"X must have shape {expected} for this y and model, not {X.shape}.")
         return X, y
 
-    def sample(self, rows: int) -> Data:
+    def sample(self, rows: int) -> LabelledRows:
         X, y = self._data
         chosen = np.sort(np.random.default_rng(0).choice(len(y), min(rows, len(y)), replace=False))
         return X[chosen], y[chosen]
 
-    def _scores_and_targets(self, part: Data) -> tuple[Floats, Floats]:
+    def _scores_and_targets(self, part: LabelledRows) -> tuple[Floats, Floats]:
         X, y = part
         weights, bias = self._weights()
         scores = X @ weights.T.astype(np.result_type(X.dtype, np.float32)) + bias
@@ -222,18 +226,18 @@ class LinearMeasures:
             return scores, y.reshape(scores.shape)
         return scores, signs_of(y[:, None], np.arange(len(bias)), len(bias))
 
-    def evaluate(self, part: Data) -> tuple[float, float | None]:
+    def evaluate(self, part: LabelledRows) -> tuple[float, float | None]:
         scores, targets = self._scores_and_targets(part)
         loss = float(self._loss.value(scores, targets).sum()) / len(scores)
         return loss, None if part[1].dtype.kind == "f" else float(np.mean(_classes(scores) == _classes(targets)))
 
-    def gradient_norm(self, part: Data) -> float:
+    def gradient_norm(self, part: LabelledRows) -> float:
         X = part[0]
         slopes = self._loss.slope(*self._scores_and_targets(part)) / X.shape[0]
         gradient = X.T @ slopes.astype(np.result_type(X.dtype, np.float32))
         return float(np.hypot(np.linalg.norm(gradient), np.linalg.norm(slopes.sum(0))))
 
-    def classified(self, part: Data) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
+    def classified(self, part: LabelledRows) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
         if part[1].dtype.kind == "f":
             return None
         scores, targets = self._scores_and_targets(part)

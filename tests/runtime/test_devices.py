@@ -38,7 +38,7 @@ def choices(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "H100")
     monkeypatch.setattr(devices, "LOG", logging.getLogger("choices"))
     caplog.set_level(logging.INFO, "choices")
-    return lambda: caplog.messages
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "choices"]
 
 
 def test_auto_takes_cuda_where_it_repays_its_start_and_says_why(choices, monkeypatch):

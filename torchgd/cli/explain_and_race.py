@@ -25,7 +25,7 @@ def _new_or_empty(out: Path | None) -> Path | None:
     return out
 
 
-Out = Annotated[
+OutFolder = Annotated[
     Path | None,
     Option(
         file_okay=False,
@@ -37,7 +37,7 @@ Out = Annotated[
 ]
 
 
-Example = StrEnum("Example", ["one-feature", "two-features"])
+ExampleName = StrEnum("ExampleName", ["one-feature", "two-features"])
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class ProblemSource:
     file: Annotated[
         Path | None, Argument(metavar="[FILE]", help="Your own data, in any form that train reads.", show_default=False)
     ] = None
-    example: Annotated[Example | None, Option(case_sensitive=False, help="A worked example, without FILE.")] = None
-    target: file_options.Target = None
+    example: Annotated[ExampleName | None, Option(case_sensitive=False, help="A worked example, without FILE.")] = None
+    target: file_options.TargetColumn = None
     feature: Annotated[
         list[str] | None, Option(metavar="COLUMN", show_default="all", help="Use only this column. Repeatable.")
     ] = None
@@ -70,7 +70,7 @@ class ProblemSource:
 
         if self.file:
             return [read_problem(self.file, reading, columns, self.target, self.feature, self.positive, most_drawn)]
-        return [worked_example(name) for name in ([self.example] if self.example else Example)]
+        return [worked_example(name) for name in ([self.example] if self.example else ExampleName)]
 
 
 @file_options.grouped(source=ProblemSource, columns=file_options.columns, reading=file_options.reading)
@@ -84,7 +84,7 @@ def explain(
     epochs: Annotated[int | None, Option(min=1, help="Of each path.", show_default="for 1,000 points")] = None,
     by_step: Annotated[bool | None, Option("--by-step/--by-epoch", help=BY_STEP, show_default="by step")] = None,
     seed: options.Seed = 0,
-    out: Out = None,
+    out: OutFolder = None,
     logdir: options.Logdir = options.DEFAULT_LOGDIR,
 ) -> None:
     """Draw and explain gradient descent on both worked examples, or on one or two features of your own file."""
@@ -118,7 +118,7 @@ def race(
     tol: Annotated[float, Option(help="The finish line: the loss above the optimum's, for each row.")] = 1e-6,
     seconds: Annotated[float, Option(help="How long each method may go on.")] = 3.0,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Decides the random methods' steps.")] = 0,
-    out: Out = None,
+    out: OutFolder = None,
     logdir: options.Logdir = options.DEFAULT_LOGDIR,
     as_json: options.Json = False,
 ) -> None:

@@ -18,7 +18,9 @@ File = Annotated[
         help="CSV, TSV or LIBSVM (compressed too), Parquet, a workbook, or a folder with a folder of texts per class.",
     ),
 ]
-Target = Annotated[str | None, Option(metavar="COLUMN", help="The column to predict. Without a header: 1, 2, ...")]
+TargetColumn = Annotated[
+    str | None, Option(metavar="COLUMN", help="The column to predict. Without a header: 1, 2, ...")
+]
 
 
 def grouped(**groups: Callable[..., object]) -> Callable[[Callable[..., None]], Callable[..., None]]:

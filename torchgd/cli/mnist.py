@@ -15,9 +15,9 @@ from torchgd.cli.mnist_options import (
     GridOptions,
     Hidden,
     ImageSource,
-    Losses,
-    Models,
-    Modules,
+    LossNames,
+    ModelNames,
+    ModuleNames,
     epochs_option,
 )
 
@@ -27,7 +27,7 @@ FULL_SHAPE = (60_000, 784)  # of the training images, where they may have to be 
 TABLE_WIDTH = 200  # in a file, so that a row stays on one line
 ROUNDING = 1e-5  # a difference in weights that float32's rounding alone can explain
 
-Out = Annotated[
+BestModelOut = Annotated[
     Path | None,
     Option(dir_okay=False, metavar="FILE", help="Save the model; of several, the best on held-out training rows."),
 ]
@@ -40,10 +40,10 @@ Checkpoints = Annotated[
 def mnist(
     grid: GridOptions,
     source: ImageSource,
-    models: Models = None,
+    models: ModelNames = None,
     epochs: Annotated[list[int] | None, epochs_option(EPOCHS)] = None,
     C: Cs = None,
-    out: Out = None,
+    out: BestModelOut = None,
     logdir: options.Logdir = options.DEFAULT_LOGDIR,
     checkpoints: Checkpoints = None,
     resume: options.Resume = False,
@@ -100,7 +100,7 @@ def mnist(
 def compare_optimizers(
     grid: GridOptions,
     source: ImageSource,
-    models: Modules = None,
+    models: ModuleNames = None,
     epochs: Annotated[list[int] | None, epochs_option(COMPARISON_EPOCHS)] = None,
     dtype: Dtype = DtypeName.float32,
     logdir: options.Logdir = options.DEFAULT_LOGDIR,
@@ -125,7 +125,7 @@ def compare_optimizers(
 
 
 @grouped(source=ImageSource)
-def gradcheck(source: ImageSource, models: Modules = None, losses: Losses = None, hidden: Hidden = None) -> None:
+def gradcheck(source: ImageSource, models: ModuleNames = None, losses: LossNames = None, hidden: Hidden = None) -> None:
     """Check each model's gradient against autograd and finite differences on MNIST, and print the report."""
     read = source.start_reading()
     from torchgd.experiments.mnist import open_data

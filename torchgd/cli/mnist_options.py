@@ -95,9 +95,9 @@ def epochs_option(default: int) -> OptionInfo:
     return _repeated("--epochs", "Passes over the training set.", default, min=1)
 
 
-Models = Annotated[list[ModelName] | None, _repeated("--model", "The model.")]
-Modules = Annotated[list[ModuleName] | None, _repeated("--model", "The model.")]
-Losses = Annotated[list[LossName] | None, _repeated("--loss", "The linear SVM's loss.")]
+ModelNames = Annotated[list[ModelName] | None, _repeated("--model", "The model.")]
+ModuleNames = Annotated[list[ModuleName] | None, _repeated("--model", "The model.")]
+LossNames = Annotated[list[LossName] | None, _repeated("--loss", "The linear SVM's loss.")]
 Hidden = Annotated[
     list[str] | None, _repeated("--hidden", "The MLP's hidden layers, as 256,128.", 256, metavar="WIDTHS")
 ]
@@ -122,7 +122,7 @@ Dtype = Annotated[DtypeName, Option(case_sensitive=False, help="The precision of
 class GridOptions:
     """The settings to combine. The fields are options."""
 
-    loss: Losses = None
+    loss: LossNames = None
     optimizer: Optimizers = None
     batch_size: Annotated[
         list[int] | None,

@@ -10,12 +10,6 @@ from typer import Option
 from torchgd.runtime import devices
 
 
-class OptimizerName(StrEnum):
-    SGD = "sgd"
-    SGDM = "sgdm"
-    ADAGRAD = "adagrad"
-
-
 class DeviceName(StrEnum):
     AUTO = "auto"
     CPU = "cpu"

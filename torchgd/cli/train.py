@@ -11,7 +11,7 @@ from torchgd.tables.train.options import Learner, Splitting, Streaming
 if TYPE_CHECKING:
     from torchgd.tables.read.schema import Reading
 
-Out = Annotated[Path | None, Option(metavar="MODEL", show_default="FILE's name", help="Where to save the model.")]
+ModelOut = Annotated[Path | None, Option(metavar="MODEL", show_default="FILE's name", help="Where to save the model.")]
 Test = Annotated[Path | None, Option(metavar="FILE", help="Score on this file, and not on held-out rows.")]
 
 
@@ -25,8 +25,8 @@ def train(
     streaming: Streaming,
     columns: dict[str, Any],
     reading: "Reading",
-    target: file_options.Target = None,
-    out: Out = None,
+    target: file_options.TargetColumn = None,
+    out: ModelOut = None,
     test: Test = None,
     logdir: options.Logdir = options.DEFAULT_LOGDIR,
     as_json: options.Json = False,
@@ -53,7 +53,7 @@ def compare(
     split: Splitting,
     columns: dict[str, Any],
     reading: "Reading",
-    target: file_options.Target = None,
+    target: file_options.TargetColumn = None,
     test: Test = None,
     as_json: options.Json = False,
 ) -> None:

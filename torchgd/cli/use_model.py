@@ -38,7 +38,7 @@ def predict(
     """Write a prediction for each row of a file, or for each picture, as CSV on standard output."""
     from torchgd.runtime.parallel import read_ahead
     from torchgd.tables.model.model_file import open_model
-    from torchgd.tables.model.predictions import Wanted, predictions_csv
+    from torchgd.tables.model.predictions import ExtraColumns, predictions_csv
     from torchgd.tables.notes import Notes
 
     model = open_model(model_file, pictures=True)
@@ -49,7 +49,7 @@ def predict(
         raise ValueError(f"{model_file} predicts from one file at a time. Only a model from mnist takes several")
     else:
         opened = model.open(files[0], reading)
-    wanted = Wanted(keep or (), scores, probabilities, top or 0)
+    wanted = ExtraColumns(keep or (), scores, probabilities, top or 0)
     # Nothing is written before the end, so that a fault far down the file leaves no output that looks whole.
     with SpooledTemporaryFile(HELD_BYTES) as output:
         with Notes().on(next(iter(opened))), closing(read_ahead(model.read_parts(opened))) as tables:

@@ -46,7 +46,7 @@ def _rounded(rate: float) -> float:
     return float(f"{rate:.2g}")
 
 
-class Picture(NamedTuple):
+class Illustration(NamedTuple):
     file: str
     drawing: Figure | Animation
     title: str
@@ -134,7 +134,7 @@ class Lesson:
             self._fit(model, kind(model.parameters()), self._epochs, self._batch_size, traces[name])
         return traces
 
-    def pictures(self) -> Iterator[Picture]:
+    def pictures(self) -> Iterator[Illustration]:
         traces = self._paths()
         yield from self._landscapes(traces)
         yield from self._lines(traces["SGD"])
@@ -142,7 +142,7 @@ class Lesson:
         if self._classifies:
             yield from self._margins()
 
-    def _landscapes(self, traces: Mapping[str, plot.Trace]) -> Iterator[Picture]:
+    def _landscapes(self, traces: Mapping[str, plot.Trace]) -> Iterator[Illustration]:
         scene = (self._best, *self._data, traces)
         text = (
             "Each point of the floor is one choice of weights, and the height above it is the loss. The star is the "
@@ -150,7 +150,7 @@ class Lesson:
         )
         if self._best.in_features > 1:
             text += " The bias is held at its best value, so the paths are seen in projection."
-        yield Picture("surface.png", plot.loss_surface(*scene), "The loss is a landscape", text)
+        yield Illustration("surface.png", plot.loss_surface(*scene), "The loss is a landscape", text)
 
         text = (
             "SGD steps straight downhill, and slows down as the ground flattens. SGDM adds a share of its last step, "
@@ -165,8 +165,8 @@ class Lesson:
             )
         if diverged := [name for name, trace in traces.items() if trace.diverged]:
             text += f" At this rate {' and '.join(diverged)} diverged, and only the first steps are drawn."
-        yield Picture("contours.png", plot.loss_contours(*scene), "The same landscape from above", text)
-        yield Picture(
+        yield Illustration("contours.png", plot.loss_contours(*scene), "The same landscape from above", text)
+        yield Illustration(
             "path.gif",
             plot.path_animation(*scene),
             "The descent in motion",
@@ -180,7 +180,7 @@ class Lesson:
         model.weight.register_hook(lambda gradient: gradient * only_the_first)
         trace = plot.Trace()
         self._fit(model, SGD([model.weight], self._batch_lr), SLICE_EPOCHS, len(self._problem.y), trace)
-        yield Picture(
+        yield Illustration(
             "slice.png",
             plot.weight_slice(model, *self._data, trace),
             "One weight",
@@ -188,24 +188,24 @@ class Lesson:
             "is the derivative times −lr, so it is zero at the minimum. Here every step uses all the rows.",
         )
 
-    def _lines(self, trace: plot.Trace) -> Iterator[Picture]:
+    def _lines(self, trace: plot.Trace) -> Iterator[Illustration]:
         shape = "line" if self._best.in_features == 1 else "plane"
         classes = " A row is put in class +1 where z ≥ 0." if self._classifies else ""
-        yield Picture(
+        yield Illustration(
             "activation.png",
             plot.activation(self._best, *self._data, names=self._names),
             f"The {shape} at the minimum",
             f"Each point of the landscape is a {shape} through the data, and this is the best one. The green bars are "
             f"the errors, and the loss is half the sum of their squares.{classes}",
         )
-        yield Picture(
+        yield Illustration(
             "line.gif",
             plot.line_animation(self._best, *self._data, trace, names=self._names),
             f"The {shape} in motion",
             "This is the path of SGD again, seen among the rows" + (", from above." if shape == "plane" else "."),
         )
 
-    def _rates(self) -> Iterator[Picture]:
+    def _rates(self) -> Iterator[Illustration]:
         rates = {_rounded(share * self._highest_stable_lr) for share in RATE_SHARES}
         if self._given_lr:
             rates.add(self._given_lr)
@@ -214,7 +214,7 @@ class Lesson:
             model = self._problem.model()
             histories[f"lr = {lr:g}"] = self._fit(model, SGD(model.parameters(), lr), CURVE_EPOCHS, self._batch_size)
         limit = "No step overshoots by more than it gains" if self._stochastic else "SGD converges only"
-        yield Picture(
+        yield Illustration(
             "rates.png",
             plot.loss_curves(histories),
             "The learning rate",
@@ -223,7 +223,7 @@ class Lesson:
         )
         model = self._problem.model()
         options: dict[str, Any] = {"reduction": "sum", "seed": self._seed, "epochs": CURVE_EPOCHS}
-        yield Picture(
+        yield Illustration(
             "rate-finder.png",
             plot.rate_curve(model, SGD(model.parameters()), *self._data, self._batch_size, **options),
             "Finding a rate",
@@ -232,16 +232,16 @@ class Lesson:
             "descent takes, the lower the rate that is still enough.",
         )
 
-    def _margins(self) -> Iterator[Picture]:
+    def _margins(self) -> Iterator[Illustration]:
         machines = {kernel: _kernel_svm(kernel, self._problem.X).fit(*self._data) for kernel in KERNELS}
-        yield Picture(
+        yield Illustration(
             "margin.png",
             plot.margin(machines["linear"], *self._data, names=self._names),
             "The margin",
             "A support vector machine looks for the widest empty band between the classes. Only the ringed rows, on or "
             "inside that margin, decide where it lies. C is the price of a row inside the margin.",
         )
-        yield Picture(
+        yield Illustration(
             "kernels.png",
             plot.boundaries(machines, *self._data, names=self._names),
             "Kernels",

@@ -20,7 +20,7 @@ from torchgd.backends.selection import compiled_back_end
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Update
 from torchgd.optim.settings import Group
-from torchgd.optim.state import COUNTER, State, state_names
+from torchgd.optim.state import COUNTER, OptimizerState, state_names
 
 
 def counter_device(p: Tensor, group: Group) -> torch.device:
@@ -67,7 +67,7 @@ class _Bucket:
         positions: list[int],
         params: list[Tensor],
         grads: list[Any],
-        state: State,
+        state: OptimizerState,
     ) -> None:
         self._update = plan.update
         self._differentiable = plan.differentiable
@@ -94,7 +94,7 @@ class _Bucket:
         self._guard = TensorGuards(*guarded, dynamic_dims_sizes=None, dynamic_dims_strides=None) if strided else None
         self._addresses = list(map(Tensor.data_ptr, written)) if all(map(is_plain, written)) else None
 
-    def gather(self, params: list[Tensor], grads: list[Any], state: State) -> list[Any]:
+    def gather(self, params: list[Tensor], grads: list[Any], state: OptimizerState) -> list[Any]:
         if self._positions:
             params = [params[i] for i in self._positions]
             grads = [grads[i] for i in self._positions]
@@ -155,7 +155,7 @@ class StepPlan:
         update: Update,
         group: Group,
         grads: list[Any],
-        state: State,
+        state: OptimizerState,
         fresh: list[bool],
         counts_steps: bool,
         differentiable: bool,
@@ -194,7 +194,9 @@ class StepPlan:
         self._buckets = [_Bucket(self, key, positions, params, grads, state) for key, positions in buckets.items()]
         self._counts_on_host = any(bucket.counts_on_host for bucket in self._buckets)
 
-    def step(self, update: Update, group: Group, grads: list[Any], state: State, settings: Sequence[Number]) -> bool:
+    def step(
+        self, update: Update, group: Group, grads: list[Any], state: OptimizerState, settings: Sequence[Number]
+    ) -> bool:
         """Take the step if the plan still holds, and say whether it did."""
         if update != self.update or len(grads) != self._size or group["fused"] != self._fused:
             return False
@@ -213,7 +215,7 @@ class StepPlan:
             bucket.run(tensors, addresses, settings)
         return True
 
-    def run(self, group: Group, grads: list[Any], state: State, settings: Sequence[Number]) -> None:
+    def run(self, group: Group, grads: list[Any], state: OptimizerState, settings: Sequence[Number]) -> None:
         """Take the step that the plan was just made for."""
         if self._counts_on_host and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(

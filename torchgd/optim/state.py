@@ -13,7 +13,7 @@ from torchgd.formulas.rules import Rule
 
 COUNTER = "step"
 CARRY = "carry"  # see `backends.precision`
-State: TypeAlias = Mapping[Tensor, dict[str, Any]]
+OptimizerState: TypeAlias = Mapping[Tensor, dict[str, Any]]
 
 
 def state_names(rule: Rule, dtype: torch.dtype) -> tuple[str, ...]:

@@ -13,13 +13,15 @@ from torchgd.training.criterion import Criterion
 from torchgd.training.modes import evaluation_mode
 from torchgd.training.rows import TensorRows, checked_rows
 
-Part: TypeAlias = tuple[Tensor, Tensor]
+LabelledRows: TypeAlias = tuple[Tensor, Tensor]
 
 
 class ModuleMeasures:
     """Also the `Subject` of a run of `fit`, since it has the model and the tensors at hand."""
 
-    def __init__(self, criterion: Criterion, data: Part, validation: Part | None, batch_size: int) -> None:
+    def __init__(
+        self, criterion: Criterion, data: LabelledRows, validation: LabelledRows | None, batch_size: int
+    ) -> None:
         self._criterion = criterion
         self._batch_size = batch_size
         self.model = model = criterion.model
@@ -42,17 +44,17 @@ class ModuleMeasures:
     def measures(self) -> Self:
         return self
 
-    def checked(self, X: Data, y: Data) -> Part:
+    def checked(self, X: Data, y: Data) -> LabelledRows:
         return checked_rows(self.model, X, y).pair
 
-    def sample(self, rows: int) -> Part:
+    def sample(self, rows: int) -> LabelledRows:
         return TensorRows(*self.data).sample(rows).pair
 
-    def evaluate(self, part: Part) -> tuple[float, float | None]:
+    def evaluate(self, part: LabelledRows) -> tuple[float, float | None]:
         return self._criterion.evaluate(TensorRows(*part), self._batch_size)
 
     @torch.enable_grad()
-    def gradient_norm(self, part: Part) -> float:
+    def gradient_norm(self, part: LabelledRows) -> float:
         """From the model's own `gradient`, or else autograd, which also follows an MLP's frozen or changed layers."""
         model, criterion = self.model, self._criterion
         with evaluation_mode(model):
@@ -65,7 +67,7 @@ class ModuleMeasures:
                 gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
         return float(torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients]))
 
-    def classified(self, part: Part) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
+    def classified(self, part: LabelledRows) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
         X, y = part
         if not isinstance(self.model, LinearModel | MLP) or y.is_floating_point():
             return None

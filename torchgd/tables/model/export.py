@@ -26,7 +26,9 @@ def export(model: TableModel, path: str | os.PathLike[str]) -> None:
         raise ModuleNotFoundError('exporting needs the package onnx: pip install onnx, or torchgd\'s extra "onnx"')
     from torchgd.tables.model.onnx_graph import as_onnx, is_onnx
 
-    content, path = as_onnx(model).SerializeToString(), Path(path)
-    if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or is_onnx(path))):
+    content = as_onnx(model).SerializeToString()
+    path = Path(path)
+    is_replaceable = path.is_file() and (path.stat().st_size == 0 or is_onnx(path))
+    if path.exists() and not is_replaceable:
         raise ValueError(f"{path} exists and is not an ONNX file, so it is left alone. Choose another name")
     replace_file(path, content)

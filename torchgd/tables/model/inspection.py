@@ -7,18 +7,25 @@ import numpy as np
 from scipy import sparse
 
 from torchgd.matrix.arrays import Features, Floats, Vector
-from torchgd.tables.features.encoders import Category, Date, Feature, Indexed, Number, Text
+from torchgd.tables.features.encoders import Category, Date, Feature, Indexed, Number, Text, width_of
 from torchgd.tables.features.encoding import feature_name
 from torchgd.tables.model.table_model import TableModel
 
 SAMPLE_ROWS = 5000
+SHOWN_FOR_A_CLASS = 5  # of the most influential features
+SHOWN_FOR_A_NUMBER = 10
 
 
 def _means(model: TableModel) -> Floats:
-    """Version 1 did not keep them. Its numbers have a mean of zero, and its categories are taken as equally common."""
+    """Of the estimator's inputs in the training rows."""
     if model.means is not None:
         return model.means
-    return np.concatenate([np.full(own.width, isinstance(own, Category) / max(1, own.width)) for own in model.features])
+    # Version 1 did not keep them. Its numbers have a mean of zero, and its categories are taken as equally common.
+    means = np.zeros(width_of(model.features))
+    for feature, span in model.spans():
+        if isinstance(feature, Category):
+            means[span] = 1 / max(1, feature.width)
+    return means
 
 
 def _has_l1_penalty(model: TableModel) -> bool:
@@ -49,7 +56,8 @@ def _deviations(X: Features) -> tuple[Vector, Vector]:
     zeros = count - np.bincount(X.indices, minlength=width)
     distances = np.abs(X.data - means[X.indices])
     squares = np.bincount(X.indices, distances**2, width) + zeros * means**2
-    return np.sqrt(squares / count), (np.bincount(X.indices, distances, width) + zeros * np.abs(means)) / count
+    absolutes = np.bincount(X.indices, distances, width) + zeros * np.abs(means)
+    return np.sqrt(squares / count), absolutes / count
 
 
 def _steps_and_spreads(model: TableModel, X: Features) -> tuple[Vector, Vector]:
@@ -61,9 +69,11 @@ def _steps_and_spreads(model: TableModel, X: Features) -> tuple[Vector, Vector]:
         if isinstance(feature, Category):
             steps[span] = 1
             spreads[span] = 2 * means[span] * (1 - means[span])
-        # By its spread, "the" would outrank every word that tells. So each term counts as the usual one.
-        elif isinstance(feature, Text) and len(values := sparse.csr_matrix(sample[:, span]).data):
-            steps[span] = spreads[span] = values.mean()
+        elif isinstance(feature, Text):
+            # By its spread, "the" would outrank every informative word. So all terms get the mean non-zero value.
+            values = sparse.csr_matrix(sample[:, span]).data
+            if len(values):
+                steps[span] = spreads[span] = values.mean()
     return steps, spreads
 
 
@@ -73,16 +83,20 @@ def influential(model: TableModel, X: Features) -> list[dict[str, Any]]:
     For classes, those that speak most for each one. For a number, those that move it most either way. The "effect" is
     that of a usual step, or for a category that of having it, against the average row.
     """
-    if (linear := model.fitted.weights()) is None:
+    linear = model.fitted.weights()
+    if linear is None:
         return []
-    weights, classes = _against_the_average(model, linear[0], _means(model)), model.target.classes
+    raw_weights, _ = linear
+    weights = _against_the_average(model, raw_weights, _means(model))
+    classes = model.target.classes
     if classes and len(weights) == 1:
         weights = np.concatenate([-weights, weights])
     steps, spreads = _steps_and_spreads(model, X)
     found = []
     labels: Sequence[str | None] = classes or (None,)
+    count = SHOWN_FOR_A_CLASS if classes else SHOWN_FOR_A_NUMBER
     for label, row in zip(labels, weights, strict=True):
-        sizes, count = (row * spreads, 5) if classes else (np.abs(row * spreads), 10)
+        sizes = row * spreads if classes else np.abs(row * spreads)
         largest = np.argpartition(-sizes, min(count, len(sizes) - 1))[:count]
         for index in sorted(largest[sizes[largest] > 0].tolist(), key=lambda index: -sizes[index]):
             effect = float(row[index] * steps[index])
@@ -92,19 +106,23 @@ def influential(model: TableModel, X: Features) -> list[dict[str, Any]]:
 
 def _meaning(feature: Feature, index: int, has_l1_penalty: bool) -> tuple[str, float]:
     """What one of a feature's weights is the effect of, and what to divide it by for that."""
-    if isinstance(feature, Number) and not index:
-        return f"per {'day' if isinstance(feature, Date) else feature.unit or 'unit'}", feature.scale
+    if isinstance(feature, Number) and index == 0:  # a second weight is that of a missing cell
+        unit = "day" if isinstance(feature, Date) else feature.unit
+        return f"per {unit or 'unit'}", feature.scale
     if isinstance(feature, Category) and has_l1_penalty:
         return "against a category without a weight", 1.0
     if isinstance(feature, Number | Category):
         return "against the average row", 1.0
-    return "per unit" if isinstance(feature, Indexed) else "per unit of TF-IDF", 1.0
+    if isinstance(feature, Indexed):
+        return "per unit", 1.0
+    return "per unit of TF-IDF", 1.0
 
 
 def inspect_model(model: TableModel) -> dict[str, Any]:
     """What `torchgd inspect --json` prints. Two classes have one set of weights, which speak for the second."""
-    classes, predictor = model.target.classes, model.fitted
-    columns = {getattr(own, "column", "LIBSVM"): own.kind.removeprefix("hashed ") for own in model.features}
+    classes = model.target.classes
+    predictor = model.fitted
+    columns = {getattr(each, "column", "LIBSVM"): each.kind.removeprefix("hashed ") for each in model.features}
     record: dict[str, Any] = {
         "estimator": predictor.name,
         "task": "classification" if classes else "regression",
@@ -116,21 +134,22 @@ def inspect_model(model: TableModel) -> dict[str, Any]:
         "average_row": [],
         "weights": [],
     }
-    if (linear := predictor.weights()) is None:
+    linear = predictor.weights()
+    if linear is None:
         return record
+    raw_weights, bias = linear
     means = _means(model)
     has_l1_penalty = _has_l1_penalty(model)
-    weights = _against_the_average(model, linear[0], means)
-    labels = classes[-len(linear[0]) :] if classes else [None]
-    for label, score in zip(labels, linear[1] + linear[0] @ means, strict=True):
+    weights = _against_the_average(model, raw_weights, means)
+    labels = classes[-len(weights) :] if classes else [None]
+    for label, score in zip(labels, bias + raw_weights @ means, strict=True):
         record["average_row"].append({"class": label, "score": float(score)})
     for feature, span in model.spans():
-        for index, own in enumerate(weights[:, span].T.tolist()):
+        for index, by_output in enumerate(weights[:, span].T.tolist()):
             meaning, divisor = _meaning(feature, index, has_l1_penalty)
             facts = {"column": getattr(feature, "column", None), "feature": feature.name(index), "meaning": meaning}
-            record["weights"] += [
-                {**facts, "class": label, "weight": weight / divisor} for label, weight in zip(labels, own, strict=True)
-            ]
+            for label, weight in zip(labels, by_output, strict=True):
+                record["weights"].append({**facts, "class": label, "weight": weight / divisor})
     if has_l1_penalty:
         record["weights"].sort(key=lambda row: -abs(row["weight"]))
     return record

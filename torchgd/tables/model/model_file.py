@@ -2,11 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torchgd
 from torchgd.runtime import storage
 from torchgd.tables.model.predictor import build_estimator, describe_estimator, is_estimator
+
+if TYPE_CHECKING:
+    import torch
 
 KIND = "model"
 MODULES = ("Adaline", "KernelSVM", "LinearSVM", "MLP", "SoftmaxRegression")  # the only ones that a file can name
@@ -35,7 +38,8 @@ def load(path: str | os.PathLike[str]) -> Any:
 def open_model(path: Path, pictures: bool = False) -> "torchgd.TableModel":
     """For a command: a model that `train` wrote, or with `pictures` also one that `mnist` did."""
     model = load(path)
-    if hasattr(model, "framing") and not pictures:
+    is_picture_model = hasattr(model, "framing")  # importing its class would load Pillow
+    if is_picture_model and not pictures:
         raise ValueError(f"{path} classifies pictures, and has no columns. Use it with torchgd predict {path} PICTURE")
     if not isinstance(model, torchgd.TableModel):
         raise ValueError(
@@ -58,12 +62,7 @@ def _describe(model: Any) -> dict[str, Any]:
 
 def _build(content: dict[str, Any]) -> Any:
     if content["type"] == "module" and content["class"] in MODULES:
-        state = content["state"]
-        data = [state["centres"]] if "centres" in state else []
-        dtype = state["layers.0.weight" if content["class"] == "MLP" else "weight"].dtype
-        module = getattr(torchgd.nn, content["class"])(*data, **content["arguments"], dtype=dtype)
-        module.load_state_dict(state)
-        return module
+        return _build_module(content)
     if content["type"] == "estimator":
         return build_estimator(content)
     if content["type"] == "table":
@@ -75,7 +74,17 @@ def _build(content: dict[str, Any]) -> Any:
     raise ValueError(f"this torchgd knows no model of the kind {content.get('class', content['type'])!r}")
 
 
+def _build_module(content: dict[str, Any]) -> "torch.nn.Module":
+    state = content["state"]
+    centres = [state["centres"]] if "centres" in state else []  # a kernel SVM's first argument
+    first_weight = state["layers.0.weight" if content["class"] == "MLP" else "weight"]
+    module = getattr(torchgd.nn, content["class"])(*centres, **content["arguments"], dtype=first_weight.dtype)
+    module.load_state_dict(state)
+    return module
+
+
 def _arguments(module: Any) -> dict[str, Any]:
+    """What the module's constructor needs to make it again."""
     if isinstance(module, torchgd.nn.KernelSVM):
         kernel = module.kernel
         settings = {"kernel": kernel.name, "gamma": kernel.gamma, "degree": kernel.degree, "coef0": kernel.coef0}

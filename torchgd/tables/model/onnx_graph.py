@@ -129,7 +129,10 @@ def _places_by_spelling(feature: Category) -> dict[str, int]:
     words = [cased(word) for word in ("true", "false", *MISSING) for cased in (str.lower, str.upper, str.capitalize)]
     whole_numbers = [value.removesuffix(".0") for value in feature.values if is_whole_number(value)]
     for spelling in sorted({"NaN", *words, *whole_numbers, *(f"{number}.0" for number in whole_numbers)}):
-        place, is_known = feature.encode_cell(spelling, notes=[]) or (0, False)
+        encoded = feature.encode_cell(spelling, notes=[])
+        if encoded is None:
+            continue
+        place, is_known = encoded
         if is_known:
             places[spelling] = place
     return places
@@ -152,7 +155,8 @@ def _scores_of_category(graph: Graph, feature: Category, weights: Vector) -> str
 
 def _scores(graph: Graph, model: TableModel, weights: Vector, bias: Vector) -> str:
     """(rows, outputs)."""
-    terms, numbers = [], []
+    terms = []
+    numbers = []
     for feature, span in model.spans():
         if isinstance(feature, Category):
             terms.append(_scores_of_category(graph, feature, weights[:, span].T))
@@ -170,6 +174,7 @@ def _scores_by_class(graph: Graph, model: TableModel, scores: str, outputs: int)
     trained = model.fitted.attributes["classes_"]
     if len(trained) == len(model.classes_):
         return scores
+    # A class that had no row to train on gets a score below all the others.
     lowest = graph.apply("Sub", graph.apply("ReduceMin", scores, axes=[1]), graph.constant(1))
     places = np.full(len(model.classes_), len(trained))
     places[trained] = np.arange(len(trained))

@@ -75,9 +75,11 @@ class PictureModel(TableModel):
         X = np.empty((len(pictures), self.framing.height * self.framing.width), np.float32)
         for row, picture in enumerate(pictures):
             if isinstance(picture, Image.Image):
-                name, image = f"picture {row}", picture
+                name = f"picture {row}"
+                image = picture
             else:
-                name, image = str(picture), read_picture(picture)
+                name = str(picture)
+                image = read_picture(picture)
             try:
                 X[row] = prepare(image, self.framing)
             except ValueError as error:
@@ -101,6 +103,7 @@ class PictureModel(TableModel):
 
 
 def _without_folders(pictures: Iterable[Picture]) -> Iterator[Picture]:
+    """Each folder is replaced by the pictures in it."""
     for picture in pictures:
         if isinstance(picture, Image.Image) or not Path(picture).is_dir():
             yield picture

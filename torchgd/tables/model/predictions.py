@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +19,7 @@ SIGNED_NUMBER = r"^ *[+-](\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)? *$"
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ExtraColumns:
     """What to write beside each prediction.
 
     Attributes:
@@ -34,17 +33,16 @@ class Wanted:
     top: int = 0
 
 
-def predictions_csv(model: TableModel, tables: Iterable[Table], wanted: Wanted) -> Iterator[memoryview]:
+def predictions_csv(model: TableModel, tables: Iterable[Table], wanted: ExtraColumns) -> Iterator[memoryview]:
     """The header and a line for each row, as UTF-8. A malformed row's line is empty but for what is kept."""
     classes = model.target.classes or []
-    for name in ("scores", "top"):
-        if getattr(wanted, name):
-            model.require_classes(option(name))
+    if wanted.scores:
+        model.require_classes(option("scores"))
+    if wanted.top:
+        model.require_classes(option("top"))
     if wanted.probabilities:
         model.require_calibration(option("probabilities"))
-    made = ["prediction", *(f"top_{place}" for place in range(1, 1 + min(wanted.top, len(classes))))]
-    made += [f"probability_{name}" for name in classes if wanted.probabilities]
-    made += [f"score_{name}" for name in classes if wanted.scores]
+    headings = _headings(classes, wanted)
     labels = _as_text(pa.array(classes, pa.large_string()))
 
     for number, table in enumerate(tables):
@@ -52,8 +50,8 @@ def predictions_csv(model: TableModel, tables: Iterable[Table], wanted: Wanted) 
         names = list(dict.fromkeys(map(table.find, keep)))
         X = model.matrix(table)
         kept = [_as_text(table.text(name).cast(pa.large_string()).combine_chunks()) for name in names]
-        if not number:
-            header = chain((f"input_{name}" if name in made else name for name in names), made)
+        if number == 0:
+            header = [f"input_{name}" if name in headings else name for name in names] + headings
             yield _lines([_as_text(pa.array([name], pa.large_string())) for name in header])
         malformed = np.zeros(len(table), bool)
         malformed[table.broken] = True
@@ -64,7 +62,18 @@ def predictions_csv(model: TableModel, tables: Iterable[Table], wanted: Wanted) 
             yield _lines([column[rows] for column in kept] + columns)
 
 
-def _columns(model: TableModel, scores: Vector, labels: pa.Array, wanted: Wanted) -> Iterator[pa.Array]:
+def _headings(classes: Sequence[str], wanted: ExtraColumns) -> list[str]:
+    """Of the columns that `_columns` gives."""
+    headings = ["prediction"]
+    headings += [f"top_{place}" for place in range(1, 1 + min(wanted.top, len(classes)))]
+    if wanted.probabilities:
+        headings += [f"probability_{name}" for name in classes]
+    if wanted.scores:
+        headings += [f"score_{name}" for name in classes]
+    return headings
+
+
+def _columns(model: TableModel, scores: Vector, labels: pa.Array, wanted: ExtraColumns) -> Iterator[pa.Array]:
     if model.target.classes is None:
         yield _numbers(_rounded(scores[:, 0]))
         return
@@ -79,10 +88,11 @@ def _columns(model: TableModel, scores: Vector, labels: pa.Array, wanted: Wanted
 
 def _rounded(values: Vector) -> Vector:
     """To 15 significant digits, so that 0.1 + 0.2 is written as 0.3."""
+    most_places = 22  # 10²² is the largest power of ten that float64 holds exactly
     with np.errstate(divide="ignore"):
-        places = (14 - np.floor(np.log10(np.abs(values)))).clip(0, 22).astype(int)
-    factors = (np.longdouble(10) ** np.arange(23))[places]
-    return np.where(places < 22, np.rint(values * factors).astype(float) / factors.astype(float), values)
+        places = (14 - np.floor(np.log10(np.abs(values)))).clip(0, most_places).astype(int)
+    factors = (np.longdouble(10) ** np.arange(most_places + 1))[places]
+    return np.where(places < most_places, np.rint(values * factors).astype(float) / factors.astype(float), values)
 
 
 def _numbers(values: Floats) -> pa.Array:
@@ -102,13 +112,14 @@ def _as_text(cells: pa.Array) -> pa.Array:
 
 
 def _lines(columns: Sequence[pa.Array]) -> memoryview:
+    """The rows' cells joined by commas, as one run of bytes."""
+
     def text(value: str) -> pa.Scalar:
         return pa.scalar(value, pa.large_string())
 
     # A line with nothing on it would be skipped by whoever reads it.
     empty = pc.JoinOptions("replace", '""' if len(columns) == 1 else "")
-    lines = pc.binary_join_element_wise(
-        pc.binary_join_element_wise(*columns, text(","), options=empty), text(""), text("\n")
-    )
+    rows = pc.binary_join_element_wise(*columns, text(","), options=empty)
+    lines = pc.binary_join_element_wise(rows, text(""), text("\n"))  # the last argument is the separator
     _, offsets, content = lines.buffers()
     return memoryview(content)[: np.frombuffer(offsets, np.int64)[len(lines)]]

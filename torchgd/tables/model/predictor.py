@@ -24,7 +24,9 @@ REAL_VALUED = ("coef_", "intercept_", "dual_coef_", "support_vectors_", "feature
 def _estimator_class(name: str) -> type | None:
     """A file can name only the estimators in `torchgd.estimators.__all__`, and the naive Bayes that `train` fits."""
     module = import_module("sklearn.naive_bayes" if name in NAIVE_BAYES else "torchgd.estimators")
-    found = getattr(module, name) if name in module.__all__ else None
+    if name not in module.__all__:
+        return None
+    found = getattr(module, name)
     return found if hasattr(found, "fit") else None
 
 
@@ -77,6 +79,7 @@ def _require_real_values(content: dict[str, Any]) -> None:
 
 
 def build_estimator(content: dict[str, Any]) -> Any:
+    """The reverse of `describe_estimator`."""
     kind = _estimator_class(content["class"])
     if kind is None:
         raise ValueError(f"this torchgd knows no model of the kind {content['class']!r}")
@@ -108,12 +111,14 @@ class Predictor:
         self.attributes = content["attributes"]
         self.linear: Weights | None = None
         if self.name not in (spec.estimator for spec in LINEAR_MODELS.values()):
-            vars(self)["estimator"] = build_estimator(content)
+            self.estimator = build_estimator(content)  # now, so that a bad file fails as it loads
             return
         _require_real_values(content)
-        self.linear = np.atleast_2d(self.attributes["coef_"]), np.atleast_1d(self.attributes["intercept_"])
-        if self.linear[0].shape != (len(self.linear[1]), self.attributes["n_features_in_"]):
+        weights = np.atleast_2d(self.attributes["coef_"])
+        bias = np.atleast_1d(self.attributes["intercept_"])
+        if weights.shape != (len(bias), self.attributes["n_features_in_"]):
             raise ValueError("its weights have the wrong shape")
+        self.linear = (weights, bias)
         for name in BY_ROW:
             self.attributes.pop(name, None)
 
@@ -139,7 +144,8 @@ class Predictor:
     def weights(self) -> Weights | None:
         """A weight for each feature and output, and the biases; None for a model that is not linear in its features."""
         if self.name == "MultinomialNB":
-            weights, bias = self.attributes["feature_log_prob_"], self.attributes["class_log_prior_"]
+            weights = self.attributes["feature_log_prob_"]
+            bias = self.attributes["class_log_prior_"]
             return weights - weights.mean(0), bias - bias.mean()
         if not self.linear and hasattr(self.estimator, "coef_") and len(self.attributes["classes_"]) == 2:
             return np.asarray(self.estimator.coef_), self.estimator.intercept_  # the linear kernel

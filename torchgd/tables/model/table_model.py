@@ -74,14 +74,17 @@ class TableModel:
     def build(cls, content: dict[str, Any], **more: Any) -> Self:
         """The reverse of `describe`. Version 1 has no calibration, means or training."""
         model = cls(build_features(content["features"]), Target(**content["target"]), content["width"], **more)
-        model.means, model.training = content.get("means"), content.get("training", {})
+        model.means = content.get("means")
+        model.training = content.get("training", {})
         if content["estimator"]:
-            model.predictor, saved = Predictor(content["estimator"]), content.get("calibration")
+            model.predictor = Predictor(content["estimator"])
+            saved = content.get("calibration")
             model.calibration = Calibration(**saved) if saved else model.predictor.own_calibration()
         return model
 
     @property
     def fitted(self) -> Predictor:
+        """`predictor`, which is None only during training."""
         assert self.predictor
         return self.predictor
 
@@ -100,8 +103,9 @@ class TableModel:
     @property
     def dtype(self) -> type[np.floating]:
         """A predicted number may need many digits. A class needs few, unless the features are not standardised."""
-        is_long = isinstance(first := self.features[0], Indexed) and first.needs_float64
-        return np.float64 if self.target.classes is None or is_long else np.float32
+        first = self.features[0]
+        needs_float64 = isinstance(first, Indexed) and first.needs_float64
+        return np.float64 if self.target.classes is None or needs_float64 else np.float32
 
     @property
     def inputs(self) -> list[str]:
@@ -112,7 +116,8 @@ class TableModel:
         """Each feature, with its columns of the matrix."""
         start = 0
         for feature in self.features:
-            yield feature, slice(start, start := start + feature.width)
+            yield feature, slice(start, start + feature.width)
+            start += feature.width
 
     def class_sizes(self, y: Targets) -> Indices:
         """How many of these rows each class has. A regression's rows count as one class."""
@@ -128,7 +133,9 @@ class TableModel:
     ) -> Iterable[Table]:
         """As `open_file`, with the same help. Unless the rows are `labelled`, to be scored, every record stays."""
         inputs = self.inputs
-        labels = (self.target.classes or []) if len(inputs) == 1 else None
+        labels = None
+        if len(inputs) == 1:
+            labels = self.target.classes or []
         names = [*inputs, self.target.column]
         reading = replace(reading or DEFAULTS, names=names, labels=labels, every_record=not labelled)
         return open_file(path, reading, whole)
@@ -142,7 +149,8 @@ class TableModel:
         scores = self._scores_of(data, reading)
         if self.target.classes is None:
             return scores[:, 0]
-        labels, malformed = self.classes_[scores.argmax(1)], np.isnan(scores[:, 0])
+        labels = self.classes_[scores.argmax(1)]
+        malformed = np.isnan(scores[:, 0])
         return np.where(malformed, np.array(None), labels) if malformed.any() else labels
 
     def decision_function(self, data: Any, **reading: Any) -> Vector:
@@ -174,6 +182,7 @@ class TableModel:
         return self.calibration
 
     def _scores_of(self, data: Any, reading: dict[str, Any]) -> Vector:
+        """A single record is encoded directly if it can be. Anything else becomes a table first."""
         record = data[0] if isinstance(data, list) and len(data) == 1 else data
         if isinstance(record, Mapping) and not reading:
             cells = {str(name): cell for name, cell in record.items()}
@@ -218,6 +227,7 @@ class TableModel:
             yield slice(start, stop), self._by_class(self.fitted.scores(row_view(X, start, stop)))
 
     def _by_class(self, scores: Vector) -> Vector:
+        """The estimator's scores, with a column for each of the target's classes. Two classes' are −z and z."""
         if self.target.classes is None:
             return scores
         if scores.shape[1] == 1:

@@ -35,13 +35,17 @@ class Calibration:
         return logits
 
 
-def in_turns(calibrations: Sequence[Calibration], scores: Vector, first_row: int) -> Vector | None:
-    """The log-probabilities, with row i's from calibration i mod their number. None if there are none."""
+def cross_validated_log_probabilities(
+    calibrations: Sequence[Calibration], scores: Vector, first_row: int
+) -> Vector | None:
+    """Row i's come from calibration i mod their number, which was fitted without it. None if there are none."""
+    if not calibrations:
+        return None
     log_probabilities = np.empty_like(scores)
-    for turn, calibration in enumerate(calibrations):
-        rows = slice((turn - first_row) % len(calibrations), None, len(calibrations))
+    for fold, calibration in enumerate(calibrations):
+        rows = slice((fold - first_row) % len(calibrations), None, len(calibrations))
         log_probabilities[rows] = calibration.log_probabilities(scores[rows])
-    return log_probabilities if calibrations else None
+    return log_probabilities
 
 
 class ScoredRows(NamedTuple):
@@ -90,28 +94,33 @@ class Calibrator:
 
         rows = np.arange(len(held.y))
         self._fitted, loss = self._newton(rows, np.ones(1))
-        with_offsets, lower = self._newton(rows, np.append(self._fitted, 0))
+        with_offsets, loss_with_offsets = self._newton(rows, np.append(self._fitted, 0))
         count = 1 / self._weights.min()  # the sample stands for as many rows as its best sampled class implies
         # Offsets let the likeliest class differ from the prediction, so they must gain more than chance would. For two
         # classes they set the shares exactly, and Akaike's criterion is enough. For more it is the Bayesian one.
         by_chance = 1.0 if len(sizes) == 2 else np.log(count) / 2
-        if count * (loss - lower) > by_chance:
+        if count * (loss - loss_with_offsets) > by_chance:
             self._fitted = with_offsets
 
     def fitted(self, rows: Indices | None = None) -> Calibration:
         """The calibration of all the rows, or of these."""
-        scale, *shift = self._fitted if rows is None or not len(rows) else self._newton(rows, self._fitted)[0]
-        return Calibration(float(scale / self._unit), shift[0] * self._direction if shift else None)
+        point = self._fitted
+        if rows is not None and len(rows):
+            point, _ = self._newton(rows, point)
+        offsets = point[1] * self._direction if len(point) == 2 else None
+        return Calibration(float(point[0] / self._unit), offsets)
 
     def _newton(self, rows: Indices, point: Vector) -> tuple[Vector, float]:
         """Minimise the mean log loss over the scale, and the offsets' factor if `point` has one."""
-        scores, y, direction = self._scores.T[:, rows].T, self._y[rows], self._direction
+        scores = self._scores.T[:, rows].T  # still in Fortran order
+        y = self._y[rows]
+        direction = self._direction
         weights = self._weights[rows] / self._weights[rows].sum()
         used = slice(len(point))
         # As in Platt's method, one row in n + 2 is taken to be wrong, so that n right ones do not imply certainty.
-        doubt = 1 / (1 / weights.min() + 2)
+        label_smoothing = 1 / (1 / weights.min() + 2)
         of_true_class = np.array([scores[np.arange(len(y)), y], direction[y]])[used] @ weights
-        wanted = of_true_class * (1 - doubt * len(direction) / (len(direction) - 1))
+        of_targets = of_true_class * (1 - label_smoothing * len(direction) / (len(direction) - 1))
 
         def evaluate(point: Vector) -> tuple[float, Vector, Vector]:
             """The loss, its gradient and its Hessian."""
@@ -125,8 +134,8 @@ class Calibrator:
             mixed = weights @ products @ direction
             squares = [[(weights @ (products * scores)).sum(), mixed], [mixed, weights @ probabilities @ direction**2]]
             hessian = squares - (means * weights) @ means.T
-            value = float(weights @ (top + np.log(totals)) - point @ wanted)
-            return value, (means @ weights)[used] - wanted, hessian[used, used]
+            value = float(weights @ (top + np.log(totals)) - point @ of_targets)
+            return value, (means @ weights)[used] - of_targets, hessian[used, used]
 
         value, gradient, hessian = evaluate(point)
         length = 1.0
@@ -135,7 +144,8 @@ class Calibrator:
             if -step @ gradient < SETTLED * value:
                 break
             # The scale stays positive, so that the probabilities rank the rows as the scores do.
-            if point[0] + step[0] > 0 and (trial := evaluate(point + step))[0] < value:
+            trial = evaluate(point + step) if point[0] + step[0] > 0 else None
+            if trial is not None and trial[0] < value:
                 point = point + step
                 value, gradient, hessian = trial
                 length = min(1.0, 2 * length)

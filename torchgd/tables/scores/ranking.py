@@ -34,6 +34,7 @@ class Ranking:
 
     @classmethod
     def _merged(cls, scores: Vector, counts: Vector) -> Self:
+        """Sort the scores, and add up the counts of equal ones."""
         if not len(scores):
             return cls()
         order = np.argsort(scores)
@@ -43,8 +44,10 @@ class Ranking:
         return cls(scores[starts], np.add.reduceat(counts.take(order, 1), starts, 1))
 
     def __add__(self, other: "Ranking") -> "Ranking":
-        if not (len(self.scores) and len(other.scores)):
-            return self if len(self.scores) else other
+        if not len(self.scores):
+            return other
+        if not len(other.scores):
+            return self
         return self._merged(np.append(self.scores, other.scores), np.append(self.counts, other.counts, 1))
 
     def flipped(self) -> "Ranking":

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchgd.matrix.arrays import Indices, Vector
 from torchgd.matrix.classes import has_rare_class, positive_class
@@ -48,7 +49,8 @@ class RegressionScore:
     def _closeness(self, rmse: float) -> dict[str, float | None]:
         """R² is None where the targets do not vary."""
         targets = self.targets
-        return {"r2": 1 - (rmse / targets.deviation) ** 2 if targets.low < targets.high else None, "rmse": rmse}
+        r2 = 1 - (rmse / targets.deviation) ** 2 if targets.low < targets.high else None
+        return {"r2": r2, "rmse": rmse}
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,14 @@ class ClassScore:
         return cls(classes, len(y), np.stack(counts), in_top, log_loss, ranking)
 
     def __add__(self, other: Self) -> "ClassScore":
-        totals = (getattr(self, name) + getattr(other, name) for name in list(vars(self))[1:])
-        return ClassScore(self.classes, *totals)
+        return ClassScore(
+            classes=self.classes,
+            rows=self.rows + other.rows,
+            counts=self.counts + other.counts,
+            in_top=self.in_top + other.in_top,
+            log_loss=self.log_loss + other.log_loss,
+            ranking=self.ranking + other.ranking,
+        )
 
     def figures(self, guess: float | None = None, calibration: Calibration | None = None) -> dict[str, Any]:
         """What --json prints.
@@ -101,7 +109,9 @@ class ClassScore:
         actual, predicted, right = self.counts
         commonest = int(actual.argmax() if guess is None else guess)
         known = max(1, actual.sum())
-        precision, recall, f1 = right / np.maximum([predicted, actual, (predicted + actual) / 2], 0.5)
+        precision = right / np.maximum(predicted, 1)
+        recall = right / np.maximum(actual, 1)
+        f1 = 2 * right / np.maximum(predicted + actual, 1)
         figures: dict[str, Any] = {"accuracy": right.sum() / self.rows, "balanced_accuracy": recall[actual > 0].mean()}
         baseline = {"accuracy": actual[commonest] / self.rows}
         baseline["balanced_accuracy"] = 1 / np.count_nonzero(actual) if actual[commonest] else 0
@@ -110,7 +120,8 @@ class ClassScore:
             baseline["top_3_accuracy"] = np.sort(actual)[-TOP:].sum() / self.rows
         if not np.isnan(self.log_loss):
             shares = actual[actual > 0] / known
-            figures["log_loss"], baseline["log_loss"] = self.log_loss / known, abs(shares @ np.log(shares))
+            figures["log_loss"] = self.log_loss / known
+            baseline["log_loss"] = abs(shares @ np.log(shares))  # the classes' entropy
         figures = {name: float(value) for name, value in figures.items()}
         if len(self.classes) == 2 and actual.all():
             figures |= self._ranking_figures(calibration)
@@ -119,15 +130,16 @@ class ClassScore:
         return {
             **figures,
             "rare_class": has_rare_class(actual),
-            "baseline": {"guess": self.classes[commonest], **{name: float(own) for name, own in baseline.items()}},
+            "baseline": {"guess": self.classes[commonest], **{name: float(value) for name, value in baseline.items()}},
             "classes": [dict(zip(("class", "precision", "recall", "f1", "rows"), row, strict=True)) for row in columns],
         }
 
     def _ranking_figures(self, calibration: Calibration | None) -> dict[str, Any]:
         positive, ranking = self._positive_ranking()
         thresholds = ranking.thresholds()
-        for point in thresholds if calibration else ():
-            point["probability"] = float(_probability(calibration, positive, np.array([point["score"]]))[0])
+        if calibration:
+            for point in thresholds:
+                point["probability"] = float(_probability(calibration, positive, np.array([point["score"]]))[0])
         return {
             "roc_auc": ranking.roc_auc(),
             "average_precision": ranking.average_precision(),
@@ -137,20 +149,24 @@ class ClassScore:
 
     def _positive_ranking(self) -> tuple[int, Ranking]:
         positive = positive_class(self.counts[0])
-        return positive, self.ranking if positive else self.ranking.flipped()
+        ranking = self.ranking if positive == 1 else self.ranking.flipped()
+        return positive, ranking
 
-    def curve_rows(self, calibration: Calibration | None, most: int = 100_000) -> tuple[Any, Vector] | None:
+    def curve_rows(
+        self, calibration: Calibration | None, most: int = 100_000
+    ) -> tuple[NDArray[np.bool_], Vector] | None:
         """For a precision-recall curve: whether each row is positive, and its probability or else its score."""
         if not len(self.ranking.scores):
             return None
         positive, ranking = self._positive_ranking()
         is_positive, scores = ranking.rows(most)
-        return is_positive, _probability(calibration, positive, scores) if calibration else scores
+        if calibration:
+            scores = _probability(calibration, positive, scores)
+        return is_positive, scores
 
 
-def _probability(calibration: Calibration | None, positive: int, scores: Vector) -> Vector:
+def _probability(calibration: Calibration, positive: int, scores: Vector) -> Vector:
     """Of the positive class, from its scores."""
-    assert calibration
     both = np.array([-scores, scores] if positive else [scores, -scores]).T
     return np.exp(calibration.log_probabilities(both)[:, positive])
 

@@ -10,7 +10,7 @@ from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.notes import Notes
 from torchgd.tables.read.schema import Reading
 from torchgd.tables.read.table import Table
-from torchgd.tables.scores.calibration import Calibration, in_turns
+from torchgd.tables.scores.calibration import Calibration, cross_validated_log_probabilities
 from torchgd.tables.scores.scoring import ClassScore, RegressionScore, Score
 from torchgd.tables.train.examples import take
 
@@ -29,7 +29,8 @@ def score(
     for X, y in shards:
         for rows, scores in model.blocks(X):
             if classes:
-                total += ClassScore.of(classes, y[rows], scores, in_turns(calibrations, scores, rows.start))
+                log_probabilities = cross_validated_log_probabilities(calibrations, scores, rows.start)
+                total += ClassScore.of(classes, y[rows], scores, log_probabilities)
             else:
                 total += RegressionScore.of(y[rows], scores[:, 0])
     return total
