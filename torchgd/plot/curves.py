@@ -85,6 +85,7 @@ def rate_curve(
         except DivergenceError:
             return np.nan
 
+    # From five decades below the choice to two above it. The rate 0 gives the untrained loss.
     rates = np.r_[0, chosen * 10 ** (np.arange(-5 * PER_DECADE, 2 * PER_DECADE + 1) / PER_DECADE)]
     losses = np.array([trials.loss_at(float(rate)) for rate in rates])
 

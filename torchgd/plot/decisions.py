@@ -18,12 +18,13 @@ from torchgd.plot.scene import BOUNDARY, Drawable, Scene, linear_scorer
 from torchgd.plot.style import GREEN, GREY, UNNAMED, Names, counted, finish, literal, new_figure, weight_name
 from torchgd.plot.trace import Trace
 
+FLAT_RESOLUTION = 9  # points along each axis are enough for a plane
 KERNEL_SETTINGS = {"rbf": ["gamma_"], "sigmoid": ["gamma_", "coef0"], "poly": ["gamma_", "coef0", "degree"]}
 
 
 def _draw_plane(space: Axes3D, scene: Scene) -> None:
     """The activation over two features, with the rows and their errors."""
-    *places, scores = scene.grid(41 if scene.is_logistic else 9)
+    *places, scores = scene.grid(41 if scene.is_logistic else FLAT_RESOLUTION)
     heights = scene.activation(scores)
     look = {"color": GREY, "alpha": 0.15, "edgecolor": GREY, "linewidth": 0.3, "shade": False}
     space.plot_surface(*places, heights, **look, label=scene.activation_label)
@@ -75,13 +76,13 @@ def line_animation(
     if scene.features == 1:
         spread = np.ptp(scene.targets) or 1.0
         panel.set_ylim(scene.targets.min() - spread, scene.targets.max() + spread / 2)
-    drawn = scene.draw_model(panel, 9)  # now, for the legend
+    drawn = scene.draw_model(panel, FLAT_RESOLUTION)  # now, for the legend
 
     def draw(epoch: int) -> None:
         for artist in drawn:
             artist.remove()
         scene.scores = linear_scorer(points[epoch])
-        drawn[:] = scene.draw_model(panel, 9)
+        drawn[:] = scene.draw_model(panel, FLAT_RESOLUTION)
 
     return style.animate(finish(figure, ", ".join(trace.settings)), draw, len(points) - 1, trace.unit, frames)
 

@@ -28,13 +28,14 @@ RESOLUTION = 121
 SHADES = ListedColormap(colormaps["Greys"](np.linspace(0.0, 0.45, 64)))  # leaves colour to the paths
 FARTHEST_MINIMUM = 10  # in widths of what else is drawn. The logistic loss may have its minimum at infinity
 STAR: dict[str, Any] = {"marker": "*", "markersize": 12, "color": "gold", "mec": "black", "ls": "", "label": "minimum"}
+DEFAULT_WIDTH = 3.0  # of a picture, in weights, where the paths have no extent
 PATHS_IN_A_PANEL = 2  # descents share much of their way, so more than this would hide one another
 DECADES = 6  # that a logarithmic scale spans at most, since a loss can be zero
 
 
 def _span(values: Array, least: float) -> Array:
     """Even steps over the values, with a margin in proportion to their range, or to `least` if that is more."""
-    margin = 0.15 * (max(np.ptp(values), least) or 3.0)
+    margin = 0.15 * (max(np.ptp(values), least) or DEFAULT_WIDTH)
     return np.linspace(values.min() - margin, values.max() + margin, RESOLUTION)
 
 
@@ -81,7 +82,7 @@ class LossSlice:
             return self.losses(place[None])[0]
 
         start = min(seen[[0, -1]], key=loss)
-        width = np.ptp(seen, axis=0).max() or 3.0
+        width = np.ptp(seen, axis=0).max() or DEFAULT_WIDTH
         simplex = start + width / 10 * np.eye(1 + len(start), len(start), -1)
         options = {"initial_simplex": simplex, "xatol": width * 1e-6, "fatol": np.inf}
         found = minimize(loss, start, method="Nelder-Mead", options=options)  # it needs no slope, so kinks do no harm

@@ -126,7 +126,8 @@ def animate(figure: Figure, draw: Callable[[int], None], epochs: int, unit: str,
     if frames < 2:
         raise ValueError(f"An animation needs at least 2 frames, not {frames}.")
     count = min(frames, epochs + 1)
-    shown = np.maximum(np.geomspace(1, epochs + 1, count).round().astype(int) - 1, np.arange(count))
+    spaced = np.geomspace(1, epochs + 1, count).round().astype(int) - 1
+    shown = np.maximum(spaced, np.arange(count))  # so that no epoch is shown twice
     first = figure.axes[0]
     # The count of epochs is the panel's title, or goes in a corner if the panels have titles already.
     counter = figure.text(0.01, 0.99, "", size="large", va="top") if first.get_title() else first.set_title("", y=1)

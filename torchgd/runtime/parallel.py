@@ -31,13 +31,18 @@ def thread_count() -> int:
     """
     if share := getattr(_worker, "threads", 0):
         return share
+    return max(1, math.ceil(min(_threads_wanted(), cpu_quota())))
+
+
+def _threads_wanted() -> int:
     if torch_threads := getattr(sys.modules.get("torch"), "get_num_threads", None):
-        wanted = torch_threads()
-    elif (asked := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()).isdecimal():
-        wanted = int(asked)
-    else:
-        wanted = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(wanted, cpu_quota())))
+        return torch_threads()
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # "4,2" gives nested levels their own
+    if asked.isdecimal():
+        return int(asked)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def side_by_side(task: Callable[[Item, threading.Event], object], items: Sequence[Item], work: float) -> None:
