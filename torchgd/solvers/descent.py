@@ -233,10 +233,11 @@ class _Scaled(Shards):
 
 
 def descend(task: Task, reference: Solution) -> Solution:
-    """Descend from zero until the objective is within the tolerance of the reference's bound."""
+    """Descend from zero, or from a checkpoint's start, until within the tolerance of the reference's bound."""
     objective, rows, settings, checkpoint = task.objective, task.rows, task.settings, task.checkpoint
     zero = np.zeros((rows.outputs, rows.features)), np.zeros(rows.outputs)
-    descent = GradientDescent(objective, settings.method, settings.device, zero)
+    start = checkpoint.start if checkpoint and checkpoint.start else zero
+    descent = GradientDescent(objective, settings.method, settings.device, start)
     history: list[float] = list(checkpoint.state) if checkpoint and checkpoint.state else []
     yardstick = yardstick_for(task).of_sum()
     # No noisy method ends exactly on a perfect fit.

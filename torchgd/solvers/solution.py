@@ -79,6 +79,7 @@ class Checkpoint(Protocol):
     """Keeps a solver's state between passes."""
 
     state: Any  # what was last saved, or None
+    start: Weights | None  # what the fit took over from an earlier version's checkpoint
     path: Path  # a gradient solver keeps the checkpoint of `fit` beside it
 
     def save(self, state: Any) -> None:

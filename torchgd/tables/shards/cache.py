@@ -115,7 +115,7 @@ def _write(path: Path, recipe: Recipe, cache: Path, key: list[str], tick: Tick, 
     try:
         with (scratch / DRAFT).open("xb") as file:
             (scratch / DRAFT).chmod(0o600)  # it holds the user's data
-            convert(path, recipe, scratch, file, key, tick, notes)
+            convert(path, recipe, cache, scratch, file, key, tick, notes)
         if _identity(path) != key[0]:
             raise ValueError(f"{path} changed while it was being read. Try again once it is complete")
         (scratch / DRAFT).replace(cache)

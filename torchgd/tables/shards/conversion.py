@@ -16,15 +16,17 @@ import pyarrow as pa
 from torchgd.matrix.arrays import Features, Targets
 from torchgd.runtime.limits import parts_at_once, return_freed_memory
 from torchgd.runtime.parallel import map_on_threads, read_ahead
-from torchgd.tables.features.encoders import term_counts
+from torchgd.tables.features.encoders import Feature, describe_features, term_counts, width_of
 from torchgd.tables.features.learning import analyzers_for, learn_features
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.notes import Notes
 from torchgd.tables.read import files
+from torchgd.tables.read.column import Rows
 from torchgd.tables.read.parquet import is_parquet
 from torchgd.tables.read.reading import open_file
 from torchgd.tables.read.table import Batches, Table
 from torchgd.tables.shards.disk_shuffle import Piles
+from torchgd.tables.shards.old_features import cached_features, old_splits
 from torchgd.tables.shards.shard_file import ShardWriter
 from torchgd.tables.sniff.training import target_column
 from torchgd.tables.train.examples import Examples, Recipe
@@ -46,8 +48,10 @@ def release_memory() -> None:
     return_freed_memory()
 
 
-def convert(path: Path, recipe: Recipe, scratch: Path, file: IO[bytes], key: object, tick: Tick, notes: Notes) -> None:
-    """Write a shard file with this key in its index. The piles go to the folder `scratch`."""
+def convert(
+    path: Path, recipe: Recipe, cache: Path, scratch: Path, file: IO[bytes], key: object, tick: Tick, notes: Notes
+) -> None:
+    """Write a shard file with this key in its index, which is to replace `cache`. The piles go into `scratch`."""
     rows_read = 0
 
     def counted(tables: Iterable[Table]) -> Iterator[Table]:
@@ -72,15 +76,22 @@ def convert(path: Path, recipe: Recipe, scratch: Path, file: IO[bytes], key: obj
         release_memory()
         sample = recipe.examples(Batches(sniffed_piles))
         if sample.lacks_digits:
-            convert(path, replace(recipe, float64=True), scratch, file, key, tick, notes)
+            convert(path, replace(recipe, float64=True), cache, scratch, file, key, tick, notes)
             return
         passes = _Passes(piles, sample, recipe, rows_read, tick)
         model = passes.learn()
+        old_features = passes.old_features(cache, model.features)
         writer = ShardWriter(file, model)
         for shard in read_ahead(passes.encode(model)):
             writer.add(*shard)
-        split_note = passes.splitter.describe()
-        writer.finish(sample.roles, key=key, rows_read=rows_read, notes=sample.table.notes, split_note=split_note)
+        writer.finish(
+            sample.roles,
+            sample.table.notes,
+            key=key,
+            rows_read=rows_read,
+            split_note=passes.splitter.describe(),
+            old_features=describe_features(old_features),
+        )
 
 
 class _Passes:
@@ -103,12 +114,27 @@ class _Passes:
             yield part
 
     def learn(self) -> TableModel:
-        recipe = self._recipe
         known = ((part.table, part.rows) for part in self._surveyed("learning the features"))
-        features = learn_features(
+        return self._sample.untrained(self._learned(known))
+
+    def _learned(self, known: Iterable[tuple[Table, Rows]]) -> list[Feature]:
+        recipe = self._recipe
+        return learn_features(
             known, self._sample.roles, recipe.spelling, hashed=True, folds_punctuation=recipe.folds_punctuation
         )
-        return self._sample.untrained(features)
+
+    def old_features(self, cache: Path, features: list[Feature]) -> list[Feature]:
+        """Those of an earlier version's checkpoint, if there is one: the first guess that has its width."""
+        recipe = self._recipe
+
+        def guesses() -> Iterator[list[Feature]]:
+            yield cached_features(cache)
+            if recipe.split.holdout and not recipe.calibration_only and self._sample.table.matrix is None:
+                for split in old_splits(recipe.split, self._sample):
+                    yield self._learned(split(self._parts("finding the checkpoint's features")))
+            yield features
+
+        return next((own for own in guesses() if width_of(own) == recipe.old_width), []) if recipe.old_width else []
 
     def encode(self, model: TableModel) -> Iterator[tuple[Features, Targets, int]]:
         """Each part's X and y in a random order, but with the held-out rows last; and the number of the others."""

@@ -36,8 +36,10 @@ class Piles:
         self._random = np.random.default_rng(seed)
         self._names = (folder / f"{number}{SUFFIX}" for number in itertools.count())
         first = _packed(self._like)
-        size = first.nbytes * max(1, parts)
-        self._paths = self._deal(itertools.chain([first], map(_packed, tables)), size)
+        batches = map(_packed, tables)
+        second = list(itertools.islice(batches, 1))
+        size = first.nbytes * parts if second else first.nbytes
+        self._paths = self._deal(itertools.chain([first], second, batches), size)
 
     def _deal(self, batches: Iterator[pa.RecordBatch], size: float) -> list[Path]:
         most = max(4, min(MOST_OPEN, MOST_WRITES // (len(self._like.columns) or 1)))

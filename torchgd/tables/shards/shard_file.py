@@ -19,7 +19,7 @@ from scipy import sparse
 from torchgd.matrix.arrays import Features, Indices, Targets, Vector, as_dense, sparse_rows
 from torchgd.runtime.parallel import map_on_threads
 from torchgd.runtime.ranks import ALONE, Ranks
-from torchgd.tables.features.encoders import width_of
+from torchgd.tables.features.encoders import build_features, width_of
 from torchgd.tables.messages import to_json
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.read.schema import Role
@@ -122,9 +122,9 @@ def is_intact(file: IO[bytes]) -> bool:
     return all(map_on_threads(is_right, range(len(checksums) - 1), MOST_CHECKED))
 
 
-def read_index(file: IO[bytes]) -> dict[str, Any]:
-    """That of an intact file."""
-    end = file.seek(_checksums_start(file) - 8)
+def read_index(file: IO[bytes], end: int | None = None) -> dict[str, Any]:
+    """That of an intact file. `end` is where the checksums start, if that is not where this version puts them."""
+    end = file.seek((end or _checksums_start(file)) - 8)
     size = int.from_bytes(file.read(8), "little")
     file.seek(end - size)
     return json.loads(file.read(size), object_hook=lambda own: _mapped(file, own["$array"]) if "$array" in own else own)
@@ -159,6 +159,7 @@ class ShardSource(TableSource):
     Attributes:
         model: has the features, and is not fitted.
         fingerprint: names the shards' content, wherever they lie.
+        old_features: those of the checkpoint that `Recipe.old_width` is for, if they were found.
     """
 
     def __init__(self, file: IO[bytes], index: dict[str, Any], ranks: Ranks = ALONE) -> None:
@@ -175,6 +176,7 @@ class ShardSource(TableSource):
         self.rows = int(index["sizes"].sum())
         self.roles = {name: Role(*role) for name, role in index["roles"]}
         self.split_note = index["split_note"]
+        self.old_features = build_features(index["old_features"])
 
     def split(self) -> tuple[EncodedRows, EncodedRows]:
         if (count := self._trained_sizes.sum()) < self.ranks.size:

@@ -1,6 +1,7 @@
 """Keeping a streamed fit's state in a file after each pass, and going on from it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ from torchgd.runtime import storage
 from torchgd.tables.messages import joined, option
 from torchgd.tables.notes import Notes
 from torchgd.tables.shards.shard_file import ShardSource
-from torchgd.tables.train import old_checkpoints
+from torchgd.tables.train.examples import Recipe
+from torchgd.tables.train.old_checkpoints import OldCheckpoint
 from torchgd.tables.train.options import Streaming
 
 KIND = "checkpoint"
@@ -36,19 +38,26 @@ def check_checkpoints(streaming: Streaming, out: Path | None) -> None:
         )
 
 
-def folds_punctuation(streaming: Streaming) -> bool:
-    """A fit goes on with the features that it began with, and version 1 kept curly and straight marks apart."""
-    if not ((path := streaming.checkpoints[0]) and path.exists()):
-        return True
-    saved = storage.read(path, KIND)
-    with storage.blaming(path):
-        return saved.get("settings", {}).get(FOLDING, False)
+def suited_to_checkpoints(recipe: Recipe, streaming: Streaming) -> Recipe:
+    """The recipe for the shards that a fit needs in order to go on.
+
+    A fit keeps the features that it began with, and version 1 kept curly and straight marks apart.
+    """
+    for path in reversed(streaming.checkpoints):  # the first has the last word
+        if path and path.exists():
+            saved = storage.read(path, KIND)
+            with storage.blaming(path):
+                recipe = replace(recipe, folds_punctuation=saved.get("settings", {}).get(FOLDING, False))
+                if "state" not in saved:
+                    recipe = replace(recipe, old_width=OldCheckpoint(path, saved).width or recipe.old_width)
+    return recipe
 
 
 class _Found(NamedTuple):
     state: Any = None
     watched: dict[str, Any] | None = None
     start: Weights | None = None
+    is_old: bool = False
 
 
 class FitCheckpoint:
@@ -59,38 +68,56 @@ class FitCheckpoint:
 
     Attributes:
         state, watched: the solver's and the watcher's, if the file had them.
-        start: the weights in a file of an earlier version.
+        is_old: whether the file is of an earlier version, and needs `upgrade`.
+        start: the weights that the fit took over from such a file.
         watcher: the fit's, once it has one.
     """
 
     def __init__(self, path: Path, settings: Mapping[str, object], data: ShardSource, notes: Notes) -> None:
         self.path = path
         self.watcher = Watcher()
-        self._ranks = data.ranks
+        self._data = data
+        self._notes = notes
+        self._old: OldCheckpoint | None = None
         self._settings = {**settings, "the number of ranks": data.ranks.size}
         self._settings["the data's fingerprint"] = data.fingerprint
         with data.ranks.together():
-            found = self._read(data, notes) if data.ranks.rank == 0 else _Found()
-        self.state, self.watched, self.start = data.ranks.first(found)
+            found = self._read() if data.ranks.rank == 0 else _Found()
+        self.state, self.watched, self.start, self.is_old = data.ranks.first(found)
 
-    def _read(self, data: ShardSource, notes: Notes) -> _Found:
+    def _read(self) -> _Found:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         storage.discard_drafts(self.path)
         if not self.path.exists():
             return _Found()
         saved = storage.read(self.path, KIND)
         with storage.blaming(self.path):
-            is_current = "state" in saved
-            theirs = saved["settings"] if is_current else old_checkpoints.settings_in(saved)
+            if "state" in saved:
+                theirs = saved["settings"]
+                found = _Found(saved["state"], saved["watcher"], saved.get("start"))
+            else:
+                self._old = OldCheckpoint(self.path, saved)
+                theirs = self._old.settings
+                found = _Found(watched=saved.get("watcher"), is_old=True)
         self._require_same(theirs)
-        with storage.blaming(self.path):
-            if is_current:
-                return _Found(saved["state"], saved["watcher"])
-            start = old_checkpoints.weights_in(saved, data)
-        if start is None:
-            notes.add([f"{self.path} is for other features, classes or solvers than this version's, so it is not used"])
-            return _Found()
-        return _Found(watched=saved.get("watcher"), start=start)
+        return found
+
+    def upgrade(self, outputs: int, delta: float | None) -> None:
+        """Take over an earlier version's weights, for a fit with so many outputs and perhaps with Huber's δ.
+
+        They are saved at once, as a gradient solver replaces the file that held them before it has made a pass.
+        """
+        start = None
+        with self._data.ranks.together(), storage.blaming(self.path):
+            if self._old:
+                start = self._old.weights(self._data, delta)
+        start = self._data.ranks.first(start)
+        if start and len(start[1]) == outputs:
+            self.start = start
+        else:
+            self.watched = None
+            self._notes.add([f"{self.path} is for other features or classes than the file gives, so it is not used"])
+        self._write(None, self.watched)
 
     def _require_same(self, theirs: Mapping[str, object]) -> None:
         differences = [
@@ -106,9 +133,12 @@ class FitCheckpoint:
             )
 
     def save(self, state: Any) -> None:
-        with self._ranks.together():
-            if self._ranks.rank == 0:
-                content = {"settings": self._settings, "state": state, "watcher": self.watcher.state()}
+        self._write(state, self.watcher.state())
+
+    def _write(self, state: Any, watched: dict[str, Any] | None) -> None:
+        with self._data.ranks.together():
+            if self._data.ranks.rank == 0:
+                content = {"settings": self._settings, "state": state, "watcher": watched, "start": self.start}
                 storage.write(self.path, KIND, content)
 
 

@@ -112,6 +112,7 @@ class Recipe:
         calibration_only: another file gives the score, so the held-out rows serve only to calibrate probabilities.
         float64: keep all the digits of a LIBSVM file's values, whatever its labels are.
         folds_punctuation: false only for shards that must suit a checkpoint from before that was done.
+        old_width: the number of features in an earlier version's checkpoint, which the shards are then to name.
     """
 
     target: str | None
@@ -123,6 +124,7 @@ class Recipe:
     calibration_only: bool = False
     float64: bool = False
     folds_punctuation: bool = True
+    old_width: int = 0
 
     def __post_init__(self) -> None:
         names = [self.target] if self.target else []

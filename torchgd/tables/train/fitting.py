@@ -11,7 +11,7 @@ from torchgd.history import Callback
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights, as_dense
 from torchgd.matrix.rows import MemoryRows, Rows
 from torchgd.progress import Linear, watch
-from torchgd.solvers.linear import prepare
+from torchgd.solvers.linear import prepare, settled
 from torchgd.solvers.linear_spec import LINEAR_MODELS, LinearSpec, fitted_attributes
 from torchgd.solvers.solution import Settings, Solution
 from torchgd.tables.messages import option
@@ -115,14 +115,19 @@ def _fit_linear(
     start: Weights | None,
     checkpoint: FitCheckpoint | None,
 ) -> tuple[Predictor, Solution]:
+    spec = spec_of(learner)
+    is_regression = rows.model.target.classes is None
+    classes = np.flatnonzero(rows.sizes)
+    objective = spec.objective(0 if is_regression else len(classes))
+    if checkpoint and checkpoint.is_old:
+        objective, _ = settled(objective, problem, settings)
+        delta = objective.loss.parameters[0] if learner.loss == "huber" else None
+        checkpoint.upgrade(problem.outputs, delta)
     if checkpoint and checkpoint.start:
         start = checkpoint.start
     if start and start[0].shape != (problem.outputs, problem.features):
         start = None
-    spec = spec_of(learner)
-    is_regression = rows.model.target.classes is None
-    classes = np.flatnonzero(rows.sizes)
-    prepared = prepare(spec.objective(0 if is_regression else len(classes)), problem, settings, start)
+    prepared = prepare(objective, problem, settings, start)
     loss = prepared.task.objective.loss
     with watch(
         prepared.method,

@@ -27,7 +27,7 @@ from torchgd.tables.scores.scoring import ClassScore, Score
 from torchgd.tables.shards.shard_file import ShardSource
 from torchgd.tables.train import destination, diagnostics, evaluation, fitting
 from torchgd.tables.train.calibrating import HeldOutCalibration
-from torchgd.tables.train.checkpoint import FOLDING, FitCheckpoint, check_checkpoints, folds_punctuation
+from torchgd.tables.train.checkpoint import FOLDING, FitCheckpoint, check_checkpoints, suited_to_checkpoints
 from torchgd.tables.train.examples import Recipe
 from torchgd.tables.train.options import TAKEN_BY, Learner, Streaming
 from torchgd.tables.train.sources import EncodedRows, MemorySource, TableSource
@@ -122,8 +122,9 @@ class Training:
 
         assert isinstance(self.data, Path)
         with ranks.together():
-            folds = ranks.rank == 0 and folds_punctuation(self.streaming)
-        self.recipe = replace(self.recipe, folds_punctuation=ranks.first(folds))
+            recipe = suited_to_checkpoints(self.recipe, self.streaming) if ranks.rank == 0 else self.recipe
+        folds_punctuation, old_width = ranks.first((recipe.folds_punctuation, recipe.old_width))
+        self.recipe = replace(self.recipe, folds_punctuation=folds_punctuation, old_width=old_width)
         with open_shards(self.data, self.recipe, self.streaming.cache, ranks, self.notes) as source:
             return self._train(source)
 
