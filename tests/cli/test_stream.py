@@ -337,7 +337,6 @@ def test_a_gradient_solver_streams(cli, table):
 def test_a_file_too_large_for_the_memory_streams_unasked(cli, table, monkeypatch):
     command = "train rows.csv --target kind --out m"
     assert "Converting" not in cli(command).err
-    monkeypatch.setattr(streaming, "SMALL_FILE", 0)
     monkeypatch.setattr(streaming, "memory_left", lambda: streaming.RESERVE + 200_000)
     result = cli(f"{command} --model naive-bayes")
     assert "--model naive-bayes cannot go with streaming, and rows.csv is too large" in result.err
@@ -349,7 +348,6 @@ def test_a_file_too_large_for_the_memory_streams_unasked(cli, table, monkeypatch
 def test_a_libsvm_file_does_not_fit_in_a_few_times_its_size(cli, monkeypatch):
     X = np.random.default_rng(0).random((ROWS, 100)).round(2)
     dump_svmlight_file(X * (X > 0.9), X[:, 0] > 0.5, "rows.svm")
-    monkeypatch.setattr(streaming, "SMALL_FILE", 0)
     for times, streamed in ((4, True), (20, False)):
         left = streaming.RESERVE + times * Path("rows.svm").stat().st_size
         monkeypatch.setattr(streaming, "memory_left", lambda left=left: left)

@@ -20,7 +20,6 @@ from torchgd.tables.read.table import Batches, Table
 JOINED_PARTS = 4  # make a batch: numbers need less memory than words, and fewer batches mean fewer thread switches
 MAX_INDEX = 100_000_000
 LARGEST = float(np.finfo(np.float32).max)
-WHOLE_IN_FLOAT32, SAMPLE_VALUES = 2**24, 2**20
 LABEL_WEIGHTS = "If the lines begin with label:weight, remove the weights, which torchgd does not read"
 _LINE = re.compile(r"\s*(?:[^\s:;]+\s+)?(?:qid:\d+\s+)?-?\d+:[^\s:;,]+(?:\s+[^\s:]+:\S+)*\s*")
 _ENDS_IN_A_TIME = re.compile(r"(?:[^\s:]+\t|[^\s:]*[^\s\d:.+-][^\s:]* |\S+-\S+ |)\d\d?:[0-5]\d(?:\.\d+)?\s*")
@@ -35,8 +34,9 @@ def is_libsvm(text: bytearray) -> bool:
 
 
 def has_long_values(matrix: sparse.csr_matrix) -> bool:
-    """Whether float32 would lose whole units of some of the first values, as it would seconds of a timestamp."""
-    return bool(np.abs(matrix.data[:SAMPLE_VALUES]).max(initial=0) >= WHOLE_IN_FLOAT32)
+    """Whether float32 would lose whole units of some values, as it would seconds of a timestamp."""
+    largest = max(matrix.data.max(initial=0), -matrix.data.min(initial=0))
+    return bool(largest * np.finfo(np.float32).eps >= 2)
 
 
 def open_libsvm(parts: Iterable[Part], schema: Schema) -> Batches[Table]:

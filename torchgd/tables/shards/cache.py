@@ -17,13 +17,12 @@ from platformdirs import user_cache_path
 
 from torchgd.tables.messages import option
 from torchgd.tables.notes import Notes
+from torchgd.tables.read.files import BLOCK_BYTES
 from torchgd.tables.shards.conversion import Tick, convert, files_of, release_memory
 from torchgd.tables.shards.disk_shuffle import SUFFIX
 from torchgd.tables.shards.shard_file import digest, is_intact, is_shard_file, read_index
 from torchgd.tables.train.examples import Recipe
 
-DRAFT = "draft"
-END_BYTES = 2**20
 POLL_SECONDS = 0.2  # the longest that a wait goes without a sign of life
 ANOTHER_FOLDER = option("cache") + " names another folder"
 Opened: TypeAlias = tuple[IO[bytes], dict[str, Any]]  # a shard file and its index
@@ -43,8 +42,8 @@ def _identity(path: Path) -> str:
         return digest(*(os.fsencode(file) + _identity(file).encode() for file in files_of(path)))
     with path.open("rb") as file:
         facts = os.fstat(file.fileno())
-        head = file.read(END_BYTES)
-        file.seek(max(0, facts.st_size - END_BYTES))
+        head = file.read(BLOCK_BYTES)
+        file.seek(max(0, facts.st_size - BLOCK_BYTES))
         return digest(
             head, file.read(), f"{facts.st_size} {facts.st_ino} {facts.st_mtime_ns} {facts.st_ctime_ns}".encode()
         )
@@ -111,21 +110,23 @@ def _locked(path: Path, tick: Tick) -> Iterator[None]:
 def _write(path: Path, recipe: Recipe, cache: Path, key: list[str], tick: Tick, notes: Notes) -> None:
     scratch = cache.with_suffix(".scratch")
     scratch.mkdir(mode=0o700, exist_ok=True)
-    _sweep(scratch)  # after a process that was killed
+    draft = scratch / "draft"
+    _sweep(draft)  # after a process that was killed
     try:
-        with (scratch / DRAFT).open("xb") as file:
-            (scratch / DRAFT).chmod(0o600)  # it holds the user's data
+        with draft.open("xb") as file:
+            draft.chmod(0o600)  # it holds the user's data
             convert(path, recipe, cache, scratch, file, key, tick, notes)
         if _identity(path) != key[0]:
             raise ValueError(f"{path} changed while it was being read. Try again once it is complete")
-        (scratch / DRAFT).replace(cache)
+        draft.replace(cache)
     finally:
         release_memory()
-        _sweep(scratch)
+        _sweep(draft)
         with suppress(OSError):  # someone has put something else in it
             scratch.rmdir()
 
 
-def _sweep(scratch: Path) -> None:
-    for file in [scratch / DRAFT, *scratch.glob(f"[0-9]*{SUFFIX}")]:
+def _sweep(draft: Path) -> None:
+    """Delete it, and the piles beside it."""
+    for file in [draft, *draft.parent.glob(f"[0-9]*{SUFFIX}")]:
         file.unlink(missing_ok=True)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from torchgd.matrix.arrays import Features, Indices, Targets, Vector, as_dense, sparse_rows
+from torchgd.runtime.limits import parts_at_once
 from torchgd.runtime.parallel import map_on_threads
 from torchgd.runtime.ranks import ALONE, Ranks
 from torchgd.tables.features.encoders import build_features, width_of
@@ -29,7 +30,6 @@ from torchgd.tables.train.sources import EncodedRows, TableSource
 MAGIC = b"torchgd shards\n"
 ALIGNMENT = 64
 PIECE_BYTES = 2**23
-MOST_CHECKED = 8  # pieces at once
 Place = dict[str, Any]  # of an array in the file
 
 
@@ -119,7 +119,7 @@ def is_intact(file: IO[bytes]) -> bool:
         content = _mapped_bytes(file, piece * PIECE_BYTES, min(end, (piece + 1) * PIECE_BYTES))
         return zlib.crc32(content, checksums[piece]) == checksums[piece + 1]
 
-    return all(map_on_threads(is_right, range(len(checksums) - 1), MOST_CHECKED))
+    return all(map_on_threads(is_right, range(len(checksums) - 1), parts_at_once()))
 
 
 def read_index(file: IO[bytes], end: int | None = None) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """Giving a classifier probabilities: calibrate the first fit on the held-out rows, and carry that to the final one."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from torchgd.matrix.arrays import Indices, Vector
-from torchgd.tables.model.table_model import TableModel
+from torchgd.tables.model.table_model import BLOCK_CELLS, TableModel
 from torchgd.tables.scores.calibration import CALIBRATION_ROWS, Calibration, Calibrator, ScoredRows, with_class_shares
 from torchgd.tables.train.examples import take
 from torchgd.tables.train.sources import EncodedRows, TableSource
 from torchgd.tables.train.splits import FOLDS
 
-MOST_SCORES = 2**20  # rows times classes. More would only take longer
 MEAN_ROWS = 2000  # show a mean probability to within about half a percent
 
 
@@ -45,6 +46,13 @@ class HeldOutCalibration:
         optimism = float(np.nanmax(on_seen - self._on_held, initial=0))
         return with_class_shares(self._calibration, seen, self._sizes, optimism)
 
+    def notes(self) -> Iterator[str]:
+        if not self.is_held_out:
+            yield (
+                "The held-out rows have too few classes to calibrate on. So the probabilities are fitted to rows that "
+                "the model has seen, and may be too confident"
+            )
+
     def _is_overconfident(self, seen: ScoredRows, in_sample: Calibration) -> bool:
         """The final model's scores may be far wider than the first's, and no row deserves more trust than its own."""
         gain = seen.log_loss(self._calibration, self._sizes) - seen.log_loss(in_sample, self._sizes)
@@ -57,7 +65,7 @@ class HeldOutCalibration:
 
 def _sample(model: TableModel, rows: EncodedRows, count: int, classes: np.ndarray) -> tuple[ScoredRows, Indices]:
     """The scores of about `count` of the rows of these classes, more if some are rare; and their places."""
-    count = min(count, MOST_SCORES // len(classes))
+    count = min(count, BLOCK_CELLS // len(classes))
     even = np.maximum(1, count // len(classes)) / np.maximum(rows.sizes, 1)
     rates = np.where(classes, np.maximum(count / len(rows), even), 0)
     random = np.random.default_rng(rows.ranks.rank)

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from torchgd.matrix.arrays import Features, Indices, Targets, Vector, as_dense
+from torchgd.solvers.solution import PERFECT_FIT
 from torchgd.tables.features.encoders import Category, Number
 from torchgd.tables.messages import option
-from torchgd.tables.model.table_model import TableModel
+from torchgd.tables.model.table_model import BLOCK_CELLS, TableModel
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import listed
 from torchgd.tables.sniff.roles import FEW, IDENTIFIER_NAME
+from torchgd.tables.train.examples import BLOCK_ROWS
 from torchgd.tables.train.sources import EncodedRows
 
-SAMPLE_ROWS, SAMPLE_CELLS = 20_000, 2_000_000
 LEAK = 0.05  # of the disagreement between random rows, left between a column's neighbouring rows
 EXTREME = 0.01  # the share of the rows that count as a few
-ROUNDING = 1e-12  # of the target's variance: errors as small are those of a perfect fit
 
 
 def absent_classes(classes: Sequence[str], trained: Indices, held: Indices) -> Iterator[str]:
@@ -50,7 +50,7 @@ def _leaking_columns(model: TableModel, X: Features, y: Targets) -> Iterator[str
     """
     if len(model.inputs) < 2 or len(y) < FEW:
         return
-    count = min(len(y), SAMPLE_ROWS, max(FEW, SAMPLE_CELLS // len(model.inputs)))
+    count = min(len(y), BLOCK_ROWS, max(FEW, BLOCK_CELLS // len(model.inputs)))
     rows = np.random.default_rng(0).choice(len(y), count, replace=False)  # in a random order, which settles ties
     X, y = _without_copies(X[rows], y[rows])
     count = len(y)
@@ -116,7 +116,7 @@ def _extreme_targets(model: TableModel, rows: EncodedRows) -> Iterator[str]:
         farthest = max(farthest, distances.min(), distances.max(), key=abs)
     counts, extremes, totals = zip(*rows.ranks.gather((extreme_rows, farthest, squares)), strict=True)
     theirs, total = np.sum(totals, 0).T
-    if len(rows) >= FEW and (theirs > total / 2).all() and total[1] > ROUNDING * total[0]:
+    if len(rows) >= FEW and (theirs > total / 2).all() and total[1] > PERFECT_FIT * total[0]:
         way_out = "" if model.training.get("loss") == "huber" else ", or fit with " + option("loss", "huber")
         yield (
             f"A few extreme targets dominate: {sum(counts):,} of the {len(rows):,} rows have "

@@ -32,12 +32,11 @@ Kernel = Literal["rbf", "poly", "linear", "sigmoid"]
 RegressionLoss = Literal["squared", "huber"]
 Spelling = Literal["auto", "merge", "exact"]
 WITH_C = (Kind.SVM, Kind.LOGISTIC, Kind.KERNEL_SVM)
-WITH_ALPHA = (Kind.ADALINE, Kind.REGRESSION)
-LINEAR = (Kind.SVM, Kind.LOGISTIC, *WITH_ALPHA)
+LINEAR = (Kind.SVM, Kind.LOGISTIC, Kind.ADALINE, Kind.REGRESSION)
 TAKEN_BY = {
     "C": WITH_C,
     "cv": (*WITH_C, Kind.REGRESSION),
-    "alpha": WITH_ALPHA,
+    "alpha": (Kind.ADALINE, Kind.REGRESSION),
     "l1_ratio": (Kind.SVM, Kind.LOGISTIC, Kind.REGRESSION),
     "loss": (Kind.REGRESSION,),
     "kernel": (Kind.KERNEL_SVM,),

@@ -29,11 +29,9 @@ from torchgd.tables.train.fitting import settings_of
 from torchgd.tables.train.options import LINEAR, Learner, Streaming
 
 RESERVE = 2**28  # bytes for the libraries that a large fit has yet to load
-SMALL_FILE = 2**20  # bytes. Streaming a file as small would save nothing, unless it is compressed
 MATRIX_COPIES = 4  # the whole table's features, the two sides of the split, the refit's, and the solver's
 PARSED_CELL = 12  # bytes: a number, and the index of its spelling
 TERMS = 100  # the most bytes of features that a byte of text gives, as runs of characters
-STREAM, CHECKPOINT = option("stream", True), option("checkpoint")
 
 
 def can_stream(data: Path | Table) -> bool:
@@ -42,24 +40,25 @@ def can_stream(data: Path | Table) -> bool:
 
 def must_stream(data: Path | Table, recipe: Recipe, learner: Learner, streaming: Streaming, notes: Notes) -> bool:
     """Raises at once if it must, and an option cannot go with that."""
+    stream, checkpoint = option("stream", True), option("checkpoint")
     if streaming.is_asked_for:
         if not isinstance(data, Path):
-            raise OptionError(STREAM + " and " + CHECKPOINT + " need a file, and this table is in memory already.")
-        _refuse_what_cannot_stream(learner, STREAM + ", which " + CHECKPOINT + " and torchrun imply")
+            raise OptionError(stream + " and " + checkpoint + " need a file, and this table is in memory already.")
+        _refuse_what_cannot_stream(learner, stream + ", which " + checkpoint + " and torchrun imply")
         if not data.exists():
             raise FileNotFoundError(f"{data} does not exist")
         if not can_stream(data):
             kind = "a workbook" if data.is_file() else "a folder of texts" if data.is_dir() else "a pipe or a device"
             raise ValueError(
                 f"{data} is {kind}, and only a CSV, TSV, LIBSVM or Parquet file can be streamed. Save it as one, or "
-                "train without " + STREAM + ", " + CHECKPOINT + " and torchrun"
+                "train without " + stream + ", " + checkpoint + " and torchrun"
             )
         return True
     if isinstance(data, Path) and can_stream(data) and _exceeds_memory(data, recipe):
         stream_unasked(data, learner, notes)
         return True
     if streaming.epochs or streaming.cache:
-        raise OptionError(option("epochs" if streaming.epochs else "cache") + " is for " + STREAM + ".")
+        raise OptionError(option("epochs" if streaming.epochs else "cache") + " is for " + stream + ".")
     return False
 
 
@@ -98,7 +97,7 @@ def _exceeds_memory(path: Path, recipe: Recipe) -> bool:
     """Judged by what the file's first part takes as a table and as features."""
     left, parquet = memory_left() - RESERVE, is_parquet(path)
     with suppress(ValueError, OSError, *files.DAMAGE):  # a fault in the file is for its real reading to report
-        if not parquet and _text_bytes(path) < max(SMALL_FILE, left / TERMS):
+        if not parquet and _text_bytes(path) < left / TERMS:
             return False
         table, *others = islice(open_file(path, recipe.reading), 2)
         if not others:

@@ -38,10 +38,6 @@ if TYPE_CHECKING:
     from torchgd.report.tensorboard import TensorBoard
 
 CALIBRATION_TOL = 0.01  # for a streamed fit that is neither scored nor saved. The fit on all the rows goes on from it
-IN_SAMPLE_CALIBRATION = (
-    "The held-out rows have too few classes to calibrate on. So the probabilities are fitted to rows that the model "
-    "has seen, and may be too confident"
-)
 
 
 @dataclass
@@ -152,8 +148,7 @@ class Training:
             fit = self._fit(learner, source, source.everything(), fit.model.fitted.linear, is_refit=True)
             if calibrating:
                 fit.model.calibration = calibrating.for_final(fit.model, source)
-                if not calibrating.is_held_out:
-                    self.notes.add([IN_SAMPLE_CALIBRATION])
+                self.notes.add(calibrating.notes())
         seconds = time.perf_counter() - started
 
         model = fit.model
