@@ -6,7 +6,6 @@ from typing import cast
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import lsqr
 
 from torchgd.tables.features.encoders import Indexed
 from torchgd.tables.features.target import Target
@@ -143,6 +142,8 @@ def _unexplained(table: Table, rows: Rows, y: np.ndarray, target: Target) -> Flo
     nothing = np.empty((len(rows), 0))
     if not 0 < len(names) < len(rows):
         return nothing
+    from scipy.sparse.linalg import lsqr  # which is slow to import, and seldom needed
+
     X = _unit_columns(table, rows, names)
 
     def residuals(values: Floats) -> Floats:
