@@ -145,6 +145,16 @@ def test_a_count_stops_though_a_stronger_column_hides_its_effect(write, strong):
         assert kinds(torchgd.train(write(dose=dose, x=cells, y=unrelated), "y"))["dose"] == "ignore"
 
 
+def test_a_count_stops_though_a_text_hides_its_effect(write):
+    random = np.random.default_rng(0)
+    dose, shop = random.permutation(300) + 1, random.integers(20, size=300)
+    texts = [f"bought at shop{own} " + " ".join(f"word{n}" for n in random.integers(2000, size=8)) for own in shop]
+    y = 1000 * noise(20)[shop] + noise(300, 1)
+    with pytest.raises(ValueError, match=r"'dose' numbers the rows, and yet predicts 'y'"):
+        torchgd.train(write(dose=dose, remark=texts, y=y + dose / 20), "y")
+    assert kinds(torchgd.train(write(dose=dose, remark=texts, y=y), "y")) == {"dose": "ignore", "remark": "text"}
+
+
 @pytest.mark.parametrize("strays", [["refused", "absent"], ["refused"] * 2])
 @pytest.mark.parametrize(("values", "classes"), [([0, 1, 0, 1, 1], ["0", "1"]), ([1, 2, 3, 4, 5], None)])
 def test_two_strays_in_a_short_target_are_missing(write, strays, values, classes):

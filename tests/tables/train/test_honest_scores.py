@@ -161,7 +161,7 @@ def test_natural_repeats_are_split_though_the_target_follows_from_them(many_part
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("copied", ["all", "positives"])
+@pytest.mark.parametrize("copied", ["all", "positives", "at random", "a tenth"])
 @pytest.mark.parametrize("levels", [4, 2])
 def test_copies_are_found_among_categories_that_also_repeat_by_chance(tmp_path, stream, copied, levels):
     random = np.random.default_rng(0)
@@ -169,6 +169,61 @@ def test_copies_are_found_among_categories_that_also_repeat_by_chance(tmp_path, 
     frame = pd.DataFrame(np.char.add("c", codes.astype(str)), columns=["street", "a", "b"])
     frame["y"] = 1 * (random.random(6000) < 0.1 + 0.05 * codes[:, 1])
     frame, new = frame[:2000], frame[2000:]
-    copies = [frame] if copied == "all" else [frame[frame.y == 1]] * 4
+    copies = {
+        "all": [frame],
+        "positives": [frame[frame.y == 1]] * 4,
+        "at random": [frame.sample(2000, replace=True, random_state=0)],
+        "a tenth": [frame[:200]] * 6,
+    }[copied]
     reported, true = reported_and_true(tmp_path, stream, pd.concat([frame, *copies]), new)
     assert reported == pytest.approx(true, abs=0.1)  # under three standard errors
+
+
+def labelled(prefix, codes):
+    return np.char.add(prefix, codes.astype(str))
+
+
+def priced_products(random, rows):
+    product = random.integers(300, size=rows)
+    price, y = random.gamma(2, 5, 300).round(2)[product], (random.random(300) < 0.3)[product]
+    return pd.DataFrame({"product": labelled("p", product), "price": price, "y": y})
+
+
+def products_in_two_sizes(random, rows):
+    return priced_products(random, rows).assign(size=labelled("s", random.integers(2, size=rows)))
+
+
+def shops_in_towns(random, rows):
+    shop = random.integers(400, size=rows)
+    town = shop // 2
+    payment = (town + (random.random(rows) < 0.1)) % 3
+    frame = pd.DataFrame({"town": labelled("t", town), "shop": labelled("s", shop), "payment": labelled("p", payment)})
+    return frame.assign(area=random.gamma(2, 50, 400).round(1)[shop], y=(random.random(400) < 0.3)[shop])
+
+
+def species_with_variants(random, rows):
+    species = random.integers(200, size=rows)
+    traits = random.integers(20, size=(200, 8))[species]
+    traits = np.where(random.random(traits.shape) < 0.01, random.integers(20, size=traits.shape), traits)
+    return pd.DataFrame(labelled("v", traits)).add_prefix("trait").assign(y=(random.random(200) < 0.3)[species])
+
+
+@pytest.mark.parametrize(("stream", "copies"), [(False, 0), (False, 2000), (True, 0)])
+@pytest.mark.parametrize("table", [priced_products, products_in_two_sizes, shops_in_towns, species_with_variants])
+def test_natural_repeats_are_split_though_the_columns_depend_on_each_other(tmp_path, table, stream, copies):
+    frame = table(np.random.default_rng(0), 5000)
+    frame, new = frame[:2000], frame[2000:]
+    frame = pd.concat([frame, frame.sample(copies, replace=True, random_state=0)])
+    reported, true = reported_and_true(tmp_path, stream, frame, new)
+    assert reported == pytest.approx(true, abs=0.05)
+
+
+@pytest.mark.parametrize("copies", [500, 2000])
+def test_a_name_for_each_row_does_not_make_its_copies_look_natural(tmp_path, copies):
+    random = np.random.default_rng(0)
+    y = random.random(6000) < 0.3
+    frame = pd.DataFrame({"name": labelled("n", np.arange(6000)), "x": random.normal(size=6000) + y, "y": y})
+    frame, new = frame[:2000], frame[2000:]
+    frame = pd.concat([frame, frame.sample(copies, replace=True, random_state=0)])
+    reported, true = reported_and_true(tmp_path, False, frame, new)
+    assert reported == pytest.approx(true, abs=0.07)

@@ -14,12 +14,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from torchgd.runtime.parallel import side_by_side
-from torchgd.tables.read.column import SAMPLE_ROWS, Column, Floats, Mask, as_mask, filled_cells, is_text
+from torchgd.tables.read.column import SAMPLE_ROWS, Column, Floats, Mask, Rows, as_mask, filled_cells, is_text
 from torchgd.tables.read.table import Table
 
 COLUMN_BYTES = 2**19  # the most in a column's sample: some 30,000 numbers
 STREAMED_BYTES = 2**26  # the most in all of them, where the file is not in memory anyway
 CELL_BYTES = 8  # that a cell counts for beside its content, and that a typed cell's content does
+TESTED_ROWS = 2**16  # are enough for a statistical test
 
 
 class Sample(NamedTuple):
@@ -86,6 +87,11 @@ def _add(table: Table, reservoirs: dict[str, "_Reservoir"]) -> int:
 def _keys(places: NDArray[np.int64]) -> Floats:
     """For each row, a number from 0 to 1 that is as good as random."""
     return scrambled(places.astype(np.uint64)) / 2.0**64
+
+
+def some_rows(rows: Rows, most: int) -> Rows:
+    """All of them, or so many at random."""
+    return rows if len(rows) <= most else np.random.default_rng(0).choice(rows, most, replace=False)
 
 
 def scrambled(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:

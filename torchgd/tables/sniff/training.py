@@ -14,6 +14,7 @@ from torchgd.tables.read.schema import CONVENTIONS, LABEL, TEXT, Role, Schema
 from torchgd.tables.read.table import Table, listed, read
 from torchgd.tables.sniff import refusals
 from torchgd.tables.sniff.conventions import settle_conventions
+from torchgd.tables.sniff.counts import refuse_telling_counts
 from torchgd.tables.sniff.roles import as_number, asked_role, find_role, number_role, text_role, whole_numbers
 from torchgd.tables.sniff.samples import Sample, draw_samples
 from torchgd.tables.sniff.task import Labels
@@ -84,7 +85,7 @@ def sniff_training(
     refusals.require_labels(read(tables, schema), found)
     asked_numbers = [name for name, kind in asked.items() if kind == "number" and name in roles and name != target]
     refusals.require_numbers(read(tables, schema), asked_numbers)
-    refusals.refuse_telling_counts(first.with_schema(schema), found)
+    refuse_telling_counts(first.with_schema(schema), found)
     inputs = {name: role for name, role in roles.items() if name != target} | left_out
     return Sniffed(schema, found, inputs, labels.sizes(classes) if classes else np.zeros(0, np.int64))
 

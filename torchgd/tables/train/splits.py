@@ -6,7 +6,7 @@ each class gets its share. A split by time takes the latest rows instead. Folds 
 
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import Table
 from torchgd.tables.scores.calibration import CALIBRATION_ROWS
 from torchgd.tables.sniff.samples import scrambled
-from torchgd.tables.train import units
+from torchgd.tables.train import copies, units
 from torchgd.tables.train.examples import Examples
 from torchgd.tables.train.options import Splitting
 from torchgd.tables.train.units import Hashes
@@ -134,21 +134,6 @@ def deal(owners: Indices, classes: Indices, counts: Indices, share: float) -> Ma
     return held
 
 
-class _Dealt(NamedTuple):
-    """The units that a survey found, by their sorted hashes, and which of them are held out."""
-
-    hashes: Hashes
-    held: Mask
-    share: float
-
-    def look_up(self, hashes: Hashes) -> tuple[Mask, Mask]:
-        """Whether each is one of them, and whether it is held out. Chance decides for others, alike in all parts."""
-        is_known, places = units.look_up(hashes, self.hashes)
-        held = units.fractions(scrambled(hashes)) < self.share
-        held[is_known] = self.held[places]
-        return is_known, held
-
-
 class _Groups:
     """A unit is the rows with the same value in a column."""
 
@@ -162,49 +147,71 @@ class _Groups:
 
     @property
     def can_split(self) -> bool:
-        return len(self._dealt.hashes) > 1
+        return len(self._keys) > 1
 
     @cached_property
-    def _dealt(self) -> _Dealt:
+    def _keys(self) -> Hashes:
+        return np.unique(units.keys_of(self._tally.entries))
+
+    @cached_property
+    def _held(self) -> Mask:
+        """For each of the groups that the survey found."""
         entries, counts = self._tally.entries, self._tally.counts
         groups = units.key_indices(entries)
         held = deal(groups, self._tally.classes_of(entries), counts, self._share)
         if not held.any():  # as when each group has a class of its own
             sizes = np.bincount(groups, counts).astype(np.intp)
             held = deal(np.arange(len(sizes)), np.zeros_like(sizes), sizes, self._share)
-        return _Dealt(np.unique(units.keys_of(entries)), held, self._share)
+        return held
 
     def held_out(self, part: Examples) -> Mask:
-        return self._dealt.look_up(units.keys_of(self._entries(part)))[1]
+        keys = units.keys_of(self._entries(part))
+        held = units.fractions(scrambled(keys)) < self._share  # chance decides for other groups, alike in all parts
+        is_known, places = units.look_up(keys, self._keys)
+        held[is_known] = self._held[places]
+        return held
 
     def describe(self) -> str:
         return ""
 
 
-class _Originals:
-    """Deals out rows that repeat by nature, in classes that were also written several times: so many make a unit."""
+class _DealtCopies:
+    """The entries that have copies, cut into units of about equal size and dealt out.
 
-    def __init__(self, tally: units.Tally, times: Indices, share: float, random: np.random.Generator) -> None:
-        classes = tally.classes_of(tally.entries)
-        chosen = times[classes] > 1
-        self.entries = tally.entries[chosen]
-        originals = tally.counts[chosen] // times[classes[chosen]]
-        self._first_units = originals.cumsum() - originals
-        order = random.permutation(originals.sum())
-        unit_classes = np.repeat(classes[chosen], originals)[order]
-        self._held = np.empty(len(order), bool)
-        self._held[order] = deal(np.arange(len(order)), unit_classes, times[unit_classes], share)
-        self._seen = np.zeros(len(self.entries), np.intp)
-        self._originals = originals
+    Attributes:
+        shortfall: for each class, the rows by which these units miss their share.
+    """
+
+    def __init__(self, tally: units.Tally, originals: Vector, share: float, random: np.random.Generator) -> None:
+        rounded = (originals + random.random(len(originals))).astype(np.intp)  # up or down, and right on average
+        has_copies = rounded < tally.counts
+        self._entries = tally.entries[has_copies]
+        self._unit_counts = rounded[has_copies]
+        self._first_units = self._unit_counts.cumsum() - self._unit_counts
+        self._seen = np.zeros(len(self._entries), np.intp)
+
+        # An entry's rows go to its units in turn.
+        owners = np.repeat(np.arange(len(self._entries)), self._unit_counts)
+        turns = np.arange(len(owners)) - self._first_units[owners]
+        sizes = np.ceil((tally.counts[has_copies][owners] - turns) / self._unit_counts[owners]).astype(np.intp)
+        classes = tally.classes_of(self._entries)[owners]
+
+        order = random.permutation(len(owners))
+        self._held = np.empty(len(owners), bool)
+        self._held[order] = deal(np.arange(len(owners)), classes[order], sizes[order], share)
+        self.shortfall = np.bincount(classes, sizes * (share - self._held), len(tally.limits)).astype(float)
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
     def held_out(self, entries: Hashes) -> tuple[Mask, Mask]:
-        """Which of a part's rows are such rows, and which of those are held out."""
-        is_known, places = units.look_up(entries, self.entries)
-        sizes = np.bincount(places, minlength=len(self.entries))
+        """Which of a part's rows belong to these entries, and which of those are held out."""
+        is_known, places = units.look_up(entries, self._entries)
+        sizes = np.bincount(places, minlength=len(self._entries))
         earlier = np.empty(len(places), np.intp)  # equal rows before each
         earlier[np.argsort(places)] = np.arange(len(places)) + np.repeat(self._seen + sizes - sizes.cumsum(), sizes)
         self._seen += sizes
-        return is_known, self._held[self._first_units[places] + earlier % self._originals[places]]
+        return is_known, self._held[self._first_units[places] + earlier % self._unit_counts[places]]
 
 
 class _RowsAndCopies:
@@ -221,9 +228,10 @@ class _RowsAndCopies:
         self._tally = units.Tally(sample.class_count)
         self._seen = np.zeros(sample.class_count, np.intp)  # of each class's single rows, in the parts so far
         # A whole table is measured only if it proves to have equal rows. A file's part is not kept until then.
-        self._repeats: Examples | units.Repeats = sample
-        if share and 0 < len(sample.rows) < rows:
-            self._repeats = units.measure_repeats(sample)
+        self._whole = sample if len(sample.rows) == rows else None
+        self._natural_shares = np.zeros(sample.class_count)
+        if share and not self._whole:
+            self._natural_shares = copies.natural_shares(sample)
 
     def _entries(self, part: Examples) -> Hashes:
         """A whole table's are worked out once."""
@@ -237,47 +245,30 @@ class _RowsAndCopies:
         self._tally.add(self._entries(part))
 
     @cached_property
-    def _copies(self) -> units.Copies:
-        return units.find_copies(self._tally, self._repeat_by_chance)
-
-    def _repeat_by_chance(self, is_multiplied: bool) -> Mask:
-        if isinstance(self._repeats, Examples):
-            self._repeats = units.measure_repeats(self._repeats)
-        return self._repeats.are_by_chance(is_multiplied)
+    def _originals(self) -> Vector:
+        if self._whole and self._tally.has_equal_rows:
+            self._natural_shares = copies.natural_shares(self._whole)
+        return copies.count_originals(self._tally, self._natural_shares)
 
     @cached_property
-    def _dealt(self) -> _Dealt:
-        entries, counts = self._tally.entries[self._copies.entries], self._tally.counts[self._copies.entries]
-        held = deal(np.arange(len(entries)), self._tally.classes_of(entries), counts, self._share)
-        return _Dealt(entries, held, self._share)
-
-    @cached_property
-    def _shortfall(self) -> Vector:
-        """For each class, the rows by which its copies miss their share. Its single rows make them up."""
-        classes = self._tally.classes_of(self._dealt.hashes)
-        counts = self._tally.counts[self._copies.entries]
-        return np.bincount(classes, counts * (self._share - self._dealt.held), len(self._seen)).astype(float)
-
-    @cached_property
-    def _originals(self) -> _Originals | None:
-        if self._copies.classes.all():
-            return None
-        times = np.where(self._copies.classes, 1, units.times_written(self._tally))
-        return _Originals(self._tally, times, self._share, self._random) if times.max() > 1 else None
+    def _copies(self) -> _DealtCopies:
+        return _DealtCopies(self._tally, self._originals, self._share, self._random)
 
     def held_out(self, part: Examples) -> Mask:
         classes = part.row_classes
-        if not (self._copies.entries.any() or self._originals) and self._tally.limits.min() == 1:
+        if not self._copies and self._tally.limits.min() == 1:
             return self._deal_single_rows(classes)
         entries = self._entries(part)
-        has_copies, held = self._dealt.look_up(entries)
-        if self._originals:
-            is_written_again, held_originals = self._originals.held_out(entries)
-            held[is_written_again] = held_originals
-            has_copies |= is_written_again
-        # A large file has rows that the tally knows nothing of. If their class has copies, they may too.
-        may_have_copies = self._copies.classes[classes] & ~self._tally.is_sampled(entries)
+        held = np.empty(len(entries), bool)
+        has_copies, held_copies = self._copies.held_out(entries)
+        held[has_copies] = held_copies
+
+        # A large file has rows that the tally knows nothing of. Their equals are copies as often as their class's are.
+        hashes = scrambled(entries)
+        may_have_copies = ~self._tally.is_sampled(entries) & (units.fractions(hashes) >= self._natural_shares[classes])
         may_have_copies[may_have_copies] = ~units.look_up(entries[may_have_copies], self._tally.entries)[0]
+        held[may_have_copies] = units.fractions(scrambled(hashes[may_have_copies])) < self._share
+
         is_single = ~(has_copies | may_have_copies)
         held[is_single] = self._deal_single_rows(classes[is_single])
         return held
@@ -287,7 +278,7 @@ class _RowsAndCopies:
         sizes = np.bincount(classes, minlength=len(self._seen))
         seen = np.stack([self._seen, self._seen + sizes])
         leeway = min(self._share, 1 - self._share) * seen / 2  # so that the single rows stay on both sides
-        due = np.rint(self._share * seen + self._shortfall.clip(-leeway, leeway)).astype(int)
+        due = np.rint(self._share * seen + self._copies.shortfall.clip(-leeway, leeway)).astype(int)
         due_before, due_after = np.minimum(due, np.maximum(seen - 1, 0))
         self._seen += sizes
         order = self._random.permutation(len(classes))
@@ -299,13 +290,16 @@ class _RowsAndCopies:
         return held
 
     def describe(self) -> str:
-        tally = self._tally
-        if not self._copies.entries.any():
+        if not self._copies:
             return ""
-        entries, counts = tally.entries[self._copies.entries], tally.counts[self._copies.entries]
-        each_stands_for = tally.is_sampled(entries) / tally.limits[tally.classes_of(entries)]
-        copies = max((counts - 1) @ each_stands_for, (counts - 1).sum())
-        return f"{100 * copies / tally.rows:.2g}% of the rows are copies. Copies are held out together, or not at all"
+        tally = self._tally
+        extra_rows = tally.counts - self._originals
+        each_stands_for = tally.is_sampled(tally.entries) / tally.limits[tally.classes_of(tally.entries)]
+        share = max(extra_rows @ each_stands_for, extra_rows.sum()) / tally.rows
+        return (
+            f"{100 * share:.2g}% of the rows are copies, or repeat more than chance explains. They are held out with "
+            "their originals, so the score is for rows that the file does not have"
+        )
 
 
 class _Latest:

@@ -5,9 +5,9 @@ rows of each entry.
 """
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +19,7 @@ from torchgd.matrix.arrays import Indices, Vector
 from torchgd.tables.read.column import Mask
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import Table
-from torchgd.tables.sniff.refusals import TESTED_ROWS, some_rows
-from torchgd.tables.sniff.roles import FEW, IN_ORDER
+from torchgd.tables.sniff.roles import IN_ORDER
 from torchgd.tables.sniff.samples import scrambled
 from torchgd.tables.train.examples import Examples, row_blocks
 
@@ -29,8 +28,6 @@ Hashes: TypeAlias = NDArray[np.uint64]
 NOTATION = r"[\s\pZ]+|^\+?0*|\.0*$"  # "Acme Ltd." and "acme  ltd" are one group, as are 7, 007 and 7.0
 TARGET_BITS = 20  # an entry is one integer, which is quick to sort: the key's high bits, then these for the target
 MOST_ENTRIES = 2**18  # kept from a file's earlier parts
-CHANCE_RATIO = 10  # copies disagree in their target under a tenth as often as chance would have it
-COMMON_SHARE, COMMON_COUNT = 0.01, 10  # a row that occurs more often than both was not copied, but is common
 
 
 def fractions(hashes: Hashes) -> Vector:
@@ -66,7 +63,7 @@ def row_keys(table: Table, roles: Mapping[str, Role]) -> Hashes:
 def _hashed_rows(table: Table, roles: Mapping[str, Role], until_distinct: bool) -> Hashes:
     keys = np.zeros(len(table), np.uint64)
     next_check = 2
-    for count, hashes in enumerate(_input_hashes(table, roles), 1):
+    for count, hashes in enumerate(input_hashes(table, roles), 1):
         keys = scrambled(keys + hashes)
         if until_distinct and count == next_check:
             if np.diff(np.sort(keys)).all():
@@ -85,7 +82,7 @@ def compared_roles(roles: Mapping[str, Role]) -> dict[str, Role]:
     return {name: role for name, role in roles.items() if role.kind != "ignore" and role.reason != IN_ORDER.reason}
 
 
-def _input_hashes(table: Table, roles: Mapping[str, Role]) -> Iterator[Hashes]:
+def input_hashes(table: Table, roles: Mapping[str, Role]) -> Iterator[Hashes]:
     """For each input column, a number for each cell that is equal where the cells are, in any part of the file."""
     if table.matrix is not None:
         yield _matrix_hashes(table.matrix)
@@ -137,9 +134,13 @@ class Tally:
         self.limits = np.ones(classes)
         self.rows = 0
 
+    @property
+    def has_equal_rows(self) -> bool:
+        return bool(self.counts.max(initial=1) > 1)
+
     def classes_of(self, entries: Hashes) -> Indices:
         """A regression's rows count as one class."""
-        return _low_bits(entries) if len(self.limits) > 1 else np.zeros(len(entries), np.intp)
+        return targets_of(entries) if len(self.limits) > 1 else np.zeros(len(entries), np.intp)
 
     def is_sampled(self, entries: Hashes) -> Mask:
         """Whether all the rows of these entries were counted."""
@@ -171,9 +172,12 @@ class Tally:
         self.entries, self.counts = self.entries[kept], self.counts[kept]
 
 
-def _low_bits(entries: Hashes) -> Indices:
-    """Those of an entry are its target."""
-    return (entries & (2**TARGET_BITS - 1)).astype(np.intp)
+def _low_bits(hashes: Hashes) -> Indices:
+    return (hashes & (2**TARGET_BITS - 1)).astype(np.intp)
+
+
+def targets_of(entries: Hashes) -> Indices:
+    return _low_bits(entries)
 
 
 def keys_of(entries: Hashes) -> Hashes:
@@ -200,122 +204,3 @@ def look_up(hashes: Hashes, known: Hashes) -> tuple[Mask, Indices]:
     found = known[places] == candidates
     is_known[is_known] = found
     return is_known, places[found]
-
-
-class Copies(NamedTuple):
-    """Which equal rows are copies.
-
-    Attributes:
-        entries: whether each of the tally's is a row with copies.
-        classes: whether each class's equal rows are copies.
-    """
-
-    entries: Mask
-    classes: Mask
-
-
-def find_copies(tally: Tally, repeat_by_chance: Callable[[bool], Mask]) -> Copies:
-    """Tell copies, as from oversampling, from rows that are equal by chance, as new rows will be too.
-
-    Splitting copies flatters a model, and holding natural repeats out together wrongs it as much. Natural repeats are
-    a very common row, such as that of every idle account; equal rows that often differ in their target; or those that
-    the columns' few values would give anyway.
-
-    Args:
-        repeat_by_chance: says for which classes the last is so, given whether the whole file is written several times.
-    """
-    counts = tally.counts
-    no_copies = np.zeros(len(counts), bool)
-    if counts.max(initial=1) == 1:
-        return Copies(no_copies, np.ones(len(tally.limits), bool))
-    keys, classes = key_indices(tally.entries), tally.classes_of(tally.entries)
-    if keys[-1] < FEW:  # so few different rows are categories
-        return Copies(no_copies, np.zeros(len(tally.limits), bool))
-
-    def by_class(values: Vector) -> Vector:
-        return np.bincount(classes, values, len(tally.limits)).astype(float)
-
-    equal_rows = np.bincount(keys, counts)[keys]
-
-    # Oversampling repeats all of a class's rows, so a common row must also stand out from the rest of its class.
-    usual_count = np.exp(by_class(np.log(counts)) / np.maximum(by_class(np.ones(len(counts))), 1))[classes]
-    oversampling = usual_count / usual_count.min()
-    is_common = equal_rows > np.maximum(COMMON_SHARE * tally.rows, COMMON_COUNT * oversampling)
-
-    # Each row is compared with the rows that equal it, where the tally has those of every class.
-    compared = np.where(~is_common & (fractions(tally.entries) < tally.limits.min()), counts, 0)
-    targets = _low_bits(tally.entries)
-    chance = 1 - np.bincount(targets, compared)[targets] / max(1, compared.sum())
-    disagreement = by_class(compared * (equal_rows - counts) / equal_rows)
-    by_chance = by_class(compared * chance * (equal_rows - 1) / equal_rows)
-    is_multiplied = bool(np.gcd.reduce(counts) > 1)
-    has_copies = is_multiplied | (CHANCE_RATIO * disagreement <= by_chance)
-    if has_copies.any():
-        has_copies &= ~repeat_by_chance(is_multiplied)
-    return Copies((counts > 1) & has_copies[classes] & ~is_common, has_copies)
-
-
-def times_written(tally: Tally) -> Indices:
-    """For each class, how many times all its rows were written: the factor that their various counts share.
-
-    Where they all have one count, as in a balanced experiment, or are few, that shows nothing.
-    """
-    times = np.ones(len(tally.limits), np.intp)
-    classes = tally.classes_of(tally.entries)
-    sizes = np.bincount(classes, minlength=len(times))
-    for own, counts in enumerate(np.split(tally.counts[np.argsort(classes, kind="stable")], sizes.cumsum()[:-1])):
-        if len(counts) > FEW and counts.min() < counts.max():
-            times[own] = np.gcd.reduce(counts)
-    return times
-
-
-class Repeats(NamedTuple):
-    """For each class, how often a held-out row would equal a training row, and how often a new row would.
-
-    Attributes:
-        found: the share of its rows that equal another, which a split at random would let the model see.
-        expected: the chance that a new row equals one of the file's, if its cells are drawn column by column.
-        only_categories: the table has no other inputs.
-    """
-
-    found: Vector
-    expected: Vector
-    only_categories: bool
-
-    def are_by_chance(self, is_multiplied: bool) -> Mask:
-        """Whether a split at random is nearer the truth than holding equal rows together, which shows the model none.
-
-        Categories often depend on each other, and so repeat more than expected. Their most varied class shows by how
-        much, unless the whole file is written several times.
-        """
-        expected = self.expected
-        if self.only_categories and not is_multiplied:
-            expected = np.maximum(expected, self.found.min())
-        return expected > self.found / 2
-
-
-def measure_repeats(sample: Examples) -> Repeats:
-    """From all the rows, or a random sample of them."""
-    table, roles = sample.table, sample.roles
-    only_categories = table.matrix is None and all(role.kind == "category" for role in compared_roles(roles).values())
-    chosen = some_rows(np.arange(len(sample.rows)), TESTED_ROWS)
-    rows, classes = sample.rows[chosen], sample.row_classes[chosen]
-    _, firsts, keys, counts = np.unique(
-        row_keys(table, roles)[rows], return_index=True, return_inverse=True, return_counts=True
-    )
-    sizes = np.bincount(classes, minlength=sample.class_count)
-    repeated = np.bincount(classes, counts[keys] > 1, len(sizes))
-    found = (repeated + 1) / (sizes + 1)  # a class that the sample hardly has may be all copies
-
-    chances = np.ones(len(counts))  # of drawing each different row
-    for hashes in _input_hashes(table, roles):
-        _, values = np.unique(hashes[rows[firsts]], return_inverse=True)
-        rows_with_value = np.bincount(values, counts)[values]
-        chances *= rows_with_value / len(rows)
-        if not only_categories:  # a measurement or a text that no other row has will not come again
-            chances[rows_with_value == counts] = 0
-        if not chances.any():
-            break
-    # Where the target follows from the inputs, a class has rows of its own, which may be likelier than the others.
-    within_class = np.bincount(classes, (chances / counts)[keys], len(sizes)) * len(rows) / np.maximum(sizes, 1)
-    return Repeats(found, np.maximum(chances.sum(), within_class), only_categories)
