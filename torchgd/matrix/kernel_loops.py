@@ -43,25 +43,32 @@ class _ProductJob(NamedTuple):
 
 
 def _multiply(dtype: np.dtype, address: Value) -> None:
-    job, width = address.read(_ProductJob, dtype=dtype), PANEL_BYTES // dtype.itemsize
+    job = address.read(_ProductJob, dtype=dtype)
+    width = PANEL_BYTES // dtype.itemsize  # a line has a lane for each of so many rows of the right side
     left, right = ((address + 8 * len(job)).read(_Rows, side, dtype) for side in (0, 1))
-    panel, zeros = job.panel, address.zeros(dtype, width)
+    panel = job.panel
+    zeros = address.zeros(dtype, width)
 
     def entries(rows: _Rows, row: Value, *unroll: int) -> Iterator[tuple[Pointer, Value]]:
+        """For each non-zero of a row: its feature's place in `lines`, and its value."""
         for at, step in strides(rows.starts[row], rows.stops[row], *unroll):
             for u in range(step):
                 yield job.lines + rows.columns[at + u], rows.values[at + u]
 
     panel[0] = zeros
     for first in loop(0, right.length, width):
-        count, end = (right.length - first).at_most(width), Variable(address.like(RESERVED_LINES * width))
+        # Write the next rows of the right side into the panel. A feature gets its line when it is first met.
+        count = (right.length - first).at_most(width)
+        end = Variable(address.like(RESERVED_LINES * width))
         for lane in loop(0, count):
             for line, value in entries(right, first + lane):
                 with when(line[0] == 0):
-                    line[0], panel[end.value] = end.value, zeros
+                    line[0] = end.value
+                    panel[end.value] = zeros
                     end.add(address.like(width))
                 panel[lane + line[0]] += value
 
+        # Multiply each row of the left side with all of those at once.
         for row in loop(0, left.length):
             sums = Variable(zeros)
             for line, value in entries(left, row, 4):
@@ -74,6 +81,7 @@ def _multiply(dtype: np.dtype, address: Value) -> None:
                 for lane in loop(0, count):
                     out[lane] = panel[width + lane]
 
+        # Free the lines for the next panel.
         for lane in loop(0, count):
             for line, _ in entries(right, first + lane):
                 line[0] = address.like(0)
@@ -81,7 +89,8 @@ def _multiply(dtype: np.dtype, address: Value) -> None:
 
 def sparse_products(left: PackedRows, right: PackedRows, features: int, out: Floats) -> None:
     """out[i, j] = leftᵢ·rightⱼ. The values have `out`'s type, and the columns are int32."""
-    most_lines = min(features, PANEL_BYTES // out.itemsize * int((right.stops - right.starts).max()))
+    longest_row = int((right.stops - right.starts).max())
+    most_lines = min(features, PANEL_BYTES // out.itemsize * longest_row)
     panel = np.empty((RESERVED_LINES + most_lines + 1) * PANEL_BYTES, np.uint8)
     lines = np.zeros(features, np.int32)  # NumPy's zeros cost nothing until they are touched
     aligned = panel.ctypes.data + -panel.ctypes.data % PANEL_BYTES
@@ -101,17 +110,20 @@ class _FormulaJob(NamedTuple):
 
 
 def _apply(name: str, degree: int, dtype: np.dtype, address: Value) -> None:
-    job, lanes = address.read(_FormulaJob, dtype=dtype), LINE_BYTES // dtype.itemsize
+    job = address.read(_FormulaJob, dtype=dtype)
+    lanes = LINE_BYTES // dtype.itemsize
     kernel = Kernel(name, job.parameters[0].to(dtype), degree, job.parameters[1].to(dtype))
     for row in loop(0, job.rows):
-        products, length = job.products + row * job.stride, job.left_lengths[row]
+        products = job.products + row * job.stride
+        length = job.left_lengths[row]
         for at, step in strides(0, job.columns, lanes):
             products[at] = kernel((products + at).load(step), length, (job.right_lengths + at).load(step))
 
 
 def apply_kernel(kernel: Kernel, products: Floats, left_lengths: Floats, right_lengths: Floats) -> None:
     """Turn a block of products into kernel values, in place and in one pass."""
-    (rows, columns), stride = products.shape, products.strides[0] // products.itemsize
+    rows, columns = products.shape
+    stride = products.strides[0] // products.itemsize
     parameters = np.array([kernel.gamma, kernel.coef0], float)
     job = _FormulaJob(products, stride, rows, columns, left_lengths, right_lengths, parameters)
     traced_kernel(_apply, kernel.name, kernel.degree, products.dtype).run(bytes(words(job)), 0)

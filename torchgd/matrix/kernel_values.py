@@ -4,6 +4,7 @@ The same code runs on NumPy arrays and, given a device, on torch's tensors. Rows
 by a compiled loop on the CPU instead. Arguments and results are NumPy arrays either way.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -21,7 +22,8 @@ from torchgd.runtime.parallel import side_by_side
 BLOCK_VALUES = 1 << 19  # numbers that are worked on at a time: 2 MiB of float32, which stays in cache
 BLOCK_COLUMNS = 256  # the fewest rows on the right with which a matrix product runs at full speed
 DEVICE_SCALE = 8  # a device's blocks are this many times as wide
-CPU_DENSITY, DEVICE_DENSITY = 0.25, 0.05  # the share of non-zeros below which the sparse loop is quicker
+CPU_DENSITY = 0.25  # the share of non-zeros below which the sparse loop is quicker than a dense product,
+DEVICE_DENSITY = 0.05  # and than a dense product on a device
 FLOAT32_ROWS = 1000  # fewer take no time in float64
 FLOAT32_EXPONENT = 44  # the largest γ‖x‖² whose rounding in float32 leaves a kernel value five digits
 
@@ -41,9 +43,11 @@ def _squared_lengths(X: Features) -> Floats:
 def gamma_value(gamma: float | str, X: Features, weights: Vector | None = None) -> float:
     """γ as a number. As in scikit-learn, "auto" is 1/features, and "scale" divides that by X's variance."""
     rows, features = X.shape
+    if gamma == "auto":
+        return 1 / features
     if gamma != "scale":
-        return 1 / features if gamma == "auto" else float(gamma)
-    moments = np.empty((2, rows))
+        return float(gamma)
+    moments = np.empty((2, rows))  # each row's sum, and its sum of squares
     if scipy.sparse.issparse(X) and X.nnz < rows * features:
         X = X.astype(float)
         moments[:] = X @ np.ones(features), _squared_lengths(X)
@@ -53,7 +57,8 @@ def gamma_value(gamma: float | str, X: Features, weights: Vector | None = None) 
             centred = np.subtract(as_dense(X[block]), origin, dtype=float)
             moments[:, block] = np.einsum("ij->i", centred), _squared_lengths(centred)
     mean, mean_square = np.average(moments, 1, weights) / features
-    return float(1 / (features * variance)) if (variance := mean_square - mean**2) > 0 else 1.0
+    variance = mean_square - mean**2
+    return float(1 / (features * variance)) if variance > 0 else 1.0
 
 
 def _sample(X: Features, rows: int) -> Features:
@@ -61,15 +66,26 @@ def _sample(X: Features, rows: int) -> Features:
 
 
 def _sparse_origin(X: Features, movable: bool) -> tuple[Floats, float]:
-    """A point among the rows that leaves most entries zero when it is subtracted, and the share that it does not."""
+    """A point among the rows that leaves most entries zero when it is subtracted, and the share that it does not.
+
+    The point is zero unless the rows are `movable`.
+    """
     rows, features = X.shape
     if scipy.sparse.issparse(X):
-        full = (np.bincount(X.indices, minlength=features) == rows) & movable
-        return X[:1].toarray()[0] * full, X.nnz / (rows * features)
+        is_full = np.bincount(X.indices, minlength=features) == rows
+        return np.where(is_full & movable, X[:1].toarray()[0], 0), X.nnz / (rows * features)
     sample = _sample(X, 64)
-    usual = np.sort(sample, 0)[len(sample) // 2]  # the median is the commonest value, where one fills half a column
-    usual = usual * (((sample == usual).sum(0) > (sample == 0).sum(0)) & movable)
-    return usual, float((sample != usual).mean())
+    median = np.sort(sample, 0)[len(sample) // 2]  # which is the commonest value, where one fills half a column
+    is_commoner_than_zero = (sample == median).sum(0) > (sample == 0).sum(0)
+    origin = np.where(is_commoner_than_zero & movable, median, 0)
+    return origin, float((sample != origin).mean())
+
+
+def _dense_origin(X: Features, movable: bool) -> Floats:
+    """About the mean of the rows, if they are `movable`, and otherwise zero."""
+    sample = as_dense(_sample(X, 1024))
+    mean = sample[0] + (sample - sample[0]).mean(0)  # exact for a constant column
+    return mean if movable else np.zeros_like(mean)
 
 
 @dataclass(frozen=True)
@@ -107,28 +123,31 @@ class KernelSpace:
     """
 
     def __init__(self, kernel: Kernel, X: Features, precise: bool, device: str = "cpu") -> None:
-        self.kernel, (rows, self._features) = kernel, X.shape
-        movable, density = kernel.name == "rbf", 1.0
+        self.kernel = kernel
+        rows, self._features = X.shape
+        movable = kernel.name == "rbf"
+        density = 1.0
         if 2 * rows * self._features >= BLOCK_VALUES:  # a smaller X is quick either way
             self._origin, density = _sparse_origin(X, movable)
         self._sparse = density < (CPU_DENSITY if device == "cpu" else DEVICE_DENSITY)
         self.device = None if self._sparse or device == "cpu" else device
         if not self._sparse:
-            sample = as_dense(_sample(X, 1024))
-            self._origin = (sample[0] + (sample - sample[0]).mean(0)) * movable  # exact for a constant column
+            self._origin = _dense_origin(X, movable)
 
         precise = precise or rows <= FLOAT32_ROWS or kernel.name == "linear"
-        for name in ([] if precise else ["float32"]) + ["float64"]:
+        for name in ["float64"] if precise else ["float32", "float64"]:  # the first that suffices, or else the last
             self.dtype = np.dtype(name)
             self.points = self.prepare(X)
             lengths = self._fetch(self.points.lengths).astype(float)
             with np.errstate(over="ignore", invalid="ignore"):
                 self.diagonal = np.abs(kernel(lengths, lengths, lengths))
                 excess = kernel.gamma * lengths.max() / FLOAT32_EXPONENT
-            if excess <= 1 and max(self.diagonal.max(), kernel.gamma) < float(np.finfo(self.dtype).max) ** 0.5:
+            is_in_range = max(self.diagonal.max(), kernel.gamma) < float(np.finfo(self.dtype).max) ** 0.5
+            if excess <= 1 and is_in_range:
                 break
         # The RBF kernel's values are at most 1, but their error grows with the lengths that its exponent comes from.
-        self._value_error = np.finfo(self.dtype).eps * self.diagonal.max() * (max(1.0, excess) if movable else 1.0)
+        growth = max(1.0, excess) if kernel.name == "rbf" else 1.0
+        self._value_error = np.finfo(self.dtype).eps * self.diagonal.max() * growth
 
     def _product(self, a: Number, b: Number) -> Number:
         """A card's TF32 products keep three digits, too few for a duality gap. Products in float64 never use it."""
@@ -136,7 +155,7 @@ class KernelSpace:
             return (a.double() @ b.double()).to(a.dtype)
         return a @ b
 
-    def _put(self, array: Floats) -> Number:
+    def _send(self, array: Floats) -> Number:
         return import_module("torch").tensor(array, device=self.device) if self.device else array
 
     def _fetch(self, array: Number) -> Floats:
@@ -153,9 +172,10 @@ class KernelSpace:
             rows = np.empty(X.shape, self.dtype)
             for block in _row_blocks(X):
                 rows[block] = self._moved(as_dense(row_view(X, block.start, block.stop)))
-            return Points(self._put(rows), self._put(_squared_lengths(rows)))
+            return Points(self._send(rows), self._send(_squared_lengths(rows)))
         X = self._moved(X)
-        if scipy.sparse.issparse(X) or not (packed := pack_rows(X, np.int32)):
+        packed = None if scipy.sparse.issparse(X) else pack_rows(X, np.int32)
+        if packed is None:
             X = scipy.sparse.csr_array(X, copy=True)
             X.sum_duplicates()
             packed = PackedRows.of_csr(X.data, X.indices.astype(np.int32, copy=False), X.indptr)
@@ -171,7 +191,8 @@ class KernelSpace:
             return self.kernel(self._product(left.rows, right.rows.T), left.lengths[:, None], right.lengths)
         out = np.empty((len(left), len(right)), self.dtype) if out is None else out
         for rows in _slices(len(left), 4 * BLOCK_COLUMNS):
-            own, block = left[rows], out[rows]
+            own = left[rows]
+            block = out[rows]
             if self._sparse:
                 kernel_loops.sparse_products(own.rows, right.rows, self._features, block)
             else:
@@ -183,10 +204,17 @@ class KernelSpace:
         self, task: Callable[[slice], None], rows: int, columns: int, most_values: int = BLOCK_VALUES
     ) -> None:
         """Run the task on slices of a matrix's columns: side by side on the CPU, or in turn on a device."""
-        if rows:
-            width = BLOCK_COLUMNS * max(1, most_values // (BLOCK_COLUMNS * rows)) * (DEVICE_SCALE if self.device else 1)
-            run = np.errstate(over="ignore", invalid="ignore")(lambda block, cancelled: task(block))
-            side_by_side(run, _slices(columns, width), 0 if self.device else rows * columns)
+        if not rows:
+            return
+        width = BLOCK_COLUMNS * max(1, most_values // (BLOCK_COLUMNS * rows))
+        if self.device:
+            width *= DEVICE_SCALE
+
+        @np.errstate(over="ignore", invalid="ignore")
+        def run(block: slice, cancelled: threading.Event) -> None:
+            task(block)
+
+        side_by_side(run, _slices(columns, width), 0 if self.device else rows * columns)
 
     def matrix(self, left: Points, right: Points, out: Floats | None = None) -> Floats:
         """K(x, x′), with a row for each x on the left and a column for each x′ on the right."""
@@ -224,7 +252,7 @@ class KernelSpace:
             (groups, outputs, right).
         """
         result = np.zeros((len(groups), len(coefficients), len(right)))
-        factors = self._put(coefficients.astype(self.dtype))
+        factors = self._send(coefficients.astype(self.dtype))
 
         def add_up(columns: slice) -> None:
             values = self._values(left, right[columns])

@@ -18,7 +18,14 @@ from torchgd.matrix.arrays import Features, Indices, Vector, row_view
 from torchgd.matrix.kernel_values import BLOCK_VALUES, KernelSpace, Points
 from torchgd.runtime.parallel import side_by_side
 
-FEWEST_ROWS, MOST_ROWS = 32, 1024  # that are predicted at a time. The more pairs, the fewer fit in cache
+# Rows that are predicted at a time. The more pairs, the fewer fit in cache.
+FEWEST_ROWS = 32
+MOST_ROWS = 1024
+
+
+def slot_of(label: Indices | int, against: Indices | int) -> Indices:
+    """Where a row of one class keeps its coefficient against another class."""
+    return np.where(against < label, against, against - 1)
 
 
 class Pairs:
@@ -32,24 +39,28 @@ class Pairs:
     """
 
     def __init__(self, sizes: Indices) -> None:
-        classes, self.sizes = len(sizes), sizes
+        classes = len(sizes)
+        self.sizes = sizes
         self.rows_of = [slice(*ends) for ends in pairwise([0, *np.cumsum(sizes).tolist()])]
         self.first, self.second = np.nonzero(~np.tri(classes, dtype=bool))
         self._places = (self.second - 1, self.first), (self.first, self.second)  # each pair's two (slot, class)
-        self.numbers, self.signs = np.empty((classes - 1, classes), np.int64), np.empty((classes - 1, classes))
-        for place, sign in zip(self._places, (1, -1) if classes > 2 else (-1, 1), strict=True):
-            self.numbers[place], self.signs[place] = np.arange(len(self)), sign
+        self.numbers = np.empty((classes - 1, classes), np.int64)
+        self.signs = np.empty((classes - 1, classes))
+        first_sign = 1 if classes > 2 else -1
+        for place, sign in zip(self._places, (first_sign, -first_sign), strict=True):
+            self.numbers[place] = np.arange(len(self))
+            self.signs[place] = sign
 
     def __len__(self) -> int:
         return len(self.first)
 
     def by_row(self, values: NDArray) -> NDArray:
         """Each pair's value at all of its rows, as (slots, rows)."""
-        return np.repeat(values[self.numbers], self.sizes, 1)
+        return np.repeat(values[self.numbers], self.sizes, axis=1)
 
     def reduce(self, operation: np.ufunc, values: NDArray) -> Vector:
         """From (slots, rows) to each pair's sum, say, or maximum. Every class must have a row."""
-        by_class = operation.reduceat(values, [rows.start for rows in self.rows_of], 1, float)
+        by_class = operation.reduceat(values, [rows.start for rows in self.rows_of], axis=1, dtype=float)
         return operation(*(by_class[place] for place in self._places))
 
     def combine(self, sums: Callable[[list[slice]], ArrayLike], whole: bool) -> Vector:
@@ -60,8 +71,11 @@ class Pairs:
             whole: each slot is a whole machine. That is so with two classes, and with version 0.1.0's
                 models of one class against the rest.
         """
-        by_group = np.asarray(sums([slice(None)] if whole else self.rows_of))
-        return by_group[0] if whole else np.add(*(by_group[labels, slots] for slots, labels in self._places))
+        if whole:
+            return np.asarray(sums([slice(None)]))[0]
+        by_class = np.asarray(sums(self.rows_of))
+        of_first, of_second = (by_class[labels, slots] for slots, labels in self._places)
+        return of_first + of_second
 
     def scores(self, space: KernelSpace, vectors: Points, beta: Vector, bias: Vector, X: Features) -> Vector:
         """Each machine's Σ βᵢK(xᵢ, x) + b, as (machines, rows of X)."""
@@ -76,7 +90,9 @@ class Pairs:
 
     def _votes(self, scores: Vector) -> Vector:
         """SVC's scores for the classes: the number of pairs won, and under a third more or less to break ties."""
-        wins, confidence = (self._sides @ np.sign(scores) + len(self.numbers)) / 2, self._sides @ scores
+        opponents = len(self.numbers)
+        wins = (self._sides @ np.sign(scores) + opponents) / 2
+        confidence = self._sides @ scores
         return wins + confidence / (3 * (np.abs(confidence) + 1))
 
     def class_scores(
@@ -92,5 +108,6 @@ class Pairs:
             scores = self.scores(space, vectors, beta, bias, row_view(X, start, start + size))
             result[start : start + size] = (self._votes(scores) if vote else scores).T
 
-        side_by_side(score, range(0, len(result), size), 0 if space.device else len(result) * len(vectors))
+        cpu_work = 0 if space.device else len(result) * len(vectors)  # a device takes the blocks in turn
+        side_by_side(score, range(0, len(result), size), cpu_work)
         return result

@@ -3,10 +3,10 @@
 This is the decomposition method of Joachims's SVMlight (1999). In each *round*, every unfinished pair solves its dual
 over a working set of rows. The other rows' residuals are then updated for all pairs together, so that one kernel
 value serves every pair that needs it. Rows far outside all their margins are set aside ("shrinking"). An *iteration* is
-some rounds, after which those rows catch up, and the duality gap is exact.
+some rounds, after which those rows are brought back, and the duality gap is exact.
 
 `dual` holds the variables and measures the gap. `working_set` takes a round, with `smo` or `interior_point` for each
-subproblem. `small_classes` gives pairs of few rows a head start.
+subproblem. `small_classes` solves the pairs of few rows beforehand.
 """
 
 from math import inf, nan
@@ -28,6 +28,7 @@ from torchgd.solvers.solution import Solution
 from torchgd.solvers.svm.margins import LEAST_GAIN, gap_of, require_separable
 
 EXACT_ROWS = 200  # up to here, the exact optimum takes a millisecond longer
+FLOAT32_GAP = 1e-3  # a fit that aims below this starts in float64. Others change to it if they must
 ROUNDS = 32  # the most in one iteration
 STUCK = 1e-5  # a round that closes less than this share of the gap ends its iteration
 PATIENCE = 4  # iterations in which the gap must shrink, or the dual grow, by a tenth of the gap
@@ -41,6 +42,17 @@ class Goal(NamedTuple):
     C: float
     tol: float
     max_iter: int
+
+
+class _Objectives(NamedTuple):
+    """Summed over the pairs. The optimum lies between the two."""
+
+    primal: float
+    dual: float
+
+    @property
+    def gap(self) -> float:
+        return gap_of(self.primal, self.dual)
 
 
 class KernelSolver:
@@ -59,11 +71,16 @@ class KernelSolver:
     ) -> None:
         if inf == goal.C and not kernel.is_positive:
             raise ValueError("A hard margin (C=inf) needs a positive definite kernel, and this is not. Use a finite C.")
-        self._X, self._kernel, self._goal, self.device = rows.X, kernel, goal, device
-        self._cache_bytes, self._seed = cache_bytes, seed
-        self._dual = Dual(rows.y, np.ones(len(rows.y)) if rows.weights is None else rows.weights, goal.C)
+        self.device = device
+        self._X = rows.X
+        self._kernel = kernel
+        self._goal = goal
+        self._cache_bytes = cache_bytes
+        self._seed = seed
+        weights = np.ones(len(rows.y)) if rows.weights is None else rows.weights
+        self._dual = Dual(rows.y, weights, goal.C)
         self._target = min(goal.tol, EXACT) if len(self._dual.rows) <= EXACT_ROWS else goal.tol
-        self._set_precision(precise=self._target < 1e-3)
+        self._set_precision(precise=self._target < FLOAT32_GAP)
 
     def _set_precision(self, precise: bool) -> None:
         self._space = KernelSpace(self._kernel, self._X, precise, self.device)
@@ -75,14 +92,20 @@ class KernelSolver:
         """Whether float32's rounding of the scores could be more than a small part of the gap that is claimed."""
         if self._space.dtype == np.float64:
             return False
-        dual, now = self._dual, self._now
+        dual = self._dual
         # An error in a support vector's score costs C times as much. Under a huge C, scaling the model up costs less.
-        at_stake = min(dual.C * ((dual.beta != 0).sum(0) @ dual.weights), 10 * now.total.sum())
-        return self._space.rounding_error(dual.beta) * at_stake > PRECISION * self._goal.tol * now.dual.sum()
+        support_weight = np.count_nonzero(dual.beta, axis=0) @ dual.weights
+        cost_per_error = min(dual.C * support_weight, 10 * self._now.alpha_sum.sum())
+        objective_error = self._space.rounding_error(dual.beta) * cost_per_error
+        return objective_error > PRECISION * self._goal.tol * self._now.dual.sum()
 
-    def _rounding(self) -> float:
+    def _score_error(self) -> float:
         """The error in a score that even float64 leaves. It is large if the kernel's values dwarf their differences."""
         return self._space.rounding_error(self._dual.beta) if self._space.dtype == np.float64 else 0.0
+
+    def _least_violation(self) -> float:
+        """A smaller one may be no more than the scores' rounding."""
+        return 4 * self._score_error()
 
     def _unfinished(self) -> Indices:
         """The pairs that are short of the target, and that rounding does not keep from getting closer.
@@ -92,13 +115,14 @@ class KernelSolver:
         a hundredth of the objective.
         """
         now = self._now
-        allowed = self._target * np.maximum(np.abs(now.norm) / 2, LEAST_GAIN * now.dual)
-        return np.flatnonzero((now.primal - now.dual > allowed) & (now.violation > 4 * self._rounding()))
+        allowed = self._target * np.maximum(np.abs(now.squared_norm) / 2, LEAST_GAIN * now.dual)
+        is_short = now.primal - now.dual > allowed
+        return np.flatnonzero(is_short & (now.violation > self._least_violation()))
 
     def _take_round(self, unfinished: Indices) -> bool:
         """Returns whether the iteration should end here."""
         before = self._now
-        precisions = np.maximum(PRECISION * np.minimum(self._target, before.violation), 4 * self._rounding())
+        precisions = np.maximum(PRECISION * np.minimum(self._target, before.violation), self._least_violation())
         gain, took_all_rows = self._working_sets.improve(self._dual, before, unfinished, precisions)
         self._now = self._dual.assess()
         is_stuck = gain <= STUCK * gap_of(before.primal.sum(), before.dual.sum()) * before.dual.sum()
@@ -107,82 +131,98 @@ class KernelSolver:
     def _rows_that_matter(self) -> Mask:
         """The support vectors, and the rows near a margin."""
         clearance = self._dual.pairs.by_row(CLEARANCE * self._now.violation + PRECISION)
-        return ((self._dual.beta != 0) | (self._now.urgency >= -clearance)).any(0)
+        return ((self._dual.beta != 0) | (self._now.row_violations >= -clearance)).any(0)
 
-    def _go_on_with(self, dual: Dual) -> None:
-        self._dual, self._now = dual, dual.assess()
+    def _switch_to(self, dual: Dual) -> None:
+        self._dual = dual
+        self._now = dual.assess()
 
     def _iterate(self) -> None:
         """Take rounds, and whenever many rows do not matter, go on without them."""
-        set_aside = []
+        larger_duals = []
         for _ in range(ROUNDS):
-            if not len(unfinished := self._unfinished()):
+            unfinished = self._unfinished()
+            if not len(unfinished):
                 break
-            if (kept := self._rows_that_matter()).mean() < 1 - WORTH_SHRINKING:
-                set_aside.append(self._dual)
-                self._go_on_with(self._dual.shrunk(kept))
+            kept = self._rows_that_matter()
+            if kept.mean() < 1 - WORTH_SHRINKING:
+                larger_duals.append(self._dual)
+                self._switch_to(self._dual.shrunk(kept))
             if self._take_round(unfinished):
                 break
-        for larger in reversed(set_aside):
-            larger.catch_up(self._space, self._dual)
-            self._go_on_with(larger)
+        for larger in reversed(larger_duals):
+            larger.unshrink(self._space, self._dual)
+            self._switch_to(larger)
         if self._needs_float64():
-            self._set_precision(precise=True)
-            dual = self._dual
-            dual.residuals[:] = dual.signs
-            dual.subtract_scores(self._space, dual.beta, np.ones(len(dual.rows), bool))
-            self._go_on_with(dual)
+            self._change_to_float64()
 
-    def _bounds(self) -> tuple[float, float]:
-        """The objective and the dual's value, each summed over the pairs and moved apart by what rounding may hide."""
-        doubt = self._rounding() * self._now.total.sum()
-        return float(self._now.primal.sum() + doubt), float(self._now.dual.sum() - doubt)
+    def _change_to_float64(self) -> None:
+        """The residuals hold float32's errors, so they are computed afresh from β."""
+        self._set_precision(precise=True)
+        dual = self._dual
+        dual.residuals[:] = dual.signs
+        dual.update_residuals(self._space, dual.beta, np.ones(len(dual.rows), bool))
+        self._now = dual.assess()
+
+    def _objectives(self) -> _Objectives:
+        """Moved apart by what rounding may hide."""
+        error = self._score_error() * self._now.alpha_sum.sum()
+        return _Objectives(float(self._now.primal.sum() + error), float(self._now.dual.sum() - error))
 
     def _model(self) -> Weights:
         """β as (slots, the rows of X), and each pair's bias."""
-        dual, now = self._dual, self._now
+        dual = self._dual
+        factor = self._now.factor
         beta = np.zeros((len(dual.beta), self._X.shape[0]))
-        beta[:, dual.rows] = dual.beta * dual.pairs.by_row(now.factor)
-        return beta, now.bias * now.factor
+        beta[:, dual.rows] = dual.beta * dual.pairs.by_row(factor)
+        return beta, self._now.bias * factor
 
     def margins(self) -> Vector:
         """Each row's lowest margin yz in any of its pairs; 0 for a row without weight."""
-        dual, margins = self._dual, np.zeros(self._X.shape[0])
-        margins[dual.rows] = 1 - (dual.signs * (dual.residuals - dual.pairs.by_row(self._now.bias))).max(0)
+        dual = self._dual
+        shortfalls = dual.signs * (dual.residuals - dual.pairs.by_row(self._now.bias))  # 1 − yz
+        margins = np.zeros(self._X.shape[0])
+        margins[dual.rows] = 1 - shortfalls.max(0)
         return margins
 
-    def _has_stalled(self, history: list[tuple[float, float]]) -> bool:
+    def _has_stalled(self, history: list[_Objectives]) -> bool:
         """Under a large C the gap stays near 1 for long, and only the dual shows the progress."""
-        gap = gap_of(*history[-1])
-        back = PATIENCE if gap > self._goal.tol else 1
-        if len(history) <= back:
+        latest = history[-1]
+        patience = PATIENCE if latest.gap > self._goal.tol else 1
+        if len(history) <= patience:
             return False
-        earlier = history[-1 - back]
-        return gap >= 0.9 * gap_of(*earlier) and history[-1][1] - earlier[1] <= 0.1 * gap * abs(earlier[1])
+        earlier = history[-1 - patience]
+        gap_is_stuck = latest.gap >= 0.9 * earlier.gap
+        dual_is_stuck = latest.dual - earlier.dual <= 0.1 * latest.gap * abs(earlier.dual)
+        return gap_is_stuck and dual_is_stuck
 
     def _require_separable(self, exhausted: bool) -> None:
         """Under a hard margin, 2‖w‖/Σα bounds the distance between the convex hulls of a pair's classes."""
         now = self._now
-        if inf == self._goal.C and (tangled := np.isinf(now.primal)).any():
-            distances = 2 * np.sqrt(np.abs(now.norm[tangled]) / (self._space.diagonal.max() or 1)) / now.total[tangled]
+        unseparated = np.isinf(now.primal)
+        if inf == self._goal.C and unseparated.any():
+            squared_radius = self._space.diagonal.max() or 1  # of the rows in the kernel's space, as the unit
+            norms = np.sqrt(np.abs(now.squared_norm[unseparated]) / squared_radius)
+            distances = 2 * norms / now.alpha_sum[unseparated]
             require_separable(distances.min(), exhausted)
 
     @one_blas_thread()
     def run(self, watcher: Watcher) -> Solution:
         """Iterate until every pair is finished, progress stalls, `max_iter` is reached or the watcher says stop.
 
-        Where the problem is not convex, the gap is NaN. The same sum then shows only that no single α wants to move.
+        Where the problem is not convex, the gap is NaN. The same sum then shows only that no single α can improve it.
         """
         solve_small_pairs(self._dual, self._space, self._cache_bytes, PRECISION * max(self._target, EXACT))
-        self._go_on_with(self._dual)
+        self._now = self._dual.assess()
         history = []
         while True:
             self._iterate()
-            history.append(self._bounds())
-            ends = len(history) == self._goal.max_iter or self._has_stalled(history) or not len(self._unfinished())
-            self._require_separable(exhausted=ends)
-            if watcher.record([history[-1][0]], self._model) or ends:
+            history.append(self._objectives())
+            is_last = len(history) == self._goal.max_iter or self._has_stalled(history) or not len(self._unfinished())
+            self._require_separable(exhausted=is_last)
+            if watcher.record([history[-1].primal], self._model) or is_last:
                 break
-        gap, objectives = gap_of(*history[-1]), [primal for primal, _ in history]
+        gap = history[-1].gap
         converged = gap <= max(self._goal.tol, 10 * EXACT)
-        return Solution(*self._model(), gap if self._kernel.is_positive else nan, converged, "dual", objectives)
+        primals = [objectives.primal for objectives in history]
+        return Solution(*self._model(), gap if self._kernel.is_positive else nan, converged, "dual", primals)

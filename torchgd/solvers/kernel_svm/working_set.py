@@ -13,7 +13,7 @@ from torchgd.solvers.kernel_svm.smo import Subproblem, take_steps
 
 NEW_ROWS = 512  # that each class adds to a working set. Measured: half or twice as many take about as long
 PRECISION = 0.05  # a round cuts a pair's violation to this share of itself, or at the end of `tol` (SVC's 0.001)
-EXACT_ROWS = 5000  # the most for an interior-point solve, whose steps then take about a second each
+INTERIOR_ROWS = 5000  # the most for an interior-point solve, whose steps then take about a second each
 CALL_WORK = 1 << 27  # rows times SMO's steps, after which compiled code returns so that Ctrl-C is seen
 
 
@@ -21,41 +21,55 @@ class WorkingSets:
     """Chooses and solves subproblems, whose matrices take at most `cache_bytes` together."""
 
     def __init__(self, space: KernelSpace, pairs: int, cache_bytes: float, seed: int) -> None:
-        self._space, self._random = space, np.random.default_rng(seed)
+        self._space = space
+        self._random = np.random.default_rng(seed)
         # A working set's matrix gets half of its thread's share, and an interior-point solve the rest.
-        values = min(cache_bytes, 1e12) / 2 / min(thread_count(), pairs) / space.dtype.itemsize
+        threads = min(thread_count(), pairs)
+        values = min(cache_bytes, 1e12) / 2 / threads / space.dtype.itemsize
         self._most_rows = max(4, int(values**0.5 / 2))  # from each class
 
-    def _choose(self, urgency: Vector, free: Mask, lots: Vector) -> tuple[Indices, bool]:
-        """Some of one class's rows, and whether they include all that want to move.
+    def _choose(self, violations: Vector, free: Mask, draws: Vector) -> tuple[Indices, bool]:
+        """Some of one class's rows, and whether they include all that are free or violate their condition.
 
-        The free rows come first, then those that violate their condition, then those nearest to doing so. Violators
-        are drawn by lot: the worst ones are noise that all pulls one way, and would make the model swing about.
+        The free rows come first, then the violators, then the rows nearest to being one. Violators are drawn at
+        random: the worst ones are noise that all pulls one way, and would make the model oscillate.
+
+        Args:
+            draws: a random number between 0 and 1 for each row.
         """
-        violating = (urgency > 0) & ~free
-        on_margin, violators = int(free.sum()), int(violating.sum())
-        wanted = 2 * violators + NEW_ROWS // 4  # with some to spare, which the violators' moves may drag in
-        count = min(on_margin + min(wanted, max(NEW_ROWS, 2 * on_margin)), self._most_rows)
-        if len(urgency) <= min(1.5 * count, self._most_rows):  # so few are left that taking them saves a round
-            return np.arange(len(urgency)), True
-        has_room = 4 * on_margin <= 3 * self._most_rows  # if not, the free rows are drawn by lot too
-        priority = np.where(violating | free, lots + (free & has_room), urgency)
-        return np.sort(np.argpartition(-priority, count)[:count]), count >= on_margin + violators
+        violating = (violations > 0) & ~free
+        free_count = int(free.sum())
+        violator_count = int(violating.sum())
+        wanted = 2 * violator_count + NEW_ROWS // 4  # with some to spare, which may violate once the others move
+        allowed = max(NEW_ROWS, 2 * free_count)
+        count = min(free_count + min(wanted, allowed), self._most_rows)
+        if len(violations) <= min(1.5 * count, self._most_rows):  # so few are left that taking them saves a round
+            return np.arange(len(violations)), True
+        priority = np.where(violating | free, draws, violations)  # the other rows' violations are not above 0
+        if free_count <= 0.75 * self._most_rows:  # more would leave no room, so they too are then drawn at random
+            priority[free] += 1
+        chosen = np.sort(np.argpartition(-priority, count)[:count])
+        return chosen, count >= free_count + violator_count
 
     def _solve(self, problem: Subproblem, precision: float, cancelled: threading.Event) -> None:
         """By SMO. Where that is slow, as under a large C, an interior-point method solves for the undecided rows."""
-        rows, diagonal = len(problem.beta), problem.K.diagonal().copy()
+        rows = len(problem.beta)
+        diagonal = problem.K.diagonal().copy()
 
         def smo(steps: int) -> bool:
-            for _ in range(calls := 1 + steps * rows // CALL_WORK):
+            """Returns whether nothing is left to do."""
+            calls = 1 + steps * rows // CALL_WORK
+            for _ in range(calls):
                 if cancelled.is_set() or take_steps(problem, diagonal, precision, steps // calls):
                     return True
             return False
 
         # An interior-point solve costs about as much as 40,000 + rows²/4 steps. SMO gets a quarter of that.
-        if smo(10_000 + min(rows, EXACT_ROWS) ** 2 // 16 + 20 * rows) or not self._space.kernel.is_positive:
+        is_solved = smo(10_000 + min(rows, INTERIOR_ROWS) ** 2 // 16 + 20 * rows)
+        if is_solved or not self._space.kernel.is_positive:
             return
-        if 2 <= len(undecided := problem.undecided()) <= min(EXACT_ROWS, self._most_rows):
+        undecided = problem.undecided()
+        if 2 <= len(undecided) <= min(INTERIOR_ROWS, self._most_rows):
             solve_exactly(problem, undecided, cancelled)
             smo(rows)
 
@@ -65,27 +79,37 @@ class WorkingSets:
         Returns:
             How much the dual rose, and whether the working sets held all of these pairs' rows.
         """
-        pairs, before, lots = dual.pairs, dual.beta.copy(), self._random.random(len(dual.rows))
-        solved, residuals = np.zeros(before.shape, bool), np.zeros_like(before)
+        pairs = dual.pairs
+        old_beta = dual.beta.copy()
+        draws = self._random.random(len(dual.rows))
+        in_working_set = np.zeros(old_beta.shape, bool)
+        new_residuals = np.zeros_like(old_beta)  # only within the working sets
 
         def improve_pair(pair: int, cancelled: threading.Event) -> None:
-            a, b, precision = int(pairs.first[pair]), int(pairs.second[pair]), precisions[pair]
-            places = []
-            for slot, rows in ((b - 1, pairs.rows_of[a]), (a, pairs.rows_of[b])):
-                chosen, complete = self._choose(now.urgency[slot, rows], now.free[slot, rows], lots[rows])
-                places.append((np.full(len(chosen), slot), rows.start + chosen))
-                if not complete:  # the rows that were left out will undo any finer work
+            a, b = int(pairs.first[pair]), int(pairs.second[pair])
+            precision = precisions[pair]
+            slots = []
+            rows = []
+            for slot, own in ((b - 1, pairs.rows_of[a]), (a, pairs.rows_of[b])):
+                chosen, is_complete = self._choose(now.row_violations[slot, own], now.free[slot, own], draws[own])
+                slots.append(np.full(len(chosen), slot))
+                rows.append(own.start + chosen)
+                if not is_complete:  # the rows that were left out will undo any finer work
                     precision = max(precision, PRECISION * now.violation[pair])
-            place = tuple(np.hstack(places))  # the slots and the rows
-            K = self._space.gram(self._space.points[dual.rows[place[1]]])
-            problem = Subproblem(K, before[place], dual.residuals[place], dual.lower[place], dual.upper[place])
+            working_rows = np.concatenate(rows)
+            place = np.concatenate(slots), working_rows
+            K = self._space.gram(self._space.points[dual.rows[working_rows]])
+            problem = Subproblem(K, old_beta[place], dual.residuals[place], dual.lower[place], dual.upper[place])
             self._solve(problem, precision, cancelled)
-            dual.beta[place], residuals[place], solved[place] = problem.beta, problem.residuals, True
+            dual.beta[place] = problem.beta
+            new_residuals[place] = problem.residuals
+            in_working_set[place] = True
 
         side_by_side(improve_pair, unfinished.tolist(), len(dual.rows) ** 2)
-        left_out = (pairs.by_row(pairs.reduce(np.maximum, solved) > 0) & ~solved).any(0)
-        change = dual.beta - before
-        gain = float(np.vdot(change, dual.residuals + residuals)) / 2  # the mean of the slopes before and after
-        dual.subtract_scores(self._space, change, left_out)
-        np.copyto(dual.residuals, residuals, where=solved)
+        in_improved_pair = pairs.by_row(pairs.reduce(np.maximum, in_working_set) > 0)
+        left_out = (in_improved_pair & ~in_working_set).any(0)
+        change = dual.beta - old_beta
+        gain = float(np.vdot(change, dual.residuals + new_residuals)) / 2  # by the mean of the slopes before and after
+        dual.update_residuals(self._space, change, left_out)
+        np.copyto(dual.residuals, new_residuals, where=in_working_set)
         return gain, not left_out.any()
