@@ -5,11 +5,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Vector: TypeAlias = NDArray[np.float64]
 Floats: TypeAlias = NDArray[np.floating]
 Indices: TypeAlias = NDArray[np.int64]
+SparseIndices: TypeAlias = NDArray[np.integer]  # SciPy's have 32 or 64 bits
 Features: TypeAlias = Any  # (rows, features) of float32 or float64: a NumPy array, or SciPy's CSR matrix
 Targets: TypeAlias = NDArray[Any]  # class indices (rows,), or numbers (rows, outputs)
 Weights: TypeAlias = tuple[Vector, Vector]  # a linear model's w (outputs, features) and b (outputs,)
@@ -25,14 +26,16 @@ def as_dense(X: Features) -> Floats:
     return X.toarray() if scipy.sparse.issparse(X) else X
 
 
-def require_finite(summary: Any, values: Floats, name: str = "X") -> None:
+def require_finite(summary: ArrayLike, values: Floats, name: str = "X") -> None:
     """Raise unless a sum over the values, or of their squares, is finite."""
     if not np.isfinite(summary).all():
         cause = "NaN" if np.isnan(values).any() else "infinity or a value too large to square"
         raise ValueError(f"Input {name} contains {cause}.")
 
 
-def sparse_view(kind: type, shape: tuple[int, int], values: Floats, indices: Any, bounds: Any) -> Features:
+def sparse_view(
+    kind: type, shape: tuple[int, int], values: Floats, indices: SparseIndices, bounds: SparseIndices
+) -> Features:
     """A CSR or CSC matrix of these very arrays. SciPy's constructor would copy a small part of a large one."""
     X = kind(shape, dtype=values.dtype)
     X.data, X.indices, X.indptr = values, indices, bounds
@@ -46,7 +49,7 @@ def row_view(X: Features, start: int, stop: int) -> Features:
     return sparse_rows(X.data, X.indices, X.indptr[start : stop + 1], X.shape[1])
 
 
-def sparse_rows(values: Floats, indices: Any, bounds: Any, features: int) -> Features:
+def sparse_rows(values: Floats, indices: SparseIndices, bounds: SparseIndices, features: int) -> Features:
     """Some of a CSR matrix's rows without a copy, from its arrays and a run of its `indptr`."""
     entries = slice(bounds[0], bounds[-1])
     shape = (len(bounds) - 1, features)
@@ -81,16 +84,17 @@ def moved(X: Features, offset: Floats) -> Features:
 
 
 @cache
-def rounding_of(dtype: Any) -> float:
+def rounding_of(dtype: np.dtype | type) -> float:
     """The share of a number's size within which differences are rounding, after a few operations."""
     return max(2 * float(np.finfo(dtype).eps), 1e-14)
 
 
-def is_rounding(variance: Floats, mean: Floats, dtype: Any) -> NDArray[np.bool_]:
+def is_rounding(variance: Floats, mean: Floats, dtype: np.dtype | type) -> NDArray[np.bool_]:
     """Whether a column's values differ by rounding alone. It is then constant, and the bias stands for it."""
     return np.sqrt(variance) <= rounding_of(dtype) * np.abs(mean)
 
 
-def signs_of(labels: Targets, output: Any, outputs: int) -> Vector:
+def signs_of(labels: Targets, output: Indices | int, outputs: int) -> Vector:
     """The ±1 targets of one output, or of an array of them. A single output stands for the second class."""
-    return (labels == (output if outputs > 1 else 1)) * 2.0 - 1.0
+    positive_class = output if outputs > 1 else 1
+    return (labels == positive_class) * 2.0 - 1.0

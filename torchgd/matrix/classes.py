@@ -15,4 +15,4 @@ def has_rare_class(sizes: NDArray[np.number]) -> bool:
 
 def positive_class(sizes: NDArray[np.number]) -> int:
     """Of two classes, the one that precision and recall are about."""
-    return int(sizes[0] >= MINORITY * sizes.sum())
+    return 1 if sizes[0] >= MINORITY * sizes.sum() else 0

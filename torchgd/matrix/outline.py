@@ -8,8 +8,9 @@ import scipy.sparse
 
 from torchgd.matrix.arrays import Features, Targets, Vector, stored_values
 
-SAMPLE_ENTRIES, FEWEST_SAMPLED = 1 << 15, 64
-PAIRED_ROWS = 32
+SAMPLE_ENTRIES = 1 << 15  # a sample has about so many,
+FEWEST_SAMPLED = 64  # but at least so many rows
+PAIRED_ROWS = 32  # pairs of them, whose differences give the usual spread
 
 
 class Outline(NamedTuple):
@@ -66,14 +67,20 @@ def glance(X: Features, y: Targets, outputs: int, rows: int, entries: int) -> li
     # The geometric mean of the differences between rows is a measure of spread that outliers hardly move.
     pairs = min(PAIRED_ROWS, sampled // 2)
     first = np.arange(pairs) * (sampled // 2) // max(pairs, 1)
-    apart = abs(X[first] - X[first + sampled // 2])
+    differences = abs(X[first] - X[first + sampled // 2])
     if dense:
-        differs = apart != 0
-        columns = [np.full(features, sampled), values.sum(0), np.einsum("ij,ij->j", values, values)]
-        columns += [differs.sum(0), np.log(np.where(differs, apart, 1)).sum(0)]
+        differs = differences != 0
+        counts = np.full(features, sampled)
+        sums = values.sum(0)
+        squares = np.einsum("ij,ij->j", values, values)
+        differing = differs.sum(0)
+        logarithms = np.log(np.where(differs, differences, 1)).sum(0)
     else:
-        columns = [np.bincount(X.indices, own, features) for own in (None, values, values**2)]
-        columns += [np.bincount(apart.indices, own, features) for own in (None, np.log(apart.data))]
+        counts = np.bincount(X.indices, minlength=features)
+        sums = np.bincount(X.indices, values, features)
+        squares = np.bincount(X.indices, values**2, features)
+        differing = np.bincount(differences.indices, minlength=features)
+        logarithms = np.bincount(differences.indices, np.log(differences.data), features)
     targets = y.reshape(sampled, -1).sum(0, dtype=float) if y.dtype.kind == "f" else np.zeros(outputs)
     totals = np.array([rows, entries, dense, X.dtype == np.float32, sampled, pairs])
-    return [own.astype(float) for own in (totals, *columns, targets)]
+    return [own.astype(float) for own in (totals, counts, sums, squares, differing, logarithms, targets)]

@@ -50,10 +50,13 @@ class _Job(NamedTuple):
 def _pack(dtype: np.dtype, column_dtype: np.dtype, job_at: Value, part: Value) -> None:
     """Pack one part's rows of a dense matrix into its share of the entries. Rows that do not fit are left unset."""
     job = job_at.read(_Job, dtype=dtype)
-    values, columns = job.values, job.columns.pointer(column_dtype)
-    end, ahead = Variable(part * job.capacity), (part.like(1024) // job.features + 1) * job.stride
+    values = job.values
+    columns = job.columns.pointer(column_dtype)
+    end = Variable(part * job.capacity)
+    ahead = (part.like(1024) // job.features + 1) * job.stride  # prefetch whole rows on, and over 1,024 elements
     for row in loop(job.rows * part // job.parts, job.rows * (part + 1) // job.parts):
-        start, x = end.value, job.dense + row * job.stride
+        start = end.value
+        x = job.dense + row * job.stride
         with when(start + job.features + UNROLL <= (part + 1) * job.capacity):
             # Writing a whole vector of columns and advancing past the non-zeros' needs no branch.
             for feature, step in strides(0, job.features, UNROLL):
@@ -68,7 +71,8 @@ def _pack(dtype: np.dtype, column_dtype: np.dtype, job_at: Value, part: Value) -
             (values + end.value).store(row.zeros(dtype, UNROLL))
             (columns + end.value).store(row.zeros(column_dtype, UNROLL))
             end.add((start - end.value) & (UNROLL - 1))
-            job.starts[row], job.stops[row] = start, end.value
+            job.starts[row] = start
+            job.stops[row] = end.value
 
 
 def sampled_density(X: NDArray[np.floating]) -> float:
@@ -79,15 +83,17 @@ def sampled_density(X: NDArray[np.floating]) -> float:
 
 def pack_rows(X: NDArray[np.floating], column_type: DTypeLike) -> PackedRows | None:
     """The non-zeros of a float32 or float64 matrix; None if there are too many for packing to pay."""
-    (rows, features), threads = X.shape, available_threads()
+    rows, features = X.shape
+    threads = available_threads()
     if sampled_density(X) > MAX_DENSITY:
         return None
     if X.strides[1] != X.itemsize or not X.flags.aligned:
         X = X.copy()
     capacity = ceil(rows / threads) * (int(1.5 * MAX_DENSITY * features) + UNROLL) + 2 * features
     # Pages that are never written take no memory.
-    values, columns = np.empty(threads * capacity, X.dtype), np.empty(threads * capacity, column_type)
-    packed = PackedRows(values, columns, np.full(rows, -1), np.full(rows, -1))
+    values = np.empty(threads * capacity, X.dtype)
+    columns = np.empty(threads * capacity, column_type)
+    packed = PackedRows(values, columns, starts=np.full(rows, -1), stops=np.full(rows, -1))
     job = _Job(X, rows, features, X.strides[0] // X.itemsize, threads, _SET_BITS, capacity, *packed)
     run_parts(traced_kernel(_pack, X.dtype, columns.dtype), bytes(words(job)), threads)
     return packed if packed.stops.min() >= 0 else None

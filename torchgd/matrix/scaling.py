@@ -19,9 +19,13 @@ class Scaling:
     def __init__(self, features: int, centred: bool) -> None:
         self.centre: Floats = np.zeros(features)
         self.scale: Floats = np.ones(features)
-        self.rows, self._adapted_rows, self._centred = 0, 0, np.full(features, centred)
-        self._mean, self._squares = np.zeros((2, features))
-        self._lowest, self._highest = np.full(features, np.inf), np.full(features, -np.inf)
+        self.rows = 0
+        self._adapted_rows = 0
+        self._centred = np.full(features, centred)
+        self._mean: Vector = np.zeros(features)
+        self._squares: Vector = np.zeros(features)  # summed, about that mean
+        self._lowest = np.full(features, np.inf)
+        self._highest = np.full(features, -np.inf)
 
     def observe(self, X: Features) -> None:
         """No array is changed in place, as those of an estimator that was loaded through a memory map are read-only."""
@@ -62,7 +66,8 @@ class Scaling:
         """`decay` is a penalty's curvature. It is counted with the column's own, to keep the scaled decay at most 1."""
         if not self.rows:
             return
-        self._adapted_rows, self.centre = self.rows, (self._mean * self._centred).astype(dtype)
+        self._adapted_rows = self.rows
+        self.centre = np.where(self._centred, self._mean, 0).astype(dtype)
         reach = self._reach()
         scale = np.sqrt(np.maximum(self.mean_squares(), (reach / LARGEST_ENTRY) ** 2) + decay)
         varies = reach > 1e-12 * np.abs(self.centre)
@@ -72,8 +77,10 @@ class Scaling:
     @property
     def is_outgrown(self) -> bool:
         """Whether the rows have doubled since it was adapted, or some no longer fit."""
-        too_far = self._reach() > 2 * LARGEST_ENTRY * self.scale
-        return bool(self.rows >= max(1, 2 * self._adapted_rows) or too_far.any() or self.centre[~self._centred].any())
+        has_doubled = self.rows >= max(1, 2 * self._adapted_rows)
+        has_large_entries = (self._reach() > 2 * LARGEST_ENTRY * self.scale).any()
+        moves_sparse_column = self.centre[~self._centred].any()
+        return bool(has_doubled or has_large_entries or moves_sparse_column)
 
     def __call__(self, X: Features) -> Features:
         if scipy.sparse.issparse(X):

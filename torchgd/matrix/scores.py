@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from math import ceil
 
 import numpy as np
 import scipy.sparse
@@ -33,22 +34,27 @@ def _is_compiled(X: Features, outputs: int) -> bool:
 
 
 def _by_lines(X: Features, coefficients: Vector, intercepts: Vector, scores: Vector, best: Indices) -> None:
+    """Fill in `scores` or `best`, whichever is not empty. A *line* holds one feature's weights for all outputs."""
     from torchgd.matrix.compiled import as_matrix, score_lines
     from torchgd.matrix.row_kernels import LANES, WIDE
 
-    outputs, matrix, biases = len(coefficients), as_matrix(X), np.array(intercepts, float)
-    lines = np.zeros((X.shape[1], LANES if outputs <= LANES else -(-outputs // WIDE) * WIDE))
+    outputs = len(coefficients)
+    matrix = as_matrix(X)
+    biases = np.array(intercepts, float)
+    width = LANES if outputs <= LANES else ceil(outputs / WIDE) * WIDE
+    lines = np.zeros((X.shape[1], width))
     lines[:, :outputs] = coefficients.T
 
     def score(taken: slice) -> float:
-        return score_lines(matrix, taken.start, lines, biases, np.empty(lines.shape[1]), scores[taken], best[taken])
+        return score_lines(matrix, taken.start, lines, biases, np.empty(width), scores[taken], best[taken])
 
     _over_rows(X, COMPILED_ENTRIES, score)
 
 
 def linear_scores(X: Features, coefficients: Vector, intercepts: Vector) -> Vector:
     """X·wᵀ + b, as (rows, outputs)."""
-    outputs, compiled = len(coefficients), _is_compiled(X, len(coefficients))
+    outputs = len(coefficients)
+    compiled = _is_compiled(X, outputs)
     if scipy.sparse.issparse(X) and not compiled:
         require_finite(X.data.sum(dtype=float), X.data)
         return X @ coefficients.T + intercepts
@@ -66,7 +72,9 @@ def linear_scores(X: Features, coefficients: Vector, intercepts: Vector) -> Vect
     else:
         from torchgd.matrix.compiled import as_matrix, score_rows
 
-        matrix, w, bias = as_matrix(X), np.array(coefficients[0], float), float(intercepts[0])
+        matrix = as_matrix(X)
+        w = np.array(coefficients[0], float)
+        bias = float(intercepts[0])
         _over_rows(X, COMPILED_ENTRIES, lambda taken: score_rows(matrix, w, bias, scores[taken, 0], taken.start))
     return scores
 
@@ -75,5 +83,6 @@ def best_outputs(X: Features, coefficients: Vector, intercepts: Vector) -> Indic
     """For each row, which of several outputs scores highest."""
     if not _is_compiled(X, len(coefficients)):
         return linear_scores(X, coefficients, intercepts).argmax(1)
-    _by_lines(X, coefficients, intercepts, np.empty((0, 1)), best := np.empty(len(X), np.int64))
+    best = np.empty(len(X), np.int64)
+    _by_lines(X, coefficients, intercepts, np.empty((0, 1)), best)
     return best
