@@ -90,7 +90,7 @@ class Batches(NamedTuple):
     Without an order it takes those rows themselves; back ends are always given one.
     """
 
-    order: Any  # Tensor | None
+    order: Tensor | None
     starts: NDArray[np.int64]
     sizes: NDArray[np.int64]
 
@@ -102,9 +102,9 @@ class Batches(NamedTuple):
         """The same steps of one epoch, without the rows of the order that they do not take."""
         if self.order is None:
             return self
-        return Batches(
-            self.order[self.starts[0] : self.starts[-1] + self.sizes[-1]], self.starts - self.starts[0], self.sizes
-        )
+        first = self.starts[0]
+        stop = self.starts[-1] + self.sizes[-1]
+        return Batches(self.order[first:stop], self.starts - first, self.sizes)
 
 
 class TrainedParameter(NamedTuple):

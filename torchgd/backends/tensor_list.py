@@ -58,7 +58,8 @@ class TensorList:
     def __truediv__(self, other: Operand) -> "TensorList":
         return TensorList(torch._foreach_div(self._tensors, _operand(other)), self._factor)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __bool__(self) -> bool:
         raise TypeError("A formula cannot branch on a number: use where(condition, a, b).")

@@ -10,14 +10,18 @@ from itertools import product
 import numpy as np
 
 from torchgd.backends.cpu.labels import prefetch_labels
-from torchgd.backends.cpu.records import Block, Layer
+from torchgd.backends.cpu.records import Layer, RowBlock
 from torchgd.backends.cpu.tiles import Tile, dot_products, masked_strides, tiles
 from torchgd.runtime.jit.simd import REGISTERS, Pointer, Value, Variable, loop, register_lanes, strides, when
 
-TILE_ROWS, TILE_OUTPUTS, TILE_VECTORS = 4, 3, 4
+TILE_ROWS = 4
+TILE_OUTPUTS = 3
+TILE_VECTORS = 4
 SCORED_OUTPUTS = REGISTERS // TILE_ROWS * 3 // 4  # in a tile of scores, whose sums take ¾ of the registers
 CACHED_OUTPUTS = 48  # whose spans of weights fill at most half of the second-level cache
-SCORE_SPAN, GRADIENT_SPAN = 4096, 256  # bytes of each row that are worked on together, to stay in cache
+# Bytes of each row that are worked on together, to stay in cache.
+SCORE_SPAN = 4096
+GRADIENT_SPAN = 256
 
 
 def _cached_weights(layer: Layer, span: int) -> Iterator[tuple[Value, Value, Value, Value]]:
@@ -46,7 +50,7 @@ def _output_tiles(first: Value, stop: Value, coming: list[Pointer]) -> Iterator[
 def score(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
     """scores = rows · weightsᵀ"""
     layer = layer_at.read(Layer, dtype=dtype)
-    block = layer.own_block(block_at.read(Block))
+    block = layer.own_block(block_at.read(RowBlock))
     span = SCORE_SPAN // dtype.itemsize
     ahead = (layer.features < span // 8).choose(block.size.like(4 * TILE_ROWS), 2 * TILE_ROWS)  # short rows pass sooner
 
@@ -68,9 +72,10 @@ def score(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
 class _SlopeList:
     """In the layer's scratch: the rows that have any slope for one tile of outputs, and 4 slopes for each."""
 
-    HEADER_BYTES, ROW_BYTES = 64, 8 * (1 + 4)
+    HEADER_BYTES = 64
+    ROW_BYTES = 8 * (1 + 4)
 
-    def __init__(self, layer: Layer, block: Block, output: Value) -> None:
+    def __init__(self, layer: Layer, block: RowBlock, output: Value) -> None:
         list_bytes = self.HEADER_BYTES + block.size * self.ROW_BYTES
         self.length = (layer.scratch + output // TILE_OUTPUTS * list_bytes).pointer(np.int64)
         self.offsets = self.length + self.HEADER_BYTES // 8
@@ -81,10 +86,11 @@ def scratch_bytes(width: int, block_size: int) -> int:
     return -(-width // TILE_OUTPUTS) * (_SlopeList.HEADER_BYTES + block_size * _SlopeList.ROW_BYTES)
 
 
-def _list_slopes(layer: Layer, block: Block) -> None:
+def _list_slopes(layer: Layer, block: RowBlock) -> None:
     """Most of a hinge's slopes are zero, and those rows can be skipped."""
     for output in loop(0, layer.width, TILE_OUTPUTS):
-        listed, length = _SlopeList(layer, block, output), Variable(output.like(0))
+        listed = _SlopeList(layer, block, output)
+        length = Variable(output.like(0))
         in_tile = output.like(0).counting(4) < (layer.width - output).at_most(TILE_OUTPUTS)
         for i in loop(0, block.size):
             slopes = (layer.scores_of(i) + output).load(4)
@@ -97,8 +103,9 @@ def _list_slopes(layer: Layer, block: Block) -> None:
 def accumulate(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
     """gradient += slopesᵀ · rows"""
     layer = layer_at.read(Layer, dtype=dtype)
-    block = layer.own_block(block_at.read(Block))
-    lanes, span = register_lanes(dtype), GRADIENT_SPAN // dtype.itemsize
+    block = layer.own_block(block_at.read(RowBlock))
+    lanes = register_lanes(dtype)
+    span = GRADIENT_SPAN // dtype.itemsize
     _list_slopes(layer, block)
 
     for start in loop(0, layer.features, span):

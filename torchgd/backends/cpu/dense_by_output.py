@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from torchgd.backends.cpu.labels import prefetch_labels
-from torchgd.backends.cpu.records import Block, Layer
+from torchgd.backends.cpu.records import Layer, RowBlock
 from torchgd.backends.cpu.tiles import Tile, tiles
 from torchgd.runtime.jit.simd import (
     LINE_BYTES,
@@ -26,8 +26,12 @@ from torchgd.runtime.jit.simd import (
 
 TILE_VECTORS = 3 if REGISTERS > 16 else 2
 TALLEST = 8  # of a tile. Each row needs a register for its address
-LONG_ROW, LONG_AHEAD, SHORT_AHEAD = 128, 8, 32  # rows are prefetched so far on, and short ones pass sooner
-SCORE_SPAN, GRADIENT_SPAN = 256, 96  # features that are worked on together, to stay in cache
+LONG_ROW = 128  # features
+LONG_AHEAD = 8  # long rows are prefetched so many rows on,
+SHORT_AHEAD = 32  # and short ones, which pass sooner, so many
+# Features that are worked on together, to stay in cache.
+SCORE_SPAN = 256
+GRADIENT_SPAN = 96
 FAR_APART = 1024  # bytes between a panel's rows, from which it lies on more pages than the processor keeps at hand
 
 
@@ -43,7 +47,8 @@ class _Panel:
     """
 
     def __init__(self, layer: Layer, corner: Pointer, stride: Value, rows: Value, wide: int) -> None:
-        self._wide, self._lanes = wide, register_lanes(layer.dtype)
+        self._wide = wide
+        self._lanes = register_lanes(layer.dtype)
         copied = stride * layer.dtype.itemsize >= FAR_APART
         with when(copied):
             for row in loop(0, rows):
@@ -84,9 +89,10 @@ class _ComingRows:
     """Prefetches a range of features of the next tile's rows, if the condition `wanted` holds."""
 
     def __init__(
-        self, layer: Layer, block: Block, first: Value, count: int, last_feature: Value, wanted: Value
+        self, layer: Layer, block: RowBlock, first: Value, count: int, last_feature: Value, wanted: Value
     ) -> None:
-        self._dtype, self._wanted = layer.dtype, wanted
+        self._dtype = layer.dtype
+        self._wanted = wanted
         self._addresses = [Variable(first.like(0)) for _ in range(count)]
         with when(wanted):
             numbers = [block.upcoming(first + r) for r in range(count)]
@@ -104,8 +110,10 @@ class _ComingRows:
 
 def score(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
     """scores = rows · weights"""
-    layer, lanes, line = layer_at.read(Layer, dtype=dtype), register_lanes(dtype), LINE_BYTES // dtype.itemsize
-    block = layer.own_block(block_at.read(Block))
+    layer = layer_at.read(Layer, dtype=dtype)
+    lanes = register_lanes(dtype)
+    line = LINE_BYTES // dtype.itemsize
+    block = layer.own_block(block_at.read(RowBlock))
     ahead = (layer.features < LONG_ROW).choose(block.size.like(SHORT_AHEAD), LONG_AHEAD)
     for start in loop(0, layer.features, SCORE_SPAN):
         stop = (start + SCORE_SPAN).at_most(layer.features)
@@ -127,8 +135,10 @@ def score(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
 
 def accumulate(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
     """gradient += rowsᵀ · slopes"""
-    layer, lanes, line = layer_at.read(Layer, dtype=dtype), register_lanes(dtype), LINE_BYTES // dtype.itemsize
-    block = layer.own_block(block_at.read(Block))
+    layer = layer_at.read(Layer, dtype=dtype)
+    lanes = register_lanes(dtype)
+    line = LINE_BYTES // dtype.itemsize
+    block = layer.own_block(block_at.read(RowBlock))
     for start in loop(0, layer.features, GRADIENT_SPAN):
         for output, wide in _columns(layer):
             slopes = _Panel(layer, layer.scores + output, layer.pitch, block.size, wide)

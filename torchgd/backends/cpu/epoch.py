@@ -59,8 +59,13 @@ class Epoch(EpochKernel):
 
     def _workspace(self, parameter: int, update: Update | None, averaged: bool) -> Workspace:
         """The cached one, if that is laid out alike."""
-        geometry, name = self._plan.geometries[parameter], f"parameter {parameter}"
-        copies = 1 + (len(update.rule.state) if update else 0) + int(averaged)
+        geometry = self._plan.geometries[parameter]
+        name = f"parameter {parameter}"
+        copies = 1  # the parameter itself
+        if update:
+            copies += len(update.rule.state)
+        if averaged:
+            copies += 1
         kept = self._cache.by_name.get(name)
         if kept is None or (kept.geometry, kept.copies) != (geometry, copies):
             if kept:
@@ -70,11 +75,13 @@ class Epoch(EpochKernel):
 
     def run(self, parameters: Sequence[TrainedParameter], batches: Batches) -> Tensor:
         """Copy the parameters in, describe their updates, and run the job."""
-        updates, averaged = [own.update for own in parameters], [own.average is not None for own in parameters]
+        updates = [own.update for own in parameters]
+        averaged = [own.average is not None for own in parameters]
         self.prepare(updates, averaged)
         for number, (space, trained) in enumerate(zip(self._memory.spaces, parameters, strict=True)):
             space.load(trained.tensors)
-            layer, first = number // 2, 2 * (number % 2)  # the weight's two calls come first, and then the bias's
+            layer = number // 2
+            first = 2 * (number % 2)  # the weight's two calls come first, and then the bias's
             for piece, records in enumerate(self._memory.update_calls[layer]):
                 records[first : first + 2] = [words(call) for call in space.calls(piece, trained)]
         if not self.lazy_decay(updates[0], averaged[0]):
@@ -82,10 +89,13 @@ class Epoch(EpochKernel):
         return self._run_job(batches)
 
     def _run_job(self, batches: Batches) -> Tensor:
-        plan, programs = self._plan, self._programs
-        parts, steps = len(programs.parts), len(batches.sizes)
+        plan = self._plan
+        programs = self._programs
+        parts = len(programs.parts)
+        steps = len(batches.sizes)
+        assert batches.order is not None
         order, starts, sizes = (np.ascontiguousarray(own, np.int64) for own in (batches.order.numpy(), *batches[1:]))
-        blocks = (-(-sizes // plan.block_size)).sum() if programs.block_meetings else 0
+        blocks = ((sizes + plan.block_size - 1) // plan.block_size).sum() if programs.block_meetings else 0
         job = Job(
             parts=programs.parts,
             part_count=parts,

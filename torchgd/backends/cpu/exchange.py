@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.backends.cpu.records import Block, row_range
+from torchgd.backends.cpu.records import RowBlock, row_range
 from torchgd.runtime.jit.records import Reals, Word
 from torchgd.runtime.jit.simd import LINE_BYTES, Pointer, Value, loop, register_lanes
 
@@ -30,9 +30,10 @@ class Transfer(NamedTuple):
     adds: Word = 0  # whether what is collected adds to the part's own, or replaces them
 
 
-def _vectors(transfer: Transfer, block: Block, posting: bool) -> Iterator[tuple[Pointer, Pointer]]:
+def _vectors(transfer: Transfer, block: RowBlock, posting: bool) -> Iterator[tuple[Pointer, Pointer]]:
     """The place of each vector in the part's own scores, and in the message."""
-    meetings, dtype = block.meetings if posting else block.meetings - 1, transfer.own.dtype
+    meetings = block.meetings if posting else block.meetings - 1
+    dtype = transfer.own.dtype
     message = transfer.message + (meetings & 1) * transfer.half
     start, stop = row_range(transfer.share, transfer.shares, block.size)
     for at in loop(start * transfer.columns, stop * transfer.columns, LINE_BYTES // dtype.itemsize):
@@ -44,13 +45,15 @@ def _vectors(transfer: Transfer, block: Block, posting: bool) -> Iterator[tuple[
 
 def post(dtype: np.dtype, transfer_at: Value, block_at: Value) -> None:
     """Before a meeting: copy the columns to the mailbox."""
-    transfer, block = transfer_at.read(Transfer, dtype=dtype), block_at.read(Block)
+    transfer = transfer_at.read(Transfer, dtype=dtype)
+    block = block_at.read(RowBlock)
     for own, posted in _vectors(transfer, block, posting=True):
         posted.store(own.load(register_lanes(dtype)))
 
 
 def collect(dtype: np.dtype, transfer_at: Value, block_at: Value) -> None:
     """After the meeting: fetch the columns from the mailbox."""
-    transfer, block = transfer_at.read(Transfer, dtype=dtype), block_at.read(Block)
+    transfer = transfer_at.read(Transfer, dtype=dtype)
+    block = block_at.read(RowBlock)
     for own, posted in _vectors(transfer, block, posting=False):
         own.add(posted.load(register_lanes(dtype)), afresh=transfer.adds == 0)

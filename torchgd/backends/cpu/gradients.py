@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.backends.cpu.records import Block, UpdateCall, row_range
+from torchgd.backends.cpu.records import RowBlock, UpdateCall, row_range
 from torchgd.backends.cpu.updates import Updater
 from torchgd.formulas.rules import Update
 from torchgd.runtime.jit.records import Doubles, Reals, Word
@@ -47,7 +47,9 @@ class Gradient(NamedTuple):
 
 def add_up_shards(dtype: np.dtype, gradient_at: Value, block_at: Value) -> None:
     """Add the other shards' gradients to the first's. A batch of fewer rows than shards leaves some without any."""
-    gradient, block, lanes = gradient_at.read(Gradient, dtype=dtype), block_at.read(Block), register_lanes(dtype)
+    gradient = gradient_at.read(Gradient, dtype=dtype)
+    block = block_at.read(RowBlock)
+    lanes = register_lanes(dtype)
     for shard in loop(1, gradient.shards):
         start, stop = row_range(shard, gradient.shards, block.batch_size)
         with when(start < stop):
@@ -57,7 +59,9 @@ def add_up_shards(dtype: np.dtype, gradient_at: Value, block_at: Value) -> None:
 
 def measure(dtype: np.dtype, gradient_at: Value, block_at: Value) -> None:
     """Note the gradient's squared length."""
-    gradient, block, lanes = gradient_at.read(Gradient, dtype=dtype), block_at.read(Block), 2 * register_lanes(dtype)
+    gradient = gradient_at.read(Gradient, dtype=dtype)
+    block = block_at.read(RowBlock)
+    lanes = 2 * register_lanes(dtype)
     total = Variable(block.step.zeros(np.float64, lanes))
     for vector in gradient.vectors(lanes):
         values = vector.load(lanes).to(np.float64)
@@ -67,7 +71,9 @@ def measure(dtype: np.dtype, gradient_at: Value, block_at: Value) -> None:
 
 def clip(dtype: np.dtype, gradient_at: Value, block_at: Value) -> None:
     """Once all the gradients are measured: g ×= min(1, clip_norm / their joint length)"""
-    gradient, block, lanes = gradient_at.read(Gradient, dtype=dtype), block_at.read(Block), register_lanes(dtype)
+    gradient = gradient_at.read(Gradient, dtype=dtype)
+    block = block_at.read(RowBlock)
+    lanes = register_lanes(dtype)
     total = Variable(block.step.zeros(np.float64))
     for number in loop(0, gradient.gradients):
         total.add(gradient.squares_at(block.step)[number])
@@ -79,5 +85,6 @@ def clip(dtype: np.dtype, gradient_at: Value, block_at: Value) -> None:
 
 def apply_update(update: Update, dtype: np.dtype, call_at: Value, block_at: Value) -> None:
     """Make an `UpdateCall` on every element."""
-    call, block = call_at.read(UpdateCall), block_at.read(Block)
+    call = call_at.read(UpdateCall)
+    block = block_at.read(RowBlock)
     Updater.at_step(update, dtype, call, block.step).update_range(call.gradient, 0, call.size)

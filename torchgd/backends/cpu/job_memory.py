@@ -8,7 +8,7 @@ import numpy as np
 from torchgd.backends.cpu.exchange import Transfer
 from torchgd.backends.cpu.gradients import Gradient, Updates
 from torchgd.backends.cpu.layouts import RowArrays, pitch_of
-from torchgd.backends.cpu.plans import Plan
+from torchgd.backends.cpu.plans import WorkPlan
 from torchgd.backends.cpu.records import Layer, UpdateCall
 from torchgd.backends.cpu.units import Units
 from torchgd.backends.cpu.workspace import Workspace, buffers, round_up
@@ -25,8 +25,9 @@ class Region(NamedTuple):
 class _LayerMemory:
     """What the parts need for a layer beside its parameters. Each array has a row for each part."""
 
-    def __init__(self, plan: Plan, layer: int) -> None:
-        layout, parts = plan.layouts[layer], plan.split.shards * plan.pieces
+    def __init__(self, plan: WorkPlan, layer: int) -> None:
+        layout = plan.layouts[layer]
+        parts = plan.split.shards * plan.pieces
         block = plan.block_size * layout.pitch
         self.scores = buffers(parts, 1, block, plan.dtype)
         self.scratch = buffers(parts, 1, layout.scratch_bytes(plan.block_size), np.dtype(np.uint8))
@@ -48,7 +49,7 @@ class JobMemory:
         update_calls: each layer's and each piece's four of `UpdateCall`, to be filled in before a run.
     """
 
-    def __init__(self, plan: Plan, rows: Sequence[RowArrays], spaces: Sequence[Workspace]) -> None:
+    def __init__(self, plan: WorkPlan, rows: Sequence[RowArrays], spaces: Sequence[Workspace]) -> None:
         self.rows = rows
         self.spaces = spaces
         layers = len(plan.layouts)
@@ -62,7 +63,7 @@ class JobMemory:
 class PartRecords:
     """Makes the records for one shard of the rows and one piece of the model."""
 
-    def __init__(self, plan: Plan, memory: JobMemory, shard: int, piece: int) -> None:
+    def __init__(self, plan: WorkPlan, memory: JobMemory, shard: int, piece: int) -> None:
         self._plan = plan
         self._memory = memory
         self._shard = shard
@@ -71,8 +72,11 @@ class PartRecords:
 
     def layer(self, layer: int) -> Layer:
         """The first layer reads the data, and each later one what the layer before has written."""
-        shared, problem, piece = self._memory, self._plan.problem, self._piece
-        layout, memory = self._plan.layouts[layer], shared.layers[layer]
+        shared = self._memory
+        problem = self._plan.problem
+        piece = self._piece
+        layout = self._plan.layouts[layer]
+        memory = shared.layers[layer]
         weight, bias = shared.spaces[2 * layer : 2 * layer + 2]
         outputs, features = layout.blocks[piece]
         if layer == 0:
@@ -80,7 +84,8 @@ class PartRecords:
         else:
             inputs = {"X": memory.inputs[self._part], "row_stride": memory.inputs_pitch, "own_rows": shared.own_rows}
         y = problem.y
-        has_targets, is_last = y.is_floating_point(), layer == len(problem.hidden)
+        has_targets = y.is_floating_point()
+        is_last = layer == len(problem.hidden)
         return Layer(
             **inputs,
             features=len(features),
@@ -135,7 +140,8 @@ class PartRecords:
 
     def transfer(self, layer: int, sender: int, region: Region, adds: bool = False) -> Transfer:
         """Between a region of a layer's scores and a piece's mailbox."""
-        memory, layout = self._memory.layers[layer], self._plan.layouts[layer]
+        memory = self._memory.layers[layer]
+        layout = self._plan.layouts[layer]
         columns = region.columns
         return Transfer(
             share=region.share,
@@ -150,7 +156,9 @@ class PartRecords:
 
     def gradient(self, parameter: int) -> Gradient:
         """A bias that several pieces have a copy of counts once in the length of the whole gradient."""
-        shared, space, piece = self._memory, self._memory.spaces[parameter], self._piece
+        shared = self._memory
+        space = self._memory.spaces[parameter]
+        piece = self._piece
         count = shared.squares.shape[1] - 1
         is_copy = space.geometry.blocks[piece] in space.geometry.blocks[:piece]
         return Gradient(

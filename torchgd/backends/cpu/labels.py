@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchgd.backends.cpu.records import Block, Layer
+from torchgd.backends.cpu.records import Layer, RowBlock
 from torchgd.backends.cpu.tiles import joined
 from torchgd.runtime.jit.simd import Value, Variable, when
 
@@ -28,7 +28,7 @@ def row_weights(layer: Layer, rows: list[Value]) -> Value:
     return weights.value
 
 
-def batch_share(layer: Layer, block: Block) -> Value:
+def batch_share(layer: Layer, block: RowBlock) -> Value:
     """Each row's share of its batch's loss."""
     return (layer.mean != 0).choose(1 / block.batch_size.to(np.float64), 1.0)
 

@@ -19,7 +19,9 @@ from torchgd.runtime.jit.simd import HAS_AVX512, LINE_BYTES, register_lanes
 CACHE_BYTES = 384 << 10  # what a core can count on keeping in its second-level cache
 BLOCK_SIZE = 64  # rows: enough to repay a pass over the weights and their gradient
 ROUND_WEIGHT_LINES = 16  # for `pitch_of`. Padding is updated too, which costs shorter rows more than it saves
-FETCH_LINE = 7 if HAS_AVX512 else 14  # cycles to fetch 64 bytes of a row from memory, as measured on each kind
+# Cycles to fetch 64 bytes of a row from memory, on a Zen 5 and on a Zen 3. Like the factors in each layout's
+# `product_cycles`, this is a rough figure from timings: see `plans`.
+FETCH_LINE = 7 if HAS_AVX512 else 14
 
 
 class RowArrays(NamedTuple):
@@ -108,7 +110,8 @@ class ByFeatureLayout(Layout):
         self.size = self.width * padded
         self.strides = padded, 1
         most_slopes_are_zero = not problem.hidden and (problem.loss.margin or not problem.loss.curvature)
-        self.product_cycles = self.width * (8 + (0.6 if most_slopes_are_zero else 1.3) * padded / self.lanes)
+        vector_cycles = 0.6 if most_slopes_are_zero else 1.3  # rows without a slope skip the second product
+        self.product_cycles = self.width * (8 + vector_cycles * padded / self.lanes)  # 8 for each output's sum
         # A block of rows is read twice and should stay in cache in between, but each block revisits the gradient.
         rows = max(CACHE_BYTES // (3 * padded * self.dtype.itemsize), 2 * self.width)
         self.block_size = min(BLOCK_SIZE, round_up(rows, dense_by_feature.TILE_ROWS))
@@ -147,7 +150,8 @@ class ByOutputLayout(Layout):
 
     @classmethod
     def cached_outputs(cls, problem: TrainingProblem, batch_size: int) -> tuple[int, int]:
-        lanes, row_bytes = register_lanes(numpy_dtype(problem.X.dtype)), problem.X.shape[1] * problem.X.itemsize
+        lanes = register_lanes(numpy_dtype(problem.X.dtype))
+        row_bytes = problem.X.shape[1] * problem.X.itemsize
         return max(CACHE_BYTES // (2 * lanes * row_bytes), 2 * dense_by_output.TILE_VECTORS) * lanes, lanes
 
     @property
@@ -177,18 +181,22 @@ class PackedLayout(Layout):
         self, problem: TrainingProblem, blocks: Sequence[WeightBlock], density: float, whole_batch: int | None
     ) -> None:
         super().__init__(problem, blocks)
-        X, lanes, entries = problem.X, self.lanes, density * self.features
+        X = problem.X
+        lanes = self.lanes
+        entries = density * self.features  # of a row
         tiles = ceil(self._outputs / (lanes * packed.TILE_VECTORS))
         tile = min(round_up(ceil(self._outputs / tiles), lanes), 1 << (self._outputs - 1).bit_length())
         self.width = tiles * tile
         self.size = self.features * self.width
         self.strides = 1, self.width
         self.product_cycles = 40 + entries * (1 + 3 * ceil(self.width / lanes))
-        small = np.dtype(np.uint16 if X.shape[1] <= 1 << 16 else np.uint32)
-        column_dtype = numpy_dtype(X.col_indices().dtype) if X.is_sparse_csr else small
+        if X.is_sparse_csr:
+            column_dtype = numpy_dtype(X.col_indices().dtype)
+        else:
+            column_dtype = np.dtype(np.uint16 if X.shape[1] <= 1 << 16 else np.uint32)
         rows_share_features = density * packed.BLOCK_SIZE >= 1
         distant = self.size * self.dtype.itemsize > CACHE_BYTES and not rows_share_features
-        self._packing = packed.Packing(self.dtype, column_dtype, tile, tiles > 1, distant)
+        self._packing = packed.Packing(self.dtype, column_dtype, width=tile, tiled=tiles > 1, distant=distant)
         self._lines = self.features * tiles
         self.block_size = packed.BLOCK_SIZE
         if whole_batch is not None and self._lines < packed.MOST_LISTED:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from torchgd.backends.cpu.labels import batch_share, row_weights, targets
-from torchgd.backends.cpu.records import Block, Layer, row_range
+from torchgd.backends.cpu.records import Layer, RowBlock, row_range
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.operations import evaluate
 from torchgd.runtime.jit.simd import Pointer, Value, Variable, loop, register_lanes
@@ -36,8 +36,10 @@ class Outputs:
         compute: emits the vector from a given output on.
     """
 
-    def __init__(self, row: "Row", key: Hashable, compute: Callable[[Value], Value]) -> None:
-        self.row, self.key, self._compute = row, key, compute
+    def __init__(self, row: "OutputRow", key: Hashable, compute: Callable[[Value], Value]) -> None:
+        self.row = row
+        self.key = key
+        self._compute = compute
 
     def at(self, output: Value) -> Value:
         if self.key not in self.row.emitted:
@@ -48,7 +50,9 @@ class Outputs:
     __radd__, __rsub__, __rmul__, __rtruediv__, __rpow__ = (_lifted(each, reflected=True) for each in _ARITHMETIC)
     __lt__, __le__, __gt__, __ge__ = map(_lifted, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__, __and__, __or__ = map(_lifted, (operator.eq, operator.ne, operator.and_, operator.or_))
-    __neg__, __abs__, choose = _lifted(operator.neg), _lifted(abs), _lifted(Value.choose)
+    __neg__ = _lifted(operator.neg)
+    __abs__ = _lifted(abs)
+    choose = _lifted(Value.choose)
     sqrt, exp, log, log1p = map(_lifted, (Value.sqrt, Value.exp, Value.log, Value.log1p))
     tanh, erf, sign = map(_lifted, (Value.tanh, Value.erf, Value.sign))
     maximum, minimum = map(_lifted, (Value.maximum, Value.minimum))
@@ -67,12 +71,14 @@ class Outputs:
         return (rank == (self == self.row_max()).choose(rank, -inf).row_max()).choose(1.0, 0.0)
 
 
-class Row:
+class OutputRow:
     """The vectors of one row's outputs. If there is only one, it takes no loop, and results stay in registers."""
 
     def __init__(self, width: Value, zeros: Value, one_vector: bool, tied: bool) -> None:
-        self.zeros, self._width = zeros, width
-        self._one_vector, self._tied = one_vector, tied
+        self.zeros = zeros
+        self._width = width
+        self._one_vector = one_vector
+        self._tied = tied
         self.emitted: dict[Hashable, Value] = {}
         self._reductions: dict[Hashable, Value] = {}
 
@@ -102,12 +108,16 @@ class Row:
 
 def compare(loss: Loss, dtype: np.dtype, lanes: int, one_vector: bool, layer_at: Value, block_at: Value) -> Value:
     """Add the bias to the part's share of a block's scores, replace them with their slopes, and return their loss."""
-    layer, block = layer_at.read(Layer, dtype=dtype), block_at.read(Block)
-    share, scale, zeros = batch_share(layer, block), layer.scale[0], layer_at.zeros(dtype, lanes)
+    layer = layer_at.read(Layer, dtype=dtype)
+    block = block_at.read(RowBlock)
+    share = batch_share(layer, block)
+    scale = layer.scale[0]
+    zeros = layer_at.zeros(dtype, lanes)
     total = Variable(zeros.to(np.float64))
 
     def compare_row(number: Value, scores: Pointer) -> None:
-        row, weight = Row(layer.width, zeros, one_vector, loss.tied), row_weights(layer, [number]).lane(0)
+        row = OutputRow(layer.width, zeros, one_vector, loss.tied)
+        weight = row_weights(layer, [number]).lane(0)
         z = Outputs(row, "z", lambda output: (scores + output).load(lanes) * scale + (layer.bias + output).load(lanes))
         y = Outputs(row, "y", lambda output: targets(layer, [number], output, lanes))
         value, slope = evaluate(loss.value, z, y), evaluate(loss.slope, z, y)
@@ -122,7 +132,9 @@ def compare(loss: Loss, dtype: np.dtype, lanes: int, one_vector: bool, layer_at:
 
 def accumulate_bias(dtype: np.dtype, layer_at: Value, block_at: Value) -> None:
     """Add the slopes of all the block's rows to the gradient of the last layer's bias."""
-    layer, block, lanes = layer_at.read(Layer, dtype=dtype), block_at.read(Block), register_lanes(dtype)
+    layer = layer_at.read(Layer, dtype=dtype)
+    block = block_at.read(RowBlock)
+    lanes = register_lanes(dtype)
     for output in loop(0, layer.width, lanes):
         total = Variable(output.zeros(dtype, lanes))
         for i in loop(0, block.size):

@@ -7,20 +7,23 @@ once, while it is still in the first level of cache.
 import numpy as np
 
 from torchgd.backends.cpu.labels import batch_share, prefetch_labels, row_weights, targets
-from torchgd.backends.cpu.records import Block, Layer
+from torchgd.backends.cpu.records import Layer, RowBlock
 from torchgd.backends.cpu.tiles import dot_products, masked_strides
 from torchgd.formulas.losses import Loss
 from torchgd.formulas.operations import evaluate
 from torchgd.runtime.jit.simd import Value, Variable, loop, register_lanes, when
 
 MAX_GROUP = 8  # rows; each needs a register for its address
-AHEAD_BYTES, MOST_AHEAD = 8192, 32  # how far on rows are prefetched
+AHEAD_BYTES = 8192  # rows are prefetched so far on,
+MOST_AHEAD = 32  # but by no more than so many rows
 BLOCK = 2048  # rows that are added up apart, since small terms lose their digits in a long sum
 
 
 def differentiate(loss: Loss, dtype: np.dtype, group: int, layer_at: Value, block_at: Value) -> Value:
     """Score, compare and accumulate, and return the loss. A group has at most as many rows as a vector has lanes."""
-    layer, block, lanes = layer_at.read(Layer, dtype=dtype), block_at.read(Block), register_lanes(dtype)
+    layer = layer_at.read(Layer, dtype=dtype)
+    block = block_at.read(RowBlock)
+    lanes = register_lanes(dtype)
     ahead = (block.size.like(AHEAD_BYTES // dtype.itemsize) // layer.features).at_most(MOST_AHEAD - group) + group
     share = batch_share(layer, block)
     total, slope_sum = (Variable(share.zeros(np.float64, group)) for _ in range(2))
@@ -28,12 +31,11 @@ def differentiate(loss: Loss, dtype: np.dtype, group: int, layer_at: Value, bloc
 
     for i in loop(0, block.size, group):
         # A short group is filled with its last row, at no weight.
-        numbers, real = (
-            [block.rows[(i + r).at_most(block.size - 1)] for r in range(group)],
-            i.counting(group) < block.size,
-        )
+        numbers = [block.rows[(i + r).at_most(block.size - 1)] for r in range(group)]
+        real = i.counting(group) < block.size
         later = [block.upcoming(i + r + ahead) for r in range(group)]
-        rows, coming = list(map(layer.dense_row, numbers)), list(map(layer.dense_row, later))
+        rows = list(map(layer.dense_row, numbers))
+        coming = list(map(layer.dense_row, later))
         prefetch_labels(layer, *later)
         factors = row_weights(layer, numbers)
         z = dot_products(rows, [layer.weight], 0, layer.features, coming[: group // 2])[0] + layer.bias[0]

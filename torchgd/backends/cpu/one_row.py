@@ -10,7 +10,7 @@ import numpy as np
 
 from torchgd.backends.cpu.gradients import Updates
 from torchgd.backends.cpu.labels import prefetch_labels, row_weights, targets
-from torchgd.backends.cpu.records import Call, Job, Layer, Part, UpdateCall
+from torchgd.backends.cpu.records import Call, Job, Layer, ThreadPart, UpdateCall
 from torchgd.backends.cpu.tiles import dot_products, masked_strides
 from torchgd.backends.cpu.updates import Updater
 from torchgd.formulas.losses import Loss
@@ -18,19 +18,23 @@ from torchgd.formulas.operations import evaluate
 from torchgd.runtime.jit.processor import subnormals_flushed
 from torchgd.runtime.jit.simd import Pointer, Value, Variable, loop, register_lanes, when
 
-AHEAD_BYTES, MOST_AHEAD = 4096, 16  # how far on rows are prefetched
+AHEAD_BYTES = 4096  # rows are prefetched so far on,
+MOST_AHEAD = 16  # but by no more than so many rows
 
 
 def _step(loss: Loss, updates: Updates, long: bool, layer: Layer, step: Value, number: Value, coming: Pointer) -> Value:
     """Take a step on the row of that number, and return its loss."""
-    row, lanes = layer.dense_row(number), register_lanes(layer.dtype)
+    row = layer.dense_row(number)
+    lanes = register_lanes(layer.dtype)
     update_weights, average_weights, update_bias, average_bias = (
         update and Updater.at_step(update, layer.dtype, layer.updates.read(UpdateCall, i), step)
         for i, update in enumerate(updates)
     )
-    factor, total = row_weights(layer, [number]), Variable(step.zeros(np.float64, 1))
+    factor = row_weights(layer, [number])
+    total = Variable(step.zeros(np.float64, 1))
     for output in loop(0, layer.width):
-        first, bias = output * layer.weight_stride, layer.bias + output
+        first = output * layer.weight_stride
+        bias = layer.bias + output
         z = dot_products([row], [layer.weight + first], 0, layer.features, [coming], long)[0] + bias.load(1)
         y = targets(layer, [number], output, 1)
         slope = evaluate(loss.slope, z, y) * factor
@@ -55,7 +59,7 @@ def train_row_by_row(loss: Loss, updates: Updates, long: bool, dtype: np.dtype, 
     The part's only call names its layer. `long` is that of `dot_products`.
     """
     job = job_at.read(Job)
-    layer = job.parts.read(Part, number).calls.read(Call).record.read(Layer, dtype=dtype)
+    layer = job.parts.read(ThreadPart, number).calls.read(Call).record.read(Layer, dtype=dtype)
     ahead = (number.like(AHEAD_BYTES // dtype.itemsize) // layer.features + 1).at_most(MOST_AHEAD)
     with subnormals_flushed(job_at):
         for step in loop(0, job.steps):

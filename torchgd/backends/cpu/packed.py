@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchgd.backends.cpu.labels import prefetch_labels
-from torchgd.backends.cpu.records import Block, Layer, UpdateCall
+from torchgd.backends.cpu.records import Layer, RowBlock, UpdateCall
 from torchgd.backends.cpu.updates import Updater
 from torchgd.formulas.rules import Update
 from torchgd.matrix.packing import UNROLL
@@ -18,8 +18,9 @@ from torchgd.runtime.jit.simd import Value, Variable, lanes_of, loop, register_l
 
 TILE_VECTORS = 8
 BLOCK_SIZE = 16  # rows, which stay in the first level of cache from their scores to their gradient
-# So many rows ahead, prefetch a row's bounds; its first entry, to have its page looked up; and all its entries.
-BOUNDS_AHEAD, PAGE_AHEAD, LOOK_AHEAD = 20, 10, 3
+BOUNDS_AHEAD = 20  # so many rows ahead, prefetch a row's bounds;
+PAGE_AHEAD = 10  # its first entry, to have its page looked up;
+LOOK_AHEAD = 3  # and all its entries
 LIST_AHEAD = 16  # listed features whose weights are prefetched
 MOST_LISTED = 1 << 32
 SMALLEST_SCALE = 1e-6  # past it the scale is applied to the stored weights, before they can overflow
@@ -43,9 +44,11 @@ class _Row:
     """One row's entries."""
 
     def __init__(self, packing: Packing, layer: Layer, row: Value) -> None:
-        start, self._tiles = layer.starts[row], _tile_count(packing, layer)
+        start = layer.starts[row]
+        self._tiles = _tile_count(packing, layer)
         self.length = layer.stops[row] - start
-        self.columns, self.values = layer.columns.pointer(packing.column_dtype) + start, layer.X + start
+        self.columns = layer.columns.pointer(packing.column_dtype) + start
+        self.values = layer.X + start
 
     def feature(self, entry: Value) -> Value:
         return self.columns[entry].to(np.int64)
@@ -54,7 +57,7 @@ class _Row:
         return self.feature(entry) * self._tiles + tile
 
 
-def _rows_and_tiles(packing: Packing, layer: Layer, block: Block) -> Iterator[tuple[Value, Value | int]]:
+def _rows_and_tiles(packing: Packing, layer: Layer, block: RowBlock) -> Iterator[tuple[Value, Value | int]]:
     for i in loop(0, block.size):
         for tile in loop(0, i.like(_tile_count(packing, layer))) if packing.tiled else [0]:
             yield i, tile
@@ -63,9 +66,11 @@ def _rows_and_tiles(packing: Packing, layer: Layer, block: Block) -> Iterator[tu
 def score(packing: Packing, layer_at: Value, block_at: Value) -> None:
     """scores = rows · weights"""
     dtype, width = packing.dtype, packing.width
-    layer, block = layer_at.read(Layer, dtype=dtype), block_at.read(Block)
+    layer = layer_at.read(Layer, dtype=dtype)
+    block = block_at.read(RowBlock)
     for i, tile in _rows_and_tiles(packing, layer, block):
-        row, coming = _Row(packing, layer, block.rows[i]), _Row(packing, layer, block.upcoming(i + LOOK_AHEAD))
+        row = _Row(packing, layer, block.rows[i])
+        coming = _Row(packing, layer, block.upcoming(i + LOOK_AHEAD))
         for bounds in (layer.starts, layer.stops):
             (bounds + block.upcoming(i + BOUNDS_AHEAD)).prefetch()
         later = _Row(packing, layer, block.upcoming(i + PAGE_AHEAD))
@@ -87,7 +92,7 @@ def score(packing: Packing, layer_at: Value, block_at: Value) -> None:
         layer.scores_of(i)[tile * width] = sum((own.value for own in sums[1:]), sums[0].value)
 
 
-def _gradients(packing: Packing, layer: Layer, block: Block) -> Iterator[tuple[Value, Value]]:
+def _gradients(packing: Packing, layer: Layer, block: RowBlock) -> Iterator[tuple[Value, Value]]:
     """Each entry's line, and its term of that line's gradient."""
     for i, tile in _rows_and_tiles(packing, layer, block):
         slopes = (layer.scores_of(i) + tile * packing.width).load(packing.width)
@@ -100,7 +105,8 @@ def _gradients(packing: Packing, layer: Layer, block: Block) -> Iterator[tuple[V
 
 def accumulate(packing: Packing, layer_at: Value, block_at: Value) -> None:
     """gradient += rowsᵀ · slopes"""
-    layer, block = layer_at.read(Layer, dtype=packing.dtype), block_at.read(Block)
+    layer = layer_at.read(Layer, dtype=packing.dtype)
+    block = block_at.read(RowBlock)
     with when(block.done == 0):
         for at in loop(0, layer.weight_size, packing.width):
             layer.weight_gradient[at] = at.zeros(packing.dtype, packing.width)
@@ -142,7 +148,8 @@ def update_touched(packing: Packing, update: Update, layer_at: Value, block_at: 
 
     The rule must rest at zero, and may have weight decay only if it is proportional.
     """
-    layer, block = layer_at.read(Layer, dtype=packing.dtype), block_at.read(Block)
+    layer = layer_at.read(Layer, dtype=packing.dtype)
+    block = block_at.read(RowBlock)
     updater = Updater.at_step(update, packing.dtype, layer.updates.read(UpdateCall), block.step)
     if update.decay:
         _decay_lazily(packing, layer, updater)
@@ -160,21 +167,26 @@ def update_touched(packing: Packing, update: Update, layer_at: Value, block_at: 
             _update_sums(packing, layer, block, updater)
 
 
-def _update_sums(packing: Packing, layer: Layer, block: Block, updater: Updater) -> None:
+def _update_sums(packing: Packing, layer: Layer, block: RowBlock, updater: Updater) -> None:
     """Add up the terms in a list, which stays in cache however far apart the lines lie, and leave it all zero."""
-    dtype, width, lines = packing.dtype, packing.width, layer.features * _tile_count(packing, layer)
+    dtype = packing.dtype
+    width = packing.width
+    lines = layer.features * _tile_count(packing, layer)
     sums = layer.scratch.pointer(dtype)
     places = (sums + lines * width).address.pointer(np.int32)
-    listed, length = places + lines, Variable(lines.like(0))
+    listed = places + lines
+    length = Variable(lines.like(0))
     for line, term in _gradients(packing, layer, block):
         known = places[line].to(np.int64)  # from 1; 0 for none
         new = (known - 1) >> 63  # a comparison would become a branch, which no processor could predict
         length.add(new)
         place = known + new * length.value
-        places[line], listed[place - 1] = place, line
+        places[line] = place
+        listed[place - 1] = line
         (sums + (place - 1) * width).add(term)
     for i in loop(0, length.value):
-        line, total = listed[i].to(np.int64), sums + i * width
+        line = listed[i].to(np.int64)
+        total = sums + i * width
         if packing.distant:
             for array in updater.arrays:
                 (array + listed[i + LIST_AHEAD].to(np.int64) * width).prefetch(count=width)

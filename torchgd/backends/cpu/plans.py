@@ -23,12 +23,17 @@ from torchgd.runtime.jit.threads import available_threads
 PARALLEL_WORK = 1 << 20  # multiply-adds in a fit, below which one thread is as quick, and packing does not pay
 NARROWEST_SLICE = 64  # features of a dense row: a few cache lines
 
-# Measured cycles, for comparing plans:
-LOSS_VECTOR = 20  # to apply a loss to a vector of scores
-UPDATE_VECTOR, STATE_VECTOR = 3, 6  # to update a vector of weights, and more for each state tensor of the rule
-PASS_LINE = 40  # to pass 64 bytes to another thread
-MEETING = 3500  # for the threads to wait for each other, where their cores share no cache
-PACK_ELEMENT, PACK_ENTRY = 0.7, 12  # to pack a dense row: for each element, and for each non-zero's fresh memory
+# Costs in processor cycles, from which `WorkPlan.step_cycles` ranks the plans, together with those in `layouts`. All
+# plans take the same steps, so a wrong cost loses only time. They are rough figures from timings on two cores of an
+# AMD EPYC: a Zen 5 for the first five, and a Zen 3 for packing. No script derives them. To check them on another
+# processor, time each of a problem's `candidates`: the first should be about the quickest.
+LOSS_VECTOR = 20  # to apply a loss to one vector of scores
+UPDATE_VECTOR = 3  # to update one vector of weights by a rule without state,
+STATE_VECTOR = 6  # and so many more for each state tensor of the rule
+PASS_LINE = 40  # to pass a cache line of 64 bytes to another thread
+MEETING = 3500  # for all the threads to wait for each other once, where their cores share no cache
+PACK_ELEMENT = 0.7  # to pack a dense row: for each element that is read,
+PACK_ENTRY = 12  # and for each non-zero that is written, mostly to get fresh memory
 
 
 class Split(NamedTuple):
@@ -51,7 +56,7 @@ def _widths(problem: TrainingProblem) -> list[int]:
     return [*(width for width, _ in problem.hidden), problem.outputs]
 
 
-class Plan:
+class WorkPlan:
     """A split of the work, and a layout for each layer. There is a part for each shard and each *piece* of the model.
 
     Args:
@@ -150,7 +155,7 @@ class Plan:
         row += self._loss_cycles / (self.pieces if self.shares_loss else 1)
         size = sum(layout.size for layout in self.layouts)
         update = size / first.lanes * (UPDATE_VECTOR + STATE_VECTOR * self.problem.state_tensors)
-        turns = ceil(self.pieces / (self.split.ranges * self.split.slices))
+        turns = ceil(self.pieces / (self.split.ranges * self.split.slices))  # the pieces that one thread takes in turn
         return turns * (ceil(self.batch_size / self.split.shards) * row + update) + self._exchange_cycles(turns * size)
 
     def _exchange_cycles(self, weights: int) -> float:
@@ -160,22 +165,28 @@ class Plan:
         cycles = 0.0
         for layer, layout in enumerate(self.layouts):
             if self.exchanges(layer):
-                meetings, columns = 1, float(round_up(layout.width, layout.lanes))
+                meetings = 1
+                columns = float(round_up(layout.width, layout.lanes))
                 if layer < len(self.units) or self.shares_loss:  # a part collects its own scores, and others' slopes
-                    meetings, columns = 2, 2 * columns / self.pieces
+                    meetings = 2
+                    columns = 2 * columns / self.pieces
                 cycles += MEETING * meetings * ceil(self.batch_size / self.block_size)
                 cycles += (self.pieces - 1) * self.batch_size * columns * element_cycles
         return cycles
 
 
 def _splits(problem: TrainingProblem, batch_size: int, threads: int) -> list[Split]:
-    X, counts = problem.X, range(2, threads + 1)
-    shard_counts = 1, *counts[: batch_size - 1]
+    X = problem.X
+    counts = range(2, threads + 1)
+    shard_counts = range(1, min(threads, batch_size) + 1)
     if problem.hidden:
         vectors = ceil(_widths(problem)[0] / register_lanes(numpy_dtype(X.dtype)))
-        splits = [Split(shards=shards) for shards in shard_counts] + [Split(count) for count in counts[: vectors - 1]]
+        splits = [Split(shards=shards) for shards in shard_counts]
+        splits += [Split(ranges=ranges) for ranges in counts if ranges <= vectors]
+    elif problem.loss.tied:
+        splits = [Split(shards=shards) for shards in shard_counts]
     else:
-        splits = [Split(1 if problem.loss.tied else threads // shards, shards) for shards in shard_counts]
+        splits = [Split(ranges=threads // shards, shards=shards) for shards in shard_counts]
     if X.is_sparse_csr:  # slices of its rows would have to be copied
         return splits
     return splits + [Split(slices=slices) for slices in counts if X.shape[1] >= NARROWEST_SLICE * slices]
@@ -183,7 +194,8 @@ def _splits(problem: TrainingProblem, batch_size: int, threads: int) -> list[Spl
 
 def _first_blocks(problem: TrainingProblem, batch_size: int, split: Split, kind: type[Layout]) -> list[WeightBlock]:
     """Cut up the first layer's weights. Independent outputs may be cut into more pieces than there are threads."""
-    lanes, outputs = register_lanes(numpy_dtype(problem.X.dtype)), _widths(problem)[0]
+    lanes = register_lanes(numpy_dtype(problem.X.dtype))
+    outputs = _widths(problem)[0]
     if problem.hidden:
         ranges = _spans(outputs, split.ranges, lanes)
     elif problem.loss.tied or split.slices > 1:
@@ -194,28 +206,30 @@ def _first_blocks(problem: TrainingProblem, batch_size: int, split: Split, kind:
     return [WeightBlock(*spans) for spans in product(ranges, _spans(problem.X.shape[1], split.slices, lanes))]
 
 
-def _dense_plans(problem: TrainingProblem, batch_size: int, splits: list[Split]) -> Iterator[Plan]:
+def _dense_plans(problem: TrainingProblem, batch_size: int, splits: list[Split]) -> Iterator[WorkPlan]:
     kinds = [ByFeatureLayout, ByOutputLayout] if _widths(problem)[0] > 1 else [ByFeatureLayout]
     for kind, split in product(kinds, splits):
-        yield Plan(problem, batch_size, split, kind(problem, _first_blocks(problem, batch_size, split, kind)))
+        yield WorkPlan(problem, batch_size, split, kind(problem, _first_blocks(problem, batch_size, split, kind)))
 
 
 def _packed_plans(
     problem: TrainingProblem, batch_size: int, splits: list[Split], density: float, passes: float
-) -> Iterator[Plan]:
-    X, packing_cycles = problem.X, 0.0
+) -> Iterator[WorkPlan]:
+    X = problem.X
+    packing_cycles = 0.0
     if not X.is_sparse_csr and not problem.memo:
         packing_cycles = X.shape[1] * (PACK_ELEMENT + PACK_ENTRY * density) / available_threads() / passes
     for split in splits:
         is_whole = split.shards == split.slices == 1 and problem.clip_norm is None
         blocks = _first_blocks(problem, batch_size, split, PackedLayout)
         first = PackedLayout(problem, blocks, density, batch_size if is_whole else None)
-        yield Plan(problem, batch_size, split, first, packing_cycles * split.shards)
+        yield WorkPlan(problem, batch_size, split, first, packing_cycles * split.shards)
 
 
-def candidates(problem: TrainingProblem, batch_size: int, passes: float) -> list[Plan]:
+def candidates(problem: TrainingProblem, batch_size: int, passes: float) -> list[WorkPlan]:
     """The plans that could take the problem, quickest first, for about this many passes over the rows."""
-    X, widths = problem.X, _widths(problem)
+    X = problem.X
+    widths = _widths(problem)
     entries = X.values().numel() if X.is_sparse_csr else X.numel()
     work = entries * widths[0] + len(X) * sum(inputs * outputs for inputs, outputs in pairwise(widths))
     splits = _splits(problem, batch_size, available_threads() if work * passes >= PARALLEL_WORK else 1)
@@ -227,10 +241,10 @@ def candidates(problem: TrainingProblem, batch_size: int, passes: float) -> list
         may_pay = entries >= PARALLEL_WORK and (passes >= 1 if problem.hidden else passes > 1)
         if may_pay and (density := sampled_density(X.numpy())) <= MAX_DENSITY:
             plans += _packed_plans(problem, batch_size, splits, density, passes)
-    return sorted(plans, key=Plan.step_cycles)
+    return sorted(plans, key=WorkPlan.step_cycles)
 
 
-def choose_plan(problem: TrainingProblem, batch_size: int, passes: float) -> tuple[Plan, list[RowArrays]]:
+def choose_plan(problem: TrainingProblem, batch_size: int, passes: float) -> tuple[WorkPlan, list[RowArrays]]:
     """The quickest plan that the rows suit, and the rows in its first layer's layout."""
     plans = candidates(problem, batch_size, passes)
     return next((plan, rows) for plan in plans if (rows := plan.layouts[0].rows()))

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torchgd.backends.cpu import exchange, gradients, losses, one_output, one_row, training_loop, units
 from torchgd.backends.cpu.gradients import Updates
 from torchgd.backends.cpu.job_memory import JobMemory, PartRecords, Region
-from torchgd.backends.cpu.plans import Plan
-from torchgd.backends.cpu.records import MEETING, Call, Part
+from torchgd.backends.cpu.plans import WorkPlan
+from torchgd.backends.cpu.records import MEETING, Call, ThreadPart
 from torchgd.backends.cpu.tiles import LONE_VECTORS
 from torchgd.runtime.jit.compiler import NativeFunction, traced_kernel
 from torchgd.runtime.jit.records import words
@@ -33,7 +33,7 @@ class Programs:
         batch_meetings: those after each batch.
     """
 
-    def __init__(self, plan: Plan, memory: JobMemory, updates: Sequence[Updates]) -> None:
+    def __init__(self, plan: WorkPlan, memory: JobMemory, updates: Sequence[Updates]) -> None:
         self.plan = plan
         self.memory = memory
         self.updates = updates
@@ -43,19 +43,21 @@ class Programs:
         for shard, piece in product(range(plan.split.shards), range(plan.pieces)):
             writer = _PartWriter(self, shard, piece)
             if plan.is_one_row:
-                for_block, after_batch = [Call(0, self.keep(writer.records.layer(0)))], []
+                for_block = [Call(0, self.keep(writer.records.layer(0)))]
+                after_batch = []
             else:
                 for_block, after_batch = list(writer.for_block()), list(writer.after_batch())
             calls = [word for call in for_block + after_batch for word in call]
             count = len(for_block) + len(after_batch)
-            parts.append(words(Part(self.keep(calls), len(for_block), count, shard, plan.split.shards)))
+            parts.append(words(ThreadPart(self.keep(calls), len(for_block), count, shard, plan.split.shards)))
         self.parts = np.array(parts)
         self.block_meetings = for_block.count(MEETING)
         self.batch_meetings = after_batch.count(MEETING)
 
     @property
     def loop(self) -> NativeFunction:
-        plan, first = self.plan, self.plan.layouts[0]
+        plan = self.plan
+        first = plan.layouts[0]
         if plan.is_one_row:
             long = first.features >= LONE_VECTORS * first.lanes
             return traced_kernel(one_row.train_row_by_row, plan.problem.loss, self.updates[0], long, plan.dtype)
@@ -93,7 +95,9 @@ class _PartWriter:
 
     def for_block(self) -> Iterator[Call]:
         """Add a block's terms to the loss and to the gradients."""
-        plan, loss, last = self._plan, self._plan.problem.loss, self._plan.layouts[-1]
+        plan = self._plan
+        loss = plan.problem.loss
+        last = plan.layouts[-1]
         if plan.is_one_output:
             group = min(last.lanes, one_output.MAX_GROUP, _power_of_two(plan.batch_size))
             yield self._call(traced_kernel(one_output.differentiate, loss, plan.dtype, group), self.records.layer(0))
@@ -136,7 +140,8 @@ class _PartWriter:
 
     def _add_up_all_scores(self) -> Iterator[Call]:
         """Every part adds up all the last layer's partial scores in one order, and so gets the same sums."""
-        senders, outputs = self._senders(self._last), Region(range(self._plan.problem.outputs))
+        senders = self._senders(self._last)
+        outputs = Region(range(self._plan.problem.outputs))
         if self._piece in senders:
             yield self._post(self._last, outputs)
         yield MEETING
@@ -145,7 +150,8 @@ class _PartWriter:
 
     def _add_up_own_scores(self, layer: int) -> Iterator[Call]:
         """Each part adds up the partial scores of its own region."""
-        senders, regions = self._senders(layer), self._regions(layer)
+        senders = self._senders(layer)
+        regions = self._regions(layer)
         has_partial_scores = self._piece in senders
         for piece, theirs in enumerate(regions):
             if has_partial_scores and piece != self._piece:
@@ -167,7 +173,9 @@ class _PartWriter:
 
     def _backward(self, layer: int) -> Iterator[Call]:
         """From the slopes of a layer's scores to its weight's gradient, and on to the slopes of the layer before."""
-        plan, layout, updates = self._plan, self._plan.layouts[layer], self._programs.updates
+        plan = self._plan
+        layout = plan.layouts[layer]
+        updates = self._programs.updates
         goes_on = any(earlier.weight or earlier.bias for earlier in updates[:layer])
         if layer < self._last and plan.exchanges(layer) and (goes_on or updates[layer].weight):
             yield from self._share_slopes(layer)

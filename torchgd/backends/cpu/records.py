@@ -11,7 +11,7 @@ from torchgd.runtime.jit.simd import Pointer, Value, Variable, when
 class Job(NamedTuple):
     """A run of steps. Step i takes sizes[i] rows from order[starts[i]] on, a block at a time."""
 
-    parts: Word  # an array of `Part`
+    parts: Word  # an array of `ThreadPart`
     part_count: Word
     threads: Word
     meetings: Word  # that each part comes to, in all the steps
@@ -25,7 +25,7 @@ class Job(NamedTuple):
     counters: Integers  # zeros, in which the threads keep track of each part's progress
 
 
-class Part(NamedTuple):
+class ThreadPart(NamedTuple):
     """The work of one thread at a time: a program of calls, for one share of each batch's rows."""
 
     calls: Word  # an array of `Call`
@@ -45,7 +45,7 @@ class Call(NamedTuple):
 MEETING = Call(kernel=0, record=0)  # no part goes on until all have come this far
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """The rows that a part works on together."""
 
     rows: Integers  # their numbers, within the job's order
@@ -125,7 +125,7 @@ class Layer(NamedTuple):
         """Of the block's row i."""
         return self.scores + i * self.pitch
 
-    def own_block(self, block: Block) -> Block:
+    def own_block(self, block: RowBlock) -> RowBlock:
         """The block, with its rows numbered as they are in this layer's X."""
         rows = self.reads_data.choose(block.rows.address, self.own_rows.address).pointer(np.int64)
         return block._replace(rows=rows, visible=self.reads_data.choose(block.visible, block.size))

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from torchgd.backends.cpu.records import Block, Call, Job, Part, row_range
+from torchgd.backends.cpu.records import Call, Job, RowBlock, ThreadPart, row_range
 from torchgd.runtime.jit.compiler import call_traced, on_stack
 from torchgd.runtime.jit.processor import SharedCounter, subnormals_flushed
 from torchgd.runtime.jit.simd import Pointer, Value, Variable, loop, repeat, when
 
 _COUNTER_PITCH = 128  # integers, so that no counter's cache line is prefetched with another's
-_BEGUN, _FINISHED, _BOOKMARK = range(3)  # rounds that a part has begun and finished, and where it has stopped
+_BEGUN, _FINISHED, _POSITION = range(3)  # rounds that a part has begun and finished, and where it has stopped
 COUNTERS_PER_PART = 3 * _COUNTER_PITCH
 PATIENCE = 256  # spins, a few microseconds, after which a thread offers to do another's part
 
@@ -44,12 +44,13 @@ def _parts_of_round(job: Job, thread: Value, round_: Value, patience: Variable) 
         SharedCounter(_counter(job, number, _FINISHED)).wait_for(round_ + 1)
 
 
-def _block(job: Job, part: Part, step: Value, done: Value, meetings: Value) -> Block:
+def _block(job: Job, part: ThreadPart, step: Value, done: Value, meetings: Value) -> RowBlock:
     """The one that follows so many rows of the part's share of a batch."""
     batch_size = job.sizes[step]
     first, stop = row_range(part.shard, part.shards, batch_size)
-    start, left = job.starts[step] + first + done, stop - first - done
-    return Block(
+    start = job.starts[step] + first + done
+    left = stop - first - done
+    return RowBlock(
         rows=job.order + start,
         size=left.at_most(job.block_size),
         step=step,
@@ -63,15 +64,19 @@ def _block(job: Job, part: Part, step: Value, done: Value, meetings: Value) -> B
 
 def _resume(job: Job, number: Value, round_: Value) -> None:
     """Make a part's calls from where it has stopped, up to its next meeting or to the end of the job."""
-    part, bookmark = job.parts.read(Part, number), _counter(job, number, _BOOKMARK)
-    step, done, next_call = place = [Variable(bookmark[i]) for i in range(3)]
+    part = job.parts.read(ThreadPart, number)
+    position = _counter(job, number, _POSITION)
+    progress = [Variable(position[i]) for i in range(3)]
+    step, done, next_call = progress
     running = Variable(number.like(1) != 0)
     with repeat(lambda: running.value & (step.value < job.steps)):
         block = _block(job, part, step.value, done.value, round_)
-        block_at, ends_batch = on_stack(block), block.size == block.left
+        block_at = on_stack(block)
+        ends_batch = block.size == block.left
         with when(block.size == 0):
             next_call.set(next_call.value.at_least(part.block_calls))
-        loss, stop = Variable(number.zeros(np.float64)), ends_batch.choose(part.call_count, part.block_calls)
+        loss = Variable(number.zeros(np.float64))
+        stop = ends_batch.choose(part.call_count, part.block_calls)
         with repeat(lambda: running.value & (next_call.value < stop)):
             call = part.calls.read(Call, next_call.value)
             next_call.add(1)
@@ -83,13 +88,14 @@ def _resume(job: Job, number: Value, round_: Value) -> None:
             next_call.set(number.like(0))
             step.set(ends_batch.choose(block.step + 1, block.step))
             done.set(ends_batch.choose(0, block.done + block.size))
-    for i, variable in enumerate(place):
-        bookmark[i] = variable.value
+    for i, variable in enumerate(progress):
+        position[i] = variable.value
 
 
 def train(job_at: Value, thread: Value) -> None:
     """One thread's share of a job."""
-    job, patience = job_at.read(Job), Variable(thread.like(PATIENCE))
+    job = job_at.read(Job)
+    patience = Variable(thread.like(PATIENCE))
     with subnormals_flushed(job_at):
         for round_ in loop(0, job.meetings + 1):
             for number in _parts_of_round(job, thread, round_, patience):

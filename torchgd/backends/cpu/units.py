@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.backends.cpu.records import Block
+from torchgd.backends.cpu.records import RowBlock
 from torchgd.formulas.activations import Activation
 from torchgd.formulas.operations import evaluate
 from torchgd.runtime.jit.records import Doubles, Reals, Word
@@ -33,7 +33,9 @@ def _vectors(units: Units, lanes: int) -> Iterator[tuple[Value, Value]]:
 
 def activate(activation: Activation, dtype: np.dtype, units_at: Value, block_at: Value) -> None:
     """Add the bias to the scores, and find the activation's values and slopes."""
-    units, block, lanes = units_at.read(Units, dtype=dtype), block_at.read(Block), register_lanes(dtype)
+    units = units_at.read(Units, dtype=dtype)
+    block = block_at.read(RowBlock)
+    lanes = register_lanes(dtype)
     scale = units.scale[0]
     for unit, real in _vectors(units, lanes):
         bias = (units.bias + unit).load(lanes)
@@ -47,11 +49,14 @@ def activate(activation: Activation, dtype: np.dtype, units_at: Value, block_at:
 
 def differentiate(dtype: np.dtype, units_at: Value, block_at: Value) -> None:
     """The chain rule: the scores' slopes are the values' times the activation's. They add to the bias's gradient."""
-    units, block, lanes = units_at.read(Units, dtype=dtype), block_at.read(Block), register_lanes(dtype)
+    units = units_at.read(Units, dtype=dtype)
+    block = block_at.read(RowBlock)
+    lanes = register_lanes(dtype)
     for unit, real in _vectors(units, lanes):
         total = Variable(unit.zeros(dtype, lanes))
         for i in loop(0, block.size):
-            scores, values = units.scores + i * units.scores_pitch + unit, units.values + i * units.values_pitch + unit
+            scores = units.scores + i * units.scores_pitch + unit
+            values = units.values + i * units.values_pitch + unit
             slopes = real.choose(values.load(lanes) * scores.load(lanes), 0.0)
             scores.store(slopes)
             total.add(slopes)

@@ -64,10 +64,13 @@ class Workspace:
     """
 
     def __init__(self, geometry: Geometry, copies: int) -> None:
-        self.geometry, self.copies = geometry, copies
-        blocks, slots = len(geometry.blocks), copies + geometry.shards
+        self.geometry = geometry
+        self.copies = copies
+        blocks = len(geometry.blocks)
+        slots = copies + geometry.shards
         memory = buffers(blocks, slots, geometry.size, geometry.dtype)
-        self._memory, self.stride = torch.from_numpy(memory), memory.shape[2]
+        self._memory = torch.from_numpy(memory)
+        self.stride = memory.shape[2]
         offsets = np.add.outer(np.arange(blocks) * memory.strides[0], np.arange(slots) * memory.strides[1])
         self.addresses = self._memory.data_ptr() + offsets
         self.scales = np.ones((blocks, _THREAD_GAP // 8))
@@ -111,11 +114,14 @@ class Workspace:
             self.apply_scale()
             copies, originals = zip(*self._pairs, strict=True)
             torch._foreach_copy_(originals, copies)
-            self._tensors, self._pairs = [], []
+            self._tensors = []
+            self._pairs = []
 
     def calls(self, block: int, trained: TrainedParameter) -> list[UpdateCall]:
         """The update of a block, and that of its average, which takes the parameter in place of a gradient."""
-        addresses, size, settings = self.addresses[block], self.geometry.size, trained.settings
+        addresses = self.addresses[block]
+        size = self.geometry.size
+        settings = trained.settings
         stride = settings.strides[0] if len(settings) > 1 else 0
         return [
             UpdateCall(addresses, addresses[self.copies], size, trained.t, settings, stride),

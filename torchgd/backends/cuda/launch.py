@@ -64,7 +64,9 @@ class Launcher:
         together: bool = False,
         **options: int,
     ) -> None:
-        self._card, self._constants, self._grid = examples[0].get_device(), constants, (programs, 1, 1)
+        self._card = examples[0].get_device()
+        self._constants = constants
+        self._grid = (programs, 1, 1)
         with _compiling, torch.cuda.device_of(examples[0]):
             options |= {"num_warps": warps, "launch_cooperative_grid": together}
             compile_kernel = partial(kernel.warmup, *examples, *constants, grid=self._grid, **options)
@@ -94,6 +96,7 @@ def upload(table: NDArray[np.int64], device: torch.device) -> Tensor:
         return source.pin_memory().to(device, non_blocking=True)
     if not _reserve or len(_reserve[0]) < len(source):
         raise RuntimeError("Take one optimizer step before capturing a CUDA graph, as part of its warm-up.")
-    piece, _reserve[0] = _reserve[0][: len(source)], _reserve[0][len(source) :]
+    piece = _reserve[0][: len(source)]
+    _reserve[0] = _reserve[0][len(source) :]
     _taken.append(piece.copy_(source))
     return piece.to(device, non_blocking=True)

@@ -18,7 +18,9 @@ from torchgd.backends.precision import working_dtype
 from torchgd.formulas.operations import Number
 from torchgd.formulas.rules import Update
 
-BLOCK, WARPS = 1024, 4  # `scripts/check_cuda.py` searches over these
+# `scripts/check_cuda.py` searches over these two.
+BLOCK = 1024
+WARPS = 4
 DTYPES = {torch.float64: tl.float64, torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _NUMBERS = {int, float}
 ANY_BITS = (1 << 62) + 1  # an example that Triton compiles for as a plain 64-bit integer
