@@ -30,6 +30,19 @@ def test_a_frozen_backbone_keeps_its_mode(blobs, frozen_by):
     assert not any(part.training for part in model.modules())
 
 
+@pytest.mark.parametrize("held", [False, True])
+def test_a_normalisation_without_parameters_learns_unless_it_is_frozen_or_held(blobs, held):
+    backbone = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6, affine=False)).requires_grad_(False)
+    probe_norm = nn.BatchNorm1d(6, affine=False)
+    model = nn.Sequential(backbone, probe_norm, nn.Linear(6, 3)).double().eval()
+    if held:
+        model.train()
+        model[:2].eval()
+    fit(model, SGD(model[2].parameters(), 0.1, fused=False), *blobs, 3, None, loss=F.cross_entropy)
+    assert backbone[1].num_batches_tracked == 0
+    assert probe_norm.num_batches_tracked == (0 if held else 3)
+
+
 def flattened(scores, y):
     return F.cross_entropy(scores.flatten(0, 1), y.flatten())
 

@@ -54,7 +54,8 @@ def training_mode(model: nn.Module, optimizer: Optimizer) -> Iterator[TrainingMo
     """A model that is in training mode already is left as it is, with any layers that the user took out of it.
 
     Otherwise a part with parameters, none of them trained, keeps its mode: a frozen backbone's batch normalisation
-    must not go on learning its statistics.
+    must not go on learning its statistics. A part without parameters shows no sign of being frozen, so it trains, as
+    the `BatchNorm1d(affine=False)` before a linear probe must.
     """
     with _modes_restored(model):
         if not model.training:
