@@ -23,7 +23,8 @@ class Classified(NamedTuple):
 
     def right_and_counted(self) -> tuple[int, int] | None:
         """None if these turn out not to be scores of those classes. A lone output could be a logit or a count."""
-        scores, y = self.scores, self.y.long()
+        scores = self.scores
+        y = self.y.long()
         if self.y.is_floating_point() or not _may_hold_classes(scores, 1, y) or scores.shape[1] == 1:
             return None
         counted = y != self.ignore_index

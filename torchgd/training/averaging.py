@@ -14,19 +14,23 @@ from torchgd.nn import LinearModel
 from torchgd.runtime.ranks import Ranks
 from torchgd.training.engine import Engine
 from torchgd.training.snapshots import assign, held_parameters, tensors_of, trained_parameters
-from torchgd.training.task import Task
+from torchgd.training.task import FitTask
 
 # Rough costs in nanoseconds. They are not measured as the fit runs, or the result would depend on the clock.
-EXCHANGE_COST, EXCHANGED_NUMBER_COST = 1_000_000, 8
-DENSE_PRODUCT_COST, SPARSE_PRODUCT_COST = 0.05, 0.25
+EXCHANGE_COST = 1_000_000  # for an exchange of any size,
+EXCHANGED_NUMBER_COST = 8  # and for each weight in it
+DENSE_PRODUCT_COST = 0.05  # for each entry of a row and each output
+SPARSE_PRODUCT_COST = 0.25
+
 WORK_PER_EXCHANGE = 40  # how many times its own cost is spent training between two exchanges
 
-PROBED_ROWS, PARTS = 4096, 8  # each rank's gradient is estimated on so many rows, in so many random parts
-UNLIKE = 12  # times the variance that chance gives the ranks' gradients, beyond which their shards are unlike
+PROBED_ROWS = 4096  # each rank's gradient is estimated on so many rows,
+PARTS = 8  # in so many random parts
+VARIANCE_RATIO = 12  # shards are unlike if the ranks' gradients vary this many times as much as by chance
 UNLIKE_EXCHANGES = 256  # in an epoch, at least, for such shards
 
 
-def _shards_are_alike(model: LinearModel, task: Task, ranks: Ranks) -> bool:
+def _shards_are_alike(model: LinearModel, task: FitTask, ranks: Ranks) -> bool:
     """An analysis of variance: whether gradients differ between ranks about as little as they do within each."""
     rows = task.rows
     part_size = ceil(min(PROBED_ROWS, len(rows)) / PARTS)
@@ -43,7 +47,7 @@ def _shards_are_alike(model: LinearModel, task: Task, ranks: Ranks) -> bool:
     variance_of_mean = (mean_square - float(rank_mean.square().sum())) / (PARTS - 1)
     between = sum(ranks.gather(float((rank_mean - overall_mean).square().sum())))
     within = sum(ranks.gather(variance_of_mean))
-    return between <= UNLIKE * within * (1 - 1 / ranks.size)
+    return between <= VARIANCE_RATIO * within * (1 - 1 / ranks.size)
 
 
 def fixed_interval(model: nn.Module, sync_every: int | None) -> int | None:
@@ -51,9 +55,10 @@ def fixed_interval(model: nn.Module, sync_every: int | None) -> int | None:
     return sync_every or (None if isinstance(model, LinearModel) else 1)
 
 
-def default_interval(task: Task, size: int | None, ranks: Ranks) -> int:
+def default_interval(task: FitTask, size: int | None, ranks: Ranks) -> int:
     """Steps between exchanges: rarely enough to cost little, unless the ranks' weights would drift apart."""
-    model, rows = task.model, task.rows
+    model = task.model
+    rows = task.rows
     assert isinstance(model, LinearModel)
     # A row costs as much as 8 more entries would, and a few outputs as much as a vector of them.
     product_cost, fewest_outputs = (SPARSE_PRODUCT_COST, 8) if rows.X.is_sparse_csr else (DENSE_PRODUCT_COST, 4)

@@ -22,15 +22,16 @@ from torchgd.training.tracing import Function, Opaque, TracedParameter, Tracer, 
 _ROWS = Opaque()  # the number of rows, which differs from batch to batch
 
 
-class Layer:
+class LinearLayer:
     """Two are equal if they have the same parameters, and those had one shape, dtype and device when read."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight, self.bias = weight, bias
+        self.weight = weight
+        self.bias = bias
         self._key = id(weight), id(bias), weight.shape, weight.dtype, weight.device
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Layer) and self._key == other._key
+        return isinstance(other, LinearLayer) and self._key == other._key
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Chain:
         output_shape: of one row. It is () where the model drops the dimension of its only output.
     """
 
-    layers: list[Layer]
+    layers: list[LinearLayer]
     activations: list[Activation]
     output_shape: tuple[int, ...]
     log_softmax: bool = False
@@ -102,8 +103,10 @@ class _Batch(Opaque):
     view = reshape
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> "_Batch":
-        dimensions, row_shape = range(self.ndim), self._chain.output_shape
-        first, last = dimensions[start_dim], dimensions[end_dim]
+        dimensions = range(self.ndim)
+        row_shape = self._chain.output_shape
+        first = dimensions[start_dim]
+        last = dimensions[end_dim]
         if first == 0:
             return self._reshaped(row_shape[last:])
         return self._reshaped((*row_shape[: first - 1], prod(row_shape[first - 1 : last]), *row_shape[last:]))
@@ -119,7 +122,7 @@ class _Batch(Opaque):
 
     def _linear(self, weight: TracedParameter, bias: TracedParameter | None = None) -> "_Batch":
         chain = self._take()
-        layer = Layer(weight.parameter, None if bias is None else bias.parameter)
+        layer = LinearLayer(weight.parameter, None if bias is None else bias.parameter)
         if chain.log_softmax:
             raise Untraceable("comes after a log-softmax")
         if layer.weight.dim() != 2 or (layer.bias is not None and layer.bias.shape != layer.weight.shape[:1]):

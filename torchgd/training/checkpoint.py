@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from torchgd.training.sources.base import checksums
 from torchgd.training.trainer import Trainer
 
 KIND = "checkpoint"
+Content: TypeAlias = dict[str, Any]  # a file's, or one rank's part of it: see `Checkpoint.save`
 
 
 def _with_counters(saved: Any, own: Any) -> Any:
@@ -64,7 +65,8 @@ class Checkpoint:
         scheduler: LRScheduler | None,
         settings: Mapping[str, object],
     ) -> None:
-        run, ranks = trainer.run, trainer.run.ranks
+        run = trainer.run
+        ranks = run.ranks
         self._path = Path(path).expanduser()
         self._trainer = trainer
         self._run = run
@@ -72,7 +74,7 @@ class Checkpoint:
         self._scheduler = scheduler
         self._callback_names = _numbered_names(run.callbacks)
         self._reason: str | None = None  # the stopping rule's that ended the saved fit
-        self.callback_states: list[Any] = []
+        self.callback_states: list[object] = []
         self._random = None
         with ranks.together():
             saved = self._read(resume) if ranks.rank == 0 else None
@@ -89,7 +91,7 @@ class Checkpoint:
                     self._restore_optimizer(saved)
                     self._restore_progress(saved)
 
-    def _read(self, resume: bool) -> Any:
+    def _read(self, resume: bool) -> Content | None:
         if self._path.is_dir():
             raise IsADirectoryError(f"{self._path} is a folder, and a checkpoint is a file")
         exists = self._path.exists()
@@ -117,7 +119,8 @@ class Checkpoint:
 
     def begin(self) -> str | None:
         """Call once the callbacks have started. Returns the reason that still ends the saved fit, if there is one."""
-        run, reason = self._run, self._reason
+        run = self._run
+        reason = self._reason
         if reason == StoppingRule.reason:  # the user's own, such as a limit on time, which may no longer hold
             with self._trainer.averaged():
                 reason = run.reason_to_stop([rule for rule in run.callbacks if getattr(rule, "reason", None) == reason])
@@ -140,7 +143,8 @@ class Checkpoint:
 
     def save(self, reason: str | None) -> None:
         """Write what the ranks have in common, and under "ranks" what each has of its own."""
-        run, trainer = self._run, self._trainer
+        run = self._run
+        trainer = self._trainer
         held = held_parameters(self._optimizer)
         average = trainer.engine.average
         own = {
@@ -169,11 +173,11 @@ class Checkpoint:
             if run.ranks.rank == 0:
                 storage.write(self._path, KIND, content)
 
-    def _own_part(self, saved: Any) -> Any:
+    def _own_part(self, saved: Content) -> Content:
         """A file from fewer ranks still gives one, so that its settings can show the difference."""
         return saved["ranks"][min(self._run.rank, len(saved["ranks"]) - 1)]
 
-    def _require_same_fit(self, saved: Any) -> None:
+    def _require_same_fit(self, saved: Content) -> None:
         with storage.blaming(self._path):
             own = self._own_part(saved)
             # The objects of a fit that was interrupted in this process have moved on with it, and may be used again.
@@ -186,7 +190,7 @@ class Checkpoint:
         if done > self._run.epochs:
             raise ValueError(f"{self._path} has {done} epochs behind it, more than the {self._run.epochs} asked for")
 
-    def _restore_weights(self, saved: Any) -> None:
+    def _restore_weights(self, saved: Content) -> None:
         """And which of them are trained, and their running mean."""
         own = self._own_part(saved)
         held = held_parameters(self._optimizer)
@@ -202,7 +206,7 @@ class Checkpoint:
             assign(list(average.means.values()), list(means.values()))
             self._trainer.engine.average = average
 
-    def _restore_optimizer(self, saved: Any) -> None:
+    def _restore_optimizer(self, saved: Content) -> None:
         """And its scheduler. Rank 0's state fills in what the others left out."""
         own = self._own_part(saved)
         first_ranks = saved["ranks"][0]["optimizer"]["state"]
@@ -211,9 +215,10 @@ class Checkpoint:
         if self._scheduler:
             self._scheduler.load_state_dict(_with_counters(own["scheduler"], self._scheduler.state_dict()))
 
-    def _restore_progress(self, saved: Any) -> None:
+    def _restore_progress(self, saved: Content) -> None:
         """The history, the generators and the callbacks' states."""
-        run, trainer = self._run, self._trainer
+        run = self._run
+        trainer = self._trainer
         own = self._own_part(saved)
         for generator, position in zip(self._generators(), own["generators"], strict=False):
             generator.set_state(position)

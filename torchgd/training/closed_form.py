@@ -40,7 +40,8 @@ class WeightedMean(NamedTuple):
     def set_weights(self, weights: Tensor, steps: Batches) -> None:
         """For consecutive steps that take no row twice."""
         steps = steps.trimmed()
-        first, last = steps.starts[0], steps.starts[-1] + steps.sizes[-1]
+        first = steps.starts[0]
+        last = steps.starts[-1] + steps.sizes[-1]
         rows = np.arange(first, last) if steps.order is None else steps.order.cpu().numpy()
         divisors = np.add.reduceat(self.counts[rows], steps.starts - first)
         ratios = steps.sizes / np.where(divisors == 0, 1, divisors)
@@ -130,7 +131,8 @@ def closed_form(recognised: Recognised, criterion: Criterion, rows: TensorRows) 
 
 def _row_weights(labelled: Labelled, rows: TensorRows, mean: bool) -> tuple[Tensor | None, WeightedMean | None]:
     """The user's weights, times the factors that turn the formula's sum, or its mean over rows, into torch's loss."""
-    factors, counts = labelled.factors, labelled.counts if mean else 1
+    factors = labelled.factors
+    counts = labelled.counts if mean else 1
     if not isinstance(counts, Tensor):
         factors = factors / counts
     if not isinstance(factors, Tensor):

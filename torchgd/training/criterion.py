@@ -90,11 +90,12 @@ class Criterion:
         self.mean = reduction == "mean"
 
         # Where loss and accuracy are both functions of the scores, one forward pass serves the two.
-        is_ours = isinstance(model, ScoringModel) and not overridden(
-            model, ScoringModel, ("loss", "predict", "accuracy")
-        )
+        methods = ("loss", "predict", "accuracy")
+        is_ours = isinstance(model, ScoringModel) and not overridden(model, ScoringModel, methods)
         self._takes_scores = is_ours or function is not None
-        loss = getattr(model, "loss_of" if is_ours else "loss", None) if function is None else function
+        loss = function
+        if function is None:
+            loss = getattr(model, "loss_of" if is_ours else "loss", None)
         if not callable(loss):
             raise TypeError(
                 f"{type(model).__name__} needs a method loss(X, y) to be trained, or else pass loss=, such as "
@@ -159,7 +160,8 @@ class Criterion:
         counted = y.long() != self._ignore_index
         class_weights = self._option("weight", None)
         if isinstance(class_weights, Tensor):
-            return (class_weights[y.long() * counted] * counted).sum()
+            classes = y.long().where(counted, 0)  # any class will do for an ignored row
+            return (class_weights[classes] * counted).sum()
         return counted.sum()
 
     def _inputs(self, batch: TensorRows) -> Tensor:
@@ -222,12 +224,15 @@ class Criterion:
         accuracy = accuracy and self._has_classes(rows.y)
         is_linear = isinstance(model, LinearModel | nn.Linear)
         size = max(batch_size, PIECE_SCORES // cast(int, model.out_features) if is_linear else PIECE_ROWS)
-        loss, shares = 0.0, 0.0
-        right, counted = 0.0, 0
+        loss = 0.0
+        shares = 0.0
+        right = 0.0
+        counted = 0
         with evaluation_mode(model):
             for start in range(0, len(rows), size):
                 piece = rows[start : start + size]
-                inputs, divisor = self._inputs(piece), self._divisor(piece.y)
+                inputs = self._inputs(piece)
+                divisor = self._divisor(piece.y)
                 share = (len(piece) if divisor is None else float(divisor)) / len(rows)
                 calls = ClassLossCalls()
                 with calls if accuracy and self.function else nullcontext():
@@ -237,12 +242,13 @@ class Criterion:
                 if not accuracy:
                     continue
                 # Scores that overflow have no accuracy, and that error would take the place of the fit's own.
-                own = self._right_and_counted(inputs, piece.y, calls.seen) if isfinite(loss) else (nan, 1)
-                if own is None:
+                counts = self._right_and_counted(inputs, piece.y, calls.seen) if isfinite(loss) else (nan, 1)
+                if counts is None:
                     accuracy = False
-                else:
-                    right += own[0]
-                    counted += own[1]
+                    continue
+                piece_right, piece_counted = counts
+                right += piece_right
+                counted += piece_counted
         if self.mean and shares:
             loss /= shares
         return loss, right / counted if accuracy and counted else None

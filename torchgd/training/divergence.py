@@ -18,17 +18,19 @@ from torchgd.training.criterion import Criterion
 from torchgd.training.modes import evaluation_mode
 from torchgd.training.rows import TensorRows
 from torchgd.training.snapshots import Snapshot
-from torchgd.training.task import Task
+from torchgd.training.task import FitTask
 
 # How far above its reference the loss must climb to count. Momentum can raise it a thousandfold and still converge,
 # and a hinge at a high rate leaps once and then only wanders, so it takes a lot to end a fit early. At the last
 # epoch a steady climb is enough: no later one will bring the loss back.
-LEAP = 1e15
-CLIMB, CLIMB_EPOCHS = 1e6, 2
-FINAL_CLIMB, FINAL_CLIMB_EPOCHS = 2.0, 5
-RUIN = 1e3  # a linear model that ends this far above its reference has diverged, however it got there
+LEAP = 1e15  # a factor that ends the fit at once
+CLIMB = 1e6  # one that ends it,
+CLIMB_EPOCHS = 2  # after a rise in at least so many epochs in a row
+FINAL_CLIMB = 2.0  # the same two at the last epoch
+FINAL_CLIMB_EPOCHS = 5
+FAR_WORSE = 1e3  # a linear model that ends this far above its reference has diverged, however it got there
 HARDLY_BELOW = 0.95  # times the loss of rejecting every class
-FEW_ROWS = 1024  # enough to clear most fits of suspicion
+FEW_ROWS = 1024  # enough to show of most fits that they have not diverged
 
 
 class DivergenceError(RuntimeError):
@@ -41,7 +43,8 @@ class DivergenceError(RuntimeError):
 
     def __init__(self, message: str, history: History | None = None, suggested_lr: float | None = None) -> None:
         super().__init__(message)
-        self.history, self.suggested_lr = history, suggested_lr
+        self.history = history
+        self.suggested_lr = suggested_lr
 
 
 def _with_usual_loss(criterion: Criterion) -> LinearModel | None:
@@ -51,7 +54,7 @@ def _with_usual_loss(criterion: Criterion) -> LinearModel | None:
     return cast(LinearModel, model) if usual else None
 
 
-def _is_linear(task: Task) -> bool:
+def _is_linear(task: FitTask) -> bool:
     if _with_usual_loss(task.criterion):
         return True
     recognised = recognise(task.criterion, task.rows)
@@ -62,13 +65,13 @@ class DivergenceCheck:
     """Judges a fit's losses against a reference: a loss for an epoch that any sound descent gets below.
 
     The reference is the first batch's loss. A model that is trained already may start from almost nothing, which any
-    step raises manyfold. So before a fit is condemned, the reference is raised to the loss at weights of zero.
+    step raises manyfold. So before a fit is ended, the reference is raised to the loss at weights of zero.
 
     Attributes:
         reference: None before the first epoch, and where growth means nothing.
     """
 
-    def __init__(self, task: Task, ranks: Ranks) -> None:
+    def __init__(self, task: FitTask, ranks: Ranks) -> None:
         self._task = task
         self._ranks = ranks
         self.reference: float | None = None
@@ -79,7 +82,8 @@ class DivergenceCheck:
     def note_chunk(self, rows: TensorRows, mean_loss: float) -> None:
         """A stream's later chunks may have far larger losses than its sample, even at weights of zero."""
         if mean_loss > self._highest:
-            self._highest, self._hardest = mean_loss, rows.sample(FEW_ROWS)
+            self._highest = mean_loss
+            self._hardest = rows.sample(FEW_ROWS)
 
     def note_epoch(self, rows: int, first_loss: float | None) -> None:
         """An epoch over this many rows has ended. The fit's first epoch gives its first batch's loss for a row."""
@@ -96,19 +100,19 @@ class DivergenceCheck:
         """Whether the finite losses so far show divergence."""
         return self._holds(lambda reference: _runs_away(history, reference, finished))
 
-    def ends_in_ruin(self, history: History, initial: Snapshot) -> bool:
+    def ends_far_worse(self, history: History, initial: Snapshot) -> bool:
         """Whether a linear model's final weights, whose loss no batch has shown, are far worse than its first."""
         rows = self._task.rows
         if not all(self._ranks.gather(_is_linear(self._task))):
             return False  # on every rank, though only one may have a hook, as for logging
-        # A sound last epoch and a few rows clear a model. It takes all the rows, at both weights, to condemn one.
-        glimpse = max(history.loss[-1], *self._ranks.gather(self._loss_on(rows[:64])))
-        if not self._holds(lambda reference: glimpse > RUIN * reference):
+        # The last epoch's loss and a few rows can rule that out. To confirm it takes all the rows, at both weights.
+        estimate = max(history.loss[-1], *self._ranks.gather(self._loss_on(rows[:64])))
+        if not self._holds(lambda reference: estimate > FAR_WORSE * reference):
             return False
         final = max(self._ranks.gather(self._loss_on(rows)))
         with initial.restored():
             first = max(self._ranks.gather(self._loss_on(rows)))
-        return self._holds(lambda reference: final > RUIN * max(reference, first))
+        return self._holds(lambda reference: final > FAR_WORSE * max(reference, first))
 
     def _holds(self, test: Callable[[float], bool]) -> bool:
         """Whether a test of the reference holds, even after raising it: on a few rows, and then on all at hand."""
@@ -150,15 +154,14 @@ def _runs_away(history: History, reference: float, finished: bool) -> bool:
         start -= 1
     epochs = len(loss) - 1 - start
     low = max(loss[start], reference)
-    return (
-        loss[-1] > LEAP * reference
-        or (epochs >= CLIMB_EPOCHS and loss[-1] > CLIMB * low)
-        or (finished and epochs >= FINAL_CLIMB_EPOCHS and loss[-1] > FINAL_CLIMB * low and lr[-1] <= lr[start])
-    )
+    has_leapt = loss[-1] > LEAP * reference
+    has_climbed = epochs >= CLIMB_EPOCHS and loss[-1] > CLIMB * low
+    ends_climbing = finished and epochs >= FINAL_CLIMB_EPOCHS and loss[-1] > FINAL_CLIMB * low
+    return has_leapt or has_climbed or (ends_climbing and lr[-1] <= lr[start])  # a rising rate explains a slow climb
 
 
 @torch.no_grad()
-def has_collapsed(task: Task, loss: float, rows: int) -> bool:
+def has_collapsed(task: FitTask, loss: float, rows: int) -> bool:
     """Whether a linear model has learned little more than to reject every class.
 
     With many classes, each against the rest, scores of −1 for them all are nearly right, and descent can linger there.
@@ -166,18 +169,19 @@ def has_collapsed(task: Task, loss: float, rows: int) -> bool:
     Args:
         loss, rows: the model's latest loss, and the number of rows that it is a mean or a sum over.
     """
-    model, y = _with_usual_loss(task.criterion), task.rows.y
+    model = _with_usual_loss(task.criterion)
+    y = task.rows.y
     if model is None or model.out_features < 3 or y.is_floating_point():
         return False
     targets = targets_of(y.new_zeros(1), model.out_features, model.weight.dtype)
-    rejecting = float(
-        evaluate(model.objective.value, -torch.ones_like(targets), targets).sum()
-    )  # the same for any class
+    # A row's loss with every score at −1 is the same whatever its class.
+    rejecting = float(evaluate(model.objective.value, -torch.ones_like(targets), targets).sum())
     if loss < HARDLY_BELOW * rejecting * (1 if task.criterion.mean else rows):
         return False
     sample = task.rows.sample(256)
     with evaluation_mode(model):
-        scores, classes = model(sample.X), sample.y.long().reshape(-1, 1)
+        scores = model(sample.X)
+        classes = sample.y.long().reshape(-1, 1)
     mostly_wrong = 2 * (scores.argmax(1, keepdim=True) == classes).sum() < len(sample)
     return bool(mostly_wrong and scores.gather(1, classes).median() < -0.5)
 

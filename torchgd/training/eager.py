@@ -31,7 +31,8 @@ def differentiate(form: ClosedForm, batch: TensorRows, mean: bool) -> Tensor:
 def _values_and_slopes(loss: Loss, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     if loss == SOFTMAX and not labels.is_floating_point():
         # The usual case. On tensors its formulas take 26 operations, which autograd would beat.
-        log_probabilities, classes = scores.log_softmax(1), labels[:, None]
+        log_probabilities = scores.log_softmax(1)
+        classes = labels[:, None]
         values = -log_probabilities.gather(1, classes)
         return values, log_probabilities.exp_().scatter_add_(1, classes, torch.full_like(values, -1))
     targets = targets_of(labels, scores.shape[1], scores.dtype)

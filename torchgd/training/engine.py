@@ -23,13 +23,13 @@ from torchgd.training.fused import FusedLoop, against_fusing, compiled_epoch
 from torchgd.training.interrupts import InterruptGuard
 from torchgd.training.rows import TensorRows
 from torchgd.training.snapshots import Average, trained_parameters
-from torchgd.training.task import Task
+from torchgd.training.task import FitTask
 
 ENGINES = ("auto", "fused", "eager", "autograd")
 
 
 class Engine:
-    """Takes a task's steps, on its own rows until `turn_to` gives it others.
+    """Takes a task's steps, on its own rows until `use_rows` gives it others.
 
     Attributes:
         scheduler: stepped after each batch.
@@ -37,7 +37,7 @@ class Engine:
         reason: why the steps are not fused; None if they are.
     """
 
-    def __init__(self, task: Task, scheduler: LRScheduler | None = None) -> None:
+    def __init__(self, task: FitTask, scheduler: LRScheduler | None = None) -> None:
         if task.engine not in ENGINES:
             raise ValueError(f"engine must be one of {', '.join(map(repr, ENGINES))}, not {task.engine!r}.")
         self.task = task
@@ -66,14 +66,18 @@ class Engine:
 
     def _choose(self) -> None:
         """Settle how the steps on the current rows are taken."""
-        task, previous = self._current, self._fused
+        task = self._current
+        previous = self._fused
         form = _permitted_form(task, self._recognised)
         if isinstance(form, str):
             if not self._may_use_autograd:
                 raise ValueError(f"The {task.engine} engine cannot run this fit: {form}. Use engine='auto'.")
-            self._form, self._fused, self.reason = None, None, form
+            self._form = None
+            self._fused = None
+            self.reason = form
             return
-        self._form, self._fused = form, None
+        self._form = form
+        self._fused = None
         if task.engine == "eager":
             self.reason = "engine='eager' was asked for"
         elif task.engine == "auto" and task.single_steps and not task.rows.X.is_sparse_csr:
@@ -81,9 +85,10 @@ class Engine:
         elif isinstance(epoch := compiled_epoch(task, form, self._workspaces), str):
             self.reason = epoch
         else:
-            self._fused, self.reason = FusedLoop(task, form, epoch, previous), None
+            self._fused = FusedLoop(task, form, epoch, previous)
+            self.reason = None
 
-    def turn_to(self, rows: TensorRows, batch_size: int) -> None:
+    def use_rows(self, rows: TensorRows, batch_size: int) -> None:
         """Take the next steps on these rows."""
         before = self._current.rows
         if rows is before:
@@ -93,7 +98,7 @@ class Engine:
             self._recognised = _recognised(self._current)
         self._choose()
 
-    def keep_faithful(self) -> None:
+    def recheck(self) -> None:
         """Choose again if a callback has added a hook, or changed a layer or an option of the loss."""
         if isinstance(self._recognised, str):
             return
@@ -169,11 +174,11 @@ class Engine:
         return loss.detach()
 
 
-def _recognised(task: Task) -> Recognised | str:
+def _recognised(task: FitTask) -> Recognised | str:
     return "engine='autograd' was asked for" if task.engine == "autograd" else recognise(task.criterion, task.rows)
 
 
-def _permitted_form(task: Task, recognised: Recognised | str) -> ClosedForm | str:
+def _permitted_form(task: FitTask, recognised: Recognised | str) -> ClosedForm | str:
     """The closed form, or why autograd must run. Only the eager engine takes any optimizer, and only if asked to."""
     if isinstance(recognised, str):
         return recognised
@@ -182,6 +187,6 @@ def _permitted_form(task: Task, recognised: Recognised | str) -> ClosedForm | st
     return closed_form(recognised, task.criterion, task.rows)
 
 
-def may_fuse(task: Task) -> bool:
+def may_fuse(task: FitTask) -> bool:
     """Whether the fused engine would take the task, on a device that has compiled loops for it."""
     return task.engine != "eager" and isinstance(_permitted_form(task, _recognised(task)), ClosedForm)

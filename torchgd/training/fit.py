@@ -32,7 +32,7 @@ from torchgd.training.snapshots import Average, held_parameters, trained_paramet
 from torchgd.training.sources import Iterated, ReadOptions, open_source
 from torchgd.training.sources.datasets import default_batch_size, validation_rows
 from torchgd.training.stopping import Patient
-from torchgd.training.task import Task, check_optimizer
+from torchgd.training.task import FitTask, check_optimizer
 from torchgd.training.trainer import Trainer, current_lr
 
 
@@ -126,7 +126,7 @@ def fit(
         passes = source.passes(epochs)
         exchanges_each_step = ranks.size > 1 and fixed_interval(model, sync_every) == 1
         single_steps = exchanges_each_step or (isinstance(source, Iterated) and batch_size is None)
-        task = Task(criterion, optimizer, source.sample, source.batch_size, passes, engine, clip_norm, single_steps)
+        task = FitTask(criterion, optimizer, source.sample, source.batch_size, passes, engine, clip_norm, single_steps)
         with ranks.together():
             chosen = Engine(task, scheduler if per_step else None)
             held_out = None if validation is None else validation_rows(model, validation)
@@ -208,7 +208,9 @@ def _run_epochs(
         scheduler: stepped after each epoch.
         average_from: the first epoch (from 1) whose iterates are averaged; 0 for none.
     """
-    run, history, engine = trainer.run, trainer.run.history, trainer.engine
+    run = trainer.run
+    history = run.history
+    engine = trainer.engine
     work_between_epochs = run.callbacks or run.validation or scheduler or engine.scheduler or average_from or file
     may_change_the_fit = any(not isinstance(callback, Patient) for callback in run.callbacks)
     reason = file.begin() if file else None
@@ -216,11 +218,12 @@ def _run_epochs(
         if run.callbacks:
             modes.resume()
         if may_change_the_fit:
-            engine.keep_faithful()
+            engine.recheck()
         if history.epochs + 1 == average_from:
             engine.average = Average(trained_parameters(engine.task.optimizer))
         is_sound = trainer.train(1 if work_between_epochs else run.epochs - history.epochs)
-        history.engine, history.engine_reason = engine.name, engine.reason
+        history.engine = engine.name
+        history.engine_reason = engine.reason
         if not is_sound:
             return "diverged"
         with run.clock.paused():
@@ -234,7 +237,7 @@ def _run_epochs(
                 file.save(reason)
     if engine.average:
         engine.average.install()
-    if trainer.initial and trainer.divergence.ends_in_ruin(history, trainer.initial):
+    if trainer.initial and trainer.divergence.ends_far_worse(history, trainer.initial):
         return "diverged"
     return reason or "epochs"
 
@@ -264,10 +267,11 @@ def _steps_per_batch(scheduler: LRScheduler | None, interval: str | None, optimi
 
 
 def _divergence_error(trainer: Trainer, first_lr: float) -> DivergenceError:
-    history, task = trainer.run.history, trainer.engine.task
+    run = trainer.run
+    history = run.history
+    task = trainer.engine.task
     lr = max(first_lr, *history.lr, current_lr(task.optimizer))
     assert trainer.initial
-    run = trainer.run
     steps = run.epochs * ceil(run.rows / run.batch_size) if run.rows else None  # a stream's length is not known
     rate = None
     with trainer.initial.restored(), suppress(ValueError):

@@ -23,14 +23,14 @@ from torchgd.training.criterion import overridden
 from torchgd.training.interrupts import InterruptGuard
 from torchgd.training.snapshots import Average, held_parameters
 from torchgd.training.sources.ahead import ROWS_AHEAD
-from torchgd.training.task import Task
+from torchgd.training.task import FitTask
 
 CALL_SECONDS = 0.2  # Ctrl-C waits for the call in progress
 FIRST_CALL_WORK = 1 << 26  # multiply-adds: within that time on any machine, before this one's pace is known
 MOST_ROWS_PER_CALL = 1 << 16  # so that their order and their losses stay in cache
 
 
-def against_fusing(task: Task) -> str | None:
+def against_fusing(task: FitTask) -> str | None:
     """Why compiled code cannot stand in for the optimizer's own step, if there is a reason."""
     optimizer = task.optimizer
     if not isinstance(optimizer, RuleOptimizer):
@@ -50,9 +50,10 @@ def against_fusing(task: Task) -> str | None:
     return overridden(optimizer, RuleOptimizer, ("step", "zero_grad"))
 
 
-def compiled_epoch(task: Task, form: ClosedForm, workspaces: WorkspaceCache) -> EpochKernel | str:
+def compiled_epoch(task: FitTask, form: ClosedForm, workspaces: WorkspaceCache) -> EpochKernel | str:
     """A back end's kernel for the task, or why there is none."""
-    rows, optimizer = form.rows, cast(RuleOptimizer, task.optimizer)
+    rows = form.rows
+    optimizer = cast(RuleOptimizer, task.optimizer)
     y, weights = (None if tensor is None else tensor.resolve_neg().contiguous() for tensor in (rows.y, rows.weights))
     problem = TrainingProblem(
         loss=form.loss,
@@ -69,7 +70,8 @@ def compiled_epoch(task: Task, form: ClosedForm, workspaces: WorkspaceCache) -> 
     wanted = task.engine == "fused" or all(group.get("fused") is not False for group in optimizer.param_groups)
     if not wanted:
         return "the optimizer was made with fused=False"
-    back_end, device = compiled_back_end("epoch", rows.X.device, wanted), rows.X.device.type
+    back_end = compiled_back_end("epoch", rows.X.device, wanted)
+    device = rows.X.device.type
     if back_end is None:
         return f"no compiler is at hand for the device {device!r}"
     if not back_end.suits(problem, task.batch_size):
@@ -84,10 +86,13 @@ class FusedLoop:
         previous: the loop on the last chunk of rows, whose pace is known.
     """
 
-    def __init__(self, task: Task, form: ClosedForm, epoch: EpochKernel, previous: FusedLoop | None) -> None:
-        self._task, self._epoch, self._optimizer = task, epoch, cast(RuleOptimizer, task.optimizer)
+    def __init__(self, task: FitTask, form: ClosedForm, epoch: EpochKernel, previous: FusedLoop | None) -> None:
+        self._task = task
+        self._epoch = epoch
+        self._optimizer = cast(RuleOptimizer, task.optimizer)
         self._parameters = form.parameters
-        self._batch_entries: float = task.batch_size * (task.rows.entries / len(task.rows) + 8)
+        row_entries = task.rows.entries / len(task.rows) + 8  # a row costs as much as 8 more entries would
+        self._batch_entries: float = task.batch_size * row_entries
         if previous:
             steps = previous._steps_per_call * min(1, previous._batch_entries / self._batch_entries)
         else:
@@ -100,7 +105,8 @@ class FusedLoop:
     def epochs_per_call(self) -> int:
         """How many epochs are worth one call, without averaging."""
         rows = self._task.rows
-        if self._epoch.lazy_decay(self._updates(self._groups())[0][0], averaged=False):
+        updates, _ = self._updates(self._groups())
+        if self._epoch.lazy_decay(updates[0], averaged=False):
             return 1  # the weights are rounded after each call, and where that falls must not depend on the clock
         most_rows = MOST_ROWS_PER_CALL if rows.X.is_cpu else ROWS_AHEAD
         return max(1, min(self._steps_per_call // ceil(len(rows) / self._task.batch_size), most_rows // len(rows)))
@@ -115,6 +121,7 @@ class FusedLoop:
         return [owners.get(p) for p in self._parameters]
 
     def _updates(self, groups: Sequence[Group | None]) -> tuple[list[Update | None], list[list[float]]]:
+        """Each parameter's update, and its settings as they are now."""
         pairs = [(None, []) if group is None else self._optimizer.update(group) for group in groups]
         return [update for update, _ in pairs], [list(map(float, settings)) for _, settings in pairs]
 
@@ -122,7 +129,8 @@ class FusedLoop:
         self, most: int, scheduler: LRScheduler | None, average: Average | None
     ) -> tuple[list[TrainedParameter], int]:
         """Describe at most so many steps, move the scheduler and the counters past them, and count them."""
-        optimizer, groups = self._optimizer, self._groups()
+        optimizer = self._optimizer
+        groups = self._groups()
         updates, settings = self._updates(groups)
         fresh = [
             group is not None and optimizer.prepare_state(p, group)
@@ -131,7 +139,8 @@ class FusedLoop:
         states = [optimizer.state.get(p, {}) for p in self._parameters]
         vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it steps before the optimizer
 
-        table, count = [settings], most
+        table = [settings]  # for each step, or once for them all
+        count = most
         if scheduler:
             for count in range(1, most + 1):
                 scheduler.step()
@@ -142,13 +151,14 @@ class FusedLoop:
 
         parameters = []
         for i, (p, update, own) in enumerate(zip(self._parameters, updates, states, strict=True)):
-            t = 1 if fresh[i] else 2
+            t = 1 if fresh[i] else 2  # a rule that keeps no count only needs to know whether this is its first step
             own_settings = np.array([row[i] for row in table])
             if update and optimizer.keeps_count(update.rule):
                 t, own_settings = optimizer.advance(p, update, own_settings, count)
             state = [own[name] for name in update.rule.state] if update else []
-            mean = (average.means.get(p), average.count) if average else (None, 0)
-            parameters.append(TrainedParameter(p, update, state, t, own_settings, *mean))
+            mean = average.means.get(p) if average else None
+            averaged = average.count if average else 0
+            parameters.append(TrainedParameter(p, update, state, t, own_settings, mean, averaged))
         if average:
             average.count += count
         return parameters, count
@@ -158,10 +168,11 @@ class FusedLoop:
     ) -> Tensor:
         """Take the steps, and return the loss of each."""
         steps = steps._replace(order=self._in_order) if steps.order is None else steps
-        updates = self._updates(self._groups())[0]
+        updates, _ = self._updates(self._groups())
         averaged = [average is not None and p in average.means for p in self._parameters]
         self._epoch.prepare(updates, averaged)  # compiling can take seconds, so it happens while Ctrl-C is not held
-        losses, done = [], 0
+        losses = []
+        done = 0
         while done < len(steps.sizes):
             with uninterrupted, torch.no_grad():
                 start = perf_counter()

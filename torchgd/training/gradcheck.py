@@ -25,7 +25,7 @@ from torchgd.training.criterion import Criterion, LossFunction
 from torchgd.training.engine import Engine
 from torchgd.training.forks import safe_after_fork
 from torchgd.training.rows import TensorRows, checked_rows, cut
-from torchgd.training.task import Task
+from torchgd.training.task import FitTask
 
 ROWS = 128
 PROBES = 16  # single weights and as many random directions, for each parameter
@@ -257,7 +257,7 @@ def _engine_gradient(criterion: Criterion, rows: TensorRows, engine_name: str) -
     # At its first step SGDM's velocity is the gradient itself, and at a rate of 0 the weights stay.
     is_eager = engine_name == "eager"
     optimizer = SGDM(parameters, lr=0.0, fused=False if is_eager else None)
-    engine = Engine(Task(criterion, optimizer, rows, len(rows), engine="eager" if is_eager else "auto"))
+    engine = Engine(FitTask(criterion, optimizer, rows, len(rows), engine="eager" if is_eager else "auto"))
     if engine.name != engine_name:
         return None
     engine.train(cut(len(rows), len(rows)))
@@ -290,7 +290,9 @@ def _on_a_kink(layers: _Layers) -> Tensor:
     """For each row, whether a probe could move it across a kink of the loss or of an activation."""
     *hidden_scores, scores = layers.forward.scores
     *hidden_clearances, clearance = (KINK_CLEARANCE * scale for scale in layers.scales)
-    loss, targets, beyond = layers.loss, layers.targets, layers.beyond_margin
+    loss = layers.loss
+    targets = layers.targets
+    beyond = layers.beyond_margin
     if loss.tied and not loss.curvature:  # its kinks are where two outputs tie
         tilt = clearance * torch.arange(scores.shape[1], device=scores.device)
         above, below = (evaluate(loss.slope, scores + shift, targets) for shift in (tilt, -tilt))
@@ -314,7 +316,8 @@ def _smooth_rows(criterion: Criterion, rows: TensorRows) -> tuple[TensorRows, st
     if layers is None:
         return rows, ""
     notes = []
-    beyond, left_out = layers.beyond_margin, _on_a_kink(layers)
+    beyond = layers.beyond_margin
+    left_out = _on_a_kink(layers)
     if beyond is not None:
         notes.append(f"{int((beyond < 0).sum())} of {beyond.numel()} scores are inside the margin")
     if left_out.any():
@@ -376,11 +379,13 @@ def _difference_errors(
 def _example(criterion: Criterion, rows: TensorRows, formula: Sequence[Tensor], scales: Sequence[float]) -> Example:
     """A weight on which the formula is wrong, if there is one, and otherwise the first parameter's steepest."""
     expected = _autograd(criterion, rows)
-    number, sizes = 0, expected[0].abs()
+    number = 0
+    sizes = expected[0].abs()
     for candidate, scale in enumerate(scales):
         errors = (formula[candidate] - expected[candidate]).abs()
         if not _relative([_largest([errors])], [scale]) <= TOLERANCES["differences"]:
-            number, sizes = candidate, errors
+            number = candidate
+            sizes = errors
             break
     name, p = list(criterion.model.named_parameters())[number]
     position = tuple(map(int, np.unravel_index(int(sizes.argmax()), p.shape)))

@@ -19,7 +19,7 @@ from torchgd.training.forks import safe_after_fork
 from torchgd.training.modes import training_mode
 from torchgd.training.rows import TensorRows, all_finite, cut
 from torchgd.training.snapshots import Snapshot
-from torchgd.training.task import Task, sample_task
+from torchgd.training.task import FitTask, sample_task
 
 TRIAL_ROWS = 16384
 FEWEST_STEPS = 32  # a trial passes over those rows once, within these two limits
@@ -114,7 +114,7 @@ class Trials:
         collapsed: the rates whose trials ended with a model that rejects every class.
     """
 
-    def __init__(self, task: Task, seed: int, stretch: int, fit_steps: int | None) -> None:
+    def __init__(self, task: FitTask, seed: int, stretch: int, fit_steps: int | None) -> None:
         compiled = task.rows.X.is_cpu and may_fuse(task)
         weights = sum(p.numel() for p in task.model.parameters())
         most_steps = max(MOST_STEPS, FUSED_UPDATES // weights) if compiled else MOST_STEPS
@@ -129,7 +129,8 @@ class Trials:
 
         model, optimizer = _copies(task.model, task.optimizer)
         criterion = Criterion(model, task.criterion.function, task.criterion.reduction)
-        self._engine = Engine(Task(criterion, optimizer, rows, batch_size, 10 * epochs, task.engine, task.clip_norm))
+        passes = 10 * epochs  # a search takes about ten trials
+        self._engine = Engine(FitTask(criterion, optimizer, rows, batch_size, passes, task.engine, task.clip_norm))
         self._batches = cut(len(rows), batch_size, epochs)
         if fit_steps:
             self._batches = self._batches.part(0, fit_steps)
@@ -148,7 +149,10 @@ class Trials:
         return self._losses[rate]
 
     def _run(self, rate: float) -> float:
-        criterion, optimizer, rows, batch_size, *_ = self._engine.task
+        task = self._engine.task
+        criterion = task.criterion
+        optimizer = task.optimizer
+        rows = task.rows
         self._start.restore()
         for group, ratio in zip(optimizer.param_groups, self._ratios, strict=True):
             group["lr"] = rate * ratio
@@ -158,16 +162,16 @@ class Trials:
             with training_mode(criterion.model, optimizer):
                 running = self._engine.train(self._batches)
             finite = all(all_finite(p.detach()) for p in criterion.model.parameters())
-            last = criterion.loss_on(rows, batch_size) if finite else inf
+            last = criterion.loss_on(rows, task.batch_size) if finite else inf
         # The last weights alone could be a lucky point of a wide orbit, so the last quarter's batches count as much.
-        scale = 1 if criterion.mean else len(rows) / batch_size
+        scale = 1 if criterion.mean else len(rows) / task.batch_size
         quarter = ceil(self.steps / 4)
         loss = (last + scale * sum(running[-quarter:].tolist()) / quarter) / 2
         sign = -1 if optimizer.param_groups[0].get("maximize") else 1
         return sign * loss if isfinite(loss) else inf
 
 
-def search_rate(task: Task, seed: int = 0, below: float = inf, steps: int | None = None) -> tuple[float, Trials]:
+def search_rate(task: FitTask, seed: int = 0, below: float = inf, steps: int | None = None) -> tuple[float, Trials]:
     """The best rate under half of `below` for a fit of so many steps, and the trials that chose it."""
     if "lr" not in task.optimizer.param_groups[0]:
         raise ValueError(f"{type(task.optimizer).__name__} has no learning rate.")
@@ -186,6 +190,7 @@ def search_rate(task: Task, seed: int = 0, below: float = inf, steps: int | None
 
 
 def _best_rate(trials: Trials, own: float, below: float) -> float:
+    """Search the rates 10^(k/4), for whole numbers k up to `top`. `own` is the optimizer's present rate."""
     untrained = trials.loss_at(0.0)
     top = min(DECADES[-1] * PER_DECADE, floor(PER_DECADE * log10(below / 2)) if 0 < below < inf else inf)
 

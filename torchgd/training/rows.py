@@ -35,7 +35,8 @@ def require_finite(tensor: Tensor, name: str, numbers: Sequence[int] | NDArray[n
 
 def _require_sound_indices(X: Tensor) -> None:
     """torch builds a CSR tensor without looking at its indices, and the compiled loops trust them."""
-    bounds, columns = X.crow_indices(), X.col_indices()
+    bounds = X.crow_indices()
+    columns = X.col_indices()
     shaped = X.dim() == 2 and len(bounds) == len(X) + 1 and X.values().shape == columns.shape
     if not (shaped and bounds[0] == 0 and bounds[-1] == len(columns) and (bounds.diff() >= 0).all()):
         raise ValueError("X is not a well-formed CSR matrix: its row offsets do not match its entries.")
@@ -55,7 +56,8 @@ def cut(rows: int, batch_size: int, epochs: int = 1, order: Tensor | None = None
     starts = np.arange(0, rows, batch_size)
     sizes = np.minimum(batch_size, rows - starts)
     if epochs > 1:
-        starts = (np.arange(epochs)[:, None] * (0 if order is None else rows) + starts).ravel()
+        stride = 0 if order is None else rows  # without an order, every epoch takes the same rows
+        starts = (np.arange(epochs)[:, None] * stride + starts).ravel()
         sizes = np.tile(sizes, epochs)
     return Batches(order, starts, sizes)
 
@@ -117,7 +119,9 @@ class TensorRows:
             return
         # The host must know how many entries a sparse batch has, so it reorders once and learns them all.
         rows = self if order is None else self[order]
-        bounds, columns, values = rows.X.crow_indices(), rows.X.col_indices(), rows.X.values()
+        bounds = rows.X.crow_indices()
+        columns = rows.X.col_indices()
+        values = rows.X.values()
         offsets = bounds.cpu().numpy()
         for run in runs:
             first, last = int(offsets[run.start]), int(offsets[run.stop])
@@ -163,7 +167,8 @@ def _first_weight(model: nn.Module) -> Tensor | None:
 
 def checked_features(model: nn.Module, X: Data) -> Tensor:
     """X in the form that the model takes. Its values are not looked at."""
-    X, weight = as_tensor(X, "X"), _first_weight(model)
+    X = as_tensor(X, "X")
+    weight = _first_weight(model)
     if weight is None or (isinstance(model, nn.Linear) and X.dim() != 2):
         X = _like(X, "X", next(model.parameters()))
     elif isinstance(model, MLP) and X.dim() > 2:
@@ -214,10 +219,13 @@ class Prepared:
     """
 
     def __init__(self, X: Data, y: Data) -> None:
-        self.X, self.y, self._memo = X, y, Memo()
+        self.X = X
+        self.y = y
+        self._memo = Memo()
 
     def rows(self, model: nn.Module, sample_weight: Data) -> TensorRows:
-        parameter, weight = next(model.parameters()), _first_weight(model)
+        parameter = next(model.parameters())
+        weight = _first_weight(model)
         key = parameter.dtype, parameter.device, None if weight is None else weight.shape[1]
         X, memo = self._memo.get(key, lambda: (checked_rows(model, self.X, self.y).X, Memo()))
         return replace(labelled(model, X, self.y, sample_weight), memo=memo)

@@ -19,7 +19,7 @@ SHOWN = 3  # differences in a message
 _SAME_AS_FUNCTIONS = (nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.MSELoss)  # checkpoints name these by their function
 
 
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, str]]:
+def _leaves(name: str, value: object) -> Iterator[tuple[str, str]]:
     if isinstance(value, Mapping):
         for key, part in value.items():
             yield from _leaves(f"{name} {key}".strip(), part)

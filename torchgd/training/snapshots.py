@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 
 from torchgd.backends.precision import working_dtype
 from torchgd.formulas.rules import running_mean
+
+T = TypeVar("T")
 
 
 def held_parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -32,8 +34,8 @@ def assign(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         target.copy_(source)
 
 
-def _copied(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, Tensor) else deepcopy(value)
+def _copied(value: T) -> T:
+    return cast(T, value.detach().clone()) if isinstance(value, Tensor) else deepcopy(value)
 
 
 class Snapshot:

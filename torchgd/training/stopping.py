@@ -98,7 +98,8 @@ class WeightsSettled(Patient):
         return torch.cat([p.detach().flatten() for p in parameters])
 
     def holds(self, run: Run) -> bool:
-        before, self._before = self._before, self._weights(run)
+        before = self._before
+        self._before = self._weights(run)
         if before.shape != self._before.shape:  # a callback has frozen or unfrozen a parameter
             return False
         return bool((self._before - before.to(self._before.device)).abs().max() <= self.tol)

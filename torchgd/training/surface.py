@@ -37,7 +37,8 @@ class LossSurface:
         rows = checked_rows(model, X, y)
         self._X = rows.X.double()
         self._targets = model.labels(rows.y, len(rows)).double()
-        self._loss, self._divisor = model.objective.value, len(rows) if reduction == "mean" else 1
+        self._loss = model.objective.value
+        self._divisor = len(rows) if reduction == "mean" else 1
 
     def __call__(self, points: Data) -> Tensor:
         points = torch.as_tensor(points, dtype=torch.float64)

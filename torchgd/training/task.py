@@ -14,7 +14,7 @@ from torchgd.training.snapshots import trained_parameters
 from torchgd.training.sources import ReadOptions, open_source
 
 
-class Task(NamedTuple):
+class FitTask(NamedTuple):
     """What is trained, and on what.
 
     Attributes:
@@ -52,9 +52,9 @@ def check_optimizer(model: nn.Module, optimizer: Optimizer) -> None:
 
 def sample_task(
     criterion: Criterion, optimizer: Optimizer, X: Data, y: Data, batch_size: int | None, sample_weight: Data = None
-) -> Task:
+) -> FitTask:
     """The task for work that needs no more of a stream than its sample."""
     check_optimizer(criterion.model, optimizer)
     with closing(open_source(ReadOptions(criterion.model, batch_size), X, y, sample_weight)) as source:
         source.scale_weights(criterion.mean, ALONE)
-        return Task(criterion, optimizer, source.sample, source.batch_size)
+        return FitTask(criterion, optimizer, source.sample, source.batch_size)

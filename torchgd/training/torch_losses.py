@@ -68,7 +68,7 @@ def _cross_entropy(
     counted = y != ignore_index
     ignores_rows = not counted.all()
     if ignores_rows:
-        y = y * counted  # any class will do, with a factor of 0
+        y = y.where(counted, 0)  # any class will do, with a factor of 0
     if not all(0 <= end < classes for end in y.aminmax()):
         return "y holds a class that the model has no output for"
     loss = loss_options.smoothed(label_smoothing, classes) if label_smoothing else losses.SOFTMAX
@@ -100,7 +100,8 @@ def _binary_cross_entropy(y: Tensor, chain: Chain, weight: object = None, pos_we
     one_row = (1, *chain.output_shape)
     if any(given.shape not in ((), (1,), one_row[1:], one_row) for given in (weight, pos_weight)):
         return "the loss's weights are not the same for every row"
-    positive, negative = weight * pos_weight * y, weight * (1 - y)
+    positive = weight * pos_weight * y
+    negative = weight * (1 - y)
     if positive.min() < 0 or negative.min() < 0:
         return "the loss has a negative weight, or a label outside 0 to 1"
     if is_hard:

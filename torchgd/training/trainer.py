@@ -102,7 +102,9 @@ class Trainer:
 
         An epoch that leaves numbers which are not finite is undone.
         """
-        run, history, engine = self.run, self.run.history, self.engine
+        run = self.run
+        history = run.history
+        engine = self.engine
         optimizer = engine.task.optimizer
         epochs = min(most, engine.epochs_per_call) if most > 1 and self._joins_epochs else 1
         lr = current_lr(optimizer)
@@ -136,12 +138,14 @@ class Trainer:
 
     def _take(self, chunks: Iterable[Chunk], epochs: int) -> tuple[Losses, int, Losses]:
         """Returns each epoch's loss over all ranks, the number of this rank's steps, and the last epoch's losses."""
-        engine, exchange, history = self.engine, self.exchange, self.run.history
+        engine = self.engine
+        exchange = self.exchange
+        history = self.run.history
         tally = _Tally(epochs, engine.task.criterion.mean)
         if exchange:
             exchange.begin(self._expected_steps())
         for chunk in chunks:
-            engine.turn_to(chunk.rows, self.source.options.batch_of(chunk.rows))
+            engine.use_rows(chunk.rows, self.source.options.batch_of(chunk.rows))
             pieces = exchange.pieces(chunk.steps) if exchange else [chunk.steps]
             losses = _end_to_end([engine.train(piece, write_back=False) for piece in pieces])
             loss_per_row = tally.add(losses, chunk.steps.sizes)

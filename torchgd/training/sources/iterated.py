@@ -15,7 +15,8 @@ from torchgd.training.rows import TensorRows, cut, joined
 from torchgd.training.sources.base import Chunk, Chunks, ReadOptions, Source, bytes_of, given_fingerprint, set_epoch
 
 # Small chunks are joined until they have this many numbers or rows, so that compiled code has work worth a call.
-JOINED_NUMBERS, JOINED_ROWS = 1 << 20, 1 << 14
+JOINED_NUMBERS = 1 << 20
+JOINED_ROWS = 1 << 14
 
 
 def _form(rows: TensorRows) -> list[object]:
@@ -87,7 +88,9 @@ class Iterated(Source):
         for rows in self._received(epoch):
             if waiting and _form(rows) != _form(waiting[0]):
                 yield joined(waiting)
-                waiting, count, numbers = [], 0, 0
+                waiting = []
+                count = 0
+                numbers = 0
             waiting.append(rows)
             count += len(rows)
             numbers += rows.entries
@@ -96,7 +99,8 @@ class Iterated(Source):
                 left_over = count % batch_size
                 waiting = [ready[count - left_over :]] if left_over else []
                 yield ready[: count - left_over]
-                count, numbers = left_over, 0
+                count = left_over
+                numbers = 0
         if waiting:
             yield joined(waiting)
 
@@ -120,7 +124,8 @@ class Iterated(Source):
 
     def fingerprint(self) -> Mapping[str, object]:
         """A sum over the rows, so that a source that shuffles them is still known."""
-        data, source = self._data, self
+        data = self._data
+        source = self
         with closing(self):  # the first epoch must begin after the random state is saved, as it will on resuming
             if given := given_fingerprint(data):
                 return given

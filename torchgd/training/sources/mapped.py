@@ -93,7 +93,8 @@ class MemoryMapped(Source):
         X = checked_features(self.options.model, self._X[indices])
         self._release()
         require_finite(X, "X", indices)
-        chosen, weights = torch.from_numpy(indices).to(X.device), self.rows.weights
+        chosen = torch.from_numpy(indices).to(X.device)
+        weights = self.rows.weights
         return TensorRows(X, self.rows.y[chosen], None if weights is None else weights[chosen])
 
     def _fetch(self, start: int) -> None:
