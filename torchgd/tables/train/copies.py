@@ -9,9 +9,10 @@ from functools import reduce
 import numpy as np
 
 from torchgd.matrix.arrays import Indices, Vector
-from torchgd.tables.read.column import Mask, Rows
+from torchgd.tables.read.cells import Mask
+from torchgd.tables.read.column import Rows
 from torchgd.tables.sniff.roles import FEW, IDENTIFIER_NAME
-from torchgd.tables.sniff.samples import TESTED_ROWS, scrambled, some_rows
+from torchgd.tables.sniff.samples import TESTED_ROWS, some_rows
 from torchgd.tables.train import units
 from torchgd.tables.train.examples import Examples
 
@@ -67,13 +68,14 @@ class _DistinctRows:
 
     def __init__(self, sample: Examples, rows: Rows, tally: units.Tally) -> None:
         self._sample = sample
-        self._columns = [_codes(hashes[rows]) for hashes in units.input_hashes(sample.table, sample.roles)]
+        columns = [_codes(hashes[rows]) for hashes in units.input_hashes(sample.table, sample.roles)]
+        self._columns = np.array(columns, np.min_scalar_type(max(map(np.max, columns))))
         self._counts = tally.counts
         self._classes = tally.classes_of(tally.entries)
         self._targets = units.targets_of(tally.entries)
         self._keys = units.key_indices(tally.entries)
         self._equal_inputs = self._rows_with_same(self._keys)
-        self._tried = [self._columns[place] for place in some_rows(np.arange(len(self._columns)), FEW)]
+        self._tried = self._columns[some_rows(np.arange(len(self._columns)), FEW)]
         self._neighbours = [self._count_neighbours(column) for column in self._tried]
 
         # A model can learn a row by heart only through its rare values, so such rows matter most.
@@ -94,10 +96,9 @@ class _DistinctRows:
     def _count_neighbours(self, column: Indices) -> Vector:
         """The columns that this one determines, as a product does its price, are free to differ with it."""
         first_with_value = np.unique(column, return_index=True)[1][column]
-        rest = np.zeros(len(column), np.uint64)
-        for other in self._columns:
-            if (other != other[first_with_value]).any():
-                rest = scrambled(rest + other.astype(np.uint64) + np.uint64(1))
+        must_agree = (self._columns != self._columns.take(first_with_value, axis=1)).any(axis=1)
+        factors = np.random.default_rng(0).integers(2**63, size=len(must_agree)) * must_agree
+        rest = np.einsum("c,cr->r", factors, self._columns)  # a hash of those cells of each row
         return self._rows_with_same(_codes(rest)) - self._equal_inputs
 
     def _expected_equals(self, column: Indices, own: Vector, neighbours: Vector) -> Vector:
@@ -158,7 +159,7 @@ class _DistinctRows:
         return np.full(len(is_large), 1 - (2 / max(repeats, 2)) ** 2)
 
 
-def _codes(hashes: units.Hashes) -> Indices:
+def _codes(hashes: units.Hashes | Indices) -> Indices:
     return np.unique(hashes, return_inverse=True)[1]
 
 
