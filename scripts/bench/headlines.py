@@ -7,7 +7,6 @@ JOBS = {
         r"network of (32|256 and 128) hidden units, Adam, batch 64: ",
         r"^16 settings",
         r"nn\.Linear with cross_entropy",
-        r"network of (32|128|256 and 128) hidden units, Adam, batch 64: MNIST$",
     ),
     "An optimizer's step": (r"^(SGDM|AdamW|RMSprop) step: (Linear 784×10|300 tensors of 1,000|ResNet-18)$",),
     "Logistic regression and L1": (
