@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from torchgd.tables.features.encoders import match_labels
 from torchgd.tables.messages import option
-from torchgd.tables.read.column import Floats, Mask, Rows
+from torchgd.tables.read.cells import Mask
+from torchgd.tables.read.column import Floats, Rows
 from torchgd.tables.read.numbers import UnitRule, is_number
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.spelling import UNKNOWN, Vocabulary, value_key

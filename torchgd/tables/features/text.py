@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from torchgd.runtime.parallel import side_by_side, thread_count
-from torchgd.tables.read.column import Rows, as_mask
+from torchgd.tables.read.cells import as_mask
+from torchgd.tables.read.column import Rows
 from torchgd.tables.read.spelling import plain_punctuation
 
 # Scripts that put no spaces between words, and Korean, which joins its endings on.

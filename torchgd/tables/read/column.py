@@ -13,13 +13,23 @@ from numpy.typing import NDArray
 
 from torchgd.runtime.parallel import kept, side_by_side
 from torchgd.tables.read import numbers
+from torchgd.tables.read.cells import (
+    Mask,
+    as_mask,
+    filled_cells,
+    has_character,
+    is_text,
+    is_word,
+    may_begin_with_zeros,
+    text_buffers,
+    without_missing,
+)
 from torchgd.tables.read.dates import parse_dates, stored_days
 from torchgd.tables.read.numbers import UnitRule
-from torchgd.tables.read.spelling import MISSING, ZERO_PADDED
+from torchgd.tables.read.spelling import ZERO_PADDED
 
 Rows = NDArray[np.intp]
 Floats = NDArray[np.float64]
-Mask = NDArray[np.bool_]
 T = TypeVar("T")
 GROUP_CELLS = 2**16  # short columns are worked on together, in groups of so many cells, to save calls
 SAMPLE_ROWS = 200
@@ -183,7 +193,7 @@ class Column:
         """False for digits and punctuation alone, which is far quicker to find than `units`."""
         if not self.is_text:
             return self._is_mixed
-        has_letters = any(text[ends[0] : ends[-1]].max(initial=0) > ord("9") for ends, text in _buffers(self.cells))
+        has_letters = any(text[ends[0] : ends[-1]].max(initial=0) > ord("9") for ends, text in text_buffers(self.cells))
         return has_letters or has_character(self.cells, "%")
 
     @property
@@ -219,7 +229,7 @@ class Column:
 
     def zero_padded(self) -> tuple[Rows, NDArray[np.integer]]:
         """The rows with cells like 007, and the lengths of those."""
-        if not self.is_text or not _may_begin_with_zeros(self.cells):
+        if not self.is_text or not may_begin_with_zeros(self.cells):
             return np.empty(0, np.intp), np.empty(0, np.intp)
         cells = pc.utf8_trim_whitespace(self.text)
         rows = np.flatnonzero(as_mask(pc.starts_with(cells, "0")))
@@ -229,7 +239,7 @@ class Column:
     @kept
     def usual_length(self) -> int:
         """That of over half of the filled cells, or 0 if there is none."""
-        lengths = pc.binary_length(_without_missing(self.text).drop_null()).to_numpy()
+        lengths = pc.binary_length(without_missing(self.text).drop_null()).to_numpy()
         counts = np.bincount(lengths, minlength=1)
         return int(counts.argmax()) if 2 * counts.max() > len(lengths) else 0
 
@@ -275,7 +285,7 @@ class Column:
         marks = [mark for mark in numbers.MARKS if has_character(self.cells, mark)]
         if len(marks) > 1:
             return None
-        for prepare in (lambda cells: cells, _without_missing):
+        for prepare in (lambda cells: cells, without_missing):
             with suppress(pa.ArrowInvalid):
                 for cells in map(prepare, (self.cells[:SAMPLE_ROWS], self.cells)):  # a cast is slow to fail
                     values = numbers.as_floats(pc.replace_substring(cells, ",", ".") if "," in marks else cells)
@@ -345,66 +355,6 @@ def _parse_group(group: Sequence[Column]) -> None:
             end = start + len(column.levels.values)
             column._written = written.part(slice(start, end))
             start = end
-
-
-def is_word(cell: str) -> bool:
-    return not numbers.is_number(cell) and cell.strip().lower() not in MISSING
-
-
-def is_text(cells: pa.ChunkedArray) -> bool:
-    return pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
-
-
-def blank_cells(text: pa.ChunkedArray) -> Mask:
-    return ~as_mask(pc.and_not(pc.not_equal(text, ""), pc.utf8_is_space(text)))
-
-
-def contains(cells: pa.ChunkedArray, pattern: str) -> bool:
-    """Whether the cells' joined text has a match, which is far quicker to find than one in each cell."""
-    for offsets, text in _buffers(cells):
-        ends = pa.py_buffer(offsets[[0, -1]].astype(np.int64))
-        joined = pa.LargeStringArray.from_buffers(1, ends, pa.py_buffer(text))
-        if pc.match_substring_regex(joined, pattern)[0].as_py():
-            return True
-    return False
-
-
-def has_character(cells: pa.ChunkedArray, character: str) -> bool:
-    """The same for one ASCII character, and quicker still."""
-    return any((text[offsets[0] : offsets[-1]] == ord(character)).any() for offsets, text in _buffers(cells))
-
-
-def _may_begin_with_zeros(cells: pa.ChunkedArray) -> bool:
-    """Whether a cell of several characters begins with a zero, or with white space."""
-    for offsets, text in _buffers(cells):
-        firsts = text[offsets[:-1][offsets[1:] - offsets[:-1] > 1]]
-        if ((firsts == ord("0")) | (firsts <= ord(" "))).any():
-            return True
-    return False
-
-
-def _buffers(cells: pa.ChunkedArray) -> Iterator[tuple[NDArray[np.integer], NDArray[np.uint8]]]:
-    """For each chunk of text: where its cells begin and end, and its bytes."""
-    for chunk in filter(len, cells.chunks):
-        _, offsets, text = chunk.buffers()
-        dtype: type[np.integer] = np.int32 if pa.types.is_string(chunk.type) else np.int64
-        ends = np.frombuffer(offsets, dtype, chunk.offset + len(chunk) + 1)[chunk.offset :]
-        yield ends, np.frombuffer(text or b"", np.uint8)
-
-
-def as_mask(flags: pa.Array | pa.ChunkedArray) -> Mask:
-    return flags.fill_null(False).to_numpy(zero_copy_only=False)
-
-
-def filled_cells(text: pa.Array | pa.ChunkedArray) -> Mask:
-    """Those that are neither empty nor a word for "missing"."""
-    is_word_for_missing = pc.is_in(pc.ascii_lower(pc.utf8_trim_whitespace(text)), pa.array(MISSING, text.type))
-    return pc.and_not(text.is_valid(), is_word_for_missing).to_numpy(zero_copy_only=False)
-
-
-def _without_missing(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    cells = pc.utf8_trim_whitespace(cells)
-    return pc.if_else(pc.is_in(pc.ascii_lower(cells), pa.array(MISSING, cells.type)), None, cells)
 
 
 def _finite(values: Floats) -> Numbers:

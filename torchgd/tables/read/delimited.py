@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from torchgd.tables.messages import option
-from torchgd.tables.read.column import STRAY_SHARE, Mask, Rows, has_character
+from torchgd.tables.read.cells import Mask, has_character
+from torchgd.tables.read.column import STRAY_SHARE, Rows
 from torchgd.tables.read.dialect import Dialect, sniff_dialect, split_lines, standard_parts
 from torchgd.tables.read.file_notes import FileNotes
 from torchgd.tables.read.files import MAX_ROW_BYTES, Part, end_of_lines, too_long

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchgd.tables.read.column import MIXED, SAMPLE_ROWS, as_mask
+from torchgd.tables.read.cells import as_mask
+from torchgd.tables.read.column import MIXED, SAMPLE_ROWS
 from torchgd.tables.read.file_notes import FileNotes
 from torchgd.tables.read.heading import column_names, index_columns
 from torchgd.tables.read.schema import DEFAULTS, Reading, Schema

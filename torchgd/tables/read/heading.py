@@ -7,7 +7,7 @@ from itertools import takewhile
 from statistics import median
 from typing import NamedTuple
 
-from torchgd.tables.read.column import is_word
+from torchgd.tables.read.cells import is_word
 from torchgd.tables.read.file_notes import FileNotes
 from torchgd.tables.read.numbers import is_number
 from torchgd.tables.read.schema import Reading

@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from torchgd.tables.messages import joined, option
-from torchgd.tables.read.column import Column, Levels, Numbers, Rows, as_mask, blank_cells, is_text, parse_numbers
+from torchgd.tables.read.cells import as_mask, blank_cells, is_text
+from torchgd.tables.read.column import Column, Levels, Numbers, Rows, parse_numbers
 from torchgd.tables.read.file_notes import FileNotes
 from torchgd.tables.read.schema import CONVENTIONS, FILE, Role, Schema
 from torchgd.tables.read.spelling import Names

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchgd.tables.read.column import Mask, Rows, blank_cells, is_word
+from torchgd.tables.read.cells import Mask, blank_cells, is_word
+from torchgd.tables.read.column import Rows
 from torchgd.tables.read.heading import Heading, Row
 from torchgd.tables.read.spelling import name_key
 from torchgd.tables.read.table import Table

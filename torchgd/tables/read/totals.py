@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from torchgd.tables.messages import option
-from torchgd.tables.read.column import SAMPLE_ROWS, Column, Floats, Mask, Rows, as_mask, contains, is_word
+from torchgd.tables.read.cells import Mask, as_mask, contains, is_word
+from torchgd.tables.read.column import SAMPLE_ROWS, Column, Floats, Rows
 from torchgd.tables.read.table import Table
 
 TOTAL = (

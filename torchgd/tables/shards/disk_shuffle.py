@@ -13,7 +13,7 @@ from scipy import sparse
 
 from torchgd.runtime.parallel import PARALLEL_WORK, read_ahead, side_by_side
 from torchgd.tables.read import files
-from torchgd.tables.read.column import is_text
+from torchgd.tables.read.cells import is_text
 from torchgd.tables.read.table import Table
 
 SUFFIX = ".pile"

@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from torchgd.tables.messages import joined
-from torchgd.tables.read.column import SAMPLE_ROWS, Column, is_text
+from torchgd.tables.read.cells import is_text
+from torchgd.tables.read.column import SAMPLE_ROWS, Column
 from torchgd.tables.read.schema import CONVENTIONS, Role
 from torchgd.tables.read.table import Table, shown
 

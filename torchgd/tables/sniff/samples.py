@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from torchgd.runtime.parallel import side_by_side
-from torchgd.tables.read.column import SAMPLE_ROWS, Column, Floats, Mask, Rows, as_mask, filled_cells, is_text
+from torchgd.tables.read.cells import Mask, as_mask, filled_cells, is_text
+from torchgd.tables.read.column import SAMPLE_ROWS, Column, Floats, Rows
 from torchgd.tables.read.table import Table
 
 COLUMN_BYTES = 2**19  # the most in a column's sample: some 30,000 numbers

@@ -14,7 +14,7 @@ from torchgd.matrix.arrays import Indices, Vector
 from torchgd.tables.features.encoders import Date, Number
 from torchgd.tables.features.learning import unscaled
 from torchgd.tables.messages import option
-from torchgd.tables.read.column import Mask
+from torchgd.tables.read.cells import Mask
 from torchgd.tables.read.dates import DAY
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import Table

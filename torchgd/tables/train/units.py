@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from torchgd.matrix.arrays import Indices, Vector
-from torchgd.tables.read.column import Mask
+from torchgd.tables.read.cells import Mask
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import Table
 from torchgd.tables.sniff.roles import IN_ORDER
