@@ -241,7 +241,8 @@ class Text:
     def encode(self, table: Table) -> sparse.csr_matrix:
         counts = term_counts(table, self.column, self.analyzer, isinstance(self, HashedText), self.folds_punctuation)
         places = self._places(counts)  # which rise, since both lists of terms are sorted
-        known, rows_with = counts.matrix[:, places >= 0], np.zeros(self.width + 1, np.int32)
+        known = counts.matrix[:, places >= 0]
+        rows_with = np.zeros(self.width + 1, np.int32)
         rows_with[1 + places[places >= 0]] = np.diff(known.indptr)
         values = np.log(known.data, out=known.data)
         values += 1
@@ -312,7 +313,8 @@ class Indexed:
             places = np.zeros(max(last + 1, matrix.shape[1]), np.int32)  # pages that stay zero take no memory
             places[self.indices] = np.arange(1, self.width + 1)
             places = places.take(matrix.indices) - 1
-        values, shape = matrix.data, (len(table), self.width)
+        values = matrix.data
+        shape = (len(table), self.width)
         if places.min(initial=0) >= 0 and values.all():
             return sparse.csr_matrix((values, places, matrix.indptr), shape)
         table.note(rows_with(places < 0), "indices that the training file never had are not used")

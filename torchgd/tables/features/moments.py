@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 from torchgd.matrix.arrays import rounding_of
 
-ROUNDING = rounding_of(np.float64)
-
 
 @dataclass(frozen=True)
 class Moments:
@@ -69,7 +67,7 @@ class Moments:
     @property
     def is_constant(self) -> bool:
         """Whether the numbers differ by no more than rounding."""
-        return self.count > 0 and self.high - self.low <= ROUNDING * max(-self.low, self.high)
+        return self.count > 0 and self.high - self.low <= rounding_of(np.float64) * max(-self.low, self.high)
 
     def centre_and_scale(self) -> tuple[float, float]:
         return (self.low, abs(self.low) or 1.0) if self.is_constant else (self.mean, self.deviation or 1.0)

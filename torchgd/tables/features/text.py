@@ -39,7 +39,8 @@ def words(lines: str) -> tuple[pa.Array, Rows]:
     # Arrow cuts at ASCII punctuation, which finishes most words. Only what has other characters needs the pattern.
     spaced = pa.array([lines.encode().translate(_PUNCTUATION_AS_SPACES).replace(b"$", b" $ ")], pa.large_string())
     by_line = pc.ascii_split_whitespace(pc.split_pattern(spaced, "\n").flatten())
-    chunks, line = by_line.flatten(), pc.list_parent_indices(by_line).to_numpy()
+    chunks = by_line.flatten()
+    line = pc.list_parent_indices(by_line).to_numpy()
     is_ascii = as_mask(pc.string_is_ascii(chunks))
     is_word = is_ascii & as_mask(pc.not_equal(chunks, ""))
     others = pa.array([_words_in(chunk) for chunk in chunks.filter(~is_ascii).to_pylist()], pa.list_(chunks.type))
@@ -65,10 +66,12 @@ def characters(lines: str) -> tuple[pa.Array, Rows]:
     codes = np.frombuffer(text + b" ", np.uint8)
     bounds = np.flatnonzero(codes & 0xC0 != 0x80)  # of the characters: UTF-8's other bytes begin with the bits 10
     line_at = np.append(0, np.cumsum(codes[bounds[:-1]] == ord("\n")))
-    terms, line_of = [], []
+    terms = []
+    line_of = []
     for size in RUN_SIZES:
         for first in range(min(size, len(bounds))):  # runs that do not overlap are an Arrow array as they lie
-            offsets, line = bounds[first::size].copy(), line_at[first::size]
+            offsets = bounds[first::size].copy()
+            line = line_at[first::size]
             runs = pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text))
             terms.append(runs.filter(within := line[:-1] == line[1:]))
             line_of.append(line[1:][within])
@@ -88,7 +91,8 @@ class Pieces(NamedTuple):
     def of(cls, text: pa.ChunkedArray) -> Self:
         text = text.cast(pa.large_string()).fill_null("").combine_chunks()
         step = ceil(len(text) / max(1, min(thread_count(), text.nbytes // THREAD_BYTES)))
-        sizes, blocks = np.zeros(len(text) + 1, np.int64), dict.fromkeys(range(0, len(text), step))
+        sizes = np.zeros(len(text) + 1, np.int64)
+        blocks = dict.fromkeys(range(0, len(text), step))
 
         def split(start: int, _: object) -> None:
             lists = pc.utf8_split_whitespace(text[start : start + step])
@@ -131,7 +135,8 @@ class Counts:
 
     def rows_with_each(self, rows: Rows) -> NDArray[np.int64]:
         """How many of these rows have each term."""
-        counts, chosen = self.matrix, np.zeros(self.matrix.shape[0], np.uint8)
+        counts = self.matrix
+        chosen = np.zeros(self.matrix.shape[0], np.uint8)
         chosen[rows] = 1
         return np.add.reduceat(chosen.take(counts.indices), counts.indptr[:-1], dtype=np.int64)
 

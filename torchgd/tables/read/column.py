@@ -308,7 +308,8 @@ class Column:
 
     def _evidence(self, readings: dict[str, Floats]) -> Evidence:
         """From each distinct cell's value in each convention."""
-        codes, readable = self.levels.codes, ~np.isnan(np.fmin.reduce(list(readings.values())))
+        codes = self.levels.codes
+        readable = ~np.isnan(np.fmin.reduce(list(readings.values())))
         failures = {convention: readable & np.isnan(values) for convention, values in readings.items()}
         against = {convention: int(cells[codes].argmax()) for convention, cells in failures.items() if cells.any()}
         left = [values for convention, values in readings.items() if convention not in against]
@@ -317,7 +318,8 @@ class Column:
 
     def _by_row(self, values: Floats) -> Numbers:
         """From the value of each distinct cell."""
-        stray, codes = ~np.isfinite(values) & self._is_filled, self.levels.codes
+        stray = ~np.isfinite(values) & self._is_filled
+        codes = self.levels.codes
         return Numbers(np.where(stray, np.nan, values)[codes], np.flatnonzero(stray[codes]))
 
     @kept

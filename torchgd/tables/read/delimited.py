@@ -31,7 +31,9 @@ def open_delimited(source: str, parts: Iterable[Part], reading: Reading) -> Batc
 
 
 def _tables(parts: Iterable[Part], dialect: Dialect, schema: Schema, file_notes: FileNotes) -> Iterator[Table]:
-    rows_read, rows_broken, first_broken = 0, 0, ""
+    rows_read = 0
+    rows_broken = 0
+    first_broken = ""
     for part in standard_parts(schema.source, parts, dialect.separator, dialect.quotes):
         table, fault = _table(part, dialect, schema, file_notes)
         rows_read += len(table)

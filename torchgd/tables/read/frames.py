@@ -39,7 +39,8 @@ def table_of(data: object, reading: Reading | None = None, needed: Sequence[str]
     """
     if isinstance(data, Table):
         return data
-    pandas, reading = sys.modules.get("pandas"), reading or DEFAULTS
+    pandas = sys.modules.get("pandas")
+    reading = reading or DEFAULTS
     if pandas and isinstance(data, pandas.Series):  # a frame's row, or its column
         is_row = data.index.inferred_type == "string"
         data = data.to_dict() if is_row else data.to_list() if data.name is None else data.to_frame()
@@ -98,7 +99,8 @@ def _from_records(records: Collection[Mapping[object, object]], reading: Reading
 def _needed_cells(record: Mapping[object, object], needed: Sequence[str], row: int) -> dict[str, object]:
     """Found as they would be if the record came alone."""
     cells = {str(key): cell for key, cell in record.items()}
-    keys, found = Names(cells), {}
+    keys = Names(cells)
+    found = {}
     for name in needed:
         key = keys.find(name)
         if key is None:
@@ -116,7 +118,8 @@ def arrow_schema(source: str, top: pa.Table, reading: Reading, categorical: Coll
     names = column_names(top.column_names, top.num_columns)
     stored_index = (top.schema.pandas_metadata or {}).get("index_columns", ())
     index = [*index_columns(top.column_names, names), *(name for name in names if name in stored_index)]
-    categorical, vectors = set(categorical), {}
+    categorical = set(categorical)
+    vectors = {}
     for name, cells in zip(names, top.columns, strict=True):
         if pa.types.is_dictionary(cells.type):
             categorical.add(name)

@@ -143,9 +143,11 @@ def _begins_with_units(rows: Grid, header: Row) -> bool:
     """
     if len(rows) < 4:
         return False
-    first, is_joined = rows[0], header in rows
+    first = rows[0]
+    is_joined = header in rows
     below = [row for row in rows[1:] if len(row) >= len(first) and not (is_joined and row in (header, first))]
-    units, has_other_cells = 0, False
+    units = 0
+    has_other_cells = False
     for index, cell in enumerate(map(str.strip, first)):
         column = _values(below, index)
         if not _mostly_numbers(column[:-1]):  # the last may be "Total"

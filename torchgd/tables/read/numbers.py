@@ -53,7 +53,8 @@ def parse(digits: pa.Array, mark: str) -> NDArray[np.float64]:
     >>> parse(pa.array(["1.234,5", "1 234", "12.5"]), ",").tolist()
     [1234.5, 1234.0, nan]
     """
-    point, group = f"[{mark}]", f"[{OTHER_MARK[mark]}' ]"
+    point = f"[{mark}]"
+    group = f"[{OTHER_MARK[mark]}' ]"
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:,\d\d)+{group}\d{{3}})"
     number = rf"^[+-]?(?:{whole}(?:{point}\d*)?|{point}\d+)(?:[eE][+-]?\d+)?$"
     digits = pc.if_else(pc.match_substring_regex(digits, number), digits, None)

@@ -46,7 +46,8 @@ def count_rows(path: Path) -> int:
 def open_parquet(path: Path, reading: Reading, whole: bool) -> Batches[Table]:
     if (path / "_delta_log").is_dir():  # whose files hold deleted rows too
         raise ValueError(f"{path} is a Delta Lake table, which torchgd does not read. Save it as plain Parquet")
-    dataset, file_notes = _Dataset(path), FileNotes()
+    dataset = _Dataset(path)
+    file_notes = FileNotes()
     if others := dataset.others:
         file_notes.add(str(path), f"skipped {len(others):,} file(s) that are not Parquet, as {others[0]}")
     size = dataset.rows * len(dataset.types)

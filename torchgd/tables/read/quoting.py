@@ -52,7 +52,8 @@ def whole_rows(parts: Iterable[Part], separator: str) -> Iterator[Part]:
 
 def _standard_text(part: Part, separator: str, quoted: str) -> tuple[bytearray, int | None]:
     """The text with no spaces around quoted fields and with inner marks doubled; and the first line that is faulty."""
-    text, mark = part.text, re.escape(separator)
+    text = part.text
+    mark = re.escape(separator)
     if b'"' not in text:
         return text, None
     if _has_padded_fields(text, separator):

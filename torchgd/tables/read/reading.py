@@ -53,7 +53,8 @@ def open_file(path: str | os.PathLike[str], reading: Reading | None = None, whol
 
     A workbook or a folder of texts comes `whole`, in one batch, and so does a pipe, which cannot be read twice.
     """
-    path, reading = Path(path), reading or DEFAULTS
+    path = Path(path)
+    reading = reading or DEFAULTS
     suffix = (Path(path.stem) if path.suffix.lower() in files.OPENERS else path).suffix.lower()
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")

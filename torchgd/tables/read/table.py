@@ -124,7 +124,8 @@ class Table:
 
     def _read(self, name: str, role: Role, parse: Callable[[str | None], Numbers]) -> Numbers:
         """Stops at a cell that shows the schema to be wrong, as one far below the rows that were sniffed can."""
-        found, options = parse(role.convention), CONVENTIONS[role.kind]
+        found = parse(role.convention)
+        options = CONVENTIONS[role.kind]
         if self.schema.reading.convention(role.kind) or (role.convention and not len(found.strays)):
             return found
         evidence = self.column(name).evidence(role.kind)
@@ -145,7 +146,8 @@ class Table:
 
     def _require_unit(self, name: str, role: Role) -> None:
         """Among percentages 0.25 may mean 25%, and among millions 500 may be no million."""
-        column, unit = self.column(name), role.unit
+        column = self.column(name)
+        unit = role.unit
         has_unit = as_mask(pc.match_substring(column.text, unit))
         bare = np.abs(np.where(has_unit, 0, column.numbers("", role.convention).values))
         if not (bare > 0).any():
@@ -189,7 +191,8 @@ class Table:
             topic: joins the notes of a file's batches, if their messages differ, as when they quote a cell.
         """
         if len(rows):
-            first, batch = rows[0], int(self.places[0])
+            first = rows[0]
+            batch = int(self.places[0])
             where = self.where(first, column)
             self.file_notes.count((topic or message, column), batch, len(rows), int(self.places[first]), where, message)
 
@@ -219,7 +222,8 @@ class Batches(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         yield self.first
         if self._has_more:
-            rest, self._rest = self._rest or islice(self._start(), 1, None), None
+            rest = self._rest or islice(self._start(), 1, None)
+            self._rest = None
             second = next(rest, None)
             self._has_more = second is not None
             if second is not None:

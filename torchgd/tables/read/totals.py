@@ -20,7 +20,7 @@ TOTAL = (
 LABEL = rf"(?i)^\s*((\S+ ){{0,3}}({TOTAL})|({TOTAL}):?( \S+){{1,3}}):?\s*$"  # as "North Total" or "Total North"
 LABEL_COLUMNS = 3  # at the left, where a subtotal's label is looked for
 FOOTER_ROWS = 2  # as "Total" and "Grand total"
-ROUNDING = 0.01  # the share by which a total may miss the sum of the rounded numbers above it
+TOTAL_TOLERANCE = 0.01  # the share by which a total may miss the sum of the rounded numbers above it
 
 
 def without_totals(tables: Iterable[Table]) -> Iterator[Table]:
@@ -130,6 +130,6 @@ class _RunningSums:
     def _adds_up(row: Floats, sums: Floats) -> bool:
         """Half of the numbers must be sums, as others may be means. All must, to be the total of a single row."""
         telling = np.abs(row) > 0
-        matches = np.count_nonzero(telling & (np.abs(sums[1:] - row) <= ROUNDING * np.abs(row)))
+        matches = np.count_nonzero(telling & (np.abs(sums[1:] - row) <= TOTAL_TOLERANCE * np.abs(row)))
         needed = np.count_nonzero(telling) / (2 if sums[0] > 1 else 1)
         return bool(matches and matches >= needed)

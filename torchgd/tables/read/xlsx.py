@@ -24,7 +24,9 @@ def is_xlsx(path: Path) -> bool:
 
 def extent(path: Path, sheet: str) -> tuple[int, int, int]:
     """The last row and the last column with content, from 1, and the number of cells that have some."""
-    last_row, last_column, filled = 0, 0, 0
+    last_row = 0
+    last_column = 0
+    filled = 0
     with _opened(path) as archive, archive.open(_member(archive, sheet)) as file:
         rest = b""
         while block := file.read(BLOCK_BYTES):

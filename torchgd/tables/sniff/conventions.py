@@ -59,7 +59,8 @@ def settle_conventions(tables: Iterable[Table], roles: Mapping[str, Role], is_tr
     """
     first = next(iter(tables))
     reading = first.schema.reading
-    settled, evidence = dict(roles), {}
+    settled = dict(roles)
+    evidence = {}
     for name, role in roles.items():
         if role.kind in CONVENTIONS:
             if named := reading.convention(role.kind):
@@ -92,8 +93,10 @@ class _Judge:
         self._is_training = is_training
 
     def convention(self, name: str) -> str | None:
-        own, trained = self._evidence[name], self._roles[name].convention
-        options, left = CONVENTIONS[own.kind], own.left
+        own = self._evidence[name]
+        trained = self._roles[name].convention
+        options = CONVENTIONS[own.kind]
+        left = own.left
         if not left:
             earlier, *_, later = sorted(own.against.values())
             raise ValueError(

@@ -88,7 +88,8 @@ def _unexplained(table: Table, rows: Rows, y: np.ndarray, target: Target) -> Flo
 
 def _unit_columns(table: Table, rows: Rows, names: Sequence[str]) -> sparse.csc_matrix:
     """Centred numbers, one-hot categories and counts of words, in columns of length 1."""
-    numbers, blocks = [np.ones(len(rows))], []
+    numbers = [np.ones(len(rows))]
+    blocks = []
     for name in names:
         kind = table.schema.roles[name].kind
         if kind == "category":

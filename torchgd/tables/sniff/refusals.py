@@ -47,7 +47,9 @@ def _are_placeholders(table: Table, name: str, rows: Rows) -> bool:
 
 def require_labels(tables: Iterable[Table], target: Target) -> None:
     """Most of the target's cells must be its numbers or its classes. A model needs two to learn from."""
-    known, unknown, first_unknown = 0, 0, ""
+    known = 0
+    unknown = 0
+    first_unknown = ""
     for table in tables:
         _, is_known, others = target.cells(table)
         known += int(np.count_nonzero(is_known))
@@ -72,7 +74,9 @@ def require_same_base(tables: Iterable[Table], feature: Indexed) -> None:
     """A LIBSVM file counts from 1, unlike the training file, if it never uses 0 and ends one past the last index."""
     if feature.indices[0]:
         return
-    shifted_width, rows, is_shifted = int(feature.indices[-1]) + 2, 0, False
+    shifted_width = int(feature.indices[-1]) + 2
+    rows = 0
+    is_shifted = False
     for table in tables:
         matrix = cast(sparse.csr_matrix, table.matrix)
         if not matrix.indices.all() or matrix.shape[1] > shifted_width:

@@ -94,7 +94,8 @@ def text_role(column: Column) -> Role:
 
 def as_number(sample: Sample) -> Role | None:
     """The role of a column of numbers, perhaps with a unit or a few stray words; None for any other column."""
-    column, schema = sample.column, sample.table.schema
+    column = sample.column
+    schema = sample.table.schema
     if sample.name in schema.categorical or not column.units or pa.types.is_boolean(column.cells.type):
         return None
     role = number_role(column)
@@ -149,7 +150,8 @@ def _fills(column: Column, numbers: Numbers) -> bool:
         return found > 0
     if _is_ruled_out(column, numbers):
         return False
-    words, values = _counts(column, numbers.strays), distinct(numbers.values)
+    words = _counts(column, numbers.strays)
+    values = distinct(numbers.values)
     if values > 1:  # statistics programs write a dot for a missing number, and people a dash
         words = Counter({word: count for word, count in words.items() if word.strip(".-–—")})
     if found > words.total() and words.total() <= max(1, STRAY_SHARE * (found + words.total())):
@@ -222,7 +224,9 @@ def _role_of_words(sample: Sample, alone: bool, named_as_id: bool) -> Role:
 
 def _why_not_numbers(sample: Sample, has_many_values: bool, is_varied: bool) -> str:
     """Why a column of mostly numbers is taken for codes. With many values that have decimals or a unit, it stops."""
-    table, name, column = sample.table, sample.name, sample.column
+    table = sample.table
+    name = sample.name
+    column = sample.column
     role = number_role(column)
     numbers = as_numbers(column, role)
     if column.is_zero_padded and not len(numbers.strays):

@@ -44,7 +44,8 @@ class Sample(NamedTuple):
 
     def with_cell(self, place: int, text: str) -> "Sample":
         """With one more of the file's cells, in its place."""
-        cells, places = self.column.cells, self.table.places
+        cells = self.column.cells
+        places = self.table.places
         at = int(np.searchsorted(places, place))
         cells = pa.chunked_array([*cells[:at].chunks, pa.array([text], cells.type), *cells[at:].chunks])
         places = np.insert(places, at, place)

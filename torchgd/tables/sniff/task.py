@@ -105,7 +105,8 @@ class Labels:
 
     def sizes(self, classes: list[str]) -> NDArray[np.int64]:
         """How many of the file's rows each class has."""
-        vocabulary, sizes = Vocabulary(classes), np.zeros(len(classes), np.int64)
+        vocabulary = Vocabulary(classes)
+        sizes = np.zeros(len(classes), np.int64)
         for label, count in (self._counts or {}).items():
             place, _ = vocabulary.match(label)
             if place >= 0:
@@ -114,7 +115,8 @@ class Labels:
 
     def label_type(self, classes: list[str]) -> str:
         """As the file stores the labels, or as pandas would read them from text."""
-        column, keys = self._sample.column, set(map(value_key, classes))
+        column = self._sample.column
+        keys = set(map(value_key, classes))
         if (self._schema.is_typed and column.is_text) or self._schema.format == "folder" or len(keys) < len(classes):
             return "text"
         if keys == {"true", "false"}:

@@ -88,7 +88,8 @@ class Splitter:
     def folds(self, examples: Examples, rows: Indices) -> Folds:
         """Pairs of places in `rows` to train on and to score. By time, each fold trains on all that came before it."""
         places = np.arange(len(rows))
-        left, folds = places, []
+        left = places
+        folds = []
         for pieces in range(FOLDS + 1 if self._time else FOLDS, 1, -1):
             remaining = replace(examples, rows=rows[left])
             rule = self._new_rule(remaining, 1 / pieces, len(left))
@@ -120,7 +121,8 @@ def deal(owners: Indices, classes: Indices, counts: Indices, share: float) -> Ma
     trained = held.copy()
     by_class = np.split(np.argsort(classes, kind="stable"), np.bincount(classes).cumsum()[:-1])
     for members in sorted(by_class, key=lambda members: (len(members), counts[members].sum())):
-        own, rows = owners[members], counts[members]
+        own = owners[members]
+        rows = counts[members]
         due = share * rows.sum() - rows[held[own]].sum()
         free = np.flatnonzero(~held[own] & ~trained[own])
         free = free[np.argsort(rows[free] > due, kind="stable")]  # a unit that is too large must not block the others
