@@ -154,6 +154,11 @@ class Landscape(LossSlice):
         across, up = (weight_name(axis, len(self.centre)) for axis in self.axes)
         panel.set(xlabel=across, ylabel=up, title=title)
 
+    def _azimuth(self) -> float:
+        """Degrees. The paths come towards the viewer along the first weight, so that none lies in front of its end."""
+        travel = sum(path[-1, 0] - path[0, 0] for path in self.paths.values())
+        return 165 if travel < 0 else -15
+
     def draw_surface(self, panel: Axes3D, log: bool, names: Sequence[str], title: str) -> None:
         """Draw the loss in 3-D, and on it the paths of these names."""
 
@@ -169,7 +174,8 @@ class Landscape(LossSlice):
         self._label(panel, title)
         panel.set_zlabel("log₁₀ loss" if log else "loss", rotation=90)
         panel.zaxis.set_rotate_label(False)
-        panel.view_init(elev=42, azim=-20)
+        panel.view_init(elev=50, azim=self._azimuth())
+        panel.xaxis.labelpad += 4  # clear of the ticks' labels
         panel.grid(visible=False)
         panel.locator_params(nbins=3)
 
@@ -201,14 +207,19 @@ class Landscape(LossSlice):
         return figure, lines
 
     def _draw_paths(self, panel: Axes, paths: Mapping[str, Array], minimum: Array) -> dict[str, Line2D]:
-        """Each path has one colour in all the panels, and a dot at its end. A second one is dashed, over the first."""
+        """Each path has one colour in all the panels, and a dot at its end. A second one is dashed.
+
+        The shorter lies on top, since a path that swings to and fro would cover it.
+        """
         colours = {name: line["color"] for name, line in zip(self.paths, style.line_styles(), strict=False)}
+        lengths = {name: np.linalg.norm(np.diff(self.paths[name], axis=0), axis=1).sum() for name in paths}
         lines = {}
         for (name, path), dashes, width in zip(paths.items(), ("-", "--"), (2.0, 1.4), strict=False):
             look: dict[str, Any] = {"color": colours[name], "linestyle": dashes, "linewidth": width}
             end: dict[str, Any] = {"marker": "o", "markevery": [-1], "markersize": 5}
             outline = withStroke(linewidth=width + 1.2, foreground="white")
-            (lines[name],) = panel.plot(*path.T, **look, **end, path_effects=[outline], label=name, zorder=3)
+            layer = 3.5 if lengths[name] == min(lengths.values()) else 3
+            (lines[name],) = panel.plot(*path.T, **look, **end, path_effects=[outline], label=name, zorder=layer)
         for path in paths.values():
             panel.plot(*path[:1].T, "ks", markersize=5, label="start", zorder=4)
         if len(minimum):
