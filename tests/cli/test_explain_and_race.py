@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from torchgd.cli.explain_and_race import Source
+from torchgd.cli.explain_and_race import ProblemSource
 from torchgd.data import Reading
 from torchgd.experiments import explain as lesson
 from torchgd.experiments.problem import worked_example
@@ -53,7 +53,9 @@ def test_explain_draws_every_picture_of_a_file_into_a_folder_and_tensorboard(cli
 def test_numbers_get_labelled_pictures_and_no_svm(cli, shop, monkeypatch):
     monkeypatch.setattr(lesson, "PATH_POINTS", 3)
     monkeypatch.setattr(style, "animate", lambda figure, *_: figure)
-    (problem,) = Source(Path("shop.csv"), target="<b>size", feature=["$cost^$"]).problems(Reading(), {}, most_drawn=30)
+    (problem,) = ProblemSource(Path("shop.csv"), target="<b>size", feature=["$cost^$"]).problems(
+        Reading(), {}, most_drawn=30
+    )
     assert problem.X.shape == (30, 1)
     figures = {Path(name).stem: figure for name, figure, *_ in lesson.Lesson(problem).pictures()}
     assert set(figures) == PICTURES - {"margin", "kernels"}
