@@ -42,7 +42,7 @@ FURTHER = {
 
 def train(*arguments: object) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()) as output, suppress(SystemExit):
-        streamed = ["--stream", "--cache", scratch] * ("--stream" in sys.argv)
+        streamed = ["--stream", "--cache", scratch] if "--stream" in sys.argv else []
         cli.main(["train", *map(str, arguments), "--out", f"{scratch}/model", "--logdir", scratch, "--json", *streamed])
     return json.loads(output.getvalue())
 

@@ -25,6 +25,7 @@ class Case:
     lr: float
     batch_size: int
     epochs: int
+    clip_norm: float | None = None
 
     def __post_init__(self) -> None:
         self.final: dict[str, tuple[Tensor, Tensor]] = {}
@@ -51,7 +52,7 @@ class Case:
             return float(model.loss(self.X, self.y) + DECAY / 2 * model.weight.square().sum())
 
     def torch_optimizer(self, model: LinearModel, **options: Any) -> torch.optim.Optimizer:
-        if self.rule in ("Adagrad", "Adam"):
+        if self.rule not in ("SGD", "SGDM"):
             return getattr(torch.optim, self.rule)(self.groups(model), self.lr, **options)
         return torch.optim.SGD(self.groups(model), self.lr, momentum=0.9 * (self.rule == "SGDM"), **options)
 
@@ -68,13 +69,15 @@ def ours(case: Case, engine: str = "auto", name: str = "torchgd") -> Callable[[]
     model = case.model()
     optimizer = getattr(optim, case.rule)(case.groups(model), case.lr)
     case.final[name] = (model.weight, model.bias)
-    return lambda: fit(model, optimizer, case.X, case.y, case.epochs, case.batch_size, engine=engine)
+    options: dict[str, Any] = {"engine": engine, "clip_norm": case.clip_norm}
+    return lambda: fit(model, optimizer, case.X, case.y, case.epochs, case.batch_size, **options)
 
 
 def torch_loop(case: Case) -> Callable[[], object]:
-    """Autograd on tensors in memory, with torch.optim's fused step."""
+    """Autograd on tensors in memory, with torch.optim's fused step if it has one."""
     model = case.model()
-    optimizer = case.torch_optimizer(model, fused=case.X.is_cpu or case.rule != "Adagrad" or None)
+    is_fused = case.rule in ("SGD", "SGDM", "Adam") or (case.rule == "Adagrad" and case.X.is_cpu)
+    optimizer = case.torch_optimizer(model, fused=True) if is_fused else case.torch_optimizer(model)
     case.final["torch"] = (model.weight, model.bias)
 
     def train() -> None:
@@ -84,6 +87,8 @@ def torch_loop(case: Case) -> Callable[[], object]:
                 batch = (data if rows is None else data.index_select(0, rows) for data in (case.X, case.targets))
                 optimizer.zero_grad()
                 case.torch_loss(model, *batch).backward()
+                if case.clip_norm:
+                    torch.nn.utils.clip_grad_norm_(model.parameters(), case.clip_norm)
                 optimizer.step()
 
     return train
@@ -132,8 +137,13 @@ def jax_scan(case: Case, transposed: bool, name: str = "JAX", unroll: int = 1) -
         "SGDM": optax.sgd(case.lr, momentum=0.9),
         "Adagrad": optax.adagrad(case.lr, initial_accumulator_value=0.0, eps=1e-20),
         "Adam": optax.adam(case.lr),
+        "RMSprop": optax.rmsprop(case.lr, decay=0.99, eps_in_sqrt=False),
+        "Adadelta": optax.adadelta(case.lr),
+        "Adamax": optax.adamax(case.lr),
     }[case.rule]
     optimizer = optax.chain(optax.add_decayed_weights(DECAY, mask=(True, False)), rule)
+    if case.clip_norm:
+        optimizer = optax.chain(optax.clip_by_global_norm(case.clip_norm), optimizer)
     data = jnp.asarray(case.X.cpu().numpy()), jnp.asarray(case.targets.cpu().numpy())
 
     def loss(params: Any, X: Any, targets: Any) -> Any:

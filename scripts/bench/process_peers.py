@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 
-def mnist(epochs: str, logdir: str) -> None:
+def mnist(kind: str, epochs: str, logdir: str) -> None:
     """Tensors in memory and torch.optim's fused step, at a known rate and with no gradient check."""
     import torch
     from torch.utils.tensorboard import SummaryWriter
@@ -18,15 +18,24 @@ def mnist(epochs: str, logdir: str) -> None:
 
     X, test_X = (read(f"{part}-images-idx3", 16).view(-1, 784) / 255 for part in ("train", "t10k"))
     y, test_y = (read(f"{part}-labels-idx1", 8) for part in ("train", "t10k"))
-    signs, model = torch.where(y[:, None] == torch.arange(10), 1.0, -1.0), torch.nn.Linear(784, 10)
-    groups: list[dict] = [{"params": [model.weight], "weight_decay": 1e-4}, {"params": [model.bias]}]
-    optimizer = torch.optim.Adagrad(groups, lr=0.1, fused=True)
+    signs = torch.where(y[:, None] == torch.arange(10), 1.0, -1.0)
+
+    def loss(scores: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        if kind == "svm":
+            return (1 - signs[rows] * scores).relu().sum() / len(rows)
+        return torch.nn.functional.cross_entropy(scores, y[rows])
+
+    layers = [torch.nn.Linear(784, 10)] if kind == "svm" else [torch.nn.Linear(784, 256), torch.nn.Linear(256, 10)]
+    model = layers[0] if kind == "svm" else torch.nn.Sequential(layers[0], torch.nn.ReLU(), layers[1])
+    weights = {"params": [layer.weight for layer in layers], "weight_decay": 1e-4}
+    biases = {"params": [layer.bias for layer in layers]}
+    optimizer = torch.optim.Adagrad([weights, biases], lr=0.1, fused=True)
     falling = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, int(epochs))
     with SummaryWriter(logdir) as writer:
         for epoch in range(int(epochs)):
             for rows in torch.randperm(len(X)).split(64):
                 optimizer.zero_grad()
-                ((1 - signs[rows] * model(X.index_select(0, rows))).relu().sum() / len(rows)).backward()
+                loss(model(X.index_select(0, rows)), rows).backward()
                 optimizer.step()
             falling.step()
             accuracy = (model(test_X).argmax(1) == test_y).double().mean().item()

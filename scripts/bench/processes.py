@@ -40,11 +40,11 @@ def accuracy(output: bytes) -> str:
     return f"{record[0]['test_accuracy'] if isinstance(record, list) else record['accuracy']:.2%}"
 
 
-def mnist(folder: Path, cold: bool) -> dict[str, Result]:
+def mnist(folder: Path, cold: bool, model: str = "svm") -> dict[str, Result]:
     epochs = "1" if SMOKE else "10"
-    choice = ["--model", "svm", "--optimizer", "adagrad", "--device", "cpu", "--epochs", epochs]
+    choice = ["--model", model, "--optimizer", "adagrad", "--device", "cpu", "--epochs", epochs]
     ours = ["-m", "torchgd", "mnist", *choice, "--logdir", str(folder), "--json"]
-    return side_by_side({OURS: ours, "a torch script": [PEERS, "mnist", epochs, folder]}, 1, cold)
+    return side_by_side({OURS: ours, "a torch script": [PEERS, "mnist", model, epochs, folder]}, 1, cold)
 
 
 def train_command(file: Path, target: str, folder: Path) -> list[str | Path]:
@@ -152,6 +152,7 @@ def rows() -> Iterator[Row]:
             yield Row("command", f"mnist, the SVM with Adagrad{cache}", partial(mnist, folder, cold))
             work = f"train: a CSV file of 1,000 × 16{cache}"
             yield Row("command", work, partial(table, folder, 1000, 1 if cold else 5, cold))
+        yield Row("command", "mnist, the MLP with Adagrad", partial(mnist, folder, False, "mlp"))
         yield Row("command", "train: a CSV file of 300 × 5,000", partial(wide_table, folder))
         yield Row("command", "train: 20 Newsgroups", partial(text, folder))
         for count in (1_000_000, 10_000_000):

@@ -29,6 +29,7 @@ SUITES = (
     "networks",
     "sweeps",
     "linear",
+    "twins",
     "objective",
     "logistic",
     "paths",
@@ -73,7 +74,7 @@ def run_suite(suite: str, options: argparse.Namespace) -> bool:
         if not chosen(row, records.get(row.work, {}).get("at", -1) >= kept["started"], options):
             continue
         if options.list:
-            print_row(suite, row.interface, row.work + " (slow)" * row.slow)
+            print_row(suite, row.interface, f"{row.work} (slow)" if row.slow else row.work)
             continue
         start = time.time()
         try:

@@ -44,6 +44,10 @@ CASES: list[tuple[str | MadeUp, str, str, int | None, int]] = [
     (MadeUp(30_000, 450, 13, "uint8"), "hinge", "Adagrad", 48, 5),
     (MadeUp(30_000, 450, 13, layout="F"), "squared", "SGD", 48, 5),
     (MadeUp(30_000, 450, 2, layout="F"), "hinge", "Adagrad", None, 10),
+    (MadeUp(900, 31, 3), "softmax", "RMSprop", 32, 20),
+    (MadeUp(40_000, 350, 17), "softmax", "RMSprop", 96, 3),
+    (MadeUp(40_000, 350, 17), "hinge", "Adadelta", 40, 3),
+    (MadeUp(40_000, 350, 17), "squared", "Adamax", 200, 3),
 ]
 
 
@@ -60,8 +64,9 @@ def reached(case: Case, name: str) -> str:
     return f"objective {case.objective(name):.4g}"
 
 
-def same_steps(*settings: Any) -> dict[str, Result]:
+def same_steps(*settings: Any, clip_norm: float | None = None) -> dict[str, Result]:
     case = case_of(*settings)
+    case.clip_norm = clip_norm
     contenders: dict[str, Contender] = {OURS: partial(ours, case)}
     for name, transposed in (("JAX", False), ("JAX, transposed", True)):
         contenders[name] = jax_scan(case, transposed, name)
@@ -127,6 +132,9 @@ def any_module(data: MadeUp, hidden: int | None, batch_size: int = 32) -> dict[s
 def rows() -> Iterator[Row]:
     for settings in CASES:
         yield same_steps_row(*settings)
+    for data in (MadeUp(900, 31, 3), MadeUp(40_000, 350, 17)):
+        clipped = partial(same_steps, data, "softmax", "Adam", 32, 5, clip_norm=1.0)
+        yield Row("fit", f"5 epochs of softmax, Adam, batch 32, clip_norm=1: {data}", clipped)
     for data in (
         MadeUp(100_000, 3_000, 2, "float64", 0.005, "CSR"),
         MadeUp(20_000, 80_000, 12, "float32", 0.001, "CSR"),
