@@ -188,6 +188,74 @@ def test_nearly_collinear_columns_get_their_weights(seed):
     assert_near((model.coef_, model.intercept_), (best.coef_, best.intercept_), X, probabilities=True)
 
 
+def softmax_optimum(X, y, C):
+    """By SciPy's Newton method with a trust region, in coordinates in which collinear columns are no harder."""
+    X = X.astype(float)
+    left, sizes, right = np.linalg.svd(X - X.mean(0), full_matrices=False)
+    scales = (sizes**2 + 1 / C) ** -0.5
+    A = np.column_stack([left * sizes * scales, np.full(len(X), len(X) ** -0.5)])
+    ridge = np.append(scales**2 / C, 0)[:, None]
+
+    def value_and_gradient(vector):
+        model = vector.reshape(len(ridge), -1)
+        value, slopes = log_loss(A @ model, y)
+        return value + np.sum(ridge * model**2) / 2, (A.T @ slopes + ridge * model).ravel()
+
+    def hessian_times(vector, direction):
+        model, step = vector.reshape(len(ridge), -1), direction.reshape(len(ridge), -1)
+        p, changes = softmax(A @ model, axis=1), A @ step
+        return (A.T @ (p * (changes - np.sum(p * changes, 1, keepdims=True))) + ridge * step).ravel()
+
+    start = np.zeros(len(ridge) * (y.max() + 1))
+    found = minimize(value_and_gradient, start, jac=True, hessp=hessian_times, method="trust-ncg", tol=1e-8 / C)
+    model = found.x.reshape(len(ridge), -1)
+    weights = (model[:-1].T * scales) @ right
+    return weights, model[-1] / len(X) ** 0.5 - weights @ X.mean(0)
+
+
+def collinear_problem(seed, rows, features, classes, factors, noise):
+    """A few factors make up nearly all of every column, and say little of the classes."""
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(rows, factors)) @ random.normal(size=(factors, features)) / factors**0.5
+    X += noise * random.normal(size=X.shape)
+    scores = X @ random.normal(size=(features, classes))
+    return X, (0.15 * scores / scores.std(0) + random.gumbel(size=scores.shape)).argmax(1)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("rows", "features", "classes", "factors", "noise", "C"),
+    [
+        pytest.param(4000, 60, 6, 1, 1e-4, 10, id="the error shows only in the next step"),
+        pytest.param(200, 1200, 4, 5, 3e-3, 0.01, id="the preconditioner misses the flat directions"),
+        pytest.param(1500, 150, 6, 5, 5e-4, 1, id="float32 stalls"),
+    ],
+)
+def test_softmax_on_nearly_collinear_columns_gets_its_weights(rows, features, classes, factors, noise, C, seed):
+    X, y = collinear_problem(seed, rows, features, classes, factors, noise)
+    best = softmax_optimum(X, y, C)
+    for source in (MemoryRows(X, y, classes), in_shards(X, y, classes)):
+        solution = solve(Objective(losses.SOFTMAX, Penalty(1 / C)), source)
+        assert solution.converged
+        assert_near(solution.found, best, X, probabilities=True)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_float32_columns_that_nearly_repeat_get_their_weights_under_a_slight_penalty(seed):
+    X, y = collinear_problem(seed, 3000, 200, classes=4, factors=100, noise=1e-4)
+    model = LogisticRegression(C=1e4).fit(X.astype(np.float32), y)
+    assert_near((model.coef_, model.intercept_), softmax_optimum(X.astype(np.float32), y, 1e4), X, probabilities=True)
+
+
+@pytest.mark.parametrize(("rows", "features", "classes"), [(80, 900, 3), (80, 900, 6), (150, 120, 5)])
+def test_softmax_converges_on_unscaled_columns_with_few_rows(rows, features, classes):
+    X, y = collinear_problem(0, rows, features, classes, factors=1, noise=0.01)
+    X *= 10 ** np.random.default_rng(0).uniform(-3, 3, features)
+    model = LogisticRegression(C=10).fit(X, y)
+    assert model.n_iter_ < 200
+    assert_near((model.coef_, model.intercept_), softmax_optimum(X, y, 10), X, probabilities=True)
+
+
 def test_huber_converges_on_wide_unscaled_rows():
     random = np.random.default_rng(0)
     X = random.normal(size=(140, 900))

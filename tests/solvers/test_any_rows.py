@@ -191,7 +191,7 @@ def test_resuming_from_any_pass_ends_bit_for_bit_alike(tmp_path, method):
                 raise KeyboardInterrupt
 
         saved = []
-        checkpoint = SimpleNamespace(state=state, save=save, path=tmp_path / "checkpoint")
+        checkpoint = SimpleNamespace(state=state, start=None, save=save, path=tmp_path / "checkpoint")
         try:
             return solve(objective, in_shards(X.astype("f4"), y, outputs, 3), budget, checkpoint=checkpoint)
         except KeyboardInterrupt:

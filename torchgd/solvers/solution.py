@@ -1,7 +1,7 @@
 """What every linear solver is told, and what it gives back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -111,6 +111,10 @@ class Task(NamedTuple):
     def limit(self) -> int:
         """The most iterations."""
         return self.settings.passes or self.settings.max_iter
+
+    def limited_to(self, iterations: int) -> "Task":
+        """For one of two methods that share a fit."""
+        return self._replace(settings=replace(self.settings, max_iter=iterations, passes=None))
 
 
 def remaining_gain(history: Sequence[Any]) -> Any:

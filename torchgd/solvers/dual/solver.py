@@ -57,7 +57,6 @@ def solve_dual(task: Task, otherwise: Callable[[Task], Solution]) -> Solution:
         if ascent.is_slow(yardstick):
             break
 
-    settings = replace(task.settings, max_iter=task.limit - len(history), passes=None)
     start = best_model() if primal < yardstick.constant else task.start
-    solution = otherwise(task._replace(settings=settings, start=start))
+    solution = otherwise(task.limited_to(task.limit - len(history))._replace(start=start))
     return replace(solution, history=history + solution.history)

@@ -7,8 +7,10 @@ estimate, from what the next step promises and from how the gains have been fall
 from dataclasses import dataclass, field
 from math import inf
 
+import numpy as np
+
+from torchgd.matrix.arrays import Floats
 from torchgd.solvers.smooth.lbfgs import Move
-from torchgd.solvers.yardstick import Yardstick
 
 CAUTION = 10  # a factor on the estimate, which is no proof. It leaves the weights off by about a third of √tol
 SLOWEST = 0.9  # the most that is assumed of the ratio between one span's gain and the last span's
@@ -87,21 +89,26 @@ class Distance:
             self.idle = 0
         self.gap = min(self.estimate, bound) if trusted else bound
 
-    def aim(self, yardstick: Yardstick, value: float, probabilities: bool, flat_scale: float) -> float:
-        """The gap at which to stop: the yardstick's, or less where that would leave either of these too far off.
+    def aim_for_weights(self, tol: float, weights: Floats, step: Floats, flat_gain: float) -> float:
+        """The gap at which the weights are within √tol of their length.
 
-        The probabilities should be within √tol/2. A feature with few rows can spoil theirs, and hardly show in the
-        objective. The weights should be within √tol of their length. Along a direction that only the penalty curves, as
-        between one-hot columns and the bias, they change no score, and the iteration may not have found it.
+        An error between nearly collinear columns hardly changes a score, and so hardly shows in the gap. Where the
+        iteration has found such a direction, the error shows in the next step's length. Where it may not have,
+        `flat_gain` says how little the error would promise.
 
         Args:
-            flat_scale: what the iteration would promise if the weights were off by their own length in that way.
+            step: the next one, for the weights alone.
+            flat_gain: what the next step would promise if the weights were off by their own length, along a direction
+                that only the penalty curves.
         """
-        wanted = float(yardstick.wanted_gap(value))
-        aim = min(wanted, max(CAUTION * yardstick.tol * flat_scale, wanted / FURTHEST))
-        if probabilities and self.sensitivity:
-            return min(aim, CAUTION * yardstick.tol / 4 / self._coming_sensitivity())
-        return aim
+        squared_step = float(np.vecdot(step, step).sum(dtype=float))
+        squared_weights = float(np.vecdot(weights, weights).sum(dtype=float))
+        found = self.promised * squared_weights / squared_step if squared_step else inf
+        return tol * min(found, CAUTION * flat_gain)
+
+    def aim_for_probabilities(self, tol: float) -> float:
+        """The gap at which they are within √tol/2. A feature with few rows can spoil theirs, and hardly show in it."""
+        return CAUTION * tol / 4 / self._coming_sensitivity() if self.sensitivity else inf
 
     def _coming_sensitivity(self) -> float:
         """When the other rows settle at once, what is left may all be in the rows whose probabilities moved most."""

@@ -30,12 +30,14 @@ class Memory:
         steps, changes: (pairs, size).
         products: sᵢ·yⱼ where pair i is no newer than pair j, and otherwise 0.
         count: of the pairs that were added.
+        scale: the factor that the last `solve` put on the first guess.
     """
 
     steps: Floats
     changes: Floats
     products: Vector
     count: int = 0
+    scale: float = 1.0
 
     @classmethod
     def like(cls, vector: Floats) -> Self:
@@ -54,6 +56,7 @@ class Memory:
 
     def solve(self, gradient: Floats, precondition: Precondition) -> Floats:
         """The inverse Hessian times the gradient, in the matrix form of Byrd, Nocedal and Schnabel (1994)."""
+        self.scale = 1.0
         if not self.count:
             return precondition(gradient[None])[0]
         used = min(self.count, PAIRS)
@@ -67,7 +70,8 @@ class Memory:
         result, along_change = precondition(np.array([gradient - first.astype(steps.dtype) @ changes, changes[newest]]))
         # Scale the first guess so that it is right along the newest step.
         if (guessed := float(changes[newest] @ along_change)) > 0:
-            result *= float(products[newest, newest]) / guessed
+            self.scale = float(products[newest, newest]) / guessed
+            result *= self.scale
         second = inverse.T @ (products.diagonal() * first - changes @ result)
         result += second.astype(steps.dtype) @ steps
         return result

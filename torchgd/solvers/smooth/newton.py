@@ -1,12 +1,13 @@
-"""Newton's method with the whole Hessian, for small problems in memory. It ends at the optimum itself.
+"""Newton's method with the whole Hessian, for problems in memory that are small, or on which L-BFGS is slow.
 
-A step is a few dozen calls to NumPy, so it has none of the machinery of passes over the rows.
+It ends at the optimum itself. A step is a few dozen calls to NumPy, with none of the machinery of passes over the rows.
 """
 
 from collections.abc import Iterator
+from math import inf
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import lapack, qr
 
 from torchgd.formulas.line_search import Trial
 from torchgd.formulas.losses import SOFTMAX
@@ -36,14 +37,25 @@ STEADY = 0.01  # while no row's curvature changes by more than this share, the o
 PATIENCE = 4  # steps without progress, after which only rounding is left
 
 
+def step_work(objective: Objective, rows: Rows) -> float:
+    """Of one step, as `plan` counts work. It is infinite for a problem that this method cannot hold in memory."""
+    if not isinstance(rows, MemoryRows) or (objective.loss.tied and objective.loss is not SOFTMAX):
+        return inf
+    count, outputs = len(rows.y), rows.outputs
+    width = min(rows.features, count) + 1
+    problems, size = (1, (outputs - 1) * width) if objective.loss.tied else (outputs, width)
+    if max(problems * size**2, count * size, count * rows.features) > 2 * plan.MOST_ENTRIES:
+        return inf
+    each = count * size * (size / 2 + 50) + size**3 / 6 + plan.CALL_WORK / 2
+    work = problems * each + 1000 * count * outputs
+    if count < rows.features:  # its share of `_in_span_of_rows`
+        work += count * rows.features * (8 * count + plan.GATHER_WORK) / plan.NEWTON_STEPS
+    return work
+
+
 def is_small(objective: Objective, rows: Rows) -> bool:
     """Whether a step takes less time than the Python round a pass, of which several outputs have more."""
-    if not isinstance(rows, MemoryRows) or (objective.loss.tied and objective.loss is not SOFTMAX):
-        return False
-    count, outputs = len(rows.y), rows.outputs
-    problems, size = (1, (outputs - 1) * (rows.features + 1)) if objective.loss.tied else (outputs, rows.features + 1)
-    each = count * size * (size / 2 + 50) + size**3 / 6 + plan.CALL_WORK / 2
-    return problems * each + 1000 * count * outputs <= min(outputs, 3) * plan.FREE_WORK
+    return step_work(objective, rows) <= min(rows.outputs, 3) * plan.FREE_WORK
 
 
 class _Problem:
@@ -188,6 +200,18 @@ def _columns_and_offset(X: Floats, intercept: bool) -> tuple[Vector, Vector]:
     return columns, offset
 
 
+def _in_span_of_rows(columns: Vector) -> tuple[Vector, Vector]:
+    """The columns in an orthonormal basis of the rows' span, and that basis, as (features, rows).
+
+    The optimum lies there, as any other part of the weights changes no score and only adds to the penalty.
+    """
+    features = columns[:-1]
+    order = np.argsort(-np.vecdot(features, features))  # largest first, or QR would lose the small features' digits
+    basis = np.empty(features.shape)
+    basis[order], coordinates = qr(features[order], mode="economic", check_finite=False)
+    return np.vstack([coordinates, columns[-1]]), basis
+
+
 @one_blas_thread()
 @np.errstate(over="ignore", invalid="ignore")  # a step may go too far, and is then cut back
 def solve_by_newton(task: Task) -> Solution:
@@ -195,11 +219,14 @@ def solve_by_newton(task: Task) -> Solution:
     X, y, row_weights = rows.weighty(0)
     block = Block(X, y, row_weights, rows.outputs, np.dtype(float))
     columns, offset = _columns_and_offset(as_dense(X), objective.intercept)
+    basis = None
+    if len(y) < rows.features:
+        columns, basis = _in_span_of_rows(columns)
     constant = best_constant(objective, rows)
     model = np.zeros((rows.outputs, len(columns)))
     model[:, -1] = constant.bias
     if task.start:
-        model[:, :-1] = task.start[0]
+        model[:, :-1] = task.start[0] if basis is None else task.start[0] @ basis
         model[:, -1] = (task.start[1] + task.start[0] @ offset) * objective.intercept
         if objective.loss.tied:
             model -= model.mean(0)
@@ -210,7 +237,8 @@ def solve_by_newton(task: Task) -> Solution:
 
     def weights() -> Weights:
         model = np.concatenate([problem.model for problem in problems])
-        return model[:, :-1], model[:, -1] - model[:, :-1] @ offset
+        by_feature = model[:, :-1] if basis is None else model[:, :-1] @ basis.T
+        return by_feature, model[:, -1] - by_feature @ offset
 
     pairs = [(problem, yardstick) for problem, (_, yardstick) in zip(problems, groups, strict=True)]
     going = [problem.steps(yardstick._replace(tol=min(task.tol, EXACT))) for problem, yardstick in pairs]

@@ -67,10 +67,10 @@ def plan_for(objective: Objective, rows: Rows, passes: int = 0) -> Plan:
     """For a fit that has taken this many passes."""
     hessians = 1 if objective.loss is SQUARED else rows.outputs
     one_pass = pass_work(rows.outline, rows.outputs)
-    budget = FREE_WORK + one_pass * max(FIRST_WORTH, passes / NEWTON_STEPS)
+    budget = max(FREE_WORK + FIRST_WORTH * one_pass, (FREE_WORK + one_pass) * passes / NEWTON_STEPS)
     work = _whole_work(rows, hessians)
     if work <= budget and hessians * rows.features**2 <= MOST_ENTRIES:
-        return Plan(np.arange(rows.features), hessians, inf, _in_passes(work, rows), exact=not objective.loss.tied)
+        return Plan(np.arange(rows.features), hessians, inf, in_passes(work, rows), exact=not objective.loss.tied)
     plan = _plan_by_rows(objective, rows, budget) or _plan_sample(rows, hessians, budget)
     if rows.outline.dense and rows.device == "cpu" and passes < NEWTON_STEPS / 2:
         # Some of the rows give the columns' sizes nearly as well as all. Rare values get their turn if the fit goes on.
@@ -79,7 +79,7 @@ def plan_for(objective: Objective, rows: Rows, passes: int = 0) -> Plan:
     return plan
 
 
-def _in_passes(work: float, rows: Rows) -> float:
+def in_passes(work: float, rows: Rows) -> float:
     return work / (pass_work(rows.outline, rows.outputs) + FREE_WORK)
 
 
@@ -90,18 +90,17 @@ def _whole_work(rows: Rows, hessians: int) -> float:
 
 
 def _plan_by_rows(objective: Objective, rows: Rows, budget: float) -> Plan | None:
-    """Newton's method on fewer rows than features, for a loss whose curvature jumps, if that is the quicker way.
+    """Each output's own Hessian on fewer rows than features, if that is the quicker way.
 
     Where the loss has a margin, nearly all such rows end there, and the curvature jumps from the penalty's to a row's
     squared length. L-BFGS then takes about as many passes as Newton's method takes steps, for each unit in the root of
-    that ratio. Under Huber's loss it is often quick, so Newton's method waits for the budget.
+    that ratio. Under the other losses it is often quick, so this plan waits for the budget.
     """
     outline, loss, l2 = rows.outline, objective.loss, objective.penalty.l2
-    jumps = loss.margin or not (loss.takes_classes or loss is SQUARED)
     count = outline.rows
     copied = count * outline.entries * (rows.ranks.size - 1)  # the rows stay where they lie, but ranks exchange them
     fits = rows.outputs * count**2 <= 2 * MOST_ENTRIES and copied <= 16 * MOST_ENTRIES
-    if not (jumps and l2 and count <= rows.features and fits):
+    if loss is SQUARED or not (l2 and count <= rows.features and fits):
         return None
     work = count**2 * rows.features / 2 + rows.outputs * (count**3 / 6 + 32 * count * rows.features + CALL_WORK)
     cost = work / pass_work(outline, rows.outputs)
@@ -109,7 +108,7 @@ def _plan_by_rows(objective: Objective, rows: Rows, budget: float) -> Plan | Non
     pays = 1 + cost <= min(ratio**0.5, MOST_WORTH) if loss.margin else work <= budget
     if not pays or ratio * count > WOODBURY_RANGE:
         return None
-    return Plan(np.arange(rows.features), rows.outputs, inf, cost, exact=True, by_rows=True)
+    return Plan(np.arange(rows.features), rows.outputs, inf, cost, exact=not loss.tied, by_rows=True)
 
 
 def _plan_sample(rows: Rows, hessians: int, budget: float) -> Plan:
@@ -129,7 +128,7 @@ def _plan_sample(rows: Rows, hessians: int, budget: float) -> Plan:
     if sampled < 2 * width:  # such a sample is inverted through its rows
         sampled = min(sampled, width)
     columns = np.sort(np.argpartition(-outline.filled, width - 1)[:width])
-    cost = _in_passes(work(width, sampled), rows)
+    cost = in_passes(work(width, sampled), rows)
     if not outline.dense:  # Σhx and Σhx² are two products, as a pass is. Of dense rows, a few give them
-        cost += _in_passes(pass_work(outline, hessians), rows)
+        cost += in_passes(pass_work(outline, hessians), rows)
     return Plan(columns, hessians, sampled, cost)

@@ -19,6 +19,11 @@ FLEETING = 1000  # times the curvature that a column's usual values give: more i
 LEAST_REST = 0.01  # the share of each column's curvature that a few rows are never taken to explain
 
 
+def _least_ridge(dtype: np.dtype) -> float:
+    """The share of a matrix's diagonal that rounding may take from its eigenvalues."""
+    return 10 * rounding_of(dtype)
+
+
 def cholesky(matrix: Floats) -> Floats:
     """The lower factor of a symmetric matrix, whose diagonal is raised in place as far as rounding requires.
 
@@ -27,7 +32,7 @@ def cholesky(matrix: Floats) -> Floats:
     diagonal = np.einsum("ii->i", matrix)
     given = np.where(diagonal > 0, diagonal, 1)
     factorise = lapack.spotrf if matrix.dtype == np.float32 else lapack.dpotrf
-    ridge = 10 * rounding_of(matrix.dtype)
+    ridge = _least_ridge(matrix.dtype)
     while ridge < 100 * len(matrix):
         diagonal[:] = given * (1 + ridge)
         factor, failed = factorise(matrix.T, lower=True)
@@ -151,7 +156,9 @@ class Preconditioner:
         by_output = np.split(kept, counts.cumsum()[:-1])
         width = len(plan.columns)
         work = plan.hessians * width * plan.sampled * min(width, plan.sampled)
-        dtype = drawn.rows.dtype if work > FREE_WORK else np.dtype(float)
+        # Along the flattest directions, the penalty is all the curvature. Rounding must not hide it.
+        resolves_penalty = _least_ridge(drawn.rows.dtype) * spreads.max() <= self._objective.penalty.l2
+        dtype = drawn.rows.dtype if work > FREE_WORK and resolves_penalty else np.dtype(float)
         side = counts.max() if self._from_few_rows else width
         self._factors = np.zeros((plan.hessians, side, side), dtype)
         if self._from_few_rows:
@@ -208,7 +215,7 @@ class Preconditioner:
         reduced = gradient[:, self._columns] - self._centres[own, self._columns] * gradient[:, -1:]
         return float(np.vdot(np.square(reduced, dtype=float), self._fleeting[own])) / 2
 
-    def flat_scale(self, model: Floats, outputs: slice) -> float:
+    def flat_gain(self, weights: Floats, outputs: slice) -> float:
         """The gain that would seem to be left, if all the weights lay along a direction that only the penalty curves.
 
         A diagonal takes it to be as curved as the columns are. Infinite if every such direction has been measured.
@@ -216,7 +223,7 @@ class Preconditioner:
         own, l2 = self._own(outputs), self._objective.penalty.l2
         if not l2 or self._thorough[own].all():
             return np.inf
-        penalties = 0.5 * l2 * np.vecdot(model[:, :-1], model[:, :-1])
+        penalties = 0.5 * l2 * np.vecdot(weights, weights)
         return float(penalties @ self._penalty_shares[own])
 
     def _through_factors(self, vectors: Floats, own: slice) -> Floats:
@@ -239,7 +246,8 @@ class Preconditioner:
         steps = np.empty_like(gradients)
         weights = steps[..., :-1]
         if self._all_rows:
-            weights[:, 0] = self._all_rows.solve(own.start or 0, reduced[:, 0])
+            for place, output in enumerate(range(len(self._centres))[own]):
+                weights[:, place] = self._all_rows.solve(output, reduced[:, place])
         else:
             np.multiply(reduced, self._diagonal[own], out=weights)
             weights[..., self._columns] += self._through_factors(reduced[..., self._columns], own)

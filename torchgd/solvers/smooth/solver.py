@@ -5,7 +5,8 @@ gives the objective and its gradient at one trial point, so nothing is kept for 
 Outputs that the loss does not tie are separate problems, which share the passes.
 """
 
-from math import inf
+from dataclasses import replace
+from math import ceil, inf
 from typing import TypeVar
 
 import numpy as np
@@ -17,11 +18,12 @@ from torchgd.matrix.arrays import Floats, Weights, offset_for, require_finite, s
 from torchgd.matrix.rows import Rows
 from torchgd.progress import Watcher
 from torchgd.runtime.parallel import one_blas_thread
-from torchgd.solvers.smooth.distance import CAUTION, PATIENCE, Distance
+from torchgd.solvers.smooth.distance import CAUTION, FURTHEST, PATIENCE, Distance
 from torchgd.solvers.smooth.hessian import Hessian, gives_probabilities
 from torchgd.solvers.smooth.lbfgs import Iteration
+from torchgd.solvers.smooth.newton import solve_by_newton, step_work
 from torchgd.solvers.smooth.passes import Evaluation, evaluate
-from torchgd.solvers.smooth.plan import FREE_WORK, is_cheap, pass_work, plan_for
+from torchgd.solvers.smooth.plan import FREE_WORK, NEWTON_STEPS, in_passes, is_cheap, pass_work, plan_for
 from torchgd.solvers.smooth.precision import first_precision
 from torchgd.solvers.smooth.state import Measurement, Problem, State
 from torchgd.solvers.solution import Settings, Solution, Task
@@ -75,7 +77,7 @@ class SmoothSolver:
             going, ending = self._going(tol)
             if going:
                 self._step(going, ending)
-            elif self._rows.dtype == np.float32 and not self._has_converged(tol):
+            elif self._rows.dtype == np.float32 and self._is_short_of_aim(tol):
                 self._widen(self._weights())
             else:
                 break
@@ -241,16 +243,30 @@ class SmoothSolver:
         going, ending = [], []
         for problem, yardstick in zip(state.problems, self._yardsticks(tol), strict=True):
             distance = problem.distance
-            aim = distance.aim(yardstick, problem.iteration.value, self._has_probabilities, self._flat_scale(problem))
-            if distance.gap > max(aim, 0) and not distance.is_stalled:
+            if distance.gap > self._aim(problem, yardstick) and not distance.is_stalled:
                 going.append(problem)
                 if distance.foreseen <= yardstick.wanted_gap(problem.iteration.value):
                     ending.append(problem)
         return going, ending
 
-    def _flat_scale(self, problem: Problem) -> float:
-        model = problem.iteration.point.reshape(-1, self._rows.features + 1)
-        return self._hessian.preconditioner.flat_scale(model, problem.outputs)
+    def _aim(self, problem: Problem, yardstick: Yardstick) -> float:
+        """The gap at which to stop: the yardstick's, or less for the sake of the weights or the probabilities."""
+        iteration, distance = problem.iteration, problem.distance
+        wanted = float(yardstick.wanted_gap(iteration.value))
+        shape = (-1, self._rows.features + 1)
+        weights = iteration.point.reshape(shape)[:, :-1]
+        # L-BFGS scales its steps to suit the directions that it has just met. That must not hide the others.
+        scale = min(iteration.memory.scale, 1.0)
+        step = iteration.direction.reshape(shape)[:, :-1] / scale
+        flat_gain = scale * self._hessian.preconditioner.flat_gain(weights, problem.outputs)
+        aim = min(wanted, max(distance.aim_for_weights(yardstick.tol, weights, step, flat_gain), wanted / FURTHEST))
+        if self._has_probabilities:
+            aim = min(aim, distance.aim_for_probabilities(yardstick.tol))
+        return max(aim, 0)
+
+    def _is_short_of_aim(self, tol: float) -> bool:
+        pairs = zip(self._state.problems, self._yardsticks(tol), strict=True)
+        return any(own.distance.gap > self._aim(own, yardstick) for own, yardstick in pairs)
 
     def _has_converged(self, tol: float) -> bool:
         pairs = zip(self._state.problems, self._yardsticks(tol), strict=True)
@@ -318,4 +334,13 @@ def _refuse(rows: Rows) -> None:
 
 
 def solve_smooth(task: Task) -> Solution:
-    return SmoothSolver(task).run(task.tol)
+    """A fit in memory ends by the whole Hessian, once its passes have cost as much as that would."""
+    work = step_work(task.objective, task.rows)
+    if work == inf or task.settings.passes or task.settings.device != "cpu":
+        return SmoothSolver(task).run(task.tol)
+    passes = ceil(min(2 * NEWTON_STEPS * in_passes(work, task.rows), task.limit / 2))
+    first = SmoothSolver(task.limited_to(passes)).run(task.tol)
+    if first.passes < passes or passes == task.limit or task.watcher.history.stop_reason:
+        return first
+    last = solve_by_newton(task.limited_to(task.limit - passes)._replace(start=first.found))
+    return replace(last, history=first.history + last.history)
