@@ -13,7 +13,8 @@ from torchgd.matrix.rows import Rows, Sums
 # size of such noise is 0.6745 of them.
 DEVIATIONS = 1.345
 MEDIANS = DEVIATIONS / 0.6745
-BINS_PER_OCTAVE, OCTAVES = 64, 2100  # the range of float64
+BINS_PER_OCTAVE = 64
+LOWEST_OCTAVE, OCTAVES = -1075, 2100  # the range of float64
 SETTLED = 0.02  # δ stays once a fit changes it by less than this share
 MOST_ROUNDS, ROUND_ITERATIONS = 20, 50  # a fit that is cut short goes on in the next round
 RECENT_RESIDUALS = 100  # the fewest that a stream's δ is taken from, once there are as many
@@ -27,13 +28,16 @@ def _usual_residual(rows: Rows, found: Weights) -> float:
     def histogram(block: Block) -> Sums:
         sizes = np.abs(block.scores(weights, found[1]) - block.targets())
         counted = block.weighted(1.0 * ((sizes > 0) & np.isfinite(sizes)))
-        bins = (np.log2(np.where(counted, sizes, 1)) + OCTAVES / 2 + 25) * BINS_PER_OCTAVE
+        bins = (np.log2(np.where(counted, sizes, 1)) - LOWEST_OCTAVE) * BINS_PER_OCTAVE
         return [np.bincount(bins.astype(int).ravel(), counted.ravel(), OCTAVES * BINS_PER_OCTAVE + 1)]
 
-    below = rows.sum(histogram)[0].cumsum()
-    if not below[-1]:
+    (counts,) = rows.sum(histogram)
+    used = np.flatnonzero(counts > 0)  # few of the bins
+    if not len(used):
         return 1.0
-    return float(2 ** ((np.searchsorted(below, below[-1] / 2) + 0.5) / BINS_PER_OCTAVE - OCTAVES / 2 - 25))
+    below = counts[used].cumsum()
+    middle = used[np.searchsorted(below, below[-1] / 2)]
+    return float(2 ** ((middle + 0.5) / BINS_PER_OCTAVE + LOWEST_OCTAVE))
 
 
 def _median_target(rows: Rows) -> Vector:

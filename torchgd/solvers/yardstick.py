@@ -121,18 +121,18 @@ def _best_bias(loss: Loss, targets: Vector, weights: Vector | None) -> Vector:
     usable = np.arange(len(targets)) if weights is None else np.flatnonzero(weights)
     taken = usable[evenly_spaced(len(usable), SAMPLED_TARGETS)]
     targets = targets[taken]
-    weights = None if weights is None else weights[taken]
+    row_weights = np.ones(len(taken)) if weights is None else weights[taken]
 
-    def is_beyond(bias: Vector) -> np.ndarray:
-        return np.average(loss.slope(bias, targets), 0, weights) > 0
+    def slope_at(bias: Vector) -> Vector:
+        return row_weights @ loss.slope(bias, targets)
 
     # Bisection among the sorted targets, which takes no longer if some are wild; then the secant between two of them.
     ordered, outputs = np.sort(targets, axis=0), np.arange(targets.shape[1])
     low, high = np.zeros(len(outputs), int), np.full(len(outputs), len(ordered) - 1)
     while (high - low > 1).any():
         middle = (low + high) // 2
-        beyond = is_beyond(ordered[middle, outputs])
+        beyond = slope_at(ordered[middle, outputs]) > 0
         low, high = np.where(beyond, low, middle), np.where(beyond, middle, high)
     below, above = ordered[low, outputs], ordered[high, outputs]
-    falling, rising = (np.average(loss.slope(bias, targets), 0, weights) for bias in (below, above))
+    falling, rising = slope_at(below), slope_at(above)
     return below + (above - below) * np.where(rising > falling, falling / (falling - rising), 0.0)
