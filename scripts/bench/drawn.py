@@ -4,7 +4,8 @@
 
 A peer counts if its objective is as low as ours, or its weights are as near the optimum's or within 5% of them. One
 that falls short tries again with a tenth of its tolerance, and only the fit that gets there is timed. Each peer runs in
-a forked process, which ends as soon as it has lost.
+a forked process, which ends as soon as it has lost. One that runs out of time counts as the time that it was given, so
+a limit can only lower our ratio.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import json
 import multiprocessing
 import os
 import signal
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -33,11 +35,14 @@ from threadpoolctl import threadpool_limits
 from timing import OURS, SMOKE, Result, Row, print_header, print_row
 
 from torchgd.estimators import LinearRegressor, LinearSVMClassifier, LogisticRegression
+from torchgd.history import CustomRule
 from torchgd.matrix.arrays import Features, Targets, Vector
 
 NEAR = 0.05  # of the length of the optimum's weights
 EXACT_TOL = 1e-6  # of the fit that stands for the optimum, whose weights are then within about 0.1%
-LARGEST_RATIO = 30  # a peer is stopped once it has taken this many times as long as we do, and counts as that
+EXACT_SECONDS = 10  # after which that fit is stopped, with a note
+LARGEST_RATIO = 30  # a peer's fit is stopped once it has taken this many times as long as ours,
+PEER_SECONDS, SMALLEST_RATIO = 4, 5  # or this long, if that is at least so many times ours
 LARGEST_MATRIX = 4000  # the side of a Hessian or Gram matrix that a peer may try to build
 REPEAT_SECONDS, MOST_REPEATS = 0.2, 15  # a quick fit is repeated, and the median is taken
 STARTING_SECONDS = 0.05  # that a new process may need on top of a fit's own
@@ -142,7 +147,7 @@ class Referee:
     def __init__(self, contest: Contest, optimum: Vector, processor_time: bool) -> None:
         self._contest = contest
         self._optimum = optimum
-        self._clock = time.process_time if processor_time else time.perf_counter
+        self._clock = time.thread_time if processor_time else time.perf_counter  # a timer coarsens process_time
         self._timer = signal.ITIMER_PROF if processor_time else signal.ITIMER_REAL
 
     def _seconds(self, model: BaseEstimator) -> float:
@@ -164,14 +169,14 @@ class Referee:
 
     def ours(self) -> Fit:
         model = self._contest.ours
-        self._seconds(model)  # which may compile
         time.sleep(SETTLING_SECONDS)
         return self._judged(OURS, model, self._median_seconds(model, self._seconds(model)))
 
     def _climb(self, name: str, ours: Fit, limit: float, results: Connection) -> None:
-        """In a process of its own, which the timer's signal ends: send each fit, with whether it got there."""
+        """In a process of its own, which the timer's signal ends: send each fit, with whether it counts."""
         warnings.simplefilter("ignore")
         model = self._contest.peers[name]
+        spent = 0.0
         for tol in model.tol / 10.0 ** np.arange(5):
             signal.setitimer(self._timer, 1.2 * limit + STARTING_SECONDS)
             seconds = self._seconds(model.set_params(tol=tol))
@@ -180,11 +185,17 @@ class Referee:
             if fit.distance <= max(NEAR, ours.distance) or fit.objective <= ours.objective:
                 results.send((fit._replace(seconds=self._median_seconds(model, seconds)), True))
                 return
-            results.send((fit, False))
+            # A tighter tolerance would take longer still, so a peer with no time left for one counts as it stands.
+            spent += seconds
+            is_out_of_time = spent > PEER_SECONDS
+            results.send((fit._replace(name=f"{fit.name}, short"), is_out_of_time))
+            if is_out_of_time:
+                return
 
     def quickest_peer(self, ours: Fit) -> Fit:
         """If none gets there, those that ended count as if they had, so that a miss is never to our credit."""
-        best = Fit("none in time", LARGEST_RATIO * ours.seconds, inf, inf)
+        limit = min(LARGEST_RATIO * ours.seconds, max(PEER_SECONDS, SMALLEST_RATIO * ours.seconds))
+        best = Fit("none in time", limit, inf, inf)
         misses = []
         for name in self._contest.peers:
             receiver, sender = multiprocessing.Pipe(duplex=False)
@@ -195,9 +206,9 @@ class Referee:
             if process.exitcode not in (0, -signal.SIGALRM, -signal.SIGPROF):
                 raise RuntimeError(f"The peer {name} failed.")
             while receiver.poll():
-                fit, arrived = receiver.recv()
-                if not arrived:
-                    misses.append(fit._replace(name=f"{fit.name}, short"))
+                fit, counts = receiver.recv()
+                if not counts:
+                    misses.append(fit)
                 elif fit.seconds < best.seconds:
                     best = fit
         if best.distance == inf and misses:
@@ -208,19 +219,24 @@ class Referee:
 def optimum_of(contest: Contest, path: Path | None) -> Vector:
     if path and path.exists():
         return np.load(path)
-    exact = clone(contest.ours).set_params(tol=EXACT_TOL).fit(contest.X.astype(float), contest.y)
+    X = contest.X.astype(float)
+    exact = clone(contest.ours).set_params(tol=EXACT_TOL)
+    exact.set_params(callbacks=[CustomRule(lambda run: run.history.seconds[-1] > EXACT_SECONDS)]).fit(X, contest.y)
+    if exact.history_.stop_reason == CustomRule.reason:
+        print(f"The fit that stands for the optimum was stopped at a gap of {exact.duality_gap_:.1e}.", file=sys.stderr)
     if path:
         np.save(path, np.atleast_2d(exact.coef_))
     return np.atleast_2d(exact.coef_)
 
 
 def compare(model: str, seed: int, folder: Path | None = None, processor_time: bool = False) -> Outcome:
-    """The folder keeps the optimum for later runs, and with `processor_time`, the quickest peer too."""
+    """The folder keeps the optimum and the quickest peer for later runs."""
     problem = draw(seed)
     contest = MODELS[model](problem)
+    contest.ours.fit(contest.X, contest.y)  # which may compile
     referee = Referee(contest, optimum_of(contest, folder and folder / f"{model}-{seed}.npy"), processor_time)
     ours = referee.ours()
-    kept_peer = folder / f"{model}-{seed}.json" if folder and processor_time else None
+    kept_peer = folder and folder / f"{model}-{seed}-{'processor' if processor_time else 'wall'}.json"
     if kept_peer and kept_peer.exists():
         return Outcome(problem.name, ours, Fit(*json.loads(kept_peer.read_text(encoding="utf-8"))))
     peer = referee.quickest_peer(ours)
@@ -274,12 +290,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, required=True, help="of the first problem; the next ones count up from it")
     parser.add_argument("--count", type=int, default=PROBLEMS, help="the number of seeds")
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES, help="skip the seeds of others")
-    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the optima there, for later runs")
-    parser.add_argument(
-        "--processor-time",
-        action="store_true",
-        help="for tuning on a busy machine: one thread, and its processor time. --keep then keeps the peers' times too",
-    )
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the optima and the peers' times there")
+    parser.add_argument("--processor-time", action="store_true", help="for a busy machine: one thread's own time")
     options = parser.parse_args()
     if unknown := set(options.models) - set(MODELS):
         parser.error(f"there is no model {', '.join(sorted(unknown))}")
