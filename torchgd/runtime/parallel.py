@@ -7,12 +7,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cache, cached_property
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 from torchgd.runtime.cgroups import cpu_quota
 
@@ -141,8 +141,8 @@ def read_ahead(
 
 
 @cache
-def _libraries() -> ThreadpoolController:
-    return ThreadpoolController()
+def _blas_libraries() -> list[LibController]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 _limiting = threading.Lock()
@@ -151,11 +151,19 @@ _limiting = threading.Lock()
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
     """Keep NumPy's and SciPy's products on the thread that asks. Their own threads spin, and would hold up ours."""
-    with ExitStack() as stack:
-        if _limiting.acquire(blocking=False):  # two at once would each restore what the other had set
-            stack.callback(_limiting.release)
-            stack.enter_context(_libraries().limit(limits=1, user_api="blas"))
+    if not _limiting.acquire(blocking=False):  # two at once would each restore what the other had set
         yield
+        return
+    before = []
+    try:
+        for library in _blas_libraries():  # threadpoolctl's own `limit` takes a tenth of a small fit
+            before.append((library, library.get_num_threads()))
+            library.set_num_threads(1)
+        yield
+    finally:
+        for library, threads in before:
+            library.set_num_threads(threads)
+        _limiting.release()
 
 
 def over_blocks(
