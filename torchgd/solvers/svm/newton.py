@@ -13,18 +13,21 @@ from numba import extending
 from numpy.typing import NDArray
 
 from torchgd.formulas.duality import margin_step
+from torchgd.formulas.line_search import UNBOUNDED, Trial, next_length
 from torchgd.formulas.objective import allowed_gap
 from torchgd.matrix.arrays import Indices, Vector
 from torchgd.matrix.compiled import Matrix, add_outer_products, add_row, assign, inner_product, length, score_rows
 from torchgd.matrix.design import Design
 from torchgd.runtime.jit.loops import entry, inner
 from torchgd.solvers.dual.state import Fields, State, bound_above, bound_below
+from torchgd.solvers.line_search import MOST_TRIALS
 from torchgd.solvers.svm.margins import TOUCHING
 from torchgd.solvers.svm.quadratic import System, describe, new_system, solve_directly, solve_iteratively
 from torchgd.solvers.yardstick import Yardstick
 
 WELL_CONDITIONED = 100  # a row's squared length over the smoothing, or over the softness, up to which few steps will do
 SHRINK = 0.2  # the factor on the smoothing from one stage to the next
+FLATNESS = 0.01  # the share of its first slope that a line search may leave
 STAGE_STEPS = 50  # the most
 IDLE_STAGES = 12  # without a better bound, after which only rounding is left
 MOST_DIRECT_FEATURES = 4096  # for which the Hessian is kept and factorised
@@ -202,33 +205,49 @@ def _find_direction(X: Matrix, state: State, newton: Newton) -> float:
 
 
 @inner
-def _search_line(state: State, newton: Newton) -> tuple[float, float]:
-    """Where the slope along the step is zero, by Newton's method inside a bracket; and the slope at the start."""
+def _try_length(state: State, newton: Newton, t: float) -> Trial:
+    """A row's smoothed loss is the maximum over its α of a parabola, so its rise follows from its α at both ends."""
     stage, step = newton.stage, newton.system.solution
-    w_step, step_step = inner_product(state.w, step), inner_product(step, step)
-    first = w_step
+    along_w = inner_product(state.w, step)
+    squared_length = inner_product(step, step)
+    rise = t * (along_w + t * squared_length / 2)
+    slope = along_w + t * squared_length
     for row in range(len(state.scores)):
-        first -= state.coefficients[row] * newton.changes[row]
-    if not first < 0:
-        return 0.0, first
-    t, low, high = 1.0, 0.0, np.inf
-    for _ in range(60):
-        slope, curvature = w_step + t * step_step, 0.0
-        for row in range(len(state.scores)):
-            alpha, weight, change = _alpha_at(state, newton, row, t), state.weights[row], newton.changes[row]
-            slope -= alpha * state.targets[row] * change
-            curvature += weight * change * change if _is_free(alpha, weight * stage.limit) else 0.0
-        state.progress.work += 4 * len(state.scores)
-        if abs(slope) <= -1e-3 * first:
+        first = abs(state.coefficients[row])
+        alpha = _alpha_at(state, newton, row, t)
+        margin_change = state.targets[row] * newton.changes[row]
+        slope -= alpha * margin_change
+        rise -= t * alpha * margin_change
+        middle = (alpha + first) / 2
+        pull = stage.softness * middle + stage.smoothing * (middle - newton.anchors[row])
+        shortfall = 1 - state.targets[row] * state.scores[row]
+        rise += (alpha - first) * (shortfall - pull / state.weights[row]) if alpha != first else 0.0
+    state.progress.work += 4 * len(state.scores)
+    return Trial(t, rise, slope)
+
+
+@inner
+def _search_line(state: State, newton: Newton) -> tuple[float, float]:
+    """The step's length, and the slope at its start. This is `search_line`, which cannot be compiled for a closure.
+
+    It goes on to nearly the lowest point, as that decides which rows are free in the next step.
+    """
+    slope = inner_product(state.w, newton.system.solution) - inner_product(state.coefficients, newton.changes)
+    if not slope < 0:
+        return 0.0, slope
+    short = Trial(0.0, 0.0, slope)
+    long = UNBOUNDED
+    t = 1.0
+    for _ in range(MOST_TRIALS):
+        trial = _try_length(state, newton, t)
+        if abs(trial.slope) <= -FLATNESS * slope:
             break
-        if slope < 0:
-            low = t
+        if trial.slope < 0:
+            short = trial
         else:
-            high = t
-        t -= slope / (step_step + curvature / (stage.smoothing + stage.softness))
-        if not low < t < high:
-            t = 0.5 * (low + high) if high < np.inf else 4 * low
-    return t, first
+            long = trial
+        t = next_length(short, long)
+    return t, slope
 
 
 @inner
