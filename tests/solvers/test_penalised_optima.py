@@ -8,7 +8,7 @@ from scipy.optimize import minimize, nnls
 from scipy.special import expit
 from sklearn import linear_model
 
-from torchgd.estimators import LinearRegression, LinearRegressor, LogisticRegression, Ridge
+from torchgd.estimators import Lasso, LinearRegression, LinearRegressor, LogisticRegression, Ridge
 from torchgd.formulas.losses import LOGISTIC, SQUARED
 from torchgd.formulas.objective import Objective
 from torchgd.formulas.penalties import Penalty
@@ -153,6 +153,50 @@ def test_ridge_iterates_only_while_that_is_quicker(decay, alpha, tried, method):
     prepared = prepare(Objective(SQUARED, Penalty(alpha)), MemoryRows(X, y[:, None], 1), Settings())
     solution, exact = prepared.run(Watcher()), linear_model.Ridge(alpha).fit(X, y).coef_
     assert (prepared.method, solution.method) == (tried, method) and distance(solution.weights[0], exact) < 0.01
+
+
+@pytest.mark.parametrize("shape", [(2400, 300), (300, 2400)])
+@pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-4), (np.float32, 1e-4), (np.float32, 1e-8)])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_the_gap_that_conjugate_gradients_prove_is_true(shape, dtype, tol, intercept):
+    random = np.random.default_rng(0)
+    X = np.asfortranarray(random.normal(0.1, 1, shape), dtype)
+    y = X @ random.normal(size=shape[1]) + random.normal(5, 1, shape[0])
+    weights = 1.0 * (np.arange(len(y)) % 7 > 0) * random.uniform(1, 2, len(y))
+    model = LinearRegressor(30.0, fit_intercept=intercept, tol=tol).fit(X, y, weights)
+    exact = linear_model.Ridge(30.0, fit_intercept=intercept).fit(X.astype(float), y, weights)
+    found, least = (
+        weights @ np.square(X @ m.coef_ + m.intercept_ - y) + 30 * m.coef_ @ m.coef_ for m in (model, exact)
+    )
+    assert model.n_iter_ > 1 and model.history_.loss[-1] == pytest.approx(found / 2)
+    assert 1 - least / found <= model.duality_gap_ + 1e-13 and model.duality_gap_ <= tol
+    assert distance(model.coef_, exact.coef_) <= tol**0.5
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rows_that_conjugate_gradients_cannot_take_go_to_the_direct_solver(dtype):
+    random = np.random.default_rng(0)
+    X = (random.normal(size=(2000, 200)) + 1e4).astype(dtype)
+    y = X @ random.normal(size=200)
+    assert distance(LinearRegressor(1.0).fit(X, y).coef_, linear_model.Ridge().fit(X.astype(float), y).coef_) < 0.01
+    X[1, -1] = np.nan
+    with pytest.raises(ValueError, match="NaN"):
+        LinearRegressor(1.0).fit(X, y)
+
+
+@pytest.mark.parametrize("positive", [False, True])
+@pytest.mark.parametrize("decay", [0, 0.5])
+def test_a_lasso_in_which_most_features_get_a_weight(decay, positive):
+    """Gradient steps finish on the independent columns, and hand the others back to a working set."""
+    random = np.random.default_rng(0)
+    rotation = np.linalg.qr(random.normal(size=(300, 300)))[0]
+    X = ((random.normal(size=(1500, 300)) / np.arange(1, 301) ** decay) @ rotation + 1).astype(np.float32)
+    X[:, 7] = 2
+    y = X @ random.uniform(-0.2, 1, 300) + random.normal(size=1500)
+    weights = random.uniform(0, 2, 1500)
+    options = {"alpha": 1e-3, "positive": positive}
+    exact = linear_model.Lasso(tol=1e-10, max_iter=10**5, **options).fit(X.astype(float), y, weights)
+    assert distance(Lasso(**options).fit(X, y, weights).coef_, exact.coef_) < 0.01
 
 
 @pytest.mark.parametrize("family", ["text", "one-hot"])

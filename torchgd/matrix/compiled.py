@@ -152,13 +152,6 @@ def assign(target: Vector, source: Vector, factor: float) -> None:
 
 
 @entry
-def column_sums(X: Matrix, sums: Vector, squares: Vector, lengths: Vector) -> None:
-    """Add up each column and its squares, and each row's squares."""
-    for row in range(len(lengths)):
-        lengths[row] = add_moments(X, row, 1.0, sums, squares)
-
-
-@entry
 def score_rows(X: Matrix, w: Vector, bias: float, scores: Vector, first: int) -> float:
     """scores = Xw + bias, for the rows from `first` on. Returns their sum."""
     call(X.addresses[0], (address(X.addresses), DOT_EACH, first, address(w), address(scores), len(scores)))

@@ -16,7 +16,8 @@ from torchgd.matrix.arrays import (
     require_finite,
     stored_values,
 )
-from torchgd.matrix.compiled import as_matrix, column_sums, score_rows
+from torchgd.matrix.compiled import as_matrix, score_rows
+from torchgd.matrix.products import sums_and_squares
 
 
 class Design:
@@ -75,10 +76,7 @@ class Design:
         self.X = X
         self.matrix = as_matrix(X, packed=True)
         self.features = X.shape[1]
-        self.lengths = np.empty(self.rows)
-        sums = np.zeros(self.features)
-        squares = np.zeros(self.features)
-        column_sums(self.matrix, sums, squares, self.lengths)
+        sums, squares, self.lengths = sums_and_squares(self.matrix, np.ones(self.rows))
         require_finite(squares, stored_values(X))
         self.mean = sums / self.rows
         self.variance = np.maximum(squares / self.rows - self.mean**2, 0)

@@ -32,7 +32,7 @@ from torchgd.solvers.smooth.solver import solve_smooth
 from torchgd.solvers.solution import GRADIENT_METHODS, Checkpoint, Settings, Solution, Task
 from torchgd.solvers.svm.certificate import solve_certified
 
-Solver: TypeAlias = Callable[[Task], Solution]
+SolveFunction: TypeAlias = Callable[[Task], Solution]
 
 SVM_METHODS = ("dual", "newton")
 LOADING_WORK = 1.5e10  # about the half second that compiled code takes to load
@@ -40,11 +40,11 @@ MOST_SCORES = 1 << 22  # rows times outputs. The compiled solvers keep eight num
 TALL = 1 << 19  # rows. Dual ascent visits them at random, which is slow once their α and labels outgrow the cache
 
 
-class Prepared(NamedTuple):
+class PreparedFit(NamedTuple):
     """A fit that is ready to run, with the name of the method that it starts with."""
 
     method: str
-    solver: Solver
+    solver: SolveFunction
     task: Task
 
     def run(self, watcher: Watcher, checkpoint: Checkpoint | None = None) -> Solution:
@@ -109,7 +109,7 @@ def _with_device(objective: Objective, rows: Rows, settings: Settings) -> Settin
     return replace(settings, device=choose_device(settings.device, saving))
 
 
-def _choose(objective: Objective, rows: Rows, settings: Settings) -> tuple[str, Solver]:
+def _choose(objective: Objective, rows: Rows, settings: Settings) -> tuple[str, SolveFunction]:
     (loss, penalty, _), method = objective, settings.method
     if not isinstance(rows, MemoryRows):
         require_streamable(objective, settings)
@@ -127,7 +127,7 @@ def _choose(objective: Objective, rows: Rows, settings: Settings) -> tuple[str, 
         return method, _descend
     if isinstance(rows, MemoryRows):
         if loss is SQUARED and method in ("auto" if settings.device == "cpu" else "", *least_squares.METHODS):
-            return least_squares.first_method(objective, rows, method), least_squares.solve
+            return least_squares.choose_solver(objective, rows, settings)
         if takes_compiled_svm(objective, rows, settings):
             from torchgd.solvers.svm import linear
 
@@ -141,7 +141,7 @@ def _choose(objective: Objective, rows: Rows, settings: Settings) -> tuple[str, 
     return _choose_smooth(objective, rows, settings)
 
 
-def _choose_smooth(objective: Objective, rows: Rows, settings: Settings) -> tuple[str, Solver]:
+def _choose_smooth(objective: Objective, rows: Rows, settings: Settings) -> tuple[str, SolveFunction]:
     if settings.device == "cpu" and not settings.certify and is_small(objective, rows):
         return "newton", solve_by_newton
     name = "newton" if plan_for(objective, rows).exact else "lbfgs"
@@ -169,11 +169,11 @@ def settled(objective: Objective, rows: Rows, settings: Settings) -> tuple[Objec
     return with_threshold(objective, rows, lambda own, start: solve(own, rows, rough, start).found)
 
 
-def prepare(objective: Objective, rows: Rows, settings: Settings, start: Weights | None = None) -> Prepared:
+def prepare(objective: Objective, rows: Rows, settings: Settings, start: Weights | None = None) -> PreparedFit:
     """Choose the device, the loss's parameters and the method. Some methods can use a `start` near the optimum."""
     settings = _with_device(objective, rows, settings)
     objective, near = settled(objective, rows, settings)
-    return Prepared(
+    return PreparedFit(
         *_choose(objective, rows, settings), Task(objective, rows, settings, start or near, Watcher(), None)
     )
 

@@ -15,7 +15,7 @@ import numpy as np
 from torchgd.matrix.arrays import Indices, Vector
 from torchgd.matrix.compiled import inner_product
 from torchgd.runtime.jit.loops import entry, inner
-from torchgd.solvers.l1.optimality import Goal, Iterates, Terms, axis_gain, axis_minimum, value_and_gap
+from torchgd.solvers.l1.optimality import Iterates, PathGoal, Terms, axis_gain, axis_minimum, value_and_gap
 
 MOST_SWEEPS = 1000  # in one call. The caller measures the gap, and calls again
 # This share of the diagonal is added to it: more than the factor's rounding. Where the support's columns depend on each
@@ -33,7 +33,7 @@ class Factor(NamedTuple):
     ridge: Vector
 
 
-class State(NamedTuple):
+class ActiveSetState(NamedTuple):
     """Its arrays have room for more features than are in use."""
 
     gram: Vector
@@ -42,7 +42,7 @@ class State(NamedTuple):
     scratch: Vector
 
 
-def _empty_state(room: int) -> State:
+def _empty_state(room: int) -> ActiveSetState:
     factor = Factor(
         R=np.empty((room, room)),
         members=np.empty(room, np.int64),
@@ -50,7 +50,7 @@ def _empty_state(room: int) -> State:
         size=np.zeros(1, np.int64),
         ridge=np.zeros(1),
     )
-    return State(np.empty((room, room)), np.empty(room), factor, np.empty((4, room)))
+    return ActiveSetState(np.empty((room, room)), np.empty(room), factor, np.empty((4, room)))
 
 
 @inner
@@ -173,7 +173,7 @@ def _move(gram: Vector, w: Vector, gradient: Vector, feature: int, new: float) -
 
 @inner
 def _minimise(
-    state: State, w: Vector, gradient: Vector, loss: float, penalty: Terms, tolerance: float, share: float
+    state: ActiveSetState, w: Vector, gradient: Vector, loss: float, penalty: Terms, tolerance: float, share: float
 ) -> float:
     """Move w, and the loss's gradient with it. Returns the new loss."""
     gram, lengths, factor, scratch = state
@@ -208,7 +208,7 @@ def _minimise(
 
 
 @entry
-def _follow(state: State, w: Vector, gradient: Vector, loss: float, goal: Goal, found: Iterates) -> None:
+def _follow(state: ActiveSetState, w: Vector, gradient: Vector, loss: float, goal: PathGoal, found: Iterates) -> None:
     for k in range(len(goal.strengths)):
         penalty = Terms(goal.strengths[k] * goal.penalty.l1, goal.strengths[k] * goal.penalty.l2, goal.penalty.positive)
         loss = _minimise(state, w, gradient, loss, penalty, goal.tolerances[k], goal.share)
@@ -243,7 +243,7 @@ class ActiveSet:
         self._state.lengths[old:new] = np.sqrt(np.maximum(rows.diagonal(old), 0))
         self._size = new
 
-    def minimise(self, w: Vector, gradient: Vector, loss: float, goal: Goal) -> Iterates:
+    def minimise(self, w: Vector, gradient: Vector, loss: float, goal: PathGoal) -> Iterates:
         """From these weights, where the loss has this gradient and value."""
         count = len(goal.strengths)
         found = Iterates(np.empty((count, len(w))), np.empty((count, len(w))), np.empty(count))

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from torchgd.matrix.arrays import Vector
-from torchgd.matrix.compiled import Matrix, add_moments, add_weighted_row, dot, score_rows
+from torchgd.matrix.compiled import Matrix, add_weighted_row, dot, score_rows
+from torchgd.matrix.products import sums_and_squares
 from torchgd.runtime.jit.loops import entry
 from torchgd.solvers.l1.optimality import Iterates, Terms, axis_gain, axis_minimum, values_and_gaps
 
@@ -32,16 +33,9 @@ def centred_sums(sums: Vector, squares: Vector, curvatures: Vector, intercept: b
     return mean, np.maximum(squares - sums * mean, 1e-12 * squares)
 
 
-@entry
-def _add_moments(X: Matrix, curvatures: Vector, sums: Vector, squares: Vector) -> None:
-    for row in range(len(curvatures)):
-        add_moments(X, row, curvatures[row], sums, squares)
-
-
 def moments_under(X: Matrix, curvatures: Vector, intercept: bool) -> tuple[Vector, Vector]:
     """The same, from the rows."""
-    sums, squares = np.zeros((2, X.features))
-    _add_moments(X, curvatures, sums, squares)
+    sums, squares, _ = sums_and_squares(X, curvatures)
     return centred_sums(sums, squares, curvatures, intercept)
 
 
@@ -89,7 +83,7 @@ class Descent:
         return gradient, max(self._first_loss + change, 0.0)
 
     def run(self, tolerance: float, share: float, most_sweeps: float) -> bool:
-        """Says whether it reached the tolerance or the share of a `Goal`, with about this many sweeps at most."""
+        """Says whether it reached the tolerance or the share of a `PathGoal`, with about this many sweeps at most."""
         w, changes, total_gain = self._w, self._changes, 0.0
         while True:
             iterates, their_changes = [w.copy()], []

@@ -16,17 +16,20 @@ from torchgd.formulas.penalties import Penalty
 from torchgd.matrix.arrays import Indices, Vector, Weights
 from torchgd.matrix.design import Design
 from torchgd.matrix.gram import FoldMoments, Moments
+from torchgd.matrix.products import times
 from torchgd.matrix.rows import MemoryRows
 from torchgd.runtime.parallel import one_blas_thread, side_by_side
 from torchgd.solvers.l1.active_set import ActiveSet
-from torchgd.solvers.l1.optimality import Goal, Iterates, Terms, terms_of, values_and_gaps
+from torchgd.solvers.l1.gradient_steps import take_gradient_steps
+from torchgd.solvers.l1.optimality import Iterates, PathGoal, Terms, terms_of, values_and_gaps
 from torchgd.solvers.l1.working_set import LARGEST_GRAM, Columns, WorkingSet, choose_features
-from torchgd.solvers.least_squares import targets_of
+from torchgd.solvers.least_squares import DENSE_BYTE_WORK, targets_of
 from torchgd.solvers.models import Models
 from torchgd.solvers.solution import PERFECT_FIT, Solution, Task
 from torchgd.solvers.yardstick import Yardstick
 
-GRAM_FEATURES = 256  # for each penalty: the Gram matrix of so many costs as much as a working set's passes
+GRAM_FEATURES = 96  # for each penalty: the Gram matrix of so many costs as much as a working set's passes
+FEWEST_STEPS = 20  # of gradient descent, on independent columns
 SMALL = 1 << 16  # entries, up to which the aim is the optimum itself
 LONGEST_BATCH = 16  # penalties. A matrix product is hardly quicker for each of more
 BATCH_ENTRIES = 1 << 22  # in all the gradients or residuals of a batch
@@ -54,7 +57,7 @@ class Fits(NamedTuple):
         return Fits(used, weights[:count], biases[:count], values[:count], gaps[:count], converged[:count])
 
 
-class Lasso:
+class LassoSolver:
     """One output's fit to one set of rows. It keeps the latest weights, with the loss and its gradient there.
 
     Args:
@@ -66,6 +69,7 @@ class Lasso:
     _w: Vector
     _gradient: Vector
     _loss: float
+    _may_take_steps = False
 
     def __init__(self, constant: float, lengths: Vector, tol: float, is_exact: bool) -> None:
         self._lengths = lengths
@@ -75,7 +79,7 @@ class Lasso:
         self._longest_batch = LONGEST_BATCH
         self._lowest = (np.inf, np.inf)  # the value and the gap so far, at the penalty that is not yet done
 
-    def _solve(self, goal: Goal) -> tuple[Iterates, Weights]:
+    def _solve(self, goal: PathGoal) -> tuple[Iterates, Weights]:
         """For all the features. Also gives the weights and biases for the columns as they were given."""
         raise NotImplementedError
 
@@ -86,34 +90,35 @@ class Lasso:
         """
         strengths = strengths[: self._batch]
         cost = penalty.l1 * float(np.abs(self._w).sum()) + penalty.l2 * float(self._w @ self._w) / 2
-        tolerances = [MARGIN * self._aim.allowed_gap(self._loss + strength * cost) for strength in strengths.tolist()]
-        found, (weights, biases) = self._solve(Goal(penalty, strengths, np.array(tolerances), ROUGH if rough else 0.0))
+        tolerances = MARGIN * self._aim.allowed_gap(self._loss + strengths * cost)
+        found, (weights, biases) = self._solve(PathGoal(penalty, strengths, tolerances, ROUGH if rough else 0.0))
         values, gaps = values_and_gaps(found, self._lengths, penalty, strengths)
-        converged = []
-        for value, gap in zip(values.tolist(), gaps.tolist(), strict=True):
-            converged.append(gap <= self._yardstick.allowed_gap(value))
-            if not (is_done := self._is_done(value, gap)):
+        count = 0
+        is_done = True
+        for value, gap, aim in zip(values.tolist(), gaps.tolist(), self._aim.allowed_gap(values).tolist(), strict=True):
+            count += 1
+            is_done = gap <= aim or not self._has_progressed(value, gap)
+            if not is_done:
                 break
-        count = len(converged)
+            self.move_on()
+        converged = (gaps <= self._yardstick.allowed_gap(values))[:count].tolist()
         self._w, self._gradient, self._loss = (own[count - 1] for own in found)
         self._batch = min(2 * count, self._longest_batch) if is_done else count
         used = np.flatnonzero(weights[:count].any(0))
         return Fits(used, weights[:count, used], biases[:count], values[:count], gaps[:count], converged), is_done
 
-    def _is_done(self, value: float, gap: float) -> bool:
+    def _has_progressed(self, value: float, gap: float) -> bool:
         lowest_value, lowest_gap = self._lowest
-        if gap > self._aim.allowed_gap(value) and (value < lowest_value or gap < lowest_gap):
-            self._lowest = min(value, lowest_value), min(gap, lowest_gap)
-            return False
-        self.move_on()
-        return True
+        self._lowest = min(value, lowest_value), min(gap, lowest_gap)
+        return value < lowest_value or gap < lowest_gap
 
     def move_on(self) -> None:
         """The next iteration is for another penalty."""
         self._lowest = (np.inf, np.inf)
+        self._may_take_steps = False  # along a path, a Gram matrix serves many penalties
 
 
-class GramLasso(Lasso):
+class GramLasso(LassoSolver):
     """From the sums of products alone, without a look at the rows."""
 
     def __init__(self, moments: Moments, output: int, start: Vector | None, tol: float, is_exact: bool) -> None:
@@ -130,12 +135,12 @@ class GramLasso(Lasso):
             self._gradient += moments.gram @ start
             self._loss += float(start @ (self._gradient - right)) / 2
 
-    def _solve(self, goal: Goal) -> tuple[Iterates, Weights]:
+    def _solve(self, goal: PathGoal) -> tuple[Iterates, Weights]:
         found = self._active_set.minimise(self._w, self._gradient, self._loss, goal._replace(share=0.0))
         return found, (found.weights, self._target_mean - found.weights @ self._mean)
 
 
-class WorkingSetLasso(Lasso):
+class WorkingSetLasso(LassoSolver):
     """Its own weights are for the columns of the rows' `Design`."""
 
     def __init__(
@@ -144,6 +149,7 @@ class WorkingSetLasso(Lasso):
         self._design = design
         self._columns = Columns(design)
         self._working_set: WorkingSet | None = None
+        self._may_take_steps = design.matrix.dense
         self._row_weights = np.ones(len(y)) if weights is None else weights
         self._shares = self._row_weights / self._row_weights.sum() if design.intercept else np.zeros(len(y))
         self._target_mean = float(self._shares @ y)
@@ -163,10 +169,33 @@ class WorkingSetLasso(Lasso):
         losses = np.vecdot(slopes, residuals) / 2
         return Iterates(weights, self._columns.products(slopes), losses), self._target_mean - means
 
-    def _solve(self, goal: Goal) -> tuple[Iterates, Weights]:
+    def _steps_worth(self, penalty: Terms) -> int:
+        """The gradient steps that cost as much as the Gram matrix of all the features that have or want a weight."""
+        if not (self._may_take_steps and self._w.any()):  # at zero, most gradients only echo the few largest
+            return 0
+        magnitudes = -self._gradient if penalty.positive else np.abs(self._gradient)
+        wanted = np.count_nonzero((self._w != 0) | (magnitudes > penalty.l1))
+        steps = wanted**2 / (DENSE_BYTE_WORK * self._design.matrix.itemsize * len(self._w))
+        return int(steps) if steps >= FEWEST_STEPS else 0
+
+    def _solve(self, goal: PathGoal) -> tuple[Iterates, Weights]:
+        first = goal.penalty.times(goal.strengths[0])
+        if steps := self._steps_worth(first):
+            self._may_take_steps = False
+            design = self._design
+            start = self._w, self._gradient, self._loss
+            w = take_gradient_steps(design, self._row_weights, start, first, goal.tolerances[0], steps)
+            weights, scores = w[None], times(design.matrix, w)[None]
+        else:
+            weights, scores = self._solve_on_working_set(goal)
+        iterates, biases = self._measure(weights, scores)
+        return iterates, self._design.as_given(weights, biases)
+
+    def _solve_on_working_set(self, goal: PathGoal) -> tuple[Vector, Vector]:
+        """The weights for each penalty, and their scores."""
         weights = np.zeros((len(goal.strengths), len(self._w)))
         scores = np.zeros((len(goal.strengths), len(self._y)))
-        first = goal.penalty._replace(l1=goal.strengths[0] * goal.penalty.l1)
+        first = goal.penalty.times(goal.strengths[0])
         least = goal.strengths[-1] * goal.penalty.l1 / 2  # a gradient seldom doubles unless a weight is near
         chosen, has_all = choose_features(self._w, self._gradient, first, least, len(self._y))
         if len(chosen):
@@ -180,8 +209,7 @@ class WorkingSetLasso(Lasso):
             found = working_set.minimise(self._w[chosen], self._gradient[chosen], self._loss, goal)
             weights[:, chosen] = found.weights
             scores = working_set.scores(found.weights)
-        iterates, biases = self._measure(weights, scores)
-        return iterates, self._design.as_given(weights, biases)
+        return weights, scores
 
 
 class Lassos:
@@ -201,7 +229,7 @@ class Lassos:
         else:
             self._design = rows.design(intercept)
 
-    def for_fold(self, weights: Vector | None, start: Weights | None = None) -> list[Lasso]:
+    def for_fold(self, weights: Vector | None, start: Weights | None = None) -> list[LassoSolver]:
         """A solver for each output, with these weights on the rows."""
         starts = [None] * self._rows.outputs if start is None else list(start[0])
         if self._design is None:
@@ -214,7 +242,7 @@ class Lassos:
 
 
 def fits_along(
-    solver: Lasso, penalty: Penalty, strengths: Vector, max_iter: int, rough: bool = False
+    solver: LassoSolver, penalty: Penalty, strengths: Vector, max_iter: int, rough: bool = False
 ) -> tuple[Fits, list[int]]:
     """The fits at these strengths of the penalty, and the iterations that each took. `rough` ones are quicker."""
     unit = terms_of(penalty._replace(strength=1.0))

@@ -18,8 +18,11 @@ class Terms(NamedTuple):
     l2: float
     positive: bool
 
+    def times(self, strength: float) -> "Terms":
+        return Terms(float(strength * self.l1), float(strength * self.l2), self.positive)
 
-class Goal(NamedTuple):
+
+class PathGoal(NamedTuple):
     """Several problems that are solved in turn, each from the last one's solution.
 
     Attributes:
@@ -92,7 +95,7 @@ def dual_points(
     return 0.0, steepest * (2 * size + np.sqrt(2 * loss))
 
 
-@inner
+@entry
 def value_and_gap(w: Vector, gradient: Vector, lengths: Vector, loss: float, penalty: Terms) -> tuple[float, float]:
     """The objective of least squares with this loss and gradient, and its duality gap beyond rounding."""
     loss = max(loss, 0.0)

@@ -16,7 +16,7 @@ from torchgd.matrix.rows import MemoryRows
 from torchgd.runtime.parallel import one_blas_thread, side_by_side
 from torchgd.solvers.curvature import bounded_curvature
 from torchgd.solvers.l1.lasso import SMALL, feasible_start
-from torchgd.solvers.l1.optimality import ROUNDING, Goal, dual_points, terms_of
+from torchgd.solvers.l1.optimality import ROUNDING, PathGoal, dual_points, terms_of
 from torchgd.solvers.l1.working_set import Columns, WorkingSet, choose_features
 from torchgd.solvers.line_search import search_line
 from torchgd.solvers.solution import Solution, Task
@@ -108,7 +108,7 @@ class ProximalSolver:
         chosen, _ = choose_features(weights, gradient, self._penalty, self._penalty.l1, len(h))
         if len(chosen):
             model = WorkingSet(self._columns, chosen, h, self._sweeps[output])
-            goal = Goal(self._penalty, strengths=np.ones(1), tolerances=np.array([-np.inf]), share=share)
+            goal = PathGoal(self._penalty, strengths=np.ones(1), tolerances=np.array([-np.inf]), share=share)
             (w,) = model.minimise(
                 weights[chosen], gradient[chosen] - bias_gradient * model.mean, self.value, goal
             ).weights

@@ -10,20 +10,22 @@ import numpy as np
 import scipy.sparse
 
 from torchgd.matrix.arrays import Features, Floats, Indices, Vector
-from torchgd.matrix.compiled import Matrix, add_rows, as_matrix, score_rows
+from torchgd.matrix.compiled import Matrix, add_outer_products, add_rows, as_matrix, score_rows
 from torchgd.matrix.design import Design
 from torchgd.matrix.gram import Augmented, about_mean, thin_product, transposed
+from torchgd.matrix.products import times, transpose_times
+from torchgd.runtime.jit.loops import entry
 from torchgd.runtime.parallel import kept, side_by_side
 from torchgd.solvers.l1.active_set import MOST_SWEEPS, ActiveSet
 from torchgd.solvers.l1.coordinates import Descent, Quadratic, centred_sums, moments_under
-from torchgd.solvers.l1.optimality import Goal, Iterates, Terms
+from torchgd.solvers.l1.optimality import Iterates, PathGoal, Terms
 
 FIRST_FEATURES = 100  # in a working set, which may then double at each iteration
 ROWS_PER_FEATURE = 16  # with so many, a working set takes all the features that want a weight
 LARGEST_GRAM = 4096  # features. With its factor it takes 256 MiB, for each thread
 FEWEST_SWEEPS = 30  # what coordinate descent costs on independent columns, with their copy
 SWEEP_OVERHEAD = 20_000  # Python's part in each sweep
-SPARSE_PRODUCT = 8  # SciPy's cost for each term of a sparse product
+SPARSE_COPY = 8  # what it costs to turn an entry of sparse columns into one of rows
 PRODUCT_BYTES = 64  # a matrix product multiplies so many bytes while a sweep visits one entry
 FLOAT32_WORK = 1 << 26  # multiply-adds above which float32 data has float32 products. The next step makes up for them
 FLOAT32_DAMPING = 1e-5  # this share of the diagonal outweighs the rounding of float32 products
@@ -54,13 +56,12 @@ def choose_features(w: Vector, gradient: Vector, penalty: Terms, least: float, r
 def _dense_scores(X: Floats, w: Vector) -> Vector:
     if X.dtype == np.float64:
         return thin_product(w, X.T)
-    matrix, scores = as_matrix(X), np.empty((len(w), len(X)))
-    for own, result in zip(w, scores, strict=True):
-        score_rows(matrix, own, 0.0, result, 0)
-    return scores
+    matrix = as_matrix(X)
+    return np.array([times(matrix, own) for own in w])
 
 
 def _row_sums(X: Matrix, factors: Vector) -> Vector:
+    """factors·X, for a row of factors that are mostly zeros."""
     sums = np.zeros((len(factors), X.features))
 
     def add(k: int, cancelled: Event) -> None:
@@ -70,6 +71,20 @@ def _row_sums(X: Matrix, factors: Vector) -> Vector:
     return sums
 
 
+@entry
+def _add_gram(X: Matrix, rows: Indices, factors: Vector, gram: Vector) -> None:
+    add_outer_products(X, len(rows), rows, factors, gram)
+
+
+def _sparse_gram(X: Features, h: Vector, intercept: bool) -> tuple[Vector, Vector]:
+    """Σ hᵢ(xᵢ − μ)(xᵢ − μ)ᵀ and μ, from a CSC matrix. SciPy's product takes several times as long."""
+    lower = np.zeros((X.shape[1], X.shape[1]))
+    _add_gram(as_matrix(X.tocsr()), np.flatnonzero(h), h[h != 0], lower)
+    sums = X.T @ h
+    mean = sums / h.sum() if intercept and h.any() else np.zeros(len(sums))
+    return lower + np.tril(lower, -1).T - np.outer(sums, mean), mean
+
+
 class Columns:
     """The columns of a `Design`, from which working sets are drawn.
 
@@ -77,7 +92,8 @@ class Columns:
     """
 
     def __init__(self, design: Design) -> None:
-        self.centre = design.centre
+        # Sums about zero keep their digits, and need no copy, while the mean is within the column's spread.
+        self.origin = np.where(design.centre**2 > design.variance, design.centre, 0.0)
         self.intercept = design.intercept
         self.lengths = np.sqrt(design.rows * (design.variance + design.mean**2))
         self._by_row = design.matrix
@@ -94,9 +110,9 @@ class Columns:
 
     def products(self, factors: Vector) -> Vector:
         """factors·X"""
-        if self._by_row.dense and self._X.dtype == np.float64:
+        if self._by_row.dense and self._X.dtype == np.float64 and len(factors) > 1:
             return thin_product(factors, self._X)
-        return _row_sums(self._by_row, factors)
+        return np.array([transpose_times(self._by_row, own) for own in factors])
 
     def scores(self, w: Vector) -> Vector:
         """w·Xᵀ"""
@@ -136,7 +152,9 @@ class WorkingSet:
 
     def extend(self, features: Indices) -> bool:
         """Add those of the features that it lacks, if it has a Gram matrix with room, and they are few."""
-        new = np.setdiff1d(features, self.features, assume_unique=True)
+        is_member = np.zeros(len(self._columns.lengths), bool)
+        is_member[self.features] = True
+        new = features[~is_member[features]]
         if not len(new):
             return True
         total, h = len(self.features) + len(new), self._curvatures
@@ -164,15 +182,19 @@ class WorkingSet:
         if features > LARGEST_GRAM:
             return np.inf
         if self._is_sparse:
-            products = SPARSE_PRODUCT * (entries**2 / rows + features**2)
+            products = entries**2 / rows + SPARSE_COPY * (entries + features**2)
         else:
             products = entries * features / 2 * self._X.itemsize / PRODUCT_BYTES
         return (products + min(rows, features) ** 3 / 16) / (entries + SWEEP_OVERHEAD)
 
     def _use_gram(self) -> None:
         X, h = self._X, self._curvatures
-        origin = np.zeros(X.shape[1]) if self._is_sparse else self._columns.centre[self.features]
-        dtype = X.dtype if X.size * X.shape[1] > FLOAT32_WORK and not self._is_sparse else np.dtype(float)
+        if self._is_sparse:
+            gram, self.mean = _sparse_gram(X, h, self._intercept)
+            self._active_set = ActiveSet(gram)
+            return
+        origin = self._columns.origin[self.features]
+        dtype = X.dtype if X.size * X.shape[1] > FLOAT32_WORK else np.dtype(float)
         rows = Augmented(X, np.empty((len(h), 0)), None if (h == 1).all() else h, origin, np.empty(0))
         gram, mean = about_mean(rows.gram(dtype), self._intercept)
         self.mean = origin + mean
@@ -198,12 +220,12 @@ class WorkingSet:
         """As `Columns.scores`."""
         return _row_sums(self._by_column, w) if self._is_sparse else _dense_scores(self._X, w)
 
-    def minimise(self, w: Vector, gradient: Vector, loss: float, goal: Goal) -> Iterates:
+    def minimise(self, w: Vector, gradient: Vector, loss: float, goal: PathGoal) -> Iterates:
         """As `ActiveSet.minimise`."""
         parts: list[Iterates] = []
         while self._active_set is None and len(parts) < len(goal.strengths):
             strength, tolerance = goal.strengths[len(parts)], goal.tolerances[len(parts)]
-            penalty = goal.penalty._replace(l1=strength * goal.penalty.l1, l2=strength * goal.penalty.l2)
+            penalty = goal.penalty.times(strength)
             model = Quadratic(self._by_column, self._curvatures, self.mean, self._diagonal, gradient)
             descent = Descent(model, w := w.copy(), loss, penalty)
             is_done = descent.run(tolerance, goal.share, min(self._sweeps_left, MOST_SWEEPS))

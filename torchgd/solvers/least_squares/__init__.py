@@ -1,6 +1,8 @@
 """Least squares in memory: minimise ½ Σ cᵢ(zᵢ − yᵢ)² + alpha/2·‖w‖², with a bias that is not penalised."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import scipy.sparse
@@ -11,17 +13,23 @@ from torchgd.matrix.gram import BLOCK_ELEMENTS, Augmented
 from torchgd.matrix.rows import MemoryRows
 from torchgd.runtime.parallel import one_blas_thread
 from torchgd.solvers.least_squares.direct import solve_directly
-from torchgd.solvers.solution import Solution, Task
+from torchgd.solvers.solution import Settings, Solution, Task
 
 METHODS = ("normal", "newton", "cg", "coordinate")
 LARGEST_MATRIX = 16384  # rows of the square matrix that a direct solver factorises: 2 GiB
 THREADED_SIDE = 1500  # a smaller matrix is factorised in less time than threads spin
 SMALL_WORK = 1 << 27  # multiply-adds that take less time than loading compiled code
-# An iteration takes as long for each entry as this many of a matrix product's terms.
-DENSE_ENTRY_WORK, SPARSE_ENTRY_WORK = 10, 60
+# An iteration takes as long as so many of a matrix product's terms, for each dense byte or each sparse entry.
+DENSE_BYTE_WORK = 1.5
+SPARSE_ENTRY_WORK = 60
 ITERATIONS_WORTH = 3000  # the same for all the iterations of a usual fit
 FEWEST_ITERATIONS = 16  # on independent columns, with those that the preparation costs
-SAMPLED_ROWS, EVEN_SPECTRUM = 64, 8  # by chance, independent columns give a ratio of up to 5 (Marchenko and Pastur)
+# In a sample with four times as many columns as rows, chance alone leaves the eigenvalues within a factor of 9
+# (Marchenko and Pastur, 1967), and those that are compared within about 5.
+SAMPLED_ROWS = 64
+COLUMNS_PER_ROW = 4
+EVEN_SPECTRUM = 8
+STRONG_DIRECTIONS = 8  # which are not compared, as each costs conjugate gradients only a step or two
 SMALLEST = 1e-150
 
 
@@ -37,36 +45,44 @@ def choose_method(objective: Objective, rows: MemoryRows, method: str) -> str:
     return "normal" if side <= LARGEST_MATRIX and side * X.shape[0] * X.shape[1] <= affordable else "cg"
 
 
-@one_blas_thread()
-def _has_even_spectrum(X: Features) -> bool:
-    """Whether a few rows vary about as much in all their directions but the largest. Pixels, for one, do not."""
-    sample = X[evenly_spaced(X.shape[0], SAMPLED_ROWS)].astype(float)
-    with np.errstate(over="ignore", invalid="ignore"):
-        products = as_dense(sample @ sample.T)
-    if not np.isfinite(products).all():
-        return False
-    sizes = np.linalg.eigvalsh(products)
-    return bool(sizes[-len(sizes) // 8] < EVEN_SPECTRUM * sizes[1])
+def _has_even_spectrum(X: Features, alpha: float) -> bool:
+    """Whether a few rows vary about as much in all their directions but the largest, with the penalty's help.
 
-
-def _trial_iterations(objective: Objective, rows: MemoryRows) -> int:
-    """How many conjugate gradients may take before the direct solver does the work: half of what that costs, or none.
-
-    On nearly independent columns they are several times quicker. Only a penalty lets them prove that they are done.
+    Pixels, for one, do not.
     """
-    X, side = rows.X, min(rows.X.shape)
+    count = min(SAMPLED_ROWS, X.shape[1] // COLUMNS_PER_ROW)
+    columns = X.shape[1] if scipy.sparse.issparse(X) else 2 * COLUMNS_PER_ROW * count
+    sample = X[evenly_spaced(X.shape[0], count), :columns].astype(float, copy=False)
+    with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
+        products = as_dense(sample @ sample.T)
+        if not np.isfinite(products).all():
+            return False
+        sizes = np.linalg.eigvalsh(products) * (max(X.shape) / sample.shape[1]) + alpha  # on the scale of all of X
+    return bool(sizes[-STRONG_DIRECTIONS] < EVEN_SPECTRUM * sizes[1])
+
+
+def _trial_iterations(objective: Objective, rows: MemoryRows, settings: Settings) -> int:
+    """How many iterations cost as much as the direct solver, if conjugate gradients are likely to need fewer; or 0.
+
+    Only a penalty lets them prove that they are done.
+    """
+    X = rows.X
+    side = min(X.shape)
     products = side * X.shape[0] * X.shape[1]
-    if not objective.penalty.l2 or products <= 4 * SMALL_WORK or rows.outputs > 1:
+    least_work = SMALL_WORK / 4 if settings.expects_more_fits else 4 * SMALL_WORK
+    if settings.method != "auto" or not objective.penalty.l2 or rows.outputs > 1 or products <= least_work:
         return 0
-    iteration = X.size * (SPARSE_ENTRY_WORK if scipy.sparse.issparse(X) else DENSE_ENTRY_WORK)
-    iterations = int((products + side**3) / iteration / 2)
-    return iterations if iterations >= FEWEST_ITERATIONS and _has_even_spectrum(X) else 0
+    iteration = SPARSE_ENTRY_WORK * X.nnz if scipy.sparse.issparse(X) else DENSE_BYTE_WORK * X.nbytes
+    iterations = int((products + side**3) / iteration)
+    is_likely = iterations >= FEWEST_ITERATIONS and side >= SAMPLED_ROWS and _has_even_spectrum(X, objective.penalty.l2)
+    return iterations if is_likely else 0
 
 
-def first_method(objective: Objective, rows: MemoryRows, method: str) -> str:
-    """The method that a fit starts with."""
-    chosen = choose_method(objective, rows, method)
-    return "cg" if method == "auto" and chosen == "normal" and _trial_iterations(objective, rows) else chosen
+def choose_solver(objective: Objective, rows: MemoryRows, settings: Settings) -> tuple[str, Callable[[Task], Solution]]:
+    """The method that a fit starts with, and the function that runs it."""
+    method = choose_method(objective, rows, settings.method)
+    trial = _trial_iterations(objective, rows, settings) if method == "normal" else 0
+    return "cg" if trial else method, partial(_solve, method=method, trial=trial)
 
 
 def _require_squares(X: Features) -> None:
@@ -84,20 +100,20 @@ def targets_of(rows: MemoryRows) -> Vector:
     return rows.whole().targets()
 
 
-def solve(task: Task) -> Solution:
+def _solve(task: Task, method: str, trial: int) -> Solution:
     (_, penalty, intercept), rows = task.objective, task.rows
     assert isinstance(rows, MemoryRows)
     if not penalty.l2:
         _require_squares(rows.X)
-    method, targets = choose_method(task.objective, rows, task.settings.method), targets_of(rows)
+    targets = targets_of(rows)
     if method != "normal":
         from torchgd.solvers.least_squares.iterative import solve_iteratively
 
         return solve_iteratively(task, targets, method)
-    if task.settings.method == "auto" and (iterations := _trial_iterations(task.objective, rows)):
-        from torchgd.solvers.least_squares.iterative import try_iterating
+    if trial:
+        from torchgd.solvers.least_squares.trial import try_conjugate_gradients
 
-        if solution := try_iterating(task, targets, iterations):
+        if solution := try_conjugate_gradients(task, targets[:, 0], trial):
             return solution
     # BLAS's own threads spin long after a factorisation, and would hold up those that add up the next matrix.
     is_mostly_sums = rows.X.size > BLOCK_ELEMENTS and min(rows.X.shape) < THREADED_SIDE

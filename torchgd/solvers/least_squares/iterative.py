@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 
 from torchgd.formulas.objective import allowed_gap
 from torchgd.matrix.arrays import Indices, Vector
-from torchgd.matrix.compiled import Matrix, add_lines, add_row, add_rows, as_matrix, dot, dot_lines
+from torchgd.matrix.compiled import Matrix, add_lines, as_matrix, dot_lines
 from torchgd.matrix.design import Design
+from torchgd.matrix.gram import BLOCK_ELEMENTS
+from torchgd.matrix.products import normal_product, transpose_times
 from torchgd.matrix.row_kernels import LANES
 from torchgd.matrix.rows import MemoryRows
 from torchgd.runtime.jit.loops import entry
@@ -26,8 +28,6 @@ from torchgd.solvers.l1.optimality import Terms
 from torchgd.solvers.outputs import run_solvers, weights_of
 from torchgd.solvers.solution import PERFECT_FIT, Solution, Task, remaining_gain
 
-BLOCK_ENTRIES = 1 << 18
-RATE_WINDOW = 4  # iterations over which the rate of convergence is measured
 AT_REST = 1e-30  # a share of the gradient's first square, below which it is rounding
 # Dividing by the diagonal makes conjugate gradients stray into directions that have no effect, from which only the
 # penalty brings them back. So a column is rescaled only up to this multiple of alpha,
@@ -36,17 +36,10 @@ EVEN_RANGE = 1e-4, 1e2  # and by as much as its size lies outside this range, re
 
 
 @entry
-def _add_normal_product(X: Matrix, rows: Indices, weights: Vector, p: Vector, along: float, result: Vector) -> None:
-    """result += Σ cᵢ(xᵢ·p − along)xᵢ"""
-    for row in rows:
-        add_row(X, row, weights[row] * (dot(X, row, p) - along), result)
-
-
-@entry
 def _add_normal_lines(
     X: Matrix, rows: Indices, weights: Vector, p: Vector, along: Vector, line: Vector, result: Vector
 ) -> None:
-    """The same for several outputs, whose reads of memory then serve them all."""
+    """result += Σ cᵢ(xᵢ·p − along)xᵢ for several outputs, which share each read of a row."""
     for row in rows:
         dot_lines(X, row, p, line)
         for k in range(LANES):
@@ -55,16 +48,11 @@ def _add_normal_lines(
 
 
 class NormalEquations:
-    """What all outputs share: the rows' weights, and each column's weighted mean and sum of squares about it.
+    """What all outputs share: the rows' weights, and each column's weighted mean and sum of squares about it."""
 
-    Args:
-        solvers: how many there will be. A lone one has all the threads.
-    """
-
-    def __init__(self, design: Design, weights: Vector | None, alpha: float, solvers: int) -> None:
+    def __init__(self, design: Design, weights: Vector | None, alpha: float) -> None:
         self.design = design
         self.alpha = alpha
-        self._threads = 256 if solvers == 1 else 1
         if weights is None:
             self.weights = np.ones(design.rows)
             self.mean = design.centre
@@ -97,25 +85,25 @@ class NormalEquations:
 
     def times(self, directions: Vector) -> Vector:
         """The equations' matrix times each of at most `LANES` directions."""
-        X, outputs = self.design.matrix, len(directions)
-        lines = directions[0] if outputs == 1 else np.resize(directions, (LANES, X.features)).T.copy()
+        # The centred rows' products add up to zero, so the rows on the left need no centring.
+        products = self.alpha * directions
+        if len(directions) == 1:
+            products += normal_product(self.design.matrix, directions[0], -self.mean @ directions[0], self.weights)
+        else:
+            products += self._times_lines(np.resize(directions, (LANES, len(self.mean))).T.copy()).T[: len(directions)]
+        return products
+
+    def _times_lines(self, lines: Vector) -> Vector:
         along = self.mean @ lines
 
         def share(slices: Iterator[slice]) -> Vector:
             result = np.zeros_like(lines)
             for rows in (self._rows[taken] for taken in slices):
-                if outputs > 1:
-                    _add_normal_lines(X, rows, self.weights, lines, along, np.empty(LANES), result)
-                else:
-                    _add_normal_product(X, rows, self.weights, lines, float(along), result)
+                _add_normal_lines(self.design.matrix, rows, self.weights, lines, along, np.empty(LANES), result)
             return result
 
-        size = max(1, BLOCK_ENTRIES * len(self._rows) // max(1, self.design.entries))
-        sums = reduce(iadd, over_blocks(share, len(self._rows), size, self._threads))
-        # The centred rows' products add up to zero, so the rows on the left need no centring.
-        products = self.alpha * directions
-        products += sums.reshape(X.features, -1).T[:outputs]
-        return products
+        size = max(1, BLOCK_ELEMENTS * len(self._rows) // max(1, self.design.entries))
+        return reduce(iadd, over_blocks(share, len(self._rows), size))
 
 
 class _Outputs:
@@ -126,7 +114,6 @@ class _Outputs:
 
     Attributes:
         gap: the largest share of an output's objective that may lie above its optimum.
-        excesses: after each iteration, the most times that a proved gap exceeds the one that vouches for the weights.
     """
 
     def __init__(self, equations: NormalEquations, Y: Vector, tol: float, max_iter: int) -> None:
@@ -142,7 +129,6 @@ class _Outputs:
         self._gains = np.zeros(len(errors))
         self._values: list[Vector] = []  # each output's, after each iteration
         self.trace: list[float] = []
-        self.excesses: list[float] = []
         self.gap = 1.0
         self.converged = self.finished = False
 
@@ -159,8 +145,6 @@ class _Outputs:
             # The penalty's curvature turns such a gap into a proof that the weights are within √tol of the optimum's.
             enough = self._tol * self._equations.alpha * np.vecdot(self._w, self._w)
             is_near = gaps <= enough
-            with np.errstate(all="ignore"):
-                self.excesses.append(float(np.where(gaps, gaps / enough, 0).max()))
             gaps = np.minimum(gaps, values)
             if has_shrunk.any() or len(self.trace) >= self._max_iter:
                 gaps = np.minimum(gaps, remaining_gain(self._values))
@@ -180,10 +164,8 @@ class ConjugateGradients(_Outputs):
     def __init__(self, equations: NormalEquations, Y: Vector, tol: float, max_iter: int) -> None:
         super().__init__(equations, Y, tol, max_iter)
         divisors, divisors_range = equations.preconditioner
-        self._residuals = np.zeros_like(self._w)
+        self._residuals = np.array([transpose_times(equations.design.matrix, -errors) for errors in self._errors])
         self._directions = np.empty_like(self._w)
-        for errors, residual in zip(self._errors, self._residuals, strict=True):
-            add_rows(equations.design.matrix, -errors, residual)
         self._searches = [
             Search(*own, divisors) for own in zip(self._w, self._residuals, self._directions, strict=True)
         ]
@@ -224,7 +206,7 @@ def solve_iteratively(task: Task, Y: Vector, method: str) -> Solution:
     design, kind = rows.design(intercept), ConjugateGradients if method == "cg" else CoordinateDescent
     size = LANES if method == "cg" and rows.outputs > 2 else 1
     groups = [Y[:, start : start + size] for start in range(0, rows.outputs, size)]
-    equations = NormalEquations(design, rows.weights, float(penalty.l2), len(groups))
+    equations = NormalEquations(design, rows.weights, float(penalty.l2))
 
     def make(group: int) -> _Outputs:
         return kind(equations, groups[group], task.tol, task.limit)
@@ -233,25 +215,3 @@ def solve_iteratively(task: Task, Y: Vector, method: str) -> Solution:
         solvers, history = run_solvers(make, len(groups), design, task.watcher)
     gap, converged = max(solver.gap for solver in solvers), all(solver.converged for solver in solvers)
     return Solution(*weights_of(solvers, design), gap, converged, method, history)
-
-
-@one_blas_thread()
-def try_iterating(task: Task, Y: Vector, most: int) -> Solution | None:
-    """Conjugate gradients on one output, given up once they seem unable to prove the weights in so many steps."""
-    (_, penalty, intercept), rows = task.objective, task.rows
-    assert isinstance(rows, MemoryRows)
-    design = rows.design(intercept)
-    solver = ConjugateGradients(NormalEquations(design, rows.weights, float(penalty.l2), 1), Y, task.tol, most)
-    excesses = solver.excesses
-    for done in range(1, min(most, task.limit) + 1):
-        solver.finished = False  # an estimate is not enough, where the exact answer is this near at hand
-        solver.run(done, threading.Event())
-        if excesses[-1] <= 1 and solver.converged:
-            found = weights_of([solver], design)
-            task.watcher.record(solver.trace, lambda: found)  # noqa: B023
-            return Solution(*found, solver.gap, True, "cg", solver.trace)
-        if done >= 2 * RATE_WINDOW:  # the first ones go to the few largest directions
-            rate = np.log(excesses[-1 - RATE_WINDOW] / excesses[-1]) / RATE_WINDOW
-            if not np.log(excesses[-1]) <= 2 * rate * (most - done):  # they tend to gather speed
-                return None
-    return None
