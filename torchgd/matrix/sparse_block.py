@@ -17,7 +17,7 @@ from torchgd.matrix.block import Block
 from torchgd.matrix.packing import PackedRows, pack_rows
 from torchgd.runtime.jit.compiler import traced_kernel
 from torchgd.runtime.jit.records import Integers, Reals, Word, words
-from torchgd.runtime.jit.simd import Pointer, Value, Variable, loop, strides, when
+from torchgd.runtime.jit.simd import LINE_BYTES, Pointer, Value, Variable, loop, strides, when
 from torchgd.runtime.parallel import kept
 
 TILE = 32  # outputs. Two sums of so many in float32 take half of AVX2's sixteen registers
@@ -118,6 +118,14 @@ def _add_moments(form: _Form, address: Value) -> None:
                 line.add(plain.spread(1).shuffled(squared.spread(1), (0, 1)))  # the two as one vector
 
 
+def aligned_zeros(shape: tuple[int, int], dtype: np.dtype) -> Floats:
+    """They begin where a line of the cache does, so that each row lies in as few of those as can be."""
+    size = shape[0] * shape[1]
+    zeros = np.zeros(size + LINE_BYTES, dtype)
+    start = -zeros.ctypes.data % LINE_BYTES // dtype.itemsize
+    return zeros[start : start + size].reshape(shape)
+
+
 class SparseBlock(Block):
     """Dense rows that prove to have too few zeros for packing keep NumPy's products."""
 
@@ -126,7 +134,23 @@ class SparseBlock(Block):
         X = self.X
         if scipy.sparse.issparse(X):
             return PackedRows.of_csr(X.data, X.indices, X.indptr)
-        return pack_rows(X, np.int32)
+        return pack_rows(X, np.uint16 if X.shape[1] <= np.iinfo(np.uint16).max else np.int32)
+
+    def _width(self, outputs: int) -> int:
+        """Of a line. A power of two is whole vectors, none of which straddles two lines of the cache."""
+        padded = 1 << (outputs - 1).bit_length()
+        is_cached = padded * self.X.shape[1] * self.dtype.itemsize <= CACHE_BYTES  # or padding would cost memory's time
+        return padded if is_cached and padded * self.dtype.itemsize <= LINE_BYTES else outputs
+
+    def _padded(self, matrix: Floats) -> Floats:
+        """With zeros after each row's outputs, up to a line's width."""
+        count, outputs = matrix.shape
+        width = self._width(outputs)
+        if width == outputs:
+            return np.ascontiguousarray(matrix, self.dtype)
+        padded = aligned_zeros((count, width), self.dtype)
+        padded[:, :outputs] = matrix
+        return padded
 
     def _run(self, function: Callable[..., None], by_feature: Floats, by_row: Floats, *constants: bool) -> None:
         packed = self._packed
@@ -146,16 +170,17 @@ class SparseBlock(Block):
     def scores(self, weights: Floats, bias: Floats) -> Floats:
         if not self._packed:
             return super().scores(weights, bias)
-        scores = np.empty((len(self), self.outputs), self.dtype)
-        self._run(_multiply, np.ascontiguousarray(weights, self.dtype), scores)
-        return np.add(scores, bias, order=self._order)
+        scores = np.empty((len(self), self._width(self.outputs)), self.dtype)
+        self._run(_multiply, self._padded(weights), scores)
+        return np.add(scores[:, : self.outputs], bias, order=self._order)
 
     def column_sums(self, factors: Floats, squared: bool = False) -> Floats:
         if not self._packed:
             return super().column_sums(factors, squared)
-        sums = np.zeros((self.X.shape[1], factors.shape[1]), self.dtype)
-        self._run(_add_transposed, sums, np.ascontiguousarray(factors, self.dtype), squared)
-        return sums
+        outputs = factors.shape[1]
+        sums = aligned_zeros((self.X.shape[1], self._width(outputs)), self.dtype)
+        self._run(_add_transposed, sums, self._padded(factors), squared)
+        return sums[:, :outputs]
 
     def column_moments(self, factors: Floats) -> tuple[Floats, Floats]:
         if not self._packed or factors.shape[1] > 1:  # several outputs fill their lines already

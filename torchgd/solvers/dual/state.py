@@ -13,14 +13,15 @@ from numpy.typing import DTypeLike
 
 from torchgd.formulas.duality import hard_objective, soft_objective
 from torchgd.formulas.losses import Loss
-from torchgd.matrix.arrays import Floats, Indices, Vector
+from torchgd.matrix.arrays import Indices, Vector
 from torchgd.matrix.compiled import assign, inner_product
 from torchgd.matrix.design import Design
 from torchgd.matrix.row_kernels import LANES
+from torchgd.matrix.sparse_block import aligned_zeros
 from torchgd.runtime.jit.compiler import call, traced_kernel
 from torchgd.runtime.jit.loops import address, bits, inner
 from torchgd.runtime.jit.records import words
-from torchgd.runtime.jit.simd import LINE_BYTES, Value
+from torchgd.runtime.jit.simd import Value
 from torchgd.solvers.dual.kernels import COMBINE, SCORE, SET_TO_SLOPES, TOTAL_LOSS, Form, StateRecord, measure
 from torchgd.solvers.yardstick import Yardstick
 
@@ -75,16 +76,6 @@ def kernel_address(function: Callable[..., Value | None], form: Form) -> int:
     return traced_kernel(function, form).address
 
 
-def _zero_lines(count: int, width: int, dtype: np.dtype) -> Floats:
-    """Vectors begin where a line of the cache does, so that each lies in as few of those as can be."""
-    size = count * width
-    if width == 1:
-        return np.zeros(size, dtype)
-    zeros = np.zeros(size + LINE_BYTES, dtype)
-    start = -zeros.ctypes.data % LINE_BYTES // dtype.itemsize
-    return zeros[start : start + size]
-
-
 def new_state(form: Form, design: Design, targets: Vector, weights: Vector, bias: Vector) -> State:
     """With coefficients and weights of zero, and this bias for each output. `set_C` comes next."""
     classes = max(len(bias), 2)
@@ -95,8 +86,8 @@ def new_state(form: Form, design: Design, targets: Vector, weights: Vector, bias
         "weights": np.require(weights, float, ["C", "W"]),
         "scores": np.zeros(design.rows * form.width),
         "coefficients": np.zeros(design.rows * form.width),
-        "w": _zero_lines(design.features, form.width, form.precision),
-        "combined": _zero_lines(design.features, form.width, np.dtype(float)),
+        "w": aligned_zeros((design.features, form.width), form.precision).ravel(),
+        "combined": aligned_zeros((design.features, form.width), np.dtype(float)).ravel(),
         "bias": padded_bias,
         "imbalance": np.zeros(form.width),
         "factors": np.ones(classes),

@@ -53,4 +53,4 @@ class Hessian:
             return plan.exact or since >= plan.cost + passes / 4
         if all(problem.distance.is_falling_quickly for problem in going):
             return False
-        return plan.exact or since >= max(4 * plan.cost, passes / 4)
+        return plan.exact or since >= max(4 * plan.cost, passes / 2)

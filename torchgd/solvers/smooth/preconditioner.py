@@ -15,6 +15,7 @@ from torchgd.solvers.smooth.measurement import Drawn
 from torchgd.solvers.smooth.plan import FREE_WORK, Plan
 
 COPIED_COLUMNS = 1024  # of all the rows, at a time
+PANEL_ROWS = 64  # LAPACK's own block size for Cholesky's method
 FLEETING = 1000  # times the curvature that a column's usual values give: more is owed to a few huge ones
 LEAST_REST = 0.01  # the share of each column's curvature that a few rows are never taken to explain
 
@@ -46,6 +47,20 @@ def _inverse_factor(matrix: Floats) -> Floats:
     """F, such that FᵀF is the matrix's inverse."""
     invert = lapack.strtri if matrix.dtype == np.float32 else lapack.dtrtri
     return invert(cholesky(matrix), lower=True, overwrite_c=True)[0]
+
+
+def _solve_with_factor(matrix: Floats, right: Floats) -> Floats:
+    """L⁻¹·right, where LLᵀ is the matrix, which must be far from singular.
+
+    It is Cholesky's method by panels of rows. Nearly all its work is then in NumPy's products, during which other
+    threads run, as they do not during SciPy's calls to LAPACK.
+    """
+    upper = np.hstack([matrix, right])  # row by row it becomes Lᵀ, beside the result
+    for start in range(0, len(matrix), PANEL_ROWS):
+        own = slice(start, min(start + PANEL_ROWS, len(matrix)))
+        panel = upper[own, start:] - upper[:start, own].T @ upper[:start, start:]
+        np.matmul(_inverse_factor(panel[:, : len(panel)].copy()), panel, out=upper[own, start:])
+    return upper[:, len(matrix) :]
 
 
 class _AllRows:
@@ -83,7 +98,7 @@ class Preconditioner:
     """Applies the inverse of the approximate Hessian.
 
     With the bias eliminated, an output's inverse is a diagonal D, and on the plan's columns a factor F besides. From
-    many rows it is FᵀF there. From a few rows R it is D − RᵀFᵀFR, by Woodbury's identity.
+    many rows it is FᵀF there. From a few rows it is D − FᵀF, by Woodbury's identity.
 
     Args:
         measured: the sums from `measurement.measure`, over all the rows.
@@ -158,11 +173,9 @@ class Preconditioner:
         work = plan.hessians * width * plan.sampled * min(width, plan.sampled)
         # Along the flattest directions, the penalty is all the curvature. Rounding must not hide it.
         resolves_penalty = _least_ridge(drawn.rows.dtype) * spreads.max() <= self._objective.penalty.l2
-        dtype = drawn.rows.dtype if work > FREE_WORK and resolves_penalty else np.dtype(float)
+        dtype = drawn.rows.dtype if work > FREE_WORK and (resolves_penalty or self._from_few_rows) else np.dtype(float)
         side = counts.max() if self._from_few_rows else width
-        self._factors = np.zeros((plan.hessians, side, side), dtype)
-        if self._from_few_rows:
-            self._few_rows = np.zeros((plan.hessians, side, width), dtype)
+        self._factors = np.zeros((plan.hessians, side, width), dtype)
 
         def invert(output: int, cancelled: Event) -> None:
             taken = by_output[output]
@@ -174,7 +187,7 @@ class Preconditioner:
                 factor = self._of_few_rows(output, rows, drawn.curvatures[taken], factors, spreads[output])
             else:
                 factor = self._of_many_rows(output, rows, factors, spreads[output])
-            self._factors[output, : len(factor), : len(factor)] = factor
+            self._factors[output, : len(factor)] = factor
 
         side_by_side(invert, range(plan.hessians), work / 64)
 
@@ -189,7 +202,7 @@ class Preconditioner:
 
     def _of_few_rows(self, output: int, rows: Floats, curvatures: Floats, factors: Floats, spreads: Floats) -> Floats:
         """So few rows say little about the others, whose curvature goes mostly to the diagonal."""
-        trust = len(rows) / (len(rows) + len(spreads))
+        trust = (len(rows) / (len(rows) + len(spreads))) ** 0.5
         rows -= self._centres[output, self._columns]
         rows *= np.sqrt(curvatures + trust * (factors - curvatures))[:, None]
         unexplained = max(1 - np.vdot(rows, rows) / spreads.sum(), LEAST_REST)
@@ -200,8 +213,8 @@ class Preconditioner:
         rows *= roots * (spreads > 0)
         inner = rows @ rows.T
         np.einsum("ii->i", inner)[:] += 1
-        np.multiply(rows, roots, out=self._few_rows[output, : len(rows)])
-        return _inverse_factor(inner)
+        rows *= roots
+        return _solve_with_factor(inner, rows)
 
     def _own(self, outputs: slice) -> slice:
         """The outputs' Hessians, which may be one for all."""
@@ -230,12 +243,8 @@ class Preconditioner:
         """Each output's vectors go in turn, while its matrix is in cache."""
         vectors = vectors.transpose(1, 0, 2)[:, :, None]
         factors = self._factors[own, None]
-        if self._from_few_rows:
-            rows = self._few_rows[own, None]
-            products = -(vectors @ rows.mT @ factors.mT @ factors @ rows)
-        else:
-            products = vectors @ factors.mT @ factors
-        return products[:, :, 0].transpose(1, 0, 2)
+        products = (vectors @ factors.mT @ factors)[:, :, 0].transpose(1, 0, 2)
+        return -products if self._from_few_rows else products
 
     def solve(self, gradients: Floats, outputs: slice) -> Floats:
         """For several gradients of these outputs, as (gradients, outputs, features + 1)."""
