@@ -16,7 +16,7 @@ from sklearn.datasets import load_svmlight_file
 import torchgd
 from torchgd.data import Reading, read_table
 from torchgd.tables.features.text import Counts, Pieces
-from torchgd.tables.read import files
+from torchgd.tables.read import delimited, files
 from torchgd.tables.read.reading import open_file
 from torchgd.tables.shards import disk_shuffle as piles
 
@@ -79,6 +79,16 @@ def test_parts_hold_the_whole_files_rows_and_notes(write, name):
     assert len(parts) > 1
     assert rows_of(parts) == rows_of([whole])
     assert sorted(parts[0].notes) == sorted(whole.notes)
+
+
+@pytest.mark.parametrize("name", ["plain", "ragged", "line breaks in cells", "gaps and headers"])
+def test_a_file_that_is_parsed_on_several_threads_gives_the_same_rows_and_notes(write, monkeypatch, name):
+    path = write(FILES[name])
+    expected = read_table(path)
+    monkeypatch.setattr(delimited, "MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr(delimited, "thread_count", lambda: 2)
+    found = read_table(path)
+    assert (rows_of([found]), found.notes) == (rows_of([expected]), expected.notes)
 
 
 def test_compressed_and_parquet_files_come_in_parts(write, tmp_path):

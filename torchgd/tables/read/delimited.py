@@ -1,6 +1,7 @@
 """Splitting the parts of a CSV file into cells, with Arrow, once its dialect is known."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from torchgd.runtime.limits import parts_at_once
+from torchgd.runtime.parallel import thread_count
 from torchgd.tables.messages import option
 from torchgd.tables.read.cells import Mask, has_character
 from torchgd.tables.read.column import STRAY_SHARE, Rows
@@ -93,22 +96,28 @@ def _parse(body: pa.Buffer, dialect: Dialect) -> tuple[pa.Table, dict[int, str]]
         ragged[row.number - 1] = row.text
         return "skip"
 
+    def read(use_threads: bool) -> pa.Table:
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=dialect.names, use_threads=use_threads, block_size=MAX_ROW_BYTES),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.separator,
+                quote_char='"' if dialect.quotes else False,
+                newlines_in_values=dialect.quotes,
+                ignore_empty_lines=False,
+                invalid_row_handler=None if use_threads else set_aside,
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=types, null_values=[""], strings_can_be_null=True, check_utf8=False
+            ),
+        )
+
     if not body.size:
         return types.empty_table(), ragged
-    cells = pyarrow.csv.read_csv(
-        pa.BufferReader(body),
-        # With threads, Arrow cannot tell which row is ragged.
-        pyarrow.csv.ReadOptions(column_names=dialect.names, use_threads=False, block_size=MAX_ROW_BYTES),
-        pyarrow.csv.ParseOptions(
-            delimiter=dialect.separator,
-            quote_char='"' if dialect.quotes else False,
-            newlines_in_values=dialect.quotes,
-            ignore_empty_lines=False,
-            invalid_row_handler=set_aside,
-        ),
-        pyarrow.csv.ConvertOptions(column_types=types, null_values=[""], strings_can_be_null=True, check_utf8=False),
-    )
-    return cells, ragged
+    if body.size > MAX_ROW_BYTES and min(thread_count(), parts_at_once()) > 1:
+        with suppress(pa.ArrowInvalid):  # with threads, Arrow cannot tell which row is ragged
+            return read(use_threads=True), ragged
+    return read(use_threads=False), ragged
 
 
 def _with_ragged_rows(cells: pa.Table, ragged: dict[int, str], dialect: Dialect) -> tuple[pa.Table, dict[int, int]]:

@@ -90,10 +90,11 @@ def joined_parts(parts: Iterable[Part], count: int | None = None) -> Iterator[Pa
     """The same text, in parts that are `count` times as long, or else in one."""
     parts = iter(parts)
     for first in parts:
-        joined = [first, *islice(parts, count and count - 1)]
-        part = Part(bytearray().join(own.text for own in joined), first.before, joined[-1].ends_file)
-        del first, joined  # so that their memory is free meanwhile
-        yield part
+        joined = first._replace(text=first.text.copy())
+        for part in islice(parts, count and count - 1):  # each of which makes room for the next
+            joined.text.extend(part.text)
+            joined = joined._replace(ends_file=part.ends_file)
+        yield joined
 
 
 def with_short_start(parts: Iterable[Part]) -> Iterator[Part]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from torchgd.matrix.arrays import Features, Indices, Targets, Vector, row_view
+from torchgd.matrix.arrays import Features, Floats, Indices, Targets, Vector, row_view
 from torchgd.runtime.ranks import ALONE, Ranks
 from torchgd.tables.features.target import Target
 from torchgd.tables.messages import option
@@ -140,13 +140,23 @@ class MemorySource(TableSource):
         with self._notes.on(examples.table):
             model, X = examples.prepare(examples.rows if learns_once else self._trained)
         if is_libsvm and self._owns_table and sparse.issparse(X):
-            return self._split_in_place(model, X)
+            return self._split_sparse_in_place(model, X)
+        if isinstance(X, np.ndarray) and not learns_once:
+            return self._split_dense_in_place(model, X)
         training, held = self._encoded(model, X, self._trained), self._encoded(model, X, self._held)
         if learns_once:
             self._everything = self._encoded(model, X, examples.rows) if len(held) else training
         return training, held
 
-    def _split_in_place(self, model: TableModel, X: sparse.csr_matrix) -> tuple[EncodedRows, EncodedRows]:
+    def _split_dense_in_place(self, model: TableModel, X: Floats) -> tuple[EncodedRows, EncodedRows]:
+        """Copy the held-out rows, and move the others up into their places."""
+        held = self._encoded(model, X, self._held)
+        for start in range(0, len(self._trained), BLOCK_ROWS):
+            rows = self._trained[start : start + BLOCK_ROWS]
+            X[start : start + len(rows)] = X.take(rows, axis=0)
+        return EncodedRows.of(model, X[: len(self._trained)], self._examples.y[self._trained]), held
+
+    def _split_sparse_in_place(self, model: TableModel, X: sparse.csr_matrix) -> tuple[EncodedRows, EncodedRows]:
         """Move the held-out rows last, as in a shard. Copying both sides would double the memory that X takes."""
         examples = self._examples
         count = len(self._trained)
