@@ -23,7 +23,7 @@ from torchgd.tables.notes import Notes
 from torchgd.tables.read import files
 from torchgd.tables.shards import cache, conversion, shard_file
 from torchgd.tables.shards import disk_shuffle as piles
-from torchgd.tables.train import streaming
+from torchgd.tables.train import fitting, streaming
 from torchgd.tables.train.examples import Recipe
 from torchgd.tables.train.options import Splitting
 
@@ -325,6 +325,19 @@ def test_a_fixed_budget_says_how_far_off_it_ended(cli, table):
 def test_the_smallest_budget_still_takes_a_step(cli, table):
     record = cli(f"{QUICK} --epochs 1 --json").json()
     assert record["accuracy"] > record["baseline"]["accuracy"] + 0.1
+
+
+@pytest.mark.parametrize(("options", "expected"), [("", [True, False]), ("--holdout 0", [False])])
+def test_only_a_fit_that_is_not_saved_may_leave_its_weights_unsettled(cli, table, monkeypatch, options, expected):
+    found, prepare = [], fitting.prepare
+
+    def noted_prepare(objective, rows, settings, start):
+        found.append(settings.scores_only)
+        return prepare(objective, rows, settings, start)
+
+    monkeypatch.setattr(fitting, "prepare", noted_prepare)
+    cli(f"{QUICK} {options} --out m")
+    assert found == expected
 
 
 def test_a_gradient_solver_streams(cli, table):

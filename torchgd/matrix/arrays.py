@@ -72,7 +72,7 @@ def offset_for(mean: Vector, variance: Vector, dtype: DTypeLike, intercept: bool
 
 def moved(X: Features, offset: Floats) -> Features:
     """X − offset. Of a sparse matrix, the columns whose offset is zero stay sparse."""
-    if not offset.any():
+    if not (offset != 0).any():  # which is several times as quick as on the numbers
         return X
     if not scipy.sparse.issparse(X):
         return X - offset.astype(X.dtype)

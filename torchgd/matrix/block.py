@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from torchgd.formulas.operations import Number
-from torchgd.matrix.arrays import Features, Floats, Targets, Vector, signs_of, sparse_view
+from torchgd.matrix.arrays import Features, Floats, Targets, Vector, sparse_view
 from torchgd.runtime.parallel import kept
 
 # In float32 a block's entries take 4 MiB, about a core's share of the last cache, and so do its scores together with
@@ -59,7 +59,7 @@ class Block:
         if self.y.dtype.kind == "f":
             return np.asarray(self.y.reshape(len(self), -1), self.dtype, order=self._order)
         if self.outputs == 1:
-            return signs_of(self.y, 0, 1).astype(self.dtype)[:, None]
+            return ((self.y == 1).astype(self.dtype) * 2 - 1)[:, None]
         signs = np.full((len(self), self.outputs), -1, self.dtype, order=self._order)
         signs[np.arange(len(self)), self.y] = 1
         return signs

@@ -162,7 +162,7 @@ class SparseBlock(Block):
             dtype=self.dtype,
             has_whole_tiles=outputs >= TILE,
             rest=outputs % TILE,
-            prefetches_lines=by_feature.nbytes > CACHE_BYTES,
+            prefetches_lines=outputs > 1 and by_feature.nbytes > CACHE_BYTES,  # it would slow one output's loop
         )
         job = _Job(*packed, len(packed.values), len(self), by_feature, by_row, outputs)
         traced_kernel(function, form, *constants).run(bytes(words(job)), 0)

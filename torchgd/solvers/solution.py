@@ -27,6 +27,7 @@ class Settings:
         passes: a fixed budget of passes over the rows, in place of `max_iter`.
         certify: whether an SVM must come with dual coefficients, and a gap that they prove.
         expects_more_fits: whether the time to load compiled code will be shared with other fits, and so does not count.
+        scores_only: whether the weights matter only through the scores, as for a model that is scored but not kept.
     """
 
     method: str = "auto"
@@ -37,6 +38,7 @@ class Settings:
     device: str = "cpu"
     certify: bool = False
     expects_more_fits: bool = False
+    scores_only: bool = False
 
 
 @dataclass

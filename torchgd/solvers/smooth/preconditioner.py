@@ -7,8 +7,8 @@ import numpy as np
 from scipy.linalg import lapack
 
 from torchgd.formulas.objective import Objective
-from torchgd.matrix.arrays import Features, Floats, Vector, as_dense, is_rounding, rounding_of
-from torchgd.matrix.gram import centred_row_products, summed_gram
+from torchgd.matrix.arrays import Features, Floats, Indices, Vector, as_dense, is_rounding, rounding_of
+from torchgd.matrix.gram import BLOCK_ELEMENTS, centred_row_products, summed_gram
 from torchgd.matrix.rows import Rows, Sums
 from torchgd.runtime.parallel import side_by_side
 from torchgd.solvers.smooth.measurement import Drawn
@@ -61,6 +61,25 @@ def _solve_with_factor(matrix: Floats, right: Floats) -> Floats:
         panel = upper[own, start:] - upper[:start, own].T @ upper[:start, start:]
         np.matmul(_inverse_factor(panel[:, : len(panel)].copy()), panel, out=upper[own, start:])
     return upper[:, len(matrix) :]
+
+
+def _sample_products(rows: Floats, taken: Indices, factors: Floats, centred: bool) -> Floats:
+    """Σ factor·xxᵀ over the rows that are taken, in the factors' precision. They are copied a block at a time."""
+    width = rows.shape[1]
+    size = max(width, BLOCK_ELEMENTS // width)
+    mean = np.zeros(width, factors.dtype)
+    if centred:  # about its own mean, a sample keeps the exact relations between columns
+        for start in range(0, len(taken), size):
+            mean += factors[start : start + size] @ rows[taken[start : start + size]]
+        mean /= factors.sum()
+
+    def scaled(own: slice) -> Floats:
+        block = rows[taken[own]].astype(factors.dtype, copy=False)
+        block -= mean
+        block *= np.sqrt(factors[own])[:, None]
+        return block
+
+    return summed_gram(lambda slices: map(scaled, slices), len(taken), size, width).astype(factors.dtype)
 
 
 class _AllRows:
@@ -181,22 +200,19 @@ class Preconditioner:
             taken = by_output[output]
             if not len(taken) or not spreads[output].any():
                 return
-            rows: Floats = drawn.rows[taken].astype(dtype, copy=False)
             factors = np.maximum(drawn.factors[taken], thresholds[output], dtype=dtype)
             if self._from_few_rows:
+                rows: Floats = drawn.rows[taken].astype(dtype, copy=False)
                 factor = self._of_few_rows(output, rows, drawn.curvatures[taken], factors, spreads[output])
             else:
-                factor = self._of_many_rows(output, rows, factors, spreads[output])
+                products = _sample_products(drawn.rows, taken, factors, self._objective.intercept)
+                factor = self._of_many_rows(output, products, spreads[output])
             self._factors[output, : len(factor)] = factor
 
         side_by_side(invert, range(plan.hessians), work / 64)
 
-    def _of_many_rows(self, output: int, rows: Floats, factors: Floats, spreads: Floats) -> Floats:
-        if self._objective.intercept:  # about its own mean, a sample keeps the exact relations between columns
-            rows -= factors @ rows / factors.sum()
-        rows *= np.sqrt(factors)[:, None]
-        products = rows.T @ rows
-        # It can miss the few rows that give a column most of its size.
+    def _of_many_rows(self, output: int, products: Floats, spreads: Floats) -> Floats:
+        # A sample can miss the few rows that give a column most of its size.
         self._thorough[output] &= (products.diagonal() >= spreads / 2).all()
         return self._by_columns(output, products, np.maximum(products.diagonal(), spreads / 2) * (spreads > 0))
 

@@ -251,18 +251,22 @@ class SmoothSolver:
 
     def _aim(self, problem: Problem, yardstick: Yardstick) -> float:
         """The gap at which to stop: the yardstick's, or less for the sake of the weights or the probabilities."""
-        iteration, distance = problem.iteration, problem.distance
-        wanted = float(yardstick.wanted_gap(iteration.value))
+        aim = float(yardstick.wanted_gap(problem.iteration.value))
+        if not self._task.settings.scores_only:
+            aim = min(aim, max(self._aim_for_weights(problem, yardstick.tol), aim / FURTHEST))
+        if self._has_probabilities:
+            aim = min(aim, problem.distance.aim_for_probabilities(yardstick.tol))
+        return max(aim, 0)
+
+    def _aim_for_weights(self, problem: Problem, tol: float) -> float:
+        iteration = problem.iteration
         shape = (-1, self._rows.features + 1)
         weights = iteration.point.reshape(shape)[:, :-1]
         # L-BFGS scales its steps to suit the directions that it has just met. That must not hide the others.
         scale = min(iteration.memory.scale, 1.0)
         step = iteration.direction.reshape(shape)[:, :-1] / scale
         flat_gain = scale * self._hessian.preconditioner.flat_gain(weights, problem.outputs)
-        aim = min(wanted, max(distance.aim_for_weights(yardstick.tol, weights, step, flat_gain), wanted / FURTHEST))
-        if self._has_probabilities:
-            aim = min(aim, distance.aim_for_probabilities(yardstick.tol))
-        return max(aim, 0)
+        return problem.distance.aim_for_weights(tol, weights, step, flat_gain)
 
     def _is_short_of_aim(self, tol: float) -> bool:
         pairs = zip(self._state.problems, self._yardsticks(tol), strict=True)

@@ -37,8 +37,6 @@ from torchgd.tables.train.tuning import cross_validated, with_penalty
 if TYPE_CHECKING:
     from torchgd.report.tensorboard import TensorBoard
 
-CALIBRATION_TOL = 0.01  # for a streamed fit that is neither scored nor saved. The fit on all the rows goes on from it
-
 
 @dataclass
 class Training:
@@ -204,8 +202,8 @@ class Training:
             callbacks.append(report.ProgressBar("on all rows" if is_refit else str(learner.model)))
         checkpoint = self._checkpoint(learner, source, is_refit)
         settings = fitting.settings_of(learner, seed, epochs)
-        if rows.streamed and self.recipe.calibration_only and len(rows) < source.rows:
-            settings = replace(settings, tol=CALIBRATION_TOL)
+        if rows.streamed and len(rows) < source.rows:  # it is not saved, and the fit on all the rows goes on from it
+            settings = replace(settings, scores_only=True)
         fit = fitting.fit(learner, rows, settings, callbacks, start, checkpoint)
         if fit.solution and (epochs or not fit.solution.converged):
             ending = "converged" if fit.solution.converged else "ended" if epochs else "stopped"
