@@ -104,10 +104,21 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 @pytest.mark.parametrize(
     ("version", "name"),
-    [(1, "words"), *((2, name) for name in ("categories", "groups", "time", "copies", "words", "sgd", "huber"))],
+    [(1, "words"), *((2, name) for name in ("categories", "groups", "time", "copies", "words", "sgd"))],
 )
 def test_a_fit_that_lacked_the_held_out_features_goes_on_from_its_weights(starts, version, name):
     StoredFit(version, name).check(starts)
+
+
+def test_a_gradient_solvers_huber_fit_goes_on_from_its_weights_in_units_of_todays_delta(starts):
+    """δ was not stored, and these few rows give it only roughly."""
+    fit = StoredFit(2, "huber")
+    model = fit.resume()
+    stored = np.ravel(fit.scores[0])
+    found = scores_of(starts[0], model, fit.file)[: len(stored), 0]
+    assert np.corrcoef(found, stored)[0, 1] > 0.99
+    assert 0.5 < found.std() / stored.std() < 2
+    assert abs(found.mean() - stored.mean()) < stored.std()
 
 
 @pytest.mark.parametrize(("version", "name"), [(1, "piles"), (2, "piles"), (2, "adagrad")])

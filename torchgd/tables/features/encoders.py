@@ -315,7 +315,7 @@ class Indexed:
             places = places.take(matrix.indices) - 1
         values = matrix.data
         shape = (len(table), self.width)
-        if places.min(initial=0) >= 0 and values.all():
+        if places.min(initial=0) >= 0 and (values != 0).all():
             return sparse.csr_matrix((values, places, matrix.indptr), shape)
         table.note(rows_with(places < 0), "indices that the training file never had are not used")
         known = sparse.csr_matrix((values * (places >= 0), np.maximum(places, 0), matrix.indptr.copy()), shape)

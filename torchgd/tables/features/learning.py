@@ -201,7 +201,9 @@ class _UsedIndices:
 
     def add(self, table: Table, rows: Rows) -> None:
         matrix = cast(sparse.csr_matrix, table.matrix)
-        self._used[matrix.indices] = True
+        lowest = matrix.indices.min(initial=matrix.shape[1])
+        if not self._used[lowest : matrix.shape[1]].all():  # the first parts have often shown them all
+            self._used[matrix.indices] = True
         self._width = max(self._width, matrix.shape[1])
         self._needs_float64 |= has_long_values(matrix)
 

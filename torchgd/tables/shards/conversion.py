@@ -18,6 +18,7 @@ from torchgd.runtime.limits import parts_at_once, return_freed_memory
 from torchgd.runtime.parallel import map_on_threads, read_ahead
 from torchgd.tables.features.encoders import Feature, describe_features, term_counts, width_of
 from torchgd.tables.features.learning import analyzers_for, learn_features
+from torchgd.tables.features.moments import Moments
 from torchgd.tables.model.table_model import TableModel
 from torchgd.tables.notes import Notes
 from torchgd.tables.read import files
@@ -62,7 +63,7 @@ def convert(
             yield table
 
     def sniffed_piles() -> Iterator[Table]:
-        for table in piles.tables(with_matrices=False):
+        for table in read_ahead(piles.tables(with_matrices=False)):
             tick("finding what the columns hold")
             yield table
 
@@ -81,6 +82,7 @@ def convert(
         passes = _Passes(piles, sample, recipe, rows_read, tick)
         model = passes.learn()
         old_features = passes.old_features(cache, model.features)
+        old_target = passes.old_target()
         writer = ShardWriter(file, model)
         for shard in read_ahead(passes.encode(model)):
             writer.add(*shard)
@@ -91,6 +93,7 @@ def convert(
             rows_read=rows_read,
             split_note=passes.splitter.describe(),
             old_features=describe_features(old_features),
+            old_target=old_target,
         )
 
 
@@ -131,10 +134,22 @@ class _Passes:
             yield cached_features(cache)
             if recipe.split.holdout and not recipe.calibration_only and self._sample.table.matrix is None:
                 for split in old_splits(recipe.split, self._sample):
-                    yield self._learned(split(self._parts("finding the checkpoint's features")))
+                    parts = split(self._parts("finding the checkpoint's features"))
+                    yield self._learned((part.table, rows) for part, rows in parts)
             yield features
 
-        return next((own for own in guesses() if width_of(own) == recipe.old_width), []) if recipe.old_width else []
+        if not recipe.old_width:
+            return []
+        return next((guess for guess in guesses() if width_of(guess) == recipe.old_width), [])
+
+    def old_target(self) -> tuple[float, float] | None:
+        """The mean and deviation of the numbers that such a checkpoint's first fit had, unless it had them all."""
+        recipe = self._recipe
+        if self._sample.target.classes or not (recipe.old_width and recipe.split.holdout):
+            return None
+        likeliest = old_splits(recipe.split, self._sample)[0]
+        parts = likeliest(self._parts("finding the checkpoint's rows"))
+        return sum((Moments.of(part.y[rows]) for part, rows in parts), Moments()).centre_and_scale()
 
     def encode(self, model: TableModel) -> Iterator[tuple[Features, Targets, int]]:
         """Each part's X and y in a random order, but with the held-out rows last; and the number of the others."""

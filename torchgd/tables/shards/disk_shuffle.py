@@ -86,11 +86,11 @@ class Piles:
         """
         for number, path in enumerate(self._paths):
             with pa.memory_map(str(path)) as file:
-                batches = list(pa.ipc.open_stream(file))
+                stored = pa.ipc.open_stream(file).read_all()
             if number and not with_matrices:
-                batches = [batch.select(range(1 + len(self._like.columns))) for batch in batches]
-            pile = pa.concat_batches(batches)
-            del batches  # which keep the file mapped
+                stored = stored.select(range(1 + len(self._like.columns)))
+            pile = pa.concat_batches(stored.to_batches())
+            del stored  # which keeps the file mapped
             if last_use:
                 path.unlink()
             order = np.random.default_rng([self._seed, number]).permutation(len(pile)) if pieces > 1 else None

@@ -28,7 +28,7 @@ from torchgd.tables.train.examples import Examples
 from torchgd.tables.train.options import Splitting
 
 # Gives each of a file's parts with the rows to train on.
-OldSplit: TypeAlias = Callable[[Iterable[Examples]], Iterator[tuple[Table, Rows]]]
+OldSplit: TypeAlias = Callable[[Iterable[Examples]], Iterator[tuple[Examples, Rows]]]
 
 
 def cached_features(cache: Path) -> list[Feature]:
@@ -47,15 +47,18 @@ def old_splits(split: Splitting, sample: Examples) -> list[OldSplit]:
         return [partial(by_keys, partial(_times, sample.table.find(split.time)))]
     if split.group:
         return [partial(by_keys, partial(_group_keys, sample.table.find(split.group), split.seed))]
+    at_random = partial(_at_random, split, sample.class_count)
+    if sample.table.matrix is not None:
+        return [at_random]
     inputs = [name for name, role in sample.roles.items() if role.kind != "ignore"]
     copy_keys = partial(_copy_keys, inputs, split.seed)
-    ways: list[OldSplit] = [partial(_at_random, split, sample.class_count), partial(by_keys, copy_keys)]
+    ways: list[OldSplit] = [at_random, partial(by_keys, copy_keys)]
     # Copies were held together if they were a fifth of the rows, and agreed in their target.
     has_copies = len(np.unique(copy_keys(sample.table))) <= 0.8 * len(sample.table)
     return ways[::-1] if has_copies else ways
 
 
-def _at_random(split: Splitting, classes: int, parts: Iterable[Examples]) -> Iterator[tuple[Table, Rows]]:
+def _at_random(split: Splitting, classes: int, parts: Iterable[Examples]) -> Iterator[tuple[Examples, Rows]]:
     """The same share of each class, counting the earlier parts."""
     seen = np.zeros(classes, np.int64)
     for number, part in enumerate(parts):
@@ -67,18 +70,18 @@ def _at_random(split: Splitting, classes: int, parts: Iterable[Examples]) -> Ite
         seen += sizes
         places_in_class = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
         is_trained = places_in_class >= np.repeat(due_after - due_before, sizes)
-        yield part.table, np.sort(part.rows[order[is_trained]])
+        yield part, np.sort(part.rows[order[is_trained]])
 
 
 def _by_keys(
     split: Splitting, sample: Examples, keys_of: Callable[[Table], Vector], parts: Iterable[Examples]
-) -> Iterator[tuple[Table, Rows]]:
+) -> Iterator[tuple[Examples, Rows]]:
     """The rows with the highest keys were held out."""
     keys, counts = np.unique(keys_of(sample.table)[sample.rows], return_counts=True)
     shares = counts.cumsum()[: max(1, len(keys) - 1)] / counts.sum()
     cut = keys[np.abs(shares - (1 - split.holdout)).argmin()]
     for part in parts:
-        yield part.table, part.rows[keys_of(part.table)[part.rows] <= cut]
+        yield part, part.rows[keys_of(part.table)[part.rows] <= cut]
 
 
 def _times(column: str, table: Table) -> Vector:

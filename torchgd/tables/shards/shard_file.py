@@ -28,8 +28,11 @@ from torchgd.tables.train.examples import column_sums
 from torchgd.tables.train.sources import EncodedRows, TableSource
 
 MAGIC = b"torchgd shards\n"
-ALIGNMENT = 64
-PIECE_BYTES = 2**23
+ALIGNMENT = 64  # a cache line. The padding is part of the fingerprint that checkpoints hold
+PIECE_BYTES = 2**23  # have a checksum of their own
+# Linux keeps a longer write in huge pages, and so would not use again the small ones that each deleted pile leaves.
+# In a virtual machine, memory that has not been used lately takes several times as long to fill.
+WRITE_BYTES = 2**16
 Place = dict[str, Any]  # of an array in the file
 
 
@@ -57,7 +60,9 @@ class ShardWriter:
     def _write(self, content: bytes | memoryview) -> None:
         while len(content):
             piece, filled = divmod(self._file.tell(), PIECE_BYTES)
-            own, content = content[: PIECE_BYTES - filled], content[PIECE_BYTES - filled :]
+            size = min(PIECE_BYTES - filled, WRITE_BYTES - filled % WRITE_BYTES)
+            own = content[:size]
+            content = content[size:]
             self._file.write(own)
             self._checksum = zlib.crc32(own, self._checksum)
             self._checksums[piece] = self._checksum
@@ -160,6 +165,7 @@ class ShardSource(TableSource):
         model: has the features, and is not fitted.
         fingerprint: names the shards' content, wherever they lie.
         old_features: those of the checkpoint that `Recipe.old_width` is for, if they were found.
+        old_target: the centre and scale of a regression's target in that checkpoint's first fit, if rows were held out.
     """
 
     def __init__(self, file: IO[bytes], index: dict[str, Any], ranks: Ranks = ALONE) -> None:
@@ -177,6 +183,7 @@ class ShardSource(TableSource):
         self.roles = {name: Role(*role) for name, role in index["roles"]}
         self.split_note = index["split_note"]
         self.old_features = build_features(index["old_features"])
+        self.old_target: list[float] | None = index["old_target"]
 
     def split(self) -> tuple[EncodedRows, EncodedRows]:
         if (count := self._trained_sizes.sum()) < self.ranks.size:

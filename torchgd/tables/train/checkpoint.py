@@ -102,15 +102,15 @@ class FitCheckpoint:
         self._require_same(theirs)
         return found
 
-    def upgrade(self, outputs: int, delta: float | None) -> None:
-        """Take over an earlier version's weights, for a fit with so many outputs and perhaps with Huber's δ.
+    def upgrade(self, rows: int, outputs: int, delta: float | None) -> None:
+        """Take over an earlier version's weights, for a fit of this size and perhaps with Huber's δ.
 
         They are saved at once, as a gradient solver replaces the file that held them before it has made a pass.
         """
         start = None
         with self._data.ranks.together(), storage.blaming(self.path):
             if self._old:
-                start = self._old.weights(self._data, delta)
+                start = self._old.weights(self._data, rows == self._data.rows, delta)
         start = self._data.ranks.first(start)
         if start and len(start[1]) == outputs:
             self.start = start

@@ -1,5 +1,6 @@
 """A table made ready for training: its target, and what its other columns are."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchgd.matrix.arrays import Features, Vector, row_view
+from torchgd.matrix.scores import COMPILED_ENTRIES
 from torchgd.tables.features.encoders import Feature, width_of
 from torchgd.tables.features.encoding import encode
 from torchgd.tables.features.learning import learn_features
@@ -154,4 +156,9 @@ def column_sums(X: Features) -> Vector:
     """In float64, with no float64 copy of the whole matrix."""
     if isinstance(X, np.ndarray):
         return np.einsum("ij->j", X, dtype=float)
+    if "numba" in sys.modules and X.nnz >= COMPILED_ENTRIES:  # as for a LIBSVM file
+        from torchgd.matrix.sparse_block import SparseBlock
+
+        ones = np.ones((X.shape[0], 1))
+        return SparseBlock(X, ones, None, 1, ones.dtype).column_sums(ones)[:, 0]
     return sum((np.ones(block.shape[0]) @ block for block in row_blocks(X)), np.zeros(X.shape[1]))

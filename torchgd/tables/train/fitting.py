@@ -122,7 +122,7 @@ def _fit_linear(
     if checkpoint and checkpoint.is_old:
         objective, _ = settled(objective, problem, settings)
         delta = objective.loss.parameters[0] if learner.loss == "huber" else None
-        checkpoint.upgrade(problem.outputs, delta)
+        checkpoint.upgrade(len(rows), problem.outputs, delta)
     if checkpoint and checkpoint.start:
         start = checkpoint.start
     if start and start[0].shape != (problem.outputs, problem.features):

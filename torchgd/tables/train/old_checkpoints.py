@@ -40,9 +40,12 @@ class _OldRows:
             totals += X.getnnz(0), np.ravel(X.sum(0)), np.ravel(X.power(2).sum(0))
         return totals
 
-    def target_centre_and_scale(self) -> tuple[float, float]:
+    def target_centre_and_scale(self, with_held: bool) -> tuple[float, float]:
         if self.data.target.classes:
             return 0.0, 1.0
+        if self.data.old_target and not with_held:
+            centre, scale = self.data.old_target
+            return centre, scale
         targets = (y for _, y in map(self.data.read, self.data.row_ranges()))
         return sum(map(Moments.of, targets), Moments()).centre_and_scale()
 
@@ -76,10 +79,11 @@ class OldCheckpoint:
         self._penalty = 1 / options["--C"] if options["--C"] else options["--alpha"]
         self.width = self._stored[0].shape[1]
 
-    def weights(self, data: ShardSource, delta: float | None) -> Weights | None:
+    def weights(self, data: ShardSource, is_refit: bool, delta: float | None) -> Weights | None:
         """For today's features. None if the old ones are not known.
 
         Args:
+            is_refit: whether the fit is that of all the rows.
             delta: Huber's δ, if that is the loss.
         """
         if not (data.old_features and self.width):
@@ -88,10 +92,10 @@ class OldCheckpoint:
         offset, factor = 0.0, 1.0
         if self._is_version_1:
             centre, scale = _version_1_coordinates(rows, self._penalty / data.rows)
-            offset, factor = rows.target_centre_and_scale()
+            offset, factor = rows.target_centre_and_scale(with_held=False)  # in both of its fits
         elif self._is_descent:
             centre, scale = _descent_coordinates(rows, self._penalty)
-            offset, factor = rows.target_centre_and_scale()
+            offset, factor = rows.target_centre_and_scale(with_held=is_refit)
             if delta:
                 offset, factor = float(np.median(next(rows.shards())[1])), delta
         else:

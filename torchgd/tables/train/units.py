@@ -21,7 +21,7 @@ from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import Table
 from torchgd.tables.sniff.roles import IN_ORDER
 from torchgd.tables.sniff.samples import scrambled
-from torchgd.tables.train.examples import Examples, row_blocks
+from torchgd.tables.train.examples import Examples
 
 Hashes: TypeAlias = NDArray[np.uint64]
 
@@ -107,8 +107,11 @@ def _text_hashes(texts: pa.Array) -> Hashes:
 
 def _matrix_hashes(X: sparse.csr_matrix) -> Hashes:
     """Rows that differ have different products with a random vector."""
-    direction = _random_vector(1 << X.shape[1].bit_length())[: X.shape[1]]
-    return _bits(np.concatenate([block @ direction for block in row_blocks(X)]))
+    from torchgd.matrix.sparse_block import SparseBlock  # Numba is loaded, as it has read the file
+
+    direction = _random_vector(1 << X.shape[1].bit_length())[: X.shape[1], None]
+    block = SparseBlock(X, np.empty(X.shape[0]), None, 1, direction.dtype)
+    return _bits(block.scores(direction, np.zeros(1))[:, 0])
 
 
 @lru_cache(1)
