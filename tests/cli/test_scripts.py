@@ -49,6 +49,20 @@ def test_the_script_prints_json_alone_and_imports_nothing_it_does_not_need(tmp_p
     assert imported(result) & {"torch", "torchvision", "matplotlib", "sklearn"} == {"torch"}
 
 
+def test_the_command_loads_numpys_tools_only_if_they_are_used():
+    program = """
+import atexit, sys
+from torchgd.cli import main
+def report():
+    import numpy, scipy.sparse
+    print("numpy.f2py.f2py2e" in sys.modules, callable(numpy.f2py.get_include), numpy.testing.assert_equal(1, 1))
+atexit.register(report)
+sys.argv = ["torchgd", "--help"]
+main()
+"""
+    assert python("-c", program).stdout.endswith("False True None\n")
+
+
 def test_torch_may_look_for_pandas_although_the_command_does_not_load_it():
     program = """
 import atexit, importlib.util, sys

@@ -5,7 +5,8 @@ import gc
 import io
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import LazyLoader
 from typing import TYPE_CHECKING
 
 import typer
@@ -65,6 +66,18 @@ class _WithoutPandas:
     exec_module = create_module
 
 
+class _WithLazyNumpyTools:
+    """SciPy imports all of NumPy's names, and these two take a tenth of a small command's time. They load if used."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, *_: object) -> ModuleSpec | None:
+        if name not in ("numpy.f2py", "numpy.testing"):
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec and spec.loader:
+            spec.loader = LazyLoader(spec.loader)
+        return spec
+
+
 def _cause(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return f"out of memory. {error}"
@@ -84,7 +97,7 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
         spare_address_space()
-        sys.meta_path.insert(0, _WithoutPandas())
+        sys.meta_path[:0] = [_WithoutPandas(), _WithLazyNumpyTools()]
         if isinstance(sys.stdout, io.TextIOWrapper):  # a label that the locale lacks must not end the command
             sys.stdout.reconfigure(errors="backslashreplace")
     app = typer.Typer(
