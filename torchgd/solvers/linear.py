@@ -95,7 +95,10 @@ def takes_compiled_svm(objective: Objective, rows: MemoryRows, settings: Setting
     if not (objective.loss.curvature and objective.penalty.l2):
         return True
     many_scores = len(rows.y) * rows.outputs > MOST_SCORES
-    if settings.device != "cpu" or (rows.outputs == 1 and len(rows.y) >= TALL and rows.features > 256):
+    # On tall rows the smooth solver starts from a sample's optimum, and needs few passes. A proof costs it more, and
+    # on few features the compiled Newton's method is then as quick.
+    is_tall = rows.outputs == 1 and len(rows.y) >= TALL
+    if settings.device != "cpu" or (is_tall and (rows.features > 256 or not settings.certify)):
         return False
     return settings.certify or (not many_scores and _repays_loading(objective, rows, settings))
 
