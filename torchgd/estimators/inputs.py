@@ -17,6 +17,7 @@ from sklearn.utils.validation import _check_sample_weight, check_array, column_o
 from torchgd.matrix.arrays import Features, Vector, require_finite
 
 MOST_FEATURES = 1 << 31
+PLAIN_TYPES = (np.ndarray, scipy.sparse.csr_array, scipy.sparse.csr_matrix)
 
 
 def from_torch(data: Any) -> Any:
@@ -32,7 +33,7 @@ def from_torch(data: Any) -> Any:
 def checked_features(estimator: BaseEstimator, X: Any, reset: bool, training: bool = True) -> Features:
     """A float32 or float64 array, or such a CSR matrix in canonical form. Types that float32 holds become float32."""
     X = from_torch(X)
-    plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf"
+    plain = type(X) in PLAIN_TYPES and X.ndim == 2 and X.size and X.dtype.kind in "biuf"
     fitted_width = getattr(estimator, "n_features_in_", None)  # a model whose weights were set by hand has none
     if plain and not hasattr(estimator, "feature_names_in_") and (reset or X.shape[1] == fitted_width):
         estimator.n_features_in_ = X.shape[1]
