@@ -9,6 +9,7 @@
 | dual (`dual`) | the logistic loss and softmax, with an L2 penalty, on sparse or wide rows | in memory |
 | lasso, proximal (`l1`) | any smooth loss, with an L1 or elastic-net penalty or positive weights | in memory |
 
+A few long rows are first given fewer features (`row_space`).
 The modules that need Numba or torch are imported only when they are chosen.
 """
 
@@ -26,6 +27,7 @@ from torchgd.runtime.devices import LOGISTIC_SOLVER, SVM_SOLVER, choose_device
 from torchgd.solvers import least_squares
 from torchgd.solvers.dual.choice import stiffness, suits_dual
 from torchgd.solvers.robust import ROUND_ITERATIONS, with_threshold
+from torchgd.solvers.row_space import row_space_of
 from torchgd.solvers.smooth.newton import is_small, solve_by_newton
 from torchgd.solvers.smooth.plan import NEWTON_STEPS, pass_work, plan_for
 from torchgd.solvers.smooth.solver import solve_smooth
@@ -176,9 +178,13 @@ def prepare(objective: Objective, rows: Rows, settings: Settings, start: Weights
     """Choose the device, the loss's parameters and the method. Some methods can use a `start` near the optimum."""
     settings = _with_device(objective, rows, settings)
     objective, near = settled(objective, rows, settings)
-    return PreparedFit(
-        *_choose(objective, rows, settings), Task(objective, rows, settings, start or near, Watcher(), None)
-    )
+    task = Task(objective, rows, settings, start or near, Watcher(), None)
+    # Least squares has its own way with wide rows, and a fit with a start may need only a few passes.
+    is_free_choice = settings.method == "auto" and settings.device == "cpu" and not settings.passes
+    if is_free_choice and objective.loss is not SQUARED and not task.start and (space := row_space_of(objective, rows)):
+        method, solver = _choose(objective, space.rows, settings)
+        return PreparedFit(method, partial(space.solve, solver=solver), task)
+    return PreparedFit(*_choose(objective, rows, settings), task)
 
 
 def solve(
