@@ -31,10 +31,10 @@ from torchgd.training.rates import suggest_lr
 from torchgd.training.snapshots import assign
 from torchgd.training.sources import Shards
 
-BATCH_SIZE, LARGE_BATCH = 16, 256
+BATCH_SIZE, LARGE_BATCH = 16, 256  # rows
 FEWEST_STEPS, ENOUGH_STEPS = 100, 10_000  # in an epoch. Beyond the latter, batches grow
 UNAVERAGED_STEPS = 1000  # the way in from zero, which would weigh on the average for long
-TRUSTED_ROWS = 50
+TRUSTED_ROWS = 50  # from which the features' scales are more than guesses
 FULL_RATE_STEPS = 100  # of a stream, after which SGD's rate falls
 
 
@@ -68,11 +68,14 @@ class GradientDescent:
     delta: float | None = None
 
     def __post_init__(self) -> None:
-        (outputs, features), (self.loss, penalty, self.intercept) = self.start[0].shape, self.objective
+        outputs, features = self.start[0].shape
+        self.loss, penalty, self.intercept = self.objective
         if self.loss.margin and not penalty.l2:
             raise ValueError("A gradient solver, and so partial_fit, needs a finite C. A hard margin takes 'auto'.")
-        self._x, self._y = Scaling(features, self.intercept), Scaling(outputs, self.intercept)
-        self.penalty, self._solved_rows = penalty.l2, self.seen * self.solved
+        self._x = Scaling(features, self.intercept)
+        self._y = Scaling(outputs, self.intercept)
+        self.penalty = penalty.l2
+        self._solved_rows = self.seen if self.solved else 0.0
         self._model: Any = None
         self._threshold = RunningThreshold(self.delta, self.seen) if self.loss.parameters else None
         if self._threshold:
@@ -91,10 +94,12 @@ class GradientDescent:
     def weights(self) -> Weights:
         if not self._solved_rows:
             return self._iterate()
-        share, (weights, bias) = self._solved_rows / self.seen, self._iterate()
+        share = self._solved_rows / self.seen
+        weights, bias = self._iterate()
         return weights + share * (self.start[0] - weights), bias + share * (self.start[1] - bias)
 
     def _iterate(self) -> Weights:
+        """The optimizer's present weights, in the data's own units."""
         if self._model is None:
             return self.start
         weight, bias = (p.detach().cpu().double().numpy() for p in self._model.parameters())
@@ -112,13 +117,15 @@ class GradientDescent:
         x.adapt(self.penalty / self.seen, dtype)
         y.adapt()
         if self.delta:  # outliers would spoil the targets' own mean and deviation
-            y.centre, y.scale = (intercepts + coefficients @ x.centre), np.full_like(y.scale, self.delta)
+            y.centre = intercepts + coefficients @ x.centre
+            y.scale = np.full_like(y.scale, self.delta)
             loss = loss.with_parameters(1.0)
         outputs, features = coefficients.shape
         self._model = LinearModel(loss, features, outputs, device=self.device, dtype=getattr(torch, dtype.name))
         self._model.bias.requires_grad = self.intercept
-        values = coefficients * x.scale / y.scale[:, None], (intercepts + coefficients @ x.centre - y.centre) / y.scale
-        assign(list(self._model.parameters()), list(map(torch.from_numpy, values)))
+        weight = coefficients * x.scale / y.scale[:, None]
+        bias = (intercepts + coefficients @ x.centre - y.centre) / y.scale
+        assign(list(self._model.parameters()), [torch.from_numpy(weight), torch.from_numpy(bias)])
         self._optimizer = new_optimizer(self.method, self._model.weight, self._model.bias, history)
 
     def _observe(self, X: Features, y: Targets, weights: Vector | None) -> None:
@@ -136,10 +143,13 @@ class GradientDescent:
             X, rows: some of the rows that are to come, and the number of them all.
             before: the weight of the rows that were trained on already.
         """
-        decaying = X.shape[0] * X.shape[1] // max(X.size, 1) * (self.penalty > 0)
-        usual = min(max(BATCH_SIZE, rows // ENOUGH_STEPS), LARGE_BATCH)
-        batch_size = int(min(max(usual, decaying), max(1, rows // FEWEST_STEPS)))
-        if self._x.is_outgrown or (self.delta != self._y.scale[0] if self.delta else self._y.is_outgrown):
+        wanted = min(max(BATCH_SIZE, rows // ENOUGH_STEPS), LARGE_BATCH)
+        if self.penalty > 0:
+            cells_per_entry = X.shape[0] * X.shape[1] // max(X.size, 1)
+            wanted = max(wanted, cells_per_entry)
+        batch_size = int(min(wanted, max(1, rows // FEWEST_STEPS)))
+        targets_have_changed = self.delta != self._y.scale[0] if self.delta else self._y.is_outgrown
+        if self._x.is_outgrown or targets_have_changed:
             self._rescale(X.dtype, history=0.3 * before / batch_size**2)
         set_decay(self._optimizer, torch.from_numpy(self.penalty / self.seen / self._x.scale.astype(float) ** 2))
         return batch_size
@@ -185,9 +195,11 @@ class GradientDescent:
 
     def one_pass(self, X: Features, y: Targets, weights: Vector | None, seed: int) -> None:
         """Train once on each row of a chunk, which may be too small for trials of the rate."""
-        (X, y, weights), before, known = _weighted_rows(X, y, weights), self.seen, max(self._x.rows, TRUSTED_ROWS)
+        X, y, weights = _weighted_rows(X, y, weights)
         if not len(y):
             return
+        before = self.seen
+        known = max(self._x.rows, TRUSTED_ROWS)
         self._observe(X, y, weights)
         if not self._threshold or len(y) <= known:
             self._train((X, y, weights), len(y), before, seed)
@@ -211,10 +223,11 @@ class GradientDescent:
         factor = self._follow_residuals(*part[:2])
         batch_size = self._prepare(part[0], chunk_rows, before)
         X, y, weights = self.scaled(*part)
-        falling = (batch_size / (1 + self.seen / batch_size / FULL_RATE_STEPS)) ** 0.5
         # Scales from a handful of rows are guesses, which must not undo what many more rows have taught.
-        trust = min(1.0, self._x.rows / min(self.seen, TRUSTED_ROWS)) ** 2
-        factor *= trust * (1 if self.method == "adagrad" else min(1, falling))
+        factor *= min(1.0, self._x.rows / min(self.seen, TRUSTED_ROWS)) ** 2
+        if self.method != "adagrad":  # whose rate falls by itself
+            steps = self.seen / batch_size
+            factor *= min(1, (batch_size / (1 + steps / FULL_RATE_STEPS)) ** 0.5)
         self._set_rate(factor * self._steady_rate(X, weights, batch_size))
         fit(self._model.to(self.device), self._optimizer, X, y, 1, batch_size, sample_weight=weights, seed=seed)
 
@@ -251,9 +264,10 @@ def descend(task: Task, reference: Solution) -> Solution:
         return bool(gap <= yardstick.allowed_gap(value))
 
     def stop(run: Run) -> bool:
-        found, new = descent.weights(), run.history.epochs > len(history)  # a resumed fit may repeat its last epoch
+        found = descent.weights()
+        is_new = run.history.epochs > len(history)  # a resumed fit may repeat its last epoch
         history[run.history.epochs - 1 :] = [rows.objective(objective, found)]
-        stopped = new and task.watcher.record(history[-1:], lambda: found)
+        stopped = is_new and task.watcher.record(history[-1:], lambda: found)
         if checkpoint:
             checkpoint.save(history)
         return stopped or (has_converged() and not settings.passes)

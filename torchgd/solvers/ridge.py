@@ -34,7 +34,7 @@ def _origin(rows: Rows) -> Vector:
 
 def _by_columns(rows: Rows) -> tuple[Vector, Vector, Vector, float]:
     """XᵀX, XᵀY, each target's sum of squares, all about their means; and the number of rows."""
-    outline, features = rows.outline, rows.features
+    outline = rows.outline
     origin = _origin(rows)
 
     def of_block(block: Block) -> Sums:
@@ -44,21 +44,23 @@ def _by_columns(rows: Rows) -> tuple[Vector, Vector, Vector, float]:
         return [as_dense(X.T @ X), X.T @ ends, ends.sum(0), np.square(Y).sum(0)]
 
     gram, mixed, sums, squares = rows.sum(of_block)
-    count, means = sums[-1], mixed[:features, -1] / sums[-1]
+    count = sums[-1]
+    means = mixed[: rows.features, -1] / count
     gram -= count * np.outer(means, means)
     return gram, mixed[:, :-1] - np.outer(means, sums[:-1]), squares - sums[:-1] ** 2 / count, count
 
 
 def _sample(rows: Rows) -> tuple[Features, Vector]:
     """At most `LARGEST` rows and their targets, from all the shards. Every rank gets the same."""
-    share, outline = min(1.0, LARGEST / rows.outline.rows), rows.outline
+    share = min(1.0, LARGEST / rows.outline.rows)
 
     def of_block(block: Block) -> Sums:
         taken = evenly_spaced(len(block), math.ceil(share * len(block)))
         return [[block.X[taken].astype(float)], [block.targets()[taken]]]
 
     Xs, Ys = rows.sum(of_block)
-    X, Y = np.vstack(Xs) if outline.dense else scipy.sparse.vstack(Xs, "csr"), np.vstack(Ys)
+    X = np.vstack(Xs) if rows.outline.dense else scipy.sparse.vstack(Xs, "csr")
+    Y = np.vstack(Ys)
     taken = evenly_spaced(len(Y), LARGEST)
     return moved(X[taken], _origin(rows)), Y[taken]
 
@@ -70,8 +72,9 @@ def _by_rows(rows: Rows) -> tuple[Vector, Vector]:
     But rows that differ in few places, as in one category, repeat by chance, which is real evidence.
     """
     X, Y = _sample(rows)
-    products, apart = as_dense(X @ X.T), stored_values(X[1:] - X[:-1])
-    if np.count_nonzero(apart) > 2 * len(Y) * np.log2(len(Y)):
+    products = as_dense(X @ X.T)
+    places_apart = np.count_nonzero(stored_values(X[1:] - X[:-1])) / len(Y)  # between one row and the next
+    if places_apart > 2 * np.log2(len(Y)):  # the bits that it takes for no two rows to be equal by chance
         distances = products.diagonal() + products.diagonal()[:, None] - 2 * products
         targets = np.unique(Y, axis=0, return_inverse=True)[1].ravel()  # a number for each row's
         copies = (distances < NEAR * np.median(distances)) & (targets[:, None] == targets)
