@@ -17,7 +17,7 @@ from torchgd.tables.notes import Notes
 from torchgd.tables.read.column import Rows
 from torchgd.tables.read.reading import read_table
 from torchgd.tables.read.schema import Reading
-from torchgd.tables.read.spelling import Names
+from torchgd.tables.read.spelling import NameIndex
 from torchgd.tables.read.table import listed
 from torchgd.tables.train.examples import Examples, take
 from torchgd.tables.train.options import Splitting
@@ -184,7 +184,7 @@ def _standardised(values: np.ndarray) -> NDArray[np.float64]:
 
 def _signs(y: np.ndarray, classes: list[str], positive: str | None) -> tuple[NDArray[np.float64], list[str]]:
     """±1 for each row, and the names of −1 and +1."""
-    name = classes[-1] if positive is None else Names(classes).find(positive)
+    name = classes[-1] if positive is None else NameIndex(classes).find(positive)
     if name is None:
         raise ValueError(f"--positive {positive!r} is none of the classes, which are {listed(classes)}")
     others = [other for other in classes if other != name]

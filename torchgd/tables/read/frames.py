@@ -17,7 +17,7 @@ from torchgd.tables.read.column import MIXED, SAMPLE_ROWS
 from torchgd.tables.read.file_notes import FileNotes
 from torchgd.tables.read.heading import column_names, index_columns
 from torchgd.tables.read.schema import DEFAULTS, Reading, Schema
-from torchgd.tables.read.spelling import Names
+from torchgd.tables.read.spelling import NameIndex
 from torchgd.tables.read.table import Table
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ def _from_records(records: Collection[Mapping[object, object]], reading: Reading
 def _needed_cells(record: Mapping[object, object], needed: Sequence[str], row: int) -> dict[str, object]:
     """Found as they would be if the record came alone."""
     cells = {str(key): cell for key, cell in record.items()}
-    keys = Names(cells)
+    keys = NameIndex(cells)
     found = {}
     for name in needed:
         key = keys.find(name)

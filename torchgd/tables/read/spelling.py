@@ -55,7 +55,7 @@ def value_key(value: str, folds_punctuation: bool = True) -> str:
     return key.removesuffix(".") or key
 
 
-class Names:
+class NameIndex:
     """Finds a column or a sheet by its name, or else by what is left of that as a `name_key`."""
 
     def __init__(self, names: Iterable[str]) -> None:

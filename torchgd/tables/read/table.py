@@ -16,7 +16,7 @@ from torchgd.tables.read.cells import as_mask, blank_cells, is_text
 from torchgd.tables.read.column import Column, Levels, Numbers, Rows, parse_numbers
 from torchgd.tables.read.file_notes import FileNotes
 from torchgd.tables.read.schema import CONVENTIONS, FILE, Role, Schema
-from torchgd.tables.read.spelling import Names
+from torchgd.tables.read.spelling import NameIndex
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
@@ -85,7 +85,7 @@ class Table:
         """The column that `name` means, whatever its case and spacing."""
         if name in self.columns:
             return name
-        if found := self.cached(Names, lambda: Names(self.columns)).find(name):
+        if found := self.cached(Names, lambda: NameIndex(self.columns)).find(name):
             return found
         message = f"{self.source} has no column {name!r}. Its columns are {listed([*self.columns])}"
         if self.schema.separator and f"'{name}'".lower() in "".join([*self.columns, *self.row(0)]).lower():

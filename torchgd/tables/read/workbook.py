@@ -14,7 +14,7 @@ from torchgd.tables.read.column import SAMPLE_ROWS
 from torchgd.tables.read.frames import column_of, mixed_column
 from torchgd.tables.read.heading import TITLE_ROWS, column_names, find_heading, index_columns, is_filled, row_naming
 from torchgd.tables.read.schema import Reading, Schema
-from torchgd.tables.read.spelling import Names
+from torchgd.tables.read.spelling import NameIndex
 from torchgd.tables.read.table import Table, listed
 from torchgd.tables.read.tidying import tidy
 from torchgd.tables.read.totals import without_totals
@@ -69,7 +69,7 @@ def _choose_sheet(path: Path, reading: Reading, has_merges: bool) -> tuple[Calam
             sheets = [own for own in book.sheets_metadata if own.typ == SheetTypeEnum.WorkSheet]  # and no charts
             names = [own.name for own in sheets]
             visible = [own.name for own in sheets if own.visible == SheetVisibleEnum.Visible]
-            for name in filter(None, [Names(names).find(reading.sheet)] if reading.sheet else visible):
+            for name in filter(None, [NameIndex(names).find(reading.sheet)] if reading.sheet else visible):
                 if xlsx.is_xlsx(path):
                     _refuse_stray_cells(path, name, *xlsx.extent(path, name))
                 sheet = book.get_sheet_by_name(name, load_merged_cells=has_merges)
