@@ -1,7 +1,10 @@
 import gc
+import multiprocessing
 import os
 import runpy
 import signal
+import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,11 +12,13 @@ from typing import NamedTuple
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from torchgd.backends import selection
+from torchgd.data import mnist
 
 # Triton reads this when it is first imported. Without a card, its interpreter runs the GPU kernels on the CPU.
 if not torch.cuda.is_available():
@@ -51,7 +56,78 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    torch.manual_seed(0)
+    if torch.cuda.is_available():
+        torch.manual_seed(0)
+    else:  # that would take a millisecond, to leave the seed for each kind of device
+        torch.default_generator.manual_seed(0)
+
+
+NEW_PROCESS = """
+import gc, os, sys
+gc.set_threshold(100_000)
+os.environ.clear()
+os.environ.update(environment)
+for descriptor, path in enumerate(outputs, 1):
+    os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+sys.argv[1:] = arguments
+exec(code, {"__name__": "__main__"})
+"""
+
+
+class Printed(NamedTuple):
+    out: str
+    err: str
+
+
+@pytest.fixture(scope="session")
+def new_python(tmp_path_factory):
+    """Like `python -c`, and it must succeed. A variable that is None is unset.
+
+    Importing torch takes seconds, so on Linux the process is forked from one that has done that, and nothing else.
+    """
+    processes = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+    processes.set_forkserver_preload(["torch"])
+
+    def run(code, *arguments, **variables):
+        folder = tmp_path_factory.mktemp("printed")
+        outputs = [folder / name for name in Printed._fields]
+        environment = {name: value for name, value in (os.environ | variables).items() if value is not None}
+        given = {"code": code, "arguments": list(map(str, arguments)), "environment": environment, "outputs": outputs}
+        process = processes.Process(target=exec, args=(NEW_PROCESS, given))
+        process.start()
+        try:
+            process.join(600)
+        finally:
+            process.kill()
+        printed = Printed(*(path.read_text() for path in outputs))
+        assert process.exitcode == 0, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def run_script(new_python):
+    """The same for a file."""
+    code = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    return partial(new_python, code)
+
+
+@pytest.fixture(scope="session")
+def torchrun(new_python):
+    """Takes torchrun's arguments. The ranks meet on the loopback interface."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return partial(new_python, "from torch.distributed.run import main; main()", GLOO_SOCKET_IFNAME=loopback)
+
+
+@pytest.fixture
+def few_digits(tmp_path_factory, monkeypatch):
+    """A tenth of the MNIST sample stands in for it, where a test's point does not depend on the number of rows."""
+    path = tmp_path_factory.getbasetemp() / "few-digits.npz"
+    if not path.exists():
+        with np.load(mnist.SAMPLE) as sample:
+            np.savez(path, **{name: sample[name][: len(sample[name]) // 10] for name in sample.files})
+    monkeypatch.setattr(mnist, "SAMPLE", path)
 
 
 def round_as_a_card_does(monkeypatch):

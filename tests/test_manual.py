@@ -1,7 +1,7 @@
 """Every code sample in the README and docs/ runs, and every link leads somewhere.
 
-A page's `python` and `sh` blocks run in order, in one namespace and one new folder, on the MNIST sample. Data files
-that its commands name are made up, with the columns that they name. Output and data belong in `text` blocks.
+A page's `python` and `sh` blocks run in order, in one namespace and one new folder, on a part of the MNIST sample. Data
+files that its commands name are made up, with the columns that they name. Output and data belong in `text` blocks.
 
 A block that cannot run here says why on its opening fence, and holds only such lines:
 
@@ -116,7 +116,7 @@ def check_without_running(sample, capsys):
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, monkeypatch, few_digits):
     monkeypatch.chdir(tmp_path)
     Path("scripts").symlink_to(ROOT / "scripts")
     monkeypatch.delenv("TORCHGD_DATA", raising=False)

@@ -1,4 +1,4 @@
-"""Compile the Triton kernels for one architecture with no GPU at hand: compile_kernels.py 80|90 [all]
+"""Compile the Triton kernels for some architectures with no GPU at hand: compile_kernels.py 80 90 [all]
 
 The product's own launch code prepares each call, so what is compiled is what a card would be given. Each kernel
 prints a line of JSON, with counts from its machine code. Every value of every option appears; "all" takes each
@@ -10,8 +10,8 @@ import re
 import subprocess
 import sys
 import tempfile
-from functools import partial
-from itertools import product
+from functools import partial, partialmethod
+from itertools import chain, product
 
 import torch
 import triton
@@ -65,7 +65,7 @@ def machine_code(binary):
     return {"spilled": spilled, "instructions": len(loop), "barriers": sum("BAR." in line for line in loop)}
 
 
-def report(launcher, *arguments):
+def report(launcher, case, *arguments):
     compiled = launcher.compiled
     ptx = compiled.asm["ptx"]
     facts = {"kernel": compiled.name, "target": re.search(r"sm_\d+", ptx)[0], "shared": compiled.metadata.shared}
@@ -93,7 +93,6 @@ def train(model, optimizer, batch_size, weights=None, averaged=False):
     X, y = torch.ones(300, model.in_features), torch.arange(300) % 2
     engine = Engine(sample_task(Criterion(model), optimizer, X, y, batch_size, weights)._replace(engine="fused"))
     engine.average = Average([p for p in model.parameters() if p.requires_grad]) if averaged else None
-    engine._pace = 300
     engine.train(cut(300, engine.task.batch_size))
 
 
@@ -111,11 +110,15 @@ def epochs():
         train(model, optimizer, batch_size, torch.ones(300) if weighted else None, averaged=weighted)
 
 
-if __name__ == "__main__":
-    triton.runtime.driver.set_active(Driver(int(sys.argv[1])))
+def compile_for(architecture):
+    triton.runtime.driver.set_active(Driver(architecture))
     selection._package = lambda device: "cuda"
     epoch.processors = lambda device: 132
-    launch.Launcher.__call__ = report
-    for cases in (steps(), epochs()):
-        for case in cases:  # noqa: B007, `report` reads it
-            pass
+    for case in chain(steps(), epochs()):  # each yields its facts, and launches when it is resumed
+        launch.Launcher.__call__ = partialmethod(report, case)
+
+
+if __name__ == "__main__":
+    for word in sys.argv[1:]:
+        if word != "all":
+            compile_for(int(word))

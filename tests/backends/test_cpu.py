@@ -3,9 +3,7 @@
 import ctypes
 import mmap
 import multiprocessing
-import os
 import runpy
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -267,7 +265,7 @@ def test_a_compiled_step_allocates_nothing_after_the_first():
     ]
 
 
-def test_an_edited_formula_is_never_served_stale(tmp_path, monkeypatch, capsys):
+def test_an_edited_formula_is_never_served_stale(tmp_path, monkeypatch, capsys, run_script):
     (program := tmp_path / "program.py").write_text(
         "import sys, torch\n"
         "from torchgd.runtime.jit.compiler import traced_kernel\n"
@@ -287,12 +285,11 @@ def test_an_edited_formula_is_never_served_stale(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", [program, helper])
         runpy.run_path(program)
     assert capsys.readouterr().out == "0.25 0\n0.5 0\n"
-    command, environment = [sys.executable, program, "lambda x: 3 * x"], {**os.environ, "NUMBA_CACHE_DIR": cache}
-    assert subprocess.check_output(command, env=environment, text=True) == "0.25 1\n"
+    assert run_script(program, "lambda x: 3 * x", NUMBA_CACHE_DIR=cache).out == "0.25 1\n"
 
 
-def test_the_optimizers_import_no_heavy_library():
+def test_the_optimizers_import_no_heavy_library(new_python):
     heavy = {"sklearn", "matplotlib", "torchvision", "tensorboard", "numba", "scipy", "torch._dynamo"}
     uses = "o = torchgd.optim.Adagrad([torch.ones(1)]); o.zero_grad(); o.load_state_dict(o.state_dict())"
     code = f"import sys, torch, torchgd.optim; {uses}; print({heavy} & sys.modules.keys())"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    assert new_python(code).out.strip() == "set()"

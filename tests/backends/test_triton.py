@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
@@ -26,7 +24,7 @@ from torchgd.optim import SGD, SGDM, Adagrad, AdamW, RuleOptimizer
 from torchgd.training.criterion import Criterion
 from torchgd.training.engine import Engine
 from torchgd.training.rows import cut
-from torchgd.training.sources.ahead import OrdersAhead
+from torchgd.training.sources.ahead import ROWS_AHEAD, OrdersAhead
 from torchgd.training.sources.memory import draw_orders
 from torchgd.training.sweeps import side_by_side
 from torchgd.training.task import sample_task
@@ -34,14 +32,24 @@ from torchgd.training.task import sample_task
 triton = pytest.importorskip("triton")
 
 
-def compiled_by(script, *arguments):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name(script), *arguments]
-    return [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
+@pytest.fixture(scope="module")
+def compiled(new_python):
+    """What the two scripts print. They need a process without the interpreter."""
+    code = """
+import sys
+sys.path.append(sys.argv[1])
+import compile_exchanges, compile_kernels, numpy as np
+compile_kernels.compile_for(80)
+compile_kernels.compile_for(90)
+compile_exchanges.drawn_kernels(2, np.random.default_rng(0))
+compile_exchanges.faulty_kernels()
+"""
+    printed = new_python(code, Path(__file__).parent, TRITON_INTERPRET=None)
+    return [json.loads(line) for line in printed.out.splitlines()]
 
 
-def test_the_exchange_is_right_in_any_order_of_warps_and_faulty_ones_are_caught():
-    kernels = compiled_by("compile_exchanges.py", "2")
+def test_the_exchange_is_right_in_any_order_of_warps_and_faulty_ones_are_caught(compiled):
+    kernels = [kernel for kernel in compiled if "case" in kernel]
     drawn = [kernel for kernel in kernels if kernel["case"] == "drawn"]
     assert {kernel["processors"] for kernel in drawn if kernel["mailbox_loads"]} == {28, 58, 68, 108, 132}
     for kernel in drawn:
@@ -62,11 +70,11 @@ def test_the_exchange_is_right_in_any_order_of_warps_and_faulty_ones_are_caught(
 
 
 @pytest.mark.parametrize("architecture", ["80", "90"])
-def test_the_kernels_compile_and_the_epoch_stays_lean(architecture):
-    kernels = compiled_by("compile_kernels.py", architecture)
+def test_the_kernels_compile_and_the_epoch_stays_lean(compiled, architecture):
+    kernels = [kernel for kernel in compiled if kernel.get("target") == f"sm_{architecture}"]
     assert [kernel["kernel"] for kernel in kernels] == ["step_kernel"] * 6 + ["epoch_kernel"] * 8
     for kernel in kernels:
-        assert kernel["target"] == f"sm_{architecture}" and not kernel["rough_root"]
+        assert not kernel["rough_root"]
         assert kernel["shared"] <= 48 << 10  # what every card has
         assert kernel.get("aligned") in (None, kernel["wide_loads"])
     svm, softmax = (kernel for kernel in kernels if "mnist" in kernel)
@@ -311,11 +319,11 @@ def test_fits_on_their_own_streams_give_what_they_give_alone():
     assert_close(together, [job() for job in jobs], rtol=0, atol=0)
 
 
-def test_orders_drawn_ahead_are_the_same_and_leave_the_generator_in_step(monkeypatch):
-    monkeypatch.setattr("torchgd.training.sources.ahead.ROWS_AHEAD", 150)
+def test_orders_drawn_ahead_are_the_same_and_leave_the_generator_in_step():
+    rows = ROWS_AHEAD // 3  # so that three orders are drawn ahead
     ahead, generators = OrdersAhead(torch.device("cpu")), [torch.Generator().manual_seed(1) for _ in range(2)]
     for epochs, seed in [(1, None), (1, None), (2, None), (2, None), (7, 5), (2, None)]:
         for generator in generators if seed else ():
             generator.manual_seed(seed)
-        assert torch.equal(ahead(50, epochs, generators[0]), draw_orders(50, epochs, generators[1]))
+        assert torch.equal(ahead(rows, epochs, generators[0]), draw_orders(rows, epochs, generators[1]))
         assert torch.equal(*(generator.get_state() for generator in generators))

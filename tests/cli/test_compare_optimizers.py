@@ -8,11 +8,11 @@ from torchgd.cli.mnist_options import ImageSource
 from torchgd.experiments import comparison, optimizers
 from torchgd.experiments import mnist as experiment
 
-COMPARE = "compare-optimizers --epochs 1 --batch-size 256 --device cpu"
+COMPARE = "compare-optimizers --epochs 3 --batch-size 64 --device cpu"
 
 
 @pytest.fixture(autouse=True)
-def short_budgets(monkeypatch):
+def short_budgets(monkeypatch, few_digits):
     monkeypatch.setattr(comparison, "GOAL_EPOCHS", 3)
     monkeypatch.setattr(comparison, "BUDGETS", (1, 3, 8))
 
@@ -54,6 +54,6 @@ def test_each_optimizer_gets_the_epochs_that_it_needs_to_a_common_objective(cli)
 
     data = experiment.open_data(ImageSource().start_reading(), "cpu")
     for seed, epochs, lr, seconds in zip(*(sgd[key] for key in ("seeds", "epochs", "lr", "seconds")), strict=True):
-        model, _ = experiment.MnistRecipe("logistic", None, "sgd", epochs, 256, lr, None, 0.001, seed).fit(data)
+        model, _ = experiment.MnistRecipe("logistic", None, "sgd", epochs, 64, lr, None, 0.001, seed).fit(data)
         assert model.loss(*data.train) + 0.0005 * model.weight.square().sum() <= sgd["goal"] + 1e-5
         assert epochs > 1 and seconds > 0

@@ -85,7 +85,7 @@ def test_three_steps_get_a_rate_that_lowers_the_loss(cli):
     assert record["train_loss"] < 3  # from 10
 
 
-def test_a_seed_repeats_a_run_in_a_new_folder(cli):
+def test_a_seed_repeats_a_run_in_a_new_folder(cli, few_digits):
     first, again, other = (cli(ONE_RUN, "--json", "--seed", seed).json()[0] for seed in (1, 1, 2))
     assert first["train_loss"] == again["train_loss"] != other["train_loss"]
     assert first["run_dir"] != again["run_dir"]
@@ -121,7 +121,7 @@ def test_bad_input_gets_a_message_and_no_output(cli, monkeypatch, arguments, sta
     assert re.search(f"Error: .*{message}", result.err, re.IGNORECASE)
 
 
-def test_ctrl_c_ends_quietly(cli, monkeypatch):
+def test_ctrl_c_ends_quietly(cli, few_digits, monkeypatch):
     class Interrupted(ProgressBar):
         def on_epoch(self, run):
             if run.history.stop_reason is None and run.seed == 0:
@@ -132,7 +132,7 @@ def test_ctrl_c_ends_quietly(cli, monkeypatch):
     assert cli(ONE_RUN, "--json", "--seed", 0, "--seed", 1, "--epochs", 10**6)[:2] == (130, "")
 
 
-def test_a_wrong_gradient_fails_both_commands_that_check_it(cli, monkeypatch):
+def test_a_wrong_gradient_fails_both_commands_that_check_it(cli, few_digits, monkeypatch):
     assert cli("gradcheck --model svm").status == 0
 
     right = LinearSVM.gradient
@@ -156,7 +156,7 @@ def hyperparameters(record):
     return {key: getattr(value, value.WhichOneof("kind")) for key, value in values.items()}
 
 
-def test_repeated_options_run_the_grid_and_each_run_is_what_it_would_be_alone(cli):
+def test_repeated_options_run_the_grid_and_each_run_is_what_it_would_be_alone(cli, few_digits):
     grid = f"{ONE_RUN} --lr 0.01 --lr 0.1 --seed 0 --seed 1"
     records = cli(grid, "--json").json()
     assert [(record["lr"], record["seed"]) for record in records] == [(0.01, 0), (0.01, 1), (0.1, 0), (0.1, 1)]
@@ -184,7 +184,7 @@ def test_a_setting_multiplies_only_the_runs_that_it_applies_to():
     ]
 
 
-def test_a_run_that_diverges_gets_a_row_and_the_others_run(cli):
+def test_a_run_that_diverges_gets_a_row_and_the_others_run(cli, few_digits):
     status, out, err = cli("mnist --model adaline --lr 0.1 --epochs 2 --device cpu")
     assert status == 1
     assert re.search(r"adaline +sgd +0.1 +diverged", out) and re.search(r"adaline +adagrad .*\d%", out)

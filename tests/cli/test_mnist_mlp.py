@@ -20,7 +20,7 @@ def test_the_defaults_reach_the_stated_accuracy_on_full_mnist(full_mnist, cli):
     assert record["hidden"] == [256] and record["test_accuracy"] >= 0.978
 
 
-def test_a_sweep_is_checked_logged_and_repeatable(cli):
+def test_a_sweep_is_checked_logged_and_repeatable(cli, few_digits):
     result = cli(f"mnist {SMALL} --hidden 12 --hidden 16,12 --seed 0 --seed 1")
     records = result.json()
     assert [record["hidden"] for record in records] == [[12], [12], [16, 12], [16, 12]]
@@ -36,7 +36,7 @@ def test_a_sweep_is_checked_logged_and_repeatable(cli):
     assert drawn.size == weights_image(np.zeros((16, 28, 28)), [""] * 16).size
 
 
-def test_the_saved_model_is_the_trained_one_and_classifies_pictures(cli, monkeypatch):
+def test_the_saved_model_is_the_trained_one_and_classifies_pictures(cli, few_digits, monkeypatch):
     (record,) = cli(f"mnist {SMALL} --hidden 16,12 --out digits.safetensors").json()
     model = torchgd.load("digits.safetensors")
     X, y = (tensor.numpy() for tensor in load_mnist().test)
@@ -53,10 +53,10 @@ def test_the_saved_model_is_the_trained_one_and_classifies_pictures(cli, monkeyp
     assert "layers do not fit" in cli("predict broken.safetensors digit.png").err
 
 
-def test_it_takes_the_steps_of_torch_optim(cli, monkeypatch):
+def test_it_takes_the_steps_of_torch_optim(cli, few_digits, monkeypatch):
     monkeypatch.setattr(comparison, "GOAL_EPOCHS", 1)
     monkeypatch.setattr(comparison, "BUDGETS", (1,))
-    records = cli(f"compare-optimizers {SMALL} --hidden 12 --batch-size 256 --dtype float64 --device cpu").json()
+    records = cli(f"compare-optimizers {SMALL} --hidden 12 --batch-size 32 --dtype float64 --device cpu").json()
     assert [record["engine"] for record in records] == ["autograd", "autograd", "fused"]
     assert all(record["max_weight_difference"] < 1e-9 for record in records)
     assert records[-1]["to_objective"]["epochs"][0] == 1

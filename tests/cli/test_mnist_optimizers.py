@@ -26,7 +26,7 @@ class Plain(torch.optim.Optimizer):
 class Demanding(Plain):
     def __init__(self, params, lr, beta): ...
 """
-SHORT = "--model logistic --epochs 1 --batch-size 500 --device cpu"
+SHORT = "--model logistic --epochs 1 --batch-size 50 --device cpu"
 
 
 @pytest.fixture
@@ -50,14 +50,14 @@ def test_each_name_makes_an_optimizer_with_its_twins_settings(name):
         assert momentum in (ours.defaults.get("momentum"), *ours.defaults.get("betas", ()))
 
 
-def test_a_class_from_the_current_folder_trains_as_the_rule_that_it_restates(cli, own_rules):
+def test_a_class_from_the_current_folder_trains_as_the_rule_that_it_restates(cli, few_digits, own_rules):
     own, ours = cli(f"mnist {SHORT} --optimizer my_rules:Plain --optimizer SGD --weight-decay 0 --json").json()
     assert (own["optimizer"], own["engine"], ours["optimizer"]) == ("my_rules:Plain", "autograd", "sgd")
     assert own["lr"] == ours["lr"]
     assert own["train_loss"] == pytest.approx(ours["train_loss"], rel=1e-3)
 
 
-def test_a_users_class_races_without_a_twin(cli, monkeypatch):
+def test_a_users_class_races_without_a_twin(cli, few_digits, monkeypatch):
     monkeypatch.setattr(comparison, "GOAL_EPOCHS", 1)
     monkeypatch.setattr(comparison, "BUDGETS", (1,))
     status, out, err = cli(f"compare-optimizers {SHORT} --optimizer torchgd.optim:SGD --optimizer sgd")

@@ -65,7 +65,7 @@ def test_of_a_grid_the_best_on_held_out_rows_is_saved_whatever_the_test_set_says
     assert (saved == (LABELS + 1) % 10).mean() == pytest.approx(good["test_accuracy"], abs=1e-3)
 
 
-def test_what_cannot_be_used_is_named(cli):
+def test_what_cannot_be_used_is_named(cli, few_digits):
     Path("notes.txt").write_text("mine")
     assert "left alone" in cli("mnist --out notes.txt").err and not Path("runs").exists()
     cli(TRAIN, "--model", "svm").json()

@@ -5,7 +5,6 @@ import errno
 import json
 import os
 import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -429,15 +428,13 @@ def test_a_stored_checkpoint_of_version_2_resumes(cli):
     np.testing.assert_allclose(weights("resumed"), weights("unbroken"), atol=1e-5)
 
 
-def test_two_ranks_share_one_conversion_and_print_once(cli, table):
+def test_two_ranks_share_one_conversion_and_print_once(cli, table, torchrun):
     alone = cli(f"{QUICK} --out alone --json").json()
-    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    launch = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     words = f"{launch} --local-addr 127.0.0.1 -m torchgd {QUICK.replace('--stream', '--cache shared')} --out m --json"
-    local = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    result = subprocess.run([sys.executable, *words.split()], capture_output=True, text=True, env=os.environ | local)
-    assert result.returncode == 0, result.stderr
-    record = json.loads(result.stdout)
-    assert (record["test_rows"], result.stderr.count("Saved m"), len(list(Path("runs").iterdir()))) == (600, 1, 2)
+    result = torchrun(*words.split())
+    record = json.loads(result.out)
+    assert (record["test_rows"], result.err.count("Saved m"), len(list(Path("runs").iterdir()))) == (600, 1, 2)
     scores = [cli(f"evaluate {name} rows.csv --json").json()["accuracy"] for name in ("m", "alone")]
     assert scores[0] == pytest.approx(scores[1], abs=0.01)
     assert record["columns"] == alone["columns"]

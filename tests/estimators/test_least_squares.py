@@ -184,12 +184,12 @@ def test_stopping_short_says_so(rng, solver):
 
 
 @pytest.mark.parametrize("intercept", [True, False])
-def test_narrow_rows_in_several_blocks_are_centred(rng, monkeypatch, intercept):
-    monkeypatch.setattr(gram, "BLOCK_ELEMENTS", 700)
-    X = rng.normal(5, 1, (300, 7))
-    y = X @ rng.normal(size=(7, 2)) + rng.normal(3, 1, (300, 2))
+def test_narrow_rows_in_several_blocks_are_centred(rng, intercept):
+    rows = 3 * gram.BLOCK_ELEMENTS // 7
+    X = rng.normal(5, 1, (rows, 7))
+    y = X @ rng.normal(size=(7, 2)) + rng.normal(3, 1, (rows, 2))
     ours, ridge = (kind(2.0, fit_intercept=intercept).fit(X, y) for kind in (LinearRegressor, Ridge))
-    assert_allclose(ours.predict(X), ridge.predict(X), rtol=1e-9)
+    assert_allclose(ours.predict(X[:300]), ridge.predict(X[:300]), rtol=1e-9)
 
 
 @pytest.mark.parametrize("solver", ["auto", "cg"])

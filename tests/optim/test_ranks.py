@@ -1,7 +1,7 @@
 """The optimizers on two gloo ranks. The test's process is rank 0, and this file, run as a program, is rank 1."""
 
-import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from datetime import timedelta
 from functools import partial
@@ -72,15 +72,13 @@ def run_rank(rank, path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_ranks_take_the_steps_of_one_process(tmp_path, monkeypatch):
+def test_two_ranks_take_the_steps_of_one_process(tmp_path, monkeypatch, run_script):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     path = str(tmp_path / "store")
-    with subprocess.Popen([sys.executable, __file__, path]) as other:
-        try:
-            run_rank(0, path)
-            assert other.wait(120) == 0
-        finally:
-            other.kill()
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(run_script, __file__, path)
+        run_rank(0, path)
+        other.result()
 
 
 if __name__ == "__main__":

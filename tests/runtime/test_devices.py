@@ -24,6 +24,7 @@ from torchgd.nn.inputs import targets_of
 from torchgd.runtime import devices, parallel
 from torchgd.runtime.ranks import Ranks
 from torchgd.training.sources import ahead
+from torchgd.training.sources.memory import FEWEST_ROWS
 
 ESTIMATORS = [getattr(estimators, name) for name in estimators.__all__ if hasattr(getattr(estimators, name), "fit")]
 
@@ -144,16 +145,15 @@ def test_a_planted_mix_of_devices_fails_a_fit(monkeypatch):
 
 
 @pytest.mark.cuda
-def test_a_fit_that_fails_stops_drawing_orders(monkeypatch):
-    monkeypatch.setattr("torchgd.training.sources.memory.FEWEST_ROWS", 0)
-    monkeypatch.setattr("torchgd.training.sources.ahead.ROWS_AHEAD", 12)
+def test_a_fit_that_fails_stops_drawing_orders():
+    X = torch.randn(FEWEST_ROWS, 2)
     model, readers = nn.LinearSVM(2, 3, device="cuda"), set(parallel._readers)
 
     def fail(run):
         raise KeyError(len(parallel._readers - readers))
 
     with pytest.raises(KeyError) as error:  # whose traceback keeps the fit's objects alive
-        fit(model, optim.SGD(model.parameters()), torch.randn(6, 2), torch.arange(6) % 3, 2, 2, callbacks=[fail])
+        fit(model, optim.SGD(model.parameters()), X, torch.arange(len(X)) % 3, 2, len(X) // 2, callbacks=[fail])
     assert error.value.args == (1,) and parallel._readers <= readers
 
 

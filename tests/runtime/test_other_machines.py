@@ -1,7 +1,5 @@
 """Numba's switches, containers, and the settings of the user's own process."""
 
-import os
-import subprocess
 import sys
 
 import pytest
@@ -28,12 +26,7 @@ def step(dtype):
 """
 
 
-def run(code, **variables):
-    result = subprocess.run([sys.executable, "-c", code], env=os.environ | variables, capture_output=True, timeout=300)
-    assert result.returncode == 0, result.stderr.decode()
-
-
-def test_without_numbas_compiler_torch_takes_the_eager_back_end_and_the_solvers_still_run():
+def test_without_numbas_compiler_torch_takes_the_eager_back_end_and_the_solvers_still_run(new_python):
     code = """
 assert train() == "eager"
 step(torch.float32)
@@ -47,15 +40,15 @@ solution = solve(Objective(HINGE, Penalty(1.0)), MemoryRows(np.array([[0.0], [1]
 assert solution.converged and abs(solution.weights.item() - 1) < 0.1
 assert numba.njit(train) is train
 """
-    run(TRAINING + code, NUMBA_DISABLE_JIT="1")
+    new_python(TRAINING + code, NUMBA_DISABLE_JIT="1")
 
 
-def test_half_precision_on_a_processor_that_cannot_convert_it():
-    run(TRAINING + "step(torch.float16)", NUMBA_CPU_NAME="generic")
+def test_half_precision_on_a_processor_that_cannot_convert_it(new_python):
+    new_python(TRAINING + "step(torch.float16)", NUMBA_CPU_NAME="generic")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_importing_training_and_forking_leave_the_settings_alone():
+def test_importing_training_and_forking_leave_the_settings_alone(new_python):
     before = """
 import gc, logging, os, signal, sys, warnings
 import matplotlib, numba, numpy as np, pyarrow, scipy.sparse, sklearn.base, threadpoolctl, torch
@@ -95,7 +88,7 @@ if not os.fork():
     os._exit(0)
 assert os.wait()[1] == 0
 """
-    run(before + TRAINING + after)
+    new_python(before + TRAINING + after)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +116,7 @@ def test_the_quota_of_a_container_or_a_service_limits_the_threads(files, threads
     assert parallel.thread_count() == threads
 
 
-def test_on_macos_numba_starts_no_second_openmp_and_its_own_threads_give_the_same_steps():
+def test_on_macos_numba_starts_no_second_openmp_and_its_own_threads_give_the_same_steps(new_python):
     code = """
 import numba
 from torchgd.runtime.jit import threads
@@ -134,4 +127,4 @@ p.grad = torch.ones_like(p)
 SGDM([p], 0.5).step()
 assert (p == 0.5).all() and numba.threading_layer() != "omp"
 """
-    run(TRAINING + code, NUMBA_NUM_THREADS="2")
+    new_python(TRAINING + code, NUMBA_NUM_THREADS="2")

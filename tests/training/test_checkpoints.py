@@ -1,7 +1,6 @@
 import errno
 import os
 import random
-import subprocess
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -280,9 +279,7 @@ def test_a_stored_checkpoint_resumes(tmp_path, version):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the script forks")
-def test_killed_at_twenty_random_moments_it_ends_the_same(tmp_path):
-    script = Path(__file__).with_name("killed_fits.py")
-    done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines() == ["array: 20 kills, identical", "map: 20 kills, identical"]
+def test_killed_at_twenty_random_moments_it_ends_the_same(tmp_path, run_script):
+    printed = run_script(Path(__file__).with_name("killed_fits.py"), tmp_path)
+    assert printed.out.splitlines() == ["array: 20 kills, identical", "map: 20 kills, identical"]
     assert not list(tmp_path.glob(".*"))

@@ -223,9 +223,9 @@ def test_a_bad_loss_is_named(loss, message):
         fitted(nn.Linear(5, 3), *rows("numbers", 3), loss=loss)
 
 
-def test_weights_with_smoothing_make_no_huge_table_of_targets(blobs, monkeypatch):
-    monkeypatch.setattr("torchgd.training.torch_losses.MOST_TARGETS", 3 * len(blobs[1]) - 1)
-    model = nn.Linear(6, 3, dtype=torch.float64)
-    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]).double(), label_smoothing=0.1)
-    history = fit(model, optim.SGD(model.parameters()), *blobs, 1, loss=loss)
+def test_weights_with_smoothing_make_no_huge_table_of_targets():
+    classes = 10_000
+    model = nn.Linear(1, classes)
+    loss = nn.CrossEntropyLoss(1 + torch.rand(classes), label_smoothing=0.1)
+    history = fit(model, optim.SGD(model.parameters()), torch.randn(classes, 1), torch.arange(classes), 0, loss=loss)
     assert history.engine == "autograd" and "memory" in history.engine_reason

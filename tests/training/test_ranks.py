@@ -1,6 +1,4 @@
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,23 +12,14 @@ from torchgd.optim import SGD
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked, and meet on the interface lo")
 
 
-def output_of(*arguments, cwd=None):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, timeout=900, env=environment, cwd=cwd
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout), done.stderr
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("ranks")
 
 
 @pytest.fixture(scope="module")
-def found(folder):
-    return output_of(Path(__file__).with_name("two_ranks.py"), folder)[0]
+def found(folder, run_script):
+    return json.loads(run_script(Path(__file__).with_name("two_ranks.py"), folder, GLOO_SOCKET_IFNAME="lo").out)
 
 
 @pytest.mark.parametrize("job", ["uneven_batch_descent", "network_on_the_joined_batch"])
@@ -88,11 +77,13 @@ def test_a_dead_rank_ends_the_job_and_it_resumes(found):
     assert found["resumed"]["ranks"] == [own | {"trained": 3} for own in found["with_a_checkpoint"]["ranks"]]
 
 
-def test_the_mnist_script_runs_under_torchrun(tmp_path):
+def test_the_mnist_script_runs_under_torchrun(tmp_path, monkeypatch, torchrun):
+    monkeypatch.chdir(tmp_path)
     script = Path(__file__).parents[2] / "scripts" / "train_mnist.py"
-    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    launch = "--standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     options = "--model svm --optimizer adagrad --device cpu --checkpoint saved --json"
-    (record,), messages = output_of(*launch.split(), script, *options.split(), cwd=tmp_path)
+    output, messages = torchrun(*launch.split(), script, *options.split(), TORCHGD_DATA=None)
+    (record,) = json.loads(output)
     assert record["train_rows"] in (10_000, 60_000) and record["test_accuracy"] > 0.9
     assert messages.count("gradient check passed") == 1
     assert [path.name for path in tmp_path.glob("runs/*")] == [Path(record["run_dir"]).name]

@@ -26,16 +26,19 @@ def train(model, kind, X, y, batch_size=64, lr=None):
 
 @pytest.fixture(scope="module")
 def digits():
+    """More rows than a trial takes, and the test set, at two scales."""
     if not os.environ.get("TORCHGD_DATA"):
         pytest.skip("TORCHGD_DATA does not name a folder with MNIST")
-    return load_mnist()
+    data = load_mnist()
+    X, y = (part[:20_000] for part in data.train)
+    test_X, test_y = data.test
+    return [((X * scale, y), (test_X * scale, test_y)) for scale in (1, 255)]
 
 
 @pytest.mark.parametrize("kind", [SGD, SGDM, Adagrad])
 @pytest.mark.parametrize("model_kind", [Adaline, LinearSVM])
 def test_pixels_times_255_come_within_a_point(digits, model_kind, kind):
-    (X, y), (test_X, test_y) = digits.train, digits.test
-    scores = [train(model_kind(784, 10), kind, X * s, y).accuracy(test_X * s, test_y) for s in (1, 255)]
+    scores = [train(model_kind(784, 10), kind, *rows).accuracy(*test) for rows, test in digits]
     assert scores[0] > 0.83 and abs(scores[0] - scores[1]) <= 0.01
 
 

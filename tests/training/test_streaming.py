@@ -235,15 +235,18 @@ def test_a_first_chunk_of_tiny_targets_is_no_measure_of_divergence(loss):
     assert fit(model, SGDM(model.parameters(), lr=0.01), chunks, batch_size=10, loss=loss).stop_reason == "epochs"
 
 
-def test_a_long_epoch_keeps_only_its_last_step_losses(blobs, monkeypatch):
+def test_a_long_epoch_keeps_only_its_last_step_losses():
     def kept(*data):
         runs = []
-        trained(*data, epochs=1, batch_size=5, shuffle=False, callbacks=[runs.append])
+        model = Adaline(1, dtype=torch.float64)
+        fit(model, SGD(model.parameters()), *data, epochs=1, batch_size=1, shuffle=False, callbacks=[runs.append])
         return runs[0].step_losses
 
-    monkeypatch.setattr(trainer, "KEPT_STEPS", 10)
-    streamed = kept(DataLoader(TensorDataset(*blobs), batch_size=10))
-    assert 10 <= len(streamed) < 20 and streamed == pytest.approx(kept(*blobs)[-len(streamed) :])
+    chunk = trainer.KEPT_STEPS // 4
+    X, y = torch.randn(2, 6 * chunk, 1, dtype=torch.float64)
+    streamed = kept(list(zip(X.split(chunk), y.split(chunk), strict=True)))
+    assert len(streamed) == trainer.KEPT_STEPS
+    assert_close(streamed, kept(X, y)[-len(streamed) :])
 
 
 def test_shards_are_shuffled_and_cut_into_even_batches(blobs):

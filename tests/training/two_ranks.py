@@ -97,7 +97,7 @@ def optimizers_disagree(rank):
 
 
 def digits(rank, by_class=False):
-    data = load_mnist(shard=(0, 1) if by_class or rank is None else (rank, 2))
+    data = MNIST if by_class or rank is None else load_mnist(shard=(rank, 2))
     X, y = (part[: 10_000 if by_class else None] for part in data.train)
     rows = (y < 5) == bool(rank) if by_class and rank is not None else slice(None)
     model = LinearSVM(784, 10)
@@ -165,6 +165,7 @@ def on_two_ranks(jobs, found):
 if __name__ == "__main__":
     FOLDER = Path(sys.argv[1])
     torch.set_num_threads(1)
+    MNIST = load_mnist()
     compared = [uneven_batch_descent, network_on_the_joined_batch, uneven_chunks, digits, digits_by_class]
     found = {job.__name__: {"alone": job(None)} for job in compared}
     others = [one_rank_stops, one_rank_diverges, one_rank_has_bad_data, ranks_disagree, optimizers_disagree]

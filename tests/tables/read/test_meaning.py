@@ -18,7 +18,6 @@ from torchgd.tables.features import learning
 from torchgd.tables.features.encoders import build_features
 from torchgd.tables.features.target import Target
 from torchgd.tables.model.table_model import TableModel
-from torchgd.tables.read import files
 from torchgd.tables.read.frames import table_of
 from torchgd.tables.read.schema import Role
 from torchgd.tables.train.examples import Examples
@@ -430,10 +429,9 @@ def test_a_folder_with_one_file_for_each_class_is_named():
         torchgd.train("texts")
 
 
-def test_a_huge_line_is_refused_before_it_is_unpacked(monkeypatch):
-    monkeypatch.setattr(files, "MAX_ROW_BYTES", 2**21)
+def test_a_huge_line_is_refused_before_it_is_unpacked():
     Path("a.csv.gz").write_bytes(gzip.compress(b"a,y\n") + gzip.compress(b"x" * 2**20) * 4096)
-    with pytest.raises(ValueError, match="line 2, has a row longer than the limit of 2 MiB"):
+    with pytest.raises(ValueError, match="line 2, has a row longer than the limit of 16 MiB"):
         read_table("a.csv.gz")
 
 
