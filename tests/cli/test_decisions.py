@@ -186,7 +186,7 @@ def test_a_column_that_gives_the_answer_away_is_named(cli, leak, where):
 def test_copied_rows_are_kept_together_but_not_rows_that_are_equal_by_chance(cli, where):
     def is_named(frame, options=""):
         frame.to_csv("rows.csv", index=False)
-        return "Copies are held out together" in cli(f"train rows.csv --target y {options} {where}").err
+        return "held out with their originals" in cli(f"train rows.csv --target y {options} {where}").err
 
     random = np.random.default_rng(0)
     frame = pd.DataFrame(random.normal(size=(400, 2)), columns=["a", "b"]).assign(y=random.integers(2, size=400))

@@ -36,6 +36,10 @@ def on_both_sides(values, held):
     return set(values[held]) & set(values[~held])
 
 
+def test_without_copies_a_seed_holds_out_the_rows_that_earlier_releases_did():
+    assert np.flatnonzero(held_out(noise(30, 10))).tolist() == [2, 4, 10, 11, 21, 26]
+
+
 @pytest.mark.parametrize("parts", [1, 7])
 @pytest.mark.parametrize(("positives", "copies"), [(100, 3), (100, 200), (10, 2000)])
 def test_copies_stay_together_at_any_share_and_each_class_gets_its_own(monkeypatch, parts, positives, copies):

@@ -32,7 +32,7 @@ def count_originals(tally: units.Tally, natural_shares: Vector) -> Vector:
 def _is_common(tally: units.Tally) -> Mask:
     """Which entries are of a row that is natural by its count alone, such as that of every idle account."""
     keys = units.key_indices(tally.entries)
-    if keys[-1] < FEW:  # so few different rows are categories
+    if keys[-1] < max(FEW, len(tally.limits)):  # so few different rows, or one for each class, are categories
         return np.ones(len(keys), bool)
     equal_rows = np.bincount(keys, tally.counts)[keys]
 

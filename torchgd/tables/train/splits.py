@@ -254,7 +254,8 @@ class _RowsAndCopies:
 
     @cached_property
     def _copies(self) -> _DealtCopies:
-        return _DealtCopies(self._tally, self._originals, self._share, self._random)
+        random = self._random.spawn(1)[0]  # which leaves the single rows their order
+        return _DealtCopies(self._tally, self._originals, self._share, random)
 
     def held_out(self, part: Examples) -> Mask:
         classes = part.row_classes
