@@ -12,7 +12,7 @@ import scipy.sparse
 from torchgd.matrix.arrays import Features, Floats, Indices, Vector
 from torchgd.matrix.compiled import Matrix, add_outer_products, add_rows, as_matrix, score_rows
 from torchgd.matrix.design import Design
-from torchgd.matrix.gram import Augmented, about_mean, thin_product, transposed
+from torchgd.matrix.gram import Augmented, about_mean, origin_of, thin_product, transposed
 from torchgd.matrix.products import times, transpose_times
 from torchgd.runtime.jit.loops import entry
 from torchgd.runtime.parallel import kept, side_by_side
@@ -92,8 +92,6 @@ class Columns:
     """
 
     def __init__(self, design: Design) -> None:
-        # Sums about zero keep their digits, and need no copy, while the mean is within the column's spread.
-        self.origin = np.where(design.centre**2 > design.variance, design.centre, 0.0)
         self.intercept = design.intercept
         self.lengths = np.sqrt(design.rows * (design.variance + design.mean**2))
         self._by_row = design.matrix
@@ -193,7 +191,7 @@ class WorkingSet:
             gram, self.mean = _sparse_gram(X, h, self._intercept)
             self._active_set = ActiveSet(gram)
             return
-        origin = self._columns.origin[self.features]
+        origin = origin_of(X, None) if self._intercept else np.zeros(X.shape[1], X.dtype)
         dtype = X.dtype if X.size * X.shape[1] > FLOAT32_WORK else np.dtype(float)
         rows = Augmented(X, np.empty((len(h), 0)), None if (h == 1).all() else h, origin, np.empty(0))
         gram, mean = about_mean(rows.gram(dtype), self._intercept)
