@@ -48,7 +48,7 @@ def _kernel(itemsize: int, dense: bool) -> int:
     return traced_kernel(operate, np.dtype(f"f{itemsize}"), dense).address
 
 
-def _read_only(array: ArrayLike, dtype: DTypeLike = None) -> np.ndarray:
+def _read_only(array: ArrayLike, dtype: DTypeLike | None = None) -> np.ndarray:
     """A flat view. Numba would compile everything a second time for arrays that can be written."""
     view = np.ascontiguousarray(array, dtype).reshape(-1)
     view.flags.writeable = False

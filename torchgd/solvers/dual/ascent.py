@@ -23,8 +23,8 @@ from torchgd.runtime.jit.loops import address, bits, entry, inner
 from torchgd.runtime.jit.records import words
 from torchgd.solvers.dual.kernels import SWEEP, Form, SweepRecord, sweep
 from torchgd.solvers.dual.state import (
+    DualState,
     Fields,
-    State,
     bound_above,
     bound_below,
     kernel_address,
@@ -74,7 +74,7 @@ def _shuffle(rows: Indices, numbers: Fields) -> None:
 
 
 @inner
-def _list_rows(state: State, sweeps: Sweeps, limit: float) -> None:
+def _list_rows(state: DualState, sweeps: Sweeps, limit: float) -> None:
     """Leave out the rows without weight, and those at a bound that are too far from the margin to leave it soon."""
     numbers = sweeps.numbers
     numbers.clearance += NEAR_MARGIN
@@ -93,7 +93,7 @@ def _list_rows(state: State, sweeps: Sweeps, limit: float) -> None:
 
 
 @inner
-def _sweep(state: State, sweeps: Sweeps) -> None:
+def _sweep(state: DualState, sweeps: Sweeps) -> None:
     numbers, progress = sweeps.numbers, state.progress
     _shuffle(sweeps.order[: int(numbers.count)], numbers)
     progress.work += 1 + ROW_COST * numbers.count
@@ -102,7 +102,7 @@ def _sweep(state: State, sweeps: Sweeps) -> None:
 
 
 @inner
-def _revisit(state: State, sweeps: Sweeps) -> None:
+def _revisit(state: DualState, sweeps: Sweeps) -> None:
     """Pass again over the rows whose gaps are large, until none is, or that has cost as much as a whole pass."""
     numbers, order = sweeps.numbers, sweeps.order
     listed = numbers.count
@@ -123,7 +123,7 @@ def _revisit(state: State, sweeps: Sweeps) -> None:
 
 
 @entry
-def _ascend(state: State, sweeps: Sweeps, limit: float, target: float, row_target: float, budget: float) -> None:
+def _ascend(state: DualState, sweeps: Sweeps, limit: float, target: float, row_target: float, budget: float) -> None:
     """Pass over the rows, and then take new bounds.
 
     The passes end once the rows' gaps are down to `target` in all and `row_target` each, or the work reaches `budget`.
@@ -152,7 +152,7 @@ def _ascend(state: State, sweeps: Sweeps, limit: float, target: float, row_targe
 
 
 @entry
-def _judge_start(state: State) -> None:
+def _judge_start(state: DualState) -> None:
     set_scores(state)
     bound_above(state)
     set_to_slopes(state)
@@ -162,7 +162,7 @@ def _judge_start(state: State) -> None:
 class Ascent:
     """Improves a state in rounds, each of some passes over the rows and then new bounds."""
 
-    def __init__(self, form: Form, design: Design, state: State, seed: int) -> None:
+    def __init__(self, form: Form, design: Design, state: DualState, seed: int) -> None:
         self._state = state
         self._design = design
         self._gives_probabilities = form.loss in (LOGISTIC, SOFTMAX)

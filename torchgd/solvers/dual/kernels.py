@@ -45,7 +45,7 @@ class Form(NamedTuple):
 
 
 class StateRecord(NamedTuple):
-    """Where X and the arrays of `state.State` lie."""
+    """Where X and the arrays of `state.DualState` lie."""
 
     matrix: Word
     rows: Word

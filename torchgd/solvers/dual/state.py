@@ -41,7 +41,7 @@ PROGRESS = np.dtype(
 )
 
 
-class State(NamedTuple):
+class DualState(NamedTuple):
     """Its arrays are changed in place, as the kernels hold their addresses."""
 
     targets: Vector  # each row's target, or under a loss that ties the outputs, its class
@@ -76,7 +76,7 @@ def kernel_address(function: Callable[..., Value | None], form: Form) -> int:
     return traced_kernel(function, form).address
 
 
-def new_state(form: Form, design: Design, targets: Vector, weights: Vector, bias: Vector) -> State:
+def new_state(form: Form, design: Design, targets: Vector, weights: Vector, bias: Vector) -> DualState:
     """With coefficients and weights of zero, and this bias for each output. `set_C` comes next."""
     classes = max(len(bias), 2)
     padded_bias = np.full(form.width, NO_CHANCE)
@@ -93,7 +93,7 @@ def new_state(form: Form, design: Design, targets: Vector, weights: Vector, bias
         "factors": np.ones(classes),
     }
     has_margin = form.loss.margin is not None
-    return State(
+    return DualState(
         **arrays,
         best_coefficients=np.zeros(design.rows if has_margin else 0),
         best_w=np.zeros(design.features * form.width, form.precision),
@@ -108,7 +108,7 @@ def new_state(form: Form, design: Design, targets: Vector, weights: Vector, bias
     )
 
 
-def set_C(state: State, C: float) -> None:
+def set_C(state: DualState, C: float) -> None:
     """Forget the bounds and the work. If C has grown, the coefficients are still feasible."""
     progress = state.progress
     progress["C"] = C
@@ -119,23 +119,23 @@ def set_C(state: State, C: float) -> None:
 
 
 @inner
-def _measure(state: State, operation: int) -> float:
+def _measure(state: DualState, operation: int) -> float:
     return call(state.kernel, (address(state.record), operation, bits(state.progress.C)))
 
 
 @inner
-def set_scores(state: State) -> None:
+def set_scores(state: DualState) -> None:
     _measure(state, SCORE)
 
 
 @inner
-def set_to_slopes(state: State) -> None:
+def set_to_slopes(state: DualState) -> None:
     """Take the coefficients that the scores imply."""
     _measure(state, SET_TO_SLOPES)
 
 
 @inner
-def bound_above(state: State) -> None:
+def bound_above(state: DualState) -> None:
     """Keep w and b, or the multiple of them that has no loss, if by the scores that is the best model so far."""
     norm = 0.0
     for j in range(len(state.w)):
@@ -159,7 +159,7 @@ def bound_above(state: State) -> None:
 
 
 @inner
-def _balance(state: State) -> None:
+def _balance(state: DualState) -> None:
     """Find a factor of at most 1 for each class's coefficients, so that Σa = 0 for every output.
 
     A row's coefficient for its own class is what it takes from the others. Summed by class, those are the flows of a
@@ -200,7 +200,7 @@ def _balance(state: State) -> None:
 
 
 @inner
-def bound_below(state: State) -> None:
+def bound_below(state: DualState) -> None:
     """Make the coefficients feasible, in a copy, and keep their dual value if it is the best so far."""
     progress, combined = state.progress, state.combined
     if state.intercept:

@@ -1,6 +1,7 @@
 """Minimise a smooth loss with an L2 penalty.
 
-`newton` solves a small problem in memory exactly. Any other goes to `solver`, which needs only passes over the rows:
+`newton` solves a small problem in memory exactly. Any other goes to `solver`, which needs only passes over the rows,
+and hands a slow fit back to `newton` where that can hold it. It joins these parts:
 
 | Module | Job |
 |---|---|
@@ -9,6 +10,7 @@
 | `plan`, `measurement`, `preconditioner` | how much of the Hessian to take, taking it, and inverting it |
 | `hessian` | when to take it again |
 | `distance` | how far the objective is above the optimum |
+| `stopping` | whether that is near enough, for the weights and the probabilities too |
 | `precision` | whether float32 will do |
 | `state` | what a checkpoint keeps |
 

@@ -7,16 +7,11 @@ estimate, from what the next step promises and from how the gains have been fall
 from dataclasses import dataclass, field
 from math import inf
 
-import numpy as np
-
-from torchgd.matrix.arrays import Floats
 from torchgd.solvers.smooth.lbfgs import Move
 
 CAUTION = 10  # a factor on the estimate, which is no proof. It leaves the weights off by about a third of √tol
 SLOWEST = 0.9  # the most that is assumed of the ratio between one span's gain and the last span's
-QUICK = 10  # the factor by which a pass cuts the estimate, if the preconditioner is good
 PATIENCE = 12  # passes without progress, after which only rounding is left
-FURTHEST = 1e6  # how far below the yardstick to go for the weights, which a slight penalty hardly settles
 LEAST_SHRINKING = 0.25  # the next change in a probability is taken to be at least this share of the last
 # A change Δp in a row's probability costs at least 2·Δp² of log loss (Pinsker's inequality).
 MOST_SENSITIVITY = 0.5
@@ -58,13 +53,17 @@ class Distance:
         return self.idle >= PATIENCE
 
     @property
-    def is_falling_quickly(self) -> bool:
-        return QUICK * self.estimate <= self.earlier
-
-    @property
     def foreseen(self) -> float:
         """The estimate after one more step like the last."""
         return self.estimate * self.estimate / self.earlier if self.estimate < self.earlier else self.estimate
+
+    @property
+    def coming_sensitivity(self) -> float:
+        """When the other rows settle at once, what is left may all be in the rows whose probabilities moved most."""
+        if not (self.gains and self.promised):
+            return self.sensitivity
+        concentrated = self.sensitivity * self.gains[-1] / self.promised * LEAST_SHRINKING**2
+        return max(self.sensitivity, min(concentrated, MOST_SENSITIVITY))
 
     def add_move(self, move: Move, noise: float, probability_change: float | None) -> None:
         self.gains.append(move.gain)
@@ -88,31 +87,3 @@ class Distance:
             self.lowest = self.estimate
             self.idle = 0
         self.gap = min(self.estimate, bound) if trusted else bound
-
-    def aim_for_weights(self, tol: float, weights: Floats, step: Floats, flat_gain: float) -> float:
-        """The gap at which the weights are within √tol of their length.
-
-        An error between nearly collinear columns hardly changes a score, and so hardly shows in the gap. Where the
-        iteration has found such a direction, the error shows in the next step's length. Where it may not have,
-        `flat_gain` says how little the error would promise.
-
-        Args:
-            step: the next one, for the weights alone.
-            flat_gain: what the next step would promise if the weights were off by their own length, along a direction
-                that only the penalty curves.
-        """
-        squared_step = float(np.vecdot(step, step).sum(dtype=float))
-        squared_weights = float(np.vecdot(weights, weights).sum(dtype=float))
-        found = self.promised * squared_weights / squared_step if squared_step else inf
-        return tol * min(found, CAUTION * flat_gain)
-
-    def aim_for_probabilities(self, tol: float) -> float:
-        """The gap at which they are within √tol/2. A feature with few rows can spoil theirs, and hardly show in it."""
-        return CAUTION * tol / 4 / self._coming_sensitivity() if self.sensitivity else inf
-
-    def _coming_sensitivity(self) -> float:
-        """When the other rows settle at once, what is left may all be in the rows whose probabilities moved most."""
-        if not (self.gains and self.promised):
-            return self.sensitivity
-        concentrated = self.sensitivity * self.gains[-1] / self.promised * LEAST_SHRINKING**2
-        return max(self.sensitivity, min(concentrated, MOST_SENSITIVITY))

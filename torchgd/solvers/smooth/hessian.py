@@ -9,7 +9,8 @@ from torchgd.solvers.smooth.measurement import measure
 from torchgd.solvers.smooth.passes import Measure
 from torchgd.solvers.smooth.plan import plan_for
 from torchgd.solvers.smooth.preconditioner import Preconditioner
-from torchgd.solvers.smooth.state import Measurement, Problem
+from torchgd.solvers.smooth.state import Measurement
+from torchgd.solvers.smooth.stopping import Agenda
 
 
 def gives_probabilities(objective: Objective) -> bool:
@@ -37,20 +38,16 @@ class Hessian:
         self.plan = self._plan_after(measurement.passes)
         self.preconditioner = Preconditioner(self._objective, self._rows, self.plan, measured)
 
-    def is_due(self, passes: int, going: list[Problem], ending: list[Problem]) -> bool:
-        """When the curvature has drifted or misled a step, once the passes have cost as much; or if the fit is slow.
-
-        Args:
-            going, ending: the problems that take the next step, and those of them for which it should be the last.
-        """
+    def is_due(self, passes: int, agenda: Agenda) -> bool:
+        """When the curvature has drifted or misled a step, once the passes have cost as much; or if the fit is slow."""
         plan = self.plan
         if plan.exact and not gives_probabilities(self._objective):
             return self._objective.loss is not SQUARED  # one row that crosses a margin can change everything
         since = passes - self._measured_after
-        if any(problem.has_drifted for problem in ending):
+        if any(problem.has_drifted for problem in agenda.ending):
             return True
-        if any(problem.has_drifted or problem.iteration.length != 1 for problem in going):
+        if any(problem.has_drifted or problem.iteration.length != 1 for problem in agenda.going):
             return plan.exact or since >= plan.cost + passes / 4
-        if all(problem.distance.is_falling_quickly for problem in going):
+        if agenda.is_last:
             return False
         return plan.exact or since >= max(4 * plan.cost, passes / 2)

@@ -1,4 +1,4 @@
-"""Measure the objective's curvature in a pass over the rows, as far as a `Plan` says.
+"""Measure the objective's curvature in a pass over the rows, as far as a `HessianPlan` says.
 
 With the bias eliminated, an output's Hessian is Σ hᵢ(xᵢ − μ)(xᵢ − μ)ᵀ + l2·I, where hᵢ is the loss's curvature at row
 i and μ is the rows' mean under h. Every plan gives μ and the diagonal. The products between columns come from all the
@@ -14,7 +14,7 @@ from torchgd.formulas.operations import Number
 from torchgd.matrix.arrays import Features, Floats, Indices, Vector, as_dense, sparse_view
 from torchgd.matrix.block import Block
 from torchgd.matrix.rows import Rows, Sums
-from torchgd.solvers.smooth.plan import Plan
+from torchgd.solvers.smooth.plan import HessianPlan
 
 GOLDEN = (5**0.5 - 1) / 2  # its multiples spread over [0, 1) more evenly than random numbers, and need no seed
 
@@ -35,7 +35,7 @@ class Drawn(NamedTuple):
     factors: Floats
 
 
-def measure(block: Block, curvature: Number, plan: Plan, rows: Rows, totals: Vector | None) -> Sums:
+def measure(block: Block, curvature: Number, plan: HessianPlan, rows: Rows, totals: Vector | None) -> Sums:
     """One block's part of Σh, and then of the exact products; or of the rows that are kept, Σhx and Σhx².
 
     Args:

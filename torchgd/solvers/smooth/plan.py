@@ -30,7 +30,7 @@ WOODBURY_RANGE = 1e12  # X's sum of squares over the penalty. Woodbury's identit
 MOST_WORTH = 300  # passes, for a measurement that is chosen by foresight
 
 
-class Plan(NamedTuple):
+class HessianPlan(NamedTuple):
     """What to measure.
 
     Attributes:
@@ -63,14 +63,16 @@ def is_cheap(rows: Rows) -> bool:
     return pass_work(rows.outline, rows.outputs) <= FREE_WORK / 3
 
 
-def plan_for(objective: Objective, rows: Rows, passes: int = 0) -> Plan:
+def plan_for(objective: Objective, rows: Rows, passes: int = 0) -> HessianPlan:
     """For a fit that has taken this many passes."""
     hessians = 1 if objective.loss is SQUARED else rows.outputs
     one_pass = pass_work(rows.outline, rows.outputs)
     budget = max(FREE_WORK + FIRST_WORTH * one_pass, (FREE_WORK + one_pass) * passes / NEWTON_STEPS)
     work = _whole_work(rows, hessians)
     if work <= budget and hessians * rows.features**2 <= MOST_ENTRIES:
-        return Plan(np.arange(rows.features), hessians, inf, in_passes(work, rows), exact=not objective.loss.tied)
+        return HessianPlan(
+            np.arange(rows.features), hessians, inf, in_passes(work, rows), exact=not objective.loss.tied
+        )
     plan = _plan_by_rows(objective, rows, budget) or _plan_sample(rows, hessians, budget)
     if rows.outline.dense and rows.device == "cpu" and passes < NEWTON_STEPS / 2:
         # Some of the rows give the columns' sizes nearly as well as all. Rare values get their turn if the fit goes on.
@@ -89,7 +91,7 @@ def _whole_work(rows: Rows, hessians: int) -> float:
     return hessians * each
 
 
-def _plan_by_rows(objective: Objective, rows: Rows, budget: float) -> Plan | None:
+def _plan_by_rows(objective: Objective, rows: Rows, budget: float) -> HessianPlan | None:
     """Each output's own Hessian on fewer rows than features, if that is the quicker way.
 
     Where the loss has a margin, nearly all such rows end there, and the curvature jumps from the penalty's to a row's
@@ -108,10 +110,10 @@ def _plan_by_rows(objective: Objective, rows: Rows, budget: float) -> Plan | Non
     pays = 1 + cost <= min(ratio**0.5, MOST_WORTH) if loss.margin else work <= budget
     if not pays or ratio * count > WOODBURY_RANGE:
         return None
-    return Plan(np.arange(rows.features), rows.outputs, inf, cost, exact=not loss.tied, by_rows=True)
+    return HessianPlan(np.arange(rows.features), rows.outputs, inf, cost, exact=not loss.tied, by_rows=True)
 
 
-def _plan_sample(rows: Rows, hessians: int, budget: float) -> Plan:
+def _plan_sample(rows: Rows, hessians: int, budget: float) -> HessianPlan:
     """The largest sample that the budget allows."""
     outline = rows.outline
 
@@ -131,4 +133,4 @@ def _plan_sample(rows: Rows, hessians: int, budget: float) -> Plan:
     cost = in_passes(work(width, sampled), rows)
     if not outline.dense:  # Σhx and Σhx² are two products, as a pass is. Of dense rows, a few give them
         cost += in_passes(pass_work(outline, hessians), rows)
-    return Plan(columns, hessians, sampled, cost)
+    return HessianPlan(columns, hessians, sampled, cost)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchgd.solvers.smooth.plan import Plan, is_cheap
+from torchgd.solvers.smooth.plan import HessianPlan, is_cheap
 from torchgd.solvers.solution import Task
 
 # Rounding a column to float32 changes its sum of squares by 1e-7 of itself. That must not be far above the penalty.
@@ -10,7 +10,7 @@ WIDEST_RANGE = 1e8
 FINEST_TOL = 1e-5  # float32 resolves no smaller gap
 
 
-def first_precision(task: Task, plan: Plan) -> np.dtype:
+def first_precision(task: Task, plan: HessianPlan) -> np.dtype:
     """Numbers to be predicted may need every digit, as do a problem that is solved exactly and Woodbury's identity."""
     objective, rows, outline = task.objective, task.rows, task.rows.outline
     if not objective.loss.takes_classes or task.tol < FINEST_TOL or is_cheap(rows) or plan.by_rows:

@@ -12,7 +12,7 @@ from torchgd.matrix.gram import BLOCK_ELEMENTS, centred_row_products, summed_gra
 from torchgd.matrix.rows import Rows, Sums
 from torchgd.runtime.parallel import side_by_side
 from torchgd.solvers.smooth.measurement import Drawn
-from torchgd.solvers.smooth.plan import FREE_WORK, Plan
+from torchgd.solvers.smooth.plan import FREE_WORK, HessianPlan
 
 COPIED_COLUMNS = 1024  # of all the rows, at a time
 PANEL_ROWS = 64  # LAPACK's own block size for Cholesky's method
@@ -123,7 +123,7 @@ class Preconditioner:
         measured: the sums from `measurement.measure`, over all the rows.
     """
 
-    def __init__(self, objective: Objective, rows: Rows, plan: Plan, measured: Sums) -> None:
+    def __init__(self, objective: Objective, rows: Rows, plan: HessianPlan, measured: Sums) -> None:
         self._objective = objective
         self._columns = plan.columns if len(plan.columns) < rows.features else slice(rows.features)
         self._all_rows: _AllRows | None = None
@@ -181,7 +181,7 @@ class Preconditioner:
         np.fill_diagonal(products, 1)
         return _inverse_factor(products) * scales
 
-    def _invert_samples(self, parts: Sequence[Drawn], thresholds: Vector, spreads: Floats, plan: Plan) -> None:
+    def _invert_samples(self, parts: Sequence[Drawn], thresholds: Vector, spreads: Floats, plan: HessianPlan) -> None:
         drawn = Drawn(*map(np.concatenate, zip(*parts, strict=True))) if len(parts) > 1 else parts[0]
         # The rows were drawn by the last pass's totals, and are too many if those have grown.
         kept = np.flatnonzero(drawn.priorities > thresholds[drawn.outputs])

@@ -18,16 +18,17 @@ from torchgd.matrix.arrays import Floats, Weights, offset_for, require_finite, s
 from torchgd.matrix.rows import Rows
 from torchgd.progress import Watcher
 from torchgd.runtime.parallel import one_blas_thread
-from torchgd.solvers.smooth.distance import CAUTION, FURTHEST, PATIENCE, Distance
+from torchgd.solvers.smooth.distance import CAUTION, PATIENCE, Distance
 from torchgd.solvers.smooth.hessian import Hessian, gives_probabilities
 from torchgd.solvers.smooth.lbfgs import Iteration
 from torchgd.solvers.smooth.newton import solve_by_newton, step_work
 from torchgd.solvers.smooth.passes import Evaluation, evaluate
 from torchgd.solvers.smooth.plan import FREE_WORK, NEWTON_STEPS, in_passes, is_cheap, pass_work, plan_for
 from torchgd.solvers.smooth.precision import first_precision
-from torchgd.solvers.smooth.state import Measurement, Problem, State
+from torchgd.solvers.smooth.state import Measurement, Problem, SmoothState
+from torchgd.solvers.smooth.stopping import Agenda, StoppingRule
 from torchgd.solvers.solution import Settings, Solution, Task
-from torchgd.solvers.yardstick import Yardstick, best_constant, yardstick_for
+from torchgd.solvers.yardstick import best_constant, yardstick_for
 
 AnyRows = TypeVar("AnyRows", bound=Rows)
 
@@ -55,11 +56,16 @@ class SmoothSolver:
         precision = first_precision(task, plan_for(objective, task.rows))
         self._use(centred(objective, task.rows, precision, task.settings.device))
         self._constant = best_constant(objective, task.rows)
-        self._groups = yardstick_for(task, self._constant).by_problem(objective.loss.tied)
-        self._has_probabilities = gives_probabilities(objective)
-        self._state = State()
+        groups = yardstick_for(task, self._constant).by_problem(objective.loss.tied)
+        self._groups = [outputs for outputs, _ in groups]
+        self._rule = StoppingRule(
+            yardsticks=[yardstick for _, yardstick in groups],
+            needs_weights=not task.settings.scores_only,
+            needs_probabilities=gives_probabilities(objective),
+        )
+        self._state = SmoothState()
         if task.checkpoint and task.checkpoint.state:
-            self._restore(State.restored(task.checkpoint.state))
+            self._restore(SmoothState.restored(task.checkpoint.state))
 
     def _use(self, rows: Rows) -> None:
         self._rows = rows
@@ -70,20 +76,22 @@ class SmoothSolver:
     def run(self, tol: float) -> Solution:
         """Go on until the gap is within `tol`. A later call may ask for less."""
         state, task = self._state, self._task
+        rule = self._rule.with_tol(tol)
         if not state.problems:
             self._begin(task.start or _optimum_of_sample(task))
             self._report()
         while len(state.history) < self._limit() and not task.watcher.history.stop_reason:
-            going, ending = self._going(tol)
-            if going:
-                self._step(going, ending)
-            elif self._rows.dtype == np.float32 and self._is_short_of_aim(tol):
+            agenda = self._agenda(rule)
+            if agenda.going:
+                self._step(agenda)
+            elif self._rows.dtype == np.float32 and not rule.is_met(state.problems, self._hessian.preconditioner):
                 self._widen(self._weights())
             else:
                 break
             self._report()
         method = "newton" if self._hessian.plan.exact else "lbfgs"
-        return Solution(*self._weights(), self._relative_gap(), self._has_converged(tol), method, list(state.history))
+        gap = rule.relative_gap(state.problems)
+        return Solution(*self._weights(), gap, rule.has_converged(state.problems), method, list(state.history))
 
     # Starting
 
@@ -103,7 +111,7 @@ class SmoothSolver:
             going = [own for own in problems if own.distance.estimate > CAUTION * share * own.iteration.value]
             if not going:
                 break
-            self._step(going, ending=[])
+            self._step(Agenda(going, ending=[], is_last=False))
         return self._weights()
 
     def _begin(self, start: Weights | None) -> None:
@@ -128,7 +136,7 @@ class SmoothSolver:
 
     def _set_out(self, measurement: Measurement, found: Evaluation) -> None:
         self._state.problems = []
-        for own, _ in self._groups:
+        for own in self._groups:
             point, gradient = measurement.model[own].flatten(), found.gradient[own].flatten()
             iteration = Iteration.at(point, float(found.values[own].sum()), gradient)
             total = float(found.totals[own].sum())
@@ -145,20 +153,21 @@ class SmoothSolver:
 
     # One pass
 
-    def _step(self, problems: list[Problem], ending: list[Problem]) -> None:
-        """Each of the problems moves to its trial point, or shortens its step. For some, that should be the last."""
+    def _step(self, agenda: Agenda) -> None:
+        """Each problem that is going moves to its trial point, or shortens its step."""
         state = self._state
         model = self._model()
         steps = np.zeros_like(model)
-        for problem in problems:
+        for problem in agenda.going:
             steps[problem.outputs] = problem.iteration.step().reshape(-1, model.shape[1])
         model += steps
         measurement = None
-        if self._hessian.is_due(len(state.history), problems, ending):
+        if self._hessian.is_due(len(state.history), agenda):
             measurement = Measurement(model, len(state.history), state.totals)
-        found = self._evaluate(model, measurement, steps if ending and self._has_probabilities else None)
+        watches_probabilities = agenda.ending and self._rule.needs_probabilities
+        found = self._evaluate(model, measurement, steps if watches_probabilities else None)
 
-        moved = [(problem, steady) for problem in problems if (steady := self._take(problem, found)) is not None]
+        moved = [(problem, steady) for problem in agenda.going if (steady := self._take(problem, found)) is not None]
         if moved and measurement and np.isfinite(found.measured[-1]).all():
             self._adopt(measurement, found)
         for problem, steady in moved:
@@ -230,55 +239,11 @@ class SmoothSolver:
 
     # Ending
 
-    def _yardsticks(self, tol: float) -> list[Yardstick]:
-        """One for each problem."""
-        return [yardstick._replace(tol=tol) for _, yardstick in self._groups]
-
-    def _going(self, tol: float) -> tuple[list[Problem], list[Problem]]:
-        """The problems that should take another step, and those of them that will probably need no more."""
-        state = self._state
-        # While it costs next to nothing, or the passes are paid for, the aim is the optimum itself.
-        if self._task.settings.passes or (is_cheap(self._rows) and len(state.history) < CHEAP_PASSES):
-            tol = min(tol, float(np.finfo(float).eps))
-        going, ending = [], []
-        for problem, yardstick in zip(state.problems, self._yardsticks(tol), strict=True):
-            distance = problem.distance
-            if distance.gap > self._aim(problem, yardstick) and not distance.is_stalled:
-                going.append(problem)
-                if distance.foreseen <= yardstick.wanted_gap(problem.iteration.value):
-                    ending.append(problem)
-        return going, ending
-
-    def _aim(self, problem: Problem, yardstick: Yardstick) -> float:
-        """The gap at which to stop: the yardstick's, or less for the sake of the weights or the probabilities."""
-        aim = float(yardstick.wanted_gap(problem.iteration.value))
-        if not self._task.settings.scores_only:
-            aim = min(aim, max(self._aim_for_weights(problem, yardstick.tol), aim / FURTHEST))
-        if self._has_probabilities:
-            aim = min(aim, problem.distance.aim_for_probabilities(yardstick.tol))
-        return max(aim, 0)
-
-    def _aim_for_weights(self, problem: Problem, tol: float) -> float:
-        iteration = problem.iteration
-        shape = (-1, self._rows.features + 1)
-        weights = iteration.point.reshape(shape)[:, :-1]
-        # L-BFGS scales its steps to suit the directions that it has just met. That must not hide the others.
-        scale = min(iteration.memory.scale, 1.0)
-        step = iteration.direction.reshape(shape)[:, :-1] / scale
-        flat_gain = scale * self._hessian.preconditioner.flat_gain(weights, problem.outputs)
-        return problem.distance.aim_for_weights(tol, weights, step, flat_gain)
-
-    def _is_short_of_aim(self, tol: float) -> bool:
-        pairs = zip(self._state.problems, self._yardsticks(tol), strict=True)
-        return any(own.distance.gap > self._aim(own, yardstick) for own, yardstick in pairs)
-
-    def _has_converged(self, tol: float) -> bool:
-        pairs = zip(self._state.problems, self._yardsticks(tol), strict=True)
-        return all(own.distance.gap <= yardstick.allowed_gap(own.iteration.value) for own, yardstick in pairs)
-
-    def _relative_gap(self) -> float:
-        pairs = zip(self._state.problems, self._yardsticks(0), strict=True)
-        return max(yardstick.relative(own.distance.gap, own.iteration.value) for own, yardstick in pairs)
+    def _agenda(self, rule: StoppingRule) -> Agenda:
+        """While it costs next to nothing, or the passes are paid for, the aim is the optimum itself."""
+        if self._task.settings.passes or (is_cheap(self._rows) and len(self._state.history) < CHEAP_PASSES):
+            rule = rule.with_tol(min(rule.yardsticks[0].tol, float(np.finfo(float).eps)))
+        return rule.agenda(self._state.problems, self._hessian.preconditioner)
 
     def _limit(self) -> int:
         """The first passes only find the length of a step. A budget that ended there would leave weights of zero."""
@@ -303,7 +268,7 @@ class SmoothSolver:
         if task.checkpoint:
             task.checkpoint.save(state.saved())
 
-    def _restore(self, state: State) -> None:
+    def _restore(self, state: SmoothState) -> None:
         self._state = state
         measurement = state.measurement
         assert measurement

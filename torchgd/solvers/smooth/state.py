@@ -57,7 +57,7 @@ class Measurement:
 
 
 @dataclass
-class State:
+class SmoothState:
     """The preconditioner is no part of it: a resumed fit repeats the last measurement.
 
     Attributes:

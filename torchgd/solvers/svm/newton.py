@@ -19,14 +19,16 @@ from torchgd.matrix.arrays import Indices, Vector
 from torchgd.matrix.compiled import Matrix, add_outer_products, add_row, assign, inner_product, length, score_rows
 from torchgd.matrix.design import Design
 from torchgd.runtime.jit.loops import entry, inner
-from torchgd.solvers.dual.state import Fields, State, bound_above, bound_below
+from torchgd.solvers.dual.state import DualState, Fields, bound_above, bound_below
 from torchgd.solvers.line_search import MOST_TRIALS
 from torchgd.solvers.svm.margins import TOUCHING
 from torchgd.solvers.svm.quadratic import System, describe, new_system, solve_directly, solve_iteratively
 from torchgd.solvers.yardstick import Yardstick
 
 WELL_CONDITIONED = 100  # a row's squared length over the smoothing, or over the softness, up to which few steps will do
-SHRINK = 0.2  # the factor on the smoothing from one stage to the next
+# The factor on the smoothing, after a stage that did not cut the margins' violation by as much. Less smoothing costs a
+# factorisation nothing, but conjugate gradients more iterations.
+DIRECT_SHRINK, ITERATIVE_SHRINK = 0.1, 0.5
 FLATNESS = 0.01  # the share of its first slope that a line search may leave
 STAGE_STEPS = 50  # the most
 IDLE_STAGES = 12  # without a better bound, after which only rounding is left
@@ -77,7 +79,7 @@ def new_newton(design: Design) -> Newton:
     )
 
 
-def begin_stages(state: State, newton: Newton, softness: float, limit: float, squared_length: float) -> None:
+def begin_stages(state: DualState, newton: Newton, softness: float, limit: float, squared_length: float) -> None:
     """Start as smooth as a well-conditioned problem is, and leave a huge C or huge features to the stages.
 
     Args:
@@ -102,7 +104,7 @@ def factoring_work(squares: float, features: int, dense: bool) -> float:
 
 
 @inner
-def _alpha_at(state: State, newton: Newton, row: int, t: float) -> float:
+def _alpha_at(state: DualState, newton: Newton, row: int, t: float) -> float:
     """A row's α at t times the step."""
     stage, weight = newton.stage, state.weights[row]
     if weight == 0:
@@ -118,7 +120,7 @@ def _is_free(alpha: float, limit: float) -> bool:
 
 
 @inner
-def _set_coefficients(X: Matrix, state: State, newton: Newton) -> None:
+def _set_coefficients(X: Matrix, state: DualState, newton: Newton) -> None:
     """From the scores, and with them the gradient."""
     assign(newton.descent, state.w, -1.0)
     imbalance, entries = 0.0, 0
@@ -134,7 +136,7 @@ def _set_coefficients(X: Matrix, state: State, newton: Newton) -> None:
 
 
 @inner
-def _set_residual(state: State, newton: Newton, ridge: float) -> None:
+def _set_residual(state: DualState, newton: Newton, ridge: float) -> None:
     """The system's right side, with the bias eliminated."""
     system = newton.system
     for j in range(len(state.w)):
@@ -143,7 +145,7 @@ def _set_residual(state: State, newton: Newton, ridge: float) -> None:
 
 
 @inner
-def _update_gram(X: Matrix, state: State, newton: Newton, afresh: bool) -> None:
+def _update_gram(X: Matrix, state: DualState, newton: Newton, afresh: bool) -> None:
     """Add the rows that have become free, and take out those that no longer are."""
     if afresh:
         newton.gram[:] = 0.0
@@ -162,7 +164,7 @@ def _update_gram(X: Matrix, state: State, newton: Newton, afresh: bool) -> None:
 
 
 @inner
-def _find_direction(X: Matrix, state: State, newton: Newton) -> float:
+def _find_direction(X: Matrix, state: DualState, newton: Newton) -> float:
     """Leave the step for w in the system's solution, and return the one for b."""
     stage, system, features = newton.stage, newton.system, len(state.w)
     ridge = stage.smoothing + stage.softness
@@ -205,7 +207,7 @@ def _find_direction(X: Matrix, state: State, newton: Newton) -> float:
 
 
 @inner
-def _try_length(state: State, newton: Newton, t: float) -> Trial:
+def _try_length(state: DualState, newton: Newton, t: float) -> Trial:
     """A row's smoothed loss is the maximum over its α of a parabola, so its rise follows from its α at both ends."""
     stage, step = newton.stage, newton.system.solution
     along_w = inner_product(state.w, step)
@@ -227,7 +229,7 @@ def _try_length(state: State, newton: Newton, t: float) -> Trial:
 
 
 @inner
-def _search_line(state: State, newton: Newton) -> tuple[float, float]:
+def _search_line(state: DualState, newton: Newton) -> tuple[float, float]:
     """The step's length, and the slope at its start. This is `search_line`, which cannot be compiled for a closure.
 
     It goes on to nearly the lowest point, as that decides which rows are free in the next step.
@@ -251,7 +253,7 @@ def _search_line(state: State, newton: Newton) -> tuple[float, float]:
 
 
 @inner
-def _violation(state: State, newton: Newton) -> float:
+def _violation(state: DualState, newton: Newton) -> float:
     """The sum of the squares of the distances by which the smoothing lets the free rows miss their margins."""
     total = 0.0
     for row in range(len(state.weights)):
@@ -261,12 +263,13 @@ def _violation(state: State, newton: Newton) -> float:
 
 
 @inner
-def _begin_next_stage(X: Matrix, state: State, newton: Newton, violation: float) -> None:
+def _begin_next_stage(X: Matrix, state: DualState, newton: Newton, violation: float) -> None:
     stage = newton.stage
     gap = state.progress.primal - state.progress.dual
     stage.idle_stages = stage.idle_stages + 1 if stage.last_gap <= gap < np.inf else 0
-    if violation > max(0.01 * stage.last_violation, 1e-20):  # the anchors alone gain too little
-        stage.smoothing *= SHRINK if stage.smoothing > 10 * stage.softness else 0.0
+    shrink = DIRECT_SHRINK if stage.is_direct else ITERATIVE_SHRINK
+    if violation > max(shrink**2 * stage.last_violation, 1e-20):  # the anchors alone gain too little
+        stage.smoothing *= shrink if stage.smoothing > 10 * stage.softness else 0.0
     stage.last_gap = gap
     stage.last_violation = violation
     stage.steps = 0
@@ -277,7 +280,7 @@ def _begin_next_stage(X: Matrix, state: State, newton: Newton, violation: float)
 
 @entry
 def take_steps(
-    X: Matrix, state: State, newton: Newton, yardstick: Yardstick, pass_work: float, budget: float, trace: Vector
+    X: Matrix, state: DualState, newton: Newton, yardstick: Yardstick, pass_work: float, budget: float, trace: Vector
 ) -> int:
     """Step until the yardstick is met, the work reaches `budget` or the trace of primal values is full."""
     stage, progress = newton.stage, state.progress
@@ -302,13 +305,13 @@ def take_steps(
         trace[done] = progress.primal
         _set_coefficients(X, state, newton)
 
-        # A stage is solved well enough when what is left of it is small beside what moving the anchors will gain.
+        # A stage is solved well enough when what is left of it is less than what moving the anchors will gain.
         violation = _violation(state, newton) if stage.smoothing else 0.0
         gain = violation / (stage.smoothing or 1.0)
         decrement = -slope * min(t, 1.0)
         gradient = inner_product(newton.descent, newton.descent)
         is_rounding = decrement <= 1e-12 * (gain + progress.dual)
-        ends_stage = max(decrement, gradient) <= 0.2 * gain or is_rounding or stage.steps >= STAGE_STEPS
+        ends_stage = max(decrement, gradient) <= gain or is_rounding or stage.steps >= STAGE_STEPS
 
         # The dual bound costs a pass, and its gap is at least about half the gradient's squared length.
         allowed = allowed_gap(progress.primal, yardstick.tol, yardstick.constant, yardstick.floor)

@@ -13,6 +13,9 @@ from torchgd.runtime.jit.loops import inner
 from torchgd.solvers.conjugate_gradients import Search, advance, begin
 
 FORCING = 1e-3  # the share of the squared residual that conjugate gradients may leave
+# The share of the diagonal that preconditions, as in LIBLINEAR (Hsia, Chiang and Lin, 2018). Where few rows are free,
+# most directions have the ridge's curvature alone, and the whole diagonal would spread those apart.
+DIAGONAL_SHARE = 0.01
 
 
 class System(NamedTuple):
@@ -68,7 +71,7 @@ def _multiply(X: Matrix, rows: Indices, weights: Vector, ridge: float, system: S
 def solve_iteratively(X: Matrix, rows: Indices, weights: Vector, ridge: float, system: System, most: int) -> int:
     """By conjugate gradients, to within `FORCING`. Returns the number of iterations, which is `most` if it gave up."""
     for j in range(len(system.diagonal)):
-        system.diagonal[j] += ridge
+        system.diagonal[j] = DIAGONAL_SHARE * system.diagonal[j] + ridge
     search = Search(system.solution, system.residual, system.direction, system.diagonal)
     norm = begin(search)
     target = FORCING * norm
