@@ -85,7 +85,7 @@ class Table:
         """The column that `name` means, whatever its case and spacing."""
         if name in self.columns:
             return name
-        if found := self.cached(Names, lambda: NameIndex(self.columns)).find(name):
+        if found := self.cached(NameIndex, lambda: NameIndex(self.columns)).find(name):
             return found
         message = f"{self.source} has no column {name!r}. Its columns are {listed([*self.columns])}"
         if self.schema.separator and f"'{name}'".lower() in "".join([*self.columns, *self.row(0)]).lower():
