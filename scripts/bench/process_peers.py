@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 
 def mnist(kind: str, epochs: str, logdir: str) -> None:
@@ -27,7 +28,7 @@ def mnist(kind: str, epochs: str, logdir: str) -> None:
 
     layers = [torch.nn.Linear(784, 10)] if kind == "svm" else [torch.nn.Linear(784, 256), torch.nn.Linear(256, 10)]
     model = layers[0] if kind == "svm" else torch.nn.Sequential(layers[0], torch.nn.ReLU(), layers[1])
-    weights = {"params": [layer.weight for layer in layers], "weight_decay": 1e-4}
+    weights: dict[str, Any] = {"params": [layer.weight for layer in layers], "weight_decay": 1e-4}
     biases = {"params": [layer.bias for layer in layers]}
     optimizer = torch.optim.Adagrad([weights, biases], lr=0.1, fused=True)
     falling = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, int(epochs))

@@ -3,11 +3,12 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
 
-from torchgd.matrix.compiled import add_outer_products, column_sums, score_rows
+from torchgd.matrix.compiled import add_moments, add_outer_products, score_rows
 from torchgd.matrix.design import as_matrix
 from torchgd.runtime.jit.loops import entry
 
 _add_outer_products = entry(lambda X, rows, factors, gram: add_outer_products(X, len(rows), rows, factors, gram))
+_add_moments = entry(lambda X, row, sums, squares: add_moments(X, row, 1.0, sums, squares))
 
 
 @pytest.mark.parametrize("features", [1, 4, 23, 37])
@@ -17,8 +18,9 @@ def test_every_layout_and_width_gives_numpys_sums(features, dtype, form):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(20, features)).clip(0).astype(dtype)
     matrix, X, w = as_matrix(form(X)), X.astype(float), rng.normal(size=features)
-    (sums, squares), (lengths, scores) = np.zeros((2, features)), np.zeros((2, 20))
-    column_sums(matrix, sums, squares, lengths)
+    sums, squares = np.zeros((2, features))
+    lengths = [_add_moments(matrix, row, sums, squares) for row in range(20)]
+    scores = np.zeros(20)
     score_rows(matrix, w, 2.0, scores[3:], 3)
     rows, factors, gram = rng.permutation(20)[:11], rng.normal(size=11), np.zeros((features, features))
     _add_outer_products(matrix, rows, factors, gram)

@@ -70,7 +70,7 @@ class _DistinctRows:
         self._sample = sample
         columns = [_codes(hashes[rows]) for hashes in units.input_hashes(sample.table, sample.roles)]
         self._columns = np.array(columns, np.min_scalar_type(max(map(np.max, columns))))
-        self._counts = tally.counts
+        self._counts = tally.counts.astype(float)
         self._classes = tally.classes_of(tally.entries)
         self._targets = units.targets_of(tally.entries)
         self._keys = units.key_indices(tally.entries)
@@ -126,7 +126,7 @@ class _DistinctRows:
         """
         # Only those that share the row's rarest value: any two texts differ in one column, and are not alike.
         near = np.minimum(np.sum(self._neighbours, axis=0), self._with_rarest_value - self._equal_inputs)
-        counted = self._weights > 0
+        counted = (self._weights > 0).astype(float)
         weights = counted * np.square(near + self._equal_inputs - self._counts)
         repeats = self._counts - 1
         of_all = self._mean(repeats, counted)

@@ -160,5 +160,5 @@ def column_sums(X: Features) -> Vector:
         from torchgd.matrix.sparse_block import SparseBlock
 
         ones = np.ones((X.shape[0], 1))
-        return SparseBlock(X, ones, None, 1, ones.dtype).column_sums(ones)[:, 0]
+        return SparseBlock(X, ones, None, 1, ones.dtype).column_sums(ones)[:, 0].astype(float)
     return sum((np.ones(block.shape[0]) @ block for block in row_blocks(X)), np.zeros(X.shape[1]))

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from scipy import sparse
 
-from torchgd.matrix.arrays import Indices, Vector
+from torchgd.matrix.arrays import Floats, Indices, Vector
 from torchgd.tables.read.cells import Mask
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import Table
@@ -96,7 +96,7 @@ def input_hashes(table: Table, roles: Mapping[str, Role]) -> Iterator[Hashes]:
             yield _text_hashes(texts)[codes]
 
 
-def _bits(values: Vector) -> Hashes:
+def _bits(values: Floats) -> Hashes:
     return np.ascontiguousarray(values, float).view(np.uint64)
 
 
