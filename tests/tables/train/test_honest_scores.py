@@ -164,7 +164,14 @@ def test_natural_repeats_are_split_though_the_target_follows_from_them(many_part
 @pytest.mark.parametrize("copied", ["all", "positives", "at random", "a tenth"])
 @pytest.mark.parametrize("levels", [4, 2])
 def test_copies_are_found_among_categories_that_also_repeat_by_chance(tmp_path, stream, copied, levels):
-    random = np.random.default_rng(0)
+    scores = [reported_and_true(tmp_path, stream, *streets_with_copies(seed, copied, levels)) for seed in range(3)]
+    reported, true = np.mean(scores, axis=0)
+    assert reported == pytest.approx(true, abs=0.1)  # three standard errors, where a few rows have many copies
+
+
+def streets_with_copies(seed, copied, levels):
+    """A file, and new rows."""
+    random = np.random.default_rng(seed)
     codes = random.integers([600, levels, levels], size=(6000, 3))
     frame = pd.DataFrame(np.char.add("c", codes.astype(str)), columns=["street", "a", "b"])
     frame["y"] = 1 * (random.random(6000) < 0.1 + 0.05 * codes[:, 1])
@@ -175,8 +182,7 @@ def test_copies_are_found_among_categories_that_also_repeat_by_chance(tmp_path, 
         "at random": [frame.sample(2000, replace=True, random_state=0)],
         "a tenth": [frame[:200]] * 6,
     }[copied]
-    reported, true = reported_and_true(tmp_path, stream, pd.concat([frame, *copies]), new)
-    assert reported == pytest.approx(true, abs=0.1)  # under three standard errors
+    return pd.concat([frame, *copies]), new
 
 
 def labelled(prefix, codes):

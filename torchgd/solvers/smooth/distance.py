@@ -67,6 +67,8 @@ class Distance:
 
     def add_move(self, move: Move, noise: float, probability_change: float | None) -> None:
         self.gains.append(move.gain)
+        if move.gain > self.gap:  # which shows that the gap was wrong
+            self.gap = inf
         if move.gain > noise:
             self.idle = 0
         if probability_change is not None and move.size > 0:
@@ -78,7 +80,8 @@ class Distance:
         Args:
             promised: the gain that the next step would bring, if the objective were as the iteration takes it to be.
             bound: what is proved.
-            trusted: whether the objective has behaved like that, so that the estimate counts.
+            trusted: whether the objective has behaved like that, so that the estimate counts. Otherwise the last gap
+                stands, as the objective has only fallen since.
         """
         self.promised = promised
         self.earlier = self.estimate
@@ -86,4 +89,4 @@ class Distance:
         if self.estimate < self.lowest / 2:
             self.lowest = self.estimate
             self.idle = 0
-        self.gap = min(self.estimate, bound) if trusted else bound
+        self.gap = min(self.estimate if trusted else self.gap, bound)
