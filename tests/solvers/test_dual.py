@@ -61,8 +61,11 @@ def by_ascent(loss, rows, C, start=None, **settings):
 
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize(("signal", "C", "intercept"), [(0.1, 1, True), (3, 30, True), (3, 1, False)])
-def test_default_weights_and_probabilities_are_near_the_optimums(classes, signal, C, intercept):
-    X, y = texts(1, 6000, 8000, classes, signal)
+@pytest.mark.parametrize("embedded", [False, True])
+def test_default_weights_and_probabilities_are_near_the_optimums(classes, signal, C, intercept, embedded):
+    X, y = texts(1, 3000 if embedded else 6000, 8000, classes, signal)
+    if embedded:  # dense, and all in one narrow cone
+        X = normalize(X @ np.random.default_rng(0).normal(1, 1, (8000, 512)))
     weights = np.random.default_rng(0).choice([0, 0.5, 2], len(y))
     model = LogisticRegression(C, fit_intercept=intercept).fit(X, y, weights)
     optimum = logistic_optimum(X, y, C, weights, fit_intercept=intercept)

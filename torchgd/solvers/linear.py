@@ -6,7 +6,7 @@
 | sgd, sgdm, adagrad (`descent`) | whatever another method takes, to measure it against; no L1 | anywhere |
 | normal, cg, coordinate (`least_squares`) | the squared loss, with an L2 penalty | in memory |
 | dual, newton (`svm`) | the hinge and the squared hinge, with an L2 penalty or a hard margin | in memory |
-| dual (`dual`) | the logistic loss and softmax, with an L2 penalty, on sparse or wide rows | in memory |
+| dual (`dual`) | the logistic loss and softmax, with an L2 penalty, where `dual.choice` says so | in memory |
 | lasso, proximal (`l1`) | any smooth loss, with an L1 or elastic-net penalty or positive weights | in memory |
 
 A few long rows are first given fewer features (`row_space`).

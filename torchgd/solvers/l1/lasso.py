@@ -28,7 +28,7 @@ from torchgd.solvers.models import Models
 from torchgd.solvers.solution import PERFECT_FIT, Solution, Task
 from torchgd.solvers.yardstick import Yardstick
 
-GRAM_FEATURES = 96  # for each penalty: the Gram matrix of so many costs as much as a working set's passes
+GRAM_FEATURES = 192  # for each penalty. Measured: the Gram matrix of so many takes as long as the working sets
 FEWEST_STEPS = 20  # of gradient descent, on independent columns
 SMALL = 1 << 16  # entries, up to which the aim is the optimum itself
 LONGEST_BATCH = 16  # penalties. A matrix product is hardly quicker for each of more
