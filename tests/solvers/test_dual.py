@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 from sklearn import linear_model
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import normalize
-from sklearn.svm import SVC
+from sklearn.svm import SVC, LinearSVC
 
 from torchgd.estimators import LinearSVMClassifier, LogisticRegression
 from torchgd.formulas.losses import LOGISTIC, SOFTMAX, huber
@@ -171,3 +171,24 @@ def test_unscaled_sparse_columns_are_solved_without_factorising_all_of_them(monk
     X = X.multiply(10 ** np.random.default_rng(0).uniform(-2, 5, 3000)).tocsr()
     model = LinearSVMClassifier().fit(X, y == 0)
     assert model.duality_gap_ <= 1e-3 and not made[0].stage["is_direct"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_squared_hinges_weights_settle_on_nearly_collinear_columns(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(4000, 3)) @ rng.normal(size=(3, 400)) + rng.normal(0, 0.01, (4000, 400))
+    y = X[:, 0] / X[:, 0].std() + rng.normal(0, 0.3, 4000) > 0
+    optimum = LinearSVC(C=0.01, dual=False, tol=1e-8, intercept_scaling=100).fit(X, y)
+    assert distance(LinearSVMClassifier(0.01).fit(X, y).coef_, optimum.coef_) < 0.03
+
+
+@pytest.mark.parametrize("seed", [0, 20, 149, 265])
+def test_every_probability_settles_under_a_weak_penalty(seed):
+    """With these seeds, one row or the bias lags behind the rest."""
+    rng = np.random.default_rng(seed)
+    X = normalize(
+        rng.normal(size=(150, 300)) + 5 * rng.normal(size=300) + rng.normal(size=(150, 3)) @ rng.normal(size=(3, 300))
+    )
+    y = X[:, 0] + rng.normal(0, X[:, 0].std(), 150) > np.quantile(X[:, 0], 0.95)
+    ours, optimum = LogisticRegression(100).fit(X, y), logistic_optimum(X, y, 100)
+    assert_allclose(ours.predict_proba(X), optimum.predict_proba(X), atol=0.02)

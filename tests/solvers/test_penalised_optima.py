@@ -15,7 +15,7 @@ from torchgd.formulas.penalties import Penalty
 from torchgd.matrix.arrays import as_dense
 from torchgd.matrix.rows import MemoryRows
 from torchgd.progress import Watcher
-from torchgd.solvers.l1 import working_set
+from torchgd.solvers.l1 import lasso, working_set
 from torchgd.solvers.least_squares import direct
 from torchgd.solvers.linear import prepare, solve
 from torchgd.solvers.solution import Settings
@@ -215,3 +215,47 @@ def test_the_lasso_on_columns_of_any_size_and_far_from_zero(form, shape):
     exact = linear_model.Lasso(1.0, tol=1e-10, max_iter=10**5).fit(X, y)
     model = LinearRegressor(1e6 * len(y), l1_ratio=1).fit(form(X + 1e7), 1e6 * y + 1e9)
     assert distance(model.coef_ / 1e6, exact.coef_) < 1e-3
+
+
+def nearly_collinear(seed, rows, features, noise):
+    """Columns that three factors nearly explain, and noisy scores."""
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(rows, 3)) @ random.normal(size=(3, features)) + random.normal(0, noise, (rows, features))
+    scores = X @ random.normal(size=features)
+    return X, 3 * scores / scores.std() + random.normal(size=rows)
+
+
+def test_gradient_steps_that_gain_nothing_do_not_end_a_lasso(monkeypatch):
+    tried = []
+    monkeypatch.setattr(lasso, "take_gradient_steps", lambda *given: tried.append(given) or given[2][0])
+    random = np.random.default_rng(0)
+    X = random.normal(size=(1500, 300))
+    y = X @ random.normal(size=300)
+    assert distance(Lasso(1e-3).fit(X, y).coef_, linear_model.Lasso(1e-3).fit(X, y).coef_) < 0.01 and tried
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_elastic_net_shares_weight_among_nearly_collinear_columns(seed):
+    X, y = nearly_collinear(seed, 400, 300, noise=0.003)
+    alpha = 1e-3 * np.abs(X.T @ y).max()
+    found, exact = (LinearRegressor(alpha, l1_ratio=0.5, **own).fit(X, y).coef_ for own in ({}, {"tol": 1e-12}))
+    slopes = (X - X.mean(0)).T @ (y - X @ exact) - alpha / 2 * exact
+    assert_allclose(slopes[exact != 0], alpha / 2 * np.sign(exact[exact != 0]), rtol=1e-4)  # so it is the optimum
+    assert distance(found, exact) < 0.03
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_so_does_logistic_regression_with_one(seed):
+    X, y = nearly_collinear(seed, 8000, 60, noise=0.01)
+    found, exact = (LogisticRegression(0.01, l1_ratio=0.5, **own).fit(X, y > 0) for own in ({}, {"tol": 1e-12}))
+    w = exact.coef_[0]
+    slopes = 0.01 * X.T @ ((y > 0) - exact.predict_proba(X)[:, 1]) - w / 2
+    assert_allclose(slopes[w != 0], np.sign(w[w != 0]) / 2, rtol=1e-4)
+    assert distance(found.coef_, exact.coef_) < 0.03
+
+
+def test_a_weak_l1_penalty_on_columns_of_many_scales_takes_few_steps():
+    random = np.random.default_rng(0)
+    X = (random.normal(size=(700, 400)) / np.arange(1, 401)) @ np.linalg.qr(random.normal(size=(400, 400)))[0]
+    y = X @ random.normal(size=400) + random.normal(size=700) > 0
+    assert LogisticRegression(200, l1_ratio=1).fit(X, y).n_iter_ < 50

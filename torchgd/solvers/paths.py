@@ -135,7 +135,7 @@ def _method(
     """The way along the path, and how many objectives it takes at a time."""
     first = objectives[0]
     tol = default_tol(first) if settings.tol is None else settings.tol
-    settings = replace(settings, tol=FOLD_SLACK * tol)
+    settings = replace(settings, tol=FOLD_SLACK * tol, scores_only=True)
     scales = np.array([fold.weights.sum() if per_row and fold.weights is not None else 1.0 for fold in folds])
     if first.loss is SQUARED:
         if first.penalty.is_smooth and least_squares.choose_method(first, rows, settings.method) == "normal":

@@ -39,7 +39,7 @@ ROUND_PASSES = 4  # the work after which a round ends. The bounds at its end cos
 ROUND_GAIN = 0.005  # the share of the gap at which it ends too, as rows that it dropped may be back at the margin
 NEAR_MARGIN = 0.1  # rows within this of the margin, on top of the last clearance, are taken up again by a new round
 REVISITED = 0.3  # the share of the rows' mean gap above which a row is visited again
-ROW_GAP = 3e-3  # by Pinsker's inequality, 0.04 between two probabilities. A fit ends within half of that
+ROW_GAP = 8e-4  # by Pinsker's inequality, 0.02 between two probabilities
 CHEAP_ASCENT = 1 << 20  # entries visited, about a millisecond, during which a fit aims for the optimum itself
 # About what Newton's method or L-BFGS needs: for a smooth loss on more rows than features, and on any other problem.
 TALL_PASSES, OTHER_PASSES = 80, 200

@@ -9,7 +9,7 @@ from torchgd.formulas.duality import relative_gap
 from torchgd.matrix.arrays import Weights, signs_of
 from torchgd.matrix.rows import MemoryRows
 from torchgd.solvers.dual.ascent import CHEAP_ASCENT, Ascent
-from torchgd.solvers.dual.state import form_of, is_near, new_state, set_C
+from torchgd.solvers.dual.state import for_weights, form_of, is_near, new_state, set_C
 from torchgd.solvers.solution import Solution, Task
 from torchgd.solvers.yardstick import Yardstick, best_constant, yardstick_for
 
@@ -41,20 +41,25 @@ def solve_dual(task: Task, otherwise: Callable[[Task], Solution]) -> Solution:
         weights, bias = design.as_given(weights, state.best_bias[: rows.outputs])
         return weights, bias - bias.mean() if loss.tied else bias  # a shift of all the classes changes nothing
 
+    # If all of a gap of tol is in the bias, a probability near ½ is off by √(tol/2), which is just too much.
+    aim = first_aim = yardstick._replace(tol=tol / 2)
+
     def present_aim() -> Yardstick:
-        return yardstick._replace(tol=0.0) if state.progress["work"] * rows.outputs < CHEAP_ASCENT else yardstick
+        return aim._replace(tol=0.0) if state.progress["work"] * rows.outputs < CHEAP_ASCENT else aim
 
     history: list[float] = []
     while True:
         ascent.take_round(present_aim())
+        if not task.settings.scores_only:
+            aim = for_weights(first_aim, state)
         primal, dual = float(state.progress["primal"]), float(state.progress["dual"])
         history.append(primal / C * objective.scale)
         stopped = task.watcher.record(history[-1:], best_model)
-        is_done = is_near(primal, dual, present_aim()) and not ascent.has_stragglers(yardstick)
+        is_done = is_near(primal, dual, present_aim()) and not ascent.has_stragglers(aim)
         if is_done or stopped or len(history) >= task.limit:
             converged = is_near(primal, dual, yardstick)
             return Solution(*best_model(), relative_gap(primal, dual), converged, "dual", history)
-        if ascent.is_slow(yardstick):
+        if ascent.is_slow(aim):
             break
 
     start = best_model() if primal < yardstick.constant else task.start

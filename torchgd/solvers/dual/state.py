@@ -221,6 +221,18 @@ def bound_below(state: DualState) -> None:
             state.best_coefficients[row] = a * state.factors[1 if a > 0 else 0]
 
 
+def for_weights(yardstick: Yardstick, state: DualState) -> Yardstick:
+    """The yardstick, made stricter if that is needed to bring the weights within about √tol of their length.
+
+    Between nearly collinear columns an error shows only in the penalty, which may be a small part of the objective.
+    The gap is then about the error's squared length.
+    """
+    primal = float(state.progress["primal"])
+    allowed = yardstick.allowed_gap(primal) if primal < inf else 0.0
+    needed = yardstick.tol * float(state.best_w @ state.best_w)
+    return yardstick._replace(tol=yardstick.tol * needed / allowed) if needed < allowed else yardstick
+
+
 def is_near(primal: float, dual: float, yardstick: Yardstick) -> bool:
     """Whether the bounds meet the yardstick, which must be in their units."""
     return primal < inf and primal - dual <= yardstick.allowed_gap(primal)

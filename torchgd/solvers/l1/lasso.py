@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.formulas.objective import Objective
+from torchgd.formulas.objective import EXACT, Objective
 from torchgd.formulas.penalties import Penalty
 from torchgd.matrix.arrays import Indices, Vector, Weights
 from torchgd.matrix.design import Design
@@ -90,12 +90,13 @@ class LassoSolver:
         """
         strengths = strengths[: self._batch]
         cost = penalty.l1 * float(np.abs(self._w).sum()) + penalty.l2 * float(self._w @ self._w) / 2
-        tolerances = MARGIN * self._aim.allowed_gap(self._loss + strengths * cost)
+        tolerances = MARGIN * self._wanted_gaps(self._loss + strengths * cost, penalty.l2 * strengths, self._w)
         found, (weights, biases) = self._solve(PathGoal(penalty, strengths, tolerances, ROUGH if rough else 0.0))
         values, gaps = values_and_gaps(found, self._lengths, penalty, strengths)
+        aims = self._wanted_gaps(values, penalty.l2 * strengths, found.weights)
         count = 0
         is_done = True
-        for value, gap, aim in zip(values.tolist(), gaps.tolist(), self._aim.allowed_gap(values).tolist(), strict=True):
+        for value, gap, aim in zip(values.tolist(), gaps.tolist(), aims.tolist(), strict=True):
             count += 1
             is_done = gap <= aim or not self._has_progressed(value, gap)
             if not is_done:
@@ -107,13 +108,24 @@ class LassoSolver:
         used = np.flatnonzero(weights[:count].any(0))
         return Fits(used, weights[:count, used], biases[:count], values[:count], gaps[:count], converged), is_done
 
+    def _wanted_gaps(self, values: Vector, l2: Vector, weights: Vector) -> Vector:
+        """An elastic net shares weight among nearly collinear columns, which shows only in its L2 penalty.
+
+        The gap is at least l2/2 times the error's squared length, so this one leaves the weights within 3√tol.
+        """
+        allowed: Vector = self._aim.allowed_gap(values)
+        if not l2.any():
+            return allowed
+        needed = 4.5 * self._aim.tol * l2 * np.vecdot(weights, weights)
+        return np.minimum(allowed, np.maximum(needed, EXACT * values))
+
     def _has_progressed(self, value: float, gap: float) -> bool:
         lowest_value, lowest_gap = self._lowest
         self._lowest = min(value, lowest_value), min(gap, lowest_gap)
         return value < lowest_value or gap < lowest_gap
 
     def move_on(self) -> None:
-        """The next iteration is for another penalty."""
+        """The next iteration is for another penalty, or by another method."""
         self._lowest = (np.inf, np.inf)
         self._may_take_steps = False  # along a path, a Gram matrix serves many penalties
 
@@ -174,14 +186,14 @@ class WorkingSetLasso(LassoSolver):
         if not (self._may_take_steps and self._w.any()):  # at zero, most gradients only echo the few largest
             return 0
         magnitudes = -self._gradient if penalty.positive else np.abs(self._gradient)
-        wanted = np.count_nonzero((self._w != 0) | (magnitudes > penalty.l1))
+        wanted = min(int(np.count_nonzero((self._w != 0) | (magnitudes > penalty.l1))), len(self._y))
         steps = wanted**2 / (DENSE_BYTE_WORK * self._design.matrix.itemsize * len(self._w))
         return int(steps) if steps >= FEWEST_STEPS else 0
 
     def _solve(self, goal: PathGoal) -> tuple[Iterates, Weights]:
         first = goal.penalty.times(goal.strengths[0])
         if steps := self._steps_worth(first):
-            self._may_take_steps = False
+            self.move_on()  # they are tried once, and if they gain nothing, the fit has not stalled
             design = self._design
             start = self._w, self._gradient, self._loss
             w = take_gradient_steps(design, self._row_weights, start, first, goal.tolerances[0], steps)

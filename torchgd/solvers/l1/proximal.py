@@ -44,6 +44,7 @@ class ProximalSolver:
 
     Attributes:
         value, bound: the objective at the present weights, and the bound below the optimum that they give.
+        last_move: the last step's squared length, as a share of the weights'.
     """
 
     def __init__(self, objective: Objective, rows: MemoryRows, start: Weights) -> None:
@@ -54,6 +55,8 @@ class ProximalSolver:
         self._block = rows.whole()
         self._targets = self._block.targets()
         self._weights, self._bias = self._design.as_prepared(*start)
+        self.last_move = 0.0
+        self._last_gain = np.inf
         self._trail = [(self._weights, self._bias)] * 2  # the last two iterates
         self._sweeps = np.zeros(rows.outputs)  # that each output's last step needed
         self._scores = self._scores_of(self._weights, self._bias)
@@ -120,12 +123,15 @@ class ProximalSolver:
     def step(self) -> None:
         """Outputs that the loss ties are modelled apart, and the line search makes up for that."""
         ends, end_bias = np.empty_like(self._weights), np.empty_like(self._bias)
-        share = float(np.clip(1 - self.bound / self.value, FINE, ROUGH))
+        before = self.value
+        # Steps that gain much less than the gap are zigzagging, as their models were solved too roughly.
+        share = float(np.clip(min(self.value - self.bound, self._last_gain) / self.value, FINE, ROUGH))
 
         def of_output(output: int, cancelled: Event) -> None:
             ends[output], end_bias[output] = self._minimise_model(output, share)
 
         side_by_side(of_output, range(len(ends)), len(ends) * self._design.entries)
+        self.last_move = float(np.square(ends - self._weights).sum() / (np.square(ends).sum() or 1.0))
         self._search_line(ends, end_bias)
         if self._objective.loss.tied:  # it ignores what all the classes share, so no model of it would remove that
             used = np.flatnonzero(self._weights.any(0))
@@ -133,6 +139,7 @@ class ProximalSolver:
             self._scores = self._scores_of(self._weights, self._bias)
             self.value = self._value(self._scores, self._weights)
             self._extrapolate()
+        self._last_gain = before - self.value
 
     def _search_line(self, ends: Vector, end_bias: Vector) -> None:
         """Go towards the model's minimum, and no further, as that has the exact zeros."""
@@ -203,7 +210,10 @@ def solve_proximal(task: Task) -> Solution:
         has_gained = before - solver.value > NO_GAIN * min(before, yardstick.constant - solver.value)
         idle = 0 if gap < least_gap or has_gained else idle + 1
         least_gap = min(least_gap, gap)
-        aim = yardstick._replace(tol=0.0) if is_small and len(history) < EXACT_ITERATIONS and not idle else yardstick
+        is_cheap = is_small and len(history) < EXACT_ITERATIONS
+        # Weight can still be passing between nearly collinear columns when the gap no longer shows it.
+        is_moving = solver.last_move > task.tol and not task.settings.scores_only
+        aim = yardstick._replace(tol=0.0) if (is_cheap or is_moving) and not idle else yardstick
         stopped = task.watcher.record(history[-1:], solver.weights)
         if stopped or gap <= aim.allowed_gap(solver.value) or idle > PATIENCE or len(history) >= task.limit:
             converged = bool(gap <= yardstick.allowed_gap(solver.value))

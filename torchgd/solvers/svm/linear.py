@@ -17,16 +17,14 @@ from torchgd.matrix.rows import MemoryRows
 from torchgd.runtime.parallel import side_by_side
 from torchgd.solvers.dual.ascent import CALL_WORK, CHEAP_ASCENT, Ascent, pass_work
 from torchgd.solvers.dual.choice import STIFF
-from torchgd.solvers.dual.state import form_of, is_near, new_state, set_C
+from torchgd.solvers.dual.state import for_weights, form_of, is_near, new_state, set_C
 from torchgd.solvers.outputs import run_solvers, weights_of
 from torchgd.solvers.solution import Settings, Solution, Task, default_tol
 from torchgd.solvers.svm.margins import LEAST_GAIN, gap_of, require_separable
 from torchgd.solvers.svm.newton import IDLE_STAGES, Newton, begin_stages, factoring_work, new_newton, take_steps
 from torchgd.solvers.yardstick import ConstantModel, Yardstick, best_constant
 
-CHEAP_WORK = (
-    1 << 25
-)  # entries visited in a fit, some hundredths of a second: until then Newton aims for the optimum itself
+CHEAP_WORK = 1 << 25  # entries visited, some hundredths of a second, during which Newton aims for the optimum itself
 
 
 def _C(objective: Objective) -> float:
@@ -95,6 +93,7 @@ class LinearSolver:
         constant = C * self._constant_loss if inf > C else inf
         least_gain = 0.0 if objective.loss.curvature else LEAST_GAIN
         self.yardstick = Yardstick(float(tol), (1 + least_gain) * constant, 0.0)
+        self._aim = self.yardstick
         self._softness, self._limit = softness_and_limit(objective.loss, C)
         self.trace: list[float] = []
         self.finished = False
@@ -124,7 +123,7 @@ class LinearSolver:
         return (CHEAP_WORK if self._newton else CHEAP_ASCENT) / self._outputs - float(self.state.progress["work"])
 
     def _present_aim(self) -> Yardstick:
-        return self.yardstick._replace(tol=0.0) if self._cheap_work_left() > 0 else self.yardstick
+        return self._aim._replace(tol=0.0) if self._cheap_work_left() > 0 else self._aim
 
     def _ascend(self, ascent: Ascent) -> None:
         ascent.take_round(self._present_aim(), self._limit)
@@ -169,13 +168,15 @@ class LinearSolver:
                 self._ascend(self._ascent)
             elif self._newton:
                 self._take_steps(self._newton, iterations - len(self.trace))
+            if self._form.loss.curvature and not self._settings.scores_only:  # the hinge's weights settle too slowly
+                self._aim = for_weights(self.yardstick, self.state)
             is_idle = self._newton is not None and self._newton.stage["idle_stages"] >= IDLE_STAGES
             exhausted = is_idle or len(self.trace) == max_iter
             if progress["C"] == inf and progress["primal"] == inf:
                 require_separable(progress["hull_distance"], exhausted)
             self.finished = exhausted or is_near(*self.bounds, self._present_aim())
             may_hand_over = not self.finished and self._settings.method == "auto"
-            if may_hand_over and self._ascent and self._ascent.is_slow(self.yardstick):
+            if may_hand_over and self._ascent and self._ascent.is_slow(self._aim):
                 self._start_newton()
 
 
