@@ -131,7 +131,7 @@ def l1_logistic(data: str, C: float) -> dict[str, Result]:
     # LIBLINEAR penalises the bias, but hardly once its column is this large.
     liblinear = linear_model.LogisticRegression(C=C, l1_ratio=1, solver="liblinear", intercept_scaling=10)
     peers = {"LIBLINEAR": tolerances(liblinear), "skglm": tolerances(skglm.SparseLogisticRegression(1 / (C * len(y))))}
-    peers[OURS] = tolerances(LogisticRegression(C, l1_ratio=1))
+    peers[OURS] = iterations(LogisticRegression(C, l1_ratio=1), 4)  # a loose tol has no effect on it
     return compare(X, y, LogisticRegression(C, l1_ratio=1), peers, lambda w, z: np.abs(w).sum() + C * log_loss(z, y))
 
 

@@ -26,6 +26,7 @@ ROUGH, FINE = 0.02, 1e-6  # the last sweep's share of a step's gain: the relativ
 EXACT_ITERATIONS = 50  # that a small problem may spend on reaching the optimum itself
 PATIENCE = 20  # iterations in which neither the objective nor the gap falls
 NO_GAIN = 1e-10  # a share of the objective
+DAMPING = 0.15  # of a classifier's slope: its least curvature while the gap is the whole objective
 
 
 def _least_shift(weights: Vector, penalty: Penalty) -> Vector:
@@ -61,6 +62,7 @@ class ProximalSolver:
         self._sweeps = np.zeros(rows.outputs)  # that each output's last step needed
         self._scores = self._scores_of(self._weights, self._bias)
         self.value = self._value(self._scores, self._weights)
+        self.bound = 0.0
         self.measure()
 
     def weights(self) -> Weights:
@@ -78,7 +80,12 @@ class ProximalSolver:
         (loss, _, intercept), block, targets = self._objective, self._block, self._targets
         assert loss.conjugate
         slopes = loss.slope(self._scores, targets)
-        self._curvature = np.ascontiguousarray(block.weighted(bounded_curvature(loss, self._scores, targets, slopes)).T)
+        curvature = bounded_curvature(loss, self._scores, targets, slopes)
+        # A rare feature of a row that is far wrong would leap, and cut the whole step short. As in Levenberg and
+        # Marquardt's method, the damping fades near the optimum, where Newton's own steps are the best.
+        if loss.takes_classes and self.bound < self.value:
+            curvature = np.maximum(curvature, DAMPING * (1 - self.bound / self.value) * np.abs(slopes))
+        self._curvature = np.ascontiguousarray(block.weighted(curvature).T)
         factors = np.ascontiguousarray(block.weighted(slopes).T)
         self._gradient = self._columns.products(factors)
         self._bias_gradient = factors.sum(1) if intercept else np.zeros(len(factors))
