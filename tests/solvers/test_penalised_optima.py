@@ -155,6 +155,25 @@ def test_ridge_iterates_only_while_that_is_quicker(decay, alpha, tried, method):
     assert (prepared.method, solution.method) == (tried, method) and distance(solution.weights[0], exact) < 0.01
 
 
+def test_conjugate_gradients_prove_a_weak_penalty_on_many_float32_rows():
+    random = np.random.default_rng(0)
+    X = random.standard_normal((30_000, 200), np.float32)
+    y = X @ random.normal(size=200) + random.normal(size=30_000)
+    model, exact = LinearRegressor(1.0).fit(X, y), linear_model.Ridge(1.0).fit(X.astype(float), y)
+    assert model.n_iter_ > 1 and distance(model.coef_, exact.coef_) < 1e-4
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_ridge_on_tall_sparse_rows_is_exact(weighted, dtype):
+    random = np.random.default_rng(0)
+    X = scipy.sparse.csr_array(random.normal(size=(3000, 80)) * (random.random((3000, 80)) < 0.05), dtype=dtype)
+    y = X @ random.normal(size=80) + random.normal(size=3000)
+    weights = random.uniform(0, 2, 3000) if weighted else None
+    exact = linear_model.Ridge(1.0).fit(X.toarray().astype(float), y, weights)
+    assert_allclose(LinearRegressor(1.0).fit(X, y, weights).coef_, exact.coef_, rtol=1e-5, atol=1e-7)
+
+
 @pytest.mark.parametrize("shape", [(2400, 300), (300, 2400)])
 @pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-4), (np.float32, 1e-4), (np.float32, 1e-8)])
 @pytest.mark.parametrize("intercept", [True, False])
@@ -259,3 +278,12 @@ def test_a_weak_l1_penalty_on_columns_of_many_scales_takes_few_steps():
     X = (random.normal(size=(700, 400)) / np.arange(1, 401)) @ np.linalg.qr(random.normal(size=(400, 400)))[0]
     y = X @ random.normal(size=400) + random.normal(size=700) > 0
     assert LogisticRegression(200, l1_ratio=1).fit(X, y).n_iter_ < 50
+
+
+def test_rare_words_do_not_cut_the_steps_of_l1_logistic_regression_short():
+    random = np.random.default_rng(2)
+    cells = np.repeat(np.arange(3000), 30), random.zipf(1.2, 90_000) % 10_000
+    X = scipy.sparse.csr_array((np.ones(90_000), cells)).sign() / 30**0.5
+    scores = X @ (6 * random.normal(size=X.shape[1]))
+    y = scores - np.median(scores) + random.logistic(size=3000) > 0
+    assert LogisticRegression(100, l1_ratio=1).fit(X, y).n_iter_ <= 15  # undamped steps need 19

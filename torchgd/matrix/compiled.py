@@ -112,6 +112,19 @@ def add_outer_products(X: Matrix, count: int, rows: Indices, factors: Vector, gr
     call(X.addresses[0], (address(X.addresses), ADD_OUTER, count, address(gram), address(factors), address(rows)))
 
 
+@entry
+def _add_listed_products(X: Matrix, rows: Indices, factors: Vector, gram: Vector) -> None:
+    add_outer_products(X, len(rows), rows, factors, gram)
+
+
+def sparse_outer_products(X: Features, factors: Vector) -> Vector:
+    """Σ factor · row·rowᵀ, for a CSR matrix without repeated entries. SciPy's product takes several times as long."""
+    halves = np.zeros((X.shape[1], X.shape[1]))  # each pair of columns is on one side of the diagonal or the other
+    used = np.flatnonzero(factors)
+    _add_listed_products(as_matrix(X), used, factors[used], halves)
+    return halves + halves.T - np.diag(halves.diagonal())
+
+
 @inner
 def dot_lines(X: Matrix, row: int, lines: Vector, scores: Vector) -> None:
     """scores = row · lines, for lines (features, outputs) with `LANES` outputs or a multiple of `WIDE`."""

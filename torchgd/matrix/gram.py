@@ -21,7 +21,7 @@ THREADS_BYTES = 1 << 30
 FLOAT32_WORK = 1 << 31  # multiply-adds above which float32 data has float32 products, summed by blocks in float64
 SAMPLED_ROWS = 32  # for an origin
 FEW_VECTORS = 5  # a matrix product first copies its operands, which costs as much as so many products with a vector
-SPARSE_TERM = 80  # a term of SciPy's sparse product takes as long as so many of a dense one
+SCIPY_TERM, COMPILED_TERM = 80, 20  # a term of each sparse product takes as long as so many of a dense one
 LOST_DIGITS = 1e-4  # a difference of sums that is a smaller share of them is added up afresh
 
 
@@ -30,6 +30,13 @@ def thin_product(vectors: NDArray[Float], X: Features) -> NDArray[Float]:
     if len(vectors) > FEW_VECTORS or scipy.sparse.issparse(X):
         return vectors @ X
     return np.matmul(vectors[:, None], X)[:, 0]
+
+
+def sparse_gram_work(X: Features, may_compile: bool) -> float:
+    """Of XᵀX from its entries alone, in a dense product's terms."""
+    if not scipy.sparse.issparse(X):
+        return np.inf
+    return (COMPILED_TERM if may_compile else SCIPY_TERM) * X.nnz**2 / X.shape[0]
 
 
 def origin_of(data: Features, weights: Vector | None) -> Floats:
@@ -70,6 +77,7 @@ class Augmented:
     Attributes:
         Y: (rows, outputs), where there may be no outputs.
         weights: each row's c, or None for 1.
+        may_compile: whether quicker products of sparse rows are worth loading Numba.
     """
 
     X: Features
@@ -77,6 +85,7 @@ class Augmented:
     weights: Vector | None
     origin: Floats
     target_origin: Floats
+    may_compile: bool = False
 
     @classmethod
     def of(cls, X: Features, Y: Vector, weights: Vector | None, intercept: bool) -> "Augmented":
@@ -123,7 +132,7 @@ class Augmented:
     def gram(self, dtype: DTypeLike) -> Vector:
         """AᵀA. Each block's products are in this precision, and their sum in float64."""
         X, count = self.X, len(self.Y)
-        if scipy.sparse.issparse(X) and SPARSE_TERM * X.nnz**2 < (count * X.shape[1]) ** 2 and not self.origin.any():
+        if sparse_gram_work(X, self.may_compile) < count * X.shape[1] ** 2 and not self.origin.any():
             roots = np.ones(count) if self.weights is None else np.sqrt(self.weights)
             rows = X.astype(float, copy=False) if self.weights is None else scipy.sparse.diags_array(roots) @ X
             return self._products([(rows, roots * np.vstack([np.ones(count), (self.Y - self.target_origin).T]))])
@@ -133,12 +142,19 @@ class Augmented:
 
         return reduce(iadd, over_blocks(share, count, self.block_rows, _most_threads(self.width)))
 
+    def _sparse_products(self, rows: Features) -> Vector:
+        if not self.may_compile:
+            return (rows.T @ rows).toarray()
+        from torchgd.matrix.compiled import sparse_outer_products
+
+        return sparse_outer_products(rows, np.ones(rows.shape[0]))
+
     @np.errstate(over="ignore", invalid="ignore")  # the caller looks for both in the result
     def _products(self, parts: Iterable[tuple[Features, Floats]]) -> Vector:
         features, ends = len(self.origin), 1 + self.Y.shape[1]
         own, mixed, rest = np.zeros((features, features)), np.zeros((ends, features)), np.zeros((ends, ends))
         for rows, others in parts:
-            own += (rows.T @ rows).toarray() if scipy.sparse.issparse(rows) else _column_products(rows)
+            own += self._sparse_products(rows) if scipy.sparse.issparse(rows) else _column_products(rows)
             mixed += thin_product(others, rows)
             rest += thin_product(others, others.T)
         sums = np.empty((self.width, self.width))

@@ -10,11 +10,10 @@ import numpy as np
 import scipy.sparse
 
 from torchgd.matrix.arrays import Features, Floats, Indices, Vector
-from torchgd.matrix.compiled import Matrix, add_outer_products, add_rows, as_matrix, score_rows
+from torchgd.matrix.compiled import Matrix, add_rows, as_matrix, score_rows, sparse_outer_products
 from torchgd.matrix.design import Design
 from torchgd.matrix.gram import Augmented, about_mean, origin_of, thin_product, transposed
 from torchgd.matrix.products import times, transpose_times
-from torchgd.runtime.jit.loops import entry
 from torchgd.runtime.parallel import kept, side_by_side
 from torchgd.solvers.l1.active_set import MOST_SWEEPS, ActiveSet
 from torchgd.solvers.l1.coordinates import Descent, Quadratic, centred_sums, moments_under
@@ -71,18 +70,11 @@ def _row_sums(X: Matrix, factors: Vector) -> Vector:
     return sums
 
 
-@entry
-def _add_gram(X: Matrix, rows: Indices, factors: Vector, gram: Vector) -> None:
-    add_outer_products(X, len(rows), rows, factors, gram)
-
-
 def _sparse_gram(X: Features, h: Vector, intercept: bool) -> tuple[Vector, Vector]:
-    """Σ hᵢ(xᵢ − μ)(xᵢ − μ)ᵀ and μ, from a CSC matrix. SciPy's product takes several times as long."""
-    lower = np.zeros((X.shape[1], X.shape[1]))
-    _add_gram(as_matrix(X.tocsr()), np.flatnonzero(h), h[h != 0], lower)
+    """Σ hᵢ(xᵢ − μ)(xᵢ − μ)ᵀ and μ, from a CSC matrix."""
     sums = X.T @ h
     mean = sums / h.sum() if intercept and h.any() else np.zeros(len(sums))
-    return lower + np.tril(lower, -1).T - np.outer(sums, mean), mean
+    return sparse_outer_products(X.tocsr(), h) - np.outer(sums, mean), mean
 
 
 class Columns:

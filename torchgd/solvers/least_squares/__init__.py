@@ -9,10 +9,10 @@ import scipy.sparse
 
 from torchgd.formulas.objective import Objective
 from torchgd.matrix.arrays import Features, Vector, as_dense, evenly_spaced, stored_values
-from torchgd.matrix.gram import BLOCK_ELEMENTS, Augmented
+from torchgd.matrix.gram import BLOCK_ELEMENTS, Augmented, sparse_gram_work
 from torchgd.matrix.rows import MemoryRows
 from torchgd.runtime.parallel import one_blas_thread
-from torchgd.solvers.least_squares.direct import solve_directly
+from torchgd.solvers.least_squares.direct import has_float32_products, solve_directly
 from torchgd.solvers.solution import Settings, Solution, Task
 
 METHODS = ("normal", "newton", "cg", "coordinate")
@@ -68,10 +68,14 @@ def _trial_iterations(objective: Objective, rows: MemoryRows, settings: Settings
     """
     X = rows.X
     side = min(X.shape)
-    products = side * X.shape[0] * X.shape[1]
+    products: float = side * X.shape[0] * X.shape[1]
+    if side == X.shape[1]:
+        products = min(products, sparse_gram_work(X, settings.expects_more_fits))
     least_work = SMALL_WORK / 4 if settings.expects_more_fits else 4 * SMALL_WORK
     if settings.method != "auto" or not objective.penalty.l2 or rows.outputs > 1 or products <= least_work:
         return 0
+    if has_float32_products(X):
+        products /= 2
     iteration = SPARSE_ENTRY_WORK * X.nnz if scipy.sparse.issparse(X) else DENSE_BYTE_WORK * X.nbytes
     iterations = int((products + side**3) / iteration)
     is_likely = iterations >= FEWEST_ITERATIONS and side >= SAMPLED_ROWS and _has_even_spectrum(X, objective.penalty.l2)
@@ -117,7 +121,9 @@ def _solve(task: Task, method: str, trial: int) -> Solution:
             return solution
     # BLAS's own threads spin long after a factorisation, and would hold up those that add up the next matrix.
     is_mostly_sums = rows.X.size > BLOCK_ELEMENTS and min(rows.X.shape) < THREADED_SIDE
+    augmented = Augmented.of(rows.X, targets, rows.weights, intercept)
+    augmented.may_compile = task.settings.expects_more_fits
     with one_blas_thread() if is_mostly_sums else nullcontext():
-        fit = solve_directly(Augmented.of(rows.X, targets, rows.weights, intercept), penalty.l2, intercept, task.tol)
+        fit = solve_directly(augmented, penalty.l2, intercept, task.tol)
     task.watcher.record([fit.value], lambda: (fit.weights, fit.bias))
     return Solution(fit.weights, fit.bias, fit.gap / (fit.value or 1.0), True, method, [fit.value])

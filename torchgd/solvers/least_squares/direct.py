@@ -33,12 +33,18 @@ FLOAT32_ERROR = 4 * float(np.finfo(np.float32).eps)  # of a sum of products, as 
 
 
 class Fit(NamedTuple):
-    """The weights (outputs, features), the biases, the objective, and what float32 products may have added to it."""
+    """The weights (outputs, features), the biases and the objective.
+
+    Attributes:
+        gap: what float32 products may have added to the objective.
+        constant: the best constant model's objective, against which that gap is judged.
+    """
 
     weights: Vector
     bias: Vector
     value: float
     gap: float = 0.0
+    constant: float = np.inf
 
 
 class Cholesky:
@@ -121,7 +127,7 @@ def _by_normal_equations(rows: Augmented, alpha: float, intercept: bool, dtype: 
     columns, targets = np.split(sums.diagonal()[1:], [len(w)])
     variances = FLOAT32_ERROR**2 * columns * (columns @ np.square(w).sum(1) + targets.sum())
     gap = variances @ factor.inverse_diagonal() / 2 + FLOAT32_ERROR * targets.sum() / 2
-    return fit_of(moments, w)._replace(gap=float(gap))
+    return fit_of(moments, w)._replace(gap=float(gap), constant=float(moments.squares.sum()) / 2)
 
 
 class RowProducts:
@@ -177,10 +183,11 @@ class RowProducts:
         factors = (Cholesky(self.matrix, alpha, self._dtype.itemsize) for alpha in alphas)
         solutions, singular = zip(*((own.solve(self.right), own.is_singular) for own in factors), strict=True)
         weights, along_mean = (np.split(part, len(alphas)) for part in self.weights_of(np.hstack(solutions)))
+        constant = float(np.square(self.right).sum()) / 2
         fits: list[Fit | None] = []
         for k, a in enumerate(solutions):
             value = alphas[k] * float((a * self.right).sum()) / 2
-            fit = Fit(weights[k], self._target_mean - along_mean[k], value, self._gap(a))
+            fit = Fit(weights[k], self._target_mean - along_mean[k], value, self._gap(a), constant)
             fits.append(None if singular[k] else fit)
         return fits
 
@@ -248,15 +255,15 @@ def _by_products(rows: Augmented, alpha: float, intercept: bool, dtype: np.dtype
     return RowProducts(rows, intercept, dtype).fits([alpha])[0]
 
 
+def has_float32_products(X: Features) -> bool:
+    """Large float32 data does, unless their rounding may cost more than the tolerance allows."""
+    return bool(X.dtype == np.float32 and X.shape[0] * X.shape[1] * min(X.shape) > FLOAT32_WORK)
+
+
 @np.errstate(over="ignore", invalid="ignore")
 def solve_directly(rows: Augmented, alpha: float, intercept: bool, tol: float) -> Fit:
-    """Large float32 data has float32 products, unless their rounding may cost more than the tolerance allows."""
-    count, features = rows.X.shape
-    if rows.X.dtype == np.float32 and count * features * min(count, features) > FLOAT32_WORK:
+    if has_float32_products(rows.X):
         fit = _by_products(rows, alpha, intercept, rows.X.dtype)
-        errors = rows.Y - np.average(rows.Y, 0, rows.weights) if intercept else rows.Y
-        squares = np.square(errors).sum(1)
-        constant = float(squares.sum() if rows.weights is None else rows.weights @ squares) / 2
-        if fit and fit.gap <= allowed_gap(fit.value, tol, constant, 0.0):
+        if fit and fit.gap <= allowed_gap(fit.value, tol, fit.constant, 0.0):
             return fit
     return _by_products(rows, alpha, intercept, np.dtype(float)) or _by_qr(rows, alpha, intercept)

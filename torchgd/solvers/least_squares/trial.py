@@ -11,12 +11,15 @@ steps keep at no further product. The steps only estimate these gaps. The proof 
 import numpy as np
 
 from torchgd.formulas.objective import allowed_gap
-from torchgd.matrix.arrays import Features, Vector, rounding_of
+from torchgd.matrix.arrays import Features, Vector, evenly_spaced, rounding_of, stored_values
 from torchgd.matrix.compiled import as_matrix
+from torchgd.matrix.gram import SAMPLED_ROWS
 from torchgd.matrix.products import times, transpose_times
 from torchgd.matrix.rows import MemoryRows
 from torchgd.solvers.conjugate_gradients import Search, advance, begin
 from torchgd.solvers.solution import Solution, Task
+
+ROUNDINGS = 10  # that a gradient collects on its way through the steps
 
 
 class _Products:
@@ -62,9 +65,17 @@ class _Trial:
         tol = self._task.tol
         return bool(gap <= tol * self._alpha * (w @ w) / 2 and gap <= allowed_gap(value, tol, self._constant, 0.0))
 
+    def _needs_float64(self) -> bool:
+        """The proof needs a gradient below √tol·alpha·‖w‖. Its rounding grows with the columns' sums of squares."""
+        tol, rounding = self._task.tol, rounding_of(np.float32)
+        sample = self._X[evenly_spaced(len(self._y), SAMPLED_ROWS)]
+        mean_square = np.square(stored_values(sample), dtype=float).sum() / np.prod(sample.shape)
+        noise = ROUNDINGS * rounding * self._weights.sum() * mean_square
+        return bool(tol < rounding or noise > tol**0.5 * self._alpha)
+
     def run(self, most: int) -> Solution | None:
         alpha = self._alpha
-        products = _Products(self._X, needs_float64=self._task.tol < rounding_of(np.float32))
+        products = _Products(self._X, self._needs_float64())
         factors = np.zeros(len(self._y))  # a
         row_residual = self._centred(self._y)  # e − alpha·a
         row_direction = row_residual.copy()  # the search's direction, as factors of the rows
