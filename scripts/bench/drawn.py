@@ -47,7 +47,7 @@ LARGEST_MATRIX = 4000  # the side of a Hessian or Gram matrix that a peer may tr
 REPEAT_SECONDS, MOST_REPEATS = 0.2, 15  # a quick fit is repeated, and the median is taken
 STARTING_SECONDS = 0.05  # that a new process may need on top of a fit's own
 SETTLING_SECONDS = 0.2  # for the threads that made the problem to stop spinning
-PUBLISHED_SEED, PROBLEMS = 9000, 18
+PUBLISHED_SEED, PROBLEMS = 12000, 18
 
 
 class Contest(NamedTuple):

@@ -12,7 +12,7 @@ JOBS = {
     "Logistic regression and L1": (
         r"^Logistic regression, C = .*: (MNIST|Banking77|20 News|a9a|made-up)",
         r"^Logistic regression, 10 values",
-        r"^(Lasso|L1 logistic)(?!.* drawn problems)",
+        r"^(Lasso,|L1 logistic)(?!.* drawn problems)",
     ),
     "Linear models on drawn problems": (r" drawn problems: ",),
     "Linear SVMs and least squares": (
