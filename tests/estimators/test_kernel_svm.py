@@ -312,3 +312,21 @@ def test_on_a_card_the_model_is_the_same(rng):
     X, y = rings(rng, 1500)
     scores = [KernelSVMClassifier(tol=1e-6, device=device).fit(X, y).decision_function(X) for device in ("cuda", "cpu")]
     assert_allclose(*scores, atol=1e-2)
+
+
+def wavy(rows, features, noise, seed):
+    """Two classes that no plane separates."""
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(rows, features))
+    scores = np.sin(2 * X @ random.normal(size=(features, 2)) / features**0.5) + noise * random.normal(size=(rows, 2))
+    return X, scores.argmax(1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_huge_c_is_solved_though_its_gap_stays_near_one_at_first(seed):
+    assert KernelSVMClassifier(C=1e12).fit(*wavy(500, 3, 0.3, seed)).duality_gap_ < 1e-4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_narrow_hard_margin_is_found_to_many_digits(seed):
+    assert KernelSVMClassifier(C=inf, tol=1e-7).fit(*wavy(600, 4, 0.1, seed)).duality_gap_ < 1e-7

@@ -28,12 +28,12 @@ from torchgd.solvers.solution import Solution
 from torchgd.solvers.svm.margins import LEAST_GAIN, gap_of, require_separable
 
 EXACT_ROWS = 200  # up to here, the exact optimum takes a millisecond longer
-FLOAT32_GAP = 1e-3  # a fit that aims below this starts in float64. Others change to it if they must
-ROUNDS = 32  # the most in one iteration
-STUCK = 1e-5  # a round that closes less than this share of the gap ends its iteration
+ROUNDS = 32  # the most in one iteration, so that `max_iter` and the watcher can end a fit that creeps
 PATIENCE = 4  # iterations in which the gap must shrink, or the dual grow, by a tenth of the gap
-CLEARANCE = 0.25  # a row is set aside if it is further from its margins than this share of the largest violation
-WORTH_SHRINKING = 0.25  # the share of the rows that must be that far
+# A row is set aside if it is further from its margins than this share of the largest violation. Measured: with none,
+# rows that were set aside come back, and a9a takes three times as long.
+CLEARANCE = 0.25
+WORTH_SHRINKING = 0.25  # the share of the rows that must be that far. Measured: shrinking for fewer costs up to a fifth
 
 
 class Goal(NamedTuple):
@@ -79,8 +79,9 @@ class KernelSolver:
         self._seed = seed
         weights = np.ones(len(rows.y)) if rows.weights is None else rows.weights
         self._dual = Dual(rows.y, weights, goal.C)
-        self._target = min(goal.tol, EXACT) if len(self._dual.rows) <= EXACT_ROWS else goal.tol
-        self._set_precision(precise=self._target < FLOAT32_GAP)
+        is_small = len(self._dual.rows) <= EXACT_ROWS
+        self._target = min(goal.tol, EXACT) if is_small else goal.tol
+        self._set_precision(precise=is_small)  # the others change to float64 if they must
 
     def _set_precision(self, precise: bool) -> None:
         self._space = KernelSpace(self._kernel, self._X, precise, self.device)
@@ -121,12 +122,10 @@ class KernelSolver:
 
     def _take_round(self, unfinished: Indices) -> bool:
         """Returns whether the iteration should end here."""
-        before = self._now
-        precisions = np.maximum(PRECISION * np.minimum(self._target, before.violation), self._least_violation())
-        gain, took_all_rows = self._working_sets.improve(self._dual, before, unfinished, precisions)
+        precisions = np.maximum(PRECISION * np.minimum(self._target, self._now.violation), self._least_violation())
+        took_all_rows = self._working_sets.improve(self._dual, self._now, unfinished, precisions)
         self._now = self._dual.assess()
-        is_stuck = gain <= STUCK * gap_of(before.primal.sum(), before.dual.sum()) * before.dual.sum()
-        return took_all_rows or is_stuck or self._needs_float64()
+        return took_all_rows or self._needs_float64()
 
     def _rows_that_matter(self) -> Mask:
         """The support vectors, and the rows near a margin."""

@@ -73,11 +73,11 @@ class WorkingSets:
             solve_exactly(problem, undecided, cancelled)
             smo(rows)
 
-    def improve(self, dual: Dual, now: Assessment, unfinished: Indices, precisions: Vector) -> tuple[float, bool]:
+    def improve(self, dual: Dual, now: Assessment, unfinished: Indices, precisions: Vector) -> bool:
         """Solve these pairs' subproblems, each to its precision in margins.
 
         Returns:
-            How much the dual rose, and whether the working sets held all of these pairs' rows.
+            Whether the working sets held all of these pairs' rows.
         """
         pairs = dual.pairs
         old_beta = dual.beta.copy()
@@ -109,7 +109,6 @@ class WorkingSets:
         in_improved_pair = pairs.by_row(pairs.reduce(np.maximum, in_working_set) > 0)
         left_out = (in_improved_pair & ~in_working_set).any(0)
         change = dual.beta - old_beta
-        gain = float(np.vdot(change, dual.residuals + new_residuals)) / 2  # by the mean of the slopes before and after
         dual.update_residuals(self._space, change, left_out)
         np.copyto(dual.residuals, new_residuals, where=in_working_set)
-        return gain, not left_out.any()
+        return not left_out.any()
