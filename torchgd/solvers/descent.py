@@ -19,7 +19,7 @@ from torchgd.formulas.objective import Objective
 from torchgd.history import Run
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights
 from torchgd.matrix.rows import Rows, Shard
-from torchgd.matrix.scaling import Scaling
+from torchgd.matrix.scaling import TRUSTED_ROWS, Scaling
 from torchgd.matrix.scores import linear_scores
 from torchgd.nn import LinearModel
 from torchgd.solvers.decay import new_optimizer, set_decay
@@ -34,7 +34,6 @@ from torchgd.training.sources import Shards
 BATCH_SIZE, LARGE_BATCH = 16, 256  # rows
 FEWEST_STEPS, ENOUGH_STEPS = 100, 10_000  # in an epoch. Beyond the latter, batches grow
 UNAVERAGED_STEPS = 1000  # the way in from zero, which would weigh on the average for long
-TRUSTED_ROWS = 50  # from which the features' scales are more than guesses
 FULL_RATE_STEPS = 100  # of a stream, after which SGD's rate falls
 
 
@@ -114,7 +113,12 @@ class GradientDescent:
         """
         coefficients, intercepts = self._iterate()
         x, y, loss = self._x, self._y, self.loss
+        was_guess, old_centre, old_scale = x.is_guess, x.centre, x.scale
         x.adapt(self.penalty / self.seen, dtype)
+        if was_guess:  # where a scale was too small, the steps were too long by as much
+            excess = (coefficients - self.start[0]) * np.maximum(0, 1 - old_scale / x.scale)
+            coefficients = coefficients - excess
+            intercepts = intercepts + excess @ old_centre
         y.adapt()
         if self.delta:  # outliers would spoil the targets' own mean and deviation
             y.centre = intercepts + coefficients @ x.centre
