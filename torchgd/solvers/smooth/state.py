@@ -8,7 +8,9 @@ from torchgd.solvers.smooth.distance import Distance
 from torchgd.solvers.smooth.lbfgs import Iteration, Saved
 from torchgd.solvers.smooth.trust_region import TrustRegion
 
-STEADY = 0.2  # the share by which the whole curvature may have changed, for the estimate of the distance to count
+# The share by which the whole curvature may have changed, for the estimate of the distance to count. That estimate is
+# inversely proportional to the curvature, so this uses up little of `distance.CAUTION`.
+STEADY = 0.2
 
 
 @dataclass
