@@ -47,6 +47,7 @@ def model(frame):
 
 def answer(model, data):
     with warnings.catch_warnings(record=True, action="always") as caught:
+        warnings.simplefilter("ignore", ResourceWarning)  # the garbage collector's, about what other tests left
         return model.predict(data)[0], [str(warning.message) for warning in caught]
 
 
