@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import torchgd
 from torchgd.estimators import LinearRegressor
@@ -28,10 +29,27 @@ def error(model, X, truth):
 
 
 @pytest.mark.parametrize("difference", [1e-3, 1e-7])
-def test_a_column_that_hardly_varies_in_the_first_rows_does_not_get_a_wild_weight(difference):
+def test_two_first_rows_that_are_alike_by_chance_leave_no_wild_weight(difference):
     X, truth, y = stream(150, seed=0)
     X[1, -1] = X[0, -1] + difference
     assert error(learn(LinearRegressor(random_state=0), X, y, chunk=1), X, truth) < 1
+
+
+@pytest.mark.parametrize("loss", ["squared", "huber"])
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_nor_does_a_column_that_hardly_varies_for_a_long_time(loss, form):
+    X, truth, y = stream(3000, seed=0)
+    idle = np.random.default_rng(1).normal(size=3000) * np.where(np.arange(3000) < 500, 1e-4, 1)
+    X = form(np.column_stack([X, idle]))
+    assert error(learn(LinearRegressor(loss=loss, random_state=0), X, y, chunk=50), X, truth) < 0.3
+
+
+def test_a_column_that_grows_keeps_a_true_weight():
+    X, _, y = stream(3000, seed=0)
+    trend = np.arange(3000) / 10
+    X = np.column_stack([X, trend])
+    model = learn(LinearRegressor(random_state=0), X, y + trend, chunk=10)
+    assert model.coef_[-1] == pytest.approx(1, abs=0.02)
 
 
 def test_the_noise_of_sgd_dies_away():

@@ -8,7 +8,6 @@ from torchgd.matrix.arrays import Features, Floats, Vector, require_finite, stor
 
 LARGEST_ENTRY = 8.0  # after scaling: dividing a rare feature by its deviation alone would make a few rows very long
 BLOCK_ELEMENTS = 1 << 18
-TRUSTED_ROWS = 50  # so many give a normal column's deviation to within a tenth
 
 
 class Scaling:
@@ -74,11 +73,6 @@ class Scaling:
         varies = reach > 1e-12 * np.abs(self.centre)
         usual = np.median(scale[varies]) if varies.any() else max(1.0, decay**0.5)
         self.scale = np.where(varies, scale, np.maximum(usual, np.abs(self.centre))).astype(dtype)
-
-    @property
-    def is_guess(self) -> bool:
-        """Whether it was adapted to so few rows that chance may have made a scale far too small."""
-        return self._adapted_rows < TRUSTED_ROWS
 
     @property
     def is_outgrown(self) -> bool:

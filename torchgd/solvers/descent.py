@@ -18,8 +18,9 @@ from torch.optim.lr_scheduler import LambdaLR
 from torchgd.formulas.objective import Objective
 from torchgd.history import Run
 from torchgd.matrix.arrays import Features, Targets, Vector, Weights
+from torchgd.matrix.block import Block
 from torchgd.matrix.rows import Rows, Shard
-from torchgd.matrix.scaling import TRUSTED_ROWS, Scaling
+from torchgd.matrix.scaling import Scaling
 from torchgd.matrix.scores import linear_scores
 from torchgd.nn import LinearModel
 from torchgd.solvers.decay import new_optimizer, set_decay
@@ -34,6 +35,7 @@ from torchgd.training.sources import Shards
 BATCH_SIZE, LARGE_BATCH = 16, 256  # rows
 FEWEST_STEPS, ENOUGH_STEPS = 100, 10_000  # in an epoch. Beyond the latter, batches grow
 UNAVERAGED_STEPS = 1000  # the way in from zero, which would weigh on the average for long
+TRUSTED_ROWS = 50  # so many give a normal column's deviation to within a tenth
 FULL_RATE_STEPS = 100  # of a stream, after which SGD's rate falls
 
 
@@ -105,20 +107,35 @@ class GradientDescent:
         coefficients = np.asfortranarray(weight * self._y.scale[:, None] / self._x.scale)
         return coefficients, bias * self._y.scale + self._y.centre - coefficients @ self._x.centre
 
-    def _rescale(self, dtype: np.dtype, history: float) -> None:
-        """Move the present weights into coordinates that suit the rows so far, with a new optimizer.
+    def _corrected(self, X: Features, y: Targets, weights: Vector | None) -> Weights:
+        """The present weights; or if these new rows are fitted better so, with their steps cut to the columns' sizes.
+
+        A column that hardly varied at first got a small scale, and so long steps. Its weight may be wild for its
+        later values, and the short steps that suit those would never undo that.
+        """
+        present = coefficients, intercepts = self._iterate()
+        if self._model is None:
+            return present
+        x = self._x
+        excess = (coefficients - self.start[0]) * (1 - x.scale / np.maximum(x.scale, np.sqrt(x.mean_squares())))
+        cut = coefficients - excess, intercepts + excess @ x.centre
+        loss = self.loss.with_parameters(self.delta) if self.delta else self.loss
+        block = Block(X, y, weights, len(intercepts), np.dtype(float))
+
+        def loss_of(model: Weights) -> float:
+            return float(block.weighted(loss.value(linear_scores(X, *model), block.targets())).sum())
+
+        return min(present, cut, key=loss_of)
+
+    def _rescale(self, model: Weights, dtype: np.dtype, history: float) -> None:
+        """Put these weights into coordinates that suit the rows so far, with a new optimizer.
 
         Args:
             history: about what Adagrad's sums would have reached by now.
         """
-        coefficients, intercepts = self._iterate()
+        coefficients, intercepts = model
         x, y, loss = self._x, self._y, self.loss
-        was_guess, old_centre, old_scale = x.is_guess, x.centre, x.scale
         x.adapt(self.penalty / self.seen, dtype)
-        if was_guess:  # where a scale was too small, the steps were too long by as much
-            excess = (coefficients - self.start[0]) * np.maximum(0, 1 - old_scale / x.scale)
-            coefficients = coefficients - excess
-            intercepts = intercepts + excess @ old_centre
         y.adapt()
         if self.delta:  # outliers would spoil the targets' own mean and deviation
             y.centre = intercepts + coefficients @ x.centre
@@ -140,13 +157,14 @@ class GradientDescent:
                 self.start = self.start[0], np.median(y, 0)  # steps that suit their spread might never get there
         self.seen += len(y) if weights is None else float(weights.sum())
 
-    def _prepare(self, X: Features, rows: float, before: float) -> int:
+    def _prepare(self, part: Shard, rows: float, before: float) -> int:
         """Scale to the rows observed. Returns a batch size: small, but with as many entries as a step decays weights.
 
         Args:
-            X, rows: some of the rows that are to come, and the number of them all.
+            part, rows: some of the rows that are to come, and the number of them all.
             before: the weight of the rows that were trained on already.
         """
+        X = part[0]
         wanted = min(max(BATCH_SIZE, rows // ENOUGH_STEPS), LARGE_BATCH)
         if self.penalty > 0:
             cells_per_entry = X.shape[0] * X.shape[1] // max(X.size, 1)
@@ -154,7 +172,7 @@ class GradientDescent:
         batch_size = int(min(wanted, max(1, rows // FEWEST_STEPS)))
         targets_have_changed = self.delta != self._y.scale[0] if self.delta else self._y.is_outgrown
         if self._x.is_outgrown or targets_have_changed:
-            self._rescale(X.dtype, history=0.3 * before / batch_size**2)
+            self._rescale(self._corrected(*part), X.dtype, history=0.3 * before / batch_size**2)
         set_decay(self._optimizer, torch.from_numpy(self.penalty / self.seen / self._x.scale.astype(float) ** 2))
         return batch_size
 
@@ -181,7 +199,7 @@ class GradientDescent:
         self._x, self._y, self.start = rows.ranks.first((self._x, self._y, self.start))  # the same for every rank
         self.seen = sum(rows.ranks.gather(self.seen))
         X, y, weights = _weighted_rows(*rows.read(0))
-        batch_size = rows.ranks.first(self._prepare(X, self._x.rows, before=0))
+        batch_size = rows.ranks.first(self._prepare((X, y, weights), self._x.rows, before=0))
         X, y, weights = self.scaled(X, y, weights)
 
         # Trials judge the last iterate, whose noise averaging removes: a rate below the steady one would only be slow.
@@ -225,7 +243,7 @@ class GradientDescent:
     def _train(self, part: Shard, chunk_rows: int, before: float, seed: int) -> None:
         """One pass over a chunk that has been observed, or over a part of it."""
         factor = self._follow_residuals(*part[:2])
-        batch_size = self._prepare(part[0], chunk_rows, before)
+        batch_size = self._prepare(part, chunk_rows, before)
         X, y, weights = self.scaled(*part)
         # Scales from a handful of rows are guesses, which must not undo what many more rows have taught.
         factor *= min(1.0, self._x.rows / min(self.seen, TRUSTED_ROWS)) ** 2
