@@ -2,7 +2,8 @@
 
 A step is one pass over the rows as they lie. So where most of the features get a weight and the
 columns are nearly independent, the fit is done before they could be copied or multiplied together. The steps need not
-lower the objective, so the best point is kept.
+lower the objective, so the best point is kept. On correlated columns they creep, so they are given up once the gap
+falls behind the steady rate that would close it in time.
 """
 
 import numpy as np
@@ -13,6 +14,8 @@ from torchgd.matrix.products import normal_product
 from torchgd.runtime.jit.loops import entry
 from torchgd.solvers.l1.coordinates import moments_under
 from torchgd.solvers.l1.optimality import Terms, axis_minimum, value_and_gap
+
+FIRST_STEPS = 5  # in which the step lengths find the largest curvatures, and the gap may not fall yet
 
 
 @entry
@@ -36,9 +39,10 @@ def take_gradient_steps(
     lengths = np.sqrt(diagonal)
     step = np.empty(len(w))
     best = w
-    lowest, _ = value_and_gap(w, gradient, lengths, loss, penalty)
+    lowest, first_gap = value_and_gap(w, gradient, lengths, loss, penalty)
+    least_gap = first_gap
     stiffness = 1.0  # the last step's curvature, as a multiple of what the diagonal alone would give
-    for _ in range(most):
+    for taken in range(1, most + 1):
         _find_step(w, gradient, stiffness * diagonal, penalty, step)
         product = normal_product(design.matrix, step, -float(mean @ step), row_weights)
         curvature = float(step @ product)
@@ -54,4 +58,7 @@ def take_gradient_steps(
         if value < lowest:
             best = w
             lowest = value
+        least_gap = min(least_gap, gap)
+        if taken >= FIRST_STEPS and least_gap > first_gap ** (1 - taken / most) * tolerance ** (taken / most):
+            break
     return best
