@@ -161,6 +161,7 @@ class WorkingSetLasso(LassoSolver):
         self._design = design
         self._columns = Columns(design)
         self._working_set: WorkingSet | None = None
+        self._sweeps = 0.0  # that coordinate descent is likely to need
         self._may_take_steps = design.matrix.dense
         self._row_weights = np.ones(len(y)) if weights is None else weights
         self._shares = self._row_weights / self._row_weights.sum() if design.intercept else np.zeros(len(y))
@@ -194,6 +195,7 @@ class WorkingSetLasso(LassoSolver):
         first = goal.penalty.times(goal.strengths[0])
         if steps := self._steps_worth(first):
             self.move_on()  # they are tried once, and if they gain nothing, the fit has not stalled
+            self._sweeps = 2 * steps  # if they fall short, the columns are too correlated for a few sweeps
             design = self._design
             start = self._w, self._gradient, self._loss
             w = take_gradient_steps(design, self._row_weights, start, first, goal.tolerances[0], steps)
@@ -213,12 +215,12 @@ class WorkingSetLasso(LassoSolver):
         if len(chosen):
             working_set = self._working_set
             if not (working_set and working_set.extend(chosen)):
-                sweeps = working_set.sweeps if working_set else 0.0
-                working_set = WorkingSet(self._columns, chosen, self._row_weights, sweeps, room=2 * len(chosen))
+                working_set = WorkingSet(self._columns, chosen, self._row_weights, self._sweeps, room=2 * len(chosen))
             self._working_set, chosen = working_set, working_set.features
             if not (has_all and self._w.any()):
                 goal = goal._replace(share=ROUGH)
             found = working_set.minimise(self._w[chosen], self._gradient[chosen], self._loss, goal)
+            self._sweeps = working_set.sweeps
             weights[:, chosen] = found.weights
             scores = working_set.scores(found.weights)
         return weights, scores
