@@ -1,5 +1,7 @@
 """Under defaults, ridge and the L1 penalties end near the optimum that an outside solver finds."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -161,6 +163,18 @@ def test_conjugate_gradients_prove_a_weak_penalty_on_many_float32_rows():
     y = X @ random.normal(size=200) + random.normal(size=30_000)
     model, exact = LinearRegressor(1.0).fit(X, y), linear_model.Ridge(1.0).fit(X.astype(float), y)
     assert model.n_iter_ > 1 and distance(model.coef_, exact.coef_) < 1e-4
+
+
+def test_conjugate_gradients_copy_an_array_of_columns_only_once():
+    random = np.random.default_rng(0)
+    X = random.standard_normal((200, 30_000), np.float32).T
+    y = X @ random.normal(size=200) + random.normal(size=30_000)
+    model = LinearRegressor(1.0).fit(X, y)  # which may compile
+    tracemalloc.start()
+    model.fit(X, y)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert model.n_iter_ > 1 and peak < 1.5 * X.nbytes
 
 
 @pytest.mark.parametrize("weighted", [False, True])

@@ -108,7 +108,10 @@ def add_moments(X: Matrix, row: int, factor: float, sums: Vector, squares: Vecto
 
 @inner
 def add_outer_products(X: Matrix, count: int, rows: Indices, factors: Vector, gram: Vector) -> None:
-    """gram += Σ factor · row·rowᵀ over the first `count` of a list, but only its lower triangle is right."""
+    """gram += Σ factor · row·rowᵀ over the first `count` of a list.
+
+    Each pair of columns is added once: in the lower triangle, unless a sparse row's columns are out of order.
+    """
     call(X.addresses[0], (address(X.addresses), ADD_OUTER, count, address(gram), address(factors), address(rows)))
 
 

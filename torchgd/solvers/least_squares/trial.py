@@ -30,6 +30,10 @@ class _Products:
         self._matrix = as_matrix(X) if needs_float64 and X.dtype != np.float64 else None
         self.rounding = rounding_of(float if needs_float64 else X.dtype)
 
+    def in_float64(self) -> "_Products":
+        """These if they will do, since a `Matrix` may hold a copy of X."""
+        return self if self._matrix else _Products(self._X, needs_float64=True)
+
     def scores(self, w: Vector) -> Vector:
         if self._matrix:
             return times(self._matrix, w)
@@ -97,12 +101,12 @@ class _Trial:
             tall_gap = norm / (2 * alpha)
             wide_gap = self._half_square(row_residual)
             if self._is_near(w, history[-1], min(tall_gap, wide_gap)):
-                return self._proved(w, alpha * factors if wide_gap < tall_gap else None, history[1:])
+                slopes = alpha * factors if wide_gap < tall_gap else None
+                return self._proved(products.in_float64(), w, slopes, history[1:])
         return None
 
-    def _proved(self, w: Vector, slopes: Vector | None, history: list[float]) -> Solution | None:
+    def _proved(self, products: _Products, w: Vector, slopes: Vector | None, history: list[float]) -> Solution | None:
         """By these slopes, or if there are none, by the errors."""
-        products = _Products(self._X, needs_float64=True)
         errors = self._y - products.scores(w)
         bias = self._shares @ errors
         errors -= bias
