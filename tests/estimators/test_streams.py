@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 import torchgd
-from torchgd.estimators import LinearRegressor
+from torchgd.estimators import LinearRegressor, LogisticRegression
 
 SCALES = np.logspace(-1, 2, 8)
 
@@ -42,6 +42,39 @@ def test_nor_does_a_column_that_hardly_varies_for_a_long_time(loss, form):
     idle = np.random.default_rng(1).normal(size=3000) * np.where(np.arange(3000) < 500, 1e-4, 1)
     X = form(np.column_stack([X, idle]))
     assert error(learn(LinearRegressor(loss=loss, random_state=0), X, y, chunk=50), X, truth) < 0.3
+
+
+@pytest.mark.parametrize("loss", ["squared", "huber"])
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+@pytest.mark.parametrize("first_rows", [300, 500])
+def test_a_wild_weight_of_an_earlier_model_is_undone_too(loss, method, first_rows, tmp_path):
+    X, truth, y = stream(3000, seed=0)
+    idle = np.random.default_rng(1).normal(size=3000) * np.where(np.arange(3000) < 500, 1e-4, 1)
+    X = np.column_stack([X, idle])
+    model = getattr(LinearRegressor(loss=loss, random_state=0), method)(X[:first_rows], y[:first_rows])
+    assert error(model, X, truth) > 100
+    if method == "partial_fit":
+        torchgd.save(model, tmp_path / "model.safetensors")
+        model = torchgd.load(tmp_path / "model.safetensors")
+    assert error(learn(model, X[first_rows:], y[first_rows:], chunk=50), X, truth) < 0.3
+
+
+def test_rows_with_other_targets_move_a_fit_only_by_their_share():
+    X, _, y = stream(4000, seed=0)
+    model = LinearRegressor(random_state=0).fit(X[:3000], y[:3000])
+    learn(model, X[3000:], y[3000:] + 30, chunk=50)
+    assert np.mean(model.predict(X) - y) == pytest.approx(30 / 4, abs=0.5)
+
+
+def test_one_outlying_cell_does_not_cut_a_true_weight():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(3000, 3))
+    truth = X @ [2, 1, -1]
+    y, labels = truth + random.normal(size=3000), truth + random.logistic(size=3000) > 0
+    X[1500 + np.argmin(labels[1500:]), 0] = 100
+    assert learn(LinearRegressor(loss="huber", random_state=0), X, y, chunk=20).coef_[0] == pytest.approx(2, abs=0.3)
+    classifier = LogisticRegression(random_state=0).partial_fit(X[:20], labels[:20], classes=[False, True])
+    assert learn(classifier, X[20:], labels[20:], chunk=20).coef_[0, 0] == pytest.approx(2, abs=0.5)
 
 
 def test_a_column_that_grows_keeps_a_true_weight():

@@ -54,9 +54,12 @@ class Scaling:
         self._highest = np.maximum(self._highest, highest)
         self.rows += rows
 
+    def variances(self) -> Vector:
+        return self._squares / self.rows
+
     def mean_squares(self) -> Vector:
         """Of each column about the centre, before it is scaled."""
-        return self._squares / self.rows + (self._mean - self.centre) ** 2
+        return self.variances() + (self._mean - self.centre) ** 2
 
     def _reach(self) -> Vector:
         """How far from the centre each column has been."""

@@ -6,7 +6,7 @@ compiled kernel serves for any δ.
 """
 
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import ceil
 from typing import Any
 
@@ -67,6 +67,7 @@ class GradientDescent:
     seen: float = 0.0
     solved: bool = False
     delta: float | None = None
+    _start_errors: Scaling | None = field(default=None, init=False)  # of a regression, on the rows of `one_pass`
 
     def __post_init__(self) -> None:
         outputs, features = self.start[0].shape
@@ -95,9 +96,20 @@ class GradientDescent:
     def weights(self) -> Weights:
         if not self._solved_rows:
             return self._iterate()
-        share = self._solved_rows / self.seen
+        new_rows = (self.seen - self._solved_rows) * self._new_row_weight()
+        share = self._solved_rows / (self._solved_rows + new_rows)
         weights, bias = self._iterate()
         return weights + share * (self.start[0] - weights), bias + share * (self.start[1] - bias)
+
+    def _new_row_weight(self) -> float:
+        """What a new row counts for beside one of the start's: 1, unless a column has grown far beyond those.
+
+        That shows in the start's errors, which even with every sign reversed would vary 4 times as much as the targets.
+        """
+        if not self._start_errors or self._y.rows < TRUSTED_ROWS:
+            return 1.0
+        most = 4 * self._y.variances().sum()
+        return max(1.0, float(self._start_errors.variances().sum() / most)) if most else 1.0
 
     def _iterate(self) -> Weights:
         """The optimizer's present weights, in the data's own units."""
@@ -107,11 +119,12 @@ class GradientDescent:
         coefficients = np.asfortranarray(weight * self._y.scale[:, None] / self._x.scale)
         return coefficients, bias * self._y.scale + self._y.centre - coefficients @ self._x.centre
 
-    def _corrected(self, X: Features, y: Targets, weights: Vector | None) -> Weights:
-        """The present weights; or if these new rows are fitted better so, with their steps cut to the columns' sizes.
+    def _corrected(self, chunk: Shard, before: float) -> Weights:
+        """The present weights; or those with their steps cut to the columns' sizes, if that suits all the rows better.
 
         A column that hardly varied at first got a small scale, and so long steps. Its weight may be wild for its
-        later values, and the short steps that suit those would never undo that.
+        later values, and the short steps that suit those would never undo that. The earlier rows are gone, so their
+        loss from the cut is taken as half its square in their scales, as under least squares.
         """
         present = coefficients, intercepts = self._iterate()
         if self._model is None:
@@ -120,27 +133,33 @@ class GradientDescent:
         excess = (coefficients - self.start[0]) * (1 - x.scale / np.maximum(x.scale, np.sqrt(x.mean_squares())))
         cut = coefficients - excess, intercepts + excess @ x.centre
         loss = self.loss.with_parameters(self.delta) if self.delta else self.loss
-        block = Block(X, y, weights, len(intercepts), np.dtype(float))
+        block = Block(*chunk, len(intercepts), np.dtype(float))
 
         def loss_of(model: Weights) -> float:
-            return float(block.weighted(loss.value(linear_scores(X, *model), block.targets())).sum())
+            return float(block.weighted(loss.value(linear_scores(block.X, *model), block.targets())).sum())
 
-        return min(present, cut, key=loss_of)
+        earlier_rows_lose = before * np.square(excess * x.scale).sum() / 2
+        return cut if loss_of(present) - loss_of(cut) > earlier_rows_lose else present
 
-    def _rescale(self, model: Weights, dtype: np.dtype, history: float) -> None:
+    def _rescale(self, model: Weights, chunk: Shard, history: float) -> None:
         """Put these weights into coordinates that suit the rows so far, with a new optimizer.
 
         Args:
+            chunk: the latest rows.
             history: about what Adagrad's sums would have reached by now.
         """
         coefficients, intercepts = model
-        x, y, loss = self._x, self._y, self.loss
+        X, targets, _ = chunk
+        x, y, loss, dtype = self._x, self._y, self.loss, X.dtype
         x.adapt(self.penalty / self.seen, dtype)
         y.adapt()
         if self.delta:  # outliers would spoil the targets' own mean and deviation
             y.centre = intercepts + coefficients @ x.centre
             y.scale = np.full_like(y.scale, self.delta)
             loss = loss.with_parameters(1.0)
+        elif self._start_errors:  # Adagrad's steps are at most about a unit long, and the start may be many units off
+            left = np.square(linear_scores(X, *model) - targets, dtype=float).mean(0)
+            y.scale = np.maximum(y.scale, np.sqrt(np.minimum(left, self._start_errors.mean_squares())))
         outputs, features = coefficients.shape
         self._model = LinearModel(loss, features, outputs, device=self.device, dtype=getattr(torch, dtype.name))
         self._model.bias.requires_grad = self.intercept
@@ -157,14 +176,14 @@ class GradientDescent:
                 self.start = self.start[0], np.median(y, 0)  # steps that suit their spread might never get there
         self.seen += len(y) if weights is None else float(weights.sum())
 
-    def _prepare(self, part: Shard, rows: float, before: float) -> int:
+    def _prepare(self, chunk: Shard, rows: float, before: float) -> int:
         """Scale to the rows observed. Returns a batch size: small, but with as many entries as a step decays weights.
 
         Args:
-            part, rows: some of the rows that are to come, and the number of them all.
+            chunk, rows: the latest rows that were observed, and the number of those in a pass.
             before: the weight of the rows that were trained on already.
         """
-        X = part[0]
+        X = chunk[0]
         wanted = min(max(BATCH_SIZE, rows // ENOUGH_STEPS), LARGE_BATCH)
         if self.penalty > 0:
             cells_per_entry = X.shape[0] * X.shape[1] // max(X.size, 1)
@@ -172,7 +191,7 @@ class GradientDescent:
         batch_size = int(min(wanted, max(1, rows // FEWEST_STEPS)))
         targets_have_changed = self.delta != self._y.scale[0] if self.delta else self._y.is_outgrown
         if self._x.is_outgrown or targets_have_changed:
-            self._rescale(self._corrected(*part), X.dtype, history=0.3 * before / batch_size**2)
+            self._rescale(self._corrected(chunk, before), chunk, history=0.3 * before / batch_size**2)
         set_decay(self._optimizer, torch.from_numpy(self.penalty / self.seen / self._x.scale.astype(float) ** 2))
         return batch_size
 
@@ -217,19 +236,22 @@ class GradientDescent:
 
     def one_pass(self, X: Features, y: Targets, weights: Vector | None, seed: int) -> None:
         """Train once on each row of a chunk, which may be too small for trials of the rate."""
-        X, y, weights = _weighted_rows(X, y, weights)
+        chunk = X, y, weights = _weighted_rows(X, y, weights)
         if not len(y):
             return
         before = self.seen
         known = max(self._x.rows, TRUSTED_ROWS)
         self._observe(X, y, weights)
+        if y.dtype.kind == "f" and self.start[0].any():
+            self._start_errors = self._start_errors or Scaling(y.shape[1], centred=False)
+            self._start_errors.observe(linear_scores(X, *self.start) - y)
         if not self._threshold or len(y) <= known:
-            self._train((X, y, weights), len(y), before, seed)
+            self._train(chunk, chunk, before, seed)
             return
         # The residuals fall quickly at first, so δ is measured again each time the rows have doubled.
         ends = known * (2 ** np.arange(1, (len(y) // known).bit_length()) - 1)
         for rows in np.split(np.random.default_rng(seed).permutation(len(y)), ends):
-            self._train((X[rows], y[rows], None if weights is None else weights[rows]), len(y), before, seed)
+            self._train((X[rows], y[rows], None if weights is None else weights[rows]), chunk, before, seed)
             before += len(rows) if weights is None else weights[rows].sum()
 
     def _follow_residuals(self, X: Features, y: Targets) -> float:
@@ -240,10 +262,10 @@ class GradientDescent:
         self.delta = self.loss.parameters[0] or self._threshold.delta
         return max(1.0, self._threshold.delta / self.delta)
 
-    def _train(self, part: Shard, chunk_rows: int, before: float, seed: int) -> None:
+    def _train(self, part: Shard, chunk: Shard, before: float, seed: int) -> None:
         """One pass over a chunk that has been observed, or over a part of it."""
         factor = self._follow_residuals(*part[:2])
-        batch_size = self._prepare(part, chunk_rows, before)
+        batch_size = self._prepare(chunk, len(chunk[1]), before)
         X, y, weights = self.scaled(*part)
         # Scales from a handful of rows are guesses, which must not undo what many more rows have taught.
         factor *= min(1.0, self._x.rows / min(self.seen, TRUSTED_ROWS)) ** 2
