@@ -66,6 +66,15 @@ def test_rows_with_other_targets_move_a_fit_only_by_their_share():
     assert np.mean(model.predict(X) - y) == pytest.approx(30 / 4, abs=0.5)
 
 
+@pytest.mark.parametrize("rows", [49, 50, 200])
+def test_rows_with_like_targets_do_not_spoil_a_fit(rows):
+    X, truth, y = stream(20_000, seed=0)
+    model = LinearRegressor(random_state=0).fit(X[:10_000], y[:10_000])
+    before = error(model, X, truth)
+    alike = 10_000 + np.argsort(y[10_000:])[7000 : 7000 + rows]
+    assert error(learn(model, X[alike], y[alike], chunk=10), X, truth) < before + 0.002
+
+
 def test_one_outlying_cell_does_not_cut_a_true_weight():
     random = np.random.default_rng(0)
     X = random.normal(size=(3000, 3))

@@ -119,7 +119,9 @@ class LinearEstimator(Estimator):
         zero = np.zeros((rows.outputs, rows.features)), np.zeros(rows.outputs)
         start, seen = self._weights() if self.__sklearn_is_fitted__() else zero, fitted.get("n_samples_seen_", 0.0)
         device, delta = choose_device(self.device), fitted.get("delta_") if objective.loss.parameters else None
-        self._descent_ = GradientDescent(objective, method, device, start, seen, "history_" in fitted, delta)
+        solved = "history_" in fitted
+        start_objective = self.history_.loss[-1] if solved and self.history_.loss else 0.0
+        self._descent_ = GradientDescent(objective, method, device, start, seen, solved, delta, start_objective)
         # What a fit proved about its weights does not hold for the next ones.
         for name in ("history_", "duality_gap_", "support_", "dual_coef_", "n_support_", "outliers_"):
             fitted.pop(name, None)

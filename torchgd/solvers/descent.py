@@ -58,6 +58,7 @@ class GradientDescent:
         solved: whether they are those rows' optimum. They then count as that many iterates of an average, so that the
             noise of a few more steps cannot spoil them.
         delta: Huber's δ for those rows. Unless the objective fixes it, `one_pass` keeps it up to date.
+        start_objective: the objective at that optimum.
     """
 
     objective: Objective
@@ -67,6 +68,7 @@ class GradientDescent:
     seen: float = 0.0
     solved: bool = False
     delta: float | None = None
+    start_objective: float = 0.0
     _start_errors: Scaling | None = field(default=None, init=False)  # of a regression, on the rows of `one_pass`
 
     def __post_init__(self) -> None:
@@ -105,10 +107,11 @@ class GradientDescent:
         """What a new row counts for beside one of the start's: 1, unless a column has grown far beyond those.
 
         That shows in the start's errors, which even with every sign reversed would vary 4 times as much as the targets.
+        The new targets may be alike by chance or by their order, so the start's own squared error is added to theirs.
         """
-        if not self._start_errors or self._y.rows < TRUSTED_ROWS:
+        if not self._start_errors:
             return 1.0
-        most = 4 * self._y.variances().sum()
+        most = 4 * (self._y.variances().sum() + 2 * self.start_objective / self._solved_rows)
         return max(1.0, float(self._start_errors.variances().sum() / most)) if most else 1.0
 
     def _iterate(self) -> Weights:
@@ -158,8 +161,9 @@ class GradientDescent:
             y.scale = np.full_like(y.scale, self.delta)
             loss = loss.with_parameters(1.0)
         elif self._start_errors:  # Adagrad's steps are at most about a unit long, and the start may be many units off
-            left = np.square(linear_scores(X, *model) - targets, dtype=float).mean(0)
-            y.scale = np.maximum(y.scale, np.sqrt(np.minimum(left, self._start_errors.mean_squares())))
+            present_error = np.square(linear_scores(X, *model) - targets, dtype=float).mean(0)
+            error = np.minimum(present_error, self._start_errors.mean_squares())  # or long steps could feed themselves
+            y.scale = np.maximum(y.scale, np.sqrt(error))
         outputs, features = coefficients.shape
         self._model = LinearModel(loss, features, outputs, device=self.device, dtype=getattr(torch, dtype.name))
         self._model.bias.requires_grad = self.intercept
