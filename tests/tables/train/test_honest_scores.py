@@ -64,16 +64,46 @@ class Population:
         return whole.sort_values("y", kind="stable") if self.order == "by class" else whole
 
 
+@dataclass
+class Catalogue(Population):
+    """Products that sell again and again, each with its own chance of the class. A product settles its price."""
+
+    products: pd.DataFrame
+    loyalty: float  # the share of a product's rows that are paid in its usual way
+
+    @classmethod
+    def drawn(cls, random):
+        count = random.choice([100, 300, 1000])
+        products = pd.DataFrame(
+            {
+                "popularity": random.lognormal(0, random.uniform(0, 1.5), count),
+                "effect": random.normal(0, random.uniform(0.5, 2), count),
+                "price": random.gamma(2, 5, count).round(2),
+                "payment": random.integers(3, size=count),
+            }
+        )
+        usual = vars(Population.drawn(random)) | {"group_size": 1}
+        return cls(**usual, products=products, loyalty=random.choice([1, 0.9, 0.5]))
+
+    def rows(self, random, groups):
+        popularity = self.products.popularity
+        sold = self.products.loc[random.choice(len(popularity), groups, p=popularity / popularity.sum())]
+        payment = np.where(random.random(groups) < self.loyalty, sold.payment, random.integers(3, size=groups))
+        y = sold.effect + random.logistic(size=groups) > np.log(1 / self.positive - 1)
+        columns = {"product": labelled("p", sold.index.to_numpy()), "payment": labelled("by", payment)}
+        return pd.DataFrame(columns).assign(price=sold.price.to_numpy(), group=range(groups), y=1 * y.to_numpy())
+
+
 def auc_variance(positives, negatives, count_positives, count_negatives):
     """DeLong's, for so many independent rows of each class."""
     above = (positives[:, None] > negatives) + (positives[:, None] == negatives) / 2
     return above.mean(1).var() / count_positives + above.mean(0).var() / count_negatives
 
 
-def errors(seed, folder):
+def errors(kind, seed, folder):
     """How far the reported AUC and the mean probability are off, each in standard errors."""
     random = np.random.default_rng(seed)
-    population = Population.drawn(random)
+    population = kind.drawn(random)
     frame = population.file(random, groups=1000 if population.group_size == 1 else 500)
     new = population.rows(random, NEW_ROWS)[:: population.group_size]
     frame.to_csv(folder / "rows.csv", index=False)
@@ -108,8 +138,9 @@ def many_parts(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_the_score_and_the_probabilities_hold_on_new_rows(many_parts, tmp_path, seed):
-    auc_error, probability_error, population = errors(seed, tmp_path)
+@pytest.mark.parametrize("kind", [Population, Catalogue])
+def test_the_score_and_the_probabilities_hold_on_new_rows(many_parts, tmp_path, kind, seed):
+    auc_error, probability_error, population = errors(kind, seed, tmp_path)
     assert abs(auc_error) < 3, population
     assert abs(probability_error) < 3, population
 
@@ -233,3 +264,32 @@ def test_a_name_for_each_row_does_not_make_its_copies_look_natural(tmp_path, cop
     frame = pd.concat([frame, frame.sample(copies, replace=True, random_state=0)])
     reported, true = reported_and_true(tmp_path, False, frame, new)
     assert reported == pytest.approx(true, abs=0.07)
+
+
+def noisy_products(random, rows, loyalty):
+    """Equally popular ones. With a `loyalty` of 1, the product settles all the inputs."""
+    product = random.integers(600, size=rows)
+    payment = (product + (random.random(rows) > loyalty)) % 3
+    y = random.normal(size=600)[product] + random.logistic(size=rows) > 1
+    return pd.DataFrame({"product": labelled("p", product), "payment": labelled("by", payment), "y": y})
+
+
+COPYING = {
+    "none": lambda frame: [],
+    "all": lambda frame: [frame],
+    "positives": lambda frame: [frame[frame.y]] * 2,
+    "positives at random": lambda frame: [frame[frame.y].sample(1500, replace=True, random_state=0)],
+    "a tenth": lambda frame: [frame[:300]] * 7,
+}
+
+
+@pytest.mark.parametrize("copied", COPYING)
+@pytest.mark.parametrize("loyalty", [1, 0.9])
+def test_copies_are_told_from_natural_repeats_that_tend_to_agree(tmp_path, loyalty, copied):
+    scores = []
+    for seed in range(3):
+        frame = noisy_products(np.random.default_rng(seed), 9000, loyalty)
+        frame, new = frame[:3000], frame[3000:]
+        scores.append(reported_and_true(tmp_path, False, pd.concat([frame, *COPYING[copied](frame)]), new))
+    reported, true = np.mean(scores, axis=0)
+    assert reported == pytest.approx(true, abs=0.05)  # three standard errors without copies

@@ -73,6 +73,26 @@ def test_rows_that_are_equal_by_chance_are_split():
     assert len(on_both_sides(frame.a + 1000 * frame.b + 1e6 * frame.y, held)) > 100
 
 
+def test_a_regression_on_ratings_keeps_the_many_copies_of_a_rare_rating_together():
+    frame = noise(1000, 0).assign(y=np.repeat([3.5, 5.5, 6.5], [10, 490, 500]))
+    frame = pd.concat([frame, *[frame[:10]] * 49])
+    assert not on_both_sides(frame.a, held_out(frame))
+
+
+def shops(rows, count):
+    random = np.random.default_rng(0)
+    shop = random.integers(count, size=rows)
+    y = random.normal(size=count)[shop] + random.logistic(size=rows) > 0
+    return pd.DataFrame({"shop": np.char.add("s", shop.astype(str)), "y": y})
+
+
+@pytest.mark.parametrize(("rows", "count"), [(3000, 600), (30_000, 200)])
+def test_the_report_says_whether_equal_rows_were_taken_for_copies(rows, count):
+    frame = shops(rows, count)
+    assert "of the rows repeat another, as by chance" in torchgd.train(frame, "y").report["split"]
+    assert torchgd.train(pd.concat([frame] * 2), "y").report["split"].startswith("50% of the rows are copies")
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_class_of_six_rows_has_one_held_out_in_a_file_with_copies(seed):
     frame = noise(500, 6, seed)

@@ -20,7 +20,8 @@ from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import Table
 from torchgd.tables.scores.calibration import CALIBRATION_ROWS
 from torchgd.tables.sniff.samples import scrambled
-from torchgd.tables.train import copies, units
+from torchgd.tables.train import copies, neighbours, units
+from torchgd.tables.train.dealing import DealtCopies, deal
 from torchgd.tables.train.examples import Examples
 from torchgd.tables.train.options import Splitting
 from torchgd.tables.train.units import Hashes
@@ -82,7 +83,7 @@ class Splitter:
         return part.rows[~held], part.rows[held]
 
     def describe(self) -> str:
-        """What the user cannot tell from the options: where time was cut, or that there are copies."""
+        """What the user cannot tell from the options: where time was cut, or what became of equal rows."""
         return self._rule.describe() if self._share else ""
 
     def folds(self, examples: Examples, rows: Indices) -> Folds:
@@ -102,38 +103,6 @@ class Splitter:
         if not self._time:
             folds.append((np.delete(places, left), left))
         return folds
-
-
-def deal(owners: Indices, classes: Indices, counts: Indices, share: float) -> Mask:
-    """Which units to hold out, of those numbered from 0 in the order in which to take them.
-
-    The class in the fewest units chooses first, among the units that have it, and later classes make up their share
-    from what is left (iterative stratification: Sechidis and others, 2011). A class has a unit on each side if it can.
-
-    Args:
-        owners, classes, counts: unit `owners[i]` has `counts[i]` rows of class `classes[i]`.
-
-    Example:
-        >>> deal(np.arange(4), np.array([0, 0, 0, 1]), np.array([9, 2, 2, 5]), share=0.2).tolist()
-        [False, True, False, False]
-    """
-    held = np.zeros(owners.max(initial=-1) + 1, bool)
-    trained = held.copy()
-    by_class = np.split(np.argsort(classes, kind="stable"), np.bincount(classes).cumsum()[:-1])
-    for members in sorted(by_class, key=lambda members: (len(members), counts[members].sum())):
-        own = owners[members]
-        rows = counts[members]
-        due = share * rows.sum() - rows[held[own]].sum()
-        free = np.flatnonzero(~held[own] & ~trained[own])
-        free = free[np.argsort(rows[free] > due, kind="stable")]  # a unit that is too large must not block the others
-        taken = rows[free].cumsum() - rows[free] / 2 <= due
-        if round(due) and not held[own].any():
-            taken[:1] = True
-        if not trained[own].any():
-            taken[-1:] = False
-        held[own[free[taken]]] = True
-        trained[own[free[~taken]]] = True
-    return held
 
 
 class _Groups:
@@ -177,45 +146,6 @@ class _Groups:
         return ""
 
 
-class _DealtCopies:
-    """The entries that have copies, cut into units of about equal size and dealt out.
-
-    Attributes:
-        shortfall: for each class, the rows by which these units miss their share.
-    """
-
-    def __init__(self, tally: units.Tally, originals: Vector, share: float, random: np.random.Generator) -> None:
-        rounded = (originals + random.random(len(originals))).astype(np.intp)  # up or down, and right on average
-        has_copies = rounded < tally.counts
-        self._entries = tally.entries[has_copies]
-        self._unit_counts = rounded[has_copies]
-        self._first_units = self._unit_counts.cumsum() - self._unit_counts
-        self._seen = np.zeros(len(self._entries), np.intp)
-
-        # An entry's rows go to its units in turn.
-        owners = np.repeat(np.arange(len(self._entries)), self._unit_counts)
-        turns = np.arange(len(owners)) - self._first_units[owners]
-        sizes = np.ceil((tally.counts[has_copies][owners] - turns) / self._unit_counts[owners]).astype(np.intp)
-        classes = tally.classes_of(self._entries)[owners]
-
-        order = random.permutation(len(owners))
-        self._held = np.empty(len(owners), bool)
-        self._held[order] = deal(np.arange(len(owners)), classes[order], sizes[order], share)
-        self.shortfall = np.bincount(classes, sizes * (share - self._held), len(tally.limits)).astype(float)
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def held_out(self, entries: Hashes) -> tuple[Mask, Mask]:
-        """Which of a part's rows belong to these entries, and which of those are held out."""
-        is_known, places = units.look_up(entries, self._entries)
-        sizes = np.bincount(places, minlength=len(self._entries))
-        earlier = np.empty(len(places), np.intp)  # equal rows before each
-        earlier[np.argsort(places)] = np.arange(len(places)) + np.repeat(self._seen + sizes - sizes.cumsum(), sizes)
-        self._seen += sizes
-        return is_known, self._held[self._first_units[places] + earlier % self._unit_counts[places]]
-
-
 class _RowsAndCopies:
     """A unit is a row, with its copies if it has any."""
 
@@ -231,9 +161,9 @@ class _RowsAndCopies:
         self._seen = np.zeros(sample.class_count, np.intp)  # of each class's single rows, in the parts so far
         # A whole table is measured only if it proves to have equal rows. A file's part is not kept until then.
         self._whole = sample if len(sample.rows) == rows else None
-        self._natural_shares = np.zeros(sample.class_count)
+        self._chance_shares = np.zeros(sample.class_count)
         if share and not self._whole:
-            self._natural_shares = copies.natural_shares(sample)
+            self._chance_shares = neighbours.chance_shares(sample)
 
     def _entries(self, part: Examples) -> Hashes:
         """A whole table's are worked out once."""
@@ -247,15 +177,26 @@ class _RowsAndCopies:
         self._tally.add(self._entries(part))
 
     @cached_property
-    def _originals(self) -> Vector:
-        if self._whole and self._tally.has_equal_rows:
-            self._natural_shares = copies.natural_shares(self._whole)
-        return copies.count_originals(self._tally, self._natural_shares)
+    def _copies_of_each(self) -> Vector:
+        if not self._tally.has_equal_rows:
+            return np.zeros(len(self._tally.counts))
+        chance_shares = neighbours.chance_shares(self._whole) if self._whole else self._chance_shares
+        return copies.count_copies(self._tally, chance_shares)
 
     @cached_property
-    def _copies(self) -> _DealtCopies:
+    def _natural_shares(self) -> Vector:
+        """For each class, the share of a repeated row's equals that are not its copies."""
+        tally = self._tally
+        counted = tally.is_sampled(tally.entries) & ~tally.is_common()
+        classes = tally.classes_of(tally.entries[counted])
+        equals = np.bincount(classes, tally.counts[counted] - 1, len(tally.limits))
+        copied = np.bincount(classes, self._copies_of_each[counted], len(tally.limits))
+        return neighbours.ratio((equals - copied).astype(float), equals)
+
+    @cached_property
+    def _copies(self) -> DealtCopies:
         random = self._random.spawn(1)[0]  # which leaves the single rows their order
-        return _DealtCopies(self._tally, self._originals, self._share, random)
+        return DealtCopies(self._tally, self._copies_of_each, self._share, random)
 
     def held_out(self, part: Examples) -> Mask:
         classes = part.row_classes
@@ -293,16 +234,25 @@ class _RowsAndCopies:
         return held
 
     def describe(self) -> str:
-        if not self._copies:
-            return ""
         tally = self._tally
-        extra_rows = tally.counts - self._originals
+        if self._copies:
+            return (
+                f"{self._percentage(self._copies.extra_rows)} of the rows are copies, or repeat more than chance "
+                "explains. They are held out with their originals, so the score is for rows that the file does not have"
+            )
+        if tally.has_equal_rows and (repeats := (tally.counts - 1) * ~tally.is_common()).any():
+            return (
+                f"{self._percentage(repeats)} of the rows repeat another, as by chance. They are split like any rows, "
+                "so the score is for new rows that repeat as often"
+            )
+        return ""
+
+    def _percentage(self, rows: Indices) -> str:
+        """Of the file's rows, from so many of each of the tally's entries."""
+        tally = self._tally
         each_stands_for = tally.is_sampled(tally.entries) / tally.limits[tally.classes_of(tally.entries)]
-        share = max(extra_rows @ each_stands_for, extra_rows.sum()) / tally.rows
-        return (
-            f"{100 * share:.2g}% of the rows are copies, or repeat more than chance explains. They are held out with "
-            "their originals, so the score is for rows that the file does not have"
-        )
+        share = min(0.99, max(rows @ each_stands_for, rows.sum()) / tally.rows)
+        return f"{100 * share:.2g}%"
 
 
 class _Latest:

@@ -19,7 +19,7 @@ from torchgd.matrix.arrays import Floats, Indices, Vector
 from torchgd.tables.read.cells import Mask
 from torchgd.tables.read.schema import Role
 from torchgd.tables.read.table import Table
-from torchgd.tables.sniff.roles import IN_ORDER
+from torchgd.tables.sniff.roles import FEW, IN_ORDER
 from torchgd.tables.sniff.samples import scrambled
 from torchgd.tables.train.examples import Examples
 
@@ -28,6 +28,7 @@ Hashes: TypeAlias = NDArray[np.uint64]
 NOTATION = r"[\s\pZ]+|^\+?0*|\.0*$"  # "Acme Ltd." and "acme  ltd" are one group, as are 7, 007 and 7.0
 TARGET_BITS = 20  # an entry is one integer, which is quick to sort: the key's high bits, then these for the target
 MOST_ENTRIES = 2**18  # kept from a file's earlier parts
+COMMON_SHARE = 0.01  # a row that makes up more of a file was not copied, but is common
 
 
 def fractions(hashes: Hashes) -> Vector:
@@ -148,6 +149,21 @@ class Tally:
     def is_sampled(self, entries: Hashes) -> Mask:
         """Whether all the rows of these entries were counted."""
         return fractions(entries) < self.limits[self.classes_of(entries)]
+
+    def is_common(self) -> Mask:
+        """Which entries are of a row that is natural by its count alone, such as that of every idle account."""
+        keys = key_indices(self.entries)
+        if keys[-1] < max(FEW, len(self.limits)):  # so few different rows, or one for each class, are categories
+            return np.ones(len(keys), bool)
+        equal_rows = np.bincount(keys, self.counts)[keys]
+
+        # Oversampling repeats all of a class's rows, so a common row must also stand out from the rest of its class.
+        values, classes = np.unique(targets_of(self.entries), return_inverse=True)
+        if len(values) > FEW:  # fewer, such as ratings, may have been oversampled in a regression too
+            classes = self.classes_of(self.entries)
+        usual_count = np.exp(np.bincount(classes, np.log(self.counts))[classes] / np.bincount(classes)[classes])
+        oversampling = usual_count / usual_count.min()
+        return equal_rows > np.maximum(COMMON_SHARE * self.rows, FEW / 2 * oversampling)
 
     def add(self, entries: Hashes) -> None:
         """Count the rows of one more part."""

@@ -1,0 +1,78 @@
+"""The model of how often inputs repeat finds the copies that were made, and no others."""
+
+import numpy as np
+import pytest
+
+from torchgd.tables.train import copying
+from torchgd.tables.train.copying import TOP
+from torchgd.tables.train.dealing import cut
+from torchgd.tables.train.repeats import CountModel
+
+# For so many originals, the rows that each becomes.
+WAYS = {
+    "once": lambda random, count: np.ones(count, int),
+    "thrice": lambda random, count: np.full(count, 3),
+    "oversampled": lambda random, count: 1 + random.poisson(2, count),
+    "heavily oversampled": lambda random, count: 1 + random.poisson(80, count),
+    "a tenth, eight times": lambda random, count: np.where(random.random(count) < 0.1, 8, 1),
+    "a few, forty times": lambda random, count: np.where(random.random(count) < 0.04, 40, 1),
+}
+
+
+def drawn_model(own_way, other_way, trend=0.0):
+    """A model of 1,500 inputs; their counts; and each side's true number of ordered pairs of copies."""
+    random = np.random.default_rng(0)
+    log_rates = random.normal(size=1500)
+    chances = 1 / (1 + np.exp(1 - random.normal(size=1500) - trend * log_rates))
+    originals = random.poisson(np.exp(log_rates) * [chances, 1 - chances])
+    counts, copied = np.zeros_like(originals), np.zeros(originals.shape)
+    for side, way in enumerate([own_way, other_way]):
+        sizes = WAYS[way](random, originals[side].sum())
+        owners = np.repeat(np.arange(1500), originals[side])
+        counts[side] = np.bincount(owners, sizes, 1500)
+        copied[side] = np.bincount(owners, sizes * (sizes - 1), 1500)
+    is_seen = counts.any(axis=0)
+    counts, copied = counts[:, is_seen], copied[:, is_seen]
+    unexplained = (copied + counts * (counts - 1)) / 2  # the columns show only half of the natural pairs
+    return CountModel(counts, unexplained), counts, copied.sum(axis=1)
+
+
+@pytest.mark.parametrize("trend", [0, -0.5, 0.5])
+def test_nature_alone_shows_no_copies(trend):
+    assert not drawn_model("once", "once", trend)[0].shows_copies()
+
+
+@pytest.mark.parametrize(
+    "ways",
+    [
+        ("thrice", "once"),
+        ("once", "oversampled"),
+        ("heavily oversampled", "once"),
+        ("oversampled", "oversampled"),
+        ("oversampled", "thrice"),
+        ("a tenth, eight times", "a tenth, eight times"),
+        ("a few, forty times", "a few, forty times"),
+    ],
+)
+def test_each_sides_copies_are_measured(ways):
+    model, counts, true_pairs = drawn_model(*ways)
+    assert model.shows_copies()
+    assert np.sum(counts * model.explained().copies(counts), axis=1) == pytest.approx(true_pairs, rel=0.3)
+
+
+def test_a_ways_tables_are_those_of_drawn_copies():
+    sizes = 1 + np.random.default_rng(0).negative_binomial(4, 4 / 7, (200_000, 3))  # a mean of 3 copies
+    rows = sizes.sum(axis=1)
+    cells = rows.clip(max=TOP)
+    way = copying.added(mean=3, shape=4)
+    assert way.transitions[3] == pytest.approx(np.bincount(cells) / len(cells), abs=0.003)
+    copies = np.bincount(cells, np.sum(sizes * (sizes - 1), axis=1))[3:] / np.bincount(cells, rows)[3:]
+    assert way.copies[3, 3:] / way.transitions[3, 3:] == pytest.approx(copies, rel=0.02)
+
+
+@pytest.mark.parametrize(("rows", "copies"), [(2, 0.5), (3, 0.2), (11, 5.1), (11, 10), (40, 1.5), (7, 0)])
+def test_units_give_a_row_its_copies_on_average(rows, copies):
+    unit_counts, shared_rows = cut(np.full(20_000, rows), np.full(20_000, copies), np.random.default_rng(0))
+    size, larger = np.divmod(shared_rows, unit_counts)
+    pairs = (unit_counts - larger) * size * (size - 1) + larger * (size + 1) * size
+    assert pairs.mean() / rows == pytest.approx(copies, rel=0.03)

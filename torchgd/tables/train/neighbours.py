@@ -1,0 +1,138 @@
+"""How many of a table's equal rows its columns would give by chance, going by the rows that are nearly equal.
+
+No copying makes a nearly equal row. Columns that depend on each other give more equal rows than this finds.
+"""
+
+from functools import reduce
+
+import numpy as np
+
+from torchgd.matrix.arrays import Indices, Vector
+from torchgd.tables.read.column import Rows
+from torchgd.tables.sniff.roles import FEW, IDENTIFIER_NAME
+from torchgd.tables.sniff.samples import TESTED_ROWS, some_rows
+from torchgd.tables.train import units
+from torchgd.tables.train.examples import Examples
+
+
+def chance_shares(sample: Examples) -> Vector:
+    """For each class, the share of its pairs of equal rows that chance explains.
+
+    Args:
+        sample: all the rows, or a random sample of them.
+    """
+    chosen = some_rows(np.arange(len(sample.rows)), TESTED_ROWS)
+    entries = units.row_entries(sample, seed=0, is_whole=False)[chosen]
+    tally = units.Tally(sample.class_count)
+    tally.add(entries)
+    if not tally.has_equal_rows:
+        return np.zeros(sample.class_count)
+    first_rows = sample.rows[chosen[np.unique(entries, return_index=True)[1]]]
+    rows = _DistinctRows(sample, first_rows, tally)
+    # Each kind of evidence may miss some, so the one that finds most counts.
+    shares = np.max([rows.by_odds(), rows.by_variants(), rows.by_lookup()], axis=0)
+    repeated = np.bincount(tally.classes_of(tally.entries), tally.counts > 1, sample.class_count)
+    standard_error = 1 / np.sqrt(repeated + 2)  # a few equal rows cannot show that chance explains them all
+    return shares.clip(0, 1 - standard_error)
+
+
+class _DistinctRows:
+    """One row for each of a tally's entries. A row's *neighbours* are the rows that differ from it in one column."""
+
+    def __init__(self, sample: Examples, rows: Rows, tally: units.Tally) -> None:
+        self._sample = sample
+        columns = [_codes(hashes[rows]) for hashes in units.input_hashes(sample.table, sample.roles)]
+        self._columns = np.array(columns, np.min_scalar_type(max(map(np.max, columns))))
+        self._counts = tally.counts.astype(float)
+        self._classes = tally.classes_of(tally.entries)
+        self._targets = units.targets_of(tally.entries)
+        self._keys = units.key_indices(tally.entries)
+        self._equal_inputs = self._rows_with_same(self._keys)
+        self._tried = self._columns[some_rows(np.arange(len(self._columns)), FEW)]
+        self._neighbours = [self._count_neighbours(column) for column in self._tried]
+
+        # A model can learn a row by heart only through its rare values, so such rows matter most.
+        self._with_rarest_value = reduce(np.minimum, map(self._rows_with_same, self._columns))
+        self._weights = np.where(tally.is_common(), 0, self._counts / self._with_rarest_value)
+        self._equals = self._mean(self._counts - 1, self._weights)  # of the average row, natural or not
+
+    def _rows_with_same(self, codes: Indices) -> Vector:
+        return np.bincount(codes, self._counts)[codes].astype(float)
+
+    def _sum(self, values: Vector) -> Vector:
+        """For each class."""
+        return np.bincount(self._classes, values, self._sample.class_count).astype(float)
+
+    def _mean(self, values: Vector, weights: Vector) -> Vector:
+        return ratio(self._sum(weights * values), self._sum(weights))
+
+    def _count_neighbours(self, column: Indices) -> Vector:
+        """The columns that this one determines, as a product does its price, are free to differ with it."""
+        first_with_value = np.unique(column, return_index=True)[1][column]
+        must_agree = (self._columns != self._columns.take(first_with_value, axis=1)).any(axis=1)
+        factors = np.random.default_rng(0).integers(2**63, size=len(must_agree)) * must_agree
+        rest = np.einsum("c,cr->r", factors, self._columns)  # a hash of those cells of each row
+        return self._rows_with_same(_codes(rest)) - self._equal_inputs
+
+    def _expected_equals(self, column: Indices, own: Vector, neighbours: Vector) -> Vector:
+        """The neighbours times the odds of the row's value. Its `own` rows do not count, as they may be copies."""
+        with_value = self._rows_with_same(column)
+        odds = (with_value - own) / np.maximum(self._counts.sum() - with_value - neighbours, 1)
+        return self._mean(neighbours * np.minimum(odds, FEW), self._weights)
+
+    def by_odds(self) -> Vector:
+        """If ten rows are like mine but for their sex, about ten should be like mine altogether.
+
+        That finds them all if one of the columns, or the target, is independent of the rest.
+        """
+        disagreeing = self._equal_inputs - self._counts
+        expected = [self._expected_equals(self._targets, self._counts, disagreeing)]
+        for column, neighbours in zip(self._tried, self._neighbours, strict=True):
+            equals = self._expected_equals(column, self._equal_inputs, neighbours)
+            expected.append(equals - self._mean(disagreeing, self._weights))
+        most = np.max(expected, axis=0)
+        return ratio(most, np.maximum(most, self._equals))
+
+    def by_variants(self) -> Vector:
+        """Where rows come in clusters, a typical row repeats and its variants do not. Copying treats them alike.
+
+        So we compare the repeats of all distinct rows with those of the ones that have many neighbours.
+        """
+        # Only those that share the row's rarest value: any two texts differ in one column, and are not alike.
+        near = np.minimum(np.sum(self._neighbours, axis=0), self._with_rarest_value - self._equal_inputs)
+        counted = (self._weights > 0).astype(float)
+        weights = counted * np.square(near + self._equal_inputs - self._counts)
+        repeats = self._counts - 1
+        of_all = self._mean(repeats, counted)
+        of_variants = self._mean(repeats, weights)
+        variance = self._mean(np.square(repeats - of_all[self._classes]), counted)
+        standard_error = np.sqrt(variance * ratio(self._sum(np.square(weights)), np.square(self._sum(weights))))
+        is_evident = (self._sum(weights) > 0) & (of_all - of_variants > 3 * standard_error)
+        # The average row has this many copies, if each distinct one was drawn again as often as the variants repeat.
+        copies = of_variants * (of_variants + 2) / (of_variants + 1)
+        return is_evident * ratio(self._equals - copies, self._equals)
+
+    def by_lookup(self) -> Vector:
+        """Where one category settles all the inputs there are no neighbours, so we go by how files are usually made.
+
+        Copying spares a class, or leaves about two of each row. What goes beyond that is put down to chance.
+        """
+        roles = units.compared_roles(self._sample.roles)
+        is_lookup = any(
+            role.kind == "category" and not IDENTIFIER_NAME.search(name) and column.max() == self._keys[-1]
+            for (name, role), column in zip(roles.items(), self._columns, strict=False)
+        )
+        if not is_lookup:
+            return np.zeros(self._sample.class_count)
+        sizes = self._sum(self._counts)
+        repeats = self._mean(self._counts, np.ones(len(self._counts)))
+        return ratio(np.full(len(sizes), repeats[sizes > FEW].min(initial=repeats.max()) - 2), repeats)
+
+
+def _codes(hashes: units.Hashes | Indices) -> Indices:
+    return np.unique(hashes, return_inverse=True)[1]
+
+
+def ratio(numerators: Vector, denominators: Vector | Indices) -> Vector:
+    """0 where the denominator is."""
+    return np.divide(numerators, denominators, out=np.zeros(np.shape(numerators)), where=denominators > 0)

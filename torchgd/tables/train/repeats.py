@@ -1,0 +1,195 @@
+"""Inferring how a file's rows were copied, from how often each distinct input occurs with a target and without it.
+
+*Nature* gives an input a Poisson number of rows, at a rate of its own, and gives each row the target with a chance of
+its own. *Copying* then turns each of those originals into one or more rows. That leaves marks which nature does not:
+too few single rows, counts in steps, or large counts that all agree. Each way of copying is a hypothesis. It is fitted
+by maximum likelihood, with any mixture of rates and of chances, and the most probable hypothesis wins.
+
+An input's rows lie on two *sides*: those with the target (its own), and the others. A *table* has a cell for each pair
+of counts. As in `copying`, a cost is minus the log of a prior probability.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from torchgd.matrix.arrays import Indices, Vector
+from torchgd.tables.train import copying
+from torchgd.tables.train.copying import TOP, Copying
+from torchgd.tables.train.neighbours import ratio
+
+SHAPE = (TOP + 1, TOP + 1)
+RATES = np.r_[0.001, 0.05, np.geomspace(0.15, 36, 17), 50, 100, 400]  # closest where the counts are told apart
+CHANCES = np.r_[0, 1 / (1 + np.exp(np.arange(4, -5, -1))), 1]
+TRENDS = (0, -4, -1.5, 1.5, 4)  # by nature, frequent inputs may have the target more often than rare ones, or less
+
+LEEWAY = 4  # copies make at most so many times the equal rows that the columns leave unexplained
+MOST_INPUTS = 1000  # of the rarer side count as evidence. With more, any flaw of this model would seem to prove copying
+
+# Steps of expectation-maximization, and how many hypotheses remain after them.
+QUICK = ((2, 32), (6, 8), (12, 2), (30, 1))
+THOROUGH = ((4, 64), (16, 16), (40, 4), (80, 1))
+OVER_RELAXATION = 1.7  # lengthens those steps, which converge below 2
+
+# The cost of each factor of e by which nature must outdo the equal rows that the columns explain. Columns often depend
+# on each other, so that hardly shows that a file has copies. If it has, it is a good guide to how many.
+COST_TO_DETECT, COST_TO_MEASURE = 4, 12
+
+
+class Hypothesis(NamedTuple):
+    own: Copying
+    other: Copying
+    cost: float
+    trend: float = 0.0
+
+    @property
+    def has_copies(self) -> bool:
+        return self.own.largest > 1 or self.other.largest > 1
+
+
+class Explanation(NamedTuple):
+    """A fitted hypothesis. For each side, `tables` has how many copies its average row has."""
+
+    hypothesis: Hypothesis
+    tables: Vector
+
+    def copies(self, counts: Indices) -> Vector:
+        """Of the average row, for each side of each input."""
+        copies = self.tables[:, *counts.clip(max=TOP)]
+
+        # A table has only the mean of the large counts, so each of those is cut into whole originals.
+        originals = np.rint(counts / (1 + copies)).clip(min=1)
+        sizes = np.minimum(counts / originals, [[self.hypothesis.own.largest], [self.hypothesis.other.largest]])
+        return np.where(counts < TOP, copies, ratio(originals * sizes * (sizes - 1), counts))
+
+
+class CountModel:
+    """The hypotheses about a file's inputs.
+
+    Args:
+        counts: the rows of each input, on each side. Its shape is (2, inputs).
+        unexplained: of the ordered pairs among those rows, how many are equal for no reason that the columns show.
+    """
+
+    def __init__(self, counts: Indices, unexplained: Vector) -> None:
+        self._evidence = _Evidence(counts, unexplained)
+        self._costs = copying.costs_of_ways(counts)
+        none = copying.none()
+        self._hypotheses = [Hypothesis(none, none, trend**2 / 2, trend) for trend in TRENDS]  # a normal prior
+        for way in self._costs:
+            self._hypotheses += [self._by(way, way), self._by(way, none), self._by(none, way)]
+
+    def _by(self, own: Copying, other: Copying) -> Hypothesis:
+        return Hypothesis(own, other, sum(self._costs[way] for way in {own, other} - {copying.none()}))
+
+    def shows_copies(self) -> bool:
+        return self._most_probable(self._hypotheses, QUICK, COST_TO_DETECT).hypothesis.has_copies
+
+    def explained(self) -> Explanation:
+        """The most probable hypothesis, in a file that is known to have copies."""
+        first = self._most_probable(self._hypotheses, QUICK, COST_TO_MEASURE).hypothesis
+        # The sides may have been copied in different ways.
+        mixed = [self._by(*ways) for way in self._costs for ways in ((first.own, way), (way, first.other))]
+        return self._most_probable(list(dict.fromkeys(self._hypotheses + mixed)), THOROUGH, COST_TO_MEASURE)
+
+    def _most_probable(
+        self, hypotheses: list[Hypothesis], rounds: Sequence[tuple[int, int]], dependence_cost: float
+    ) -> Explanation:
+        """Those that fall behind are not fitted further (successive halving)."""
+        evidence = self._evidence
+        mixtures = _first_mixtures(np.array([hypothesis.trend for hypothesis in hypotheses]))
+        for steps, remaining in rounds:
+            mixtures, probabilities, copies = _fit(hypotheses, mixtures, evidence.shares, steps)
+            costs = np.array([hypothesis.cost for hypothesis in hypotheses])
+            by_columns = evidence.costs_by_columns(copies, dependence_cost)
+            ranking = np.argsort(costs + by_columns - evidence.log_likelihoods(probabilities))
+            best = Explanation(hypotheses[ranking[0]], copies[ranking[0]])
+
+            # The best one without copies is the one to beat, even if it is slow to fit.
+            without_copies = next(index for index in ranking if not hypotheses[index].has_copies)
+            kept = np.union1d(ranking[:remaining], without_copies)
+            hypotheses = [hypotheses[index] for index in kept]
+            mixtures = mixtures[kept]
+        return best
+
+
+class _Evidence:
+    """The arguments of a `CountModel`, as tables. `shares` has the share of the inputs that are in each cell."""
+
+    def __init__(self, counts: Indices, unexplained: Vector) -> None:
+        cells = np.ravel_multi_index(tuple(counts.clip(max=TOP)), SHAPE)
+
+        def tables(values: Vector | Indices) -> Vector:
+            return np.reshape([np.bincount(cells, side, np.prod(SHAPE)) for side in values], (2, *SHAPE))
+
+        self.shares = np.bincount(cells, minlength=np.prod(SHAPE)).reshape(SHAPE) / len(cells)
+        repeating = np.count_nonzero(counts[:, counts.sum(axis=0) > 1], axis=1).min()
+        self._inputs = len(cells) * MOST_INPUTS / max(MOST_INPUTS, repeating)
+
+        # A side's share of equal rows is a mean over the cells, in which a few huge counts have little say.
+        weights = self.shares * (np.indices(SHAPE) - 1).clip(min=0)
+        self._weights = ratio(weights, weights.sum((1, 2), keepdims=True))
+        pairs = tables(counts * (counts - 1))
+        self._equals = ratio(pairs, tables(counts))
+        self._unexplained = np.sum(self._weights * ratio(tables(unexplained), pairs), (1, 2))
+
+    def log_likelihoods(self, probabilities: Vector) -> Vector:
+        return self._inputs * np.sum(self.shares * np.log(probabilities), (1, 2))
+
+    def costs_by_columns(self, copies: Vector, dependence_cost: float) -> Vector:
+        """For each hypothesis, by how well its copies account for the equal rows that the columns do not."""
+        copied = np.sum(self._weights * ratio(copies, self._equals).clip(max=1), (2, 3))
+        dependence = np.max((1 - copied) / (1 - self._unexplained), axis=1)
+        is_possible = np.all(copied <= LEEWAY * self._unexplained, axis=1)
+        return np.where(is_possible, dependence_cost * np.log(dependence.clip(min=1)), np.inf)
+
+
+def _first_mixtures(trends: Vector) -> Vector:
+    log_rates = np.log1p(RATES.clip(max=TOP))
+    odds = np.exp(trends[:, None, None] * np.outer(log_rates - log_rates.mean(), CHANCES - 0.5))
+    return odds / odds.sum((1, 2), keepdims=True)
+
+
+def _fit(hypotheses: list[Hypothesis], mixtures: Vector, shares: Vector, steps: int) -> tuple[Vector, Vector, Vector]:
+    """For each hypothesis: a better mixture, its table of probabilities, and its two tables of copies.
+
+    Args:
+        mixtures: for each hypothesis, the share of the inputs that have each of the RATES and CHANCES.
+        shares: the table to fit.
+    """
+    nature = _nature()
+    own = np.array([hypothesis.own.transitions for hypothesis in hypotheses])
+    other = np.array([hypothesis.other.transitions for hypothesis in hypotheses])
+    for _ in range(steps):
+        originals = np.tensordot(mixtures, nature, 2)
+        probabilities = _copied(own, originals, other) + 1e-9  # so that one odd input refutes nothing
+        gradient = own @ (shares / probabilities) @ other.swapaxes(1, 2)
+        posterior = mixtures * np.tensordot(gradient, nature, ((1, 2), (2, 3)))
+        # Scaling whole rows and columns keeps the chances independent of the rates, but for a hypothesis's trend.
+        for axis in (1, 2):
+            factors = posterior.sum(axis, keepdims=True) / mixtures.sum(axis, keepdims=True)
+            mixtures = mixtures * factors**OVER_RELAXATION + 1e-30  # a share of 0 could never grow
+            mixtures /= mixtures.sum((1, 2), keepdims=True)
+
+    of_own = _copied(np.array([hypothesis.own.copies for hypothesis in hypotheses]), originals, other)
+    of_other = _copied(own, originals, np.array([hypothesis.other.copies for hypothesis in hypotheses]))
+    return mixtures, probabilities, np.stack([of_own, of_other], axis=1) / probabilities[:, None]
+
+
+def _copied(own: Vector, originals: Vector, other: Vector) -> Vector:
+    """From tables by the counts of originals to tables by the counts of rows."""
+    return own.swapaxes(1, 2) @ originals @ other
+
+
+@cache
+def _nature() -> Vector:
+    """For each rate and chance, the table of probabilities of an input that has a row at all."""
+    own, other = (
+        copying.topped(np.array([copying.count_probabilities(mean) for mean in np.outer(RATES, chances).flat]))
+        for chances in (CHANCES, 1 - CHANCES)
+    )
+    tables = own[:, :, None] * other[:, None]
+    tables[:, 0, 0] = 0
+    return np.reshape(tables / tables.sum((1, 2), keepdims=True), (len(RATES), len(CHANCES), *SHAPE))
