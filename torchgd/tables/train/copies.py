@@ -9,9 +9,7 @@ import numpy as np
 from torchgd.matrix.arrays import Indices, Vector
 from torchgd.tables.sniff.roles import FEW
 from torchgd.tables.train import repeats, units
-from torchgd.tables.train.neighbours import ratio
-
-MOST_DEPENDENCE = 100  # nature makes at most so many times the equal rows that the columns explain
+from torchgd.tables.train.neighbours import credence, ratio
 
 
 def count_copies(tally: units.Tally, chance_shares: Vector) -> Vector:
@@ -22,10 +20,10 @@ def count_copies(tally: units.Tally, chance_shares: Vector) -> Vector:
     """
     equals = np.where(tally.is_common(), 0.0, tally.counts - 1)
     by_chance = chance_shares[tally.classes_of(tally.entries)]
-    fewest = equals * (1 - MOST_DEPENDENCE * by_chance).clip(min=0)
+    fewest = equals * (1 - credence(by_chance))
     if (fewest == equals).all():  # as in most tables of measurements
         return fewest
-    unexplained = tally.counts * equals * (1 - by_chance.clip(min=1 / MOST_DEPENDENCE))
+    unexplained = tally.counts * equals * (1 - by_chance)
     return np.max([fewest, _by_counts(tally, unexplained), _common_divisors(tally) - 1], axis=0).clip(max=equals)
 
 
@@ -53,7 +51,10 @@ def _by_counts(tally: units.Tally, unexplained: Vector) -> Vector:
 
 
 def _kinds_of_target(tally: units.Tally) -> Indices:
-    """For each entry. Targets whose rows repeat about equally often were copied alike, and form two kinds at random."""
+    """For each entry. Targets whose rows repeat about equally often were copied alike.
+
+    They are parted into two kinds in turn, since rows that disagree are evidence only if they are of different kinds.
+    """
     targets = np.unique(units.targets_of(tally.entries), return_inverse=True)[1]
     # A target with few entries is drawn towards the usual.
     usual = np.median(tally.counts)

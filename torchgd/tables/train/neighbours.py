@@ -1,6 +1,7 @@
 """How many of a table's equal rows its columns would give by chance, going by the rows that are nearly equal.
 
-No copying makes a nearly equal row. Columns that depend on each other give more equal rows than this finds.
+Copying makes no nearly equal rows, but for the few copies that someone has edited. Columns that depend on each other
+give more equal rows than this finds.
 """
 
 from functools import reduce
@@ -13,6 +14,13 @@ from torchgd.tables.sniff.roles import FEW, IDENTIFIER_NAME
 from torchgd.tables.sniff.samples import TESTED_ROWS, some_rows
 from torchgd.tables.train import units
 from torchgd.tables.train.examples import Examples
+
+CONVINCING_SHARE = 0.1
+
+
+def credence(share: Vector) -> Vector:
+    """From 0 to 1: how far to believe a sign that shows in this share of the equal rows. A handful may be edits."""
+    return np.square(share / CONVINCING_SHARE).clip(max=1)
 
 
 def chance_shares(sample: Examples) -> Vector:
@@ -29,11 +37,11 @@ def chance_shares(sample: Examples) -> Vector:
         return np.zeros(sample.class_count)
     first_rows = sample.rows[chosen[np.unique(entries, return_index=True)[1]]]
     rows = _DistinctRows(sample, first_rows, tally)
-    # Each kind of evidence may miss some, so the one that finds most counts.
-    shares = np.max([rows.by_odds(), rows.by_variants(), rows.by_lookup()], axis=0)
-    repeated = np.bincount(tally.classes_of(tally.entries), tally.counts > 1, sample.class_count)
+    repeated = np.bincount(tally.classes_of(tally.entries), tally.counts - 1, sample.class_count)
     standard_error = 1 / np.sqrt(repeated + 2)  # a few equal rows cannot show that chance explains them all
-    return shares.clip(0, 1 - standard_error)
+    # Each kind of evidence may miss some, so the one that finds most counts.
+    by_neighbours = np.maximum(rows.by_odds(), rows.by_variants()).clip(0, 1 - standard_error)
+    return np.maximum(by_neighbours, rows.by_lookup())
 
 
 class _DistinctRows:
@@ -101,7 +109,7 @@ class _DistinctRows:
         # Only those that share the row's rarest value: any two texts differ in one column, and are not alike.
         near = np.minimum(np.sum(self._neighbours, axis=0), self._with_rarest_value - self._equal_inputs)
         counted = (self._weights > 0).astype(float)
-        weights = counted * np.square(near + self._equal_inputs - self._counts)
+        weights = counted * np.square(near)
         repeats = self._counts - 1
         of_all = self._mean(repeats, counted)
         of_variants = self._mean(repeats, weights)
@@ -110,12 +118,13 @@ class _DistinctRows:
         is_evident = (self._sum(weights) > 0) & (of_all - of_variants > 3 * standard_error)
         # The average row has this many copies, if each distinct one was drawn again as often as the variants repeat.
         copies = of_variants * (of_variants + 2) / (of_variants + 1)
-        return is_evident * ratio(self._equals - copies, self._equals)
+        with_variants = ratio(self._sum(counted * (near > 0)), self._sum(counted * repeats))
+        return is_evident * credence(with_variants) * ratio(self._equals - copies, self._equals)
 
-    def by_lookup(self) -> Vector:
+    def by_lookup(self) -> float:
         """Where one category settles all the inputs there are no neighbours, so we go by how files are usually made.
 
-        Copying spares a class, or leaves about two of each row. What goes beyond that is put down to chance.
+        Copying spares the usual classes, or leaves about two of each row. What goes beyond that is put down to chance.
         """
         roles = units.compared_roles(self._sample.roles)
         is_lookup = any(
@@ -123,10 +132,16 @@ class _DistinctRows:
             for (name, role), column in zip(roles.items(), self._columns, strict=False)
         )
         if not is_lookup:
-            return np.zeros(self._sample.class_count)
-        sizes = self._sum(self._counts)
-        repeats = self._mean(self._counts, np.ones(len(self._counts)))
-        return ratio(np.full(len(sizes), repeats[sizes > FEW].min(initial=repeats.max()) - 2), repeats)
+            return 0.0
+        class_repeats = self._mean(self._counts, np.ones(len(self._counts)))[self._classes]
+        usual_repeats = np.median(class_repeats)
+
+        # If the category settles the target too, the counts can add nothing, and splitting copies does little harm.
+        rows = self._counts * (class_repeats <= usual_repeats)
+        disagreeing = rows @ (self._equal_inputs - self._counts) / max(1, rows @ (self._equal_inputs - 1))
+        by_chance = rows @ (1 - self._rows_with_same(self._targets) / self._counts.sum()) / rows.sum()
+        sureness = 4 - 3 * credence(disagreeing / by_chance)
+        return float(1 - min(1, 2 / usual_repeats) ** sureness)
 
 
 def _codes(hashes: units.Hashes | Indices) -> Indices:

@@ -240,10 +240,10 @@ class _RowsAndCopies:
                 f"{self._percentage(self._copies.extra_rows)} of the rows are copies, or repeat more than chance "
                 "explains. They are held out with their originals, so the score is for rows that the file does not have"
             )
-        if tally.has_equal_rows and (repeats := (tally.counts - 1) * ~tally.is_common()).any():
+        if tally.has_equal_rows:
             return (
-                f"{self._percentage(repeats)} of the rows repeat another, as by chance. They are split like any rows, "
-                "so the score is for new rows that repeat as often"
+                f"{self._percentage(tally.counts - 1)} of the rows repeat another, as by chance. They are split like "
+                "any rows, so the score is for new rows that repeat as often"
             )
         return ""
 
