@@ -293,3 +293,28 @@ def test_copies_are_told_from_natural_repeats_that_tend_to_agree(tmp_path, loyal
         scores.append(reported_and_true(tmp_path, False, pd.concat([frame, *COPYING[copied](frame)]), new))
     reported, true = np.mean(scores, axis=0)
     assert reported == pytest.approx(true, abs=0.05)  # three standard errors without copies
+
+
+@pytest.mark.parametrize(("classes", "merchants"), [(20, 240), (5, 150), (5, 3000)])
+def test_merchants_that_settle_their_class_are_split_though_the_classes_differ_in_size(classes, merchants):
+    random = np.random.default_rng(0)
+    popularity = random.lognormal(0, 0.5, merchants) * np.geomspace(1, 20, classes)[np.arange(merchants) % classes]
+    merchant = random.choice(merchants, 8000, p=popularity / popularity.sum())
+    frame = pd.DataFrame({"merchant": labelled("m", merchant), "y": labelled("k", merchant % classes)})
+    frame, new = frame[:3000], frame[3000:]
+    with warnings.catch_warnings(action="ignore"):
+        model = torchgd.train(frame, "y", category="merchant")
+        assert model.report["accuracy"] == pytest.approx(np.mean(model.predict(new) == new.y), abs=0.1)
+
+
+@pytest.mark.parametrize("edited", ["y", "member"])
+@pytest.mark.parametrize(("copied", "edits"), [("all", 1), ("positives at random", 10)])
+def test_a_few_edited_copies_do_not_make_measurements_repeat_by_nature(edited, copied, edits):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.normal(size=(2000, 3))).add_prefix("x")
+    frame = frame.assign(member=random.random(2000) < 0.5, y=random.random(2000) < 0.2)
+    whole = pd.concat([frame, *COPYING[copied](frame)], ignore_index=True)
+    whole.loc[len(whole) - edits :, edited] ^= True
+    share, rest = torchgd.train(whole, "y").report["split"].split("%")
+    assert rest.startswith(" of the rows are copies")
+    assert float(share) == pytest.approx(100 * (1 - len(frame) / len(whole)), abs=2)

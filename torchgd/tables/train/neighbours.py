@@ -18,7 +18,7 @@ from torchgd.tables.train.examples import Examples
 CONVINCING_SHARE = 0.1
 
 
-def credence(share: Vector) -> Vector:
+def credence(share: Vector | float) -> Vector:
     """From 0 to 1: how far to believe a sign that shows in this share of the equal rows. A handful may be edits."""
     return np.square(share / CONVINCING_SHARE).clip(max=1)
 
@@ -124,7 +124,7 @@ class _DistinctRows:
     def by_lookup(self) -> float:
         """Where one category settles all the inputs there are no neighbours, so we go by how files are usually made.
 
-        Copying spares the usual classes, or leaves about two of each row. What goes beyond that is put down to chance.
+        Copying spares the usual classes, or gives a row a copy or two. What goes beyond that is put down to chance.
         """
         roles = units.compared_roles(self._sample.roles)
         is_lookup = any(
@@ -133,7 +133,8 @@ class _DistinctRows:
         )
         if not is_lookup:
             return 0.0
-        class_repeats = self._mean(self._counts, np.ones(len(self._counts)))[self._classes]
+        weights = np.minimum(self._counts, FEW) * (self._weights > 0)  # so that a few huge counts have little say
+        class_repeats = self._mean(self._counts - 1, weights)[self._classes]
         usual_repeats = np.median(class_repeats)
 
         # If the category settles the target too, the counts can add nothing, and splitting copies does little harm.
@@ -141,7 +142,10 @@ class _DistinctRows:
         disagreeing = rows @ (self._equal_inputs - self._counts) / max(1, rows @ (self._equal_inputs - 1))
         by_chance = rows @ (1 - self._rows_with_same(self._targets) / self._counts.sum()) / rows.sum()
         sureness = 4 - 3 * credence(disagreeing / by_chance)
-        return float(1 - min(1, 2 / usual_repeats) ** sureness)
+        share = float(1 - (2 / max(2, usual_repeats)) ** sureness)
+
+        # With a measurement, each value may name one record. Categories alone are there to be met again.
+        return max(share, 0.5) if all(role.kind == "category" for role in roles.values()) else share
 
 
 def _codes(hashes: units.Hashes | Indices) -> Indices:

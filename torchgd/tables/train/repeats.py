@@ -141,7 +141,8 @@ class _Evidence:
     def costs_by_columns(self, copies: Vector, dependence_cost: float) -> Vector:
         """For each hypothesis, by how well its copies account for the equal rows that the columns do not."""
         copied = np.sum(self._weights * ratio(copies, self._equals).clip(max=1), (2, 3))
-        dependence = np.max((1 - copied) / (1 - self._unexplained).clip(min=0.01), axis=1)
+        explained = (1 - self._unexplained).clip(min=0.01)  # so that the cost is finite
+        dependence = np.max((1 - copied) / explained, axis=1)
         is_possible = np.all(copied <= LEEWAY * self._unexplained, axis=1)
         return np.where(is_possible, dependence_cost * np.log(dependence.clip(min=1)), np.inf)
 
