@@ -39,7 +39,7 @@ class Copying:
         transitions = np.eye(TOP + 1)
         for originals in COUNTS[1:]:
             transitions[originals] = transitions[originals - 1] @ add_original
-        self.transitions = topped(transitions)
+        self.transitions = topped(transitions).round(12)
 
         # Each of i originals brings its ordered pairs of copies, and the other i - 1 make up the rest of the rows.
         pairs_of_one = probabilities * sizes * (sizes - 1)

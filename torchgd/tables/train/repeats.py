@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.matrix.arrays import Indices, Vector
+from torchgd.matrix.arrays import Floats, Indices, Vector
 from torchgd.tables.train import copying
 from torchgd.tables.train.copying import TOP, Copying
 from torchgd.tables.train.neighbours import ratio
@@ -29,8 +29,8 @@ LEEWAY = 4  # copies make at most so many times the equal rows that the columns 
 MOST_INPUTS = 1000  # of the rarer side count as evidence. With more, any flaw of this model would seem to prove copying
 
 # Steps of expectation-maximization, and how many hypotheses remain after them.
-QUICK = ((2, 32), (6, 8), (12, 2), (30, 1))
-THOROUGH = ((4, 64), (16, 16), (40, 4), (80, 1))
+QUICK = ((8, 32), (8, 8), (12, 2), (30, 1))
+THOROUGH = ((8, 64), (16, 16), (40, 4), (80, 1))
 OVER_RELAXATION = 1.7  # lengthens those steps, which converge below 2
 
 # The cost of each factor of e by which nature must outdo the equal rows that the columns explain. Columns often depend
@@ -161,8 +161,9 @@ def _fit(hypotheses: list[Hypothesis], mixtures: Vector, shares: Vector, steps: 
         shares: the table to fit.
     """
     nature = _nature()
-    own = np.array([hypothesis.own.transitions for hypothesis in hypotheses])
-    other = np.array([hypothesis.other.transitions for hypothesis in hypotheses])
+    own = np.array([hypothesis.own.transitions for hypothesis in hypotheses], nature.dtype)
+    other = np.array([hypothesis.other.transitions for hypothesis in hypotheses], nature.dtype)
+    mixtures, shares = mixtures.astype(nature.dtype), shares.astype(nature.dtype)
     for _ in range(steps):
         originals = np.tensordot(mixtures, nature, 2)
         probabilities = _copied(own, originals, other) + 1e-9  # so that one odd input refutes nothing
@@ -171,7 +172,7 @@ def _fit(hypotheses: list[Hypothesis], mixtures: Vector, shares: Vector, steps: 
         # Scaling whole rows and columns keeps the chances independent of the rates, but for a hypothesis's trend.
         for axis in (1, 2):
             factors = posterior.sum(axis, keepdims=True) / mixtures.sum(axis, keepdims=True)
-            mixtures = mixtures * factors**OVER_RELAXATION + 1e-30  # a share of 0 could never grow
+            mixtures = mixtures * factors**OVER_RELAXATION + 1e-12  # a share of 0 could never grow
             mixtures /= mixtures.sum((1, 2), keepdims=True)
 
     of_own = _copied(np.array([hypothesis.own.copies for hypothesis in hypotheses]), originals, other)
@@ -185,7 +186,7 @@ def _copied(own: Vector, originals: Vector, other: Vector) -> Vector:
 
 
 @cache
-def _nature() -> Vector:
+def _nature() -> Floats:
     """For each rate and chance, the table of probabilities of an input that has a row at all."""
     own, other = (
         copying.topped(np.array([copying.count_probabilities(mean) for mean in np.outer(RATES, chances).flat]))
@@ -193,4 +194,6 @@ def _nature() -> Vector:
     )
     tables = own[:, :, None] * other[:, None]
     tables[:, 0, 0] = 0
-    return np.reshape(tables / tables.sum((1, 2), keepdims=True), (len(RATES), len(CHANCES), *SHAPE))
+    tables /= tables.sum((1, 2), keepdims=True)
+    tables = tables.round(12).astype(np.float32)  # which is twice as quick, but only without subnormal numbers
+    return tables.reshape(len(RATES), len(CHANCES), *SHAPE)
