@@ -8,7 +8,7 @@ from functools import reduce
 
 import numpy as np
 
-from torchgd.matrix.arrays import Indices, Vector
+from torchgd.matrix.arrays import Floats, Indices, Vector
 from torchgd.tables.read.column import Rows
 from torchgd.tables.sniff.roles import FEW, IDENTIFIER_NAME
 from torchgd.tables.sniff.samples import TESTED_ROWS, some_rows
@@ -152,6 +152,6 @@ def _codes(hashes: units.Hashes | Indices) -> Indices:
     return np.unique(hashes, return_inverse=True)[1]
 
 
-def ratio(numerators: Vector, denominators: Vector | Indices) -> Vector:
+def ratio(numerators: Floats, denominators: Vector | Indices) -> Vector:
     """0 where the denominator is."""
     return np.divide(numerators, denominators, out=np.zeros(np.shape(numerators)), where=denominators > 0)

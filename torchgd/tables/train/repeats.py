@@ -53,7 +53,7 @@ class Explanation(NamedTuple):
     """A fitted hypothesis. For each side, `tables` has how many copies its average row has."""
 
     hypothesis: Hypothesis
-    tables: Vector
+    tables: Floats
 
     def copies(self, counts: Indices) -> Vector:
         """Of the average row, for each side of each input."""
@@ -135,10 +135,10 @@ class _Evidence:
         self._equals = ratio(pairs, tables(counts))
         self._unexplained = np.sum(self._weights * ratio(tables(unexplained), pairs), (1, 2))
 
-    def log_likelihoods(self, probabilities: Vector) -> Vector:
+    def log_likelihoods(self, probabilities: Floats) -> Vector:
         return self._inputs * np.sum(self.shares * np.log(probabilities), (1, 2))
 
-    def costs_by_columns(self, copies: Vector, dependence_cost: float) -> Vector:
+    def costs_by_columns(self, copies: Floats, dependence_cost: float) -> Vector:
         """For each hypothesis, by how well its copies account for the equal rows that the columns do not."""
         copied = np.sum(self._weights * ratio(copies, self._equals).clip(max=1), (2, 3))
         explained = (1 - self._unexplained).clip(min=0.01)  # so that the cost is finite
@@ -147,13 +147,13 @@ class _Evidence:
         return np.where(is_possible, dependence_cost * np.log(dependence.clip(min=1)), np.inf)
 
 
-def _first_mixtures(trends: Vector) -> Vector:
+def _first_mixtures(trends: Vector) -> Floats:
     log_rates = np.log1p(RATES.clip(max=TOP))
     odds = np.exp(trends[:, None, None] * np.outer(log_rates - log_rates.mean(), CHANCES - 0.5))
     return odds / odds.sum((1, 2), keepdims=True)
 
 
-def _fit(hypotheses: list[Hypothesis], mixtures: Vector, shares: Vector, steps: int) -> tuple[Vector, Vector, Vector]:
+def _fit(hypotheses: list[Hypothesis], mixtures: Floats, shares: Vector, steps: int) -> tuple[Floats, Floats, Floats]:
     """For each hypothesis: a better mixture, its table of probabilities, and its two tables of copies.
 
     Args:
@@ -180,7 +180,7 @@ def _fit(hypotheses: list[Hypothesis], mixtures: Vector, shares: Vector, steps: 
     return mixtures, probabilities, np.stack([of_own, of_other], axis=1) / probabilities[:, None]
 
 
-def _copied(own: Vector, originals: Vector, other: Vector) -> Vector:
+def _copied(own: Floats, originals: Floats, other: Floats) -> Floats:
     """From tables by the counts of originals to tables by the counts of rows."""
     return own.swapaxes(1, 2) @ originals @ other
 
