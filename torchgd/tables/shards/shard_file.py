@@ -124,7 +124,9 @@ def is_intact(file: IO[bytes]) -> bool:
         content = _mapped_bytes(file, piece * PIECE_BYTES, min(end, (piece + 1) * PIECE_BYTES))
         return zlib.crc32(content, checksums[piece]) == checksums[piece + 1]
 
-    return all(map_on_threads(is_right, range(len(checksums) - 1), parts_at_once()))
+    # Stopping at the first wrong piece would leave threads reading a map of a file that is about to be written again.
+    are_right = list(map_on_threads(is_right, range(len(checksums) - 1), parts_at_once()))
+    return all(are_right)
 
 
 def read_index(file: IO[bytes], end: int | None = None) -> dict[str, Any]:
