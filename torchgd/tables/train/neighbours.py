@@ -141,7 +141,7 @@ class _DistinctRows:
         rows = self._counts * (class_repeats <= usual_repeats)
         disagreeing = rows @ (self._equal_inputs - self._counts) / max(1, rows @ (self._equal_inputs - 1))
         by_chance = rows @ (1 - self._rows_with_same(self._targets) / self._counts.sum()) / rows.sum()
-        sureness = 4 - 3 * credence(disagreeing / by_chance)
+        sureness = 4 - 3 * credence(disagreeing / by_chance if by_chance else 0)
         share = float(1 - (2 / max(2, usual_repeats)) ** sureness)
 
         # With a measurement, each value may name one record. Categories alone are there to be met again.

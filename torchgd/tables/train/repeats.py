@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchgd.matrix.arrays import Floats, Indices, Vector
+from torchgd.runtime.parallel import one_blas_thread
 from torchgd.tables.train import copying
 from torchgd.tables.train.copying import TOP, Copying
 from torchgd.tables.train.neighbours import ratio
@@ -153,6 +154,7 @@ def _first_mixtures(trends: Vector) -> Floats:
     return odds / odds.sum((1, 2), keepdims=True)
 
 
+@one_blas_thread()
 def _fit(hypotheses: list[Hypothesis], mixtures: Floats, shares: Vector, steps: int) -> tuple[Floats, Floats, Floats]:
     """For each hypothesis: a better mixture, its table of probabilities, and its two tables of copies.
 
