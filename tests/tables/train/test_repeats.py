@@ -60,6 +60,38 @@ def test_each_sides_copies_are_measured(ways):
     assert np.sum(counts * model.explained().copies(counts), axis=1) == pytest.approx(true_pairs, rel=0.3)
 
 
+def model_of(counts, unexplained_share):
+    counts = counts[:, counts.any(axis=0)]
+    return CountModel(counts, unexplained_share * counts * (counts - 1))
+
+
+def test_a_slight_misfit_of_nature_proves_no_copies_in_a_large_file():
+    for seed in range(4):
+        random = np.random.default_rng(seed)
+        log_rates = random.normal(size=100_000)
+        spread = np.exp(-0.3 * log_rates)  # the chances of rare inputs are more extreme, which no hypothesis allows
+        chances = 1 / (1 + np.exp(1 - spread * random.normal(size=100_000)))
+        assert not model_of(random.poisson(np.exp(log_rates) * [chances, 1 - chances]), 0.3).shows_copies()
+
+
+def equally_popular(seed, inputs, rate):
+    random = np.random.default_rng(seed)
+    chances = random.beta(3, 7, inputs)
+    return random, random.poisson(rate * np.array([chances, 1 - chances]))
+
+
+def test_oversampling_is_found_among_equally_popular_inputs_though_it_is_slow_to_fit():
+    drawn = [equally_popular(seed, 1200, rate=2.5) for seed in range(10)]
+    found = [model_of(originals + random.poisson(originals), 0.4).shows_copies() for random, originals in drawn]
+    assert np.mean(found) > 0.5
+
+
+def test_the_columns_show_a_bootstrap_that_the_counts_alone_would_not():
+    drawn = [equally_popular(seed, 3000, rate=0.1) for seed in range(10)]
+    found = [model_of(random.poisson(originals), 0.95).shows_copies() for random, originals in drawn]
+    assert np.mean(found) > 0.5
+
+
 def test_a_ways_tables_are_those_of_drawn_copies():
     sizes = 1 + np.random.default_rng(0).negative_binomial(4, 4 / 7, (200_000, 3))  # a mean of 3 copies
     rows = sizes.sum(axis=1)

@@ -9,8 +9,7 @@ An input's rows lie on two *sides*: those with the target (its own), and the oth
 of counts. As in `copying`, a cost is minus the log of a prior probability.
 """
 
-from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -28,15 +27,10 @@ TRENDS = (0, -4, -1.5, 1.5, 4)  # by nature, frequent inputs may have the target
 
 LEEWAY = 4  # copies make at most so many times the equal rows that the columns leave unexplained
 MOST_INPUTS = 1000  # of the rarer side count as evidence. With more, any flaw of this model would seem to prove copying
+DEPENDENCE_COST = 4  # of each factor of e by which nature must outdo the equal rows that the columns explain
 
 # Steps of expectation-maximization, and how many hypotheses remain after them.
-QUICK = ((8, 32), (8, 8), (12, 2), (30, 1))
-THOROUGH = ((8, 64), (16, 16), (40, 4), (80, 1))
-OVER_RELAXATION = 1.7  # lengthens those steps, which converge below 2
-
-# The cost of each factor of e by which nature must outdo the equal rows that the columns explain. Columns often depend
-# on each other, so that hardly shows that a file has copies. If it has, it is a good guide to how many.
-COST_TO_DETECT, COST_TO_MEASURE = 4, 12
+ROUNDS = ((8, 32), (8, 8), (12, 2), (30, 1))
 
 
 class Hypothesis(NamedTuple):
@@ -85,26 +79,27 @@ class CountModel:
     def _by(self, own: Copying, other: Copying) -> Hypothesis:
         return Hypothesis(own, other, sum(self._costs[way] for way in {own, other} - {copying.none()}))
 
+    @cached_property
+    def _with_one_way(self) -> Hypothesis:
+        return self._most_probable(self._hypotheses).hypothesis
+
     def shows_copies(self) -> bool:
-        return self._most_probable(self._hypotheses, QUICK, COST_TO_DETECT).hypothesis.has_copies
+        return self._with_one_way.has_copies
 
     def explained(self) -> Explanation:
-        """The most probable hypothesis, in a file that is known to have copies."""
-        first = self._most_probable(self._hypotheses, QUICK, COST_TO_MEASURE).hypothesis
-        # The sides may have been copied in different ways.
+        """The most probable hypothesis in a file that has copies, whose sides may have been copied in two ways."""
+        first = self._with_one_way
         mixed = [self._by(*ways) for way in self._costs for ways in ((first.own, way), (way, first.other))]
-        return self._most_probable(list(dict.fromkeys(self._hypotheses + mixed)), THOROUGH, COST_TO_MEASURE)
+        return self._most_probable(list(dict.fromkeys(self._hypotheses + mixed)))
 
-    def _most_probable(
-        self, hypotheses: list[Hypothesis], rounds: Sequence[tuple[int, int]], dependence_cost: float
-    ) -> Explanation:
+    def _most_probable(self, hypotheses: list[Hypothesis]) -> Explanation:
         """Those that fall behind are not fitted further (successive halving)."""
         evidence = self._evidence
         mixtures = _first_mixtures(np.array([hypothesis.trend for hypothesis in hypotheses]))
-        for steps, remaining in rounds:
+        for steps, remaining in ROUNDS:
             mixtures, probabilities, copies = _fit(hypotheses, mixtures, evidence.shares, steps)
             costs = np.array([hypothesis.cost for hypothesis in hypotheses])
-            by_columns = evidence.costs_by_columns(copies, dependence_cost)
+            by_columns = evidence.costs_by_columns(copies)
             ranking = np.argsort(costs + by_columns - evidence.log_likelihoods(probabilities))
             best = Explanation(hypotheses[ranking[0]], copies[ranking[0]])
 
@@ -139,13 +134,13 @@ class _Evidence:
     def log_likelihoods(self, probabilities: Floats) -> Vector:
         return self._inputs * np.sum(self.shares * np.log(probabilities), (1, 2))
 
-    def costs_by_columns(self, copies: Floats, dependence_cost: float) -> Vector:
+    def costs_by_columns(self, copies: Floats) -> Vector:
         """For each hypothesis, by how well its copies account for the equal rows that the columns do not."""
         copied = np.sum(self._weights * ratio(copies, self._equals).clip(max=1), (2, 3))
         explained = (1 - self._unexplained).clip(min=0.01)  # so that the cost is finite
         dependence = np.max((1 - copied) / explained, axis=1)
         is_possible = np.all(copied <= LEEWAY * self._unexplained, axis=1)
-        return np.where(is_possible, dependence_cost * np.log(dependence.clip(min=1)), np.inf)
+        return np.where(is_possible, DEPENDENCE_COST * np.log(dependence.clip(min=1)), np.inf)
 
 
 def _first_mixtures(trends: Vector) -> Floats:
@@ -174,7 +169,7 @@ def _fit(hypotheses: list[Hypothesis], mixtures: Floats, shares: Vector, steps: 
         # Scaling whole rows and columns keeps the chances independent of the rates, but for a hypothesis's trend.
         for axis in (1, 2):
             factors = posterior.sum(axis, keepdims=True) / mixtures.sum(axis, keepdims=True)
-            mixtures = mixtures * factors**OVER_RELAXATION + 1e-12  # a share of 0 could never grow
+            mixtures = mixtures * factors + 1e-12  # a share of 0 could never grow
             mixtures /= mixtures.sum((1, 2), keepdims=True)
 
     of_own = _copied(np.array([hypothesis.own.copies for hypothesis in hypotheses]), originals, other)
