@@ -14,11 +14,12 @@ MARKS = {".": "point", ",": "comma"}
 OTHER_MARK = {".": ",", ",": "."}
 EITHER_WAY = regex.compile(r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$")  # 1.234 is a little over one, or over a thousand
 LONGEST = 64  # characters in a number
+LONGEST_UNIT = 8  # in _PARTS, this limit would make it take four times as long to compile
 MULTIPLES = {"": 1, "%": 0.01, "k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "bn": 1e9}
 _CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|Rs\.?"
 _PARTS = (
     rf"^(?P<sign>[+-]?) ?(?P<before>{_CURRENCY}|) ?"
-    r"(?P<digits>[+-]?[.,]?\d(?:[\d.,' ]*\d)?\.?(?:[eE][+-]?\d+)?) ?(?P<after>[\p{Sc}%°\pL][\pL/²³23]{0,7}|)$"
+    r"(?P<digits>[+-]?[.,]?\d(?:[\d.,' ]*\d)?\.?(?:[eE][+-]?\d+)?) ?(?P<after>[\p{Sc}%°\pL][\pL/²³23]*|)$"
 )
 _POSSIBLE = r"^[^a-rt-z]*\d"  # no small letter but that of "Rs" comes before a number
 _ANY_NUMBER = regex.compile(r"[(+−-]?\p{Sc}? ?[+-]?[.,]?\d[\d.,'\s]*(?:[eE][+-]?\d+)?[\p{Sc}%)]?")
@@ -35,15 +36,18 @@ def split_units(cells: pa.Array) -> tuple[pa.Array, pa.Array]:
     >>> [part.to_pylist() for part in split_units(pa.array(["-$1,200", "(35)", "3.5 kg", "many"]))]
     [['-1,200', '-35', '3.5', None], ['$', '', 'kg', None]]
     """
-    likely = pc.and_(pc.less_equal(pc.binary_length(cells), LONGEST), pc.match_substring_regex(cells, r"^\PN{0,8}\pN"))
+    has_early_digit = pc.match_substring_regex(cells, r"(?s)^.{0,8}\pN")
+    likely = pc.and_(pc.less_equal(pc.binary_length(cells), LONGEST), has_early_digit)
     cells = pc.if_else(likely, cells, None).cast(pa.string())
     cells = pc.utf8_trim_whitespace(pc.utf8_normalize(cells, "NFKC"))
-    if not pc.any(pc.match_substring_regex(cells, _POSSIBLE)).as_py():  # spares compiling _PARTS, which takes 5 ms
+    if not pc.any(pc.match_substring_regex(cells, _POSSIBLE)).as_py():  # spares compiling _PARTS
         return pa.nulls(len(cells), pa.string()), pa.nulls(len(cells), pa.string())
     cells = pc.replace_substring(pc.replace_substring(cells, "−", "-"), "’", "'")
     cells = pc.replace_substring_regex(cells, r"^\((.*)\)$", r"-\1")  # accountants' minus
     cells = pc.replace_substring_regex(cells, r"^(.*\d)-$", r"-\1")  # and SAP's
-    sign, before, digits, after = pc.extract_regex(cells, _PARTS).flatten()
+    parts = pc.extract_regex(cells, _PARTS)
+    has_short_unit = pc.less_equal(pc.utf8_length(pc.struct_field(parts, "after")), LONGEST_UNIT)
+    sign, before, digits, after = pc.if_else(has_short_unit, parts, None).flatten()
     return pc.binary_join_element_wise(sign, digits, ""), pc.binary_join_element_wise(before, after, "")
 
 
