@@ -68,6 +68,16 @@ def test_calibration_finds_the_true_probabilities(classes, tilt):
     assert (calibration.offsets is not None) == tilt
 
 
+def test_a_weak_models_calibration_keeps_the_shares_though_few_rows_are_held_out():
+    y = np.arange(200) % 2
+    for seed in range(20):
+        z = np.random.default_rng(seed).normal(size=200) + 0.5 * y + 0.1  # which leans to the second class
+        held = ScoredRows(np.outer(z, [-1, 1]), y)
+        sizes = np.array([500, 500])
+        means = held.mean_probabilities(Calibrator(held, sizes).fitted(), sizes)
+        assert means == pytest.approx([0.5, 0.5], abs=0.02)
+
+
 def test_one_wild_row_does_not_flatten_the_probabilities():
     random = np.random.default_rng(0)
     z = random.normal(size=1000)

@@ -98,9 +98,17 @@ class Calibrator:
         count = 1 / self._weights.min()  # the sample stands for as many rows as its best sampled class implies
         # Offsets let the likeliest class differ from the prediction, so they must gain more than chance would. For two
         # classes they set the shares exactly, and Akaike's criterion is enough. For more it is the Bayesian one.
-        by_chance = 1.0 if len(sizes) == 2 else np.log(count) / 2
+        by_chance = self._design_effect(count / sizes.sum()) if len(sizes) == 2 else np.log(count) / 2
         if count * (loss - loss_with_offsets) > by_chance:
             self._fitted = with_offsets
+
+    def _design_effect(self, share_of_file: float) -> float:
+        """The share of an offset's variance that is left when the two classes' shares come from the whole file."""
+        probabilities = np.exp(Calibration(self._fitted[0]).log_probabilities(self._scores))[:, 1]
+        errors = self._y - probabilities
+        class_means = np.bincount(self._y, errors)[self._y] / np.bincount(self._y)[self._y]
+        between_classes = self._weights @ np.square(class_means) / (self._weights @ np.square(errors))
+        return float(1 - between_classes * max(0, 1 - share_of_file))
 
     def fitted(self, rows: Indices | None = None) -> Calibration:
         """The calibration of all the rows, or of these."""
