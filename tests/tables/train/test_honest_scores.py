@@ -295,6 +295,43 @@ def test_copies_are_told_from_natural_repeats_that_tend_to_agree(tmp_path, loyal
     assert reported == pytest.approx(true, abs=0.05)  # three standard errors without copies
 
 
+def settling_products(random, rows, count, loyalty, noise=0.0):
+    """A product settles its price; its class but for the noise; and its payment in the loyal share of its rows."""
+    product = random.integers(count, size=rows)
+    payment = (product + (random.random(rows) > loyalty)) % 3
+    y = random.normal(size=count)[product] + noise * random.logistic(size=rows) > 0.5
+    columns = {"product": labelled("p", product), "payment": labelled("by", payment)}
+    return pd.DataFrame(columns).assign(price=random.gamma(2, 5, count).round(2)[product], y=y)
+
+
+@pytest.mark.parametrize("loyalty", [1, 0.999, 0.99, 0.95])
+@pytest.mark.parametrize(("count", "noise", "left_out"), [(600, 0, []), (2000, 0, ["price"]), (2000, 0.07, [])])
+def test_a_few_unusual_rows_do_not_turn_a_clean_table_into_copies(tmp_path, count, noise, left_out, loyalty):
+    frame = settling_products(np.random.default_rng(0), 9000, count, loyalty, noise).drop(columns=left_out)
+    reported, true = reported_and_true(tmp_path, False, frame[:3000], frame[3000:])
+    assert reported == pytest.approx(true, abs=0.05)
+
+
+@pytest.mark.parametrize(("copied_rows", "copies"), [(3000, 1), (1000, 4), (150, 39)])
+@pytest.mark.parametrize("count", [600, 2000])
+def test_copies_do_not_hide_the_natural_repeats_of_products_that_settle_their_class(
+    tmp_path, count, copied_rows, copies
+):
+    frame = settling_products(np.random.default_rng(0), 9000, count, loyalty=0.9)
+    whole = pd.concat([frame[:3000], *[frame[:copied_rows]] * copies])
+    reported, true = reported_and_true(tmp_path, False, whole, frame[3000:])
+    assert reported == pytest.approx(true, abs=0.07)
+
+
+def test_many_copies_of_a_few_rows_are_found_where_a_product_settles_the_inputs(tmp_path):
+    scores = []
+    for seed in range(4):
+        frame = noisy_products(np.random.default_rng(seed), 9000, loyalty=1)
+        scores.append(reported_and_true(tmp_path, False, pd.concat([frame[:3000], *[frame[:150]] * 39]), frame[3000:]))
+    reported, true = np.mean(scores, axis=0)
+    assert reported == pytest.approx(true, abs=0.1)  # two standard errors, as 30 held-out rows have all the copies
+
+
 @pytest.mark.parametrize(("classes", "merchants"), [(20, 240), (5, 150), (5, 3000)])
 def test_merchants_that_settle_their_class_are_split_though_the_classes_differ_in_size(classes, merchants):
     random = np.random.default_rng(0)

@@ -9,22 +9,39 @@ import numpy as np
 from torchgd.matrix.arrays import Indices, Vector
 from torchgd.tables.sniff.roles import FEW
 from torchgd.tables.train import repeats, units
+from torchgd.tables.train.copying import Copies
 from torchgd.tables.train.neighbours import credence, ratio
 
 
-def count_copies(tally: units.Tally, chance_shares: Vector) -> Vector:
-    """For each of the tally's entries, how many copies one of its rows has on average.
+def draw_copies(tally: units.Tally, chance_shares: Vector, random: np.random.Generator) -> Copies:
+    """For each of the tally's entries. Where the file leaves a doubt, they are drawn by their probability.
 
     Args:
         chance_shares: as `neighbours` gives them.
     """
-    equals = np.where(tally.is_common(), 0.0, tally.counts - 1)
-    by_chance = chance_shares[tally.classes_of(tally.entries)]
-    fewest = equals * (1 - credence(by_chance))
-    if (fewest == equals).all():  # as in most tables of measurements
-        return fewest
-    unexplained = tally.counts * equals * (1 - by_chance)
-    return np.max([fewest, _by_counts(tally, unexplained), _common_divisors(tally) - 1], axis=0).clip(max=equals)
+    counts = np.where(tally.is_common(), 1, tally.counts)
+    classes = tally.classes_of(tally.entries)
+    all_copies = Copies(counts - 1.0, counts * (counts - 1.0))
+    if not chance_shares[classes[counts > 1]].any():  # as in most tables of measurements
+        return all_copies
+
+    def chance_share_without(copied_pairs: Vector | Indices) -> Vector:
+        """For each entry: of its class's other pairs of equal rows."""
+        pairs = np.bincount(classes, all_copies.pairs, len(chance_shares))
+        copied = np.bincount(classes, copied_pairs, len(chance_shares))
+        return ratio(chance_shares * pairs, pairs - copied).clip(max=1)[classes]
+
+    # A class that is there several times over is judged by one of them.
+    divisors = _common_divisors(tally)
+    times = np.minimum(divisors, counts)
+    once = counts // times
+    unexplained = once * (once - 1) * (1 - chance_share_without(counts * (times - 1)))
+    extra_rows, pairs = _by_counts(tally, tally.counts // divisors, unexplained, random)
+    found = Copies(*np.minimum([counts - once + extra_rows, times**2 * (pairs + once) - counts], all_copies))
+
+    # The counts of the remaining rows may be natural, but copying gives such counts too. There the columns decide.
+    is_natural = random.random(len(counts)) < credence(chance_share_without(found.pairs))
+    return Copies(*np.where(is_natural, found, all_copies))
 
 
 def _common_divisors(tally: units.Tally) -> Indices:
@@ -35,30 +52,30 @@ def _common_divisors(tally: units.Tally) -> Indices:
     return np.where(np.bincount(classes)[classes] > FEW, divisors[classes], 1)
 
 
-def _by_counts(tally: units.Tally, unexplained: Vector) -> Vector:
+def _by_counts(tally: units.Tally, counts: Indices, unexplained: Vector, random: np.random.Generator) -> Copies:
     """Each kind of target is set against all the others. Copies of one kind make those of the rest likely."""
-    kinds = _kinds_of_target(tally)
+    kinds = _kinds_of_target(tally, counts)
     if kinds.max() < 2:  # one fit serves both
-        contrasts = [(_Sides(tally, unexplained, kinds), np.ones(len(kinds), bool))]
+        contrasts = [(_Sides(tally, counts, unexplained, kinds), np.ones(len(kinds), bool))]
     else:
         masks = (kinds == kind for kind in np.unique(kinds[unexplained > 0]))
-        contrasts = [(_Sides(tally, unexplained, 1 - is_own), is_own) for is_own in masks]
-    copies = np.zeros(len(kinds))
+        contrasts = [(_Sides(tally, counts, unexplained, 1 - is_own), is_own) for is_own in masks]
+    copies = np.zeros((2, len(kinds)))
     if any(sides.model.shows_copies() for sides, _ in contrasts):
         for sides, is_decided in contrasts:
-            copies[is_decided] = sides.copies()[is_decided]
-    return copies
+            copies = np.where(is_decided, sides.draw(random), copies)
+    return Copies(*copies)
 
 
-def _kinds_of_target(tally: units.Tally) -> Indices:
+def _kinds_of_target(tally: units.Tally, counts: Indices) -> Indices:
     """For each entry. Targets whose rows repeat about equally often were copied alike.
 
     They are parted into two kinds in turn, since rows that disagree are evidence only if they are of different kinds.
     """
     targets = np.unique(units.targets_of(tally.entries), return_inverse=True)[1]
     # A target with few entries is drawn towards the usual.
-    usual = np.median(tally.counts)
-    mean_counts = (np.bincount(targets, tally.counts) + FEW * usual) / (np.bincount(targets) + FEW)
+    usual = np.median(counts)
+    mean_counts = (np.bincount(targets, counts) + FEW * usual) / (np.bincount(targets) + FEW)
     levels = np.rint(2 * np.log2(mean_counts / usual))
     return np.unique(2 * levels + np.arange(len(levels)) % 2, return_inverse=True)[1][targets]
 
@@ -66,11 +83,11 @@ def _kinds_of_target(tally: units.Tally) -> Indices:
 class _Sides:
     """A tally's entries on two sides, numbered 0 and 1."""
 
-    def __init__(self, tally: units.Tally, unexplained: Vector, sides: Indices) -> None:
-        self._tally = tally
+    def __init__(self, tally: units.Tally, counts: Indices, unexplained: Vector, sides: Indices) -> None:
+        self._of_entries = counts
         self._sides = sides
         self._keys = units.key_indices(tally.entries)
-        self._counts = self._by_side_and_key(tally.counts).astype(np.intp)
+        self._counts = self._by_side_and_key(counts).astype(np.intp)
         is_complete = units.fractions(tally.entries) < tally.limits.min()  # the tally has all classes of these inputs
         fitted = np.unique(self._keys[is_complete & ~tally.is_common()])
         self.model = repeats.CountModel(self._counts[:, fitted], self._by_side_and_key(unexplained)[:, fitted])
@@ -79,9 +96,11 @@ class _Sides:
         sums = np.bincount(2 * self._keys + self._sides, values, 2 * self._keys[-1] + 2)
         return sums.astype(float).reshape(-1, 2).T
 
-    def copies(self) -> Vector:
-        """For each entry. A side's copies are shared among its targets' pairs of equal rows."""
-        copied_pairs = self._counts * self.model.explained().copies(self._counts)
-        equals = self._tally.counts - 1
-        pairs = self._by_side_and_key(self._tally.counts * equals)
-        return equals * ratio(copied_pairs, pairs)[self._sides, self._keys]
+    def draw(self, random: np.random.Generator) -> Copies:
+        """For each entry. A side's copies are shared among its targets, by the most that each could have."""
+        drawn = self.model.explained().draw(self._counts, random)
+        counts = self._of_entries
+        return Copies(self._shared(drawn.extra_rows, counts - 1), self._shared(drawn.pairs, counts * (counts - 1)))
+
+    def _shared(self, of_sides: Vector, most: Indices) -> Vector:
+        return most * ratio(of_sides, self._by_side_and_key(most))[self._sides, self._keys]

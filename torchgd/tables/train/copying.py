@@ -4,6 +4,8 @@ A way's *cost* is minus the log of how probable it is before we have seen the fi
 """
 
 from functools import cache
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +14,17 @@ from torchgd.tables.train.neighbours import ratio
 
 TOP = 16  # the largest count that is told apart. It stands for every larger one too
 COUNTS = np.arange(TOP + 1)
-SHARES = (0.01, 0.03, 0.1, 0.25, 0.5, 0.99)  # of the rows, which a way may repeat
+# The shares of the rows that a way may repeat, from 1% to 99%. Taken as angles, all have the same standard error.
+ANGLES = np.linspace(0.1, np.pi / 2 - 0.1, 11)
+SHARES = np.sin(ANGLES) ** 2
 FAMILY_COST = np.log(10 * 5)  # one file in ten has copies, made by one of five families of ways
+
+
+class Copies(NamedTuple):
+    """Among each set of equal rows: the rows beyond one for each original, and the ordered pairs that share one."""
+
+    extra_rows: Vector
+    pairs: Vector
 
 
 class Copying:
@@ -22,12 +33,13 @@ class Copying:
     Attributes:
         largest: the most rows that an original becomes.
         transitions: at `[i, n]`, the probability that i originals become n rows.
-        copies: that, times the number of copies which one of the n rows then has on average.
+        copies: at `[i, n]`, how many copies one of those n rows has on average.
+        extra: at `[i, n]`, the share of those rows that are beyond one for each original.
 
     Example:
         >>> doubling = repeated(share=1, times=2)
-        >>> float(doubling.transitions[3, 6]), float(doubling.copies[3, 6])
-        (1.0, 1.0)
+        >>> float(doubling.transitions[3, 6]), float(doubling.copies[3, 6]), float(doubling.extra[3, 6])
+        (1.0, 1.0, 0.5)
     """
 
     def __init__(self, odds: Vector | Indices) -> None:
@@ -47,7 +59,8 @@ class Copying:
         pairs[1:] = COUNTS[1:, None] * (transitions[:-1] @ _convolution(pairs_of_one))
         pairs = topped(pairs, totals=COUNTS * pairs_of_one.sum())
         rows = topped(transitions * COUNTS, totals=COUNTS * (probabilities @ sizes))
-        self.copies = self.transitions * ratio(pairs, rows)
+        self.copies = ratio(pairs, rows)
+        self.extra = ratio(rows - COUNTS[:, None] * self.transitions, rows).round(6).clip(min=0)
 
 
 def repeated(share: float, times: int) -> Copying:
@@ -80,6 +93,20 @@ def costs_of_ways(counts: Indices) -> dict[Copying, float]:
     observed = np.bincount(counts[counts > 0])
     costs[Copying(observed)] = FAMILY_COST + np.count_nonzero(observed[:TOP])  # 1 for each parameter, as in the AIC
     return costs
+
+
+def plausible(ways: list[Copying], counts: Indices) -> list[Copying]:
+    """Those that could have given one side's counts. Nature only adds rows, so a way must not give too many alone."""
+    counts = counts[counts > 0].clip(max=TOP)
+    inputs = max(1, len(counts))
+
+    def angles(shares: Vector) -> Vector:  # of the share that has at least each count
+        return np.arcsin(np.sqrt(np.flip(shares, -1).cumsum(-1).clip(max=1)))
+
+    observed = angles(np.bincount(counts, minlength=TOP + 1) / inputs)
+    excess = angles(np.array([way.transitions[1] for way in ways])) - observed
+    standard_error = 0.5 / np.sqrt(inputs)
+    return list(compress(ways, excess.max(axis=1) <= 3 * standard_error + (ANGLES[1] - ANGLES[0]) / 2))
 
 
 @cache

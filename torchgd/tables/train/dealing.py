@@ -5,6 +5,8 @@ import numpy as np
 from torchgd.matrix.arrays import Indices, Vector
 from torchgd.tables.read.cells import Mask
 from torchgd.tables.train import units
+from torchgd.tables.train.copying import Copies
+from torchgd.tables.train.neighbours import ratio
 from torchgd.tables.train.units import Hashes
 
 
@@ -40,40 +42,42 @@ def deal(owners: Indices, classes: Indices, counts: Indices, share: float) -> Ma
     return held
 
 
-def cut(rows: Indices, copies: Vector, random: np.random.Generator) -> tuple[Indices, Indices]:
+def cut(rows: Indices, copies: Copies, random: np.random.Generator) -> tuple[Indices, Indices]:
     """For each entry: a number of equal units, and how many of its rows they share. The other rows stay single.
-
-    The units are as few as can be, and on average they give a row its number of `copies`.
 
     Example:
         Ten rows may be five originals twice over, or three originals of which one is there eight times.
 
-        >>> [part.tolist() for part in cut(np.array([10, 10]), np.array([1, 5.6]), np.random.default_rng(0))]
+        >>> copies = Copies(extra_rows=np.array([5, 7]), pairs=np.array([10, 56]))
+        >>> [part.tolist() for part in cut(np.array([10, 10]), copies, np.random.default_rng(0))]
         [[5, 1], [10, 8]]
     """
-    unit_counts = np.floor(np.round(rows / (1 + copies), 6)).clip(min=1)
-    pairs = rows * copies  # ordered, so that a unit has size * (size - 1), and one more row adds 2 * size
-    size = np.floor(0.5 + np.sqrt(0.25 + pairs / unit_counts))
-    larger_units = (pairs - unit_counts * size * (size - 1)) / (2 * size)
-    shared_rows = np.floor(unit_counts * size + larger_units + random.random(len(rows)))  # right on average
-    return unit_counts.astype(np.intp), np.minimum(rows, shared_rows).astype(np.intp)
+
+    def rounded(values: Vector) -> Indices:  # to be right on average
+        return np.floor(values + random.random(len(values))).astype(np.intp)
+
+    # Spread evenly over u units, e extra rows make (e + u) * e / u pairs.
+    unit_counts = rounded(ratio(np.square(copies.extra_rows), copies.pairs - copies.extra_rows))
+    extra_rows = rounded(copies.extra_rows)
+    unit_counts = np.minimum(unit_counts.clip(min=1), np.minimum(extra_rows, rows - extra_rows))
+    return unit_counts, unit_counts + extra_rows
 
 
 class DealtCopies:
     """The entries that have copies, cut into units and dealt out.
 
     Args:
-        copies: for each of the tally's entries, how many one of its rows has on average.
+        copies: of each of the tally's entries.
 
     Attributes:
         extra_rows: for each of the tally's entries, its rows less its units.
         shortfall: for each class, the rows by which these units miss their share.
     """
 
-    def __init__(self, tally: units.Tally, copies: Vector, share: float, random: np.random.Generator) -> None:
-        places = np.flatnonzero(copies > 0)
-        shared_units, shared_rows = cut(tally.counts[places], copies[places], random)
-        self.extra_rows = np.zeros(len(copies), np.intp)
+    def __init__(self, tally: units.Tally, copies: Copies, share: float, random: np.random.Generator) -> None:
+        places = np.flatnonzero(copies.extra_rows)
+        shared_units, shared_rows = cut(tally.counts[places], Copies(*np.take(copies, places, axis=1)), random)
+        self.extra_rows = np.zeros(len(tally.counts), np.intp)
         self.extra_rows[places] = shared_rows - shared_units
 
         has_copies = shared_rows > shared_units

@@ -9,6 +9,7 @@ from functools import reduce
 import numpy as np
 
 from torchgd.matrix.arrays import Floats, Indices, Vector
+from torchgd.tables.read.cells import Mask
 from torchgd.tables.read.column import Rows
 from torchgd.tables.sniff.roles import FEW, IDENTIFIER_NAME
 from torchgd.tables.sniff.samples import TESTED_ROWS, some_rows
@@ -76,8 +77,7 @@ class _DistinctRows:
 
     def _count_neighbours(self, column: Indices) -> Vector:
         """The columns that this one determines, as a product does its price, are free to differ with it."""
-        first_with_value = np.unique(column, return_index=True)[1][column]
-        must_agree = (self._columns != self._columns.take(first_with_value, axis=1)).any(axis=1)
+        must_agree = np.count_nonzero(_differs_from_first(self._columns, column), axis=1) > 0
         factors = np.random.default_rng(0).integers(2**63, size=len(must_agree)) * must_agree
         rest = np.einsum("c,cr->r", factors, self._columns)  # a hash of those cells of each row
         return self._rows_with_same(_codes(rest)) - self._equal_inputs
@@ -110,42 +110,63 @@ class _DistinctRows:
         near = np.minimum(np.sum(self._neighbours, axis=0), self._with_rarest_value - self._equal_inputs)
         counted = (self._weights > 0).astype(float)
         weights = counted * np.square(near)
-        repeats = self._counts - 1
-        of_all = self._mean(repeats, counted)
-        of_variants = self._mean(repeats, weights)
-        variance = self._mean(np.square(repeats - of_all[self._classes]), counted)
+        log_counts = np.log(self._counts)  # so that a few huge counts have little say
+        of_all = self._mean(log_counts, counted)
+        variance = self._mean(np.square(log_counts - of_all[self._classes]), counted)
         standard_error = np.sqrt(variance * ratio(self._sum(np.square(weights)), np.square(self._sum(weights))))
-        is_evident = (self._sum(weights) > 0) & (of_all - of_variants > 3 * standard_error)
+        is_evident = (self._sum(weights) > 0) & (of_all - self._mean(log_counts, weights) > 3 * standard_error)
         # The average row has this many copies, if each distinct one was drawn again as often as the variants repeat.
+        of_variants = self._mean(self._counts - 1, weights)
         copies = of_variants * (of_variants + 2) / (of_variants + 1)
-        with_variants = ratio(self._sum(counted * (near > 0)), self._sum(counted * repeats))
+        with_variants = self._mean(near > 0, counted * (self._counts > 1))
         return is_evident * credence(with_variants) * ratio(self._equals - copies, self._equals)
 
     def by_lookup(self) -> float:
-        """Where one category settles all the inputs there are no neighbours, so we go by how files are usually made.
+        """Where one category settles the inputs there are few neighbours, so we go by how files are usually made.
 
-        Copying spares the usual classes, or gives a row a copy or two. What goes beyond that is put down to chance.
+        Categories alone are there to be met again, and equal rows whose targets disagree were not copied. The counts
+        then decide, from even odds. Otherwise each value of the category may name one record: copying spares the usual
+        classes, or gives a row a copy or two, and what goes beyond that is put down to chance.
         """
         roles = units.compared_roles(self._sample.roles)
-        is_lookup = any(
-            role.kind == "category" and not IDENTIFIER_NAME.search(name) and column.max() == self._keys[-1]
+        categories = [
+            column
             for (name, role), column in zip(roles.items(), self._columns, strict=False)
-        )
-        if not is_lookup:
+            if role.kind == "category" and not IDENTIFIER_NAME.search(name)
+        ]
+        if not categories:
             return 0.0
         weights = np.minimum(self._counts, FEW) * (self._weights > 0)  # so that a few huge counts have little say
         class_repeats = self._mean(self._counts - 1, weights)[self._classes]
-        usual_repeats = np.median(class_repeats)
+        usual_repeats = float(np.median(class_repeats))
+        beyond_copying = 1 - (2 / max(2, usual_repeats)) ** 4
 
-        # If the category settles the target too, the counts can add nothing, and splitting copies does little harm.
         rows = self._counts * (class_repeats <= usual_repeats)
         disagreeing = rows @ (self._equal_inputs - self._counts) / max(1, rows @ (self._equal_inputs - 1))
         by_chance = rows @ (1 - self._rows_with_same(self._targets) / self._counts.sum()) / rows.sum()
-        sureness = 4 - 3 * credence(disagreeing / by_chance if by_chance else 0)
-        share = float(1 - (2 / max(2, usual_repeats)) ** sureness)
+        noisiness = float(credence(disagreeing / by_chance if by_chance else 0))
+        has_only_categories = all(role.kind == "category" for role in roles.values())
 
-        # With a measurement, each value may name one record. Categories alone are there to be met again.
-        return max(share, 0.5) if all(role.kind == "category" for role in roles.values()) else share
+        left_to_counts = 1.0 if has_only_categories else noisiness
+        share = max(left_to_counts / 2, (1 - noisiness) * beyond_copying)
+        return share * self._how_settled(max(categories, key=np.max))
+
+    def _how_settled(self, category: Indices) -> float:
+        """1 if the category settles every input, and less by the information (in nats) that its variants add.
+
+        A product that is now and then paid for in another way adds little. A second house in a street adds much.
+        """
+        one_of_each_input = np.unique(self._keys, return_index=True)[1]
+        differs = _differs_from_first(self._columns, category)[:, one_of_each_input]
+        information = differs.sum(axis=1) @ np.log1p(self._columns.max(axis=1), dtype=float)
+        repeated_values = np.count_nonzero(np.bincount(category, self._counts) > 1)
+        return max(0.0, 1 - information / repeated_values)
+
+
+def _differs_from_first(columns: Indices, values: Indices) -> Mask:
+    """For each cell, whether it differs from that of the first row with the same one of the `values`."""
+    first_with_value = np.unique(values, return_index=True)[1][values]
+    return columns != columns.take(first_with_value, axis=1)
 
 
 def _codes(hashes: units.Hashes | Indices) -> Indices:

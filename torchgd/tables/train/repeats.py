@@ -17,7 +17,7 @@ import numpy as np
 from torchgd.matrix.arrays import Floats, Indices, Vector
 from torchgd.runtime.parallel import one_blas_thread
 from torchgd.tables.train import copying
-from torchgd.tables.train.copying import TOP, Copying
+from torchgd.tables.train.copying import TOP, Copies, Copying
 from torchgd.tables.train.neighbours import ratio
 
 SHAPE = (TOP + 1, TOP + 1)
@@ -45,19 +45,33 @@ class Hypothesis(NamedTuple):
 
 
 class Explanation(NamedTuple):
-    """A fitted hypothesis. For each side, `tables` has how many copies its average row has."""
+    """A fitted hypothesis, and its table of probabilities by the counts of originals."""
 
     hypothesis: Hypothesis
-    tables: Floats
+    originals: Floats
 
-    def copies(self, counts: Indices) -> Vector:
-        """Of the average row, for each side of each input."""
-        copies = self.tables[:, *counts.clip(max=TOP)]
+    def draw(self, counts: Indices, random: np.random.Generator) -> Copies:
+        """For each side of each input, from the posterior distribution.
 
-        # A table has only the mean of the large counts, so each of those is cut into whole originals.
-        originals = np.rint(counts / (1 + copies)).clip(min=1)
-        sizes = np.minimum(counts / originals, [[self.hypothesis.own.largest], [self.hypothesis.other.largest]])
-        return np.where(counts < TOP, copies, ratio(originals * sizes * (sizes - 1), counts))
+        Such a draw is distributed as the true copies are, and so is the score. Giving each input its mean would part
+        some rows that are all one original, and a single copy among the training rows is enough to flatter a model.
+        """
+        own, other = self.hypothesis.own, self.hypothesis.other
+        own_rows, other_rows = counts.clip(max=TOP)
+        by_other_rows = self.originals @ other.transitions
+        own_originals = _choices(by_other_rows.T[other_rows] * own.transitions.T[own_rows], random)
+        other_originals = _choices(self.originals[own_originals] * other.transitions.T[other_rows], random)
+        own_cells, other_cells = (own_originals, own_rows), (other_originals, other_rows)
+        return Copies(
+            extra_rows=counts * [own.extra[own_cells], other.extra[other_cells]],
+            pairs=counts * [own.copies[own_cells], other.copies[other_cells]],
+        )
+
+
+def _choices(odds: Floats, random: np.random.Generator) -> Indices:
+    """A column for each row."""
+    sums = odds.cumsum(axis=1)
+    return np.sum(sums < random.random((len(odds), 1)) * sums[:, -1:], axis=1)
 
 
 class CountModel:
@@ -73,8 +87,13 @@ class CountModel:
         self._costs = copying.costs_of_ways(counts)
         none = copying.none()
         self._hypotheses = [Hypothesis(none, none, trend**2 / 2, trend) for trend in TRENDS]  # a normal prior
-        for way in self._costs:
-            self._hypotheses += [self._by(way, way), self._by(way, none), self._by(none, way)]
+        self._own_ways, self._other_ways = (copying.plausible(list(self._costs), side) for side in counts)
+        self._hypotheses += [self._by(way, way) for way in self._own_ways if way in self._other_ways]
+        self._hypotheses += self._changed_on_one_side(self._by(none, none))
+
+    def _changed_on_one_side(self, first: Hypothesis) -> list[Hypothesis]:
+        with_own = [self._by(way, first.other) for way in self._own_ways]
+        return with_own + [self._by(first.own, way) for way in self._other_ways]
 
     def _by(self, own: Copying, other: Copying) -> Hypothesis:
         return Hypothesis(own, other, sum(self._costs[way] for way in {own, other} - {copying.none()}))
@@ -88,8 +107,7 @@ class CountModel:
 
     def explained(self) -> Explanation:
         """The most probable hypothesis in a file that has copies, whose sides may have been copied in two ways."""
-        first = self._with_one_way
-        mixed = [self._by(*ways) for way in self._costs for ways in ((first.own, way), (way, first.other))]
+        mixed = self._changed_on_one_side(self._with_one_way)
         return self._most_probable(list(dict.fromkeys(self._hypotheses + mixed)))
 
     def _most_probable(self, hypotheses: list[Hypothesis]) -> Explanation:
@@ -97,11 +115,11 @@ class CountModel:
         evidence = self._evidence
         mixtures = _first_mixtures(np.array([hypothesis.trend for hypothesis in hypotheses]))
         for steps, remaining in ROUNDS:
-            mixtures, probabilities, copies = _fit(hypotheses, mixtures, evidence.shares, steps)
+            mixtures, originals, probabilities, copies = _fit(hypotheses, mixtures, evidence.shares, steps)
             costs = np.array([hypothesis.cost for hypothesis in hypotheses])
             by_columns = evidence.costs_by_columns(copies)
             ranking = np.argsort(costs + by_columns - evidence.log_likelihoods(probabilities))
-            best = Explanation(hypotheses[ranking[0]], copies[ranking[0]])
+            best = Explanation(hypotheses[ranking[0]], originals[ranking[0]])
 
             # The best one without copies is the one to beat, even if it is slow to fit.
             without_copies = next(index for index in ranking if not hypotheses[index].has_copies)
@@ -137,10 +155,10 @@ class _Evidence:
     def costs_by_columns(self, copies: Floats) -> Vector:
         """For each hypothesis, by how well its copies account for the equal rows that the columns do not."""
         copied = np.sum(self._weights * ratio(copies, self._equals).clip(max=1), (2, 3))
-        explained = (1 - self._unexplained).clip(min=0.01)  # so that the cost is finite
-        dependence = np.max((1 - copied) / explained, axis=1)
-        is_possible = np.all(copied <= LEEWAY * self._unexplained, axis=1)
-        return np.where(is_possible, DEPENDENCE_COST * np.log(dependence.clip(min=1)), np.inf)
+        natural = (1 - copied).clip(min=0.01) / (1 - self._unexplained).clip(min=0.01)  # as a multiple of the columns'
+        # Columns that depend on each other give many times the equal rows that they show, but they cannot give fewer.
+        costs = DEPENDENCE_COST * np.maximum(np.log(natural), 1 / natural - 1).max(axis=1)
+        return np.where(np.all(copied <= LEEWAY * self._unexplained, axis=1), costs, np.inf)
 
 
 def _first_mixtures(trends: Vector) -> Floats:
@@ -150,8 +168,8 @@ def _first_mixtures(trends: Vector) -> Floats:
 
 
 @one_blas_thread()
-def _fit(hypotheses: list[Hypothesis], mixtures: Floats, shares: Vector, steps: int) -> tuple[Floats, Floats, Floats]:
-    """For each hypothesis: a better mixture, its table of probabilities, and its two tables of copies.
+def _fit(hypotheses: list[Hypothesis], mixtures: Floats, shares: Vector, steps: int) -> tuple[Floats, ...]:
+    """For each hypothesis: a better mixture, its probabilities by originals and by rows, and two tables of copies.
 
     Args:
         mixtures: for each hypothesis, the share of the inputs that have each of the RATES and CHANCES.
@@ -172,9 +190,9 @@ def _fit(hypotheses: list[Hypothesis], mixtures: Floats, shares: Vector, steps: 
             mixtures = mixtures * factors + 1e-12  # a share of 0 could never grow
             mixtures /= mixtures.sum((1, 2), keepdims=True)
 
-    of_own = _copied(np.array([hypothesis.own.copies for hypothesis in hypotheses]), originals, other)
-    of_other = _copied(own, originals, np.array([hypothesis.other.copies for hypothesis in hypotheses]))
-    return mixtures, probabilities, np.stack([of_own, of_other], axis=1) / probabilities[:, None]
+    of_own = _copied(own * [hypothesis.own.copies for hypothesis in hypotheses], originals, other)
+    of_other = _copied(own, originals, other * [hypothesis.other.copies for hypothesis in hypotheses])
+    return mixtures, originals, probabilities, np.stack([of_own, of_other], axis=1) / probabilities[:, None]
 
 
 def _copied(own: Floats, originals: Floats, other: Floats) -> Floats:

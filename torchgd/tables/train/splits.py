@@ -21,6 +21,7 @@ from torchgd.tables.read.table import Table
 from torchgd.tables.scores.calibration import CALIBRATION_ROWS
 from torchgd.tables.sniff.samples import scrambled
 from torchgd.tables.train import copies, neighbours, units
+from torchgd.tables.train.copying import Copies
 from torchgd.tables.train.dealing import DealtCopies, deal
 from torchgd.tables.train.examples import Examples
 from torchgd.tables.train.options import Splitting
@@ -154,6 +155,7 @@ class _RowsAndCopies:
     def __init__(self, sample: Examples, share: float, seed: int, rows: int) -> None:
         self._share = share
         self._random = np.random.default_rng(seed)
+        self._dealing_random, self._drawing_random = self._random.spawn(2)  # so that the single rows keep their order
         self._seed = seed
         self._rows = rows
         self._entries_of_whole: Hashes | None = None
@@ -177,11 +179,11 @@ class _RowsAndCopies:
         self._tally.add(self._entries(part))
 
     @cached_property
-    def _copies_of_each(self) -> Vector:
+    def _copies_of_each(self) -> Copies:
         if not self._tally.has_equal_rows:
-            return np.zeros(len(self._tally.counts))
+            return Copies(*np.zeros((2, len(self._tally.counts))))
         chance_shares = neighbours.chance_shares(self._whole) if self._whole else self._chance_shares
-        return copies.count_copies(self._tally, chance_shares)
+        return copies.draw_copies(self._tally, chance_shares, self._drawing_random)
 
     @cached_property
     def _natural_shares(self) -> Vector:
@@ -190,13 +192,12 @@ class _RowsAndCopies:
         counted = tally.is_sampled(tally.entries) & ~tally.is_common()
         classes = tally.classes_of(tally.entries[counted])
         equals = np.bincount(classes, tally.counts[counted] - 1, len(tally.limits))
-        copied = np.bincount(classes, self._copies_of_each[counted], len(tally.limits))
+        copied = np.bincount(classes, (self._copies_of_each.pairs / tally.counts)[counted], len(tally.limits))
         return neighbours.ratio((equals - copied).astype(float), equals)
 
     @cached_property
     def _copies(self) -> DealtCopies:
-        random = self._random.spawn(1)[0]  # which leaves the single rows their order
-        return DealtCopies(self._tally, self._copies_of_each, self._share, random)
+        return DealtCopies(self._tally, self._copies_of_each, self._share, self._dealing_random)
 
     def held_out(self, part: Examples) -> Mask:
         classes = part.row_classes
