@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import torchgd
 from torchgd.tables.shards import disk_shuffle
-from torchgd.tables.train import units
+from torchgd.tables.train import neighbours, units
 
 NEW_ROWS = 4000
 
@@ -287,12 +287,12 @@ COPYING = {
 @pytest.mark.parametrize("loyalty", [1, 0.9])
 def test_copies_are_told_from_natural_repeats_that_tend_to_agree(tmp_path, loyalty, copied):
     scores = []
-    for seed in range(3):
+    for seed in range(12):
         frame = noisy_products(np.random.default_rng(seed), 9000, loyalty)
         frame, new = frame[:3000], frame[3000:]
         scores.append(reported_and_true(tmp_path, False, pd.concat([frame, *COPYING[copied](frame)]), new))
     reported, true = np.mean(scores, axis=0)
-    assert reported == pytest.approx(true, abs=0.05)  # three standard errors without copies
+    assert reported == pytest.approx(true, abs=0.045)  # three standard errors, and 0.015 for training on fewer rows
 
 
 def settling_products(random, rows, count, loyalty, noise=0.0):
@@ -321,6 +321,48 @@ def test_copies_do_not_hide_the_natural_repeats_of_products_that_settle_their_cl
     whole = pd.concat([frame[:3000], *[frame[:copied_rows]] * copies])
     reported, true = reported_and_true(tmp_path, False, whole, frame[3000:])
     assert reported == pytest.approx(true, abs=0.07)
+
+
+def with_new_prices(frame, random):
+    return frame.assign(price=frame.price + (frame["product"] < "p12") * (frame.index % 2))
+
+
+def with_gaps(frame, random):
+    is_missing = random.random(len(frame)) < 0.03
+    return frame.assign(price=frame.price.mask(is_missing), weight=np.sqrt(frame.price).mask(is_missing))
+
+
+def with_some_prices_open(frame, random):
+    return frame.assign(price=frame.price.mask(frame["product"] < "p25", random.gamma(2, 5, len(frame))))
+
+
+def with_identifiers_and_slips(frame, random):
+    return frame.assign(y=frame.y ^ (random.random(len(frame)) < 0.03)).rename(columns={"product": "product_id"})
+
+
+@pytest.mark.parametrize("change", [with_new_prices, with_gaps, with_some_prices_open, with_identifiers_and_slips])
+def test_an_untidy_table_of_products_is_not_taken_for_copies(tmp_path, change):
+    random = np.random.default_rng(0)
+    frame = change(settling_products(random, 9000, count=400, loyalty=1), random)
+    reported, true = reported_and_true(tmp_path, False, frame[:3000], frame[3000:])
+    assert reported == pytest.approx(true, abs=0.05)
+
+
+def test_products_repeat_as_often_in_a_file_that_is_judged_by_a_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr(neighbours, "TESTED_ROWS", 1000)
+    frame = settling_products(np.random.default_rng(0), 9000, count=800, loyalty=1)
+    reported, true = reported_and_true(tmp_path, False, frame[:6000], frame[6000:])
+    assert reported == pytest.approx(true, abs=0.05)
+
+
+@pytest.mark.parametrize("resampled", ["positives", "all"])
+def test_a_street_that_few_houses_share_does_not_make_their_copies_look_natural(resampled):
+    random = np.random.default_rng(0)
+    columns = {"street": labelled("s", random.integers(8000, size=1000)), "band": random.choice(list("abcdef"), 1000)}
+    frame = pd.DataFrame(columns).assign(y=random.random(1000) < 0.2)
+    source, count = (frame[frame.y], 600) if resampled == "positives" else (frame, 4000)
+    whole = pd.concat([frame, source.sample(count, replace=True, random_state=0)])
+    assert torchgd.train(whole, "y").report["roc_auc"] < 0.68  # three standard errors above a half
 
 
 def test_many_copies_of_a_few_rows_are_found_where_a_product_settles_the_inputs(tmp_path):

@@ -40,8 +40,15 @@ def draw_copies(tally: units.Tally, chance_shares: Vector, random: np.random.Gen
     found = Copies(*np.minimum([counts - once + extra_rows, times**2 * (pairs + once) - counts], all_copies))
 
     # The counts of the remaining rows may be natural, but copying gives such counts too. There the columns decide.
-    is_natural = random.random(len(counts)) < credence(chance_share_without(found.pairs))
-    return Copies(*np.where(is_natural, found, all_copies))
+    doubt = 1 - credence(chance_share_without(found.pairs))
+    is_one_original = random.random(len(counts)) < doubt ** _relative_sizes(counts, classes)
+    return Copies(*np.where(is_one_original, all_copies, found))
+
+
+def _relative_sizes(counts: Indices, classes: Indices) -> Vector:
+    """At least 1. An entry twice as large as its class's other repeated ones has two chances of a second original."""
+    usual_counts = ratio(np.bincount(classes, counts * (counts > 1)).astype(float), np.bincount(classes, counts > 1))
+    return ratio(counts.astype(float), usual_counts[classes]).clip(min=1)
 
 
 def _common_divisors(tally: units.Tally) -> Indices:

@@ -37,8 +37,8 @@ def repeating_identifiers(roles: Mapping[str, Role]) -> Iterator[str]:
     for name, role in roles.items():
         if role.kind == "category" and role.reason != "as asked" and IDENTIFIER_NAME.search(name):
             yield (
-                f"{name!r} looks like an identifier, and its values repeat, so the score is for those that the model "
-                "has seen. If new rows will have others, add " + option("group", name)
+                f"{name!r} looks like an identifier, and its values repeat, which can flatter the score. "
+                "If new rows will have others, add " + option("group", name)
             )
 
 

@@ -9,7 +9,6 @@ from functools import reduce
 import numpy as np
 
 from torchgd.matrix.arrays import Floats, Indices, Vector
-from torchgd.tables.read.cells import Mask
 from torchgd.tables.read.column import Rows
 from torchgd.tables.sniff.roles import FEW, IDENTIFIER_NAME
 from torchgd.tables.sniff.samples import TESTED_ROWS, some_rows
@@ -24,11 +23,11 @@ def credence(share: Vector | float) -> Vector:
     return np.square(share / CONVINCING_SHARE).clip(max=1)
 
 
-def chance_shares(sample: Examples) -> Vector:
+def chance_shares(sample: Examples, file_rows: int) -> Vector:
     """For each class, the share of its pairs of equal rows that chance explains.
 
     Args:
-        sample: all the rows, or a random sample of them.
+        sample: all the `file_rows`, or a random sample of them.
     """
     chosen = some_rows(np.arange(len(sample.rows)), TESTED_ROWS)
     entries = units.row_entries(sample, seed=0, is_whole=False)[chosen]
@@ -42,7 +41,8 @@ def chance_shares(sample: Examples) -> Vector:
     standard_error = 1 / np.sqrt(repeated + 2)  # a few equal rows cannot show that chance explains them all
     # Each kind of evidence may miss some, so the one that finds most counts.
     by_neighbours = np.maximum(rows.by_odds(), rows.by_variants()).clip(0, 1 - standard_error)
-    return np.maximum(by_neighbours, rows.by_lookup())
+    by_lookup = rows.by_lookup(share_of_file=len(chosen) / file_rows)
+    return by_neighbours.clip(min=max(by_lookup, rows.by_disagreement()))
 
 
 class _DistinctRows:
@@ -77,7 +77,7 @@ class _DistinctRows:
 
     def _count_neighbours(self, column: Indices) -> Vector:
         """The columns that this one determines, as a product does its price, are free to differ with it."""
-        must_agree = np.count_nonzero(_differs_from_first(self._columns, column), axis=1) > 0
+        must_agree = (self._columns != self._columns.take(_first_with_value(column), axis=1)).any(axis=1)
         factors = np.random.default_rng(0).integers(2**63, size=len(must_agree)) * must_agree
         rest = np.einsum("c,cr->r", factors, self._columns)  # a hash of those cells of each row
         return self._rows_with_same(_codes(rest)) - self._equal_inputs
@@ -121,12 +121,21 @@ class _DistinctRows:
         with_variants = self._mean(near > 0, counted * (self._counts > 1))
         return is_evident * credence(with_variants) * ratio(self._equals - copies, self._equals)
 
-    def by_lookup(self) -> float:
+    def by_disagreement(self) -> float:
+        """Copies agree in their target, so an input with two targets repeats by nature, however rare the second is."""
+        targets = np.bincount(self._keys)
+        is_repeated = np.bincount(self._keys, self._counts) > 1
+        return min(0.5, float(np.mean(targets[is_repeated] > 1)))
+
+    def by_lookup(self, share_of_file: float) -> float:
         """Where one category settles the inputs there are few neighbours, so we go by how files are usually made.
 
         Categories alone are there to be met again, and equal rows whose targets disagree were not copied. The counts
         then decide, from even odds. Otherwise each value of the category may name one record: copying spares the usual
         classes, or gives a row a copy or two, and what goes beyond that is put down to chance.
+
+        Args:
+            share_of_file: that is in the sample, where a row has only that share of its equals.
         """
         roles = units.compared_roles(self._sample.roles)
         categories = [
@@ -139,34 +148,44 @@ class _DistinctRows:
         weights = np.minimum(self._counts, FEW) * (self._weights > 0)  # so that a few huge counts have little say
         class_repeats = self._mean(self._counts - 1, weights)[self._classes]
         usual_repeats = float(np.median(class_repeats))
-        beyond_copying = 1 - (2 / max(2, usual_repeats)) ** 4
+        beyond_copying = 1 - (2 / max(2, usual_repeats / share_of_file)) ** 4
 
         rows = self._counts * (class_repeats <= usual_repeats)
         disagreeing = rows @ (self._equal_inputs - self._counts) / max(1, rows @ (self._equal_inputs - 1))
         by_chance = rows @ (1 - self._rows_with_same(self._targets) / self._counts.sum()) / rows.sum()
-        noisiness = float(credence(disagreeing / by_chance if by_chance else 0))
+        noise = float(disagreeing / by_chance) if by_chance else 0.0
+        noisiness = float(credence(noise))
         has_only_categories = all(role.kind == "category" for role in roles.values())
 
         left_to_counts = 1.0 if has_only_categories else noisiness
         share = max(left_to_counts / 2, (1 - noisiness) * beyond_copying)
-        return share * self._how_settled(max(categories, key=np.max))
+        return share * self._how_settled(max(categories, key=np.max), noise)
 
-    def _how_settled(self, category: Indices) -> float:
-        """1 if the category settles every input, and less by the information (in nats) that its variants add.
+    def _how_settled(self, category: Indices, noise: float) -> float:
+        """From 0 to 1: how nearly the category settles the inputs that repeat.
 
-        A product that is now and then paid for in another way adds little. A second house in a street adds much.
+        A value's inputs other than its usual ones are *variants*. They must be few, and must be of the same thing: a
+        product at a new price keeps its target, while a second house in a street does not. The result is 0 once half
+        of the rows are variants, or they disagree half as often as any two rows.
+
+        Args:
+            noise: how often even equal inputs disagree, as a share of how often any two rows do.
         """
-        one_of_each_input = np.unique(self._keys, return_index=True)[1]
-        differs = _differs_from_first(self._columns, category)[:, one_of_each_input]
-        information = differs.sum(axis=1) @ np.log1p(self._columns.max(axis=1), dtype=float)
-        repeated_values = np.count_nonzero(np.bincount(category, self._counts) > 1)
-        return max(0.0, 1 - information / repeated_values)
+        rows = np.flatnonzero(np.isin(category, category[self._equal_inputs > 1]))
+        rows = rows[np.argsort(-self._counts[rows], kind="stable")]
+        usual = rows[_first_with_value(category[rows])]
+        is_variant = self._keys[rows] != self._keys[usual]
+
+        usual_targets = self._targets[usual[is_variant]]
+        disagreeing = np.count_nonzero(self._targets[rows[is_variant]] != usual_targets)
+        by_chance = np.sum(1 - np.bincount(self._targets)[usual_targets] / len(self._targets))
+        disagreement = (disagreeing - noise * by_chance) / (by_chance + 2)  # one or two that disagree prove little
+        return float(max(0, 1 - 2 * max(is_variant.mean(), disagreement)))
 
 
-def _differs_from_first(columns: Indices, values: Indices) -> Mask:
-    """For each cell, whether it differs from that of the first row with the same one of the `values`."""
-    first_with_value = np.unique(values, return_index=True)[1][values]
-    return columns != columns.take(first_with_value, axis=1)
+def _first_with_value(values: Indices) -> Indices:
+    _, firsts, codes = np.unique(values, return_index=True, return_inverse=True)
+    return firsts[codes]
 
 
 def _codes(hashes: units.Hashes | Indices) -> Indices:

@@ -27,7 +27,7 @@ TRENDS = (0, -4, -1.5, 1.5, 4)  # by nature, frequent inputs may have the target
 
 LEEWAY = 4  # copies make at most so many times the equal rows that the columns leave unexplained
 MOST_INPUTS = 1000  # of the rarer side count as evidence. With more, any flaw of this model would seem to prove copying
-DEPENDENCE_COST = 4  # of each factor of e by which nature must outdo the equal rows that the columns explain
+DEPENDENCE_COST = 4  # of each factor of e between nature's equal rows and those that the columns explain
 
 # Steps of expectation-maximization, and how many hypotheses remain after them.
 ROUNDS = ((8, 32), (8, 8), (12, 2), (30, 1))
@@ -155,9 +155,8 @@ class _Evidence:
     def costs_by_columns(self, copies: Floats) -> Vector:
         """For each hypothesis, by how well its copies account for the equal rows that the columns do not."""
         copied = np.sum(self._weights * ratio(copies, self._equals).clip(max=1), (2, 3))
-        natural = (1 - copied).clip(min=0.01) / (1 - self._unexplained).clip(min=0.01)  # as a multiple of the columns'
-        # Columns that depend on each other give many times the equal rows that they show, but they cannot give fewer.
-        costs = DEPENDENCE_COST * np.maximum(np.log(natural), 1 / natural - 1).max(axis=1)
+        natural, explained = (1 - copied).clip(min=0.01), (1 - self._unexplained).clip(min=0.01)  # for a finite cost
+        costs = DEPENDENCE_COST * np.abs(np.log(np.max(natural / explained, axis=1)))
         return np.where(np.all(copied <= LEEWAY * self._unexplained, axis=1), costs, np.inf)
 
 

@@ -155,7 +155,7 @@ class _RowsAndCopies:
     def __init__(self, sample: Examples, share: float, seed: int, rows: int) -> None:
         self._share = share
         self._random = np.random.default_rng(seed)
-        self._dealing_random, self._drawing_random = self._random.spawn(2)  # so that the single rows keep their order
+        self._random_for_copies = self._random.spawn(1)[0]  # which leaves the single rows their order
         self._seed = seed
         self._rows = rows
         self._entries_of_whole: Hashes | None = None
@@ -165,7 +165,7 @@ class _RowsAndCopies:
         self._whole = sample if len(sample.rows) == rows else None
         self._chance_shares = np.zeros(sample.class_count)
         if share and not self._whole:
-            self._chance_shares = neighbours.chance_shares(sample)
+            self._chance_shares = neighbours.chance_shares(sample, rows)
 
     def _entries(self, part: Examples) -> Hashes:
         """A whole table's are worked out once."""
@@ -182,8 +182,8 @@ class _RowsAndCopies:
     def _copies_of_each(self) -> Copies:
         if not self._tally.has_equal_rows:
             return Copies(*np.zeros((2, len(self._tally.counts))))
-        chance_shares = neighbours.chance_shares(self._whole) if self._whole else self._chance_shares
-        return copies.draw_copies(self._tally, chance_shares, self._drawing_random)
+        chance_shares = neighbours.chance_shares(self._whole, self._rows) if self._whole else self._chance_shares
+        return copies.draw_copies(self._tally, chance_shares, self._random_for_copies)
 
     @cached_property
     def _natural_shares(self) -> Vector:
@@ -197,7 +197,7 @@ class _RowsAndCopies:
 
     @cached_property
     def _copies(self) -> DealtCopies:
-        return DealtCopies(self._tally, self._copies_of_each, self._share, self._dealing_random)
+        return DealtCopies(self._tally, self._copies_of_each, self._share, self._random_for_copies)
 
     def held_out(self, part: Examples) -> Mask:
         classes = part.row_classes
