@@ -112,10 +112,11 @@ def plausible(ways: list[Copying], counts: Indices) -> list[Copying]:
 @cache
 def _usual_families() -> list[list[Copying]]:
     """Their ways lie so close that one of them will do for any between."""
-    means = np.geomspace(0.15, 13, 12)
+    roots = np.linspace(0.4, np.sqrt(TOP), 30)  # the root of a Poisson mean has the same standard error everywhere
+    means = np.geomspace(0.35, 13, 10)
     return [
-        [added(mean) for mean in means],  # random oversampling
-        [added(mean, shape) for mean in means[2:] for shape in (4, 1)],  # a bootstrap, a join, or weights written out
+        [added(root**2) for root in roots],  # random oversampling
+        [added(mean, shape) for mean in means for shape in (4, 1)],  # a bootstrap, a join, or weights written out
         [repeated(share, times) for share in SHARES for times in range(2, TOP)],  # rows appended again
     ]
 
