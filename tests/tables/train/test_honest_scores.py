@@ -365,6 +365,13 @@ def test_a_street_that_few_houses_share_does_not_make_their_copies_look_natural(
     assert torchgd.train(whole, "y").report["roc_auc"] < 0.68  # three standard errors above a half
 
 
+def test_variants_may_disagree_as_often_as_equal_rows_do(tmp_path):
+    random = np.random.default_rng(34)  # which gives several variants another target
+    frame = settling_products(random, 9000, count=2000, loyalty=0.99, noise=0.07)
+    reported, true = reported_and_true(tmp_path, False, frame[:3000], frame[3000:])
+    assert reported == pytest.approx(true, abs=0.05)
+
+
 def test_many_copies_of_a_few_rows_are_found_where_a_product_settles_the_inputs(tmp_path):
     scores = []
     for seed in range(4):

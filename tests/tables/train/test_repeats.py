@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from torchgd.tables.train import copying
+from torchgd.tables.train import copying, units
+from torchgd.tables.train.copies import draw_copies
 from torchgd.tables.train.copying import TOP, Copies
 from torchgd.tables.train.dealing import cut
 from torchgd.tables.train.repeats import CountModel, Explanation, Hypothesis
@@ -38,7 +39,7 @@ def drawn_model(own_way, other_way, trend=0.0):
     return CountModel(counts, unexplained), counts, Copies(counts - originals, copied)
 
 
-@pytest.mark.parametrize("trend", [0, -0.5, 0.5])
+@pytest.mark.parametrize("trend", [0, -0.5, 0.5, -1, 1, -1.5])
 def test_nature_alone_shows_no_copies(trend):
     assert not drawn_model("once", "once", trend)[0].shows_copies()
 
@@ -76,6 +77,18 @@ def test_drawn_originals_are_distributed_as_the_true_ones():
     )
     assert true_table.max() < 0.5
     assert drawn_table == pytest.approx(true_table, abs=0.02)
+
+
+def test_where_the_columns_leave_a_doubt_the_largest_counts_are_least_likely_one_original():
+    random = np.random.default_rng(0)
+    tally = units.Tally(2)
+    keys = np.arange(3000, dtype=np.uint64) << np.uint64(units.TARGET_BITS)
+    rows = random.poisson(random.lognormal(0.5, 1.2, 3000) * np.array([[0.7], [0.3]]))
+    tally.add(np.concatenate([np.repeat(keys + np.uint64(target), rows[target]) for target in (0, 1)]))
+    copies = draw_copies(tally, np.full(2, 0.07), random)
+    is_one_original = copies.extra_rows == tally.counts - 1
+    assert is_one_original[tally.counts == 2].mean() > 0.3
+    assert is_one_original[tally.counts > 20].mean() < 0.1
 
 
 def test_ways_that_alone_give_too_many_rows_are_not_tried():

@@ -14,7 +14,7 @@ MARKS = {".": "point", ",": "comma"}
 OTHER_MARK = {".": ",", ",": "."}
 EITHER_WAY = regex.compile(r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$")  # 1.234 is a little over one, or over a thousand
 LONGEST = 64  # characters in a number
-LONGEST_UNIT = 8  # in _PARTS, this limit would make it take four times as long to compile
+LONGEST_UNIT = 8  # characters. Checked apart from _PARTS, which would take three times as long to compile with it
 MULTIPLES = {"": 1, "%": 0.01, "k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "bn": 1e9}
 _CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|Rs\.?"
 _PARTS = (
@@ -35,6 +35,8 @@ def split_units(cells: pa.Array) -> tuple[pa.Array, pa.Array]:
 
     >>> [part.to_pylist() for part in split_units(pa.array(["-$1,200", "(35)", "3.5 kg", "many"]))]
     [['-1,200', '-35', '3.5', None], ['$', '', 'kg', None]]
+    >>> split_units(pa.array(["5 calories", "5 Kingsgate"]))[1].to_pylist()
+    ['calories', None]
     """
     has_early_digit = pc.match_substring_regex(cells, r"(?s)^.{0,8}\pN")
     likely = pc.and_(pc.less_equal(pc.binary_length(cells), LONGEST), has_early_digit)

@@ -25,23 +25,19 @@ def draw_copies(tally: units.Tally, chance_shares: Vector, random: np.random.Gen
     if not chance_shares[classes[counts > 1]].any():  # as in most tables of measurements
         return all_copies
 
-    def chance_share_without(copied_pairs: Vector | Indices) -> Vector:
-        """For each entry: of its class's other pairs of equal rows."""
-        pairs = np.bincount(classes, all_copies.pairs, len(chance_shares))
-        copied = np.bincount(classes, copied_pairs, len(chance_shares))
-        return ratio(chance_shares * pairs, pairs - copied).clip(max=1)[classes]
-
-    # A class that is there several times over is judged by one of them.
+    # A class that is there several times over is judged by one of them, in which chance explains more of the pairs.
     divisors = _common_divisors(tally)
     times = np.minimum(divisors, counts)
     once = counts // times
-    unexplained = once * (once - 1) * (1 - chance_share_without(counts * (times - 1)))
-    extra_rows, pairs = _by_counts(tally, tally.counts // divisors, unexplained, random)
+    pairs_in_all = np.bincount(classes, all_copies.pairs, len(chance_shares))
+    pairs_of_different_rows = np.bincount(classes, counts * (counts - times), len(chance_shares))
+    by_chance = ratio(chance_shares * pairs_in_all, pairs_of_different_rows).clip(max=1)[classes]
+
+    extra_rows, pairs = _by_counts(tally, tally.counts // divisors, once * (once - 1) * (1 - by_chance), random)
     found = Copies(*np.minimum([counts - once + extra_rows, times**2 * (pairs + once) - counts], all_copies))
 
     # The counts of the remaining rows may be natural, but copying gives such counts too. There the columns decide.
-    doubt = 1 - credence(chance_share_without(found.pairs))
-    is_one_original = random.random(len(counts)) < doubt ** _relative_sizes(counts, classes)
+    is_one_original = random.random(len(counts)) < (1 - credence(by_chance)) ** _relative_sizes(counts, classes)
     return Copies(*np.where(is_one_original, all_copies, found))
 
 

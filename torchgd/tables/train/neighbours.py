@@ -179,7 +179,7 @@ class _DistinctRows:
         usual_targets = self._targets[usual[is_variant]]
         disagreeing = np.count_nonzero(self._targets[rows[is_variant]] != usual_targets)
         by_chance = np.sum(1 - np.bincount(self._targets)[usual_targets] / len(self._targets))
-        disagreement = (disagreeing - noise * by_chance) / (by_chance + 2)  # one or two that disagree prove little
+        disagreement = (disagreeing - noise * by_chance) / max(1, by_chance)
         return float(max(0, 1 - 2 * max(is_variant.mean(), disagreement)))
 
 

@@ -69,7 +69,7 @@ class Explanation(NamedTuple):
 
 
 def _choices(odds: Floats, random: np.random.Generator) -> Indices:
-    """A column for each row."""
+    """For each row of `odds`, a column that is drawn by them."""
     sums = odds.cumsum(axis=1)
     return np.sum(sums < random.random((len(odds), 1)) * sums[:, -1:], axis=1)
 
